@@ -1,0 +1,1 @@
+"""Diagnose classifier ensembles from their saved predictions."""

@@ -1,0 +1,52 @@
+"""Wording that every layer's errors and warnings share."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+def listing(names: Iterable[object], *, most: int = 12) -> str:
+    """Quote names for a message, and count those past the first few."""
+    quoted = [repr(str(name)) for name in names]
+    hidden = len(quoted) - most
+    return ", ".join(quoted[:most]) + (f" and {hidden:,} more" if hidden > 0 else "")
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """Offer the nearest known name, if one is near, and list the choices."""
+    choices = list(known)
+    if not choices:
+        return "There are none to choose from."
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    offer = f"Did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""
+    return f"{offer}The choices are {listing(choices)}."
+
+
+def check_name(what: str, name: object, known: Collection[str]) -> None:
+    """Refuse a name that is not among `known`. `what` is its noun, such as "split"."""
+    if not isinstance(name, str) or name not in known:
+        shown = str(name) if isinstance(name, str) else name  # NumPy's strings have a noisy repr
+        raise ValueError(f"There is no {what} {shown!r}. {suggestion(name, known)}")
+
+
+def checked_names(what: str, names: str | Iterable[str], known: Collection[str]) -> list[str]:
+    """One name or several as a list without repeats, each among `known`."""
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not given:
+        raise ValueError(f"Name at least one {what}. The choices are {listing(known)}.")
+    for name in given:
+        check_name(what, name, known)
+    return list(dict.fromkeys(map(str, given)))
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1500, derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real predictions. Once it is named, a missing file is a failure, not a skip."""
+    folder = os.environ.get("ENSEMBLE_DIAG_DATA")
+    if not folder:
+        pytest.skip("ENSEMBLE_DIAG_DATA is not set")
+    return Path(folder)
