@@ -1,0 +1,205 @@
+"""The usual ways to make ensembles of a store's models. Each is repeatable and gives no ensemble twice."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, combinations
+from numbers import Integral
+
+import numpy as np
+
+from ensemble_diag._messages import listing, warn
+from ensemble_diag.ensembles.collection import Ensembles, wrap
+from ensemble_diag.ensembles.groups import Group, accuracy_groups, meta_groups, model_table
+from ensemble_diag.ensembles.members import from_blocks
+from ensemble_diag.store import LogitStore, StoreLike, as_store
+
+MAX_ENSEMBLES = 2_000_000
+MAX_MEMBERS = 50_000_000
+
+
+def families(store: StoreLike, *, family: str | Sequence[str] | None = None) -> Ensembles:
+    """Each family of two or more models, and `all`; `all` alone when there is one family.
+
+    This is the default of every analysis. A family is the models that are equal in the meta columns
+    `family`, by default all but `seed`, and is named for its values, as in ``resnet18/erm``.
+    """
+    store = as_store(store)
+    groups = meta_groups(store, family)
+    chosen = [group for group in groups if len(group.models) > 1] if len(groups) > 1 else []
+    everything = Group("all", np.arange(len(store.models)))
+    return _one_each(store, [*chosen, everything])
+
+
+def subsets(
+    store: StoreLike, size: int | Iterable[int], *, by: str | Sequence[str] | None = None
+) -> Ensembles:
+    """Every subset of `size` models, where `size` is one number or several, such as a range.
+
+    With `by`, the members of a subset share those meta columns. Names are like ``erm/size4/0``.
+    """
+    store = as_store(store)
+    draws = _draws(meta_groups(store, [] if by is None else by), _checked_sizes(store, size))
+    _check_room(
+        draws, math.inf, "Draw some of them with sample(store, size, n), or group the models with by=."
+    )
+    return _drawn(store, draws, _every_subset)
+
+
+def sample(
+    store: StoreLike,
+    size: int | Iterable[int],
+    n: int,
+    *,
+    by: str | Sequence[str] | None = None,
+    seed: int = 0,
+) -> Ensembles:
+    """Up to `n` distinct random subsets for each size and group; all of them where there are no more.
+
+    `size` and `by` are as in `subsets`.
+    """
+    store = as_store(store)
+    groups = meta_groups(store, [] if by is None else by)
+    return _sampled(store, groups, _checked_sizes(store, size), _whole("n", n), _generator(seed))
+
+
+def heterogeneous(
+    store: StoreLike, *, shuffles: int = 10, seed: int = 0, family: str | Sequence[str] | None = None
+) -> Ensembles:
+    """The models of the families, shuffled and cut into groups of the families' sizes.
+
+    These are the mixed counterparts of `families`: the same models and sizes, so families of one take
+    no part. A group that an earlier shuffle gave is dropped. Names are like ``shuffle0/2``.
+    """
+    store = as_store(store)
+    rng = _generator(seed)
+    groups = [group.models for group in meta_groups(store, family) if len(group.models) > 1]
+    if len(groups) < 2:
+        raise ValueError(
+            f"Mixing needs at least two families of two or more models, and the store has {len(groups)}. "
+            "Name the meta columns that make a family with family=."
+        )
+    models, cuts = np.concatenate(groups), np.cumsum([len(group) for group in groups])[:-1]
+    mixed: dict[bytes, Group] = {}
+    for shuffle in range(_whole("shuffles", shuffles)):
+        for number, members in enumerate(map(np.sort, np.split(rng.permutation(models), cuts))):
+            mixed.setdefault(members.tobytes(), Group(f"shuffle{shuffle}/{number}", members))
+    return _one_each(store, list(mixed.values()))
+
+
+def binned(
+    store: StoreLike,
+    size: int | Iterable[int],
+    *,
+    bins: int,
+    n: int,
+    split: str,
+    seed: int = 0,
+    spacing: str = "quantile",
+) -> Ensembles:
+    """Up to `n` distinct random subsets from each of `bins` bins of models of like accuracy on `split`.
+
+    With `spacing="quantile"` the bins hold equally many models; with `"width"` they span equal ranges
+    of accuracy. Names are like ``bin0/size4/0``, and bin 0 is the least accurate.
+    """
+    store = as_store(store)
+    sizes, n, rng = _checked_sizes(store, size), _whole("n", n), _generator(seed)
+    return _sampled(store, accuracy_groups(store, split, _whole("bins", bins), spacing), sizes, n, rng)
+
+
+def _whole(option: str, value: object, *, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{option}= must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def _generator(seed: int) -> np.random.Generator:
+    return np.random.default_rng(_whole("seed", seed, least=0))
+
+
+def _checked_sizes(store: LogitStore, size: int | Iterable[int]) -> list[int]:
+    n_models = len(model_table(store))
+    sizes = []
+    for value in size if isinstance(size, Iterable) and not isinstance(size, str) else [size]:
+        sizes.append(_whole("size", value))
+        if sizes[-1] > n_models:
+            raise ValueError(
+                f"size={value} is more than the store's {n_models:,} models. Choose a smaller size."
+            )
+    if not sizes:
+        raise ValueError(f"size={size!r} holds no sizes. Give at least one.")
+    return list(dict.fromkeys(sizes))
+
+
+def _draws(groups: list[Group], sizes: list[int]) -> list[tuple[Group, int]]:
+    """Each group with each size that it has enough models for."""
+    draws = [(group, size) for group in groups for size in sizes if size <= len(group.models)]
+    if not draws:
+        largest = max(groups, key=lambda group: len(group.models))
+        raise ValueError(
+            f"No group has {min(sizes)} models: the largest, {largest.name!r}, has {len(largest.models)}. "
+            "Choose a smaller size, or fewer groups."
+        )
+    if small := [group.name for group in groups if len(group.models) < max(sizes)]:
+        warn(f"No ensemble of {max(sizes)} comes from groups with fewer models: {listing(small)}.")
+    return draws
+
+
+def _check_room(draws: list[tuple[Group, int]], most_each: float, advice: str) -> None:
+    ensembles = members = 0.0
+    for group, size in draws:
+        count = min(math.comb(len(group.models), size), most_each, MAX_ENSEMBLES + 1)
+        ensembles, members = ensembles + count, members + count * size
+        if ensembles > MAX_ENSEMBLES or members > MAX_MEMBERS:
+            raise ValueError(
+                f"The subsets of {size} among {len(group.models):,} models make too many to hold: "
+                f"the limit is {MAX_ENSEMBLES:,} ensembles, with {MAX_MEMBERS:,} members in all. {advice}"
+            )
+
+
+def _one_each(store: LogitStore, groups: list[Group]) -> Ensembles:
+    blocks = [group.models[np.newaxis] for group in groups]
+    return wrap(from_blocks([group.name for group in groups], blocks, store.models.index.tolist()))
+
+
+def _drawn(
+    store: LogitStore, draws: list[tuple[Group, int]], pick: Callable[[int, int], np.ndarray]
+) -> Ensembles:
+    """Ensembles from `pick(n_models, size)`, which gives rows of positions within a group."""
+    names, blocks = [], []
+    for group, size in draws:
+        blocks.append(group.models[pick(len(group.models), size)])
+        prefix = f"{group.name}/size{size}" if group.name else f"size{size}"
+        names += [f"{prefix}/{number}" for number in range(len(blocks[-1]))]
+    return wrap(from_blocks(names, blocks, store.models.index.tolist()))
+
+
+def _sampled(
+    store: LogitStore, groups: list[Group], sizes: list[int], n: int, rng: np.random.Generator
+) -> Ensembles:
+    draws = _draws(groups, sizes)
+    _check_room(draws, n, "Draw fewer.")
+    return _drawn(store, draws, lambda n_models, size: _random_subsets(n_models, size, n, rng))
+
+
+def _every_subset(n_models: int, size: int) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(combinations(range(n_models), size)), np.int64).reshape(-1, size)
+
+
+def _random_subsets(n_models: int, size: int, n: int, rng: np.random.Generator) -> np.ndarray:
+    total = math.comb(n_models, size)
+    if total <= 2 * n:  # most draws would be repeats
+        return _every_subset(n_models, size)[np.sort(rng.permutation(total)[:n])]
+    rows = np.empty((0, size), np.int64)
+    while len(rows) < n:
+        rows = np.concatenate([rows, _floyd(n_models, size, 2 * (n - len(rows)), rng)])
+        rows = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]
+    return rows[:n]
+
+
+def _floyd(n_models: int, size: int, n: int, rng: np.random.Generator) -> np.ndarray:
+    """`n` independent uniform subsets, by Floyd's algorithm run on all of them at once."""
+    rows = np.empty((n, size), np.int64)
+    for column, top in enumerate(range(n_models - size, n_models)):
+        drawn = rng.integers(top + 1, size=n)
+        rows[:, column] = np.where((rows[:, :column] == drawn[:, np.newaxis]).any(axis=1), top, drawn)
+    return np.sort(rows, axis=1)

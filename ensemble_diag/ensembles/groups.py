@@ -1,0 +1,73 @@
+"""The groups of models that builders draw from: by meta columns, or by accuracy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import check_name, listing, warn
+from ensemble_diag.store import LogitStore, family_ids, split_data
+
+_VALUES_PER_READ = 1 << 22
+
+
+class Group(NamedTuple):
+    name: str  # empty for the whole store
+    models: np.ndarray  # ascending positions in the store
+
+
+def model_table(store: LogitStore) -> pd.DataFrame:
+    table = store.models
+    if not len(table):
+        raise ValueError("The store has no models. Add some before making ensembles of them.")
+    return table
+
+
+def as_text(column: pd.Series) -> np.ndarray:
+    """A meta column as strings, empty where a model has no value."""
+    return np.array(["" if pd.isna(value) else str(value) for value in column.tolist()], dtype=object)
+
+
+def meta_groups(store: LogitStore, columns: str | Sequence[str] | None) -> list[Group]:
+    """Models equal in `columns`, or families if that is None, in the order of the store."""
+    table = model_table(store)
+    numbers, used = family_ids(store, [columns] if isinstance(columns, str) else columns)
+    texts = [as_text(table[column]) for column in used]
+    positions = [np.flatnonzero(numbers == number) for number in pd.unique(np.asarray(numbers))]
+    return [Group("/".join(text[models[0]] or "none" for text in texts), models) for models in positions]
+
+
+def accuracy_groups(store: LogitStore, split: str, bins: int, spacing: str) -> list[Group]:
+    """Models of like accuracy on a split, the least accurate first. Empty bins are left out."""
+    check_name("spacing", spacing, ["quantile", "width"])
+    models, accuracy = _accuracies(store, split)
+    if spacing == "quantile":
+        bin_of = np.empty(len(models), np.int64)
+        bin_of[np.argsort(accuracy, kind="stable")] = np.arange(len(models)) * bins // len(models)
+    else:
+        bin_of = np.digitize(accuracy, np.histogram_bin_edges(accuracy, bins)[1:-1])
+    return [Group(f"bin{number}", models[bin_of == number]) for number in np.unique(bin_of)]
+
+
+def _accuracies(store: LogitStore, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """The models that have the split, and the accuracy of each."""
+    check_name("split", split, store.splits)
+    data = split_data(store, split)
+    if data.labels is None:
+        raise ValueError(
+            f"Split {split!r} has no labels, so it gives no accuracies. Bin on a labelled split."
+        )
+    if not data.present.all():
+        lacking = listing(store.models.index[~data.present])
+        warn(f"These models lack split {split!r}, so they are in no bin: {lacking}.")
+    models = np.flatnonzero(data.present)
+    step = min(data.n_examples, max(1, _VALUES_PER_READ // data.n_classes))
+    block = np.empty((1, step, data.n_classes), np.float32)
+    right = np.zeros(len(models))
+    for row in range(len(models)):
+        for start in range(0, data.n_examples, step):
+            stop = min(start + step, data.n_examples)
+            data.read(models[row : row + 1], start, stop, block)
+            right[row] += np.count_nonzero(block[0, : stop - start].argmax(axis=1) == data.labels[start:stop])
+    return models, right / data.n_examples
