@@ -1,0 +1,44 @@
+"""Small steps that every check of a user's array takes."""
+
+from typing import Any
+
+import numpy as np
+
+
+def as_array(given: Any, what: str) -> np.ndarray:
+    """`given` as an array of numbers or of text. It may share the caller's memory, so never write to it."""
+    if np.ma.is_masked(given):
+        raise ValueError(f"{what} have masked entries. Fill them in, or leave those rows out.")
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{what} do not form a rectangular NumPy array: {error}") from error
+    if array.dtype.kind in "OT" and array.ndim:
+        array = _without_objects(array, what)
+    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+
+
+def _without_objects(array: np.ndarray, what: str) -> np.ndarray:
+    values = array.ravel().tolist()
+    expected = str if values and isinstance(values[0], str) else (int, float, bytes, np.number, np.bool_)
+    for position, value in enumerate(values):
+        if not isinstance(value, expected):
+            row = np.unravel_index(position, array.shape)[0]
+            raise ValueError(f"{what} must be all numbers or all text, but row {row:,} holds {value!r}.")
+    return np.array(values).reshape(array.shape)
+
+
+def is_whole(values: np.ndarray) -> np.ndarray:
+    """Which of these numbers are whole."""
+    return np.isfinite(values) & (values == np.round(values))
+
+
+def count_rows(faulty: np.ndarray) -> str:
+    """Say how many rows of a mask are set, and where to start looking."""
+    return f"{faulty.sum():,} of {len(faulty):,} rows (first: row {faulty.argmax():,})"
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """Mark an array of the store's own as read-only, so that it can be handed out without a copy."""
+    array.flags.writeable = False
+    return array

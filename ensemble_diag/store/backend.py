@@ -1,0 +1,100 @@
+"""What a place that keeps logits must offer, and the one that keeps them in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag.store.arrays import frozen
+from ensemble_diag.store.records import Axes, Logits, Meta, Provenance
+
+
+class Backend(ABC):
+    """Keeps what it is given, which has been checked already.
+
+    A model goes in by three steps, so that nothing changes until every model of a call is known to be
+    good: `stage` its logits out of sight, `settle` the axes of its split, then `publish`.
+    """
+
+    path: Path | None = None
+    writable = True
+
+    def __init__(self) -> None:
+        self.models: dict[str, Meta] = {}  # in order of first addition
+        self.splits: dict[str, set[str]] = {}  # likewise, each with the models that have it
+        self.train_counts: np.ndarray | None = None
+        self.revision = 0  # changes whenever `models` does
+
+    @abstractmethod
+    def axes(self, split: str | None) -> Axes:
+        """What is fixed so far. For None or a new split, that is only the classes."""
+
+    @abstractmethod
+    def logits(self, split: str, model: str) -> Logits:
+        """A handle that reads nothing until it is asked for rows."""
+
+    @abstractmethod
+    def stage(
+        self, split: str, model: str, logits: np.ndarray, provenance: Provenance
+    ) -> AbstractContextManager[Any]:
+        """Hold logits for `publish`, and let them go when the context ends."""
+
+    @abstractmethod
+    def settle(self, split: str, axes: Axes) -> bool:
+        """Fix what is new in `axes`. False if another writer has just fixed something else."""
+
+    @abstractmethod
+    def publish(self, split: str, model: str, staged: Any, meta: Meta | None, overwrite: bool) -> bool:
+        """Make staged logits visible. False if another writer has just taken the name."""
+
+    def set_train_counts(self, counts: np.ndarray | None) -> None:
+        self.train_counts = counts
+
+    def _enrol(self, split: str, model: str, meta: Meta) -> None:
+        self.models[model] = meta
+        self.splits.setdefault(split, set()).add(model)
+        self.revision += 1
+
+
+@dataclass(frozen=True, eq=False)
+class LogitArray:
+    values: np.ndarray
+    provenance: Provenance
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        out[...] = self.values[start:stop]
+
+
+class MemoryBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__()
+        self._classes = Axes()
+        self._axes: dict[str | None, Axes] = {}
+        self._logits: dict[tuple[str, str], LogitArray] = {}
+
+    def axes(self, split: str | None) -> Axes:
+        rows = self._axes.get(split, self._classes)
+        return replace(rows, class_names=self._classes.class_names)
+
+    def logits(self, split: str, model: str) -> Logits:
+        return self._logits[split, model]
+
+    @contextmanager
+    def stage(
+        self, split: str, model: str, logits: np.ndarray, provenance: Provenance
+    ) -> Iterator[LogitArray]:
+        yield LogitArray(frozen(logits), provenance)
+
+    def settle(self, split: str, axes: Axes) -> bool:
+        self._classes = Axes(axes.n_classes, axes.class_names)
+        self._axes[split] = axes
+        return True
+
+    def publish(self, split: str, model: str, staged: LogitArray, meta: Meta | None, overwrite: bool) -> bool:
+        self._logits[split, model] = staged
+        self._enrol(split, model, self.models.get(model, {}) if meta is None else meta)
+        return True

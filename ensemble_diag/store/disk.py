@@ -1,0 +1,113 @@
+"""Files that appear whole or not at all, and the error for those that were damaged later."""
+
+import errno
+import hashlib
+import json
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+
+
+class DamagedFileError(ValueError):
+    """A file of a store does not hold what was written to it."""
+
+
+def damaged(path: str | Path, cause: object) -> DamagedFileError:
+    return DamagedFileError(
+        f"The file {path} is damaged or incomplete ({cause}). Copy it again, or restore it from a backup; "
+        "a model's logits can also be added again with overwrite=True."
+    )
+
+
+def file_key(name: str) -> str:
+    """A file name for any name: readable, distinct even where case is ignored, and never a path."""
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "x"
+    return f"{slug}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def temporary_name(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}.tmp"
+
+
+@contextmanager
+def temporary_file(folder: Path, content: bytes | memoryview) -> Iterator[Path]:
+    """A hidden file, synced to disk, that lasts as long as the context."""
+    path = temporary_name(folder)
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        del content  # many files may wait at once, and their bytes should not
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def publish(temporary: Path, target: Path, *, overwrite: bool = False) -> bool:
+    """Give a finished file its real name in one step. False if the name is taken."""
+    _make_folder(target.parent)
+    if overwrite:
+        temporary.replace(target)
+    elif not _link(temporary, target):
+        return False
+    sync_folder(target.parent)
+    return True
+
+
+def _link(temporary: Path, target: Path) -> bool:
+    try:
+        target.hardlink_to(temporary)  # unlike a rename, a link never replaces another writer's file
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if target.exists():  # FAT and cloud drives can only serve one writer at a time
+            return False
+        temporary.rename(target)
+    return True
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a folder's new entries survive a power cut. Windows cannot open a folder to do so."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def encode_record(value: Any) -> bytes:
+    """A small value as JSON, with a checksum."""
+    return json.dumps({"value": value, "crc32": _checksum(value)}).encode() + b"\n"
+
+
+def read_record(path: Path) -> Any:
+    try:
+        record = json.loads(path.read_bytes())
+        value, expected = record["value"], record["crc32"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, error) from error
+    if _checksum(value) != expected:
+        raise damaged(path, "its checksum does not match")
+    return value
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(json.dumps(value).encode())

@@ -1,0 +1,62 @@
+"""How a store prints, in a terminal and in a notebook. Neither reads any logits."""
+
+from html import escape
+
+import pandas as pd
+
+from ensemble_diag._messages import listing
+from ensemble_diag.store.backend import Backend
+
+MOST_ROWS = 12
+
+
+def as_text(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
+    if not splits:
+        return _headline(backend, models, splits)
+    tables = [
+        table.reset_index().to_string(index=False, max_rows=MOST_ROWS)
+        for table in (_split_table(backend, models, splits), models)
+    ]
+    return "\n\n".join([f"{_headline(backend, models, splits)}\n{_classes(backend)}", *tables])
+
+
+def as_html(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
+    parts = [f"<p><strong>{escape(_headline(backend, models, splits))}</strong></p>"]
+    if splits:
+        parts.append(f"<p>{escape(_classes(backend))}</p>")
+        for table in (_split_table(backend, models, splits), models):
+            parts.append(table.reset_index().to_html(index=False, max_rows=MOST_ROWS, border=0, escape=True))
+    return f"<div>{''.join(parts)}</div>"
+
+
+def _headline(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
+    place = "in memory" if backend.path is None else f"at {backend.path}"
+    if not splits:
+        return f"LogitStore {place}: empty"
+    counts = [_count(len(models), "model"), _count(len(splits), "split")]
+    return f"LogitStore {place}: {', '.join(counts)}, {backend.axes(None).n_classes:,} classes"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _classes(backend: Backend) -> str:
+    names, counts = backend.axes(None).class_names, backend.train_counts
+    text = f"Classes: {listing(names) if names else 'unnamed'}"
+    return text if counts is None else f"{text}; {counts.min():,} to {counts.max():,} training examples each"
+
+
+def _split_table(backend: Backend, models: pd.DataFrame, splits: list[str]) -> pd.DataFrame:
+    rows = []
+    for split in splits:
+        axes = backend.axes(split)
+        rows.append(
+            {
+                "examples": f"{axes.n_examples:,}",
+                "models": len(backend.splits[split].intersection(models.index)),
+                "labels": "no" if axes.labels is None else "yes",
+                "ids": "no" if axes.example_ids is None else "yes",
+            }
+        )
+    return pd.DataFrame(rows, index=pd.Index(splits, name="split"))

@@ -1,0 +1,103 @@
+"""Reading objects in memory: one `Predictions` for each model of some arrays or of an xarray Dataset."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag._messages import listing
+from ensemble_diag.store.meta import checked_name, is_named, meta_rows
+from ensemble_diag.store.records import Predictions
+
+DIMENSIONS = ("model", "example", "class")
+
+
+def array_predictions(shared: Predictions, models: Any) -> list[Predictions]:
+    """Part the scores and meta in `shared` by model. Its other options apply to all."""
+    scores = shared.scores
+    if isinstance(scores, Mapping):
+        if models is not None:
+            raise ValueError("The keys of the dict already name the models. Leave out models=.")
+        models, scores = list(scores), list(scores.values())
+    arrays = _by_model(scores)
+    if models is None and isinstance(shared.meta, pd.DataFrame) and is_named(shared.meta):
+        models = shared.meta.index
+    names = [f"model{n}" for n in range(len(arrays))] if models is None else model_names(models, len(arrays))
+    return [
+        replace(shared, name=name, scores=array, meta=meta)
+        for name, array, meta in zip(names, arrays, meta_rows(shared.meta, names), strict=True)
+    ]
+
+
+def _by_model(scores: Any) -> list[Any]:
+    expected = "Give a (model, example, class) array, or a list or dict of (example, class) arrays"
+    if isinstance(scores, xr.DataArray | xr.Dataset):
+        raise ValueError(
+            "Pass labelled arrays to LogitStore.from_xarray, which follows their dimension names."
+        )
+    if hasattr(scores, "shape") and len(scores.shape) != 3:
+        raise ValueError(f"The logits have shape {tuple(scores.shape)}. {expected}; for one model, [logits].")
+    if isinstance(scores, str) or not isinstance(scores, Iterable):
+        raise ValueError(f"The logits are a {type(scores).__name__}. {expected}. Files go to from_files.")
+    return list(scores)
+
+
+def model_names(given: Any, n_models: int) -> list[str]:
+    """The option `models=` as one name for each model."""
+    names = [checked_name("model", name) for name in (given if pd.api.types.is_list_like(given) else [given])]
+    if len(names) != n_models:
+        raise ValueError(
+            f"There are {len(names):,} model names for {n_models:,} models. Give one name to each."
+        )
+    return names
+
+
+def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
+    """The arguments of `from_arrays` that a labelled array holds."""
+    if not isinstance(given, xr.Dataset | xr.DataArray):
+        raise ValueError(f"Expected an xarray Dataset or DataArray, not a {type(given).__name__}.")
+    dataset = given.to_dataset(name="logits") if isinstance(given, xr.DataArray) else given
+    if "logits" not in dataset:
+        raise ValueError(
+            "The Dataset needs a variable logits(model, example, class), "
+            f"but has {listing(dataset.data_vars) or 'no variables'}."
+        )
+    logits = dataset["logits"]
+    if set(logits.dims) != set(DIMENSIONS):
+        raise ValueError(
+            f"The logits need the dimensions {listing(DIMENSIONS)}, but have {listing(logits.dims)}. "
+            "Use .rename() or .expand_dims()."
+        )
+    along_models = {name: values for name, values in dataset.variables.items() if values.dims == ("model",)}
+    names = along_models.pop("model", None)
+    return {
+        "logits": logits.transpose(*DIMENSIONS).to_numpy(),
+        "kind": logits.attrs.get("kind", "auto"),
+        "split": dataset.attrs.get("split", "test"),
+        "models": None if names is None else [str(name) for name in names.to_numpy()],
+        "meta": {name: values.to_numpy() for name, values in along_models.items()},
+        "classes": _values(dataset, "class", "class"),
+        "example_ids": _values(dataset, "example", "example"),
+        "train_counts": _values(dataset, "train_counts", "class"),
+        **_labels(dataset),
+    }
+
+
+def _values(dataset: xr.Dataset, name: str, dimension: str) -> np.ndarray | None:
+    if name not in dataset.variables:
+        return None
+    if dataset[name].dims != (dimension,):
+        raise ValueError(f"{name!r} needs the one dimension {dimension!r}, but has {dataset[name].dims}.")
+    return dataset[name].to_numpy()
+
+
+def _labels(dataset: xr.Dataset) -> dict[str, Any]:
+    if "labels" not in dataset.variables:
+        return {}
+    if set(dataset["labels"].dims) == {"example", "class"}:
+        return {"labels": dataset["labels"].transpose("example", "class").to_numpy()}
+    base = dataset["labels"].attrs.get("label_base")
+    return {"labels": _values(dataset, "labels", "example"), "label_base": base}

@@ -1,0 +1,113 @@
+"""Checks of labels: any of the forms that people keep them in, to column positions."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import suggestion
+from ensemble_diag.store.arrays import as_array, count_rows, is_whole
+
+
+def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None, whose: str) -> np.ndarray:
+    """Labels as int32 positions in `classes`, the names of the columns of the scores they came with."""
+    if base not in (None, 0, 1):
+        raise ValueError(f"label_base is the number of the first class, 0 or 1, not {base!r}.")
+    what = f"The labels of {whose}"
+    labels = as_array(given, what)
+    if labels.ndim not in (1, 2) or labels.dtype.kind not in "fiubU":
+        raise ValueError(
+            f"{what} must be an array of class numbers or names, one for each example, "
+            f"but have shape {labels.shape} and type {labels.dtype}."
+        )
+    if len(labels) != n_rows:
+        raise ValueError(
+            f"The scores of {whose} have {n_rows:,} rows, but there are {len(labels):,} labels. "
+            "Give one label for each row, with examples along the first axis of the scores."
+        )
+    if labels.ndim == 2 and labels.shape[1] != 1:
+        return _from_one_hot(labels, len(classes), what).astype(np.int32)
+    labels = labels.ravel()
+    if labels.dtype.kind == "U":
+        return _from_names(labels, classes, what).astype(np.int32)
+    if labels.dtype.kind == "b":
+        return _from_booleans(labels, classes, what).astype(np.int32)
+    return _from_numbers(labels, classes, base, what).astype(np.int32)
+
+
+def _from_one_hot(labels: np.ndarray, n_classes: int, what: str) -> np.ndarray:
+    if labels.shape[1] != n_classes or labels.dtype.kind == "U":
+        raise ValueError(
+            f"{what} have shape {labels.shape}. Give one label for each example, "
+            f"or one-hot rows of {n_classes:,} numbers."
+        )
+    stray = ((labels == 1).sum(axis=1) != 1) | ((labels != 0).sum(axis=1) != 1)
+    if stray.any():
+        raise ValueError(
+            f"{what} are not one-hot in {count_rows(stray)}. Each example needs exactly one true class; "
+            "for soft labels or vote counts, pass labels.argmax(axis=1)."
+        )
+    return labels.argmax(axis=1)
+
+
+def _from_names(labels: np.ndarray, classes: list[str], what: str) -> np.ndarray:
+    positions = pd.Index(classes).get_indexer(labels)
+    if (unknown := positions < 0).any():
+        name = str(labels[unknown][0])
+        raise ValueError(
+            f"{what} hold {name!r} (row {unknown.argmax():,}), which is not a class. "
+            f"{suggestion(name, classes)} classes= names the columns of the scores, in order."
+        )
+    return positions
+
+
+def _from_booleans(labels: np.ndarray, classes: list[str], what: str) -> np.ndarray:
+    if len(classes) != 2:
+        raise ValueError(f"{what} are booleans, but there are {len(classes):,} classes. Give class numbers.")
+    return ~labels if classes == ["True", "False"] else labels
+
+
+def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what: str) -> np.ndarray:
+    if (broken := ~is_whole(labels)).any():
+        raise ValueError(
+            f"{what} are not whole numbers in {count_rows(broken)}, such as {labels[broken][0]}. "
+            "Every example needs a class number or a class name."
+        )
+    first = base or 0
+    outside = (labels < first) | (labels >= first + len(classes))
+    by_name = _match_numeric_names(labels, classes) if base is None else None
+    if by_name is None:
+        if outside.any():
+            raise _out_of_range(labels, outside, len(classes), base, what)
+        return labels.astype(np.int64) - first
+    if not outside.any() and (by_name != labels).any():
+        raise ValueError(
+            f"{what} are ambiguous: the classes are named by numbers, so a label could be a name or a "
+            "column position. For names pass labels.astype(str); for positions pass label_base=0."
+        )
+    return by_name
+
+
+def _match_numeric_names(labels: np.ndarray, classes: list[str]) -> np.ndarray | None:
+    """Positions of the labels read as class names such as "10" and "20", if all of them can be."""
+    numbers = pd.Index(pd.to_numeric(classes, errors="coerce"), dtype=np.float64)
+    if numbers.hasnans or not numbers.is_unique:
+        return None
+    positions = numbers.get_indexer(labels.astype(np.float64))
+    return positions if positions.min() >= 0 else None
+
+
+def _out_of_range(
+    labels: np.ndarray, outside: np.ndarray, n_classes: int, base: int | None, what: str
+) -> ValueError:
+    if base != 1 and labels.min() >= 1 and labels.max() == n_classes:
+        return ValueError(
+            f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, for {n_classes} classes. "
+            "If they count from 1, pass label_base=1."
+        )
+    first = base or 0
+    return ValueError(
+        f"{what} are out of range in {count_rows(outside)}, such as {int(labels[outside][0])}. The scores have "
+        f"{n_classes:,} columns, so labels run from {first} to {first + n_classes - 1}. "
+        "Check that labels and scores belong together, and leave out rows that have no label."
+    )

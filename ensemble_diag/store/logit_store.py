@@ -1,0 +1,255 @@
+"""The store as users see it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from ensemble_diag._messages import check_name, checked_names, suggestion
+from ensemble_diag.store import display, export
+from ensemble_diag.store.backend import Backend, MemoryBackend
+from ensemble_diag.store.door import admit
+from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.folder import FolderBackend
+from ensemble_diag.store.in_memory import array_predictions, xarray_arguments
+from ensemble_diag.store.meta import checked_train_counts, model_table
+from ensemble_diag.store.readers import FilePredictions
+from ensemble_diag.store.records import Predictions, SplitData
+
+
+class LogitStore:
+    """Finite float32 logits, model x example x class, for each of several named splits.
+
+    Make one in memory with `from_arrays`, `from_files` or `from_xarray`, or on disk with `open_store`.
+    `LogitStore()` is an empty store in memory.
+    """
+
+    def __init__(self) -> None:
+        self._backend: Backend = MemoryBackend()
+        self._selection: tuple[list[str], list[str]] | None = None  # a view's models and splits
+        self._table: tuple[int, pd.DataFrame] | None = None  # `models`, as of a revision of the backend
+
+    @classmethod
+    def _over(cls, backend: Backend, selection: tuple[list[str], list[str]] | None = None) -> Self:
+        store = cls()
+        store._backend, store._selection = backend, selection
+        return store
+
+    @classmethod
+    def from_arrays(
+        cls,
+        logits: ArrayLike | Mapping[str, ArrayLike],
+        labels: ArrayLike | None = None,
+        *,
+        kind: str = "auto",
+        split: str = "test",
+        models: Sequence[str] | None = None,
+        meta: pd.DataFrame | Mapping[str, Any] | None = None,
+        classes: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
+        train_counts: ArrayLike | Mapping[str, int] | None = None,
+        label_base: int | None = None,
+    ) -> Self:
+        """A store in memory, from a (model, example, class) array, a list, or a dict of name to array.
+
+        `meta` is a DataFrame or a dict of columns, with a row for each model. See `add` for the rest.
+        """
+        store = cls()
+        shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
+        admit(store._backend, split, array_predictions(shared, models), train_counts=train_counts)
+        return store
+
+    @classmethod
+    def from_files(cls, paths: PathLike | Iterable[PathLike], *, split: str = "test", **options: Any) -> Self:
+        """A store in memory, from paths or a glob, with one model in each file. See `add_files` for options."""
+        store = cls()
+        store.add_files(paths, split=split, **options)
+        return store
+
+    @classmethod
+    def from_xarray(cls, dataset: xr.Dataset | xr.DataArray, **options: Any) -> Self:
+        """A store in memory, from `logits(model, example, class)` and, if it is there, `labels(example)`.
+
+        Coordinates give model names, example ids and class names, and other variables along `model` give
+        meta. The options are those of `from_arrays`, and take the place of what the Dataset says.
+        """
+        return cls.from_arrays(**xarray_arguments(dataset) | options)
+
+    def add(
+        self,
+        name: str,
+        logits: ArrayLike,
+        *,
+        labels: ArrayLike | None = None,
+        split: str = "test",
+        kind: str = "auto",
+        meta: Mapping[str, Any] | None = None,
+        classes: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
+        overwrite: bool = False,
+        label_base: int | None = None,
+    ) -> None:
+        """Add one model's (example, class) scores on one split. Bad input leaves the store as it was.
+
+        Parameters
+        ----------
+        labels
+            Column numbers, class names, booleans or one-hot rows. A split needs them only once.
+        kind
+            "logits", "probs", "log_probs", or "auto" to tell from the whole array.
+        meta
+            How the model was made, such as `{"loss": "focal", "seed": 0}`. None keeps what it has.
+        classes, example_ids
+            Names of these columns and rows, by which they are put in the store's order.
+        overwrite
+            Whether to replace logits that the model already has on this split.
+        label_base
+            The label of the first column: 1 for labels from R or MATLAB.
+        """
+        given = Predictions(name, logits, kind, labels, label_base, classes, example_ids, meta)
+        admit(self._writable_backend(), split, [given], overwrite=overwrite)
+
+    def add_files(
+        self,
+        paths: PathLike | Iterable[PathLike],
+        *,
+        split: str,
+        labels: PathLike | ArrayLike | None = None,
+        pattern: str | None = None,
+        kind: str = "auto",
+        models: Sequence[str] | None = None,
+        meta: pd.DataFrame | Mapping[str, Any] | None = None,
+        classes: PathLike | ArrayLike | None = None,
+        example_ids: PathLike | ArrayLike | None = None,
+        train_counts: ArrayLike | Mapping[str, int] | None = None,
+        overwrite: bool = False,
+        label_base: int | None = None,
+    ) -> None:
+        """Add a model from each .npy file. If one file is bad, none is added.
+
+        A model is named after its file. `pattern`, such as "{loss}-seed{seed}", reads meta columns out of
+        file names, and `{model}` in it sets the name. The other options are those of `from_arrays` and
+        `add`; `labels`, `classes` and `example_ids` may also be paths.
+        """
+        backend = self._writable_backend()
+        shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
+        files = FilePredictions(paths, shared, pattern, models)
+        admit(backend, split, files, overwrite=overwrite, train_counts=train_counts)
+
+    @property
+    def models(self) -> pd.DataFrame:
+        """The meta columns, indexed by model name, in the order that the models were added."""
+        if self._table is None or self._table[0] != self._backend.revision:
+            meta = {name: self._backend.models[name] for name in self._names}
+            self._table = self._backend.revision, model_table(meta)
+        return self._table[1].copy()
+
+    @property
+    def splits(self) -> list[str]:
+        """The names of the splits, in the order that they were added."""
+        return list(self._selection[1] if self._selection else self._backend.splits)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names in column order: "0", "1", ... if none were given."""
+        return list(self._backend.axes(None).classes)
+
+    @property
+    def train_counts(self) -> np.ndarray | None:
+        """Training examples in each class, or None. Set it to a list, or to a dict by class name."""
+        return self._backend.train_counts
+
+    @train_counts.setter
+    def train_counts(self, counts: ArrayLike | Mapping[str, int] | None) -> None:
+        backend = self._writable_backend()
+        backend.set_train_counts(None if counts is None else checked_train_counts(counts, self.classes))
+
+    def sel(
+        self, model: str | Iterable[str] | None = None, split: str | Iterable[str] | None = None, **meta: Any
+    ) -> Self:
+        """A read-only view of some models and splits, as in `store.sel(loss="focal", seed=[0, 1])`."""
+        names = self._names if model is None else checked_names("model", model, dict.fromkeys(self._names))
+        splits = self.splits if split is None else checked_names("split", split, self.splits)
+        for column, wanted in meta.items():
+            matching = _models_with(self.models, column, wanted)
+            names = [name for name in names if name in matching]
+        splits = [name for name in splits if not self._backend.splits[name].isdisjoint(names)]
+        if not splits:
+            asked = {"model": model, "split": split, **meta}
+            terms = " and ".join(f"{key}={value!r}" for key, value in asked.items() if value is not None)
+            raise ValueError(f"No model has {terms or 'been added'}. Print the store to see what it holds.")
+        return self._over(self._backend, (names, splits))
+
+    def to_xarray(self, split: str) -> xr.Dataset:
+        """A copy of one split: `logits(model, example, class)` of the models that have it, and `labels`."""
+        return export.to_dataset(self._split_data(split), self.models, self.classes, self.train_counts)
+
+    def save(self, path: PathLike) -> None:
+        """Copy the store, or this view of it, to a new folder that `open_store` opens."""
+        export.save_folder(self._backend, self._names, self.splits, _folder_path(path))
+
+    def __repr__(self) -> str:
+        return display.as_text(self._backend, self.models, self.splits)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._backend, self.models, self.splits)
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self._selection[0] if self._selection else self._backend.models)
+
+    def _split_data(self, split: str) -> SplitData:
+        check_name("split", split, self.splits)
+        backend, axes = self._backend, self._backend.axes(split)
+        sources = [
+            backend.logits(split, name) if name in backend.splits[split] else None for name in self._names
+        ]
+        present = np.array([source is not None for source in sources])
+        on_disk = backend.path is not None
+        return SplitData(str(split), axes.labels, axes.example_ids, *axes.shape, present, on_disk, sources)
+
+    def _writable_backend(self) -> Backend:
+        if self._selection:
+            raise ValueError("A view made by sel is read-only. Change the store that it came from.")
+        if not self._backend.writable:
+            raise ValueError(
+                f'The store {self._backend.path} is read-only. Open it with mode="a" to change it.'
+            )
+        return self._backend
+
+
+def open_store(path: PathLike, mode: str = "r") -> LogitStore:
+    """Open a folder store without reading its logits: "r" to read it, "a" to create or extend it."""
+    check_name("mode", mode, ["r", "a"])
+    return LogitStore._over(FolderBackend(_folder_path(path), writable=mode == "a"))
+
+
+def _folder_path(path: PathLike) -> Path:
+    folder = Path(path).expanduser().resolve()
+    if folder.suffix.lower() in (".h5", ".nc"):
+        raise ValueError(
+            f"A store is a folder, not a single {folder.suffix} file. Give a path without that suffix."
+        )
+    return folder
+
+
+def _models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
+    check_name("meta column", column, list(models.columns))
+    values, found = models[column], set()
+    for value in wanted if pd.api.types.is_list_like(wanted) else [wanted]:
+        matches = values.isna() if pd.isna(value) else values == value
+        if not matches.any():
+            known = values.dropna().unique().tolist()
+            as_text = {str(other): other for other in known}
+            advice = (
+                f"Did you mean {as_text[str(value)]!r}?"
+                if str(value) in as_text
+                else suggestion(value, as_text)
+            )
+            raise ValueError(f"No model has {column}={value!r}. {advice}")
+        found.update(models.index[matches])
+    return found

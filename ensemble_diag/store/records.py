@@ -1,0 +1,77 @@
+"""The plain records that the parts of the store pass to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+Meta = dict[str, str | int | float | bool]
+Provenance = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """One model's outputs on one split, as the user gave them. Nothing here is checked yet."""
+
+    name: Any
+    scores: Any
+    kind: str = "auto"
+    labels: Any = None
+    label_base: int | None = None
+    classes: Any = None
+    example_ids: Any = None
+    meta: Any = None
+    provenance: Provenance = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Axes:
+    """What the rows and columns of a split mean. A field is None until a model brings it, then fixed."""
+
+    n_classes: int | None = None
+    class_names: list[str] | None = None
+    n_examples: int | None = None
+    example_ids: np.ndarray | None = None
+    labels: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_examples or 0, self.n_classes or 0
+
+    @property
+    def classes(self) -> list[str]:
+        return self.class_names or [str(position) for position in range(self.n_classes or 0)]
+
+
+class Logits(Protocol):
+    """One model's logits on one split, wherever they are kept."""
+
+    @property
+    def provenance(self) -> Provenance: ...
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        """Copy rows into `out`, a C-contiguous float32 array of exactly their shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class SplitData:
+    """One split as the analyses read it. `present` and `sources` follow the rows of `store.models`."""
+
+    name: str
+    labels: np.ndarray | None
+    example_ids: np.ndarray | None
+    n_examples: int
+    n_classes: int
+    present: np.ndarray
+    on_disk: bool
+    sources: list[Logits | None] = field(repr=False)
+
+    def read(self, models: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+        """Fill `out[i, :stop - start]` with those rows of model `models[i]`. Safe in any thread."""
+        if not 0 <= start <= stop <= self.n_examples:
+            raise IndexError(f"Rows {start} to {stop} are not among the {self.n_examples} of {self.name!r}.")
+        for slot, model in enumerate(models):
+            source = self.sources[model]
+            if source is None:
+                raise IndexError(f"Model number {model} has no logits on split {self.name!r}.")
+            source.read_into(start, stop, out[slot, : stop - start])
