@@ -57,7 +57,7 @@ class Ensembles:
         return map(self._members_at, range(len(self)))
 
     def __contains__(self, item: object) -> bool:
-        return item in self._positions if isinstance(item, str) else item in iter(self)
+        return item in self._positions if isinstance(item, str) else any(item == members for members in self)
 
     @overload
     def __getitem__(self, key: int | str) -> Members: ...

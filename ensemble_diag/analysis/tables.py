@@ -1,0 +1,201 @@
+"""Results as the tables of a paper: a mean and a spread over ensembles."""
+
+import html
+import re
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag._messages import checked_names
+from ensemble_diag.ensembles.roster import MIXED
+
+COUNT = "ensembles"
+SPREAD = "{}_std"
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+)
+
+
+class Summary(pd.DataFrame):
+    """What `summary` returns: a DataFrame of numbers that exports each cell as ``mean ± spread``.
+
+    Whatever is selected or computed from it is a plain DataFrame.
+    """
+
+    @property
+    def note(self) -> str:
+        """What bias and variance refer to, if this is a decomposition; otherwise empty."""
+        if not {"loss", "estimator", "family"} <= self.attrs.keys():
+            return ""
+        return "Loss: {loss}. Estimator: {estimator}. A family is {family}.".format_map(self.attrs)
+
+    def as_text(self, *, digits: int = 4) -> pd.DataFrame:
+        """The same rows, with one column of text for each variable."""
+        spreads = {SPREAD.format(name) for name in self.columns}
+        cells = {name: self._cells(name, digits) for name in self.columns if name not in spreads}
+        return pd.DataFrame(cells, index=self.index)
+
+    def to_markdown(self, buf: Any = None, *, digits: int = 4, **options: Any) -> str | None:
+        """As pandas' method, with `digits` decimals, a column for each row label, and the note below."""
+        table = self._flat(digits, _markdown).to_markdown(
+            **{"index": False, "disable_numparse": True} | options
+        )
+        text = f"{table}\n\n{_markdown(self.note)}".rstrip("\n")
+        if buf is None:
+            return text
+        if hasattr(buf, "write"):
+            buf.write(text)
+        else:
+            Path(buf).write_text(text, encoding="utf-8")
+        return None
+
+    def to_latex(self, buf: Any = None, *, digits: int = 4, **options: Any) -> str | None:
+        """As pandas' method, with `digits` decimals, all text escaped, and the note as the caption."""
+        defaults = {"index": False, "caption": _latex(self.note) or None}
+        return self._flat(digits, _latex).to_latex(buf, **defaults | options | {"escape": False})
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{self.note}".rstrip("\n")
+
+    def _repr_html_(self) -> str | None:
+        page = super()._repr_html_()
+        return page and f"{page}<p>{html.escape(self.note)}</p>"
+
+    def _cells(self, name: str, digits: int) -> list[str]:
+        if self[name].dtype.kind != "f":
+            return [str(value) for value in self[name]]
+        spreads = self.get(SPREAD.format(name), np.full(len(self), np.nan))
+        return [_cell(mean, spread, digits) for mean, spread in zip(self[name], spreads, strict=True)]
+
+    def _flat(self, digits: int, escape: Callable[[object], str]) -> pd.DataFrame:
+        table = self.as_text(digits=digits).reset_index(drop=not any(self.index.names), allow_duplicates=True)
+        return table.map(escape).rename(columns=escape)
+
+
+def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None = None) -> Summary:
+    """The mean and spread of each variable over the ensembles of a result, as papers print them.
+
+    Parameters
+    ----------
+    result
+        What an analysis returned, or a selection from it.
+    by
+        Coordinates whose values get rows of their own: meta columns, ``"size"`` for a size curve, or
+        ``"ensemble"`` for no averaging. By default all the ensembles are averaged, however unlike.
+
+    Returns
+    -------
+    A DataFrame with a row for each split, value of `by`, pooling and any other dimension. A variable
+    such as ``nll`` gives the columns ``nll``, its mean, and ``nll_std``, its sample standard deviation
+    (divisor n - 1, so NaN for one ensemble). The column ``ensembles`` holds n. `to_markdown`, `to_latex`
+    and `as_text` write each pair as ``mean ± spread``.
+
+    Notes
+    -----
+    One NaN makes the mean NaN. A variable that lacks a dimension is repeated along it. One that has no
+    place in the table's rows, such as a value for each model, is left out. Text is kept where the
+    ensembles agree, and is ``mixed`` elsewhere. Ensembles that share members vary less than
+    independent ones would, so the spread is not a standard error.
+    """
+    dataset = _with_ensembles(result)
+    keys, group_of = _groups(dataset, by)
+    varying = [variable for variable in dataset.data_vars.values() if "ensemble" in variable.dims]
+    dims = sorted(dict.fromkeys(dim for variable in varying for dim in variable.dims), key=_row_rank)
+
+    columns: dict[Hashable, xr.Variable] = {}
+    for name, variable in dataset.data_vars.items():
+        if "ensemble" in variable.dims:
+            columns |= _statistics(str(name), variable.variable, group_of)
+        elif set(variable.dims) <= set(dims):
+            columns[name] = variable.variable
+    columns[COUNT] = xr.Variable("ensemble", np.bincount(group_of))
+
+    shape = {dim: len(keys) if dim == "ensemble" else dataset.sizes[dim] for dim in dims}
+    cells = {name: column.set_dims(shape).values.ravel() for name, column in columns.items()}
+    table = Summary(cells, index=_row_index(dataset, keys, shape))
+    table.attrs = dict(dataset.attrs)
+    return table
+
+
+def _with_ensembles(result: xr.Dataset | xr.DataArray) -> xr.Dataset:
+    if isinstance(result, xr.DataArray):
+        result = result.to_dataset(name=result.name or "value")
+    if not isinstance(result, xr.Dataset):
+        raise ValueError(
+            f"summary takes the result of an analysis such as evaluate, not a {type(result).__name__}."
+        )
+    if "ensemble" in result.coords and "ensemble" not in result.dims:
+        raise ValueError("This result is one selected ensemble. Select with a list: .sel(ensemble=[name]).")
+    if not any("ensemble" in variable.dims and variable.size for variable in result.data_vars.values()):
+        raise ValueError(
+            "This result has no ensembles to average over. Its to_dataframe() gives it as a table."
+        )
+    return result
+
+
+def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.DataFrame, np.ndarray]:
+    """The values of `by` for each group, in order of first appearance, and the group of each ensemble."""
+    if by is None or (isinstance(by, list | tuple) and not by):
+        return pd.DataFrame(index=[0]), np.zeros(dataset.sizes["ensemble"], np.int64)
+    known = [str(name) for name, coord in dataset.coords.items() if coord.dims == ("ensemble",)]
+    values = pd.DataFrame({name: dataset[name].values for name in checked_names("column", by, known)})
+    codes = np.column_stack([pd.factorize(values[name], use_na_sentinel=False)[0] for name in values])
+    _, firsts, group_of = np.unique(codes, axis=0, return_index=True, return_inverse=True)
+    return values.iloc[firsts], group_of.ravel()
+
+
+def _row_rank(dim: Hashable) -> int:
+    return {"split": 0, "ensemble": 1, "pooling": 2}.get(str(dim), 3)
+
+
+def _statistics(name: str, variable: xr.Variable, group_of: np.ndarray) -> dict[Hashable, xr.Variable]:
+    """One variable's columns, with groups in place of ensembles."""
+    variable = variable.transpose(..., "ensemble")
+    values = variable.values[..., np.argsort(group_of, kind="stable")]
+    counts = np.bincount(group_of)
+    starts = np.cumsum(counts) - counts
+    if values.dtype.kind not in "biuf":
+        agree = np.logical_and.reduceat(values == values[..., np.repeat(starts, counts)], starts, axis=-1)
+        return {name: xr.Variable(variable.dims, np.where(agree, values[..., starts], MIXED))}
+    with np.errstate(invalid="ignore"):  # one ensemble has no spread
+        mean = np.add.reduceat(values, starts, axis=-1, dtype=np.float64) / counts
+        squares = np.add.reduceat((values - np.repeat(mean, counts, axis=-1)) ** 2, starts, axis=-1)
+        spread = np.sqrt(squares / (counts - 1))
+    return {name: xr.Variable(variable.dims, mean), SPREAD.format(name): xr.Variable(variable.dims, spread)}
+
+
+def _row_index(dataset: xr.Dataset, keys: pd.DataFrame, shape: dict[Hashable, int]) -> pd.Index:
+    """Row labels whose levels keep the result's order, so that `.loc` needs no sorting."""
+    names, levels, codes = [], [], []
+    for dim, positions in zip(shape, np.indices(list(shape.values())), strict=True):
+        labels = keys if dim == "ensemble" else {dim: dataset[dim].values}
+        for name, values in labels.items():
+            numbers, level = pd.factorize(values, use_na_sentinel=False)
+            names.append(name)
+            levels.append(level)
+            codes.append(numbers[positions.ravel()])
+    if not names:
+        return pd.RangeIndex(1)
+    index = pd.MultiIndex(levels=levels, codes=codes, names=names)
+    return index if len(names) > 1 else index.get_level_values(0)
+
+
+def _cell(mean: float, spread: float, digits: int) -> str:
+    if np.isnan(mean):
+        return "NaN"
+    return f"{mean:z.{digits}f}" + ("" if np.isnan(spread) else f" ± {spread:.{digits}f}")
+
+
+def _markdown(text: object) -> str:
+    return re.sub(r"[\\`*<\[&]|\b_|_\b", r"\\\g<0>", " ".join(str(text).split())).replace("|", "&#124;")
+
+
+def _latex(text: object) -> str:
+    return str(text).translate(_LATEX)

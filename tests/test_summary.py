@@ -1,0 +1,163 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy.special import softmax
+
+import ensemble_diag as ed
+from ensemble_diag.analysis.tables import summary
+from tests.reference_values import FOLDER
+
+FAMILY = {"loss": "nll", "estimator": "plugin", "family": "models equal in weight_decay"}
+
+
+@pytest.fixture
+def result():
+    rng = np.random.default_rng(0)
+    return xr.Dataset(
+        {
+            "nll": (("split", "ensemble", "pooling"), rng.random((2, 5, 2))),
+            "diversity": (("split", "ensemble"), rng.random((2, 5))),
+        },
+        coords={
+            "split": ["val", "test"],
+            "ensemble": list("vwxyz"),
+            "pooling": ["single", "logit"],
+            "size": ("ensemble", [2, 2, 2, 3, 2]),
+            "loss": ("ensemble", ["erm", "balanced", "erm", "erm", "balanced"]),
+        },
+    )
+
+
+def test_all_ensembles_are_averaged_by_default(result):
+    table = summary(result)
+    assert table.index.tolist() == [
+        ("val", "single"),
+        ("val", "logit"),
+        ("test", "single"),
+        ("test", "logit"),
+    ]
+    assert table.columns.tolist() == ["nll", "nll_std", "diversity", "diversity_std", "ensembles"]
+    np.testing.assert_allclose(table["nll"], result["nll"].values.mean(axis=1).ravel())
+    np.testing.assert_allclose(table["nll_std"], result["nll"].values.std(axis=1, ddof=1).ravel())
+    np.testing.assert_allclose(table["diversity"], result["diversity"].values.mean(axis=1).repeat(2))
+    assert table["ensembles"].tolist() == [5] * 4
+
+
+def test_by_keeps_groups_apart_in_the_results_order(result):
+    table = summary(result, by=["loss", "size"]).loc["test"]
+    assert table.index.tolist()[1::2] == [("erm", 2, "logit"), ("erm", 3, "logit"), ("balanced", 2, "logit")]
+    values = result["nll"].values[1, [1, 4], 1]
+    row = table.loc["balanced", 2, "logit"]
+    np.testing.assert_allclose(row[["nll", "nll_std", "ensembles"]], [values.mean(), values.std(ddof=1), 2])
+    assert table.loc["erm", 3]["nll_std"].isna().all()
+
+
+def test_by_ensemble_averages_nothing(result):
+    np.testing.assert_array_equal(summary(result, by="ensemble")["nll"], result["nll"].values.ravel())
+
+
+def test_a_nan_is_never_skipped(result):
+    result["nll"][0, 0, 0] = np.nan
+    table = summary(result)
+    assert table["nll"].isna().tolist() == [True, False, False, False]
+    assert table.as_text()["nll"].iloc[0] == "NaN"
+
+
+def test_further_dimensions_become_rows(result):
+    per_class = xr.concat([result["nll"], 2 * result["nll"]], "class").assign_coords(
+        {"class": ["owl", "bee"]}
+    )
+    table = summary(per_class)
+    assert table.index.names == ["split", "pooling", "class"]
+    assert table.loc[("test", "logit", "bee"), "nll"] == pytest.approx(
+        2 * result["nll"].values[1, :, 1].mean()
+    )
+
+
+def test_selections_lose_their_rows(result):
+    assert summary(result.sel(split="test")).index.tolist() == ["single", "logit"]
+    assert summary(result.sel(split="test", pooling="logit")).to_markdown().count("\n") == 2
+
+
+def test_variables_that_are_text_or_have_no_ensembles(result):
+    result["status"] = ("ensemble", ["converged", "flat", "at_bound", "converged", "flat"])
+    result["in_sample"] = ("split", [True, False])
+    result["model_temperature"] = ("model", [1.0, 2.0])
+    table = summary(result, by="loss").xs("logit", level="pooling")
+    assert table["status"].tolist() == ["mixed", "flat"] * 2
+    assert table["in_sample"].tolist() == [True, True, False, False]
+    assert "model_temperature" not in table
+
+
+@pytest.fixture
+def small():
+    coords = {"ensemble": list("abc"), "net": ("ensemble", ["a_b|<c>&50%", "a_b|<c>&50%", "007"])}
+    return xr.Dataset({"cal_pr_auc": ("ensemble", [0.25, 0.75, -1e-9])}, coords, FAMILY)
+
+
+def test_markdown_has_paper_cells_and_keeps_names_as_text(small, tmp_path):
+    table = summary(small, by="net")
+    header, _, first, second, _, note = table.to_markdown(digits=2).splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in (header, first, second)]
+    assert cells == [
+        ["net", "cal_pr_auc", "ensembles"],
+        [r"a_b&#124;\<c>\&50%", "0.50 ± 0.35", "2"],
+        ["007", "0.00", "1"],
+    ]
+    assert "A family is models equal in weight_decay" in note
+    table.to_markdown(tmp_path / "table.md")
+    assert (tmp_path / "table.md").read_text(encoding="utf-8") == table.to_markdown()
+
+
+def test_latex_has_paper_cells_and_keeps_names_as_text(small):
+    latex = summary(small, by="net").to_latex(digits=2)
+    assert r"net & cal\_pr\_auc & ensembles \\" in latex
+    assert r"a\_b\textbar{}\textless{}c\textgreater{}\&50\% & 0.50 $\pm$ 0.35 & 2 \\" in latex
+    assert r"A family is models equal in weight\_decay." in latex
+
+
+def test_printing_states_the_family_rule(small):
+    assert FAMILY["family"] in repr(summary(small))
+    assert FAMILY["family"] in summary(small)._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda result: summary(result, by="los"), "Did you mean 'loss'"),
+        (lambda result: summary(result.mean("ensemble")), "no ensembles"),
+        (lambda result: summary(result.isel(ensemble=[])), "no ensembles"),
+        (lambda result: summary(result.sel(ensemble="v")), "Select with a list"),
+        (lambda result: summary(result.to_dataframe()), "not a DataFrame"),
+    ],
+)
+def test_summary_refuses(result, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(result)
+
+
+def test_four_of_five_real_models_agree_with_numpy(data):
+    folder = data / FOLDER / "test"
+    paths, labels = sorted(folder.glob("resnet18-*.npy")), np.load(folder / "labels.npy")
+    store = ed.LogitStore.from_files(paths, labels=folder / "labels.npy")
+    table = ed.summary(ed.evaluate(store, ed.ensembles.subsets(store, 4)))
+
+    def scores(probs):
+        truth = np.eye(10)[labels]
+        nll, brier = -np.log((probs * truth).sum(-1)), ((probs - truth) ** 2).sum(-1)
+        return [(probs.argmax(-1) == labels).mean(), nll.mean(), brier.mean()]
+
+    fours = [np.array(four) for four in combinations([np.load(path).astype(float) for path in paths], 4)]
+    by_hand = {
+        "single": [scores(softmax(four, -1)) for four in fours],
+        "logit": [scores(softmax(four.mean(0), -1)) for four in fours],
+        "prob": [scores(softmax(four, -1).mean(0)) for four in fours],
+    }
+    assert table["ensembles"].tolist() == [5, 5, 5]
+    for pooling, values in by_hand.items():
+        row = table.loc["test", pooling]
+        np.testing.assert_allclose(row[["accuracy", "nll", "brier"]], np.mean(values, 0), atol=1e-6)
+        spreads = row[["accuracy_std", "nll_std", "brier_std"]]
+        np.testing.assert_allclose(spreads, np.std(values, 0, ddof=1), atol=1e-6)
