@@ -91,7 +91,8 @@ def _match_columns(
 ) -> tuple[Axes, np.ndarray | None]:
     """The model's column for each of the store's classes, or None to take them as they stand."""
     if names is not None and set(names) == set(axes.classes):
-        return axes, None if names == axes.classes else pd.Index(names).get_indexer(axes.classes)
+        order = None if names == axes.classes else pd.Index(names).get_indexer(axes.classes)
+        return replace(axes, class_names=axes.classes), order
     if names is not None and axes.class_names is not None:
         theirs, ours = pd.Index(names), pd.Index(axes.class_names)
         raise ValueError(
@@ -102,11 +103,10 @@ def _match_columns(
         )
     if axes.n_classes not in (None, n_columns):
         raise ValueError(
-            f"The scores of {whose} have {n_columns:,} columns, but the store has {axes.n_classes:,} classes. "
-            "Scores are (example, class), and all models of a store share one set of classes."
+            f"The scores of {whose} have {n_columns:,} columns, but the store has {axes.n_classes:,} "
+            "classes. Scores are (example, class), and all models of a store share one set of classes."
         )
-    axes = replace(axes, n_classes=n_columns)
-    return (axes if names in (None, axes.classes) else replace(axes, class_names=names)), None
+    return replace(axes, n_classes=n_columns, class_names=names or axes.class_names), None
 
 
 def _match_rows(

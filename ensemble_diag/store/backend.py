@@ -51,6 +51,10 @@ class Backend(ABC):
     def publish(self, split: str, model: str, staged: Any, meta: Meta | None, overwrite: bool) -> bool:
         """Make staged logits visible. False if another writer has just taken the name."""
 
+    def has(self, split: str, model: str) -> bool:
+        """Whether the name is taken by now, through this object or by another writer."""
+        return model in self.splits.get(split, ())
+
     def set_train_counts(self, counts: np.ndarray | None) -> None:
         self.train_counts = counts
 

@@ -59,7 +59,7 @@ def _stage_all(
         name = checked_name("model", given.name)
         if name in entries:
             raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
-        if not overwrite and name in backend.splits.get(split, ()):
+        if not overwrite and backend.has(split, name):
             raise _name_taken(name, split)
         meta = None if given.meta is None else checked_meta(given.meta, name)
         source = f" (from {given.provenance['source']})" if "source" in given.provenance else ""

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ensemble_diag._messages import listing
 from ensemble_diag.store import disk
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.folder import FolderBackend
@@ -18,6 +19,10 @@ def to_dataset(
     data: SplitData, models: pd.DataFrame, classes: list[str], counts: np.ndarray | None
 ) -> xr.Dataset:
     """The models that have this split, in a form that `from_xarray` reads back without guessing."""
+    if clashes := {"logits", "labels", "train_counts"}.intersection(models.columns):
+        raise ValueError(
+            f"A Dataset needs the name of the meta column {listing(clashes)}. Rename the column."
+        )
     models = models[data.present]
     logits = np.empty((len(models), data.n_examples, data.n_classes), dtype=np.float32)
     data.read(np.flatnonzero(data.present), 0, data.n_examples, logits)

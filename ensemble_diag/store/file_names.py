@@ -59,7 +59,8 @@ def _expression(pattern: str) -> re.Pattern[str]:
     fields = parts[1::2]
     if not all(field.isidentifier() for field in fields) or len(set(fields)) < len(fields):
         raise ValueError(
-            f"Each field of the pattern {pattern!r} needs a plain name of its own, as in '{{loss}}-seed{{seed}}'."
+            f"Each field of the pattern {pattern!r} needs a plain name of its own, "
+            "as in '{loss}-seed{seed}'."
         )
     parts[1::2] = [f"(?P<{field}>[^/]+?)" for field in fields]
     return re.compile("".join(parts))

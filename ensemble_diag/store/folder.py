@@ -45,13 +45,11 @@ class FolderBackend(Backend):
     def _check_format(self) -> None:
         marker = self.path / "store.json"
         if not self.path.exists():
-            raise ValueError(
-                f'There is no store at {self.path}. Check the path, or create one with mode="a".'
-            )
+            raise ValueError(f'There is no store at {self.path}. Check the path, or make one with mode="a".')
         if not marker.is_file():
             raise ValueError(
-                f"{self.path} is not a store: a store is a folder with a store.json. Read loose files with "
-                "LogitStore.from_files, and start a new store in a new or empty folder."
+                f"{self.path} is not a store: a store is a folder with a store.json. Read loose files "
+                "with LogitStore.from_files, and start a new store in a new or empty folder."
             )
         try:
             stated = json.loads(marker.read_bytes())
@@ -95,6 +93,9 @@ class FolderBackend(Backend):
             for name in ("example_ids", "labels")
         )
         return Axes(n_classes, class_names, record["n_examples"], ids, labels)
+
+    def has(self, split: str, model: str) -> bool:
+        return self._logits_path(split, model).exists()
 
     def logits(self, split: str, model: str) -> Logits:
         if (split, model) not in self._files:

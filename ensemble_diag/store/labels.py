@@ -102,12 +102,12 @@ def _out_of_range(
 ) -> ValueError:
     if base != 1 and labels.min() >= 1 and labels.max() == n_classes:
         return ValueError(
-            f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, for {n_classes} classes. "
-            "If they count from 1, pass label_base=1."
+            f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, "
+            f"for {n_classes} classes. If they count from 1, pass label_base=1."
         )
     first = base or 0
     return ValueError(
-        f"{what} are out of range in {count_rows(outside)}, such as {int(labels[outside][0])}. The scores have "
-        f"{n_classes:,} columns, so labels run from {first} to {first + n_classes - 1}. "
+        f"{what} are out of range in {count_rows(outside)}, such as {int(labels[outside][0])}. "
+        f"The scores have {n_classes:,} columns, so labels run from {first} to {first + n_classes - 1}. "
         "Check that labels and scores belong together, and leave out rows that have no label."
     )

@@ -65,7 +65,7 @@ class LogitStore:
 
     @classmethod
     def from_files(cls, paths: PathLike | Iterable[PathLike], *, split: str = "test", **options: Any) -> Self:
-        """A store in memory, from paths or a glob, with one model in each file. See `add_files` for options."""
+        """A store in memory, from paths or a glob, one model to a file. `add_files` lists the options."""
         store = cls()
         store.add_files(paths, split=split, **options)
         return store

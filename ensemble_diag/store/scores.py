@@ -124,7 +124,7 @@ def _floored(logits: np.ndarray, what: str) -> tuple[np.ndarray, float | None]:
     if logits.min() > -np.inf:
         return logits, None
     zero = np.isneginf(logits)
-    if (hopeless := zero.all(axis=1)).any():
+    if (hopeless := np.isneginf(logits.max(axis=1))).any():
         raise ValueError(
             f"{what} give every class a probability of zero (a logit of -inf) in {count_rows(hopeless)}. "
             "Each row needs a class that is possible."
