@@ -1,0 +1,43 @@
+"""The command `ensemble-diag`: arguments in, tables out."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import typer
+
+from ensemble_diag.cli import analyses, stores, tour
+from ensemble_diag.cli.errors import Complaints
+from ensemble_diag.cli.grouping import flattened
+
+__all__ = ["main"]
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": tour.demo,
+    "import": stores.import_files,
+    "info": stores.info,
+    "evaluate": analyses.evaluate,
+    "decompose": analyses.decompose,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command on `argv`, by default the program's arguments, and exit with its status."""
+    app = typer.Typer(
+        help="Diagnose classifier ensembles from their saved predictions. Start with: ensemble-diag demo",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, function in _COMMANDS.items():
+        app.command(name)(flattened(function))
+
+    complaints = Complaints(typer.main.get_command(app))
+    with warnings.catch_warnings(action="default", category=UserWarning):
+        warnings.showwarning = complaints.warning
+        try:
+            app(argv, prog_name="ensemble-diag")
+        except (ValueError, OSError, MemoryError) as error:
+            complaints.error(error)
+            raise SystemExit(1) from None

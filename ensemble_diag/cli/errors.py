@@ -1,0 +1,51 @@
+"""Errors and warnings as single plain lines, in the words of the command line."""
+
+import re
+import sys
+from typing import Any
+
+from ensemble_diag.cli.display import printable
+
+# Python's names that are not simply the flag with underscores.
+_RENAMED = {"n_jobs": "jobs", "n": "sample", "splits": "split", "metrics": "metric", "poolings": "pooling"}
+_CALLS = {"sample(store, size, n)": "--sample N", "store.models": "`ensemble-diag info`"}
+
+# Quoted text is the user's own, and is matched first so that it stays as it is.
+_QUOTED_OR_OPTION = re.compile(
+    r"""(?<!\w)'[^']*' | (?<![^\s(`]) (?P<name>\w+)= (?P<value> '[^']*' | "[^"]*" | \[\] | \w+ )?""",
+    re.VERBOSE,
+)
+
+
+class Complaints:
+    """Writes to standard error, with Python's option names (`kind=`) shown as the program's flags."""
+
+    def __init__(self, program: Any) -> None:
+        commands = program.commands.values()
+        self._flags = {flag for command in commands for option in command.params for flag in option.opts}
+
+    def warning(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        self._write("Warning", str(message))
+
+    def error(self, error: Exception) -> None:
+        if isinstance(error, OSError) and error.strerror and error.filename:
+            self._write("Error", f"{error.strerror}: {str(error.filename)!r}.")
+        elif isinstance(error, MemoryError):
+            self._write("Error", f"Out of memory. Ask for fewer ensembles or less detail. {error}")
+        else:
+            self._write("Error", str(error))
+
+    def _write(self, level: str, message: str) -> None:
+        message = _QUOTED_OR_OPTION.sub(self._as_flag, " ".join(message.splitlines()))
+        for call, flag in _CALLS.items():
+            message = message.replace(call, flag)
+        print(f"{level}: {printable(message)}", file=sys.stderr)
+
+    def _as_flag(self, match: re.Match[str]) -> str:
+        name, value = match["name"] or "", match["value"]
+        flag = "--" + _RENAMED.get(name, name).replace("_", "-")
+        if flag not in self._flags:
+            return match[0]
+        if value in (None, "True"):
+            return flag
+        return f"{flag} ''" if value == "[]" else f"{flag} " + re.sub(r"""^['"](\w+)['"]$""", r"\1", value)
