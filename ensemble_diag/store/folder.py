@@ -45,7 +45,7 @@ class FolderBackend(Backend):
     def _check_format(self) -> None:
         marker = self.path / "store.json"
         if not self.path.exists():
-            raise ValueError(f'There is no store at {self.path}. Check the path, or make one with mode="a".')
+            raise ValueError(f'There is no store at {self.path}. Check the path; mode="a" creates a store.')
         if not marker.is_file():
             raise ValueError(
                 f"{self.path} is not a store: a store is a folder with a store.json. Read loose files "
@@ -65,7 +65,7 @@ class FolderBackend(Backend):
             )
 
     def _read_catalogue(self) -> None:
-        """Logits are published last, so they decide what exists: a killed writer's records are passed over."""
+        """Logits are published last, so they decide what exists: a killed writer's records are ignored."""
         held = {folder: _visible(folder / "logits", "*.h5") for folder in _visible(self.path / "splits", "*")}
         keys = dict.fromkeys(file.stem for files in held.values() for file in files)
         models = {key: disk.read_record(self.path / "models" / f"{key}.json") for key in keys}
