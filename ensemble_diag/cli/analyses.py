@@ -21,7 +21,7 @@ def evaluate(analysis: Analysis, metric: Metrics = None, pooling: Poolings = Non
     store = analysis.source.open()
     metrics = "all" if metric == ["all"] else names(metric)
     options = analysis.options(metrics=metrics, poolings=names(pooling), per=per)
-    analysis.deliver(ed.evaluate(store, analysis.choice.ensembles(store), **options))
+    analysis.deliver(store, ed.evaluate(store, analysis.choice.ensembles(store), **options))
 
 
 def decompose(
@@ -44,4 +44,4 @@ def decompose(
     options = analysis.options(
         loss=loss, poolings=names(pooling), family=names(family), estimator=estimator, per=per
     )
-    analysis.deliver(ed.decompose(store, ensembles, **options))
+    analysis.deliver(store, ed.decompose(store, ensembles, **options))

@@ -8,7 +8,11 @@ from ensemble_diag.cli.display import printable
 
 # Python's names that are not simply the flag with underscores.
 _RENAMED = {"n_jobs": "jobs", "n": "sample", "splits": "split", "metrics": "metric", "poolings": "pooling"}
-_CALLS = {"sample(store, size, n)": "--sample N", "store.models": "`ensemble-diag info`"}
+_CALLS = {
+    "sample(store, size, n)": "--sample N",
+    "store.models": "`ensemble-diag info`",
+    "with LogitStore.from_files": "by naming them, as in FOLDER/*.npy",
+}
 
 # Quoted text is the user's own, and is matched first so that it stays as it is.
 _QUOTED_OR_OPTION = re.compile(

@@ -11,8 +11,10 @@ import xarray as xr
 from typer import Argument, Option
 
 import ensemble_diag as ed
+from ensemble_diag._messages import listing, warn
 from ensemble_diag.cli.display import print_summary, say
 from ensemble_diag.cli.export import check_destination, write_result
+from ensemble_diag.store import split_data
 from ensemble_diag.store.file_names import find_files
 
 
@@ -148,10 +150,12 @@ class Analysis:
         """The keyword options of an analysis: the shared ones and the command's own, where they are set."""
         return given(splits=self.source.splits, n_jobs=self.jobs, memory=self.memory, **own)
 
-    def deliver(self, result: xr.Dataset) -> None:
+    def deliver(self, store: ed.LogitStore, result: xr.Dataset) -> None:
         """Write the file before printing, so that a closed pipe loses nothing."""
         if self.out:
             write_result(result, self.out)
         print_summary(ed.summary(result, by=self.choice.rows()))
         if self.out:
             say(f"Wrote {self.out}")
+        if bare := [split for split in result["split"].values if split_data(store, split).labels is None]:
+            warn(f"Without labels, whatever needs them is NaN on {listing(bare)}. Give the files --labels.")

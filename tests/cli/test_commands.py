@@ -105,6 +105,12 @@ def test_a_long_name_folds_to_leave_room_for_the_numbers(run):
     assert max(map(len, out.splitlines())) <= 80
 
 
+def test_forgotten_labels_are_pointed_out(run):
+    outcome = run("evaluate erm-*.npy")
+    assert "NaN" in outcome.out
+    assert "NaN on 'test'. Give the files --labels" in outcome.err
+
+
 def test_a_warning_is_one_plain_line(run):
     (line,) = run("decompose zoo --family loss,seed").err.splitlines()
     assert line.startswith("Warning: ")
@@ -116,6 +122,7 @@ def test_a_warning_is_one_plain_line(run):
     [
         ("info nowhere", "nowhere"),
         ("evaluate nowhere", "nowhere"),
+        ("evaluate .", "FOLDER/*.npy"),
         ("evaluate nothing-*.npy", "nothing-*.npy"),
         ("evaluate erm-*.npy --labels missing.npy", "missing.npy"),
         ("evaluate erm-*.npy --split a,b", "one split"),
