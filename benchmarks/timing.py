@@ -1,0 +1,25 @@
+"""How the benchmarks measure."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+
+import numba
+
+
+def median_seconds(calls: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """Time the calls in turn, round after round, so that a busy moment falls on all of them alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def machine(*packages: str) -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", *packages))
+    return f"{platform.machine()}, {numba.config.NUMBA_NUM_THREADS} cores, Python {platform.python_version()}, {versions}"

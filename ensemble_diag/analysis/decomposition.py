@@ -1,0 +1,197 @@
+"""`decompose`: an ensemble's loss as bias, variance and the gap that pooling opens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.scores import POOLING_CODES, member_mean, score
+from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import sweep
+from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.store import SplitData, StoreLike, family_ids
+
+
+@dataclass(frozen=True)
+class _Loss:
+    metric: str
+    centroid: str  # the pooling of a family that has its bias
+    convex_under: tuple[str, ...]  # the poolings whose gap cannot be negative
+
+
+_LOSSES = {
+    "nll": _Loss("nll", "logit", ("logit", "prob")),
+    "brier": _Loss("brier", "prob", ("prob",)),
+    "zero_one": _Loss("accuracy", "vote", ()),
+}
+_JENSEN_TERMS = {"diversity": "logit", "dependency": "prob"}
+
+
+def decompose(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    loss: str = "nll",
+    poolings: Names = ("logit", "prob"),
+    family: Names | None = None,
+    estimator: str = "plugin",
+    per: str | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> xr.Dataset:
+    """Explain each ensemble's loss: ``ensemble_loss = bias + variance - gap + residual``.
+
+    ``gap`` is what pooling gains over ``member_loss``, the members' mean loss. ``bias`` is the loss of the
+    centroid of a member's family, and ``variance`` what the family's models lose beyond that. ``residual``
+    is how much worse these members happen to be than their families. For ``nll``, the gap under ``logit``
+    is the ``diversity`` and the gap under ``prob`` the ``dependency``: the larger one wins.
+
+    Parameters
+    ----------
+    store, ensembles, splits, per, n_jobs, memory
+        As for :func:`evaluate`. Without labels, only the terms that need none are given.
+    loss
+        ``nll``, ``brier`` or ``zero_one``.
+    poolings
+        ``logit`` and ``prob``; for ``zero_one`` also ``vote``.
+    family
+        The meta columns in which the models of a family are equal. By default all but ``seed``;
+        ``[]`` makes the whole store one family.
+    estimator
+        ``plugin``, or ``jackknife``, which corrects bias and variance for the small size of a family.
+
+    References
+    ----------
+    Wood et al. (2023), A Unified Theory of Diversity in Ensemble Learning, JMLR 24.
+    Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
+    """
+    poolings = _check_options(loss, poolings, estimator)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per)
+    families, columns = family_ids(
+        study.store, family if family is None or isinstance(family, str) else list(family)
+    )
+    _warn_of_lone_models(study, families)
+
+    needed = list(dict.fromkeys([*poolings, *(_JENSEN_TERMS.values() if loss == "nll" else ())]))
+    by_split = [
+        _decompose_split(study, split, _LOSSES[loss], needed, families, estimator == "jackknife")
+        for split in study.splits
+    ]
+    variables = {
+        name: study.variable(
+            [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), per
+        )
+        for name in by_split[0]
+    }
+    if loss == "nll":
+        for name, pooling in _JENSEN_TERMS.items():
+            gaps = [terms["gap"][:, needed.index(pooling)] for terms in by_split]
+            variables[name] = study.variable(gaps, ("ensemble",), per)
+    rule = f"models equal in {', '.join(columns)}" if columns else "all models"
+    return study.result(variables, {"loss": loss, "estimator": estimator, "family": rule}, pooling=poolings)
+
+
+def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
+    check_name("loss", loss, _LOSSES)
+    check_name("estimator", estimator, ("plugin", "jackknife"))
+    chosen = checked_names("pooling", poolings, POOLING_CODES)
+    if "vote" in chosen and loss != "zero_one":
+        raise ValueError(
+            f"A vote has no probabilities, so no {loss}. Use loss='zero_one', or another pooling."
+        )
+    if estimator == "jackknife" and loss == "zero_one":
+        raise ValueError("The jackknife is not defined for loss='zero_one'. Use estimator='plugin'.")
+    return chosen
+
+
+def _warn_of_lone_models(study: Study, families: np.ndarray) -> None:
+    used = np.unique(study.ensembles.models)
+    lone = np.zeros(len(used), bool)
+    for split in study.splits:
+        lone |= split.present[used] & (np.bincount(families, split.present)[families[used]] == 1)
+    if lone.any():
+        warn(
+            "Bias, variance and residual are NaN for ensembles with a model that is alone in its family: "
+            f"{listing(study.roster.meta.index[used[lone]], most=4)}. Add other seeds, or name fewer columns "
+            "with family= (with none, all models are one family)."
+        )
+
+
+def _decompose_split(
+    study: Study,
+    split: SplitData,
+    loss: _Loss,
+    poolings: Sequence[str],
+    families: np.ndarray,
+    jackknife: bool,
+) -> dict[str, np.ndarray]:
+    """Each term as (ensemble, pooling, cell)."""
+    ensembles = study.ensembles
+    models = np.flatnonzero(np.isin(families, families[ensembles.models]) & split.present)
+    groups = [models[families[models] == family] for family in np.unique(families[models])]
+    groups = [group for group in groups if len(group) > 1]
+    left_out = [np.delete(group, i) for group in groups for i in range(len(group))] if jackknife else []
+    pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings])
+    centroids = Predictors.unweighted(groups + left_out).under([POOLING_CODES[loss.centroid]])
+
+    label_free = split.labels is None and bool(loss.convex_under) and study.per != "class" and len(models) > 0
+    labels = _stand_in_labels(study, split, models[:1]) if label_free else split.labels
+    scores = score(study, split, labels, models, pooled + centroids, [METRICS[loss.metric]])
+    model_loss, losses = scores.models[loss.metric], scores.predictors[loss.metric]
+    if loss.metric == "accuracy":
+        model_loss, losses = 1 - model_loss, 1 - losses
+
+    bias, variance, family_loss = _family_terms(model_loss, groups, losses[len(pooled) :], loss, jackknife)
+    ensemble_loss = losses[: len(pooled)].reshape(len(ensembles), len(poolings), -1)
+    member_loss = member_mean(ensembles, model_loss)[:, None]
+    least_gap = np.array([0 if pooling in loss.convex_under else -np.inf for pooling in poolings])[:, None]
+    terms = {
+        "member_loss": member_loss,
+        "ensemble_loss": ensemble_loss,
+        "gap": np.maximum(member_loss - ensemble_loss, least_gap),  # only rounding can cross it
+        "bias": member_mean(ensembles, bias)[:, None],
+        "variance": member_mean(ensembles, variance)[:, None],
+        "residual": member_mean(ensembles, model_loss - family_loss)[:, None],
+    }
+    if label_free:
+        gap = np.where(np.equal(poolings, loss.centroid)[:, None], terms["gap"], np.nan)
+        terms = dict.fromkeys(terms, np.array(np.nan)) | {"gap": gap, "variance": terms["variance"]}
+    return {name: np.broadcast_to(values, ensemble_loss.shape) for name, values in terms.items()}
+
+
+def _family_terms(
+    model_loss: np.ndarray,
+    groups: Sequence[np.ndarray],
+    centroid_loss: np.ndarray,
+    loss: _Loss,
+    jackknife: bool,
+) -> np.ndarray:
+    """The bias, variance and mean loss of each model's family. `centroid_loss` has a row for each group,
+    and then, for the jackknife, one for each group without each of its models."""
+    terms = np.full((3, *model_loss.shape), np.nan)
+    left_out = np.split(centroid_loss[len(groups) :], np.cumsum([len(group) for group in groups], dtype=int))
+    for group, bias, without_one in zip(groups, centroid_loss, left_out, strict=False):
+        mean_loss = model_loss[group].mean(0)
+        if jackknife:
+            bias = len(group) * bias - (len(group) - 1) * without_one.mean(0)
+        variance = np.maximum(mean_loss - bias, 0) if loss.convex_under else mean_loss - bias
+        terms[:, group] = np.stack([bias, variance, mean_loss])[:, None]
+    return terms
+
+
+def _stand_in_labels(study: Study, split: SplitData, model: np.ndarray) -> np.ndarray:
+    """Under the centroid's pooling the gap is the same for any labels. A model's guesses keep the losses small."""
+    job = Score(np.zeros(split.n_examples, np.int32), study.n_classes, Needs.GUESSES, None, _guesses)
+    return sweep(split, Predictors.alone(model), job, study.resources)["guesses"][0]
+
+
+def _guesses(outcomes: Outcomes) -> dict[str, np.ndarray]:
+    return {"guesses": outcomes.guesses}

@@ -1,0 +1,137 @@
+"""Every metric, declared once: its direction, its range, what it needs and its formula.
+
+A formula takes the outcomes of a batch and gives (predictor, cell). What is undefined comes out as 0/0.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from math import inf
+from operator import or_
+
+import numpy as np
+
+from ensemble_diag._messages import checked_names
+from ensemble_diag.engine import counting, scoring
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+
+POOLINGS = ("single", "logit", "prob", "vote")
+DEFAULT_POOLINGS = ("single", "logit", "prob")
+DEFAULT_METRICS = ("accuracy", "balanced_accuracy", "f1", "nll", "brier", "ece", "cal_roc_auc", "cal_pr_auc")
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool
+    range: tuple[float, float]
+    needs: Needs
+    per: tuple[str, ...]  # the breakdowns for which it has a meaning
+    formula: Callable[[Outcomes], np.ndarray]
+
+    @property
+    def defined_for_votes(self) -> bool:
+        return self.needs == Needs.GUESSES
+
+
+def accuracy(outcomes: Outcomes) -> np.ndarray:
+    if outcomes.per == "example":
+        return (outcomes.guesses == outcomes.labels).astype(float)
+    if outcomes.per == "class":
+        return _hits(outcomes) / outcomes.support
+    return _hits(outcomes).sum(1, keepdims=True) / outcomes.n_examples
+
+
+def balanced_accuracy(outcomes: Outcomes) -> np.ndarray:
+    return np.nanmean(_hits(outcomes) / outcomes.support, 1, keepdims=True)
+
+
+def top5_accuracy(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.mean(scoring.TOP5)
+
+
+def f1(outcomes: Outcomes) -> np.ndarray:
+    twice_hits = 2.0 * _hits(outcomes)
+    by_class = twice_hits / (twice_hits + outcomes.mistakes.sum(0))
+    return by_class if outcomes.per == "class" else np.nanmean(by_class, 1, keepdims=True)
+
+
+def nll(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.mean(scoring.NLL)
+
+
+def brier(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.mean(scoring.BRIER)
+
+
+def ece(outcomes: Outcomes) -> np.ndarray:
+    excess = outcomes.bins[counting.DOUBT] - outcomes.bins[counting.WRONG]  # equals right - confidence
+    return np.abs(excess).sum(-1) / outcomes.ranked_counts
+
+
+def cal_roc_auc(outcomes: Outcomes) -> np.ndarray:
+    wrong = outcomes.ranks[counting.MISTAKES]
+    return outcomes.ranks[counting.ORDERED_PAIRS] / (wrong * (outcomes.ranked_counts - wrong))
+
+
+def cal_pr_auc(outcomes: Outcomes) -> np.ndarray:
+    right = outcomes.ranked_counts - outcomes.ranks[counting.MISTAKES]
+    return 1 - outcomes.ranks[counting.LOST_PRECISION] / right
+
+
+def error_ap(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.ranks[counting.ERROR_PRECISION] / outcomes.ranks[counting.MISTAKES]
+
+
+def aurc(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.ranks[counting.RISK] / outcomes.ranked_counts
+
+
+def roc_auc(outcomes: Outcomes) -> np.ndarray:
+    # Two examples with different guesses are in order exactly when both guesses are right.
+    ordered = outcomes.ordered_pairs_by_guess() + _hits(outcomes).prod(1)
+    return ordered[:, None] / outcomes.support.prod()
+
+
+def _hits(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.support - outcomes.mistakes[0]
+
+
+_CLASS, _BOTH = ("class",), ("class", "example")
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy),
+        Metric("balanced_accuracy", True, (0, 1), Needs.GUESSES, (), balanced_accuracy),
+        Metric("top5_accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy),
+        Metric("f1", True, (0, 1), Needs.GUESSES, _CLASS, f1),
+        Metric("nll", False, (0, inf), Needs.LOSSES, _BOTH, nll),
+        Metric("brier", False, (0, 2), Needs.LOSSES, _BOTH, brier),
+        Metric("ece", False, (0, 1), Needs.RANKS, _CLASS, ece),
+        Metric("cal_roc_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
+        Metric("cal_pr_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
+        Metric("error_ap", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
+        Metric("aurc", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
+        Metric("roc_auc", True, (0, 1), Needs.RANKS | Needs.GUESSES, (), roc_auc),
+    )
+}
+
+
+def checked_metrics(names: str | Iterable[str], n_classes: int) -> list[Metric]:
+    chosen = checked_names("metric", names, [*METRICS, "all"])
+    if "roc_auc" in chosen and n_classes > 2:
+        raise ValueError(
+            f"roc_auc is for two classes, and the store has {n_classes:,}. "
+            "For how well confidence separates right from wrong, ask for cal_roc_auc."
+        )
+    if "all" in chosen:
+        chosen = [name for name in METRICS if name != "roc_auc" or n_classes == 2]
+    return [METRICS[name] for name in chosen]
+
+
+def needs_of(metrics: Iterable[Metric]) -> Needs:
+    return reduce(or_, (metric.needs for metric in metrics))
+
+
+def apply_formulas(metrics: Iterable[Metric], outcomes: Outcomes) -> dict[str, np.ndarray]:
+    return {metric.name: metric.formula(outcomes) for metric in metrics}

@@ -1,0 +1,75 @@
+"""`predict`: one ensemble's pooled probabilities."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import check_name, listing
+from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.study import example_coords
+from ensemble_diag.engine.jobs import Predict
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import sweep
+from ensemble_diag.ensembles.roster import resolve
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
+
+
+def predict(
+    store: StoreLike,
+    members: str | Iterable[str | int] | Mapping[str, float] | None = None,
+    *,
+    pooling: str = "logit",
+    split: str | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> xr.DataArray:
+    """Pool some models into probabilities.
+
+    Parameters
+    ----------
+    store, n_jobs, memory
+        As for :func:`evaluate`.
+    members
+        Names or positions, or a dict of name to weight. By default every model of the store.
+    pooling
+        ``logit`` or ``prob``.
+    split
+        By default ``test``, or the only split.
+
+    Returns
+    -------
+    Float64 probabilities over example and class, with the examples' ids and the classes' names.
+    """
+    if pooling in ("single", "vote"):
+        raise ValueError(f"pooling={pooling!r} has no pooled probabilities. Use 'logit' or 'prob'.")
+    check_name("pooling", pooling, ("logit", "prob"))
+    store = as_store(store)
+    data = chosen_split(store, split)
+    members = store.models.index if members is None else [members] if isinstance(members, str) else members
+    roster = resolve(store, {"members": members})
+    if len(missing := roster.models[~data.present[roster.models]]):
+        raise ValueError(
+            f"Split {data.name!r} has no predictions of {listing(roster.meta.index[missing])}. "
+            "Add them, or leave them out of members=."
+        )
+    predictor = Predictors.of(roster.offsets, roster.models, roster.weights).under([POOLING_CODES[pooling]])
+    log_probs = sweep(data, predictor, Predict(), Resources.checked(n_jobs, memory), data.name)["log_probs"][
+        0
+    ]
+    return xr.DataArray(
+        np.exp(log_probs, out=log_probs),
+        dims=("example", "class"),
+        coords={**example_coords([data]), "class": store.classes},
+        name="probability",
+        attrs={"split": data.name, "pooling": pooling, "members": roster.coords()["members"][1][0]},
+    )
+
+
+def chosen_split(store: LogitStore, split: str | None) -> SplitData:
+    if split is None and len(store.splits) > 1 and "test" not in store.splits:
+        raise ValueError(f"Name one of the store's splits with split=: {listing(store.splits)}.")
+    return split_data(
+        store, split if split is not None else store.splits[0] if len(store.splits) == 1 else "test"
+    )

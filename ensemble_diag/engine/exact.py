@@ -1,0 +1,127 @@
+"""One example in float64 and log space, for the rare row where float32 underflows or nearly ties."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ensemble_diag.engine.jit import helper, kernel
+from ensemble_diag.engine.predictors import LOGIT
+from ensemble_diag.engine.routes import Crew
+from ensemble_diag.engine.tiles import Block
+
+_ROUNDING = 4e-15  # sums of probabilities this close are one sum taken in two orders
+_SMALLEST = 1e-290
+
+
+class Row(NamedTuple):
+    """Room to work on one example."""
+
+    logs: np.ndarray  # by class: the pooled log-probabilities, up to a constant
+    member: np.ndarray  # by class
+    normalisers: np.ndarray  # by slot
+
+    @classmethod
+    def allocate(cls, classes: int, models: int) -> "Row":
+        return cls(np.empty(classes), np.empty(classes), np.empty(models + 1))
+
+
+class Verdict(NamedTuple):
+    guess: int
+    sureness: float  # -log(1 - confidence)
+    nll: float
+    brier: float
+    ahead: int  # classes ranked before the true one
+
+
+@helper
+def _pool_logits(logits: np.ndarray, example: int, crew: Crew, index: int, row: Row) -> None:
+    logs, weight = row.logs, 0.0
+    for c in range(len(logs)):
+        logs[c] = 0.0
+    for member in range(crew.offsets[index], crew.offsets[index + 1]):
+        if crew.weights[member] > 0:
+            weight += crew.weights[member]
+            z = logits[crew.models[crew.slots[member]], example]
+            for c in range(len(logs)):
+                logs[c] += crew.weights[member] * z[c]
+    for c in range(len(logs)):
+        logs[c] /= weight
+
+
+@helper
+def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, row: Row) -> None:
+    logs, members = row.logs, range(crew.offsets[index], crew.offsets[index + 1])
+    for c in range(len(logs)):
+        logs[c] = 0.0
+    for member in members:
+        if crew.weights[member] > 0:
+            z = logits[crew.models[crew.slots[member]], example]
+            top, mass = -math.inf, 0.0
+            for c in range(len(logs)):
+                top = max(top, z[c])
+            for c in range(len(logs)):
+                row.member[c] = math.exp(z[c] - top)
+                mass += row.member[c]
+            for c in range(len(logs)):
+                logs[c] += row.member[c] * (crew.weights[member] / mass)
+            row.normalisers[crew.slots[member]] = top + math.log(mass) - math.log(crew.weights[member])
+    for c in range(len(logs)):
+        if logs[c] > _SMALLEST:
+            logs[c] = math.log(logs[c])
+            continue
+        logs[c] = -math.inf
+        for member in members:
+            if crew.weights[member] > 0:
+                slot = crew.slots[member]
+                logs[c] = np.logaddexp(logs[c], logits[crew.models[slot], example, c] - row.normalisers[slot])
+
+
+@helper
+def pool_exactly(logits: np.ndarray, example: int, crew: Crew, index: int, row: Row) -> float:
+    """Fill `row.logs`, and return the distance within which two of them tie."""
+    if crew.poolings[index] == LOGIT or crew.weights[crew.offsets[index] + 1] == 0:
+        _pool_logits(logits, example, crew, index, row)
+        return 0.0
+    _pool_probs(logits, example, crew, index, row)
+    return _ROUNDING
+
+
+@helper
+def _peak(logs: np.ndarray, tie: float) -> tuple[int, float]:
+    """The top class, and the log of the other classes' odds against it."""
+    guess, second = 0, -math.inf
+    for c in range(1, len(logs)):
+        second = max(second, min(logs[c], logs[guess]))
+        if logs[c] > logs[guess] + tie:
+            guess = c
+    rest = 0.0
+    for c in range(len(logs)):
+        if c != guess:
+            rest += math.exp(logs[c] - second)
+    return guess, second - logs[guess] + math.log(rest)
+
+
+@helper
+def judge(logs: np.ndarray, tie: float, label: int) -> Verdict:
+    guess, log_odds = _peak(logs, tie)
+    log_mass = math.log1p(math.exp(log_odds))
+    brier, ahead = 0.0, 0
+    for c in range(len(logs)):
+        log_prob = logs[c] - logs[guess] - log_mass
+        brier += (math.expm1(log_prob) if c == label else math.exp(log_prob)) ** 2
+        ahead += logs[c] >= logs[label] - tie if c < label else logs[c] > logs[label] + tie
+    return Verdict(guess, log_mass - log_odds, logs[guess] - logs[label] + log_mass, brier, ahead)
+
+
+@kernel
+def write_log_probs(block: Block, crew: Crew, row: Row, out: np.ndarray) -> None:
+    """Fill the block's part of `out` (predictor, example, class) with pooled log-probabilities."""
+    for index in range(len(crew.rows)):
+        for example in range(block.size):
+            guess, log_odds = _peak(
+                row.logs, pool_exactly(block.logits, block.first + example, crew, index, row)
+            )
+            log_mass = math.log1p(math.exp(log_odds))
+            for c in range(len(row.logs)):
+                out[crew.rows[index], block.start + example, c] = row.logs[c] - row.logs[guess] - log_mass

@@ -1,0 +1,36 @@
+"""How kernels are compiled: the one place that holds numba's options."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they run without reference counts, whose atomic updates would cost more
+# than a tile's arithmetic. There is no fastmath: the order of every sum is the one written.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+# numba's cache notices a change in a kernel's own file, but not in the files of the helpers it calls.
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and cache it on disk where a folder can be written."""
+    function.__qualname__ += f"_{_SOURCES:08x}"  # numba names the cache file after this
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:
+        return numba.njit(**_OPTIONS)(function)
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def inline(function: Function) -> Function:
+    """A helper that is merged into its callers, so that its constant arguments fold away."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)

@@ -1,0 +1,65 @@
+"""What a sweep scores: ensembles, each under one pooling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+LOGIT, PROB, VOTE = range(3)
+
+
+@dataclass(frozen=True)
+class Predictors:
+    """Predictor i pools `models[offsets[i]:offsets[i + 1]]` under `poolings[i]`.
+
+    Weights are positive and need not sum to 1. Whole numbers keep sums, and so ties, exact.
+    """
+
+    offsets: np.ndarray
+    models: np.ndarray
+    weights: np.ndarray
+    poolings: np.ndarray
+
+    @classmethod
+    def of(cls, offsets: np.ndarray, models: np.ndarray, weights: np.ndarray) -> "Predictors":
+        return cls(offsets, models, weights, np.full(len(offsets) - 1, LOGIT))
+
+    @classmethod
+    def unweighted(cls, groups: Sequence[np.ndarray]) -> "Predictors":
+        models = np.concatenate([np.empty(0, np.int64), *groups])
+        return cls.of(np.cumsum([0, *map(len, groups)]), models, np.ones(len(models)))
+
+    @classmethod
+    def alone(cls, models: np.ndarray) -> "Predictors":
+        """Each model by itself."""
+        return cls.of(np.arange(len(models) + 1), models, np.ones(len(models)))
+
+    def under(self, poolings: Sequence[int]) -> "Predictors":
+        """Every ensemble under every pooling; an ensemble's poolings stand next to each other."""
+        repeated = self.take(np.repeat(np.arange(len(self)), len(poolings)))
+        return replace(repeated, poolings=np.tile(np.array(poolings, np.int64), len(self)))
+
+    def __len__(self) -> int:
+        return len(self.poolings)
+
+    def __add__(self, other: "Predictors") -> "Predictors":
+        return Predictors(
+            np.concatenate([self.offsets, other.offsets[1:] + self.offsets[-1]]),
+            np.concatenate([self.models, other.models]),
+            np.concatenate([self.weights, other.weights]),
+            np.concatenate([self.poolings, other.poolings]),
+        )
+
+    def take(self, rows: np.ndarray) -> "Predictors":
+        sizes = self.offsets[rows + 1] - self.offsets[rows]
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        members = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], sizes)
+        return Predictors(offsets, self.models[members], self.weights[members], self.poolings[rows])
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def over_members(self, reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """Reduce a value for each member to one for each predictor."""
+        return reduce.reduceat(values, self.offsets[:-1])

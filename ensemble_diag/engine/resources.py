@@ -1,0 +1,51 @@
+"""What a sweep may use: threads and memory."""
+
+import re
+from dataclasses import dataclass
+from numbers import Integral
+
+import numba
+
+DEFAULT_MEMORY = "1GB"
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int
+    memory: int  # bytes
+
+    @classmethod
+    def checked(cls, n_jobs: int | None = None, memory: int | str = DEFAULT_MEMORY) -> "Resources":
+        return cls(_threads(n_jobs), _bytes(memory))
+
+
+def _threads(n_jobs: int | None) -> int:
+    if n_jobs is None or n_jobs == -1:
+        return numba.config.NUMBA_NUM_THREADS  # the cores that this process may use
+    if not isinstance(n_jobs, Integral) or n_jobs < 1:
+        raise ValueError(f"n_jobs= must be a number of threads, or -1 for every core, not {n_jobs!r}.")
+    return int(n_jobs)
+
+
+def _bytes(memory: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?)?b?", str(memory).strip().lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError(f"memory= must be a size such as '500MB', or a number of bytes, not {memory!r}.")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def readable(size: float) -> str:
+    """A number of bytes, as `memory=` takes it."""
+    unit = next((unit for unit in "tgm" if size >= _UNITS[unit]), "k")
+    return f"{size / _UNITS[unit]:.1f} {unit.upper()}B"

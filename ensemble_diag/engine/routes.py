@@ -1,0 +1,91 @@
+"""Which arithmetic pools each predictor, and the packing of predictors for the kernels.
+
+Predictors on one route share the tiles that are prepared for it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ensemble_diag.engine.predictors import LOGIT, VOTE, Predictors
+from ensemble_diag.engine.tiles import LOGS, PROBS, ROOTS
+
+SUM = 0  # prob pooling: a weighted sum of probabilities
+PRODUCT = 1  # logit pooling with equal weights: a product of M-th roots, with no exp
+LOG_SUM = 2  # any logit pooling: exp of a weighted sum of logits
+BALLOT = 3  # a vote
+
+QUAD = 4  # members are pooled this many at a time
+_MOST_FACTORS = 16  # a longer product gathers too much rounding
+_FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, BALLOT: LOGS}
+
+
+class Crew(NamedTuple):
+    """The predictors of one route, as kernels take them. Members are padded to whole quads."""
+
+    route: int
+    form: int  # of the tiles
+    power: float
+    models: np.ndarray  # for each slot of a tile, its model's row in the slab
+    rows: np.ndarray  # for each predictor, its row in the outputs
+    poolings: np.ndarray
+    offsets: np.ndarray
+    slots: np.ndarray  # for each member; padding points to the slot of ones
+    weights: np.ndarray  # as given, in float64; padding has 0
+    shares: np.ndarray  # normalised, in float32
+
+
+def choose_routes(predictors: Predictors) -> np.ndarray:
+    """A route for each predictor. Chosen once for a whole sweep, so batches cannot change a result."""
+    sizes, weights = predictors.sizes, predictors.weights
+    # One model goes the same way under both poolings, so that they agree to the bit.
+    logit = (predictors.poolings == LOGIT) & (sizes > 1)
+    routes = np.select([predictors.poolings == VOTE, logit], [BALLOT, LOG_SUM], SUM)
+    equal = predictors.over_members(np.minimum, weights) == predictors.over_members(np.maximum, weights)
+    for size in np.unique(sizes[logit & equal & (sizes <= _MOST_FACTORS)]):
+        alike = logit & equal & (sizes == size)
+        # Roots cost an exp for each model, and save one for each predictor.
+        if alike.sum() >= np.count_nonzero(np.bincount(predictors.models[np.repeat(alike, sizes)])):
+            routes[alike] = PRODUCT
+    return routes
+
+
+def crews(predictors: Predictors, routes: np.ndarray, slab_models: np.ndarray) -> list[Crew]:
+    """Group predictors by the tiles they need. `slab_models` are the sorted models that will be read."""
+    factors = np.where(routes == PRODUCT, predictors.sizes, 1)
+    kinds = routes * (_MOST_FACTORS + 1) + factors
+    groups = (np.flatnonzero(kinds == kind) for kind in np.unique(kinds))
+    return [
+        _crew(predictors, rows, int(routes[rows[0]]), 1 / int(factors[rows[0]]), slab_models)
+        for rows in groups
+    ]
+
+
+def _crew(everyone: Predictors, rows: np.ndarray, route: int, power: float, slab_models: np.ndarray) -> Crew:
+    # Neighbours that share their first members find those tiles in the nearest cache.
+    first, last = everyone.offsets[rows], everyone.offsets[rows + 1] - 1
+    rows = rows[np.lexsort((everyone.models[np.minimum(first + 1, last)], everyone.models[first]))]
+    predictors = everyone.take(rows)
+    sizes = predictors.sizes
+    models, member_slots = np.unique(predictors.models, return_inverse=True)
+
+    offsets = np.concatenate([[0], np.cumsum(-(-sizes // QUAD) * QUAD)])
+    places = np.arange(len(member_slots)) + np.repeat(offsets[:-1] - predictors.offsets[:-1], sizes)
+    slots, weights = np.full(offsets[-1], len(models)), np.zeros(offsets[-1])
+    slots[places], weights[places] = member_slots, predictors.weights
+    # Dividing by a power of two is exact, and keeps any weights from overflowing a sum.
+    _, exponents = np.frexp(np.maximum.reduceat(weights, offsets[:-1]))
+    weights = np.ldexp(weights, -np.repeat(exponents, np.diff(offsets)))
+    shares = weights / np.repeat(np.add.reduceat(weights, offsets[:-1]), np.diff(offsets))
+    return Crew(
+        route,
+        _FORMS[route],
+        power,
+        np.searchsorted(slab_models, models),
+        rows,
+        predictors.poolings,
+        offsets,
+        slots,
+        weights,
+        shares.astype(np.float32),
+    )

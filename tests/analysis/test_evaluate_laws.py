@@ -1,0 +1,122 @@
+"""Laws that every metric obeys. Declaring a metric enrols it."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given
+
+import ensemble_diag as ed
+from ensemble_diag.analysis.metrics import METRICS, POOLINGS
+from ensemble_diag.engine import tiles
+from tests.zoos import Zoo, assert_close, correlated, undecided, zoos
+
+
+def scores(zoo):
+    return ed.evaluate(zoo.store(), zoo.ensemble(), metrics="all", poolings=POOLINGS)
+
+
+def assert_same_scores(zoo, other):
+    first, second = scores(zoo), scores(other)
+    for pooling in POOLINGS:
+        for name in set(first) - undecided(zoo, pooling):
+            assert_close(
+                second[name].sel(pooling=pooling), first[name].sel(pooling=pooling), f"{name}, {pooling}"
+            )
+
+
+@given(zoos())
+def test_the_order_of_examples_is_irrelevant(zoo):
+    order = np.random.default_rng(0).permutation(len(zoo.labels))
+    xr.testing.assert_allclose(
+        scores(zoo), scores(Zoo(zoo.logits[:, order], zoo.labels[order], zoo.weights)), atol=1e-6
+    )
+
+
+@given(zoos())
+def test_the_order_of_members_is_irrelevant(zoo):
+    assert_same_scores(zoo, Zoo(zoo.logits[::-1], zoo.labels, zoo.weights[::-1]))
+
+
+@given(zoos(scales=(0.3, 1, 3, 30)))
+def test_a_constant_added_to_a_row_is_irrelevant(zoo):
+    zoo.logits = np.round(zoo.logits * 1024) / 1024  # so that float32 holds the shifted logits exactly
+    shifts = np.random.default_rng(0).integers(-2000, 2000, (*zoo.logits.shape[:2], 1))
+    assert_same_scores(zoo, Zoo(zoo.logits + shifts, zoo.labels, zoo.weights))
+
+
+@given(zoos())
+def test_copies_of_a_model_score_as_that_model(zoo):
+    alone = Zoo(zoo.logits[:1], zoo.labels, np.ones(1))
+    assert_same_scores(alone, Zoo(zoo.logits[[0, 0, 0, 0]], zoo.labels, np.ones(4)))
+
+
+@given(zoos())
+def test_one_model_scores_the_same_under_every_pooling(zoo):
+    result = ed.evaluate(zoo.store(), [[0]], metrics="all", poolings=POOLINGS)
+    for name in result:
+        poolings = POOLINGS if METRICS[name].defined_for_votes else POOLINGS[:3]
+        assert len(np.unique(result[name].sel(pooling=list(poolings)))) == 1, name
+
+
+@given(zoos())
+def test_metrics_stay_in_their_range(zoo):
+    for name, values in scores(zoo).items():
+        low, high = METRICS[name].range
+        assert not ((values < low - 1e-9) | (values > high + 1e-6)).any(), name
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_metric_points_the_way_it_says(name):
+    # The good model is sure when right and unsure of its few mistakes; the bad one errs more, and surely.
+    classes, examples = 2 if name == "roc_auc" else 10, np.arange(100)
+    labels = examples % 2
+    truth = np.eye(classes)[labels]
+    good = truth * np.where(examples < 10, -0.1, 9)[:, None]
+    bad = truth * np.where(examples < 30, -9, 0.1)[:, None]
+    bad[:30, -1] += 20 * (classes > 2)
+    store = ed.LogitStore.from_arrays([good, bad], labels, kind="logits")
+    of_good, of_bad = (
+        ed.evaluate(store, [[0], [1]], metrics=name)[name].sel(split="test", pooling="logit").values
+    )
+    assert of_good > of_bad if METRICS[name].higher_is_better else of_good < of_bad
+
+
+@pytest.fixture(scope="module", params=[10, 300])
+def sweep(request):
+    store = ed.LogitStore.from_arrays(*correlated(6, 1500, request.param, scale=3))
+    ensembles = ed.ensembles.subsets(store, range(2, 6))
+    return lambda source=store, **options: ed.evaluate(
+        source, ensembles, metrics="all", poolings=POOLINGS, **options
+    ), store
+
+
+@pytest.mark.parametrize("per", [None, "class", "example"])
+def test_threads_do_not_change_a_bit(sweep, per):
+    run, _ = sweep
+    xr.testing.assert_identical(run(n_jobs=1, per=per), run(n_jobs=5, per=per))
+
+
+def test_memory_and_the_disk_do_not_change_a_bit(sweep, tmp_path):
+    run, store = sweep
+    store.save(tmp_path / "store")
+    xr.testing.assert_identical(run(), run(tmp_path / "store", memory="1.2MB"))
+
+
+@pytest.mark.parametrize(("wide", "rows"), [(False, 16), (False, 112), (True, 16), (True, 48)])
+def test_the_shape_of_blocks_is_irrelevant(monkeypatch, wide, rows):
+    zoo = Zoo(*correlated(5, 301, 21, scale=3), np.ones(5))
+    expected = scores(zoo)
+    layout = tiles.Layout(wide, 21, 32 if wide else 21 * 16, rows)
+    monkeypatch.setattr(tiles.Layout, "choose", lambda *shape: layout)
+    xr.testing.assert_allclose(scores(zoo), expected, atol=1e-6)
+
+
+def test_the_index_lists_every_metric_with_its_direction():
+    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"^\| `(\w+)` \| (higher|lower) \|", page, re.MULTILINE))
+    assert listed == {
+        name: "higher" if metric.higher_is_better else "lower" for name, metric in METRICS.items()
+    }
