@@ -22,4 +22,5 @@ def median_seconds(calls: dict[str, Callable[[], object]], rounds: int = 5) -> d
 
 def machine(*packages: str) -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", *packages))
-    return f"{platform.machine()}, {numba.config.NUMBA_NUM_THREADS} cores, Python {platform.python_version()}, {versions}"
+    cores = numba.config.NUMBA_NUM_THREADS
+    return f"{platform.machine()}, {cores} cores, Python {platform.python_version()}, {versions}"

@@ -113,7 +113,7 @@ def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
 
 
 def _warn_of_lone_models(study: Study, families: np.ndarray) -> None:
-    used = np.unique(study.ensembles.models)
+    used = study.ensembles.distinct_models
     lone = np.zeros(len(used), bool)
     for split in study.splits:
         lone |= split.present[used] & (np.bincount(families, split.present)[families[used]] == 1)
@@ -188,7 +188,7 @@ def _family_terms(
 
 
 def _stand_in_labels(study: Study, split: SplitData, model: np.ndarray) -> np.ndarray:
-    """Under the centroid's pooling the gap is the same for any labels. A model's guesses keep the losses small."""
+    """The centroid's gap is the same for any labels. A model's own guesses keep the losses small."""
     job = Score(np.zeros(split.n_examples, np.int32), study.n_classes, Needs.GUESSES, None, _guesses)
     return sweep(split, Predictors.alone(model), job, study.resources)["guesses"][0]
 

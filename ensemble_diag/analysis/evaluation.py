@@ -79,7 +79,7 @@ def _evaluate_split(
     """Each metric as (ensemble, pooling, cell)."""
     ensembles = study.ensembles
     codes = [POOLING_CODES[pooling] for pooling in poolings if pooling != "single"]
-    models = np.unique(ensembles.models) if "single" in poolings else ensembles.models[:0]
+    models = ensembles.distinct_models if "single" in poolings else ensembles.models[:0]
     scores = score(study, split, split.labels, models, ensembles.under(codes), metrics)
     found = {}
     for metric in metrics:

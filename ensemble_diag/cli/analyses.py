@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.metrics import METRICS, POOLINGS
+from ensemble_diag.analysis.metrics import DEFAULT_METRICS, METRICS, POOLINGS
 from ensemble_diag.cli.options import Analysis, names, names_option
 
 Metrics = Annotated[list[str] | None, names_option(f"From {', '.join(METRICS)}; or all.")]
@@ -19,8 +19,9 @@ def evaluate(analysis: Analysis, metric: Metrics = None, pooling: Poolings = Non
     The ensembles are each family of models and all the models together, or with --size, subsets.
     """
     store = analysis.source.open()
-    metrics = "all" if metric == ["all"] else names(metric)
-    options = analysis.options(metrics=metrics, poolings=names(pooling), per=per)
+    # In a table, a metric without this breakdown would only be repeated on every row.
+    broken_down = [name for name in DEFAULT_METRICS if per in METRICS[name].per]
+    options = analysis.options(metrics=names(metric) or broken_down or None, poolings=names(pooling), per=per)
     analysis.deliver(store, ed.evaluate(store, analysis.choice.ensembles(store), **options))
 
 

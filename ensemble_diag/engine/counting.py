@@ -100,7 +100,7 @@ def _scan_tie_group(
 
 @kernel
 def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: np.ndarray) -> None:
-    """Fill `out` (predictor, cell, bin, content) from sorted keys; `last_keys` ends each bin, surest first."""
+    """Fill `out` (predictor, cell, bin, content) from sorted keys. `last_keys` ends the bins, in turn."""
     for row in range(len(keys)):
         for cell in range(len(bounds) - 1):
             position, stop = bounds[cell], bounds[cell + 1]

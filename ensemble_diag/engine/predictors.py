@@ -60,6 +60,10 @@ class Predictors:
     def sizes(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @property
+    def distinct_models(self) -> np.ndarray:
+        return np.flatnonzero(np.bincount(self.models))
+
     def over_members(self, reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
         """Reduce a value for each member to one for each predictor."""
         return reduce.reduceat(values, self.offsets[:-1])

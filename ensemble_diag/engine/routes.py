@@ -45,7 +45,7 @@ def choose_routes(predictors: Predictors) -> np.ndarray:
     for size in np.unique(sizes[logit & equal & (sizes <= _MOST_FACTORS)]):
         alike = logit & equal & (sizes == size)
         # Roots cost an exp for each model, and save one for each predictor.
-        if alike.sum() >= np.count_nonzero(np.bincount(predictors.models[np.repeat(alike, sizes)])):
+        if alike.sum() >= len(predictors.take(np.flatnonzero(alike)).distinct_models):
             routes[alike] = PRODUCT
     return routes
 

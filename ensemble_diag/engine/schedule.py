@@ -74,8 +74,8 @@ class Plan:
 
     @classmethod
     def make(cls, source: Source, predictors: Predictors, job: Job, resources: Resources) -> "Plan":
-        models, classes = np.count_nonzero(np.bincount(predictors.models)), source.n_classes
-        layout = Layout.choose(int(models), classes)
+        models, classes = len(predictors.distinct_models), source.n_classes
+        layout = Layout.choose(models, classes)
         work = len(predictors.models) * classes
         least = max(source.n_examples / _SPANS, _LEAST_SPAN_WORK / work, job.cells)
         span = layout.rows * int(np.ceil(min(least, source.n_examples) / layout.rows))
@@ -84,8 +84,8 @@ class Plan:
         needed = 4 * block_bytes + job.together * job.bytes_each(source, 1)
         if needed > resources.memory:
             raise ValueError(
-                f"Scoring {models:,} models on {source.n_examples:,} examples of {classes:,} classes takes at "
-                f"least {readable(needed)}, but memory= allows {readable(resources.memory)}. Allow more."
+                f"Scoring {models:,} models on {source.n_examples:,} examples of {classes:,} classes takes "
+                f"at least {readable(needed)}, but memory= allows {readable(resources.memory)}. Allow more."
             )
         threads = min(resources.threads, resources.memory // needed)
         slab_bytes = min(_SLAB_BYTES[source.on_disk], resources.memory // (10 * threads))
@@ -108,7 +108,7 @@ class Batch:
             predictors,
             workers,
         )
-        self.models = np.flatnonzero(np.bincount(predictors.models))
+        self.models = predictors.distinct_models
         self.crews = crews(predictors, routes, self.models)
         self._plan = plan
 
