@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
-BENCH_VENV := .venv-bench
+FULL_VENV := .venv-full
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/ensemble-diag demo
@@ -10,24 +10,27 @@ demo: $(VENV)/.has-test
 test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -n auto
 
+test-all: $(FULL_VENV)/.has-all-tests
+	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/pytest -n auto
+
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: $(BENCH_VENV)/.has-bench
-	$(BENCH_VENV)/bin/python -m benchmarks.sweep
+bench: $(FULL_VENV)/.has-all-tests
+	$(FULL_VENV)/bin/python -m benchmarks.sweep
 
 clean:
-	rm -rf $(VENV) $(BENCH_VENV)
+	rm -rf $(VENV) $(FULL_VENV)
 
 $(VENV)/.has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable ".[$*]"
 	touch $@
 
-$(BENCH_VENV)/.has-%: pyproject.toml
-	$(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --quiet --editable ".[$*]"
+$(FULL_VENV)/.has-%: pyproject.toml
+	$(PYTHON) -m venv $(FULL_VENV)
+	$(FULL_VENV)/bin/pip install --quiet --editable ".[$*]"
 	touch $@

@@ -1,8 +1,10 @@
 """The commands that fill and describe a store."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import pandas as pd
 from typer import Argument, Option
 
@@ -11,13 +13,15 @@ from ensemble_diag._messages import listing
 from ensemble_diag.cli.display import print_table, say
 from ensemble_diag.cli.options import Reading
 from ensemble_diag.ensembles.groups import as_text
-from ensemble_diag.store import split_data
+from ensemble_diag.store import accuracies, split_data
 from ensemble_diag.store.file_names import find_files
 
 
 def import_files(
     store: Annotated[Path, Argument(metavar="STORE", help="A folder, which is created if it is new.")],
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Predictions, one file for each model.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Predictions: a file or a folder a model.")
+    ],
     reading: Reading,
     split: Annotated[str, Option(metavar="NAME", help="The split that these predictions are for.")] = "test",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace models that the split has.")] = False,
@@ -29,16 +33,35 @@ def import_files(
         )
     found = find_files(files)  # first, so that a mistyped path creates no store
     opened = ed.open_store(store, mode="a")
+    before = set(split_data(opened, split).sources) if split in opened.splits else set()
     opened.add_files(found, split=split, overwrite=overwrite, **reading.options())
-    _describe(opened, store)
+    _report_import(opened, split, before)
+    say(f"The store {store} has {len(opened.models):,} models, on {listing(opened.splits)}.")
 
 
-def info(store: Annotated[Path, Argument(metavar="STORE")]) -> None:
+def _report_import(store: ed.LogitStore, split: str, before: Container[object]) -> None:
+    """Say how each file was understood, so that a wrong guess is seen at once."""
+    data = split_data(store, split)
+    added = {
+        row: source.provenance for row, source in enumerate(data.sources) if source and source not in before
+    }
+    rows = np.array(list(added))
+    labels = "the store" if data.labels is not None else "none"
+    table = {
+        "file": [Path(known["source"]).name for known in added.values()],
+        "kind": [known["kind"] for known in added.values()],
+        "shape": f"{data.n_examples} x {data.n_classes}",
+        "labels from": [known.get("labels_from", labels) for known in added.values()],
+        "accuracy": ["-" if np.isnan(value) else f"{value:.4f}" for value in accuracies(data, rows)],
+    }
+    say(f"Split {split}", style="bold")
+    print_table(pd.DataFrame(table, store.models.index[rows].rename("model")).set_index("file", append=True))
+    say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+
+
+def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
     """List a store's classes, splits and models."""
-    _describe(ed.open_store(store), store)
-
-
-def _describe(store: ed.LogitStore, path: Path) -> None:
+    store = ed.open_store(path)
     meta = store.models
     if not len(meta):
         say(f"The store {path} is empty.")

@@ -7,9 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import check_name, listing, warn
-from ensemble_diag.store import LogitStore, family_ids, split_data
-
-_VALUES_PER_READ = 1 << 22
+from ensemble_diag.store import LogitStore, accuracies, family_ids, split_data
 
 
 class Group(NamedTuple):
@@ -62,12 +60,4 @@ def _accuracies(store: LogitStore, split: str) -> tuple[np.ndarray, np.ndarray]:
         lacking = listing(store.models.index[~data.present])
         warn(f"These models lack split {split!r}, so they are in no bin: {lacking}.")
     models = np.flatnonzero(data.present)
-    step = min(data.n_examples, max(1, _VALUES_PER_READ // data.n_classes))
-    block = np.empty((1, step, data.n_classes), np.float32)
-    right = np.zeros(len(models))
-    for row in range(len(models)):
-        for start in range(0, data.n_examples, step):
-            stop = min(start + step, data.n_examples)
-            data.read(models[row : row + 1], start, stop, block)
-            right[row] += np.count_nonzero(block[0, : stop - start].argmax(axis=1) == data.labels[start:stop])
-    return models, right / data.n_examples
+    return models, accuracies(data, models)

@@ -1,7 +1,16 @@
 """The logit store: what comes in is checked once, and what goes out can be trusted."""
 
-from ensemble_diag.store.access import StoreLike, as_store, family_ids, split_data
+from ensemble_diag.store.access import StoreLike, accuracies, as_store, family_ids, split_data
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.records import SplitData
 
-__all__ = ["LogitStore", "SplitData", "StoreLike", "as_store", "family_ids", "open_store", "split_data"]
+__all__ = [
+    "LogitStore",
+    "SplitData",
+    "StoreLike",
+    "accuracies",
+    "as_store",
+    "family_ids",
+    "open_store",
+    "split_data",
+]

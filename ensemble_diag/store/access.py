@@ -13,6 +13,8 @@ from ensemble_diag.store.records import SplitData
 
 StoreLike: TypeAlias = LogitStore | str | os.PathLike[str] | xr.Dataset
 
+_VALUES_PER_READ = 1 << 22
+
 
 def as_store(given: StoreLike) -> LogitStore:
     """A store, from itself, its path or an xarray Dataset."""
@@ -49,3 +51,18 @@ def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[n
     numbers: dict[tuple[object, ...], int] = {}
     ids = [numbers.setdefault(tuple(map(row.get, columns)), len(numbers)) for row in rows]
     return np.array(ids, dtype=np.intp), columns
+
+
+def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
+    """Of some models on a split, with no kernel to compile first. NaN without labels."""
+    if data.labels is None:
+        return np.full(len(models), np.nan)
+    step = min(data.n_examples, max(1, _VALUES_PER_READ // data.n_classes))
+    block = np.empty((1, step, data.n_classes), np.float32)
+    right = np.zeros(len(models))
+    for row in range(len(models)):
+        for start in range(0, data.n_examples, step):
+            stop = min(start + step, data.n_examples)
+            data.read(models[row : row + 1], start, stop, block)
+            right[row] += np.count_nonzero(block[0, : stop - start].argmax(axis=1) == data.labels[start:stop])
+    return right / data.n_examples

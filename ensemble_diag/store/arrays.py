@@ -10,12 +10,23 @@ def as_array(given: Any, what: str) -> np.ndarray:
     if np.ma.is_masked(given):
         raise ValueError(f"{what} have masked entries. Fill them in, or leave those rows out.")
     try:
-        array = np.asarray(given)
+        array = np.asarray(_without_tensors(given))
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{what} do not form a rectangular NumPy array: {error}") from error
     if array.dtype.kind in "OT" and array.ndim:
         array = _without_objects(array, what)
     return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+
+
+def _without_tensors(given: Any) -> Any:
+    """A torch tensor, or a list of them, on the CPU and in a type that NumPy has. torch is not imported."""
+    if isinstance(given, list | tuple) and given and hasattr(given[0], "detach"):
+        return [_without_tensors(part) for part in given]
+    if not hasattr(given, "detach"):
+        return given
+    tensor = given.detach().cpu()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
 
 
 def _without_objects(array: np.ndarray, what: str) -> np.ndarray:

@@ -8,7 +8,10 @@ from typing import Any
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.store.alignment import aligned
 from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.limits import check_limits
 from ensemble_diag.store.meta import checked_meta, checked_name, checked_train_counts
+from ensemble_diag.store.objects import unwrapped
+from ensemble_diag.store.plausibility import Record, checked_record, warn_of_chance
 from ensemble_diag.store.records import Axes, Meta, Predictions
 from ensemble_diag.store.scores import checked_scores
 
@@ -21,6 +24,7 @@ class _Entry:
     meta: Meta | None
     floor: float | None
     unnormalised: bool
+    record: Record | None  # None without labels
 
 
 def admit(
@@ -40,6 +44,8 @@ def admit(
             if counts is not None:
                 counts = checked_train_counts(counts, axes.classes)
             _warn_of_repairs(entries, split)
+            records = {name: entry.record for name, entry in entries.items() if entry.record}
+            warn_of_chance(backend, split, records, axes.shape[0])
             if not backend.settle(split, axes):
                 continue
             for name, entry in entries.items():
@@ -55,8 +61,11 @@ def _stage_all(
 ) -> tuple[dict[str, _Entry], Axes]:
     axes = backend.axes(split)
     entries: dict[str, _Entry] = {}
+    n_models = len(backend.models)
     for given in models:
         name = checked_name("model", given.name)
+        n_models += name not in backend.models
+        check_limits(f"With {name!r}, the store", models=n_models)
         if name in entries:
             raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
         if not overwrite and backend.has(split, name):
@@ -64,11 +73,13 @@ def _stage_all(
         meta = None if given.meta is None else checked_meta(given.meta, name)
         source = f" (from {given.provenance['source']})" if "source" in given.provenance else ""
         whose = f"{name!r}{source} on split {split!r}"
+        given = unwrapped(given, whose)
         scores = checked_scores(given.scores, given.kind, whose)
         logits, axes = aligned(scores.logits, given, axes, whose)
-        provenance = {**given.provenance, "kind": scores.kind, "floor": scores.floor}
+        record = None if axes.labels is None else checked_record(logits, axes.labels, whose)
+        provenance = {**given.provenance, "kind": scores.kind, "floor": scores.floor, **(record or {})}
         staged = staging.enter_context(backend.stage(split, name, logits, provenance))
-        entries[name] = _Entry(staged, meta, scores.floor, scores.unnormalised)
+        entries[name] = _Entry(staged, meta, scores.floor, scores.unnormalised, record)
         del given, scores, logits  # make room before the next model is read
     if not entries:
         raise ValueError("The input is empty: give the scores of at least one model.")

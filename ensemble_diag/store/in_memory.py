@@ -1,6 +1,6 @@
 """Reading objects in memory: one `Predictions` for each model of some arrays or of an xarray Dataset."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing
+from ensemble_diag.store.limits import check_limits
 from ensemble_diag.store.meta import checked_name, is_named, meta_rows
+from ensemble_diag.store.objects import is_prediction_output
 from ensemble_diag.store.records import Predictions
 
 DIMENSIONS = ("model", "example", "class")
@@ -21,15 +23,40 @@ def array_predictions(shared: Predictions, models: Any) -> list[Predictions]:
     if isinstance(scores, Mapping):
         if models is not None:
             raise ValueError("The keys of the dict already name the models. Leave out models=.")
-        models, scores = list(scores), list(scores.values())
+        models, scores = list(scores), tuple(scores.values())
     arrays = _by_model(scores)
     if models is None and isinstance(shared.meta, pd.DataFrame) and is_named(shared.meta):
         models = shared.meta.index
     names = [f"model{n}" for n in range(len(arrays))] if models is None else model_names(models, len(arrays))
+    _check_row_numbers(arrays, names)
     return [
         replace(shared, name=name, scores=array, meta=meta)
         for name, array, meta in zip(names, arrays, meta_rows(shared.meta, names), strict=True)
     ]
+
+
+def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
+    """A default index gives no ids, so a shuffled one beside it could not be lined up."""
+    tables = {
+        name: table
+        for name, table in zip(names, arrays, strict=True)
+        if isinstance(table, pd.DataFrame | pd.Series)
+    }
+    numbered = {
+        name: table.index.is_monotonic_increasing
+        for name, table in tables.items()
+        if _numbers_rows(table.index)
+    }
+    if len(set(numbered.values())) > 1:
+        raise ValueError(
+            f"The index of {listing(name for name, in_order in numbered.items() if not in_order)} numbers the rows "
+            "in another order than the other tables do. Use .sort_index() if the index tells which row is which, "
+            "or .reset_index(drop=True) if the rows already line up."
+        )
+
+
+def _numbers_rows(index: pd.Index) -> bool:
+    return index.dtype.kind in "iu" and index.sort_values().equals(pd.RangeIndex(len(index)))
 
 
 def _by_model(scores: Any) -> list[Any]:
@@ -38,10 +65,19 @@ def _by_model(scores: Any) -> list[Any]:
         raise ValueError(
             "Pass labelled arrays to LogitStore.from_xarray, which follows their dimension names."
         )
+    if is_prediction_output(scores):
+        return [scores]
+    if isinstance(scores, list) and scores and isinstance(scores[0], list) and np.ndim(scores[0][:1]) == 1:
+        raise ValueError(
+            f"The logits are a list of lists of numbers. {expected}; for one model, [logits]. "
+            "For one-column binary scores, make each model's column an array."
+        )
     if hasattr(scores, "shape") and len(scores.shape) != 3:
         raise ValueError(f"The logits have shape {tuple(scores.shape)}. {expected}; for one model, [logits].")
     if isinstance(scores, str) or not isinstance(scores, Iterable):
         raise ValueError(f"The logits are a {type(scores).__name__}. {expected}. Files go to from_files.")
+    if isinstance(scores, Sized):
+        check_limits("The input", models=len(scores))
     return list(scores)
 
 

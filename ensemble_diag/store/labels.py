@@ -8,6 +8,8 @@ import pandas as pd
 from ensemble_diag._messages import suggestion
 from ensemble_diag.store.arrays import as_array, count_rows, is_whole
 
+_IGNORED = -100  # in torch and Hugging Face
+
 
 def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None, whose: str) -> np.ndarray:
     """Labels as int32 positions in `classes`, the names of the columns of the scores they came with."""
@@ -77,6 +79,8 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
     outside = (labels < first) | (labels >= first + len(classes))
     by_name = _match_numeric_names(labels, classes) if base is None else None
     if by_name is None:
+        if len(classes) == 2 and base is None and np.array_equal(np.unique(labels), [-1, 1]):
+            return labels > 0
         if outside.any():
             raise _out_of_range(labels, outside, len(classes), base, what)
         return labels.astype(np.int64) - first
@@ -104,6 +108,11 @@ def _out_of_range(
         return ValueError(
             f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, "
             f"for {n_classes} classes. If they count from 1, pass label_base=1."
+        )
+    if (ignored := labels == _IGNORED).any():
+        return ValueError(
+            f"{what} are {_IGNORED}, the usual mark of an example to ignore, in {count_rows(ignored)}. "
+            "Leave those rows out of the scores and the labels, or put them in a split without labels."
         )
     first = base or 0
     return ValueError(

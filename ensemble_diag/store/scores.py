@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ensemble_diag._messages import check_name
-from ensemble_diag.store.arrays import as_array, count_rows
+from ensemble_diag.store.arrays import as_array, count_rows, is_whole
+from ensemble_diag.store.limits import check_fits, check_limits
 
 KINDS = ("auto", "logits", "probs", "log_probs")
 LOG_FLOOR = float(np.log(1e-12))
@@ -30,8 +30,14 @@ def checked_scores(given: Any, kind: str, whose: str) -> Scores:
     """Turn one model's scores into logits. `whose` reads like "'resnet' on split 'test'"."""
     check_name("kind", kind, KINDS)
     what = f"The scores of {whose}"
+    if len(shape := getattr(given, "shape", ())) == 2:  # before a lazy array is read
+        check_limits(f"The array of {whose}", examples=shape[0], classes=shape[1])
+        check_fits(f"The array of {whose}", shape)
     values = _matrix(given, what)
     _check_numbers(values, what)
+    if values.shape[1] == 1:
+        kind = _detect_binary_kind(values, what) if kind == "auto" else kind
+        values = _with_first_class(values, kind)
     if kind == "auto":
         kind = _detect_kind(values, what)
     if kind == "log_probs" and values.max() > SUM_TOLERANCE:
@@ -47,27 +53,44 @@ def checked_scores(given: Any, kind: str, whose: str) -> Scores:
 
 
 def _matrix(given: Any, what: str) -> np.ndarray:
-    if isinstance(given, pd.DataFrame):  # its header and index would be lost without a word
-        raise ValueError(
-            f"{what} are a DataFrame. Pass its score columns as an array (.to_numpy()), "
-            "their names as classes= and any row ids as example_ids=."
-        )
     values = as_array(given, what)
     if values.dtype.kind not in "fiub":
         raise ValueError(f"{what} must be real numbers, but have the type {values.dtype}.")
     if values.size == 0:
         raise ValueError(f"{what} are empty: their shape is {values.shape}.")
-    if values.ndim != 2:
+    if values.ndim not in (1, 2):
         raise ValueError(
             f"{what} have shape {values.shape}, but one model's scores are (example, class): "
             "a row for each example and a column for each class."
         )
-    if values.shape[1] == 1:
+    return values.reshape(len(values), -1).astype(np.result_type(values.dtype, np.float32), copy=False)
+
+
+def _detect_binary_kind(column: np.ndarray, what: str) -> str:
+    """One column is the score of the second of two classes."""
+    if is_whole(column).all():
         raise ValueError(
-            f"{what} have one class, and at least two classes are needed. For a binary problem "
-            "give both columns: [1 - p, p] for a probability p, or [0, z] for a logit z."
+            f"{what} are one column of whole numbers: one class, or predicted classes. Scores for at least "
+            "two classes are needed. If these are the scores of the second of two classes, say so with "
+            'kind="probs" or kind="logits".'
         )
-    return values.astype(np.result_type(values.dtype, np.float32), copy=False)
+    if _in_unit_interval(column):
+        return "probs"
+    if column.max() <= 0:
+        raise ValueError(
+            f"{what} are one column with no positive value, which is ambiguous. "
+            'Say what it is with kind="logits" or kind="log_probs".'
+        )
+    return "logits"
+
+
+def _with_first_class(second: np.ndarray, kind: str) -> np.ndarray:
+    second = second.astype(np.float64)
+    if kind == "logits":
+        return np.hstack([np.zeros_like(second), second])
+    with np.errstate(divide="ignore"):
+        first = 1 - second if kind == "probs" else np.log(-np.expm1(np.minimum(second, 0)))
+    return np.hstack([first, second])
 
 
 def _check_numbers(values: np.ndarray, what: str) -> None:

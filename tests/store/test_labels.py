@@ -29,7 +29,7 @@ def test_forms_of_labels(store, labels):
     [
         ([0, 1], "3 rows, but there are 2 labels"),
         ([0, 1, 2], r"out of range in 1 of 3 rows \(first: row 2\), such as 2"),
-        ([0, -100, 1], "out of range.*-100"),
+        ([0, -7, 1], "out of range.*-7"),
         (np.uint64([0, 2**32, 1]), "out of range"),
         ([0, 0.5, 1], "not whole numbers.*row 1"),
         ([0, np.nan, 1], "not whole numbers.*nan"),

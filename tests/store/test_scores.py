@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.special import softmax
 
@@ -109,12 +108,11 @@ def test_the_store_shares_no_memory_with_the_caller(store):
         ([], "auto", "empty"),
         (np.empty((0, 2)), "auto", "empty"),
         (X[:, :1], "auto", "one class"),
-        (X[:, 0], "auto", r"shape \(3,\)"),
+        (X[:, 0], "auto", "one column of whole numbers"),
         (X[None], "auto", r"shape \(1, 3, 2\)"),
         ([[1, 2], [3]], "auto", "rectangular"),
         (X.astype(str), "auto", "real numbers"),
         (X.astype(complex), "auto", "real numbers"),
-        (pd.DataFrame(X), "auto", "DataFrame.*classes="),
         (np.ma.masked_equal(X, 3), "auto", "masked"),
         (
             [[1, 2], [np.nan, 0], [0, 3]],

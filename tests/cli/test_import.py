@@ -1,0 +1,47 @@
+"""`import` says what it understood."""
+
+import csv
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from tests.zoos import correlated
+
+LOGITS, LABELS = correlated(3, 400, 4, scale=2)
+ACCURACY = [f"{value:.4f}" for value in np.mean(LOGITS.argmax(-1) == LABELS, 1)]
+
+
+def test_each_file_gets_a_row(run):
+    np.savez("a.npz", logits=LOGITS[0], targets=LABELS)
+    pd.DataFrame(softmax(LOGITS[1], 1), columns=list("wxyz")).to_csv("b.csv", index=False)
+    words = run("import zoo a.npz b.csv").words
+    assert f"a a.npz logits 400 x 4 key 'targets' {ACCURACY[0]}" in words
+    assert f"b b.csv probs 400 x 4 the store {ACCURACY[1]}" in words
+    assert "4 classes: 'w', 'x', 'y', 'z'" in words
+
+
+def test_only_new_and_replaced_models_are_listed(run):
+    for name, logits in zip("abc", LOGITS, strict=True):
+        np.save(f"{name}.npy", logits)
+    assert "a a.npy logits 400 x 4 none -" in run("import zoo a.npy b.npy").words
+    words = run("import zoo b.npy c.npy --overwrite").words
+    assert [name for name in "abc" if f"{name}.npy" in words] == ["b", "c"]
+
+
+def test_a_shuffled_file_draws_a_warning(run):
+    np.save("good.npy", LOGITS[0])
+    np.save("shuffled.npy", LOGITS[1, ::-1])
+    np.save("labels.npy", LABELS)
+    assert "'shuffled' is at chance level" in run("import zoo good.npy shuffled.npy --labels labels.npy").err
+
+
+def test_names_that_look_like_formulas_stay_text(run):
+    for seed in range(2):
+        pd.DataFrame(LOGITS[seed], columns=["=1+1", "@a", "c", "d"]).to_csv(f"=cmd-{seed}.csv", index=False)
+    np.save("labels.npy", LABELS)
+    run("evaluate =cmd-*.csv --labels labels.npy --pattern {net}-{seed} --per class --out table.csv")
+    with open("table.csv", newline="", encoding="utf-8") as file:  # noqa: PTH123
+        cells = {cell for row in csv.reader(file) for cell in row}
+    assert {"'=1+1", "'@a", "'=cmd"} <= cells
+    assert not any(cell.startswith(("=", "@")) for cell in cells)
