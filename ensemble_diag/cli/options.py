@@ -16,6 +16,7 @@ from ensemble_diag.cli.display import print_summary, say
 from ensemble_diag.cli.export import check_destination, write_result
 from ensemble_diag.store import split_data
 from ensemble_diag.store.file_names import find_files
+from ensemble_diag.store.opening import is_store
 
 
 def names_option(description: str, metavar: str = "NAME") -> Any:
@@ -45,9 +46,38 @@ class Reading:
         str | None, Option(help="What the files hold: logits, probs, log_probs or auto (the default).")
     ] = None
     label_base: Annotated[int | None, Option(help="1 if the labels count from 1.")] = None
+    key: Annotated[
+        str | None, Option(help="The array or group that holds the scores. With a *, each match is a model.")
+    ] = None
+    label_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Where the labels are: a name, or a position from 0.")
+    ] = None
+    id_column: Annotated[str | None, Option(metavar="COLUMN", help="Where the example ids are.")] = None
+    score_columns: Annotated[
+        str | None,
+        Option(metavar="COLUMNS", help="Where the scores are, as in cat,dog or 11-20 or 'prob_*'."),
+    ] = None
+    axes: Annotated[str | None, Option(help="A stacked array's axes, as in model,example,class.")] = None
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether a text file's first row names its columns.")
+    ] = None
+    allow_pickle: Annotated[bool, Option("--allow-pickle", help="Load pickles, which can run any code.")] = (
+        False
+    )
+    models: Annotated[
+        list[str] | None,
+        Option("--model", metavar="NAME", help="Names the models, in the order of the files."),
+    ] = None
+    classes: Annotated[Path | None, Option(metavar="FILE", help="The class names, one to a line.")] = None
+    example_ids: Annotated[Path | None, Option(metavar="FILE", help="The id of each row.")] = None
+    train_counts: Annotated[
+        Path | None, Option(metavar="FILE", help="How many training examples each class had.")
+    ] = None
 
     def options(self) -> dict[str, Any]:
-        return given(**asdict(self))
+        return given(
+            **asdict(self) | {"models": names(self.models), "allow_pickle": self.allow_pickle or None}
+        )
 
 
 @dataclass(frozen=True)
@@ -82,12 +112,11 @@ class Source:
 
     def inputs(self) -> Iterator[Path]:
         yield from find_files(self.paths)
-        if self.reading.labels:
-            yield self.reading.labels
+        yield from (value for value in self.reading.options().values() if isinstance(value, Path))
 
     def _is_store(self) -> bool:
         first, *others = find_files(self.paths)
-        return not others and (first.is_dir() or first.suffix.lower() in (".h5", ".nc"))
+        return not others and is_store(first)
 
 
 @dataclass(frozen=True)

@@ -31,16 +31,26 @@ def _natural_order(text: str) -> list[Any]:
     return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"(\d+)", text))]
 
 
+def stem(path: Path) -> str:
+    """A folder's whole name, or a file's without its suffix, which may be double as in .csv.gz."""
+    if path.is_dir():
+        return path.resolve().name if path.name in ("", "..") else path.name
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name, flags=re.IGNORECASE)).stem
+
+
 def names_and_meta(files: list[Path], pattern: str | None) -> tuple[list[str], list[dict[str, Any]]]:
     """Each file's model name, and the meta that `pattern`, such as "{loss}-seed{seed}", finds in its path."""
     if pattern is None:
-        return [file.stem for file in files], [{} for _ in files]
+        # Files that all have one name, such as scores.npy, are told apart by their folders.
+        alike = len(files) > 1 and len({file.name for file in files}) == 1
+        return [stem(file.absolute().parent if alike else file) for file in files], [{} for _ in files]
     expression = _expression(pattern)
     names, rows = [], []
     for file in files:
         folders = file.absolute().parent.parts[::-1][: pattern.count("/")][::-1]
-        name = "/".join([*folders, file.stem])
-        match = expression.fullmatch(name + file.suffix if pattern.endswith(file.suffix) else name)
+        name = "/".join([*folders, stem(file)])
+        suffix = file.name.removeprefix(stem(file))
+        match = expression.fullmatch(name + suffix if pattern.endswith(suffix) else name)
         if match is None:
             raise ValueError(
                 f"The pattern {pattern!r} does not match {name!r}, from the file {file}. "

@@ -1,7 +1,6 @@
 """The store as users see it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,11 +12,12 @@ from ensemble_diag._messages import check_name, checked_names, suggestion
 from ensemble_diag.store import display, export
 from ensemble_diag.store.backend import Backend, MemoryBackend
 from ensemble_diag.store.door import admit
+from ensemble_diag.store.estimators import estimator_predictions
 from ensemble_diag.store.file_names import PathLike
-from ensemble_diag.store.folder import FolderBackend
 from ensemble_diag.store.in_memory import array_predictions, xarray_arguments
 from ensemble_diag.store.meta import checked_train_counts, model_table
-from ensemble_diag.store.readers import FilePredictions
+from ensemble_diag.store.opening import open_backend, save_copy
+from ensemble_diag.store.readers import FilePredictions, Layout
 from ensemble_diag.store.records import Predictions, SplitData
 
 
@@ -79,6 +79,32 @@ class LogitStore:
         """
         return cls.from_arrays(**xarray_arguments(dataset) | options)
 
+    @classmethod
+    def from_estimators(
+        cls,
+        estimators: Any,
+        X: Any,
+        y: ArrayLike | None = None,
+        *,
+        split: str = "test",
+        models: Sequence[str] | None = None,
+        meta: pd.DataFrame | Mapping[str, Any] | None = None,
+        classes: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
+        train_counts: ArrayLike | Mapping[str, int] | None = None,
+    ) -> Self:
+        """A store in memory, from the probabilities that fitted scikit-learn classifiers give on `X`.
+
+        `estimators` is a list, a dict of name to classifier, or one classifier; a forest or bagger on its
+        own gives its members. Columns follow each one's `classes_`, and a class that it never saw gets
+        probability 0. The options are those of `from_arrays`.
+        """
+        store = cls()
+        shared = Predictions(None, X, "probs", y, None, classes, example_ids, meta)
+        given = estimator_predictions(estimators, shared, models)
+        admit(store._backend, split, given, train_counts=train_counts)
+        return store
+
     def add(
         self,
         name: str,
@@ -125,20 +151,45 @@ class LogitStore:
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
         classes: PathLike | ArrayLike | None = None,
         example_ids: PathLike | ArrayLike | None = None,
-        train_counts: ArrayLike | Mapping[str, int] | None = None,
+        train_counts: PathLike | ArrayLike | Mapping[str, int] | None = None,
         overwrite: bool = False,
         label_base: int | None = None,
+        key: str | int | None = None,
+        label_column: str | int | None = None,
+        id_column: str | int | None = None,
+        score_columns: str | Iterable[str | int] | slice | None = None,
+        axes: str | Sequence[str] | None = None,
+        header: bool | None = None,
+        allow_pickle: bool = False,
     ) -> None:
-        """Add a model from each .npy file. If one file is bad, none is added.
+        """Add a model from each file or folder. If one file is bad, none is added.
 
         A model is named after its file. `pattern`, such as "{loss}-seed{seed}", reads meta columns out of
         file names, and `{model}` in it sets the name. The other options are those of `from_arrays` and
-        `add`; `labels`, `classes` and `example_ids` may also be paths.
+        `add`; `labels`, `classes`, `example_ids` and `train_counts` may also be paths.
+
+        Parameters
+        ----------
+        key
+            The array, group or file of a folder that holds the scores. With a `*`, each match is a model.
+        label_column, id_column
+            The column (a name, or a position from 0) or the array that holds them; "" for none.
+        score_columns
+            Names or positions, or text such as "11-20" (both ends included) or "prob_*".
+        axes
+            The axes of a stacked array, such as "model,example,class" or "batch,example,class".
+        header
+            Whether the first row of a text file names the columns.
+        allow_pickle
+            Whether to load pickles, which can run any code.
         """
         backend = self._writable_backend()
         shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
-        files = FilePredictions(paths, shared, pattern, models)
-        admit(backend, split, files, overwrite=overwrite, train_counts=train_counts)
+        layout = Layout(key, label_column, id_column, score_columns, axes, header, allow_pickle)
+        files = FilePredictions(
+            paths, shared, layout, pattern=pattern, models=models, train_counts=train_counts
+        )
+        admit(backend, split, files, overwrite=overwrite, train_counts=files.train_counts)
 
     @property
     def models(self) -> pd.DataFrame:
@@ -189,8 +240,8 @@ class LogitStore:
         return export.to_dataset(self._split_data(split), self.models, self.classes, self.train_counts)
 
     def save(self, path: PathLike) -> None:
-        """Copy the store, or this view of it, to a new folder that `open_store` opens."""
-        export.save_folder(self._backend, self._names, self.splits, _folder_path(path))
+        """Copy the store, or this view of it, to a new folder, or to one file if the path ends in .h5 or .nc."""
+        save_copy(self._backend, self._names, self.splits, path)
 
     def __repr__(self) -> str:
         return display.as_text(self._backend, self.models, self.splits)
@@ -223,18 +274,9 @@ class LogitStore:
 
 
 def open_store(path: PathLike, mode: str = "r") -> LogitStore:
-    """Open a folder store without reading its logits: "r" to read it, "a" to create or extend it."""
+    """Open a store without reading its logits: "r" to read it, "a" to create or extend a folder."""
     check_name("mode", mode, ["r", "a"])
-    return LogitStore._over(FolderBackend(_folder_path(path), writable=mode == "a"))
-
-
-def _folder_path(path: PathLike) -> Path:
-    folder = Path(path).expanduser().resolve()
-    if folder.suffix.lower() in (".h5", ".nc"):
-        raise ValueError(
-            f"A store is a folder, not a single {folder.suffix} file. Give a path without that suffix."
-        )
-    return folder
+    return LogitStore._over(open_backend(path, writable=mode == "a"))
 
 
 def _models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:

@@ -1,0 +1,108 @@
+"""Joining what a file holds with what the caller gave. Where both speak, they must agree."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import listing
+from ensemble_diag.store.arrays import as_array, count_rows
+from ensemble_diag.store.records import Predictions
+
+
+def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
+    """`given`, with the scores of `found` and whatever else only `found` has."""
+    scores, classes = _in_given_order(found, given.classes, where)
+    ids = _one_set_of_ids(found.example_ids, given.example_ids, where)
+    if given.labels is None:
+        labels = found.labels
+    else:
+        labels = (
+            labels_by_id(given.labels, ids, where) if isinstance(given.labels, pd.Series) else given.labels
+        )
+        if found.labels is not None:
+            _check_labels_agree(found, labels, where)
+    provenance = found.provenance | given.provenance
+    return replace(
+        given, scores=scores, labels=labels, classes=classes, example_ids=ids, provenance=provenance
+    )
+
+
+def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
+    """Labels that were read as text: class names if they all are, or else numbers or booleans if they can be."""
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U":
+        return labels
+    if base is None and classes is not None and np.isin(labels, np.asarray(classes).astype(str)).all():
+        return labels
+    if np.isin(lower := np.strings.lower(labels), ["true", "false"]).all():
+        return lower == "true"
+    try:
+        return labels.astype(np.float64)
+    except ValueError:
+        return labels
+
+
+def labels_by_id(labels: pd.Series, ids: Any, where: str) -> np.ndarray:
+    """The label of each id. A Series that only counts its rows is taken in order, unless the ids count too."""
+    values, known = np.array(labels.tolist()), labels.index.astype(str)
+    if ids is None:
+        return values
+    wanted = as_array(ids, f"The example ids of {where}").astype(str)
+    if not known.is_unique:
+        raise ValueError(
+            f"The labels repeat the ids {listing(known[known.duplicated()], most=5)}. Keep one of each."
+        )
+    rows = known.get_indexer(wanted)
+    if labels.index.name is None and labels.index.equals(pd.RangeIndex(len(wanted))) and rows.min() < 0:
+        return values
+    if rows.min() < 0:
+        raise ValueError(
+            f"{where} has ids with no label: {listing(wanted[rows < 0], most=5)}. The labels' ids are "
+            f"{listing(known, most=3)}. Check that the two belong together, and spell their ids alike."
+        )
+    return values[rows]
+
+
+def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, Any]:
+    """`classes=` puts columns of those names in its order, and renames columns of quite other names."""
+    if given is None or found.classes is None:
+        return found.scores, found.classes if given is None else given
+    own, wanted = (as_array(names, "The class names").astype(str).ravel() for names in (found.classes, given))
+    for spell in (np.asarray, np.strings.lower):
+        index = pd.Index(spell(own))
+        if index.is_unique and sorted(index) == sorted(spell(wanted)):
+            return as_array(found.scores, f"The scores of {where}")[
+                :, index.get_indexer(spell(wanted))
+            ], given
+    if np.isin(np.strings.lower(own), np.strings.lower(wanted)).any():
+        raise ValueError(
+            f"{where} names its classes {listing(own)}, but classes= has {listing(wanted)}. "
+            "Give the same names in any order, or a new name for every column."
+        )
+    return found.scores, given
+
+
+def _one_set_of_ids(own: Any, given: Any, where: str) -> Any:
+    if own is None or given is None:
+        return own if given is None else given
+    texts = [as_array(ids, f"The example ids of {where}").astype(str).ravel() for ids in (own, given)]
+    if not np.array_equal(*map(np.sort, texts)):
+        raise ValueError(
+            f"{where} has ids of its own ({listing(texts[0], most=3)}), which are not those of example_ids=. "
+            "Leave that option out, or ignore the file's ids with id_column=''."
+        )
+    return own
+
+
+def _check_labels_agree(found: Predictions, given: Any, where: str) -> None:
+    """One may hold names and the other numbers, so compare only which rows share a label."""
+    arrays = [as_array(labels, f"The labels of {where}") for labels in (found.labels, given)]
+    flat = [each.argmax(axis=1) if each.ndim == 2 and each.shape[1] > 1 else each.ravel() for each in arrays]
+    own, other = (pd.factorize(labels)[0] for labels in flat)
+    if len(own) == len(other) and (own != other).any():
+        raise ValueError(
+            f"{where} has labels of its own, in {found.provenance['labels_from']}, which disagree with labels= "
+            f"in {count_rows(own != other)}. Its rows may be in another order. Leave out labels=, or "
+            "ignore the file's labels with label_column=''."
+        )

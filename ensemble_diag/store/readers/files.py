@@ -1,0 +1,148 @@
+"""From paths to one `Predictions` for each model, read one model at a time."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ensemble_diag._messages import listing
+from ensemble_diag.store.file_names import PathLike, find_files, names_and_meta
+from ensemble_diag.store.in_memory import model_names
+from ensemble_diag.store.limits import check_limits
+from ensemble_diag.store.meta import meta_rows
+from ensemble_diag.store.readers.combining import combined, typed_labels
+from ensemble_diag.store.readers.companions import LabelsFile, read_ids, read_labels, read_list
+from ensemble_diag.store.readers.containers import container_predictions, member_names
+from ensemble_diag.store.readers.folders import files_beside, scores_file
+from ensemble_diag.store.readers.formats import opened
+from ensemble_diag.store.readers.layout import Layout
+from ensemble_diag.store.readers.tables import table_predictions
+from ensemble_diag.store.records import Predictions
+
+_READERS = {"labels": read_labels, "example_ids": read_ids, "classes": read_list, "train_counts": read_list}
+
+
+class FilePredictions:
+    """The models in some files or folders. `shared` holds the options that apply to all of them."""
+
+    def __init__(
+        self,
+        paths: PathLike | Iterable[PathLike],
+        shared: Predictions,
+        layout: Layout,
+        *,
+        pattern: str | None = None,
+        models: Any = None,
+        train_counts: Any = None,
+    ) -> None:
+        options = vars(shared) | {"train_counts": train_counts}
+        companions = {
+            option: _one_file(options[option], option)
+            for option in _READERS
+            if isinstance(options[option], str | os.PathLike)
+        }
+        found = find_files(paths)  # a glob such as "*.npy" finds the labels too
+        self.paths = [path for path in found if not any(map(path.samefile, companions.values()))] or found[:1]
+        self.layout = layout
+        self.names, self.meta = self._names_and_meta(pattern, models, shared.meta)
+        loaded = _read_companions(companions, layout)
+        self.train_counts = typed_labels(loaded.pop("train_counts", train_counts), None, None)
+        self.shared = replace(shared, **loaded)
+
+    def __iter__(self) -> Iterator[Predictions]:
+        models = (model for path in self.paths for model in self._read(path))
+        for name, meta in zip(self.names, self.meta, strict=True):
+            yield replace(next(models), name=name, meta=meta)
+        next(models, None)  # closes the last file
+
+    def _read(self, path: Path) -> Iterator[Predictions]:
+        file, layout = scores_file(path, self.layout)
+        own = Predictions(None, None, **_read_companions(files_beside(path, file, layout), layout))
+        with opened(file, layout) as contents:
+            if isinstance(contents, pd.DataFrame):
+                models: Iterable[Predictions] = [self._table(contents, file, layout)]
+            else:
+                n_labels = _count(own.labels) or _count(self.shared.labels)
+                models = container_predictions(file, contents, layout, n_labels)
+            for model in models:
+                yield _typed(_joined(_joined(model, own, layout), self.shared, layout))
+
+    def _table(self, frame: pd.DataFrame, file: Path, layout: Layout) -> Predictions:
+        if isinstance(self.shared.labels, LabelsFile) and isinstance(layout.label_column, str):
+            # A name that this table lacks is meant for the file of labels.
+            named = layout.label_column.lower() in (str(name).lower() for name in frame.columns)
+            layout = layout if named or not layout.label_column else replace(layout, label_column=None)
+        model = table_predictions(frame, str(file), layout)
+        return replace(model, provenance={"source": str(file), **model.provenance})
+
+    def _names_and_meta(self, pattern: str | None, models: Any, meta: Any) -> tuple[list[str], list[Any]]:
+        names, paths, rows = [], [], []
+        for path, name, row in zip(self.paths, *names_and_meta(self.paths, pattern), strict=True):
+            members = self._members(path, name)
+            names += members
+            paths += [path] * len(members)
+            rows += [row] * len(members)
+        check_limits("The input", models=len(names))
+        names = names if models is None else model_names(models, len(names))
+        _check_names_differ(names, paths)
+        given = meta_rows(meta, names)
+        return names, [(row | (extra or {})) or None for row, extra in zip(rows, given, strict=True)]
+
+    def _members(self, path: Path, name: str) -> list[str]:
+        if not self.layout.has_many_models:
+            return [name]
+        file, layout = scores_file(path, self.layout)
+        with opened(file, layout) as contents:
+            if isinstance(contents, pd.DataFrame):
+                raise ValueError(f"{file} is a table, which holds one model. Leave out axes= and key=.")
+            members = member_names(file, contents, layout)
+        named_by_key = "*" in str(layout.key) and len(self.paths) == 1
+        return members if named_by_key else [f"{name}-{member}" for member in members]
+
+
+def _joined(model: Predictions, given: Predictions, layout: Layout) -> Predictions:
+    where, labels = model.provenance["source"], given.labels
+    if isinstance(labels, LabelsFile):
+        unlabelled = combined(model, replace(given, labels=None), where)
+        given = replace(
+            given, labels=labels.attached(unlabelled, layout), provenance={"labels_from": labels.file.name}
+        )
+    elif labels is not None:
+        given = replace(given, provenance={"labels_from": "the labels given"})
+    return combined(model, given, where)
+
+
+def _typed(model: Predictions) -> Predictions:
+    return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
+
+
+def _read_companions(files: dict[str, Path], layout: Layout) -> dict[str, Any]:
+    return {option: _READERS[option](file, layout) for option, file in files.items()}
+
+
+def _count(labels: Any) -> int | None:
+    values = labels.values if isinstance(labels, LabelsFile) else labels
+    return len(values) if isinstance(values, Sized) else None
+
+
+def _check_names_differ(names: list[str], paths: list[Path]) -> None:
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            files = [path for path, other in zip(paths, names, strict=True) if other == name]
+            raise ValueError(
+                f"The files {listing(files)} would all be the model {name!r}. Name them with models=, "
+                f"or by their folders with a pattern such as '{{model}}/{files[0].stem}'."
+            )
+
+
+def _one_file(path: PathLike, option: str) -> Path:
+    first, *others = find_files(path)
+    if others:
+        raise ValueError(f"{option}= names one file, but {str(path)!r} matches {listing([first, *others])}.")
+    if first.is_dir():
+        raise ValueError(f"{option}= names one file, but {first} is a folder.")
+    return first

@@ -1,0 +1,56 @@
+"""The options that say where things are in a file, and the names that need no option."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+SCORE_NAMES = (
+    *("logits", "logit", "log_probs", "logprobs", "probabilities", "probs", "proba", "prob", "softmax"),
+    *("y_pred", "y_proba", "y_prob", "y_score", "predictions", "preds", "scores", "outputs"),
+)
+LABEL_NAMES = (
+    *("labels", "label", "targets", "target", "ground_truth", "y_true", "y", "label_ids", "label_id"),
+    *("true_labels", "true_label", "true_class", "truth", "gt", "actual", "y_test", "class", "class_id"),
+)
+ID_NAMES = ("id", "ids", "example_id", "example_ids", "sample_id", "sample_ids", "image_id", "image_ids")
+ROW_NUMBER_NAMES = ("index", "indices", "idx", "row", "unnamed_0", "")
+CLASS_NAMES = ("classes", "class_names", "label_names")
+
+Column = str | int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each field is the option of `add_files` with that name."""
+
+    key: str | int | None = None
+    label_column: Column | None = None
+    id_column: Column | None = None
+    score_columns: Column | Iterable[Column] | slice | None = None
+    axes: str | Sequence[str] | None = None
+    header: bool | None = None
+    allow_pickle: bool = False
+
+    @property
+    def axis_names(self) -> list[str]:
+        """The option `axes=` as a list, which is empty if it was not given."""
+        if self.axes is None:
+            return []
+        names = re.findall(r"\w+", self.axes) if isinstance(self.axes, str) else list(self.axes)
+        unique = set(names)
+        known = unique <= {"model", "batch", "example", "class"} and not {"model", "batch"} <= unique
+        if not known or "example" not in unique or len(unique) < len(names):
+            raise ValueError(
+                f"axes= names each axis of the scores once, in order, as in 'model,example,class', "
+                f"'example,model,class' or 'batch,example,class'. It cannot be {self.axes!r}."
+            )
+        return names
+
+    @property
+    def has_many_models(self) -> bool:
+        return "model" in self.axis_names or "*" in str(self.key)
+
+
+def plain(name: object) -> str:
+    """A name as the lists above spell it: "True Label" is "true_label"."""
+    return re.sub(r"[\W_]+", "_", str(name).lower()).strip("_")
