@@ -12,18 +12,30 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+KEY = r"[a-z0-9-]+-[0-9a-f]{16}"  # whatever `file_key` gives
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
 class DamagedFileError(ValueError):
     """A file of a store does not hold what was written to it."""
 
+    def __init__(self, path: str | Path, cause: object) -> None:
+        self.path, self.cause = str(path), str(cause)
+        super().__init__(self.path, self.cause)
 
-def damaged(path: str | Path, cause: object) -> DamagedFileError:
-    return DamagedFileError(
-        f"The file {path} is damaged or incomplete ({cause}). Copy it again, or restore it from a backup; "
-        "a model's logits can also be added again with overwrite=True."
-    )
+    def __str__(self) -> str:
+        return (
+            f"The file {self.path} is damaged or incomplete ({self.cause}). Copy it again, or restore it "
+            "from a backup. `ensemble-diag verify` checks the rest of the store."
+        )
+
+
+def names_in(folder: Path, pattern: str) -> list[str]:
+    """Unlike a glob, this does not take a folder that may not be read for an empty one."""
+    try:
+        return sorted(filter(re.compile(pattern).fullmatch, os.listdir(folder)))  # noqa: PTH208 (it is faster)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def file_key(name: str) -> str:
@@ -37,14 +49,15 @@ def temporary_name(folder: Path) -> Path:
 
 
 @contextmanager
-def temporary_file(folder: Path, content: bytes | memoryview) -> Iterator[Path]:
+def temporary_file(folder: Path, content: bytes | memoryview, *, sync: bool = True) -> Iterator[Path]:
     """A hidden file, synced to disk, that lasts as long as the context."""
     path = temporary_name(folder)
     try:
         with path.open("xb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         del content  # many files may wait at once, and their bytes should not
         yield path
     finally:
@@ -53,7 +66,7 @@ def temporary_file(folder: Path, content: bytes | memoryview) -> Iterator[Path]:
 
 def publish(temporary: Path, target: Path, *, overwrite: bool = False) -> bool:
     """Give a finished file its real name in one step. False if the name is taken."""
-    _make_folder(target.parent)
+    make_folder(target.parent)
     if overwrite:
         temporary.replace(target)
     elif not _link(temporary, target):
@@ -76,9 +89,9 @@ def _link(temporary: Path, target: Path) -> bool:
     return True
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        _make_folder(folder.parent)
+        make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
 
@@ -98,15 +111,27 @@ def encode_record(value: Any) -> bytes:
     return json.dumps({"value": value, "crc32": _checksum(value)}).encode() + b"\n"
 
 
+def decode_record(content: bytes) -> Any:
+    record = json.loads(content)
+    if _checksum(record["value"]) != record["crc32"]:
+        raise ValueError("its checksum does not match")
+    return record["value"]
+
+
 def read_record(path: Path) -> Any:
+    with parsing(path) as content:
+        return decode_record(content)
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[bytes]:
+    """The bytes of a file of a store. A failure to make sense of them is reported as damage to it."""
     try:
-        record = json.loads(path.read_bytes())
-        value, expected = record["value"], record["crc32"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise damaged(path, error) from error
-    if _checksum(value) != expected:
-        raise damaged(path, "its checksum does not match")
-    return value
+        yield path.read_bytes()
+    except FileNotFoundError as error:
+        raise DamagedFileError(path, "it is missing") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(path, error) from error
 
 
 def _checksum(value: Any) -> int:

@@ -1,167 +1,128 @@
-"""The HDF5 files of a store, as docs/store-format.md specifies them.
+"""The HDF5 datasets of both forms of store, as docs/store-format.md specifies them.
 
-Files are built in memory, so that a full disk is an ordinary error from an ordinary write. Logits are read
-by file offset, because h5py holds one lock for the whole process and plain reads hold none.
+A folder's files are built in memory, so that a full disk is an ordinary error from an ordinary write.
 """
 
 import io
 import json
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from ensemble_diag.store.arrays import frozen
-from ensemble_diag.store.disk import damaged
+from ensemble_diag.store.disk import DamagedFileError
 from ensemble_diag.store.records import Provenance
 
 RUN_BYTES = 1 << 16
-_LIBVER = ("v108", "v108")  # the oldest form of HDF5 that checksums its own metadata
+LIBVER = ("v108", "v108")  # the oldest form of HDF5 that checksums its own metadata
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."  # netCDF's own marker
 
 
 def encode_logits(split: str, model: str, logits: np.ndarray, provenance: Provenance) -> memoryview:
     """The file of one model on one split."""
-    # A power of two, so that blocks of examples tend to begin and end where runs do.
-    run_rows = 1 << max((RUN_BYTES // logits[0].nbytes).bit_length() - 1, 0)
     logits = np.ascontiguousarray(logits, dtype="<f4")
-    checksums = [zlib.crc32(logits[row : row + run_rows].data) for row in range(0, len(logits), run_rows)]
     buffer = io.BytesIO()
-    with h5py.File(buffer, "w", libver=_LIBVER) as file:
-        for name, text in {"split": split, "model": model, "provenance": json.dumps(provenance)}.items():
-            file.attrs[name] = _utf8(np.array(text))
-        _add_variable(file, "logits", logits, ["example", "class"])
-        _add_variable(file, "crc32", np.array(checksums, dtype="<u4"), ["run"]).attrs["run_rows"] = run_rows
+    with h5py.File(buffer, "w", libver=LIBVER) as file:
+        set_text(file, split=split, model=model, provenance=json.dumps(provenance))
+        name_axes(file.create_dataset("logits", data=logits), "example", "class")
+        name_axes(file.create_dataset("crc32", data=run_checksums(logits)), "run")
+        file["crc32"].attrs["run_rows"] = rows_per_run(logits.shape[1])
     return buffer.getbuffer()
 
 
-def encode_column(name: str, values: np.ndarray) -> memoryview:
+def encode_column(split: str, name: str, values: np.ndarray) -> memoryview:
     """The file of a split's labels or example ids."""
-    stored = _utf8(values) if values.dtype.kind == "U" else values
     buffer = io.BytesIO()
-    with h5py.File(buffer, "w", libver=_LIBVER) as file:
-        _add_variable(file, name, stored, ["example"]).attrs["crc32"] = zlib.crc32(stored.tobytes())
+    with h5py.File(buffer, "w", libver=LIBVER) as file:
+        set_text(file, split=split)
+        name_axes(add_column(file, name, values), "example")
     return buffer.getbuffer()
 
 
-def read_column(path: Path, name: str, n_examples: int) -> np.ndarray:
-    with _opened(path) as file:
-        _expect("shape", file[name].shape, (n_examples,))
-        values = file[name][()]
-        _expect("checksum", zlib.crc32(values.tobytes()), int(file[name].attrs["crc32"]))
-    return frozen(np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values)
+def read_column_file(path: Path, split: str, n_examples: int) -> np.ndarray:
+    with opened(path) as file:
+        expect("split", file.attrs["split"].decode(), split)
+        expect("shape", file[path.stem].shape, (n_examples,))
+        return read_column(file[path.stem])
 
 
-def _utf8(text: np.ndarray) -> np.ndarray:
-    """Fixed-length strings: HDF5 keeps the other sort in a heap that no checksum covers."""
-    encoded = np.strings.encode(text, "utf-8")
-    return encoded.astype(h5py.string_dtype("utf-8", encoded.itemsize))
+def rows_per_run(n_classes: int) -> int:
+    """A power of two, so that blocks of examples tend to begin and end where runs do."""
+    return 1 << max((RUN_BYTES // (4 * n_classes)).bit_length() - 1, 0)
 
 
-def _add_variable(group: h5py.Group, name: str, values: np.ndarray, dimensions: list[str]) -> h5py.Dataset:
-    dataset = group.create_dataset(name, data=values)
-    for axis, (dimension, size) in enumerate(zip(dimensions, values.shape, strict=True)):
-        scale = group.create_dataset(dimension, (size,), dtype="f4")  # never written, so it takes no space
-        scale.make_scale(f"{_BARE_DIMENSION}{size:10}")
-        dataset.dims[axis].attach_scale(scale)
+def run_checksums(logits: np.ndarray) -> np.ndarray:
+    rows = rows_per_run(logits.shape[1])
+    return np.array([zlib.crc32(logits[row : row + rows].data) for row in range(0, len(logits), rows)], "<u4")
+
+
+def add_column(group: h5py.Group, name: str, values: np.ndarray) -> h5py.Dataset:
+    """A dataset with one checksum for all its bytes."""
+    is_text = values.dtype.kind == "U"
+    stored = utf8(values) if is_text else values
+    dataset = group.create_dataset(name, data=stored)
+    dataset.attrs["crc32"] = zlib.crc32(stored.tobytes())
+    if is_text:
+        set_text(dataset, _Encoding="utf-8")  # makes xarray give text, not bytes
     return dataset
 
 
+def read_column(dataset: h5py.Dataset) -> np.ndarray:
+    offset_of(dataset)
+    values = dataset[...]
+    expect(f"checksum of {dataset.name}", zlib.crc32(values.tobytes()), int(dataset.attrs["crc32"]))
+    return frozen(np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values)
+
+
+def offset_of(dataset: h5py.Dataset) -> int:
+    """Where a dataset's bytes begin. A header that claims more than its file holds is refused."""
+    offset = dataset.id.get_offset()
+    if offset is None or offset + dataset.nbytes > dataset.file.id.get_filesize():
+        raise ValueError(f"it does not hold the {dataset.nbytes:,} bytes of {dataset.name} in one piece")
+    return int(offset)
+
+
+def set_text(owner: h5py.HLObject, **attributes: str) -> None:
+    for name, text in attributes.items():
+        owner.attrs[name] = utf8(np.array(text))
+
+
+def utf8(text: np.ndarray) -> np.ndarray:
+    """Fixed-length strings: HDF5 keeps the other sort in a heap that no checksum covers."""
+    encoded = np.strings.encode(text, "utf-8")
+    width = max(encoded.itemsize, 2)  # netCDF would join one-byte strings into one word
+    return encoded.astype(h5py.string_dtype("utf-8", width))
+
+
+def name_axes(dataset: h5py.Dataset, *dimensions: str) -> None:
+    """Attach a scale to each axis: the group's dataset of that name, or else a bare dimension."""
+    group = dataset.parent
+    for axis, (dimension, size) in enumerate(zip(dimensions, dataset.shape, strict=True)):
+        if dimension not in group:  # never written, so it takes no space
+            group.create_dataset(dimension, (size,), dtype="f4").make_scale(f"{_BARE_DIMENSION}{size:10}")
+        elif not group[dimension].is_scale:
+            group[dimension].make_scale(dimension)
+        dataset.dims[axis].attach_scale(group[dimension])
+
+
 @contextmanager
-def _opened(path: str | Path) -> Iterator[h5py.File]:
+def opened(path: str | Path) -> Iterator[h5py.File]:
+    """A file of a store. Whatever goes wrong while it is open is reported as damage to it."""
     try:
         with h5py.File(path, "r", locking=False) as file:  # published files never change
             yield file
-    except PermissionError:
+    except (PermissionError, DamagedFileError):
         raise
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-        raise damaged(path, error) from error
+    except FileNotFoundError as error:
+        raise DamagedFileError(path, "it is missing") from error
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise DamagedFileError(path, error) from error
 
 
-def _expect(what: str, found: object, expected: object) -> None:
+def expect(what: str, found: object, expected: object) -> None:
     if found != expected:
         raise ValueError(f"its {what} is {found!r}, not {expected!r}")
-
-
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-@dataclass(frozen=True, slots=True)
-class LogitFile:
-    """One model's file as it was when it was looked at. It holds no data and keeps nothing open."""
-
-    path: str
-    identity: tuple[int, int, int] | None
-    split: str
-    model: str
-    shape: tuple[int, int]
-
-    @classmethod
-    def look_at(cls, path: str, split: str, model: str, shape: tuple[int, int]) -> "LogitFile":
-        try:
-            return cls(path, _identity(os.stat(path)), split, model, shape)  # noqa: PTH116 (a Path is slower)
-        except FileNotFoundError:  # an error only for those who go on to read this model
-            return cls(path, None, split, model, shape)
-
-    @property
-    def provenance(self) -> Provenance:
-        with _opened(self.path) as file:
-            return dict(json.loads(file.attrs["provenance"]))
-
-    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        if start == stop:
-            return
-        row_bytes = 4 * self.shape[1]
-        wanted = out.data.cast("B")
-        with self._open() as file:
-            offset, run_rows, checksums = _layout(self)
-            first, last = start // run_rows, (stop - 1) // run_rows
-            file.seek(offset + first * run_rows * row_bytes)
-            # A checksum covers a whole run, so the rest of the first and last runs is read too.
-            before = file.read((start - first * run_rows) * row_bytes)
-            complete = file.readinto(wanted) == (stop - start) * row_bytes
-            after = file.read((min((last + 1) * run_rows, self.shape[0]) - stop) * row_bytes)
-        for run in range(first, last + 1):
-            begin = (run * run_rows - start) * row_bytes
-            checksum = zlib.crc32(before) if run == first else 0
-            checksum = zlib.crc32(wanted[max(begin, 0) : begin + run_rows * row_bytes], checksum)
-            if run == last:
-                checksum = zlib.crc32(after, checksum)
-            if not complete or checksum != checksums[run]:
-                raise damaged(
-                    self.path, f"the logits of {self.model!r} from row {run * run_rows:,} on have changed"
-                )
-
-    @contextmanager
-    def _open(self) -> Iterator[io.BufferedReader]:
-        try:
-            with open(self.path, "rb") as file:  # noqa: PTH123 (a Path is slower)
-                if _identity(os.fstat(file.fileno())) != self.identity:
-                    raise ValueError(
-                        f"The file {self.path}, with {self.model!r} on split {self.split!r}, was overwritten "
-                        "while it was in use. Run the call again once the writer has finished."
-                    )
-                yield file
-        except FileNotFoundError as error:
-            raise damaged(self.path, "it is missing") from error
-
-
-@lru_cache(maxsize=1 << 15)
-def _layout(logits: LogitFile) -> tuple[int, int, np.ndarray]:
-    """Where the logits start in the file, how many rows a run has, and each run's checksum."""
-    with _opened(logits.path) as file:
-        _expect("split", file.attrs["split"], logits.split.encode())
-        _expect("model", file.attrs["model"], logits.model.encode())
-        values, checksums = file["logits"], file["crc32"]
-        _expect("shape", values.shape, logits.shape)
-        _expect("type", values.dtype, np.dtype("<f4"))
-        run_rows = int(checksums.attrs["run_rows"])
-        _expect("number of checksums", checksums.shape, (len(range(0, logits.shape[0], run_rows)),))
-        return int(values.id.get_offset()), run_rows, checksums[()]

@@ -2,39 +2,45 @@
 
 from pathlib import Path
 
-import h5py
-import numpy as np
-
+from ensemble_diag.store import folder, hdf5, single_file
 from ensemble_diag.store.backend import Backend
-from ensemble_diag.store.export import save_folder
+from ensemble_diag.store.disk import DamagedFileError
 from ensemble_diag.store.file_names import PathLike
-from ensemble_diag.store.folder import FORMAT, FolderBackend
+from ensemble_diag.store.saving import save_file, save_folder
 
 
 def is_store(path: PathLike) -> bool:
     """Whether this is a store of either form, as against a user's own HDF5 file or folder."""
-    place = Path(path).expanduser()
-    if place.is_dir():
-        return (place / "store.json").is_file()
+    place = absolute(path)
+    if not place.is_file():
+        return folder.looks_like_store(place)
     try:
-        with h5py.File(place, "r", locking=False) as file:
-            return bool(np.array_equal(file.attrs.get("format"), FORMAT.encode()))
-    except OSError:
+        with hdf5.opened(place) as file:
+            return single_file.states_format(file)
+    except DamagedFileError:
         return False
 
 
 def open_backend(path: PathLike, *, writable: bool) -> Backend:
-    return FolderBackend(_folder_path(path), writable=writable)
+    place = absolute(path)
+    if not names_single_file(place):
+        return folder.FolderBackend(place, writable=writable)
+    if writable:
+        single_file.refuse_writing(place)
+    if not place.exists():
+        raise ValueError(f"There is no store at {place}. Check the path.")
+    return single_file.SingleFileBackend(place)
 
 
 def save_copy(backend: Backend, models: list[str], splits: list[str], path: PathLike) -> None:
-    save_folder(backend, models, splits, _folder_path(path))
+    place = absolute(path)
+    (save_file if names_single_file(place) else save_folder)(backend, models, splits, place)
 
 
-def _folder_path(path: PathLike) -> Path:
-    folder = Path(path).expanduser().resolve()
-    if folder.suffix.lower() in (".h5", ".nc"):
-        raise ValueError(
-            f"A store is a folder, not a single {folder.suffix} file. Give a path without that suffix."
-        )
-    return folder
+def absolute(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def names_single_file(place: Path) -> bool:
+    """By its suffix or, since downloads and links lose their suffixes, by what it holds."""
+    return not place.is_dir() and (place.suffix.lower() in (".h5", ".nc") or is_store(place))
