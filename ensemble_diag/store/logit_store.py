@@ -240,7 +240,7 @@ class LogitStore:
         return export.to_dataset(self._split_data(split), self.models, self.classes, self.train_counts)
 
     def save(self, path: PathLike) -> None:
-        """Copy the store, or this view of it, to a new folder, or to one file if the path ends in .h5 or .nc."""
+        """Copy the store, or this view, to a new folder, or to one file if the path ends in .h5 or .nc."""
         save_copy(self._backend, self._names, self.splits, path)
 
     def __repr__(self) -> str:

@@ -37,10 +37,12 @@ def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
     for model in ("a", "b"):
         (tmp_path / model).mkdir()
         np.save(tmp_path / model / "scores.npy", X)
+    for pattern in (None, "{model}/scores"):
+        store = LogitStore.from_files(tmp_path / "*/scores.npy", pattern=pattern)
+        assert store.models.index.tolist() == ["a", "b"]
+    np.save(tmp_path / "a/other.npy", X)
     with pytest.raises(ValueError, match=r"'\{model\}/scores'"):
-        LogitStore.from_files(tmp_path / "*/scores.npy")
-    store = LogitStore.from_files(tmp_path / "*/scores.npy", pattern="{model}/scores")
-    assert store.models.index.tolist() == ["a", "b"]
+        LogitStore.from_files(tmp_path / "*/*.npy")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,9 @@ def test_one_bad_file_is_named_and_none_is_added(store, runs, spoil, message):
     [
         ("missing*.npy", {}, "No file matches"),
         (".", {}, "is a folder"),
-        ("notes.txt", {}, r"not a \.npy"),
+        ("notes.txt", {}, "hold no scores"),
+        ("notes.xlsx", {}, "not in a format that can be read"),
+        ("*.npy", {}, "pass the file as labels="),
         ("focal*", {"pattern": "{loss}_run{seed}"}, "does not match 'focal-loss-seed2'"),
         ("focal*", {"pattern": "{}-seed{seed}"}, "plain name"),
         ("focal*", {"pattern": "{size}-seed{seed}"}, "results use"),
@@ -74,6 +78,7 @@ def test_one_bad_file_is_named_and_none_is_added(store, runs, spoil, message):
 )
 def test_bad_paths_and_options_are_refused(store, runs, paths, options, message):
     (runs / "notes.txt").write_text("1 2")
+    (runs / "notes.xlsx").write_text("1 2")
     with refused(store, message):
         store.add_files(runs / paths, split="test", **options)
 

@@ -98,7 +98,7 @@ class Table:
             canonical = ids.dtype.kind == "U" and pd.Series(ids).str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all()
             return ids.astype(np.int64) if canonical else ids
         index = self.frame.index
-        if index.name is None and index.equals(pd.RangeIndex(len(index))):
+        if only_counts(index):
             return None
         return index.to_numpy() if index.dtype.kind in "iuf" else np.array([str(each) for each in index])
 
@@ -120,6 +120,11 @@ class Table:
         return (
             f"{noun} {listing(self.names[at] for at in positions) if self.has_header else ranges(positions)}"
         )
+
+
+def only_counts(index: pd.Index) -> bool:
+    """Whether this is pandas' default index, which identifies nothing."""
+    return bool(index.name is None and index.equals(pd.RangeIndex(len(index))))
 
 
 def ranges(positions: list[int]) -> str:

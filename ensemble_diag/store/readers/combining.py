@@ -8,6 +8,7 @@ import pandas as pd
 
 from ensemble_diag._messages import listing
 from ensemble_diag.store.arrays import as_array, count_rows
+from ensemble_diag.store.readers.columns import only_counts
 from ensemble_diag.store.records import Predictions
 
 
@@ -30,7 +31,7 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
 
 
 def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
-    """Labels that were read as text: class names if they all are, or else numbers or booleans if they can be."""
+    """Labels read as text: class names if they all are, or else numbers or booleans if they can be."""
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U":
         return labels
     if base is None and classes is not None and np.isin(labels, np.asarray(classes).astype(str)).all():
@@ -44,9 +45,9 @@ def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
 
 
 def labels_by_id(labels: pd.Series, ids: Any, where: str) -> np.ndarray:
-    """The label of each id. A Series that only counts its rows is taken in order, unless the ids count too."""
+    """The label of each id. Labels are taken in order if either side has no ids."""
     values, known = np.array(labels.tolist()), labels.index.astype(str)
-    if ids is None:
+    if ids is None or only_counts(labels.index):
         return values
     wanted = as_array(ids, f"The example ids of {where}").astype(str)
     if not known.is_unique:
@@ -54,8 +55,6 @@ def labels_by_id(labels: pd.Series, ids: Any, where: str) -> np.ndarray:
             f"The labels repeat the ids {listing(known[known.duplicated()], most=5)}. Keep one of each."
         )
     rows = known.get_indexer(wanted)
-    if labels.index.name is None and labels.index.equals(pd.RangeIndex(len(wanted))) and rows.min() < 0:
-        return values
     if rows.min() < 0:
         raise ValueError(
             f"{where} has ids with no label: {listing(wanted[rows < 0], most=5)}. The labels' ids are "
@@ -102,7 +101,7 @@ def _check_labels_agree(found: Predictions, given: Any, where: str) -> None:
     own, other = (pd.factorize(labels)[0] for labels in flat)
     if len(own) == len(other) and (own != other).any():
         raise ValueError(
-            f"{where} has labels of its own, in {found.provenance['labels_from']}, which disagree with labels= "
-            f"in {count_rows(own != other)}. Its rows may be in another order. Leave out labels=, or "
-            "ignore the file's labels with label_column=''."
+            f"{where} has labels of its own, in {found.provenance['labels_from']}, which disagree "
+            f"with labels= in {count_rows(own != other)}. Its rows may be in another order. "
+            "Leave out labels=, or ignore the file's labels with label_column=''."
         )

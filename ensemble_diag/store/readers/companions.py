@@ -34,8 +34,8 @@ class LabelsFile:
             values = values[labels_by_id(rows, model.example_ids, where)]
         elif self.ids is not None and not np.array_equal(self.ids, np.arange(len(values))):
             raise ValueError(
-                f"The labels in {self.file} have ids, but the rows of {where} have none to match. If its rows "
-                f"are in the order of that file, pass example_ids={str(self.file)!r}."
+                f"The labels in {self.file} have ids, but the rows of {where} have none to match. "
+                f"If its rows are in the order of that file, pass example_ids={str(self.file)!r}."
             )
         elif self.may_have_header and len(values) == len(model.scores) + 1:
             if not layout.header:

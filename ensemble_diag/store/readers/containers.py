@@ -1,7 +1,7 @@
 """The models in a container of arrays: one matrix, a stack of them, or a list of batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 

@@ -18,7 +18,7 @@ from ensemble_diag.store.readers.combining import combined, typed_labels
 from ensemble_diag.store.readers.companions import LabelsFile, read_ids, read_labels, read_list
 from ensemble_diag.store.readers.containers import container_predictions, member_names
 from ensemble_diag.store.readers.folders import files_beside, scores_file
-from ensemble_diag.store.readers.formats import opened
+from ensemble_diag.store.readers.formats import Contents, opened
 from ensemble_diag.store.readers.layout import Layout
 from ensemble_diag.store.readers.tables import table_predictions
 from ensemble_diag.store.records import Predictions
@@ -47,7 +47,7 @@ class FilePredictions:
         }
         found = find_files(paths)  # a glob such as "*.npy" finds the labels too
         self.paths = [path for path in found if not any(map(path.samefile, companions.values()))] or found[:1]
-        self.layout = layout
+        self.layout, self.companions = layout, companions
         self.names, self.meta = self._names_and_meta(pattern, models, shared.meta)
         loaded = _read_companions(companions, layout)
         self.train_counts = typed_labels(loaded.pop("train_counts", train_counts), None, None)
@@ -63,21 +63,26 @@ class FilePredictions:
         file, layout = scores_file(path, self.layout)
         own = Predictions(None, None, **_read_companions(files_beside(path, file, layout), layout))
         with opened(file, layout) as contents:
+            layout = self._for_scores(layout, contents)
             if isinstance(contents, pd.DataFrame):
-                models: Iterable[Predictions] = [self._table(contents, file, layout)]
+                table = table_predictions(contents, str(file), layout)
+                models: Iterable[Predictions] = [
+                    replace(table, provenance={"source": str(file), **table.provenance})
+                ]
             else:
                 n_labels = _count(own.labels) or _count(self.shared.labels)
                 models = container_predictions(file, contents, layout, n_labels)
             for model in models:
                 yield _typed(_joined(_joined(model, own, layout), self.shared, layout))
 
-    def _table(self, frame: pd.DataFrame, file: Path, layout: Layout) -> Predictions:
-        if isinstance(self.shared.labels, LabelsFile) and isinstance(layout.label_column, str):
-            # A name that this table lacks is meant for the file of labels.
-            named = layout.label_column.lower() in (str(name).lower() for name in frame.columns)
-            layout = layout if named or not layout.label_column else replace(layout, label_column=None)
-        model = table_predictions(frame, str(file), layout)
-        return replace(model, provenance={"source": str(file), **model.provenance})
+    def _for_scores(self, layout: Layout, contents: Contents) -> Layout:
+        """The options without any column name that is meant for the file of labels or of ids instead."""
+        present = {str(name).rpartition("/")[2].lower() for name in contents}
+        for option, companion in (("label_column", "labels"), ("id_column", "example_ids")):
+            name = str(getattr(layout, option)).rpartition("/")[2].lower()
+            if companion in self.companions and name not in present and name.strip("-0123456789"):
+                layout = replace(layout, **{option: None})  # type: ignore[arg-type]
+        return layout
 
     def _names_and_meta(self, pattern: str | None, models: Any, meta: Any) -> tuple[list[str], list[Any]]:
         names, paths, rows = [], [], []

@@ -24,9 +24,9 @@ def scores_file(path: Path, layout: Layout) -> tuple[Path, Layout]:
         found = [file for file in free if _is_named(file, SCORE_NAMES)] or free
     if len(found) != 1:
         raise ValueError(
-            f"{path} is a folder, but not a store, and it is not clear which file in it has one model's scores: "
-            f"it holds {listing(file.name for file in files) or 'no data files'}. If each file is a model, read "
-            "them with LogitStore.from_files. If the folder is one model, name its file with key=."
+            f"{path} is a folder, but not a store, and it is not clear which file has one model's scores: "
+            f"it holds {listing(file.name for file in files) or 'no data files'}. If each file is a model, "
+            "read them with LogitStore.from_files. If the folder is one model, name its file with key=."
         )
     return found[0], layout
 
@@ -44,7 +44,8 @@ def files_beside(path: Path, scores: Path, layout: Layout) -> dict[str, Path]:
                 f"The {role} of {scores} could be in {listing(file.name for file in found)}. "
                 "Keep one of them in the folder."
             )
-        beside |= {role: file for file in found}
+        if found:
+            beside[role] = found[0]
     return beside
 
 

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ensemble_diag.store.readers.columns import Table, ranges
+from ensemble_diag.store.readers.columns import Table, only_counts, ranges
 from ensemble_diag.store.readers.combining import combined
 from ensemble_diag.store.readers.layout import SCORE_NAMES, Layout, plain
 from ensemble_diag.store.records import Predictions
@@ -40,7 +41,18 @@ def frame_predictions(frame: pd.DataFrame, given: Predictions) -> Predictions:
     found = table_predictions(frame, where, Layout(), options=False)
     if given.example_ids is not None and not any(Table(frame.iloc[:1], where).id_columns()):
         found = replace(found, example_ids=None)  # the caller's ids outrank an index
-    return combined(found, given, where)
+    return combined(found, replace(given, labels=_along_index(given.labels, frame.index)), where)
+
+
+def _along_index(labels: Any, index: pd.Index) -> Any:
+    """A Series with the frame's own index, in any order, goes with the frame row by row."""
+    if not isinstance(labels, pd.Series):
+        return labels
+    if labels.index.equals(index):
+        return labels.to_numpy()
+    if not only_counts(index) and labels.index.is_unique and index.isin(labels.index).all():
+        return labels.loc[index].to_numpy()
+    return labels
 
 
 def table_predictions(

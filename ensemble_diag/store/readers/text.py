@@ -1,4 +1,4 @@
-"""Delimited text as a DataFrame: where the table starts, what parts its cells, and whether it has a header."""
+"""Delimited text as a DataFrame: where it starts, what parts its cells, and whether it has a header."""
 
 import bz2
 import csv
