@@ -113,13 +113,22 @@ def name_axes(dataset: h5py.Dataset, *dimensions: str) -> None:
 def opened(path: str | Path) -> Iterator[h5py.File]:
     """A file of a store. Whatever goes wrong while it is open is reported as damage to it."""
     try:
-        with h5py.File(path, "r", locking=False) as file:  # published files never change
+        # Through a Python file HDF5 takes no lock, and does not clash with the user's own open handle.
+        with Path(path).open("rb") as raw, h5py.File(raw, "r") as file:
             yield file
     except (PermissionError, DamagedFileError):
         raise
     except FileNotFoundError as error:
         raise DamagedFileError(path, "it is missing") from error
-    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+    except (
+        OSError,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RuntimeError,
+    ) as error:
         raise DamagedFileError(path, error) from error
 
 

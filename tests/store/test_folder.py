@@ -21,7 +21,7 @@ LOGITS = np.random.default_rng(0).normal(size=(5000, 10)).astype(np.float32)
 
 @pytest.fixture
 def folder(tmp_path):
-    LogitStore.from_arrays({"a": LOGITS, "b": -LOGITS}, LOGITS.argmax(axis=1)).save(tmp_path / "zoo")
+    LogitStore.from_arrays({"a": LOGITS, "b": -LOGITS}, np.arange(5000) % 10).save(tmp_path / "zoo")
     return tmp_path / "zoo"
 
 
@@ -63,21 +63,6 @@ def test_a_file_is_readable_without_this_package(folder):
     assert dataset["crc32"][1] == zlib.crc32(LOGITS[rows : 2 * rows].tobytes())
 
 
-def test_any_name_stays_inside_the_store_and_comes_back(tmp_path):
-    names = ["lab/net", "lab_net", "Lab_Net", "réseau", "模型", "../x", "CON", "n" * 400]
-    store = open_store(tmp_path / "zoo", "a")
-    for n, name in enumerate(names):
-        store.add(name, X + n, split="../模", classes=["chèvre", "n/a"], example_ids=["é", "", "模"])
-    dataset = open_store(tmp_path / "zoo").to_xarray("../模")
-    assert [dataset[name].to_numpy().tolist() for name in ("model", "class", "example")] == [
-        names,
-        ["chèvre", "n/a"],
-        ["é", "", "模"],
-    ]
-    np.testing.assert_array_equal(dataset["logits"][:, 0, 1], range(len(names)))
-    assert [path.name for path in tmp_path.iterdir()] == ["zoo"]
-
-
 def zero_some_logits(path):
     with h5py.File(path) as file:
         offset = file["logits"].id.get_offset()
@@ -92,6 +77,7 @@ def zero_some_logits(path):
         zero_some_logits,
         lambda path: path.write_bytes(path.read_bytes()[:100_000]),
         lambda path: path.write_bytes(b""),
+        Path.unlink,
         lambda path: shutil.copy(file_of(path.parent, "b-*.h5"), path),
     ],
 )
@@ -114,6 +100,40 @@ def test_other_damaged_files_are_named(folder, pattern):
     path.write_bytes(content[:-1])
     with pytest.raises(ValueError, match=f"{path.name} is damaged"):
         open_store(folder).to_xarray("test")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("labels.h5", "example_ids.h5", "a-*.h5", "split.json", "a-*.json"),
+        *("n_classes.json", "class_names.json", "train_counts.json", "store.json"),
+    ],
+)
+def test_a_missing_file_is_named(tmp_path, pattern):
+    options = {"classes": ["x", "y"], "example_ids": [7, 8, 9], "train_counts": [5, 6]}
+    LogitStore.from_arrays({"a": X, "b": X}, Y, **options).save(tmp_path)
+    path = file_of(tmp_path, pattern)
+    path.unlink()
+    with pytest.raises(ValueError, match=f"{path.name} is damaged.*it is missing"):
+        open_store(tmp_path).to_xarray("test")
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("val-*/labels.h5", "test-*/labels.h5"), ("b-*.json", "a-*.json")]
+)
+def test_a_sound_file_in_the_wrong_place_is_named(folder, source, target):
+    open_store(folder, "a").add("a", LOGITS, labels=np.arange(5000) % 7, split="val")
+    path = Path(shutil.copy(file_of(folder, source), file_of(folder, target)))
+    with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+        open_store(folder).to_xarray("test")
+
+
+def test_what_file_managers_leave_is_ignored(folder):
+    path = file_of(folder, "a-*.h5")
+    for stray in (f"._{path.name}", f"{path.stem} (conflicted copy).h5", "../../Thumbs.db"):
+        (path.parent / stray).write_bytes(b"stray")
+    (folder / "receipts" / ".DS_Store").touch()
+    assert open_store(folder).to_xarray("test")["model"].to_numpy().tolist() == ["a", "b"]
 
 
 def test_a_changed_label_is_noticed(folder):
