@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
+from ensemble_diag import open_store
 from tests.optional import needs
 from tests.readers.helpers import CLASSES, IDS, P, Y, Z, assert_clean, ids, labels, log_probs, read
 
@@ -145,6 +147,28 @@ def test_a_folder_for_each_model():
     assert_clean(store, n_models=2)
     assert store.models["rate"].to_dict() == {"lr0.1": 0.1, "lr0.2": 0.2}
     np.testing.assert_array_equal(read("lr0.1", key="features").to_xarray("test")["logits"], [-Z])
+
+
+def test_a_background_column_can_be_left_out():
+    np.save("m.npy", np.c_[np.zeros(12), Z])
+    assert_clean(read("m.npy", labels=Y, score_columns="1-3"))
+
+
+@pytest.mark.parametrize(("paths", "axes"), [("m*.npz", None), ("s.h5", "example,model,class")])
+def test_memory_is_taken_for_one_model_at_a_time(paths, axes):
+    model = np.random.default_rng(0).normal(size=(2000, 100)).astype(np.float32)
+    for number in range(20):
+        np.savez(f"m{number}.npz", logits=model)
+    save_hdf5("s.h5", logits=np.stack([model] * 20, axis=1))
+    store = open_store("zoo", "a")
+    tracemalloc.start()
+    try:
+        store.add_files(paths, split="test", axes=axes)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(store.models) == 20
+    assert peak < 6 * model.nbytes
 
 
 def test_given_labels_must_agree_with_the_files_own():

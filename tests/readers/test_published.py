@@ -79,7 +79,6 @@ def test_refusals_name_their_cause(path, options, message):
         read(path, **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*chance")
 def test_ten_members_from_four_file_types():
     store = read("../cifar10-resnet18/test/*.npy", labels="../cifar10-resnet18/test/labels.npy")
     for path, options, *_ in CIFAR10:
@@ -102,3 +101,11 @@ def test_unlabelled_submissions_keep_ids_and_classes():
     predicted = log_probs(store).argmax(axis=2)
     assert [np.bincount(each).tolist() for each in predicted] == [[3413, 2346, 2633], [3540, 2180, 2672]]
     assert (predicted[0] == predicted[1]).mean() == pytest.approx(0.813990, abs=1e-6)
+
+
+def test_unlabelled_submissions_pool():
+    store = read("kaggle-spooky/*.csv")
+    pooled = ed.predict(store, list(store.models.index), pooling="prob")
+    assert pooled["class"].values.tolist() == ["EAP", "HPL", "MWS"]
+    assert pooled["example"].values.tolist() == ids(store)
+    np.testing.assert_allclose(pooled, np.exp(log_probs(store)).mean(axis=0), atol=1e-6)

@@ -34,8 +34,10 @@ def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
     """Labels read as text: class names if they all are, or else numbers or booleans if they can be."""
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U":
         return labels
-    if base is None and classes is not None and np.isin(labels, np.asarray(classes).astype(str)).all():
-        return labels
+    if base is None and classes is not None:
+        names = as_array(classes, "The class names").astype(str).ravel()
+        if (positions := _positions(labels.ravel(), names)) is not None:
+            return names[positions].reshape(labels.shape)
     if np.isin(lower := np.strings.lower(labels), ["true", "false"]).all():
         return lower == "true"
     try:
@@ -63,17 +65,22 @@ def labels_by_id(labels: pd.Series, ids: Any, where: str) -> np.ndarray:
     return values[rows]
 
 
+def _positions(wanted: np.ndarray, names: np.ndarray) -> np.ndarray | None:
+    """Where each is among the names, as spelled or else in any letter case. None if one is missing."""
+    for spell in (np.asarray, np.strings.lower):
+        index = pd.Index(spell(names))
+        if index.is_unique and (positions := index.get_indexer(spell(wanted))).min(initial=0) >= 0:
+            return positions
+    return None
+
+
 def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, Any]:
     """`classes=` puts columns of those names in its order, and renames columns of quite other names."""
     if given is None or found.classes is None:
         return found.scores, found.classes if given is None else given
     own, wanted = (as_array(names, "The class names").astype(str).ravel() for names in (found.classes, given))
-    for spell in (np.asarray, np.strings.lower):
-        index = pd.Index(spell(own))
-        if index.is_unique and sorted(index) == sorted(spell(wanted)):
-            return as_array(found.scores, f"The scores of {where}")[
-                :, index.get_indexer(spell(wanted))
-            ], given
+    if len(own) == len(wanted) and (order := _positions(wanted, own)) is not None:
+        return as_array(found.scores, f"The scores of {where}")[:, order], given
     if np.isin(np.strings.lower(own), np.strings.lower(wanted)).any():
         raise ValueError(
             f"{where} names its classes {listing(own)}, but classes= has {listing(wanted)}. "
@@ -86,7 +93,7 @@ def _one_set_of_ids(own: Any, given: Any, where: str) -> Any:
     if own is None or given is None:
         return own if given is None else given
     texts = [as_array(ids, f"The example ids of {where}").astype(str).ravel() for ids in (own, given)]
-    if not np.array_equal(*map(np.sort, texts)):
+    if not np.array_equal(np.sort(texts[0]), np.sort(texts[1])):
         raise ValueError(
             f"{where} has ids of its own ({listing(texts[0], most=3)}), which are not those of example_ids=. "
             "Leave that option out, or ignore the file's ids with id_column=''."

@@ -1,14 +1,16 @@
 """The models in a container of arrays: one matrix, a stack of them, or a list of batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ensemble_diag.store.arrays import as_array
 from ensemble_diag.store.limits import check_fits, check_limits
+from ensemble_diag.store.readers.columns import Table
 from ensemble_diag.store.readers.entries import Entry
 from ensemble_diag.store.readers.keys import Keys
 from ensemble_diag.store.readers.layout import SCORE_NAMES, Layout, plain
@@ -45,7 +47,20 @@ def container_predictions(
                 role: scores.read_beside(entries[key], place, f"{key!r} in {file}")
                 for role, key in beside.items()
             }
-            yield Predictions(None, scores.read(array, place), classes=classes, provenance=provenance, **own)
+            yield _narrowed(
+                Predictions(None, scores.read(array, place), classes=classes, provenance=provenance, **own),
+                layout,
+            )
+
+
+def _narrowed(model: Predictions, layout: Layout) -> Predictions:
+    """Only the columns that `score_columns=` names, as when column 0 is a "background" class."""
+    if layout.score_columns is None or model.scores.ndim != 2:
+        return model
+    first_row = pd.DataFrame(model.scores[:1], columns=model.classes)
+    kept = Table(first_row, model.provenance["source"]).positions(layout.score_columns)
+    classes = None if model.classes is None else model.classes[kept]
+    return replace(model, scores=model.scores[:, kept], classes=classes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -54,26 +55,30 @@ class FilePredictions:
         self.shared = replace(shared, **loaded)
 
     def __iter__(self) -> Iterator[Predictions]:
-        models = (model for path in self.paths for model in self._read(path))
+        models = chain.from_iterable(map(self._read, self.paths))
         for name, meta in zip(self.names, self.meta, strict=True):
             yield replace(next(models), name=name, meta=meta)
         next(models, None)  # closes the last file
 
     def _read(self, path: Path) -> Iterator[Predictions]:
         file, layout = scores_file(path, self.layout)
-        own = Predictions(None, None, **_read_companions(files_beside(path, file, layout), layout))
+        own = self._kept_beside(path, file, layout)
         with opened(file, layout) as contents:
             layout = self._for_scores(layout, contents)
             if isinstance(contents, pd.DataFrame):
-                table = table_predictions(contents, str(file), layout)
-                models: Iterable[Predictions] = [
-                    replace(table, provenance={"source": str(file), **table.provenance})
-                ]
+                models: Iterable[Predictions] = [_table_model(file, contents, layout)]
             else:
                 n_labels = _count(own.labels) or _count(self.shared.labels)
                 models = container_predictions(file, contents, layout, n_labels)
-            for model in models:
-                yield _typed(_joined(_joined(model, own, layout), self.shared, layout))
+            # Unlike a loop, `map` does not hold on to one model while the next is read.
+            yield from map(lambda model: _completed(model, [own, self.shared], layout), models)  # noqa: C417
+
+    def _kept_beside(self, path: Path, file: Path, layout: Layout) -> Predictions:
+        """What a model's own folder holds, other than the files that the options name."""
+        beside = files_beside(path, file, layout).items()
+        own = {role: each for role, each in beside if not any(map(each.samefile, self.companions.values()))}
+        loaded = {"example_ids": self.shared.example_ids} | _read_companions(own, layout)
+        return Predictions(None, None, **loaded)
 
     def _for_scores(self, layout: Layout, contents: Contents) -> Layout:
         """The options without any column name that is meant for the file of labels or of ids instead."""
@@ -109,6 +114,13 @@ class FilePredictions:
         return members if named_by_key else [f"{name}-{member}" for member in members]
 
 
+def _table_model(file: Path, frame: pd.DataFrame, layout: Layout) -> Predictions:
+    if layout.key is not None or layout.axis_names not in ([], ["example", "class"]):
+        raise ValueError(f"{file} is a table, with a row for each example. Leave out axes= and key=.")
+    model = table_predictions(frame, str(file), layout)
+    return replace(model, provenance={"source": str(file), **model.provenance})
+
+
 def _joined(model: Predictions, given: Predictions, layout: Layout) -> Predictions:
     where, labels = model.provenance["source"], given.labels
     if isinstance(labels, LabelsFile):
@@ -121,7 +133,9 @@ def _joined(model: Predictions, given: Predictions, layout: Layout) -> Predictio
     return combined(model, given, where)
 
 
-def _typed(model: Predictions) -> Predictions:
+def _completed(model: Predictions, additions: list[Predictions], layout: Layout) -> Predictions:
+    for given in additions:
+        model = _joined(model, given, layout)
     return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
 
 

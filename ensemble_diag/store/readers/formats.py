@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
@@ -20,7 +20,7 @@ from ensemble_diag.store.readers.entries import Entry, flattened
 from ensemble_diag.store.readers.layout import Layout
 from ensemble_diag.store.readers.text import read_text
 
-Contents = pd.DataFrame | dict[str, Entry]
+Contents: TypeAlias = pd.DataFrame | dict[str, Entry]
 
 TEXT = (".csv", ".tsv", ".txt", ".dat", ".tab", ".gz", ".bz2", ".xz")
 PICKLES = (".pkl", ".pickle", ".p")

@@ -117,8 +117,12 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
     _check_not_top_class(table, fractional)
     values = table.matrix(spare) if spare else np.empty((1, 0))
     totals = np.nan_to_num(values, posinf=np.nan, neginf=np.nan).sum(axis=1, keepdims=True)
-    if (table.has_header or not fractional) and values.min(initial=0) >= 0 and _all_one(totals).all():
-        return spare
+    dispensable = np.compress(_all_one(totals - values), spare).tolist()  # the others sum to 1 without it
+    are_probabilities = values.min(initial=0) >= 0 and _all_one(totals).all()
+    if are_probabilities:
+        suspect = any(at not in fractional or plain(table.names[at]) in _SUMMARIES for at in dispensable)
+        if not fractional or (table.has_header and not suspect):
+            return spare
     if not fractional:
         raise ValueError(
             f"{table.where} has no column of fractions, so it seems to hold no scores. Pass a file of true "
@@ -131,9 +135,9 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
         "another kind of name": [
             at for at in spare if prefixed and _prefix(table, at) != _prefix(table, prefixed[0])
         ],
-        "numbers beside probabilities": np.compress(
-            _all_one(totals - values) & (len(spare) > 2), spare
-        ).tolist(),
+        "numbers beside probabilities": [
+            at for at in dispensable if len(spare) > 2 and not are_probabilities
+        ],
     }
     for reason, odd in doubts.items():
         if odd:

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, plain
@@ -67,7 +68,8 @@ def _read(stream: Any, file: Path, header: bool | None) -> pd.DataFrame:
                 f"The header of {file} has {len(first)} cells, but its rows have {frame.shape[1]}."
             )
         frame.columns = (first + [""] * frame.shape[1])[: frame.shape[1]]
-    padding = frame.isna().all().to_numpy() & ((frame.columns == "") | (not named))
+    empty = frame.isna().all().to_numpy()
+    padding = empty & (frame.columns == "") if named else np.logical_and.accumulate(empty[::-1])[::-1]
     frame = frame.loc[:, ~padding].dropna(how="all").reset_index(drop=True)
     frame.attrs["headerless"] = not named
     return frame
@@ -128,7 +130,8 @@ def _is_title(row: Row, width: int, following: Row) -> bool:
     cells = _without_comment_mark(row, width)
     if len(cells) == width:
         return bool(cells[0]) and not any(cells[1:])
-    is_short_header = len(cells) == width - 1 > 1 and any(map(_is_fraction, following))
+    over_row_names = any(map(_is_fraction, following)) and not _is_fraction(following[0])
+    is_short_header = len(cells) == width - 1 > 1 and all(cells) and over_row_names
     return not is_short_header and not any(map(_is_fraction, row))
 
 
@@ -149,6 +152,8 @@ def _is_header(first: Row, body: list[Row], file: Path) -> bool:
             raise _unclear_header(first, file)
         return False
     roles = (*ID_NAMES, *LABEL_NAMES, *ROW_NUMBER_NAMES)
+    if not body and len(first) > 1 and not any(map(_NUMBER.fullmatch, first)):
+        return True
     if has_words or (not first[0] and any(first)):
         return True
     if any(cell and plain(cell) in roles and cell not in below for cell, below in columns):
