@@ -21,6 +21,7 @@ lint: $(VENV)/.has-lint
 
 bench: $(FULL_VENV)/.has-all-tests
 	$(FULL_VENV)/bin/python -m benchmarks.sweep
+	$(FULL_VENV)/bin/python -m benchmarks.store
 
 clean:
 	rm -rf $(VENV) $(FULL_VENV)

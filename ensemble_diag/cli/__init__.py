@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from ensemble_diag.cli import analyses, stores, tour
+from ensemble_diag.cli import analyses, stores, tour, verification
 from ensemble_diag.cli.errors import Complaints
 from ensemble_diag.cli.grouping import flattened
 
@@ -15,6 +15,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": tour.demo,
     "import": stores.import_files,
     "info": stores.info,
+    "verify": verification.verify,
     "evaluate": analyses.evaluate,
     "decompose": analyses.decompose,
 }

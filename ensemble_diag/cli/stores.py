@@ -46,16 +46,17 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
         row: source.provenance for row, source in enumerate(data.sources) if source and source not in before
     }
     rows = np.array(list(added))
-    labels = "the store" if data.labels is not None else "none"
-    table = {
-        "file": [Path(known["source"]).name for known in added.values()],
-        "kind": [known["kind"] for known in added.values()],
-        "shape": f"{data.n_examples} x {data.n_classes}",
-        "labels from": [known.get("labels_from", labels) for known in added.values()],
-        "accuracy": ["-" if np.isnan(value) else f"{value:.4f}" for value in accuracies(data, rows)],
-    }
-    say(f"Split {split}", style="bold")
-    print_table(pd.DataFrame(table, store.models.index[rows].rename("model")).set_index("file", append=True))
+    for name, known, accuracy in zip(
+        store.models.index[rows], added.values(), accuracies(data, rows), strict=True
+    ):
+        labels = (
+            "no labels" if data.labels is None else f"labels from {known.get('labels_from', 'the store')}"
+        )
+        say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
+        say(
+            f"  {data.n_examples} x {data.n_classes} {known['kind']} from {Path(known['source']).name}, {labels}"
+        )
+    say()
     say(f"{len(store.classes):,} classes: {listing(store.classes)}")
 
 

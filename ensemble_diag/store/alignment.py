@@ -120,7 +120,19 @@ def _match_rows(
             f"The scores of {whose} have {n_rows:,} rows, but the split has {axes.n_examples:,} examples. "
             "Run the model on the split's own examples, or add these as a new split."
         )
+    if ids is not None and axes.n_examples is not None and _shuffled_row_numbers(ids):
+        raise ValueError(
+            f"The example ids of {whose} number its rows in another order, but the split's other models have "
+            "no ids to match them with. Sort the rows by id, or give ids with every model."
+        )
     return replace(axes, n_examples=n_rows, example_ids=axes.example_ids if ids is None else ids), None
+
+
+def _shuffled_row_numbers(ids: np.ndarray) -> bool:
+    numbers = np.arange(len(ids))
+    return (
+        ids.dtype.kind == "i" and np.array_equal(np.sort(ids), numbers) and not np.array_equal(ids, numbers)
+    )
 
 
 def _rows_by_id(ids: np.ndarray, wanted: np.ndarray, whose: str) -> np.ndarray:

@@ -48,7 +48,7 @@ def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> 
         columns = classes.get_indexer(classifier.classes)
         if (columns < 0).any():
             raise ValueError(
-                f"{name!r} predicts {listing(classifier.classes[columns < 0])}, which classes= does not list. "
+                f"{name!r} predicts {listing(classifier.classes[columns < 0])}, but classes= does not. "
                 "List every class, as the estimators' classes_ have them."
             )
         found = classifier.probabilities()
@@ -82,9 +82,7 @@ def _classifiers(estimators: Any, inputs: Any) -> list[_Classifier]:
 def _classes_of(estimator: Any) -> np.ndarray:
     name = type(estimator).__name__
     if not hasattr(estimator, "predict_proba"):
-        raise ValueError(
-            f"{name} has no predict_proba. Give classifiers that do; CalibratedClassifierCV adds it to others."
-        )
+        raise ValueError(f"{name} has no predict_proba. Wrap it in CalibratedClassifierCV, which adds one.")
     if not hasattr(estimator, "classes_"):
         raise ValueError(f"{name} has no classes_. Fit it first.")
     if np.ndim(estimator.classes_[0]):

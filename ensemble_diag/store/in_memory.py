@@ -48,10 +48,11 @@ def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
         if _numbers_rows(table.index)
     }
     if len(set(numbered.values())) > 1:
+        shuffled = [name for name, in_order in numbered.items() if not in_order]
         raise ValueError(
-            f"The index of {listing(name for name, in_order in numbered.items() if not in_order)} numbers the rows "
-            "in another order than the other tables do. Use .sort_index() if the index tells which row is which, "
-            "or .reset_index(drop=True) if the rows already line up."
+            f"The index of {listing(shuffled)} numbers the rows in another order than the other tables do. "
+            "Use .sort_index() if the index tells which row is which, or .reset_index(drop=True) if the rows "
+            "already line up."
         )
 
 

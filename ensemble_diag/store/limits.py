@@ -14,7 +14,7 @@ _WORKING_COPIES = 3  # as float32: checked, put in the store's order, and encode
 
 
 def check_limits(where: str, **counts: int) -> None:
-    """Refuse too many `models=`, `examples=` or `classes=`. `where` names the input, as a sentence's subject."""
+    """Refuse too many `models=`, `examples=` or `classes=`. `where` is the message's subject."""
     for what, count in counts.items():
         if count > _LIMITS[what]:
             raise ValueError(
@@ -24,7 +24,7 @@ def check_limits(where: str, **counts: int) -> None:
 
 
 def check_fits(where: str, shape: Sequence[int], itemsize: int = 0) -> None:
-    """Refuse, before it is read, an array that this machine cannot take in. `itemsize` is 0 if it is mapped."""
+    """Refuse an array that this machine cannot take in. `itemsize` is 0 if it is mapped, not read."""
     needed, memory = math.prod(shape) * (itemsize + 4 * _WORKING_COPIES), psutil.virtual_memory().total
     if needed > memory:
         raise ValueError(

@@ -41,8 +41,8 @@ def warn_of_chance(backend: Backend, split: str, records: dict[str, Record], n_e
     if good:
         warn(
             f"On split {split!r}, the accuracy of {listing(doubtful)} is at chance level "
-            f"({records[doubtful[0]]['accuracy']:.3f}), while another model reaches {max(good):.3f}. The rows "
-            "may be in another order than the labels, as after a shuffling loader, or the columns may be."
+            f"({records[doubtful[0]]['accuracy']:.3f}), while another model reaches {max(good):.3f}. "
+            "The rows may be in another order than the labels (a shuffling loader?), or the columns may be."
         )
 
 

@@ -30,7 +30,8 @@ def checked_scores(given: Any, kind: str, whose: str) -> Scores:
     """Turn one model's scores into logits. `whose` reads like "'resnet' on split 'test'"."""
     check_name("kind", kind, KINDS)
     what = f"The scores of {whose}"
-    if len(shape := getattr(given, "shape", ())) == 2:  # before a lazy array is read
+    shape: tuple[int, ...] = getattr(given, "shape", ())
+    if len(shape) == 2:  # before a lazy array is read
         check_limits(f"The array of {whose}", examples=shape[0], classes=shape[1])
         check_fits(f"The array of {whose}", shape)
     values = _matrix(given, what)
@@ -119,6 +120,7 @@ def _sums_to_one(values: np.ndarray) -> np.ndarray:
 
 def _detect_kind(values: np.ndarray, what: str) -> str:
     if not _in_unit_interval(values):
+        _check_no_column_counts(values, what)
         return "logits"
     stray = ~_sums_to_one(values)
     if stray.any():
@@ -127,6 +129,18 @@ def _detect_kind(values: np.ndarray, what: str) -> str:
             'do not sum to 1. Say what they are with kind="logits" or kind="probs".'
         )
     return "probs"
+
+
+def _check_no_column_counts(values: np.ndarray, what: str) -> None:
+    """Labels or ids that were stacked beside the scores would pass for one more class."""
+    sample = values[:: max(len(values) // 200, 1)]
+    whole = is_whole(sample)
+    counts = whole.all(axis=0) & (sample != sample[0]).any(axis=0)
+    if len(sample) >= 30 and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
+        raise ValueError(
+            f"{what} have only whole numbers in column {counts.argmax():,}, as labels or ids would. Leave it "
+            'out (for files, with score_columns=), or pass kind="logits" if it holds scores too.'
+        )
 
 
 def _log_of_probabilities(values: np.ndarray, what: str) -> np.ndarray:

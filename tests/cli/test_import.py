@@ -12,19 +12,19 @@ LOGITS, LABELS = correlated(3, 400, 4, scale=2)
 ACCURACY = [f"{value:.4f}" for value in np.mean(LOGITS.argmax(-1) == LABELS, 1)]
 
 
-def test_each_file_gets_a_row(run):
+def test_each_file_is_described(run):
     np.savez("a.npz", logits=LOGITS[0], targets=LABELS)
     pd.DataFrame(softmax(LOGITS[1], 1), columns=list("wxyz")).to_csv("b.csv", index=False)
     words = run("import zoo a.npz b.csv").words
-    assert f"a a.npz logits 400 x 4 key 'targets' {ACCURACY[0]}" in words
-    assert f"b b.csv probs 400 x 4 the store {ACCURACY[1]}" in words
+    assert f"a: accuracy {ACCURACY[0]} 400 x 4 logits from a.npz[logits], labels from key 'targets'" in words
+    assert f"b: accuracy {ACCURACY[1]} 400 x 4 probs from b.csv, labels from the store" in words
     assert "4 classes: 'w', 'x', 'y', 'z'" in words
 
 
 def test_only_new_and_replaced_models_are_listed(run):
     for name, logits in zip("abc", LOGITS, strict=True):
         np.save(f"{name}.npy", logits)
-    assert "a a.npy logits 400 x 4 none -" in run("import zoo a.npy b.npy").words
+    assert "a 400 x 4 logits from a.npy, no labels" in run("import zoo a.npy b.npy").words
     words = run("import zoo b.npy c.npy --overwrite").words
     assert [name for name in "abc" if f"{name}.npy" in words] == ["b", "c"]
 

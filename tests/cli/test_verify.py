@@ -5,16 +5,13 @@ import numpy as np
 import pytest
 
 import ensemble_diag as ed
-from ensemble_diag import cli
-from ensemble_diag.cli.verification import verify
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 60, 3)).astype(np.float32)
 LABELS = np.arange(60, dtype=np.int32) % 3
 
 
 @pytest.fixture(autouse=True)
-def stores(run, monkeypatch):
-    monkeypatch.setitem(cli._COMMANDS, "verify", verify)
+def stores(run):
     store = ed.LogitStore.from_arrays(LOGITS, LABELS, models=["a", "b", "c"], classes=["cat", "dog", "elk"])
     store.save("zoo")
     store.save("zoo.h5")

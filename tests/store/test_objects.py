@@ -70,7 +70,7 @@ def test_a_prediction_output_brings_its_labels():
     np.testing.assert_array_equal(logits_of(store), LOGITS[:2])
     np.testing.assert_array_equal(labels_of(store), LABELS)
     assert len(ed.LogitStore.from_arrays(outputs[0]).models) == 1
-    with pytest.raises(ValueError, match="label_ids of 'c'.* differ"):
+    with pytest.raises(ValueError, match=r"label_ids of 'c'.* differ"):
         store.add("c", PredictionOutput(LOGITS[2], LABELS[::-1]), labels=LABELS)
 
 
@@ -114,7 +114,7 @@ def test_a_background_column_is_noticed():
 
 
 def test_a_shuffled_model_beside_good_ones_draws_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="'shuffled' is at chance level .* another order"):
+    with pytest.warns(UserWarning, match=r"'shuffled' is at chance level .* another order"):
         ed.LogitStore.from_arrays({"shuffled": LOGITS[0, ::-1], "good": LOGITS[1]}, LABELS)
     ed.LogitStore.from_arrays(LOGITS, LABELS).save(tmp_path / "zoo")
     with pytest.warns(UserWarning, match="'late' is at chance level"):
@@ -125,5 +125,14 @@ def test_a_shuffled_model_beside_good_ones_draws_a_warning(tmp_path):
 
 def test_a_shuffled_table_beside_a_plain_one_is_refused():
     plain, other = (pd.DataFrame(logits) for logits in LOGITS[:2])
-    with pytest.raises(ValueError, match="index of 'b' .* Use .sort_index"):
+    with pytest.raises(ValueError, match=r"index of 'b' .* Use .sort_index"):
         ed.LogitStore.from_arrays({"a": plain, "b": other.iloc[::-1]})
+    store = ed.LogitStore.from_arrays({"a": plain})
+    with pytest.raises(ValueError, match="other models have no ids"):
+        store.add("b", other.iloc[::-1])
+
+
+@pytest.mark.parametrize("scores", [LOGITS[0], softmax(LOGITS[0], 1)])
+def test_labels_stacked_beside_the_scores_are_not_a_class(scores):
+    with pytest.raises(ValueError, match="whole numbers in column 4"):
+        ed.LogitStore.from_arrays([np.c_[scores, LABELS]], LABELS)
