@@ -8,13 +8,10 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing, warn
 from ensemble_diag.analysis.metrics import METRICS
-from ensemble_diag.analysis.scores import POOLING_CODES, member_mean, score
+from ensemble_diag.analysis.scores import POOLING_CODES, member_mean, score, stand_in_labels
 from ensemble_diag.analysis.study import Names, Study
-from ensemble_diag.engine.jobs import Score
-from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import sweep
 from ensemble_diag.ensembles.roster import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike, family_ids
 
@@ -44,6 +41,7 @@ def decompose(
     family: Names | None = None,
     estimator: str = "plugin",
     per: str | None = None,
+    frequency: str = "thirds",
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
 ) -> xr.Dataset:
@@ -56,7 +54,7 @@ def decompose(
 
     Parameters
     ----------
-    store, ensembles, splits, per, n_jobs, memory
+    store, ensembles, splits, per, frequency, n_jobs, memory
         As for :func:`evaluate`. Without labels, only the terms that need none are given.
     loss
         ``nll``, ``brier`` or ``zero_one``.
@@ -74,7 +72,8 @@ def decompose(
     Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
     """
     poolings = _check_options(loss, poolings, estimator)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
+    study.check_size(len(poolings), [study.per] * 8)
     families, columns = family_ids(
         study.store, family if family is None or isinstance(family, str) else list(family)
     )
@@ -87,14 +86,14 @@ def decompose(
     ]
     variables = {
         name: study.variable(
-            [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), per
+            [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), study.per
         )
         for name in by_split[0]
     }
     if loss == "nll":
         for name, pooling in _JENSEN_TERMS.items():
             gaps = [terms["gap"][:, needed.index(pooling)] for terms in by_split]
-            variables[name] = study.variable(gaps, ("ensemble",), per)
+            variables[name] = study.variable(gaps, ("ensemble",), study.per)
     rule = f"models equal in {', '.join(columns)}" if columns else "all models"
     return study.result(variables, {"loss": loss, "estimator": estimator, "family": rule}, pooling=poolings)
 
@@ -142,8 +141,8 @@ def _decompose_split(
     pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings])
     centroids = Predictors.unweighted(groups + left_out).under([POOLING_CODES[loss.centroid]])
 
-    label_free = split.labels is None and bool(loss.convex_under) and study.per != "class" and len(models) > 0
-    labels = _stand_in_labels(study, split, models[:1]) if label_free else split.labels
+    label_free = split.labels is None and bool(loss.convex_under) and study.per != "class"
+    labels = stand_in_labels(study, split) if label_free else split.labels
     scores = score(study, split, labels, models, pooled + centroids, [METRICS[loss.metric]])
     model_loss, losses = scores.models[loss.metric], scores.predictors[loss.metric]
     if loss.metric == "accuracy":
@@ -185,13 +184,3 @@ def _family_terms(
         variance = np.maximum(mean_loss - bias, 0) if loss.convex_under else mean_loss - bias
         terms[:, group] = np.stack([bias, variance, mean_loss])[:, None]
     return terms
-
-
-def _stand_in_labels(study: Study, split: SplitData, model: np.ndarray) -> np.ndarray:
-    """The centroid's gap is the same for any labels. A model's own guesses keep the losses small."""
-    job = Score(np.zeros(split.n_examples, np.int32), study.n_classes, Needs.GUESSES, None, _guesses)
-    return sweep(split, Predictors.alone(model), job, study.resources)["guesses"][0]
-
-
-def _guesses(outcomes: Outcomes) -> dict[str, np.ndarray]:
-    return {"guesses": outcomes.guesses}

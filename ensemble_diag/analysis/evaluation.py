@@ -1,23 +1,23 @@
 """`evaluate`: what each ensemble scores under each pooling."""
 
-from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import checked_names
+from ensemble_diag.analysis.long_tail import checked_tau, log_train_prior
 from ensemble_diag.analysis.metrics import (
     DEFAULT_METRICS,
     DEFAULT_POOLINGS,
     POOLINGS,
-    Metric,
     checked_metrics,
 )
-from ensemble_diag.analysis.scores import POOLING_CODES, breakdown, member_mean, score
+from ensemble_diag.analysis.scores import Lineup, metric_variables, score
 from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.engine.predictors import Adjustment
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.roster import EnsemblesLike
-from ensemble_diag.store import SplitData, StoreLike
+from ensemble_diag.store import StoreLike
 
 
 def evaluate(
@@ -28,6 +28,8 @@ def evaluate(
     metrics: Names = DEFAULT_METRICS,
     poolings: Names = DEFAULT_POOLINGS,
     per: str | None = None,
+    frequency: str = "thirds",
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
 ) -> xr.Dataset:
@@ -53,6 +55,12 @@ def evaluate(
         Any of ``single``, ``logit``, ``prob`` and ``vote``.
     per
         ``"class"`` or ``"example"`` adds that dimension to the metrics for which it has a meaning.
+        ``"frequency"`` averages the classes' values over the head, the medium classes and the tail.
+    frequency
+        How training counts make those groups: ``thirds``, or the ``thresholds`` of 100 and 20 examples.
+    tau
+        Subtracts ``tau * log(training frequency)`` from the pooled log-probabilities (Menon et al. 2021),
+        or from each member's under ``single`` and ``vote``.
     n_jobs, memory
         Threads (by default one a core) and working memory. Neither changes the result.
 
@@ -60,32 +68,18 @@ def evaluate(
     -------
     A variable for each metric, over split, ensemble and pooling.
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
-    poolings = checked_names("pooling", poolings, POOLINGS)
-    by_split = [_evaluate_split(study, split, chosen, poolings) for split in study.splits]
-    variables = {
-        metric.name: study.variable(
-            [found.pop(metric.name) for found in by_split], ("ensemble", "pooling"), breakdown(metric, per)
-        )
-        for metric in chosen
-    }
-    return study.result(variables, {}, pooling=poolings)
-
-
-def _evaluate_split(
-    study: Study, split: SplitData, metrics: Sequence[Metric], poolings: Sequence[str]
-) -> dict[str, np.ndarray]:
-    """Each metric as (ensemble, pooling, cell)."""
-    ensembles = study.ensembles
-    codes = [POOLING_CODES[pooling] for pooling in poolings if pooling != "single"]
-    models = ensembles.distinct_models if "single" in poolings else ensembles.models[:0]
-    scores = score(study, split, split.labels, models, ensembles.under(codes), metrics)
-    found = {}
-    for metric in metrics:
-        pooled = scores.predictors.pop(metric.name)
-        found[metric.name] = pooled.reshape(len(ensembles), len(codes), pooled.shape[-1])
-        if "single" in poolings:
-            single = member_mean(ensembles, scores.models[metric.name])
-            found[metric.name] = np.insert(found[metric.name], poolings.index("single"), single, axis=1)
-    return found
+    lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
+    study.check_size(len(lineup.poolings), [metric.breakdown(study.per) for metric in chosen])
+    adjustment = None
+    if tau := checked_tau(tau):
+        ones = np.ones((len(lineup.models) + len(lineup.pooled), 1))
+        adjustment = Adjustment(ones, tau * ones, -log_train_prior(study.store, "tau="))
+    by_split = [
+        lineup.arrange(score(study, split, split.labels, lineup.models, lineup.pooled, chosen, adjustment))
+        for split in study.splits
+    ]
+    return study.result(
+        metric_variables(study, chosen, by_split), {"tau": tau} if tau else {}, pooling=lineup.poolings
+    )

@@ -28,6 +28,15 @@ class Metric:
     needs: Needs
     per: tuple[str, ...]  # the breakdowns for which it has a meaning
     formula: Callable[[Outcomes], np.ndarray]
+    mean_of: int | None = None  # the kernel's value for each example, if the metric is its mean
+
+    def breakdown(self, per: str | None) -> str | None:
+        return per if per in self.per else None
+
+    @property
+    def needs_for_sums(self) -> Needs:
+        """What it needs when a job sums `mean_of` in place of calling the formula."""
+        return Needs.RIGHT if self.mean_of == scoring.RIGHT else self.needs
 
     @property
     def defined_for_votes(self) -> bool:
@@ -101,12 +110,12 @@ _CLASS, _BOTH = ("class",), ("class", "example")
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy),
+        Metric("accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy, scoring.RIGHT),
         Metric("balanced_accuracy", True, (0, 1), Needs.GUESSES, (), balanced_accuracy),
-        Metric("top5_accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy),
+        Metric("top5_accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy, scoring.TOP5),
         Metric("f1", True, (0, 1), Needs.GUESSES, _CLASS, f1),
-        Metric("nll", False, (0, inf), Needs.LOSSES, _BOTH, nll),
-        Metric("brier", False, (0, 2), Needs.LOSSES, _BOTH, brier),
+        Metric("nll", False, (0, inf), Needs.LOSSES, _BOTH, nll, scoring.NLL),
+        Metric("brier", False, (0, 2), Needs.LOSSES, _BOTH, brier, scoring.BRIER),
         Metric("ece", False, (0, 1), Needs.RANKS, _CLASS, ece),
         Metric("cal_roc_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
         Metric("cal_pr_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
@@ -129,8 +138,8 @@ def checked_metrics(names: str | Iterable[str], n_classes: int) -> list[Metric]:
     return [METRICS[name] for name in chosen]
 
 
-def needs_of(metrics: Iterable[Metric]) -> Needs:
-    return reduce(or_, (metric.needs for metric in metrics))
+def needs_of(metrics: Iterable[Metric], *, for_sums: bool = False) -> Needs:
+    return reduce(or_, (metric.needs_for_sums if for_sums else metric.needs for metric in metrics))
 
 
 def apply_formulas(metrics: Iterable[Metric], outcomes: Outcomes) -> dict[str, np.ndarray]:

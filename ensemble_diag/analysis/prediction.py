@@ -1,6 +1,7 @@
 """`predict`: one ensemble's pooled probabilities."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -45,7 +46,14 @@ def predict(
     if pooling in ("single", "vote"):
         raise ValueError(f"pooling={pooling!r} has no pooled probabilities. Use 'logit' or 'prob'.")
     check_name("pooling", pooling, ("logit", "prob"))
-    store = as_store(store)
+    logs = pooled_log_probs(as_store(store), members, pooling, split, Resources.checked(n_jobs, memory))
+    np.exp(logs.values, out=logs.values)
+    return logs
+
+
+def pooled_log_probs(
+    store: LogitStore, members: Any, pooling: str, split: str | None, resources: Resources
+) -> xr.DataArray:
     data = chosen_split(store, split)
     members = store.models.index if members is None else [members] if isinstance(members, str) else members
     roster = resolve(store, {"members": members})
@@ -55,11 +63,9 @@ def predict(
             "Add them, or leave them out of members=."
         )
     predictor = Predictors.of(roster.offsets, roster.models, roster.weights).under([POOLING_CODES[pooling]])
-    log_probs = sweep(data, predictor, Predict(), Resources.checked(n_jobs, memory), data.name)["log_probs"][
-        0
-    ]
+    log_probs = sweep(data, predictor, Predict(), resources, data.name)["log_probs"][0]
     return xr.DataArray(
-        np.exp(log_probs, out=log_probs),
+        log_probs,
         dims=("example", "class"),
         coords={**example_coords([data]), "class": store.classes},
         name="probability",

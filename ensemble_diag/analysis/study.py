@@ -4,16 +4,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import psutil
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.engine.resources import Resources
+from ensemble_diag.engine.resources import Resources, readable
 from ensemble_diag.ensembles.roster import EnsemblesLike, resolve
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
 
 Names: TypeAlias = str | Iterable[str]
 Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray]
+
+_COPIES = 3  # of a result, at most, while it is put together
 
 
 class Study:
@@ -26,12 +30,15 @@ class Study:
         splits: Names | None,
         resources: Resources,
         per: str | None = None,
+        frequency: str = "thirds",
     ) -> None:
-        self.store, self.resources, self.per = as_store(store), resources, per
+        self.store, self.resources = as_store(store), resources
         if not self.store.splits:
             raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
         if per is not None:
-            check_name("breakdown per=", per, ("class", "example"))
+            check_name("breakdown per=", per, ("class", "example", "frequency"))
+        self.per = "class" if per == "frequency" else per  # as the engine sees it
+        self._groups = frequency_groups(self.store, frequency) if per == "frequency" else None
         names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
         self.splits = [split_data(self.store, name) for name in names]
         self.roster = resolve(self.store, ensembles)
@@ -53,6 +60,19 @@ class Study:
         """The length of a breakdown's axis."""
         return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
 
+    def check_size(self, values_each: int, breakdowns: Sequence[str | None]) -> None:
+        """Refuse a result too large to hold. It has a variable for each breakdown, and so many values an ensemble."""
+        cells = sum(max(self.cells(split, per) for split in self.splits) for per in breakdowns)
+        size, room = (
+            8 * len(self.splits) * len(self.roster) * values_each * cells,
+            psutil.virtual_memory().total,
+        )
+        if _COPIES * size > room:
+            raise ValueError(
+                f"The result would take {readable(size)}, and this machine's {readable(room)} of memory cannot "
+                "hold it while it is built. Ask for fewer ensembles, splits or metrics at a time, or leave out per=."
+            )
+
     def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
         """Stack the splits' arrays, whose last axis is their cells. Shorter splits are padded with NaN."""
         values = np.full(
@@ -60,16 +80,25 @@ class Study:
         )
         for into, part in zip(values, by_split, strict=True):
             into[..., : part.shape[-1]] = part
+        if per and self._groups:
+            values, per = (
+                np.stack([mean_of_defined(values[..., group]) for group in self._groups], -1),
+                "frequency",
+            )
         return (("split", *dims, per), values) if per else (("split", *dims), values[..., 0])
 
     def result(
-        self, variables: Mapping[str, Variable], attrs: Mapping[str, Any], **axes: Sequence[Any]
+        self, variables: Mapping[str, Variable], attrs: Mapping[str, Any], **axes: Iterable[Any]
     ) -> xr.Dataset:
-        coords: dict[str, Any] = {"split": [split.name for split in self.splits], **self.roster.coords()}
+        coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
         coords |= {name: list(values) for name, values in axes.items()}
         dims = {dim for variable_dims, _ in variables.values() for dim in variable_dims}
+        if "ensemble" in dims:
+            coords |= self.roster.coords()
         if "class" in dims:
             coords["class"] = self.store.classes
+        if "frequency" in dims:
+            coords["frequency"] = list(FREQUENCIES)
         if "example" in dims:
             coords |= example_coords(self.splits)
         return xr.Dataset(variables, coords, attrs)

@@ -53,9 +53,8 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
             "no labels" if data.labels is None else f"labels from {known.get('labels_from', 'the store')}"
         )
         say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
-        say(
-            f"  {data.n_examples} x {data.n_classes} {known['kind']} from {Path(known['source']).name}, {labels}"
-        )
+        file = Path(known["source"]).name
+        say(f"  {data.n_examples} x {data.n_classes} {known['kind']} from {file}, {labels}")
     say()
     say(f"{len(store.classes):,} classes: {listing(store.classes)}")
 

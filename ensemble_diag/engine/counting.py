@@ -116,3 +116,17 @@ def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: 
                 out[row, cell, place, EXAMPLES] = position - start
                 out[row, cell, place, WRONG] = wrong
                 out[row, cell, place, DOUBT] = total(doubt)
+
+
+@kernel
+def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
+    """For rising `counts`, the mistakes among that many surest examples. Tied examples share theirs."""
+    for row in range(len(keys)):
+        start = end = before = errors = 0
+        for place, count in enumerate(counts):
+            while end < count:
+                start, before, errors = end, before + errors, 0
+                while end < size and keys[row, end] >> 1 == keys[row, start] >> 1:
+                    errors += keys[row, end] & 1
+                    end += 1
+            out[row, place] = before + errors * (count - start) / max(end - start, 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble_diag.engine.jit import helper, kernel
-from ensemble_diag.engine.predictors import LOGIT
+from ensemble_diag.engine.predictors import JOINT, LOGIT
 from ensemble_diag.engine.routes import Crew
 from ensemble_diag.engine.tiles import Block
 
@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
     nll: float
     brier: float
     ahead: int  # classes ranked before the true one
+    entropy: float
 
 
 @helper
@@ -50,7 +51,7 @@ def _pool_logits(logits: np.ndarray, example: int, crew: Crew, index: int, row: 
 
 
 @helper
-def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, row: Row) -> None:
+def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, beta: float, row: Row) -> None:
     logs, members = row.logs, range(crew.offsets[index], crew.offsets[index + 1])
     for c in range(len(logs)):
         logs[c] = 0.0
@@ -61,11 +62,11 @@ def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, row: R
             for c in range(len(logs)):
                 top = max(top, z[c])
             for c in range(len(logs)):
-                row.member[c] = math.exp(z[c] - top)
+                row.member[c] = math.exp(beta * (z[c] - top))
                 mass += row.member[c]
             for c in range(len(logs)):
                 logs[c] += row.member[c] * (crew.weights[member] / mass)
-            row.normalisers[crew.slots[member]] = top + math.log(mass) - math.log(crew.weights[member])
+            row.normalisers[crew.slots[member]] = beta * top + math.log(mass)
     for c in range(len(logs)):
         if logs[c] > _SMALLEST:
             logs[c] = math.log(logs[c])
@@ -74,17 +75,25 @@ def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, row: R
         for member in members:
             if crew.weights[member] > 0:
                 slot = crew.slots[member]
-                logs[c] = np.logaddexp(logs[c], logits[crew.models[slot], example, c] - row.normalisers[slot])
+                log_prob = beta * logits[crew.models[slot], example, c] - row.normalisers[slot]
+                logs[c] = np.logaddexp(logs[c], log_prob + math.log(crew.weights[member]))
 
 
 @helper
-def pool_exactly(logits: np.ndarray, example: int, crew: Crew, index: int, row: Row) -> float:
-    """Fill `row.logs`, and return the distance within which two of them tie."""
+def pool_exactly(logits: np.ndarray, example: int, crew: Crew, index: int, beta: float, row: Row) -> float:
+    """Fill `row.logs` at the temperature 1 / beta, and return the distance within which two of them tie."""
+    tie = 0.0
     if crew.poolings[index] == LOGIT or crew.weights[crew.offsets[index] + 1] == 0:
         _pool_logits(logits, example, crew, index, row)
-        return 0.0
-    _pool_probs(logits, example, crew, index, row)
-    return _ROUNDING
+    elif crew.poolings[index] == JOINT:
+        _pool_probs(logits, example, crew, index, beta, row)
+        return _ROUNDING
+    else:
+        _pool_probs(logits, example, crew, index, 1.0, row)
+        tie = _ROUNDING
+    for c in range(len(row.logs)):
+        row.logs[c] *= beta
+    return tie * beta
 
 
 @helper
@@ -106,12 +115,14 @@ def _peak(logs: np.ndarray, tie: float) -> tuple[int, float]:
 def judge(logs: np.ndarray, tie: float, label: int) -> Verdict:
     guess, log_odds = _peak(logs, tie)
     log_mass = math.log1p(math.exp(log_odds))
-    brier, ahead = 0.0, 0
+    brier, ahead, entropy = 0.0, 0, 0.0
     for c in range(len(logs)):
         log_prob = logs[c] - logs[guess] - log_mass
-        brier += (math.expm1(log_prob) if c == label else math.exp(log_prob)) ** 2
+        prob = math.exp(log_prob)
+        brier += (math.expm1(log_prob) if c == label else prob) ** 2
+        entropy -= prob * log_prob
         ahead += logs[c] >= logs[label] - tie if c < label else logs[c] > logs[label] + tie
-    return Verdict(guess, log_mass - log_odds, logs[guess] - logs[label] + log_mass, brier, ahead)
+    return Verdict(guess, log_mass - log_odds, logs[guess] - logs[label] + log_mass, brier, ahead, entropy)
 
 
 @kernel
@@ -119,9 +130,8 @@ def write_log_probs(block: Block, crew: Crew, row: Row, out: np.ndarray) -> None
     """Fill the block's part of `out` (predictor, example, class) with pooled log-probabilities."""
     for index in range(len(crew.rows)):
         for example in range(block.size):
-            guess, log_odds = _peak(
-                row.logs, pool_exactly(block.logits, block.first + example, crew, index, row)
-            )
+            tie = pool_exactly(block.logits, block.first + example, crew, index, 1.0, row)
+            guess, log_odds = _peak(row.logs, tie)
             log_mass = math.log1p(math.exp(log_odds))
             for c in range(len(row.logs)):
                 out[crew.rows[index], block.start + example, c] = row.logs[c] - row.logs[guess] - log_mass

@@ -39,6 +39,14 @@ def padded(count: int) -> int:
     return -(-count // LANES) * LANES
 
 
+def pad_examples(values: np.ndarray) -> np.ndarray:
+    """Zeros after the last axis, so that a vector can start at any example, or just past the last."""
+    count = values.shape[-1]
+    longer = np.zeros((*values.shape[:-1], padded(count) + LANES), values.dtype)
+    longer[..., :count] = values
+    return longer
+
+
 def aligned(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array of zeros that starts on a cache line."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -76,6 +84,10 @@ def _reduction(how: str) -> Callable[..., Any]:
 
 def _load(code: Emitter) -> Any:
     return code.builder.load(code.vector_address(code.result), align=1)
+
+
+def _splat(code: Emitter) -> Any:
+    return code.spread(code.builder.load(code.address()), code.result)
 
 
 def _store(code: Emitter) -> Any:
@@ -121,6 +133,7 @@ bits_of, from_bits = map(_reinterpretation, (INTS, FLOATS))
 lane_numbers = operation(lambda: INTS, lambda code: code.llvm(INTS)(list(range(LANES))))
 
 load = operation(lambda array, position: Vector(array.dtype), _load)
+splat = operation(lambda array, position: Vector(array.dtype), _splat)  # one element in every lane
 store = operation(lambda array, position, lanes: types.none, _store)  # converts to the array's type
 gather = operation(lambda array, position, offsets: Vector(array.dtype), _gather)
 

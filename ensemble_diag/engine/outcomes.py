@@ -1,7 +1,7 @@
 """What a batch of predictors did on every example, and the counts and sums that metrics are made of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 from functools import cached_property
 from itertools import pairwise
@@ -10,7 +10,8 @@ import numpy as np
 
 from ensemble_diag.engine.counting import ORDERED_PAIRS, RISK, count_mistakes, fill_bins, scan_ranks
 from ensemble_diag.engine.keys import last_keys
-from ensemble_diag.engine.scoring import Tallies
+from ensemble_diag.engine.lanes import pad_examples
+from ensemble_diag.engine.scoring import BRIER, ENTROPY, RIGHT, TOP5, Tallies
 from ensemble_diag.engine.workers import Workers
 
 BINS = 15
@@ -24,9 +25,17 @@ class Needs(Flag):
     NOTHING = 0
     GUESSES = auto()
     LOSSES = auto()
+    RIGHT = auto()
     TOP5 = auto()
+    ENTROPY = auto()
     RANKS = auto()
     RISK = auto()  # the part of the scan of ranks that few metrics use
+
+    @property
+    def losses(self) -> int:
+        """How many of the kernel's sums are kept."""
+        last = {Needs.ENTROPY: ENTROPY, Needs.TOP5: TOP5, Needs.RIGHT: RIGHT, Needs.LOSSES: BRIER}
+        return next((loss + 1 for need, loss in last.items() if need in self), 0)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,9 @@ class Outcomes:
     per: str | None
     needs: Needs
     workers: Workers
+
+    def __len__(self) -> int:
+        return len(self.tallies.sums)
 
     @property
     def labels(self) -> np.ndarray:
@@ -55,6 +67,14 @@ class Outcomes:
     def mean(self, loss: int) -> np.ndarray:
         counts = {None: self.n_examples, "class": self.support, "example": 1}[self.per]
         return self.tallies.sums[:, loss] / counts
+
+    def of_examples(self, examples: np.ndarray) -> "Outcomes":
+        """The guesses and keys of a subset or a resample."""
+        columns, tallies = pad_examples(examples), self.tallies
+        chosen = {
+            name: getattr(tallies, name).take(columns, axis=-1) for name in ("labels", "keys", "guesses")
+        }
+        return replace(self, tallies=tallies._replace(**chosen), n_examples=len(examples), per=None)
 
     @cached_property
     def mistakes(self) -> np.ndarray:
@@ -128,5 +148,8 @@ class Outcomes:
         return pairs
 
     def _in_chunks(self, work: Callable[[slice], None], chunk_size: int) -> None:
-        count, step = len(self.tallies.sums), max(chunk_size // self.n_examples, 1)
-        self.workers.run(work, (slice(start, start + step) for start in range(0, count, step)))
+        count, step = len(self), max(chunk_size // self.n_examples, 1)
+        if count <= step:
+            work(slice(0, count))
+        else:
+            self.workers.run(work, (slice(start, start + step) for start in range(0, count, step)))

@@ -12,6 +12,7 @@ from ensemble_diag.engine.jit import inline
 from ensemble_diag.engine.lanes import (
     LANES,
     Lanes,
+    aligned,
     doubles,
     floats,
     fma,
@@ -28,6 +29,7 @@ from ensemble_diag.engine.lanes import (
 from ensemble_diag.engine.routes import LOG_SUM, PRODUCT, QUAD, Crew
 from ensemble_diag.engine.tiles import STRETCH, Layout
 
+READY = -1  # in place of a route: the pooled values are already there
 _NORMAL = 1e-37  # a sum that starts here never passes through subnormal numbers, which are slow
 
 
@@ -39,6 +41,19 @@ class Peak(NamedTuple):
     second: Lanes
     rest: Lanes  # the sum of all but the top
     squares: Lanes  # and the sum of their squares
+
+
+class Pending(NamedTuple):
+    """The last quad of a predictor, and whether and where the others are carried."""
+
+    quad: tuple
+    carried: bool
+    at: int
+
+
+def carry_for(layout: Layout) -> np.ndarray:
+    """Room for `carry_over`. Narrow tiles take turns within a predictor, so each has its own."""
+    return aligned(layout.width * (1 if layout.wide else layout.tiles), np.float64)
 
 
 @inline
@@ -76,18 +91,25 @@ def _join(route: int, left: Lanes, right: Lanes) -> Lanes:
 
 
 @inline
-def _carry(
+def carry_over(
     route: int, layout: Layout, crew: Crew, index: int, tiles: np.ndarray, tile: int, carry: np.ndarray
-) -> tuple:
-    """Pool every quad but the last into `carry`, in float64. Return the last, and whether it had others."""
-    origin = tile * (len(crew.models) + 1) * layout.width
+) -> Pending:
+    """Pool every quad but the last into `carry`, in float64, unless the predictor before has done so."""
+    origin, at = tile * (len(crew.models) + 1) * layout.width, 0 if layout.wide else tile * layout.width
     first, last = crew.offsets[index], crew.offsets[index + 1] - QUAD
-    for member in range(first, last, QUAD):
+    for member in range(last if crew.resumes[index] else first, last, QUAD):
         quad = _quad(crew, member, origin, layout.width)
         for i in range(0, layout.width, LANES):
             value = doubles(_combine(route, tiles, quad, i))
-            store(carry, i, value if member == first else _join(route, value, load(carry, i)))
-    return _quad(crew, last, origin, layout.width), last > first
+            store(carry, at + i, value if member == first else _join(route, value, load(carry, at + i)))
+    return Pending(_quad(crew, last, origin, layout.width), last > first, at)
+
+
+@inline
+def combined(route: int, pending: Pending, tiles: np.ndarray, carry: np.ndarray, i: int) -> Lanes:
+    """One vector of the sum or product over all members."""
+    value = _combine(route, tiles, pending.quad, i)
+    return _join(route, value, floats(load(carry, pending.at + i))) if pending.carried else value
 
 
 @inline
@@ -102,14 +124,13 @@ def pool(
     pooled: np.ndarray,
 ) -> Peak:
     """Pool a tile of the crew's predictor `index` into `pooled`, finding its peak on the way."""
-    quad, carried = _carry(route, layout, crew, index, tiles, tile, carry)
+    if route != READY:
+        pending = carry_over(route, layout, crew, index, tiles, tile, carry)
     top = guess = second = rest = squares = step = floats(0.0)
     for stretch in range(0, layout.width, STRETCH):
         some_rest, some_squares = floats(0.0), floats(_NORMAL)
         for i in range(stretch, min(stretch + STRETCH, layout.width), LANES):
-            value = _combine(route, tiles, quad, i)
-            if carried:
-                value = _join(route, value, floats(load(carry, i)))
+            value = load(pooled, i) if route == READY else combined(route, pending, tiles, carry, i)
             if route == LOG_SUM:
                 value = exp(value)
             store(pooled, i, value)

@@ -5,20 +5,39 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-LOGIT, PROB, VOTE = range(3)
+LOGIT, PROB, VOTE, JOINT = range(4)  # JOINT is PROB with its temperature applied to each member
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """Pooled log-probabilities l become `beta * l + tau * tilt`, with a beta and a tau for each fold."""
+
+    betas: np.ndarray  # (predictor, fold)
+    taus: np.ndarray  # the same
+    tilt: np.ndarray  # by class
+    folds: np.ndarray | None = None  # by example; without it all are in fold 0
+
+    @classmethod
+    def scaling(cls, betas: np.ndarray, n_classes: int, folds: np.ndarray | None = None) -> "Adjustment":
+        return cls(betas, np.zeros_like(betas), np.zeros(n_classes), folds)
+
+    def take(self, rows: np.ndarray) -> "Adjustment":
+        return replace(self, betas=self.betas[rows], taus=self.taus[rows])
 
 
 @dataclass(frozen=True)
 class Predictors:
     """Predictor i pools `models[offsets[i]:offsets[i + 1]]` under `poolings[i]`.
 
-    Weights are positive and need not sum to 1. Whole numbers keep sums, and so ties, exact.
+    Weights are positive and need not sum to 1, and a model may be listed twice.
+    Whole numbers keep sums, and so ties, exact.
     """
 
     offsets: np.ndarray
     models: np.ndarray
     weights: np.ndarray
     poolings: np.ndarray
+    adjustment: Adjustment | None = None
 
     @classmethod
     def of(cls, offsets: np.ndarray, models: np.ndarray, weights: np.ndarray) -> "Predictors":
@@ -43,6 +62,7 @@ class Predictors:
         return len(self.poolings)
 
     def __add__(self, other: "Predictors") -> "Predictors":
+        """Both lists, unadjusted."""
         return Predictors(
             np.concatenate([self.offsets, other.offsets[1:] + self.offsets[-1]]),
             np.concatenate([self.models, other.models]),
@@ -54,7 +74,13 @@ class Predictors:
         sizes = self.offsets[rows + 1] - self.offsets[rows]
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         members = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], sizes)
-        return Predictors(offsets, self.models[members], self.weights[members], self.poolings[rows])
+        adjustment = self.adjustment and self.adjustment.take(rows)
+        return Predictors(
+            offsets, self.models[members], self.weights[members], self.poolings[rows], adjustment
+        )
+
+    def adjusted(self, adjustment: Adjustment | None) -> "Predictors":
+        return replace(self, adjustment=adjustment)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -63,6 +89,10 @@ class Predictors:
     @property
     def distinct_models(self) -> np.ndarray:
         return np.flatnonzero(np.bincount(self.models))
+
+    def within(self, present: np.ndarray) -> np.ndarray:
+        """The predictors all of whose models are present."""
+        return np.flatnonzero(self.over_members(np.logical_and, present[self.models]))
 
     def over_members(self, reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
         """Reduce a value for each member to one for each predictor."""

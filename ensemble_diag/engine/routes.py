@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ensemble_diag.engine.predictors import LOGIT, VOTE, Predictors
+from ensemble_diag.engine.predictors import JOINT, LOGIT, VOTE, Predictors
 from ensemble_diag.engine.tiles import LOGS, PROBS, ROOTS
 
 SUM = 0  # prob pooling: a weighted sum of probabilities
 PRODUCT = 1  # logit pooling with equal weights: a product of M-th roots, with no exp
 LOG_SUM = 2  # any logit pooling: exp of a weighted sum of logits
 BALLOT = 3  # a vote
+MIXTURE = 4  # prob pooling of members that are first given the predictor's temperature
 
+CHUNK = 256  # predictors that take their turn on a tile while it is in cache
 QUAD = 4  # members are pooled this many at a time
 _MOST_FACTORS = 16  # a longer product gathers too much rounding
-_FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, BALLOT: LOGS}
+_FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, BALLOT: LOGS, MIXTURE: LOGS}
 
 
 class Crew(NamedTuple):
@@ -29,6 +31,7 @@ class Crew(NamedTuple):
     models: np.ndarray  # for each slot of a tile, its model's row in the slab
     rows: np.ndarray  # for each predictor, its row in the outputs
     poolings: np.ndarray
+    resumes: np.ndarray  # whether all but its last quad is as in the predictor before, and so already pooled
     offsets: np.ndarray
     slots: np.ndarray  # for each member; padding points to the slot of ones
     weights: np.ndarray  # as given, in float64; padding has 0
@@ -38,6 +41,9 @@ class Crew(NamedTuple):
 def choose_routes(predictors: Predictors) -> np.ndarray:
     """A route for each predictor. Chosen once for a whole sweep, so batches cannot change a result."""
     sizes, weights = predictors.sizes, predictors.weights
+    if predictors.adjustment:
+        votes, plain = predictors.poolings == VOTE, (predictors.poolings == LOGIT) | (sizes == 1)
+        return np.select([votes, plain, predictors.poolings == JOINT], [BALLOT, LOG_SUM, MIXTURE], SUM)
     # One model goes the same way under both poolings, so that they agree to the bit.
     logit = (predictors.poolings == LOGIT) & (sizes > 1)
     routes = np.select([predictors.poolings == VOTE, logit], [BALLOT, LOG_SUM], SUM)
@@ -84,8 +90,22 @@ def _crew(everyone: Predictors, rows: np.ndarray, route: int, power: float, slab
         np.searchsorted(slab_models, models),
         rows,
         predictors.poolings,
+        _resumes(offsets, slots, shares),
         offsets,
         slots,
         weights,
         shares.astype(np.float32),
     )
+
+
+def _resumes(offsets: np.ndarray, slots: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    lengths = np.diff(offsets)
+    resumes = (lengths > QUAD) & (lengths == np.roll(lengths, 1))
+    resumes[::CHUNK] = False
+    if resumes.any():
+        members = np.arange(len(slots))
+        before = members - np.repeat(lengths, lengths)
+        in_last_quad = members >= np.repeat(offsets[1:] - QUAD, lengths)
+        alike = in_last_quad | ((slots == slots[before]) & (shares == shares[before]))
+        resumes &= np.logical_and.reduceat(alike, offsets[:-1])
+    return resumes

@@ -8,7 +8,7 @@ threads nor memory can change a bit of the result.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources, readable
 from ensemble_diag.engine.routes import BALLOT, Crew, choose_routes, crews
 from ensemble_diag.engine.tiles import Block, Layout, prepare
+from ensemble_diag.engine.tuning import Tuning
 from ensemble_diag.engine.workers import Progress, Workers
 
-Result = TypeVar("Result")
 Arrays = dict[str, np.ndarray]
 
 _SPANS = 64  # enough tasks to keep a large machine's cores level
@@ -101,7 +101,10 @@ class Plan:
 class Batch:
     """Some predictors, and the walk through the examples that serves them."""
 
-    def __init__(self, plan: Plan, predictors: Predictors, routes: np.ndarray, workers: Workers) -> None:
+    def __init__(
+        self, plan: Plan, rows: np.ndarray, predictors: Predictors, routes: np.ndarray, workers: Workers
+    ) -> None:
+        self.rows = rows  # the predictors' places in the whole sweep
         self.source, self.layout, self.predictors, self.workers = (
             plan.source,
             plan.layout,
@@ -110,15 +113,26 @@ class Batch:
         )
         self.models = predictors.distinct_models
         self.crews = crews(predictors, routes, self.models)
-        self._plan = plan
+        self.tuning = Tuning.of(predictors.adjustment, plan.layout, plan.source.n_examples)
+        self._plan, self._spans = plan, range(0, plan.source.n_examples, plan.span)
 
     def __len__(self) -> int:
         return len(self.predictors)
 
-    def walk(self, work: Callable[[Iterator[Block]], Result]) -> Iterator[Result]:
-        """Give `work` the blocks of each span, on some thread, and yield its results in the spans' order."""
-        starts = range(0, self.source.n_examples, self._plan.span)
-        return self.workers.map(lambda start: work(self._blocks(start)), starts)
+    def visit(self, work: Callable[[Iterator[Block]], None]) -> None:
+        """Give `work` the blocks of each span, on some thread."""
+        self.workers.run(lambda start: work(self._blocks(start)), self._spans)
+
+    def add_up(self, work: Callable[[Iterator[Block], np.ndarray], None], sums: np.ndarray) -> None:
+        """Like `visit`, but each span fills an array of zeros, and these are added to `sums` in order."""
+
+        def part(start: int) -> np.ndarray:
+            some = np.zeros_like(sums)
+            work(self._blocks(start), some)
+            return some
+
+        for some in self.workers.map(part, self._spans):
+            sums += some
 
     def prepared(self, blocks: Iterator[Block]) -> Iterator[tuple[Block, Crew, np.ndarray]]:
         """Each block for each crew, with the tiles that the crew needs."""
@@ -152,5 +166,5 @@ def sweep(
     starts = [part[0] for part in np.array_split(runs, -(-len(predictors) // plan.batch))]
     batches = np.split(np.arange(len(predictors)), starts[1:])
     with Progress(label, len(predictors)) as progress, Workers(plan.threads, progress) as workers:
-        results = [job(Batch(plan, predictors.take(rows), routes[rows], workers)) for rows in batches]
+        results = [job(Batch(plan, rows, predictors.take(rows), routes[rows], workers)) for rows in batches]
     return {name: np.concatenate([result.pop(name) for result in results]) for name in list(results[0])}

@@ -24,6 +24,7 @@ from ensemble_diag.engine.lanes import (
     maximum,
     minimum,
     padded,
+    splat,
     store,
     total,
 )
@@ -34,7 +35,7 @@ NEVER = -1e30  # a log-probability that is finite, so that a weight of 0 can mul
 STRETCH = 128 * LANES  # float32 sums restart this often, so their error does not grow with the classes
 
 _CACHE_BYTES = 600_000  # the share of a core's L2 cache that a block's tiles may fill
-_MOST_ROWS = 512
+MOST_ROWS = 512
 
 
 class Layout(NamedTuple):
@@ -48,7 +49,7 @@ class Layout(NamedTuple):
         rows = _CACHE_BYTES // (4 * models * classes) // LANES * LANES
         if classes > 256 or (classes > 48 and rows == 0):
             return cls(True, classes, padded(classes), LANES)
-        return cls(False, classes, classes * LANES, min(max(rows, LANES), _MOST_ROWS))
+        return cls(False, classes, classes * LANES, min(max(rows, LANES), MOST_ROWS))
 
     @property
     def tiles(self) -> int:
@@ -93,11 +94,17 @@ def row_sum(layout: Layout, lanes: Lanes) -> Lanes:
 
 
 @inline
-def at_label(layout: Layout, values: np.ndarray, labels: np.ndarray, start: int, tile: int) -> Lanes:
-    """Each lane's value at its example's true class. `start` is the block's first example."""
+def by_example(layout: Layout, values: np.ndarray, start: int, tile: int) -> Lanes:
+    """A value for each lane's example, from an array whose element `start` is the block's first example."""
+    return splat(values, start + tile) if layout.wide else load(values, start + tile * LANES)
+
+
+@inline
+def at_label(layout: Layout, values: np.ndarray, at: int, labels: np.ndarray, start: int, tile: int) -> Lanes:
+    """Each lane's value at its example's true class, in the tile that begins at `at`."""
     if layout.wide:
-        return floats(values[labels[start + tile]])
-    return gather(values, 0, load(labels, start + tile * LANES) * LANES + lane_numbers())
+        return splat(values, at + labels[start + tile])
+    return gather(values, at, load(labels, start + tile * LANES) * LANES + lane_numbers())
 
 
 @inline
@@ -124,14 +131,16 @@ def _copy_in(layout: Layout, block: Block, model: int, tile: int, tiles: np.ndar
 
 
 @inline
-def _exponentiate(layout: Layout, tiles: np.ndarray, at: int, top: Lanes, power: float) -> Lanes:
-    """Replace z by exp(power * (z - top)), and return each lane's row sum."""
+def exponentiate(
+    layout: Layout, tiles: np.ndarray, at: int, top: Lanes, power: Lanes, out: np.ndarray, to: int
+) -> Lanes:
+    """Write exp(power * (z - top)) of one tile to `out`, and return each lane's row sum."""
     mass = doubles(0.0)
     for stretch in range(at, at + layout.width, STRETCH):
         part = floats(0.0)
         for i in range(stretch, min(stretch + STRETCH, at + layout.width), LANES):
             value = exp((load(tiles, i) - top) * power)
-            store(tiles, i, value)
+            store(out, to + i - at, value)
             part += value
         mass += doubles(part)
     return row_sum(layout, mass)
@@ -151,7 +160,7 @@ def prepare(
                 for i in range(at, at + width, LANES):
                     store(tiles, i, maximum(load(tiles, i) - top, NEVER))
                 continue
-            mass = _exponentiate(layout, tiles, at, top, power)
+            mass = exponentiate(layout, tiles, at, top, floats(power), tiles, at)
             if form == PROBS:
                 scale = 1.0 / mass
                 for i in range(at, at + width, LANES):

@@ -45,8 +45,7 @@ class Emitter:
         value, given, builder = self.operands[position], self.kinds[position], self.builder
         target = self.llvm(kind)
         if not isinstance(given, Vector):
-            scalar = self.context.cast(builder, value, given, kind.dtype)
-            return self.shuffle(builder.insert_element(target(None), scalar, INDEX(0)), [0] * LANES)
+            return self.spread(self.context.cast(builder, value, given, kind.dtype), kind)
         if given == kind:
             return value
         if given.is_float != kind.is_float:
@@ -56,6 +55,9 @@ class Emitter:
         return (widen if given == MASK or kind.dtype.bitwidth > given.dtype.bitwidth else narrow)(
             value, target
         )
+
+    def spread(self, scalar: Any, kind: Vector) -> Any:
+        return self.shuffle(self.builder.insert_element(self.llvm(kind)(None), scalar, INDEX(0)), [0] * LANES)
 
     def shuffle(self, value: Any, order: list[int]) -> Any:
         """The lanes in another order; a position past the last lane gives zero."""

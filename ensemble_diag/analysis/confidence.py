@@ -1,0 +1,103 @@
+"""`curves`: how well confidence tells right from wrong, bin by bin and example by example."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import checked_names
+from ensemble_diag.analysis.metrics import DEFAULT_POOLINGS
+from ensemble_diag.analysis.scores import Lineup, Scores
+from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.engine.counting import DOUBT, EXAMPLES, WRONG, errors_among_surest
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.store import SplitData, StoreLike
+
+_BY_BIN, _BY_FRACTION = ("bin_count", "bin_confidence", "bin_accuracy"), ("risk", "oracle_accuracy")
+
+
+def curves(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    poolings: Names = DEFAULT_POOLINGS,
+    fractions: Sequence[float] | np.ndarray | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> xr.Dataset:
+    """Reliability bins, risk against coverage, and oracle-collaborative accuracy.
+
+    Parameters
+    ----------
+    store, ensembles, splits, poolings, n_jobs, memory
+        As for :func:`evaluate`, but without ``vote``, which has no confidence.
+    fractions
+        Shares a of the N examples, each standing for ``floor(a N)`` of them. By default 0, 0.01, ... 1.
+
+    Returns
+    -------
+    Over ``bin`` (the 15 of ``ece``, from ``bin_low`` to ``bin_high``): ``bin_count``, ``bin_confidence``
+    and ``bin_accuracy``. Under ``single`` a bin pools the members' examples. Over ``fraction``: ``risk``,
+    the error rate of the most confident examples, and ``oracle_accuracy``, the accuracy when the least
+    confident count as right.
+
+    References
+    ----------
+    Kivlichan et al. (2021), Measuring and Improving Model-Moderator Collaboration using Uncertainty Estimation.
+    """
+    shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
+    if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError(f"fractions= must be numbers from 0 to 1, not {fractions!r}.")
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
+    lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS))
+    study.check_size(len(lineup.poolings) * (3 * BINS + 2 * len(shares)), [None])
+    by_split = [_curves_of_split(study, split, lineup, shares) for split in study.splits]
+    variables = {
+        name: study.variable([found[name] for found in by_split], ("ensemble", "pooling"), dim)
+        for dim, names in (("bin", _BY_BIN), ("fraction", _BY_FRACTION))
+        for name in names
+    }
+    edges = np.arange(BINS + 1) / BINS
+    result = study.result(
+        variables, {}, pooling=lineup.poolings, bin=range(BINS), fraction=shares.astype(float)
+    )
+    return result.assign_coords(bin_low=("bin", edges[:-1]), bin_high=("bin", edges[1:]))
+
+
+def _curves_of_split(study: Study, split: SplitData, lineup: Lineup, shares: np.ndarray) -> Arrays:
+    everyone = lineup.everyone
+    lengths = dict.fromkeys(_BY_BIN, BINS) | dict.fromkeys(_BY_FRACTION, len(shares))
+    found = {name: np.full((len(everyone), length), np.nan) for name, length in lengths.items()}
+    rows = everyone.within(split.present)
+    if split.labels is not None and len(rows):
+        counts = np.floor(shares * split.n_examples + 1e-9).astype(
+            np.int64
+        )  # 0.29 * 100 falls just short of 29
+        job = Score(split.labels, study.n_classes, Needs.RANKS, None, partial(_sums, counts))
+        for name, values in sweep(split, everyone.take(rows), job, study.resources, split.name).items():
+            found[name][rows] = values
+    found = lineup.arrange(Scores.parted(found, lineup.models, len(split.present)))
+    with np.errstate(invalid="ignore"):
+        return found | {name: found[name] / found["bin_count"] for name in ("bin_confidence", "bin_accuracy")}
+
+
+def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
+    """The curves, with each bin's confidence and accuracy still as sums."""
+    size, bins = outcomes.n_examples, outcomes.bins[:, :, 0]
+    kept, places = np.unique(np.concatenate([counts, size - counts]), return_inverse=True)
+    errors = np.empty((len(bins[0]), len(kept)))
+    outcomes.for_sorted_keys(lambda rows, keys, _: errors_among_surest(keys, size, kept, errors[rows]))
+    covered, unreviewed = np.split(errors[:, places], 2, axis=1)
+    return {
+        "bin_count": bins[EXAMPLES],
+        "bin_confidence": bins[EXAMPLES] - bins[DOUBT],
+        "bin_accuracy": bins[EXAMPLES] - bins[WRONG],
+        "risk": covered / counts,
+        "oracle_accuracy": 1 - unreviewed / size,
+    }

@@ -1,0 +1,218 @@
+"""`diversity` and `pairwise`: how much the members of an ensemble differ."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import check_name
+from ensemble_diag.analysis.metrics import METRICS, Metric
+from ensemble_diag.analysis.scores import Lineup, score, stand_in_labels
+from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.engine import pairs as counted
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.scoring import ENTROPY
+from ensemble_diag.ensembles.roster import EnsemblesLike, Roster
+from ensemble_diag.store import SplitData, StoreLike, as_store
+
+
+class PairTable(NamedTuple):
+    """Shares of the examples, by (pair, cell). The letters are Kuncheva and Whitaker's (2003)."""
+
+    differ: np.ndarray
+    a: np.ndarray  # both right
+    b: np.ndarray  # only the first
+    c: np.ndarray  # only the second
+    d: np.ndarray  # neither
+
+
+def _disagreement(t: PairTable) -> np.ndarray:
+    return t.differ
+
+
+def _q_statistic(t: PairTable) -> np.ndarray:
+    return (t.a * t.d - t.b * t.c) / (t.a * t.d + t.b * t.c)
+
+
+def _correlation(t: PairTable) -> np.ndarray:
+    return (t.a * t.d - t.b * t.c) / np.sqrt((t.a + t.b) * (t.c + t.d) * (t.a + t.c) * (t.b + t.d))
+
+
+def _double_fault(t: PairTable) -> np.ndarray:
+    return t.d
+
+
+def _kappa(t: PairTable) -> np.ndarray:
+    return 2 * (t.a * t.d - t.b * t.c) / ((t.a + t.b) * (t.b + t.d) + (t.a + t.c) * (t.c + t.d))
+
+
+PAIRWISE: dict[str, Callable[[PairTable], np.ndarray]] = {
+    "disagreement": _disagreement,
+    "q_statistic": _q_statistic,
+    "correlation": _correlation,
+    "double_fault": _double_fault,
+    "kappa": _kappa,
+}
+_BY_EXAMPLE = ("disagreement", "mutual_information", "double_fault")
+
+
+def _entropy(outcomes: Outcomes) -> np.ndarray:
+    return outcomes.mean(ENTROPY)
+
+
+_ENTROPY = Metric("entropy", False, (0, np.inf), Needs.ENTROPY, ("class", "example"), _entropy)
+
+
+def diversity(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    per: str | None = None,
+    frequency: str = "thirds",
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> xr.Dataset:
+    """Measure how the members of each ensemble differ. The arguments are those of :func:`evaluate`.
+
+    Returns
+    -------
+    ``disagreement`` and ``mutual_information``, which need no labels; ``q_statistic``, ``correlation``,
+    ``double_fault`` and ``kappa``; and the vote's ``improvement_rate`` and ``disagreement_error_ratio``.
+    Pairwise measures are unweighted means over the pairs of members for which they are defined.
+
+    References
+    ----------
+    Kuncheva and Whitaker (2003), Measures of Diversity in Classifier Ensembles.
+    Theisen et al. (2023), When are Ensembles Really Effective?
+    """
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
+    study.check_size(1, [study.per] * 8)
+    by_split = [_diversity_of_split(study, split) for split in study.splits]
+    variables = {
+        name: study.variable([found[name] for found in by_split], ("ensemble",), _breakdown(name, study.per))
+        for name in by_split[0]
+    }
+    return study.result(variables, {})
+
+
+def pairwise(
+    store: StoreLike,
+    *,
+    measure: str = "disagreement",
+    splits: Names | None = None,
+    per: str | None = None,
+    frequency: str = "thirds",
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> xr.Dataset:
+    """One measure for every pair of the store's models, over split, model and other_model.
+
+    `measure` is ``disagreement``, ``q_statistic``, ``correlation``, ``double_fault`` or ``kappa``. The other
+    arguments are those of :func:`evaluate`.
+    """
+    check_name("measure", measure, PAIRWISE)
+    store = as_store(store)
+    names = store.models.index
+    study = Study(store, [names], splits, Resources.checked(n_jobs, memory), per, frequency)
+    per = _breakdown(measure, study.per)
+    study.check_size(5 * len(names) ** 2, [per])
+    first, second = np.triu_indices(len(names))
+    by_split = []
+    for split in study.splits:
+        square = np.empty((len(names), len(names), study.cells(split, per)))
+        square[first, second] = square[second, first] = _measure(
+            measure, pair_table(study, split, first, second, per)
+        )
+        by_split.append(square)
+    variable = study.variable(by_split, ("model", "other_model"), per)
+    return study.result({measure: variable}, {}, model=names, other_model=names)
+
+
+def pair_table(
+    study: Study, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
+) -> PairTable:
+    """NaN for a pair that lacks the split, and for what needs labels that are not there."""
+    pairs = Predictors.of(
+        2 * np.arange(len(first) + 1), np.stack([first, second], 1).ravel(), np.ones(2 * len(first))
+    )
+    labels = np.zeros(split.n_examples, np.int32) if split.labels is None else split.labels
+    cell_of = {None: None, "class": labels, "example": np.arange(split.n_examples)}[per]
+    cells, rows = study.cells(split, per), pairs.within(split.present)
+    counts = np.full((len(pairs), 4, cells), np.nan)
+    if len(rows) and (split.labels is not None or per != "class"):
+        job = counted.CountPairs(labels, cell_of, cells)
+        counts[rows] = sweep(split, pairs.take(rows), job, study.resources, split.name)["counts"]
+    if split.labels is None:
+        counts[:, counted.FIRST_WRONG :] = np.nan
+    sizes = np.array([len(labels)]) if cell_of is None else np.bincount(cell_of, minlength=cells)
+    differ, first_wrong, second_wrong, both = np.moveaxis(counts, 1, 0)
+    table = differ, sizes - first_wrong - second_wrong + both, second_wrong - both, first_wrong - both, both
+    with np.errstate(invalid="ignore"):
+        return PairTable(*(count / sizes for count in table))
+
+
+def _breakdown(measure: str, per: str | None) -> str | None:
+    return None if per == "example" and measure not in _BY_EXAMPLE else per
+
+
+def _measure(name: str, table: PairTable) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return PAIRWISE[name](table)
+
+
+def _diversity_of_split(study: Study, split: SplitData) -> Arrays:
+    """Each measure as (ensemble, cell)."""
+
+    def overall(values: np.ndarray, name: str) -> np.ndarray:
+        return values if _breakdown(name, study.per) == study.per else values.mean(-1, keepdims=True)
+
+    first, second, times = _member_pairs(study.roster)
+    table = pair_table(study, split, first, second, study.per)
+    found = {}
+    for name in PAIRWISE:
+        values = _measure(name, PairTable(*(overall(share, name) for share in table)))
+        with np.errstate(invalid="ignore"):
+            found[name] = (times @ np.nan_to_num(values)) / (times @ np.isfinite(values).astype(float))
+        found[name][~study.ensembles.over_members(np.logical_and, split.present[study.ensembles.models])] = (
+            np.nan
+        )
+
+    labels = stand_in_labels(study, split) if split.labels is None and study.per != "class" else split.labels
+    lineup = Lineup.of(study.ensembles, ["single", "prob", "vote"])
+    scores = lineup.arrange(
+        score(study, split, labels, lineup.models, lineup.pooled, [_ENTROPY, METRICS["accuracy"]])
+    )
+    errors = overall(1 - scores["accuracy"], "improvement_rate")
+    single = np.where((errors[:, 0] > 1e-12) & (split.labels is not None), errors[:, 0], np.nan)
+    sizes = study.roster.sizes[:, None]
+    return {
+        "disagreement": found["disagreement"],
+        "mutual_information": np.maximum(scores["entropy"][:, 1] - scores["entropy"][:, 0], 0),
+        **found,
+        "improvement_rate": (single - errors[:, 2]) / single,
+        "disagreement_error_ratio": (sizes - 1)
+        / sizes
+        * overall(found["disagreement"], "improvement_rate")
+        / single,
+    }
+
+
+def _member_pairs(roster: Roster) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The pairs of models that meet in some ensemble, and a sparse (ensemble, pair) of how often."""
+    from scipy.sparse import csr_array
+
+    members, starts = np.repeat(roster.models, roster.counts), np.cumsum(roster.sizes) - roster.sizes
+    rows, codes = [], []
+    for size in np.unique(roster.sizes):
+        alike = np.flatnonzero(roster.sizes == size)
+        first, second = (members[starts[alike, None] + place] for place in np.triu_indices(size, 1))
+        rows.append(np.repeat(alike, first.shape[1]))
+        codes.append((first * len(roster.meta) + second).ravel())
+    pairs, columns = np.unique(np.concatenate(codes), return_inverse=True)
+    times = csr_array((np.ones(len(columns)), (np.concatenate(rows), columns)), (len(roster), len(pairs)))
+    return *np.divmod(pairs, len(roster.meta)), times

@@ -1,0 +1,160 @@
+"""Newton fits of a temperature, alone or with a logit adjustment. All predictors step together, one sweep a step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ensemble_diag.engine.moments import Differentiate
+from ensemble_diag.engine.predictors import JOINT, Adjustment, Predictors
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.store import SplitData
+
+STATUSES = ("converged", "at_bound", "separable", "flat", "missing")  # from the best to the worst
+CONVERGED, AT_BOUND, SEPARABLE, FLAT, MISSING = range(5)
+
+LOWEST, HIGHEST = 0.01, 100.0  # for T, and so for beta = 1 / T
+_MOST_TAU = 3.0
+_GRID = np.geomspace(LOWEST, HIGHEST, 25)
+_LAST_STEP = 3e-4  # Newton's next error is about its square
+_NARROWEST = 5e-6
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What fits are made on: a split, with a row of weights on its examples for each fit."""
+
+    split: SplitData
+    labels: np.ndarray
+    masks: np.ndarray
+    resources: Resources
+
+    def moments(self, predictors: Predictors, adjustment: Adjustment, *, in_tau: bool = False) -> Arrays:
+        """Weighted means by (predictor, column of the adjustment). Columns cycle through the masks."""
+        masks = self.masks / self.masks.mean(1, keepdims=True)
+        job = Differentiate(self.labels, np.tile(masks, (adjustment.betas.shape[1] // len(masks), 1)), in_tau)
+        sums = sweep(self.split, predictors.adjusted(adjustment), job, self.resources, "fitting")
+        return {name: values / len(self.labels) for name, values in sums.items()}
+
+    def scaled(self, predictors: Predictors, betas: np.ndarray) -> Arrays:
+        return self.moments(predictors, Adjustment.scaling(betas, self.split.n_classes))
+
+
+def fit_temperatures(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
+    """beta and a status, by (predictor, fit). A predictor that lacks the split has NaN."""
+    shape = len(predictors), len(evidence.masks)
+    betas, statuses = np.full(shape, np.nan), np.full(shape, MISSING)
+    rows = predictors.within(evidence.split.present)
+    if len(rows):
+        betas[rows], statuses[rows] = _fit(evidence, predictors.take(rows))
+    return betas, statuses
+
+
+def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
+    search = _Search((len(predictors), len(evidence.masks)))
+    joint = np.flatnonzero((predictors.poolings == JOINT) & (predictors.sizes > 1))
+    if len(joint):  # not convex, so a grid picks the valley
+        grid = np.broadcast_to(
+            np.repeat(_GRID, len(evidence.masks)), (len(joint), len(_GRID) * len(evidence.masks))
+        )
+        nll = evidence.scaled(predictors.take(joint), grid)["nll"]
+        search.confine(joint, nll.reshape(len(joint), len(_GRID), -1).argmin(1))
+    while len(rows := np.flatnonzero(search.open.any(1))):
+        found = {name: np.zeros(search.beta.shape) for name in ("slope", "curvature", "beaten", "uneven")}
+        latest = evidence.scaled(predictors.take(rows), search.beta[rows])
+        for name, values in found.items():
+            values[rows] = latest[name]
+        search.step(**found)
+    return search.beta, search.status
+
+
+class _Search:
+    """Newton's method on the slope, inside a bracket that shrinks with each step."""
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        self.beta, self.low, self.high = np.ones(shape), np.full(shape, LOWEST), np.full(shape, HIGHEST)
+        self.low_tried, self.high_tried = np.zeros(shape, bool), np.zeros(shape, bool)
+        self.last_step = np.full(shape, np.inf)
+        self.status, self.open = np.full(shape, CONVERGED), np.ones(shape, bool)
+
+    def confine(self, rows: np.ndarray, points: np.ndarray) -> None:
+        """Start at points of the grid, between their neighbours."""
+        self.beta[rows] = _GRID[points]
+        self.low[rows], self.high[rows] = (
+            _GRID.take(points - 1, mode="clip"),
+            _GRID.take(points + 1, mode="clip"),
+        )
+
+    def step(self, slope: np.ndarray, curvature: np.ndarray, beaten: np.ndarray, uneven: np.ndarray) -> None:
+        self._close(uneven == 0, FLAT, 1.0)
+        self._close(beaten == 0, SEPARABLE, HIGHEST)
+        self._close(
+            ((self.beta == HIGHEST) & (slope <= 0)) | ((self.beta == LOWEST) & (slope >= 0)),
+            AT_BOUND,
+            self.beta,
+        )
+
+        rises = slope > 0
+        self.low, self.high = np.where(rises, self.low, self.beta), np.where(rises, self.beta, self.high)
+        self.low_tried, self.high_tried = self.low_tried | ~rises, self.high_tried | rises
+        with np.errstate(all="ignore"):
+            newton = self.beta - slope / curvature
+        step = np.abs(newton - self.beta)
+        sound = (curvature > 0) & (newton >= self.low) & (newton <= self.high)
+        self._close(sound & (step < _LAST_STEP * self.beta), CONVERGED, newton)
+        self._close(self.high < self.low * (1 + _NARROWEST), CONVERGED, self.beta)
+
+        # A step that leaves the bracket or crawls gives way to the far end, or, once that is tried, the middle.
+        far_end, tried = (
+            np.where(rises, self.low, self.high),
+            np.where(rises, self.low_tried, self.high_tried),
+        )
+        fallback = np.where(tried, np.sqrt(self.low * self.high), far_end)
+        beta = np.where(sound & (step < 0.75 * self.last_step), newton, fallback)
+        self.last_step, self.beta = np.abs(beta - self.beta), np.where(self.open, beta, self.beta)
+
+    def _close(self, done: np.ndarray, status: int, beta: np.ndarray | float) -> None:
+        done = done & self.open
+        self.status[done], self.beta = status, np.where(done, beta, self.beta)
+        self.open &= ~done
+
+
+def fit_with_tau(
+    evidence: Evidence, predictors: Predictors, start: np.ndarray, tilt: np.ndarray
+) -> Adjustment:
+    """Fit beta and tau together, from `start` and 0. The NLL is convex in them; a step that raises it is halved."""
+    point = np.stack([start, np.zeros_like(start)], -1)
+    best, best_nll, step = point.copy(), np.full(start.shape, np.inf), np.ones_like(point)
+    limits = np.array([LOWEST, -_MOST_TAU]), np.array([HIGHEST, _MOST_TAU])
+    for _ in range(60):
+        rows = np.flatnonzero((np.abs(step) > 1e-4 * np.maximum(np.abs(best), 0.1)).any((1, 2)))
+        if not len(rows):
+            break
+        here = point[rows]
+        found = evidence.moments(
+            predictors.take(rows), Adjustment(here[..., 0], here[..., 1], tilt), in_tau=True
+        )
+        better = found["nll"] <= best_nll[rows] + 1e-7
+        best[rows], best_nll[rows] = (
+            np.where(better[..., None], here, best[rows]),
+            np.minimum(found["nll"], best_nll[rows]),
+        )
+        proposal = np.where(better[..., None], _newton_step(found, here, *limits), step[rows] / 2)
+        point[rows] = np.clip(best[rows] + proposal, *limits)
+        step[rows] = point[rows] - best[rows]
+    return Adjustment(best[..., 0], best[..., 1], tilt)
+
+
+def _newton_step(found: Arrays, point: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    slopes = np.stack([found["slope"], found["tau_slope"]], -1)
+    free = ~(((point <= lowest) & (slopes > 0)) | ((point >= highest) & (slopes < 0)))
+    cross = found["cross"] * free.all(-1)
+    hessian = np.stack([found["curvature"], cross, cross, found["tau_curvature"]], -1).reshape(
+        *cross.shape, 2, 2
+    )
+    step = -np.linalg.solve(hessian * (1 + 1e-4 * np.eye(2)) + 1e-9 * np.eye(2), (slopes * free)[..., None])[
+        ..., 0
+    ]
+    # Far from the optimum the quadratic is a poor guide, so a step at most doubles beta, or moves tau by 1.
+    reach = np.stack([point[..., 0], np.ones_like(cross)], -1)
+    return step / np.maximum(np.abs(step / reach).max(-1, keepdims=True), 1)

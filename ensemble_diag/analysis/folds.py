@@ -1,0 +1,45 @@
+"""Which examples a fit may see: the split to fit on, and its folds."""
+
+from numbers import Integral
+
+import numpy as np
+
+from ensemble_diag._messages import listing
+from ensemble_diag.store import LogitStore, SplitData, split_data
+
+
+def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray]:
+    """The named split, or else `val`, `test` or the only labelled one; and its labels."""
+    if fit is None:
+        labelled = [name for name in store.splits if split_data(store, name).labels is not None]
+        usual = [name for name in ("val", "test") if name in (store.splits if name == "val" else labelled)]
+        if not usual and len(labelled) != 1:
+            choice = f"Name one of {listing(labelled)} with fit=." if labelled else "No split has any."
+            raise ValueError(f"Fitting needs a split with labels. {choice}")
+        fit = (usual or labelled)[0]
+    split = split_data(store, fit)
+    if split.labels is None:
+        raise ValueError(
+            f"Split {fit!r} has no labels to fit on. Give it labels, or name another split with fit=."
+        )
+    return split, split.labels
+
+
+def check_count(option: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{option}= must be a whole number of at least {least}, not {value!r}.")
+
+
+def cut(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """A fold for each example. Each class is dealt out evenly, so a rare one is missed by as few as can be."""
+    if len(labels) < 2:
+        raise ValueError("Cross-fitting needs at least two examples, and the split to fit on has one.")
+    shuffled = rng.permutation(len(labels))
+    fold_of = np.empty(len(labels), np.int32)
+    fold_of[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(labels)) % folds
+    return fold_of
+
+
+def held_out(fold_of: np.ndarray) -> np.ndarray:
+    """(fold, example): whether the example is in that fold."""
+    return fold_of == np.arange(fold_of.max() + 1)[:, None]

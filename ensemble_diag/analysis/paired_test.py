@@ -1,0 +1,57 @@
+"""`mcnemar`: the exact test of logit against prob accuracy."""
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.predictors import LOGIT, PROB
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.store import StoreLike
+
+
+def mcnemar(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> xr.Dataset:
+    """Count the examples that only one pooling gets right, and test the counts against a fair coin.
+
+    The arguments are those of :func:`evaluate`. The result has ``logit_only``, ``prob_only`` and the exact
+    two-sided ``p_value``, by split and ensemble. It covers the choice of examples, not retraining.
+    """
+    from scipy.special import bdtr
+
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
+    counts = np.full((3, len(study.splits), len(study.ensembles)), np.nan)
+    for place, split in enumerate(study.splits):
+        rows = study.ensembles.within(split.present)
+        if split.labels is not None and len(rows):
+            job = Score(
+                split.labels, study.n_classes, Needs.GUESSES, None, _only_one_right, together=2, copies=2
+            )
+            found = sweep(
+                split, study.ensembles.take(rows).under([LOGIT, PROB]), job, study.resources, split.name
+            )
+            logit, prob = found["logit"], found["prob"]
+            counts[:, place, rows] = (
+                logit,
+                prob,
+                np.minimum(2 * bdtr(np.minimum(logit, prob), logit + prob, 0.5), 1),
+            )
+    names = ("logit_only", "prob_only", "p_value")
+    return study.result(
+        {name: (("split", "ensemble"), values) for name, values in zip(names, counts, strict=True)}, {}
+    )
+
+
+def _only_one_right(outcomes: Outcomes) -> Arrays:
+    right = outcomes.guesses == outcomes.labels
+    logit, prob = right[0::2], right[1::2]
+    return {"logit": np.count_nonzero(logit > prob, axis=1), "prob": np.count_nonzero(prob > logit, axis=1)}

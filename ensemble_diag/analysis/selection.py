@@ -1,0 +1,254 @@
+"""`select`: which models to ship, with what weights, pooling, temperature and logit adjustment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag.analysis import folds as folding
+from ensemble_diag.analysis import long_tail
+from ensemble_diag.analysis.fitting import HIGHEST, Evidence, fit_temperatures, fit_with_tau
+from ensemble_diag.analysis.greedy import Paths, as_cost, best_prefix, greedy, masked_scores
+from ensemble_diag.analysis.metrics import METRICS, Metric, checked_metrics
+from ensemble_diag.analysis.recipe import Recipe
+from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.study import Names
+from ensemble_diag.engine.predictors import PROB, Adjustment, Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
+
+_SMOOTH = ("nll", "brier")
+_STANDARD_ERRORS = 2  # by which a noisy search must beat the equal blend
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """One way to make a recipe, carried out on each mask: on all examples first, then without each fold."""
+
+    pooling: str
+    blends: Predictors
+
+
+def select(
+    store: StoreLike,
+    *,
+    metric: str = "nll",
+    fit: str | None = None,
+    poolings: Names = ("logit", "prob"),
+    steps: int = 25,
+    max_models: int | None = None,
+    target_prior: long_tail.Prior | None = None,
+    folds: int = 5,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+) -> Recipe:
+    """Choose a blend of the store's models greedily, then fit its temperature and logit adjustment.
+
+    The whole procedure is cross-fitted, which picks the pooling and gives ``recipe.scores``. The recipe itself
+    is fitted on the whole split. With a target prior, or a metric other than nll and brier, a few examples can
+    sway the search: the blend then has to beat the equal one by two standard errors, or that is used.
+
+    Parameters
+    ----------
+    store, n_jobs, memory
+        As for :func:`evaluate`.
+    metric
+        What the blend is chosen for.
+    fit
+        The split to choose on; no other is scored. By default ``val``, else ``test`` or the only labelled one.
+    poolings
+        Those to try, of ``logit`` and ``prob``.
+    steps, max_models
+        Each step adds one model, perhaps again; the best run of first steps is kept. `max_models` limits
+        the number of different models.
+    target_prior
+        ``"uniform"``, or a share for each class: the mix that the recipe is meant for. With training counts
+        it also brings a fitted ``tau``. It is uniform by default for ``balanced_accuracy``.
+    folds, seed
+        Of the cross-fitting.
+
+    References
+    ----------
+    Caruana et al. (2004), Ensemble Selection from Libraries of Models.
+    Menon et al. (2021), Long-Tail Learning via Logit Adjustment.
+    """
+    for option, value, least in (("steps", steps, 1), ("folds", folds, 2), ("seed", seed, 0)):
+        folding.check_count(option, value, least)
+    folding.check_count("max_models", 1 if max_models is None else max_models, 1)
+    poolings = checked_names("pooling", poolings, ("logit", "prob"))
+    store, resources = as_store(store), Resources.checked(n_jobs, memory)
+    split, labels = folding.fit_split(store, fit)
+    goal, prior = _goal(store, metric, target_prior)
+    tilt = _tilt(store, prior)
+    _warn_before_fitting(store, split, prior)
+
+    weights = long_tail.example_weights(split, labels, prior, store.classes)
+    held_out = folding.held_out(folding.cut(labels, folds, np.random.default_rng(seed)))
+    seen = Evidence(split, labels, np.vstack([np.ones(len(labels)), ~held_out]) * weights, resources)
+    unseen = replace(seen, masks=held_out * weights)
+    shown = list(
+        {each.name: each for each in (goal, *map(METRICS.get, ("accuracy", *_SMOOTH))) if each}.values()
+    )
+
+    models = np.flatnonzero(split.present)
+    most = min(max_models or len(models), len(models))
+    ranked = _ranked_models(seen, models, goal)
+    equal = [
+        _Plan(pooling, Predictors.unweighted(list(np.sort(ranked[:, :most]))).under([POOLING_CODES[pooling]]))
+        for pooling in poolings
+    ]
+    plans = [*equal, *_search(seen, equal, goal, tilt, steps, most)]
+    adjustments = _fit(seen, plans, tilt)
+    held = [
+        _held_out(unseen, plan.blends.adjusted(own), shown)
+        for plan, own in zip(plans, adjustments, strict=True)
+    ]
+    best = _choose(
+        held, len(equal), goal, unseen.masks.sum(1), guarded=prior is not None or goal.name not in _SMOOTH
+    )
+
+    rivals = {
+        "best single model": Predictors.alone(ranked[:, 0]),
+        "plain average": Predictors.unweighted([models] * len(ranked)).under([PROB]),
+    }
+    rows = {"recipe": held[best]} | {name: _held_out(unseen, rival, shown) for name, rival in rivals.items()}
+    scores = pd.DataFrame(
+        [{name: _mean(values, unseen.masks.sum(1)) for name, values in row.items()} for row in rows.values()],
+        list(rows),
+    )
+    if metric != goal.name:
+        scores = scores.rename(columns={goal.name: metric})
+    return _recipe(store, plans[best], adjustments[best], scores, split.name)
+
+
+def _goal(
+    store: LogitStore, metric: str, target_prior: long_tail.Prior | None
+) -> tuple[Metric, np.ndarray | None]:
+    """The metric as the search scores it, and the class mix under which it does."""
+    check_name("metric", metric, METRICS)
+    [goal] = checked_metrics(metric, len(store.classes))
+    if metric == "balanced_accuracy":
+        goal, target_prior = METRICS["accuracy"], "uniform" if target_prior is None else target_prior
+    prior = None if target_prior is None else long_tail.checked_prior(target_prior, store.classes)
+    if metric == "balanced_accuracy" and prior is not None and not np.allclose(prior, prior[0]):
+        raise ValueError(
+            "balanced_accuracy is accuracy under a uniform target_prior=. For another, use metric='accuracy'."
+        )
+    if prior is not None and goal.mean_of is None:
+        means = [name for name, each in METRICS.items() if each.mean_of is not None]
+        raise ValueError(
+            f"target_prior= reweights examples, and {metric} is not a mean over them. Use one of {listing(means)}."
+        )
+    return goal, prior
+
+
+def _tilt(store: LogitStore, prior: np.ndarray | None) -> np.ndarray | None:
+    """log(target / training), if there is any adjustment to fit."""
+    if prior is None or store.train_counts is None:
+        return None
+    tilt = np.log(prior) - long_tail.log_train_prior(store, "The logit adjustment")
+    return tilt if np.ptp(tilt) > 1e-6 else None
+
+
+def _warn_before_fitting(store: LogitStore, split: SplitData, prior: np.ndarray | None) -> None:
+    if not split.present.all():
+        warn(
+            f"Split {split.name!r} lacks {listing(store.models.index[~split.present])}, which cannot be chosen."
+        )
+    if prior is None:
+        long_tail.warn_of_other_mixes(split, [split_data(store, name) for name in store.splits])
+    elif store.train_counts is None:
+        warn(
+            "The store has no train_counts=, so the recipe has no logit adjustment towards the target prior."
+        )
+
+
+def _ranked_models(seen: Evidence, models: np.ndarray, goal: Metric) -> np.ndarray:
+    """(mask, rank): the models from the best down."""
+    cost = as_cost(goal, masked_scores(seen, Predictors.alone(models), [goal])[goal.name])
+    return models[np.argsort(cost.T, axis=1, kind="stable")]
+
+
+def _search(
+    seen: Evidence, equal: Sequence[_Plan], goal: Metric, tilt: np.ndarray | None, steps: int, most: int
+) -> list[_Plan]:
+    """A greedy plan for each pooling. On a long tail it runs with the equal blend's adjustment already in
+    place, or it would only seek the least skewed model."""
+    count = len(seen.masks)
+    adjustment = None if tilt is None else _joined(_fit(seen, equal, tilt))
+    paths = Paths(
+        np.concatenate([plan.blends.poolings for plan in equal]),
+        np.tile(np.arange(count), len(equal)),
+        adjustment,
+    )
+    blends = [best_prefix(*path) for path in zip(*greedy(seen, paths, goal, steps, most), strict=True)]
+    return [
+        _Plan(
+            plan.pooling,
+            Predictors.unweighted(blends[place * count :][:count]).under([POOLING_CODES[plan.pooling]]),
+        )
+        for place, plan in enumerate(equal)
+    ]
+
+
+def _joined(adjustments: Sequence[Adjustment]) -> Adjustment:
+    betas, taus = (np.vstack([getattr(each, name) for each in adjustments]) for name in ("betas", "taus"))
+    return replace(adjustments[0], betas=betas, taus=taus)
+
+
+def _fit(seen: Evidence, plans: Sequence[_Plan], tilt: np.ndarray | None) -> list[Adjustment]:
+    """For each plan, the adjustment of each blend on its own mask."""
+    blends = sum((plan.blends for plan in plans[1:]), plans[0].blends)
+    betas, _ = fit_temperatures(seen, blends)
+    fitted = Adjustment.scaling(betas, seen.split.n_classes)
+    if tilt is not None:
+        fitted = fit_with_tau(seen, blends, np.where(betas < HIGHEST, betas, 1), tilt)
+    own = np.arange(len(blends)), np.arange(len(blends)) % len(seen.masks)
+    # With no mistake to learn from, the best fit is total certainty, which no new example would bear out.
+    certain = fitted.betas[own] >= HIGHEST
+    betas, taus = np.where(certain, 1, fitted.betas[own]), np.where(certain, 0, fitted.taus[own])
+    whole = Adjustment(betas[:, None], taus[:, None], fitted.tilt)
+    return [whole.take(rows) for rows in np.split(np.arange(len(blends)), len(plans))]
+
+
+def _held_out(unseen: Evidence, blends: Predictors, metrics: Sequence[Metric]) -> Arrays:
+    """Each metric on each fold, of the blend that was made without it."""
+    scores = masked_scores(unseen, blends.take(np.arange(1, len(blends))), metrics)
+    return {name: np.diagonal(values) for name, values in scores.items()}
+
+
+def _mean(by_fold: np.ndarray, mass: np.ndarray) -> float:
+    defined = np.isfinite(by_fold)
+    return float(np.average(by_fold[defined], weights=mass[defined])) if defined.any() else np.nan
+
+
+def _choose(held: Sequence[Arrays], equal: int, goal: Metric, mass: np.ndarray, *, guarded: bool) -> int:
+    """The best of the plans, the first `equal` of which blend equally."""
+    costs = as_cost(goal, np.array([_mean(scores[goal.name], mass) for scores in held]))
+    searched = equal + int(costs[equal:].argmin())
+    if not guarded:
+        return searched
+    plain = int(np.argmin([_mean(scores["nll"], mass) for scores in held[:equal]]))
+    gaps = held[searched][goal.name] - held[plain][goal.name]
+    gaps = gaps[np.isfinite(gaps)]
+    error = gaps.std(ddof=1) / np.sqrt(len(gaps)) if len(gaps) > 1 else np.inf
+    return searched if costs[plain] - costs[searched] > _STANDARD_ERRORS * error else plain
+
+
+def _recipe(store: LogitStore, plan: _Plan, adjustment: Adjustment, scores: pd.DataFrame, fit: str) -> Recipe:
+    models, counts = np.unique(plan.blends.take(np.array([0])).models, return_counts=True)
+    return Recipe(
+        members=store.models.index[models].tolist(),
+        weights=(counts / counts.sum()).tolist(),
+        pooling=plan.pooling,
+        temperature=float(1 / adjustment.betas[0, 0]),
+        tau=float(adjustment.taus[0, 0]),
+        classes=store.classes,
+        log_prior_ratio=(0.0 - adjustment.tilt).tolist(),
+        fit=fit,
+        scores=scores,
+    )

@@ -1,0 +1,242 @@
+"""The NLL of `softmax(beta * l + tau * tilt)` with its derivatives: one step of many Newton fits at once.
+
+The derivatives are moments of l and tilt under the adjusted probabilities. A predictor may have several
+*fits*, each with its own beta, tau and weights on the examples, and is pooled once for all of them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ensemble_diag.engine.elementary import exp, log
+from ensemble_diag.engine.exact import pool_exactly
+from ensemble_diag.engine.jit import helper, inline, kernel
+from ensemble_diag.engine.lanes import (
+    LANES,
+    Lanes,
+    doubles,
+    first_flag,
+    first_lane,
+    flags,
+    floats,
+    fma,
+    lane_numbers,
+    load,
+    maximum,
+    minimum,
+    pad_examples,
+    total,
+    where,
+)
+from ensemble_diag.engine.routes import CHUNK, MIXTURE, Crew
+from ensemble_diag.engine.schedule import Arrays, Batch, Source
+from ensemble_diag.engine.scoring import Desk
+from ensemble_diag.engine.tiles import (
+    NEVER,
+    STRETCH,
+    Block,
+    Layout,
+    at_label,
+    by_example,
+    row_max,
+    row_sum,
+    tile_count,
+)
+from ensemble_diag.engine.tuning import Tuning, pool_logs, tilted
+
+
+class Moments(NamedTuple):
+    """For each lane's example. The job gives their weighted sums, in this order."""
+
+    nll: Lanes
+    slope: Lanes  # in beta
+    curvature: Lanes
+    beaten: Lanes  # 1 if a class is ahead of the true one
+    uneven: Lanes  # 1 if the classes differ at all
+    tau_slope: Lanes
+    tau_curvature: Lanes
+    cross: Lanes  # the mixed second derivative
+
+
+_IN_BETA = Moments._fields.index("tau_slope")
+
+
+@dataclass(frozen=True)
+class Differentiate:
+    """Gives (predictor, fit) for each field of `Moments`. The adjustment has a column for each fit."""
+
+    labels: np.ndarray
+    masks: np.ndarray  # (fit, example)
+    in_tau: bool = False
+    together: int = 1
+
+    @property
+    def cells(self) -> int:
+        return len(self.masks)
+
+    def bytes_each(self, source: Source, threads: int) -> int:
+        return 200 + 8 * len(Moments._fields) * self.cells * (2 * threads + 3)
+
+    def __call__(self, batch: Batch) -> Arrays:
+        labels, masks = (
+            pad_examples(self.labels.astype(np.int32)),
+            pad_examples(self.masks.astype(np.float32)),
+        )
+        names = Moments._fields if self.in_tau else Moments._fields[:_IN_BETA]
+        sums = np.zeros((len(batch), self.cells, len(names)))
+
+        def add(blocks: Iterator[Block], some: np.ndarray) -> None:
+            desk = Desk.allocate(batch.layout, len(batch.models))
+            for block, crew, tiles in batch.prepared(blocks):
+                add_moments(batch.layout, block, crew, tiles, batch.tuning, labels, masks, desk, some)
+
+        batch.add_up(add, sums)
+        return dict(zip(names, np.moveaxis(sums, -1, 0), strict=True))
+
+
+@kernel
+def add_moments(
+    layout: Layout,
+    block: Block,
+    crew: Crew,
+    tiles: np.ndarray,
+    tuning: Any,
+    labels: np.ndarray,
+    masks: np.ndarray,
+    desk: Desk,
+    sums: np.ndarray,
+) -> None:
+    in_tau = sums.shape[2] > _IN_BETA
+    for first in range(0, len(crew.rows), CHUNK):
+        for tile in range(tile_count(layout, block)):
+            true_tilt = at_label(layout, tuning.tilt_tile, 0, labels, block.start, tile)
+            for index in range(first, min(first + CHUNK, len(crew.rows))):
+                row, betas, taus = crew.rows[index], tuning.betas, tuning.taus
+                if crew.route != MIXTURE:
+                    lost = flags(pool_logs(layout, crew, index, tiles, tile, desk.carry, desk.pooled) > 0.0)
+                    if lost:
+                        _redo(lost, layout, block, crew, index, tile, desk)
+                    logs = _survey(layout, desk.pooled, 0, labels, block.start, tile)
+                for fit in range(len(masks)):
+                    beta, tau = floats(betas[row, fit]), floats(taus[row, fit])
+                    if (
+                        fit == 0
+                        or betas[row, fit] != betas[row, fit - 1]
+                        or taus[row, fit] != taus[row, fit - 1]
+                    ):
+                        if crew.route == MIXTURE:
+                            found = _of_mixture(layout, block, crew, index, tiles, tile, labels, beta, tuning)
+                        elif in_tau:
+                            found = _of_row(True, layout, desk.pooled, logs, beta, tau, true_tilt, tuning)
+                        else:
+                            found = _of_row(False, layout, desk.pooled, logs, beta, tau, true_tilt, tuning)
+                    weights = by_example(layout, masks, fit * masks.shape[1] + block.start, tile)
+                    for moment in range(sums.shape[2]):
+                        term = found[moment] * weights
+                        sums[row, fit, moment] += first_lane(term) if layout.wide else total(term)
+
+
+class _Logs(NamedTuple):
+    """A tile of log-probabilities."""
+
+    at: int
+    top: Lanes
+    true: Lanes  # less the top
+    uneven: Lanes
+
+
+@inline
+def _survey(layout: Layout, logs: np.ndarray, at: int, labels: np.ndarray, start: int, tile: int) -> _Logs:
+    top, bottom = floats(-np.inf), floats(np.inf)
+    filled = layout.classes if layout.wide else layout.width
+    for i in range(0, layout.width, LANES):
+        value = load(logs, at + i)
+        top, bottom = maximum(value, top), where(lane_numbers() < filled - i, minimum(value, bottom), bottom)
+    top = row_max(layout, top)
+    true = at_label(layout, logs, at, labels, start, tile) - top
+    return _Logs(at, top, true, row_max(layout, floats(bottom < top)))
+
+
+@inline
+def _of_row(
+    in_tau: bool,
+    layout: Layout,
+    values: np.ndarray,
+    logs: _Logs,
+    beta: Lanes,
+    tau: Lanes,
+    true_tilt: Lanes,
+    tuning: Tuning,
+) -> Moments:
+    mass = sum_l = sum_t = doubles(0.0)
+    sum_ll = sum_tt = sum_lt = floats(0.0)  # these only steer the steps, so float32 will do
+    for stretch in range(0, layout.width, STRETCH):
+        some_mass = some_l = some_t = floats(0.0)
+        for i in range(stretch, min(stretch + STRETCH, layout.width), LANES):
+            gap, tilt = load(values, logs.at + i) - logs.top, load(tuning.tilt_tile, i)
+            weight = exp(fma(gap, beta, tilted(tuning, tau, tilt)) if in_tau else gap * beta)
+            weighted = weight * gap
+            some_mass, some_l, sum_ll = some_mass + weight, some_l + weighted, fma(weighted, gap, sum_ll)
+            if in_tau:
+                some_t = fma(weight, tilt, some_t)
+                sum_tt, sum_lt = fma(weight * tilt, tilt, sum_tt), fma(weighted, tilt, sum_lt)
+        mass, sum_l, sum_t = mass + doubles(some_mass), sum_l + doubles(some_l), sum_t + doubles(some_t)
+    normaliser = row_sum(layout, mass)
+    scale = 1.0 / normaliser
+    mean_l, mean_t = row_sum(layout, sum_l) * scale, row_sum(layout, sum_t) * scale
+    return Moments(
+        log(normaliser) - fma(logs.true, beta, tilted(tuning, tau, true_tilt)),
+        mean_l - logs.true,
+        row_sum(layout, sum_ll) * scale - mean_l * mean_l,
+        floats(logs.true < 0.0),
+        logs.uneven,
+        mean_t - true_tilt,
+        row_sum(layout, sum_tt) * scale - mean_t * mean_t,
+        row_sum(layout, sum_lt) * scale - mean_l * mean_t,
+    )
+
+
+@helper
+def _of_mixture(
+    layout: Layout,
+    block: Block,
+    crew: Crew,
+    index: int,
+    tiles: np.ndarray,
+    tile: int,
+    labels: np.ndarray,
+    beta: Lanes,
+    tuning: Tuning,
+) -> Moments:
+    """Members count by the probability that each gives the true class, kept relative to the best so far."""
+    zero, best = floats(0.0), floats(np.inf)
+    mass = slope = curvature = beaten = uneven = zero
+    for member in range(crew.offsets[index], crew.offsets[index + 1]):
+        if crew.weights[member] > 0:
+            at = (tile * (len(crew.models) + 1) + crew.slots[member]) * layout.width
+            logs = _survey(layout, tiles, at, labels, block.start, tile)
+            own = _of_row(False, layout, tiles, logs, beta, zero, zero, tuning)
+            fade, best = exp(minimum(own.nll, best) - best), minimum(own.nll, best)
+            share = exp(best - own.nll) * crew.shares[member]
+            mass, slope = fma(mass, fade, share), fma(slope, fade, share * own.slope)
+            curvature = fma(curvature, fade, share * own.curvature - share * own.slope * own.slope)
+            beaten, uneven = maximum(beaten, own.beaten), maximum(uneven, own.uneven)
+    slope = slope / mass
+    return Moments(
+        best - log(mass), slope, fma(slope, slope, curvature / mass), beaten, uneven, zero, zero, zero
+    )
+
+
+@helper
+def _redo(lanes: int, layout: Layout, block: Block, crew: Crew, index: int, tile: int, desk: Desk) -> None:
+    """Replace the pooled log-probabilities of the flagged lanes with exact ones."""
+    lanes = 1 if layout.wide else lanes
+    while lanes:
+        lane = first_flag(lanes)
+        lanes &= lanes - 1
+        example = tile if layout.wide else min(tile * LANES + lane, block.size - 1)
+        pool_exactly(block.logits, block.first + example, crew, index, 1.0, desk.row)
+        for c in range(layout.classes):
+            desk.pooled[c if layout.wide else c * LANES + lane] = max(desk.row.logs[c], NEVER)
