@@ -12,7 +12,7 @@ from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.fitting import MISSING, STATUSES, Evidence, fit_temperatures
 from ensemble_diag.analysis.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, Metric, checked_metrics
 from ensemble_diag.analysis.scores import Lineup, member_mean, metric_variables, score
-from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.analysis.study import Names, Study, Variable
 from ensemble_diag.engine.predictors import JOINT, PROB, Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
@@ -77,15 +77,8 @@ def calibrate(
         folding.check_count(option, value, least)
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
-    lineup = Lineup.of(
-        study.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS), with_models=True
-    )
+    lineup = _lineup(study, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
     study.check_size(len(lineup.poolings), [metric.breakdown(study.per) for metric in chosen])
-    if order == "joint":
-        codes = lineup.pooled.poolings
-        lineup = replace(
-            lineup, pooled=replace(lineup.pooled, poolings=np.where(codes == PROB, JOINT, codes))
-        )
 
     fitted, labels = folding.fit_split(study.store, fit)
     cross_fit = (fit is None and fitted.name != "val") if cross_fit is None else cross_fit
@@ -99,16 +92,13 @@ def calibrate(
     to_fit = Predictors.alone(lineup.models) if own_first else lineup.everyone
     betas, statuses = fit_temperatures(Evidence(fitted, labels, masks, study.resources), to_fit)
 
-    by_split = []
-    for split in study.splits:
-        crossed = cuts if split.name == fitted.name else []
-        plans = (
-            zip(np.split(betas[:, 1:], len(crossed), 1), crossed, strict=True)
-            if crossed
-            else [(betas[:, :1], None)]
-        )
-        runs = [_score_scaled(study, split, lineup, chosen, own_first, *plan) for plan in plans]
-        by_split.append({name: sum(run[name] for run in runs) / len(runs) for name in runs[0]})
+    whole = [_Scaling(betas[:, :1], None, own_first)]
+    by_cut = np.split(betas[:, 1:], len(cuts), 1) if cuts else []
+    crossed = [_Scaling(own, cut, own_first) for own, cut in zip(by_cut, cuts, strict=True)] or whole
+    by_split = [
+        _mean_scores(study, split, lineup, chosen, crossed if split.name == fitted.name else whole)
+        for split in study.splits
+    ]
 
     in_sample = [split.name == fitted.name and not cross_fit for split in study.splits]
     variables = _fit_variables(study, lineup, 1 / betas[:, 0], statuses[:, 0], own_first)
@@ -119,9 +109,18 @@ def calibrate(
     )
 
 
+def _lineup(study: Study, poolings: list[str], order: str) -> Lineup:
+    lineup = Lineup.of(study.ensembles, poolings, with_models=True)
+    if order != "joint":
+        return lineup
+    codes = lineup.pooled.poolings
+    return replace(lineup, pooled=replace(lineup.pooled, poolings=np.where(codes == PROB, JOINT, codes)))
+
+
 def _weights(
     study: Study, fitted: SplitData, labels: np.ndarray, target_prior: long_tail.Prior | None, is_scored: bool
 ) -> np.ndarray:
+    """The weight of each example in the fit, with a warning of whatever the fit split lacks."""
     models = study.ensembles.distinct_models
     lacking = study.roster.meta.index[models[~fitted.present[models]]]
     if len(lacking) and not is_scored:  # of a scored split, the study has warned
@@ -132,25 +131,33 @@ def _weights(
     return long_tail.example_weights(fitted, labels, prior, study.store.classes)
 
 
-def _score_scaled(
-    study: Study,
-    split: SplitData,
-    lineup: Lineup,
-    metrics: Sequence[Metric],
-    own_first: bool,
-    betas: np.ndarray,
-    fold_of: np.ndarray | None,
+@dataclass(frozen=True, eq=False)
+class _Scaling:
+    """Fitted temperatures, ready to apply."""
+
+    betas: np.ndarray  # (predictor, fold), the models first
+    fold_of: np.ndarray | None
+    own_first: bool  # whether each model is scaled before pooling
+
+    def scores(self, study: Study, split: SplitData, lineup: Lineup, metrics: Sequence[Metric]) -> Arrays:
+        present, sources, adjustment = split.present.copy(), list(split.sources), None
+        present[lineup.models] &= np.isfinite(self.betas[: len(lineup.models), 0])
+        if self.own_first:
+            for model, betas in zip(lineup.models, self.betas.astype(np.float32), strict=True):
+                if (source := sources[model]) is not None:
+                    sources[model] = _Scaled(source, betas, self.fold_of)
+        else:
+            adjustment = Adjustment.scaling(self.betas, study.n_classes, self.fold_of)
+        split = replace(split, present=present, sources=sources)
+        found = score(study, split, split.labels, lineup.models, lineup.pooled, metrics, adjustment)
+        return lineup.arrange(found)
+
+
+def _mean_scores(
+    study: Study, split: SplitData, lineup: Lineup, metrics: Sequence[Metric], scalings: Sequence[_Scaling]
 ) -> Arrays:
-    present, sources = split.present.copy(), list(split.sources)
-    present[lineup.models] &= np.isfinite(betas[: len(lineup.models), 0])
-    if own_first:
-        for model, own in zip(lineup.models, betas, strict=True):
-            sources[model] = (source := sources[model]) and _Scaled(source, own.astype(np.float32), fold_of)
-    adjustment = None if own_first else Adjustment.scaling(betas, study.n_classes, fold_of)
-    split = replace(split, present=present, sources=sources)
-    return lineup.arrange(
-        score(study, split, split.labels, lineup.models, lineup.pooled, metrics, adjustment)
-    )
+    runs = [scaling.scores(study, split, lineup, metrics) for scaling in scalings]
+    return {name: np.mean([run[name] for run in runs], 0) for name in runs[0]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,19 +180,13 @@ class _Scaled:
 
 def _fit_variables(
     study: Study, lineup: Lineup, temperatures: np.ndarray, statuses: np.ndarray, own_first: bool
-) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
-    count, ensembles = len(lineup.models), study.ensembles
-    by_model, status_by_model = (
-        np.full((len(study.roster.meta), 1), np.nan),
-        np.full(len(study.roster.meta), MISSING),
-    )
+) -> dict[str, Variable]:
+    count, ensembles, n_models = len(lineup.models), study.ensembles, len(study.roster.meta)
+    by_model, status_by_model = np.full((n_models, 1), np.nan), np.full(n_models, MISSING)
     by_model[lineup.models, 0], status_by_model[lineup.models] = temperatures[:count], statuses[:count]
+    worst = ensembles.over_members(np.maximum, status_by_model[ensembles.models])
     temperature = np.repeat(member_mean(ensembles, by_model), len(lineup.poolings), 1)
-    status = np.repeat(
-        ensembles.over_members(np.maximum, status_by_model[ensembles.models])[:, None],
-        len(lineup.poolings),
-        1,
-    )
+    status = np.repeat(worst[:, None], len(lineup.poolings), 1)
     if not own_first:
         pooled = np.not_equal(lineup.poolings, "single")
         for into, fitted in ((temperature, temperatures), (status, statuses)):

@@ -1,6 +1,5 @@
 """`evaluate`: what each ensemble scores under each pooling."""
 
-
 import numpy as np
 import xarray as xr
 

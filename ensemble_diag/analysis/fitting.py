@@ -1,4 +1,4 @@
-"""Newton fits of a temperature, alone or with a logit adjustment. All predictors step together, one sweep a step."""
+"""Newton fits of a temperature, alone or with a logit adjustment. One sweep steps all predictors."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,13 @@ STATUSES = ("converged", "at_bound", "separable", "flat", "missing")  # from the
 CONVERGED, AT_BOUND, SEPARABLE, FLAT, MISSING = range(5)
 
 LOWEST, HIGHEST = 0.01, 100.0  # for T, and so for beta = 1 / T
-_MOST_TAU = 3.0
+_MOST_TAU = 10.0
+_MOST_SHIFT = 60.0  # between two classes' logits, by tau; much more would underflow in float32
 _GRID = np.geomspace(LOWEST, HIGHEST, 25)
 _LAST_STEP = 3e-4  # Newton's next error is about its square
 _NARROWEST = 5e-6
+_ROUNDING = 1e-6  # of an NLL, relative
+_MOST_STEPS = 60
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,7 @@ def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.nda
     search = _Search((len(predictors), len(evidence.masks)))
     joint = np.flatnonzero((predictors.poolings == JOINT) & (predictors.sizes > 1))
     if len(joint):  # not convex, so a grid picks the valley
-        grid = np.broadcast_to(
-            np.repeat(_GRID, len(evidence.masks)), (len(joint), len(_GRID) * len(evidence.masks))
-        )
+        grid = np.tile(np.repeat(_GRID, len(evidence.masks)), (len(joint), 1))
         nll = evidence.scaled(predictors.take(joint), grid)["nll"]
         search.confine(joint, nll.reshape(len(joint), len(_GRID), -1).argmin(1))
     while len(rows := np.flatnonzero(search.open.any(1))):
@@ -80,19 +81,14 @@ class _Search:
     def confine(self, rows: np.ndarray, points: np.ndarray) -> None:
         """Start at points of the grid, between their neighbours."""
         self.beta[rows] = _GRID[points]
-        self.low[rows], self.high[rows] = (
-            _GRID.take(points - 1, mode="clip"),
-            _GRID.take(points + 1, mode="clip"),
-        )
+        self.low[rows] = _GRID.take(points - 1, mode="clip")
+        self.high[rows] = _GRID.take(points + 1, mode="clip")
 
     def step(self, slope: np.ndarray, curvature: np.ndarray, beaten: np.ndarray, uneven: np.ndarray) -> None:
         self._close(uneven == 0, FLAT, 1.0)
         self._close(beaten == 0, SEPARABLE, HIGHEST)
-        self._close(
-            ((self.beta == HIGHEST) & (slope <= 0)) | ((self.beta == LOWEST) & (slope >= 0)),
-            AT_BOUND,
-            self.beta,
-        )
+        pushes_out = ((self.beta == HIGHEST) & (slope <= 0)) | ((self.beta == LOWEST) & (slope >= 0))
+        self._close(pushes_out, AT_BOUND, self.beta)
 
         rises = slope > 0
         self.low, self.high = np.where(rises, self.low, self.beta), np.where(rises, self.beta, self.high)
@@ -104,11 +100,9 @@ class _Search:
         self._close(sound & (step < _LAST_STEP * self.beta), CONVERGED, newton)
         self._close(self.high < self.low * (1 + _NARROWEST), CONVERGED, self.beta)
 
-        # A step that leaves the bracket or crawls gives way to the far end, or, once that is tried, the middle.
-        far_end, tried = (
-            np.where(rises, self.low, self.high),
-            np.where(rises, self.low_tried, self.high_tried),
-        )
+        # A step that leaves the bracket or crawls gives way to the far end or, after that, the middle.
+        far_end = np.where(rises, self.low, self.high)
+        tried = np.where(rises, self.low_tried, self.high_tried)
         fallback = np.where(tried, np.sqrt(self.low * self.high), far_end)
         beta = np.where(sound & (step < 0.75 * self.last_step), newton, fallback)
         self.last_step, self.beta = np.abs(beta - self.beta), np.where(self.open, beta, self.beta)
@@ -122,39 +116,38 @@ class _Search:
 def fit_with_tau(
     evidence: Evidence, predictors: Predictors, start: np.ndarray, tilt: np.ndarray
 ) -> Adjustment:
-    """Fit beta and tau together, from `start` and 0. The NLL is convex in them; a step that raises it is halved."""
+    """Fit beta and tau, from `start` and 0. The NLL is convex in them; a step that raises it is halved."""
+    most_tau = min(_MOST_TAU, _MOST_SHIFT / np.ptp(tilt))
+    limits = np.array([LOWEST, -most_tau]), np.array([HIGHEST, most_tau])
     point = np.stack([start, np.zeros_like(start)], -1)
-    best, best_nll, step = point.copy(), np.full(start.shape, np.inf), np.ones_like(point)
-    limits = np.array([LOWEST, -_MOST_TAU]), np.array([HIGHEST, _MOST_TAU])
-    for _ in range(60):
-        rows = np.flatnonzero((np.abs(step) > 1e-4 * np.maximum(np.abs(best), 0.1)).any((1, 2)))
-        if not len(rows):
-            break
+    best, best_nll, rows = point.copy(), np.full(start.shape, np.inf), np.arange(len(predictors))
+    for _ in range(_MOST_STEPS):
         here = point[rows]
-        found = evidence.moments(
-            predictors.take(rows), Adjustment(here[..., 0], here[..., 1], tilt), in_tau=True
-        )
-        better = found["nll"] <= best_nll[rows] + 1e-7
-        best[rows], best_nll[rows] = (
-            np.where(better[..., None], here, best[rows]),
-            np.minimum(found["nll"], best_nll[rows]),
-        )
-        proposal = np.where(better[..., None], _newton_step(found, here, *limits), step[rows] / 2)
-        point[rows] = np.clip(best[rows] + proposal, *limits)
-        step[rows] = point[rows] - best[rows]
-    return Adjustment(best[..., 0], best[..., 1], tilt)
+        trial = Adjustment(here[..., 0], here[..., 1], tilt)
+        found = evidence.moments(predictors.take(rows), trial, in_tau=True)
+        better = (found["nll"] <= best_nll[rows] + _ROUNDING * (1 + best_nll[rows]))[..., None]
+        best[rows] = np.where(better, here, best[rows])
+        best_nll[rows] = np.minimum(found["nll"], best_nll[rows])
+        onward = np.clip(here + _newton_step(found, here, *limits), *limits)
+        point[rows] = np.where(better, onward, (best[rows] + here) / 2)
+        moving = (np.abs(point - best) > _LAST_STEP * np.maximum(np.abs(best), [0, 0.1])).any((1, 2))
+        if not len(rows := np.flatnonzero(moving)):
+            break
+    point[rows] = best[rows]  # out of steps, so their next point is untried
+    return Adjustment(point[..., 0], point[..., 1], tilt)
 
 
 def _newton_step(found: Arrays, point: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """The step in (beta, tau). One of them that presses on its limit stays there."""
     slopes = np.stack([found["slope"], found["tau_slope"]], -1)
     free = ~(((point <= lowest) & (slopes > 0)) | ((point >= highest) & (slopes < 0)))
     cross = found["cross"] * free.all(-1)
-    hessian = np.stack([found["curvature"], cross, cross, found["tau_curvature"]], -1).reshape(
-        *cross.shape, 2, 2
-    )
-    step = -np.linalg.solve(hessian * (1 + 1e-4 * np.eye(2)) + 1e-9 * np.eye(2), (slopes * free)[..., None])[
-        ..., 0
-    ]
+    # Rounding must not leave the Hessian singular or indefinite.
+    in_beta, in_tau = (np.abs(found[name]) * (1 + 1e-5) + 1e-9 for name in ("curvature", "tau_curvature"))
+    most_cross = (1 - 1e-6) * np.sqrt(in_beta * in_tau)
+    cross = np.clip(cross, -most_cross, most_cross)
+    hessian = np.stack([in_beta, cross, cross, in_tau], -1).reshape(*cross.shape, 2, 2)
+    step = -np.linalg.solve(hessian, (slopes * free)[..., None])[..., 0]
     # Far from the optimum the quadratic is a poor guide, so a step at most doubles beta, or moves tau by 1.
     reach = np.stack([point[..., 0], np.ones_like(cross)], -1)
     return step / np.maximum(np.abs(step / reach).max(-1, keepdims=True), 1)

@@ -10,19 +10,25 @@ from ensemble_diag.store import LogitStore, SplitData, split_data
 
 def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray]:
     """The named split, or else `val`, `test` or the only labelled one; and its labels."""
-    if fit is None:
-        labelled = [name for name in store.splits if split_data(store, name).labels is not None]
-        usual = [name for name in ("val", "test") if name in (store.splits if name == "val" else labelled)]
-        if not usual and len(labelled) != 1:
-            choice = f"Name one of {listing(labelled)} with fit=." if labelled else "No split has any."
-            raise ValueError(f"Fitting needs a split with labels. {choice}")
-        fit = (usual or labelled)[0]
-    split = split_data(store, fit)
+    split = split_data(store, _default_fit(store) if fit is None else fit)
     if split.labels is None:
         raise ValueError(
-            f"Split {fit!r} has no labels to fit on. Give it labels, or name another split with fit=."
+            f"Split {split.name!r} has no labels to fit on. Give it labels, or name another split with fit=."
         )
     return split, split.labels
+
+
+def _default_fit(store: LogitStore) -> str:
+    if "val" in store.splits:
+        return "val"
+    labelled = [name for name in store.splits if split_data(store, name).labels is not None]
+    if "test" in labelled:
+        return "test"
+    if len(labelled) == 1:
+        return labelled[0]
+    if labelled:
+        raise ValueError(f"There is no split 'val' to fit on. Name one of {listing(labelled)} with fit=.")
+    raise ValueError("Fitting needs a split with labels, and the store has none. Give labels= for one.")
 
 
 def check_count(option: str, value: object, least: int) -> None:
@@ -31,7 +37,7 @@ def check_count(option: str, value: object, least: int) -> None:
 
 
 def cut(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """A fold for each example. Each class is dealt out evenly, so a rare one is missed by as few as can be."""
+    """A fold for each example. Each class is dealt out evenly, so that few folds miss a rare one."""
     if len(labels) < 2:
         raise ValueError("Cross-fitting needs at least two examples, and the split to fit on has one.")
     shuffled = rng.permutation(len(labels))

@@ -19,7 +19,7 @@ _ROUNDING = 1e-6  # a longer blend must gain more than this
 
 @dataclass(frozen=True)
 class Paths:
-    """Searches that run side by side. Each has a pooling, a mask of the evidence and perhaps an adjustment."""
+    """Searches side by side. Each has a pooling, a mask of the evidence and perhaps an adjustment."""
 
     poolings: np.ndarray
     masks: np.ndarray
@@ -27,7 +27,7 @@ class Paths:
 
 
 def masked_scores(evidence: Evidence, predictors: Predictors, metrics: Sequence[Metric]) -> Arrays:
-    """Each metric by (predictor, mask). One that is not a mean over examples ignores the weights but for 0."""
+    """Each metric by (predictor, mask). One that is no mean over examples sees only which weights are 0."""
     finish = partial(_on_masks, metrics, evidence.masks)
     needs = needs_of(metrics, for_sums=True)
     job = Score(
@@ -81,7 +81,7 @@ def greedy(
 
 
 def _candidates(picks: np.ndarray, models: np.ndarray, most_models: int) -> Predictors:
-    """The blend so far with each model added. It comes last, so that the engine pools the others only once."""
+    """The blend so far with each model added. It comes last, so the engine pools the others once."""
     members, counts = np.unique(picks, return_counts=True)
     models = members if len(members) >= most_models else models
     table = np.column_stack([np.tile(members, (len(models), 1)), models])

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from ensemble_diag._messages import check_name, listing, warn
 from ensemble_diag.store import LogitStore, SplitData
@@ -60,21 +61,22 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
     if isinstance(prior, str):
         check_name("target_prior", prior, ["uniform"])
         return np.full(len(classes), 1 / len(classes))
-    if hasattr(prior, "keys"):
-        by_name = {str(name): share for name, share in dict(prior).items()}  # type: ignore[arg-type]
-        for name in by_name:
-            check_name("class", name, classes)
-        prior = [by_name.get(name, np.nan) for name in classes]
-    shares = np.asarray(prior)
-    if (
-        shares.shape != (len(classes),)
-        or shares.dtype.kind not in "fiu"
-        or not (np.isfinite(shares) & (shares > 0)).all()
-    ):
+    shares = _in_class_order(prior, classes) if isinstance(prior, Mapping | pd.Series) else np.asarray(prior)
+    is_vector = shares.shape == (len(classes),) and shares.dtype.kind in "fiu"
+    if not is_vector or not (np.isfinite(shares) & (shares > 0)).all():
         raise ValueError(
             f"target_prior= must be 'uniform', or a positive number for each of the {len(classes):,} classes."
         )
     return shares / shares.sum()
+
+
+def _in_class_order(shares: Mapping[str, float] | pd.Series, classes: Sequence[str]) -> np.ndarray:
+    by_name = {str(name): share for name, share in shares.items()}
+    for name in by_name:
+        check_name("class", name, classes)
+    if missing := [name for name in classes if name not in by_name]:
+        raise ValueError(f"target_prior= has no share for {listing(missing)}. Give one for every class.")
+    return np.array([by_name[name] for name in classes])
 
 
 def example_weights(
@@ -86,9 +88,7 @@ def example_weights(
     support = np.bincount(labels, minlength=len(prior))
     if not support.all():
         absent = listing(np.array(classes)[support == 0])
-        warn(
-            f"Split {split.name!r} has no example of {absent}, so the fit leaves that part of target_prior= out."
-        )
+        warn(f"Split {split.name!r} has no example of {absent}, so that part of target_prior= is left out.")
     return len(labels) * prior[labels] / support[labels]
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.analysis.prediction import pooled_log_probs
+from ensemble_diag.analysis.prediction import chosen_split, pooled_log_probs
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.file_names import PathLike
@@ -22,11 +22,11 @@ VERSION = 1
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recipe:
-    """What :func:`select` chose. With l the pooled log-probabilities of `members` under `weights`, it predicts
-    ``softmax(l / temperature - tau * log_prior_ratio)``.
+    """What :func:`select` chose. It predicts ``softmax(l / temperature - tau * log_prior_ratio)``.
 
-    `log_prior_ratio` is the log of each class's training frequency over its share of the target prior. `scores`
-    holds cross-fitted scores on the split `fit`, beside those of the best single model and the plain average.
+    Here l is the pooled log-probabilities of `members` under `weights`, and `log_prior_ratio` is the log of
+    each class's training frequency over its share of the target prior. `scores` holds cross-fitted scores on
+    the split `fit`, beside those of the best single model and the plain average.
     """
 
     members: list[str]
@@ -66,35 +66,34 @@ class Recipe:
             own = {name: scores[name] for name in self.members}
             scores = LogitStore.from_arrays(own, kind=kind, split=split or "test")
         store = as_store(scores)
-        self._check_members(store.models.index.tolist())
+        self._check_members(store.models.index[chosen_split(store, split).present].tolist())
         columns, classes = self._columns(store.classes)
         members = dict(zip(self.members, self.weights, strict=True))
-        logs = pooled_log_probs(store, members, self.pooling, split, Resources.checked()).isel(
-            {"class": columns}
-        )
+        logs = pooled_log_probs(store, members, self.pooling, split, Resources.checked())
+        logs = logs.isel({"class": columns})
         adjusted = logs.values / self.temperature - self.tau * np.array(self.log_prior_ratio)
         return logs.copy(data=softmax(adjusted, axis=1)).assign_coords({"class": classes})
 
     def _check_members(self, given: list[str]) -> None:
         if missing := [name for name in self.members if name not in given]:
             raise ValueError(
-                f"The recipe needs the scores of {listing(missing)}, and was given {listing(given) or 'none'}. "
+                f"The recipe needs the scores of {listing(missing)}, and has {listing(given) or 'none'}. "
                 "Give each model the name that it had when the recipe was made."
             )
 
     def _columns(self, given: list[str]) -> tuple[np.ndarray, list[str]]:
         """Where each of the recipe's classes is among the given ones, and what to call them."""
         positions = [str(position) for position in range(len(self.classes))]
-        if given == positions or (
-            self.classes == positions and len(given) == len(positions) and set(given) != set(positions)
-        ):
-            return np.arange(len(given)), self.classes if given == positions else given
-        if set(given) != set(self.classes):
-            raise ValueError(
-                f"The recipe is for the {len(self.classes):,} classes {listing(self.classes)}, but the scores have "
-                f"the {len(given):,} classes {listing(given)}. Give scores for the same classes."
-            )
-        return pd.Index(given).get_indexer(self.classes), self.classes
+        if given == positions:  # the scores' columns have no names
+            return np.arange(len(given)), self.classes
+        if set(given) == set(self.classes):
+            return pd.Index(given).get_indexer(pd.Index(self.classes)), self.classes
+        if self.classes == positions and len(given) == len(positions) and set(given).isdisjoint(positions):
+            return np.arange(len(given)), given  # the recipe's classes have none
+        raise ValueError(
+            f"The recipe is for the {len(self.classes):,} classes {listing(self.classes)}, but the scores "
+            f"have the {len(given):,} classes {listing(given)}. Give scores for the same classes."
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the recipe as JSON."""
@@ -117,13 +116,14 @@ class Recipe:
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise ValueError(f"{path} cannot be read as a recipe: {cause}. Make one with select.") from error
         raise ValueError(
-            f"The recipe {path} has format version {content['version']}, newer than the version {VERSION} that "
-            "this release reads. Upgrade ensemble-diag."
+            f"The recipe {path} has format version {content['version']}, newer than the version {VERSION} "
+            "that this release reads. Upgrade ensemble-diag."
         )
 
     def __repr__(self) -> str:
         weights = pd.Series(self.weights, self.members).to_string(float_format="{:.3f}".format, max_rows=30)
         return (
-            f"Recipe: {self.pooling} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}\n{weights}\n\n"
+            f"Recipe: {self.pooling} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}\n"
+            f"{weights}\n\n"
             f"Cross-fitted on {self.fit!r}:\n{self.scores.to_string(float_format='{:.4f}'.format)}"
         )

@@ -1,6 +1,6 @@
 """`select`: which models to ship, with what weights, pooling, temperature and logit adjustment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,18 +9,19 @@ import pandas as pd
 from ensemble_diag._messages import check_name, checked_names, listing, warn
 from ensemble_diag.analysis import folds as folding
 from ensemble_diag.analysis import long_tail
-from ensemble_diag.analysis.fitting import HIGHEST, Evidence, fit_temperatures, fit_with_tau
+from ensemble_diag.analysis.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
 from ensemble_diag.analysis.greedy import Paths, as_cost, best_prefix, greedy, masked_scores
 from ensemble_diag.analysis.metrics import METRICS, Metric, checked_metrics
 from ensemble_diag.analysis.recipe import Recipe
 from ensemble_diag.analysis.scores import POOLING_CODES
 from ensemble_diag.analysis.study import Names
-from ensemble_diag.engine.predictors import PROB, Adjustment, Predictors
+from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
 
 _SMOOTH = ("nll", "brier")
+_FLAWLESS = 1 - 1e-6  # a perfect accuracy, after rounding
 _STANDARD_ERRORS = 2  # by which a noisy search must beat the equal blend
 
 
@@ -30,6 +31,10 @@ class _Plan:
 
     pooling: str
     blends: Predictors
+
+    @classmethod
+    def of(cls, pooling: str, members: Iterable[np.ndarray]) -> "_Plan":
+        return cls(pooling, Predictors.unweighted(list(members)).under([POOLING_CODES[pooling]]))
 
 
 def select(
@@ -48,9 +53,9 @@ def select(
 ) -> Recipe:
     """Choose a blend of the store's models greedily, then fit its temperature and logit adjustment.
 
-    The whole procedure is cross-fitted, which picks the pooling and gives ``recipe.scores``. The recipe itself
-    is fitted on the whole split. With a target prior, or a metric other than nll and brier, a few examples can
-    sway the search: the blend then has to beat the equal one by two standard errors, or that is used.
+    The whole procedure is cross-fitted, which picks the pooling and gives ``recipe.scores``. The recipe
+    itself is fitted on the whole split. With a target prior, or a metric other than nll and brier, a few
+    examples can sway the search: its blend must then beat the equal one by two standard errors to be used.
 
     Parameters
     ----------
@@ -59,7 +64,7 @@ def select(
     metric
         What the blend is chosen for.
     fit
-        The split to choose on; no other is scored. By default ``val``, else ``test`` or the only labelled one.
+        The only split that is scored. By default ``val``, else ``test`` or the only labelled one.
     poolings
         Those to try, of ``logit`` and ``prob``.
     steps, max_models
@@ -90,39 +95,15 @@ def select(
     held_out = folding.held_out(folding.cut(labels, folds, np.random.default_rng(seed)))
     seen = Evidence(split, labels, np.vstack([np.ones(len(labels)), ~held_out]) * weights, resources)
     unseen = replace(seen, masks=held_out * weights)
-    shown = list(
-        {each.name: each for each in (goal, *map(METRICS.get, ("accuracy", *_SMOOTH))) if each}.values()
-    )
+    ranked = _ranked_models(seen, goal)
 
-    models = np.flatnonzero(split.present)
-    most = min(max_models or len(models), len(models))
-    ranked = _ranked_models(seen, models, goal)
-    equal = [
-        _Plan(pooling, Predictors.unweighted(list(np.sort(ranked[:, :most]))).under([POOLING_CODES[pooling]]))
-        for pooling in poolings
-    ]
-    plans = [*equal, *_search(seen, equal, goal, tilt, steps, most)]
-    adjustments = _fit(seen, plans, tilt)
-    held = [
-        _held_out(unseen, plan.blends.adjusted(own), shown)
-        for plan, own in zip(plans, adjustments, strict=True)
-    ]
-    best = _choose(
-        held, len(equal), goal, unseen.masks.sum(1), guarded=prior is not None or goal.name not in _SMOOTH
-    )
-
-    rivals = {
-        "best single model": Predictors.alone(ranked[:, 0]),
-        "plain average": Predictors.unweighted([models] * len(ranked)).under([PROB]),
-    }
-    rows = {"recipe": held[best]} | {name: _held_out(unseen, rival, shown) for name, rival in rivals.items()}
-    scores = pd.DataFrame(
-        [{name: _mean(values, unseen.masks.sum(1)) for name, values in row.items()} for row in rows.values()],
-        list(rows),
-    )
-    if metric != goal.name:
-        scores = scores.rename(columns={goal.name: metric})
-    return _recipe(store, plans[best], adjustments[best], scores, split.name)
+    equal = [_Plan.of(pooling, np.sort(ranked[:, :max_models])) for pooling in poolings]
+    searched = _search(seen, equal, goal, tilt, steps, max_models or ranked.shape[1])
+    plans = _fitted(seen, [*equal, *searched], tilt)
+    held = [_held_out(unseen, plan.blends, goal) for plan in plans]
+    best = _choose(held, len(equal), goal, unseen, guarded=prior is not None or goal.name not in _SMOOTH)
+    scores = _score_table(unseen, held[best], ranked, goal).rename(columns={goal.name: metric})
+    return _recipe(store, plans[best], scores, split.name)
 
 
 def _goal(
@@ -141,7 +122,8 @@ def _goal(
     if prior is not None and goal.mean_of is None:
         means = [name for name, each in METRICS.items() if each.mean_of is not None]
         raise ValueError(
-            f"target_prior= reweights examples, and {metric} is not a mean over them. Use one of {listing(means)}."
+            f"target_prior= reweights examples, and {metric} is not a mean over them. "
+            f"Use one of {listing(means)}."
         )
     return goal, prior
 
@@ -156,9 +138,8 @@ def _tilt(store: LogitStore, prior: np.ndarray | None) -> np.ndarray | None:
 
 def _warn_before_fitting(store: LogitStore, split: SplitData, prior: np.ndarray | None) -> None:
     if not split.present.all():
-        warn(
-            f"Split {split.name!r} lacks {listing(store.models.index[~split.present])}, which cannot be chosen."
-        )
+        lacking = listing(store.models.index[~split.present])
+        warn(f"Split {split.name!r} lacks {lacking}, which cannot be chosen.")
     if prior is None:
         long_tail.warn_of_other_mixes(split, [split_data(store, name) for name in store.splits])
     elif store.train_counts is None:
@@ -167,8 +148,9 @@ def _warn_before_fitting(store: LogitStore, split: SplitData, prior: np.ndarray 
         )
 
 
-def _ranked_models(seen: Evidence, models: np.ndarray, goal: Metric) -> np.ndarray:
+def _ranked_models(seen: Evidence, goal: Metric) -> np.ndarray:
     """(mask, rank): the models from the best down."""
+    models = np.flatnonzero(seen.split.present)
     cost = as_cost(goal, masked_scores(seen, Predictors.alone(models), [goal])[goal.name])
     return models[np.argsort(cost.T, axis=1, kind="stable")]
 
@@ -178,77 +160,96 @@ def _search(
 ) -> list[_Plan]:
     """A greedy plan for each pooling. On a long tail it runs with the equal blend's adjustment already in
     place, or it would only seek the least skewed model."""
-    count = len(seen.masks)
-    adjustment = None if tilt is None else _joined(_fit(seen, equal, tilt))
-    paths = Paths(
-        np.concatenate([plan.blends.poolings for plan in equal]),
-        np.tile(np.arange(count), len(equal)),
-        adjustment,
-    )
-    blends = [best_prefix(*path) for path in zip(*greedy(seen, paths, goal, steps, most), strict=True)]
-    return [
-        _Plan(
-            plan.pooling,
-            Predictors.unweighted(blends[place * count :][:count]).under([POOLING_CODES[plan.pooling]]),
-        )
-        for place, plan in enumerate(equal)
-    ]
+    count, blends = len(seen.masks), _all_blends(equal)
+    adjustment = None if tilt is None else _fit(seen, blends, tilt)
+    paths = Paths(blends.poolings, np.tile(np.arange(count), len(equal)), adjustment)
+    found = [best_prefix(*path) for path in zip(*greedy(seen, paths, goal, steps, most), strict=True)]
+    return [_Plan.of(plan.pooling, found[place * count :][:count]) for place, plan in enumerate(equal)]
 
 
-def _joined(adjustments: Sequence[Adjustment]) -> Adjustment:
-    betas, taus = (np.vstack([getattr(each, name) for each in adjustments]) for name in ("betas", "taus"))
-    return replace(adjustments[0], betas=betas, taus=taus)
+def _all_blends(plans: Sequence[_Plan]) -> Predictors:
+    return sum((plan.blends for plan in plans[1:]), plans[0].blends)
 
 
-def _fit(seen: Evidence, plans: Sequence[_Plan], tilt: np.ndarray | None) -> list[Adjustment]:
-    """For each plan, the adjustment of each blend on its own mask."""
-    blends = sum((plan.blends for plan in plans[1:]), plans[0].blends)
-    betas, _ = fit_temperatures(seen, blends)
-    fitted = Adjustment.scaling(betas, seen.split.n_classes)
-    if tilt is not None:
-        fitted = fit_with_tau(seen, blends, np.where(betas < HIGHEST, betas, 1), tilt)
-    own = np.arange(len(blends)), np.arange(len(blends)) % len(seen.masks)
-    # With no mistake to learn from, the best fit is total certainty, which no new example would bear out.
-    certain = fitted.betas[own] >= HIGHEST
-    betas, taus = np.where(certain, 1, fitted.betas[own]), np.where(certain, 0, fitted.taus[own])
-    whole = Adjustment(betas[:, None], taus[:, None], fitted.tilt)
-    return [whole.take(rows) for rows in np.split(np.arange(len(blends)), len(plans))]
+def _fitted(seen: Evidence, plans: Sequence[_Plan], tilt: np.ndarray | None) -> list[_Plan]:
+    """The plans, with a temperature and a tau on each blend."""
+    blends = _all_blends(plans)
+    blends = blends.adjusted(_fit(seen, blends, tilt))
+    by_plan = np.arange(len(blends)).reshape(len(plans), -1)
+    return [_Plan(plan.pooling, blends.take(rows)) for plan, rows in zip(plans, by_plan, strict=True)]
 
 
-def _held_out(unseen: Evidence, blends: Predictors, metrics: Sequence[Metric]) -> Arrays:
-    """Each metric on each fold, of the blend that was made without it."""
+def _fit(seen: Evidence, blends: Predictors, tilt: np.ndarray | None) -> Adjustment:
+    """The adjustment of each blend on its own mask. The blends cycle through the masks.
+
+    With no mistake to learn from, the best fit is total certainty, which no new example would bear out.
+    Such a blend keeps a temperature of 1.
+    """
+    rows = np.arange(len(blends))[:, None]
+    own = rows, rows % len(seen.masks)
+    betas, statuses = fit_temperatures(seen, blends)
+    flawless = statuses == SEPARABLE
+    betas[flawless] = 1
+    if tilt is None:
+        return Adjustment.scaling(betas[own], seen.split.n_classes)
+
+    both = fit_with_tau(seen, blends, betas, tilt)
+    betas, taus = np.where(flawless, 1, both.betas)[own], np.where(flawless, 0, both.taus)[own]
+    # If it is tau that removes every mistake, dividing both by beta keeps the decisions.
+    adjusted = blends.adjusted(Adjustment(betas, taus, tilt))
+    accuracy = masked_scores(seen, adjusted, [METRICS["accuracy"]])["accuracy"][own]
+    excess = np.where(accuracy > _FLAWLESS, np.maximum(betas, 1), 1)
+    return Adjustment(betas / excess, taus / excess, tilt)
+
+
+def _held_out(unseen: Evidence, blends: Predictors, goal: Metric) -> Arrays:
+    """The goal and the usual metrics on each fold, of the blend that was made without it."""
+    metrics = [METRICS[name] for name in dict.fromkeys([goal.name, "accuracy", *_SMOOTH])]
     scores = masked_scores(unseen, blends.take(np.arange(1, len(blends))), metrics)
     return {name: np.diagonal(values) for name, values in scores.items()}
 
 
-def _mean(by_fold: np.ndarray, mass: np.ndarray) -> float:
-    defined = np.isfinite(by_fold)
+def _mean(unseen: Evidence, by_fold: np.ndarray) -> float:
+    defined, mass = np.isfinite(by_fold), unseen.masks.sum(1)
     return float(np.average(by_fold[defined], weights=mass[defined])) if defined.any() else np.nan
 
 
-def _choose(held: Sequence[Arrays], equal: int, goal: Metric, mass: np.ndarray, *, guarded: bool) -> int:
+def _choose(held: Sequence[Arrays], equal: int, goal: Metric, unseen: Evidence, *, guarded: bool) -> int:
     """The best of the plans, the first `equal` of which blend equally."""
-    costs = as_cost(goal, np.array([_mean(scores[goal.name], mass) for scores in held]))
+    costs = as_cost(goal, np.array([_mean(unseen, scores[goal.name]) for scores in held]))
     searched = equal + int(costs[equal:].argmin())
     if not guarded:
         return searched
-    plain = int(np.argmin([_mean(scores["nll"], mass) for scores in held[:equal]]))
+    plain = int(np.argmin([_mean(unseen, scores["nll"]) for scores in held[:equal]]))
     gaps = held[searched][goal.name] - held[plain][goal.name]
     gaps = gaps[np.isfinite(gaps)]
     error = gaps.std(ddof=1) / np.sqrt(len(gaps)) if len(gaps) > 1 else np.inf
     return searched if costs[plain] - costs[searched] > _STANDARD_ERRORS * error else plain
 
 
-def _recipe(store: LogitStore, plan: _Plan, adjustment: Adjustment, scores: pd.DataFrame, fit: str) -> Recipe:
-    models, counts = np.unique(plan.blends.take(np.array([0])).models, return_counts=True)
+def _score_table(unseen: Evidence, chosen: Arrays, ranked: np.ndarray, goal: Metric) -> pd.DataFrame:
+    """The recipe's held-out scores, beside those of two rivals that are not adjusted."""
+    rows = {
+        "recipe": chosen,
+        "best single model": _held_out(unseen, Predictors.alone(ranked[:, 0]), goal),
+        "plain average": _held_out(unseen, _Plan.of("prob", np.sort(ranked)).blends, goal),
+    }
+    means = [{name: _mean(unseen, by_fold) for name, by_fold in row.items()} for row in rows.values()]
+    return pd.DataFrame(means, list(rows))
+
+
+def _recipe(store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: str) -> Recipe:
+    blend = plan.blends.take(np.array([0]))
+    assert blend.adjustment is not None
+    models, counts = np.unique(blend.models, return_counts=True)
     return Recipe(
         members=store.models.index[models].tolist(),
         weights=(counts / counts.sum()).tolist(),
         pooling=plan.pooling,
-        temperature=float(1 / adjustment.betas[0, 0]),
-        tau=float(adjustment.taus[0, 0]),
+        temperature=1 / blend.adjustment.betas.item(),
+        tau=blend.adjustment.taus.item(),
         classes=store.classes,
-        log_prior_ratio=(0.0 - adjustment.tilt).tolist(),
+        log_prior_ratio=(0.0 - blend.adjustment.tilt).tolist(),  # plain negation would write -0.0
         fit=fit,
         scores=scores,
     )
