@@ -49,7 +49,8 @@ def curves(
 
     References
     ----------
-    Kivlichan et al. (2021), Measuring and Improving Model-Moderator Collaboration using Uncertainty Estimation.
+    Kivlichan et al. (2021), Measuring and Improving Model-Moderator Collaboration using Uncertainty
+    Estimation.
     """
     shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
@@ -76,9 +77,8 @@ def _curves_of_split(study: Study, split: SplitData, lineup: Lineup, shares: np.
     found = {name: np.full((len(everyone), length), np.nan) for name, length in lengths.items()}
     rows = everyone.within(split.present)
     if split.labels is not None and len(rows):
-        counts = np.floor(shares * split.n_examples + 1e-9).astype(
-            np.int64
-        )  # 0.29 * 100 falls just short of 29
+        # The slack is for a product such as 0.29 * 100, which falls just short of 29.
+        counts = np.floor(shares * split.n_examples + 1e-9).astype(np.int64)
         job = Score(split.labels, study.n_classes, Needs.RANKS, None, partial(_sums, counts))
         for name, values in sweep(split, everyone.take(rows), job, study.resources, split.name).items():
             found[name][rows] = values

@@ -1,6 +1,6 @@
 """`diversity` and `pairwise`: how much the members of an ensemble differ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,7 @@ PAIRWISE: dict[str, Callable[[PairTable], np.ndarray]] = {
     "kappa": _kappa,
 }
 _BY_EXAMPLE = ("disagreement", "mutual_information", "double_fault")
+_BYTES_PER_CELL = 160  # of a pair's counts, its table and what a formula makes of it
 
 
 def _entropy(outcomes: Outcomes) -> np.ndarray:
@@ -120,14 +121,13 @@ def pairwise(
     names = store.models.index
     study = Study(store, [names], splits, Resources.checked(n_jobs, memory), per, frequency)
     per = _breakdown(measure, study.per)
-    study.check_size(5 * len(names) ** 2, [per])
+    study.check_size(len(names) ** 2, [per])
     first, second = np.triu_indices(len(names))
     by_split = []
     for split in study.splits:
         square = np.empty((len(names), len(names), study.cells(split, per)))
-        square[first, second] = square[second, first] = _measure(
-            measure, pair_table(study, split, first, second, per)
-        )
+        for some, table in _pair_tables(study, split, first, second, per):
+            square[first[some], second[some]] = square[second[some], first[some]] = _measure(measure, table)
         by_split.append(square)
     variable = study.variable(by_split, ("model", "other_model"), per)
     return study.result({measure: variable}, {}, model=names, other_model=names)
@@ -156,6 +156,15 @@ def pair_table(
         return PairTable(*(count / sizes for count in table))
 
 
+def _pair_tables(
+    study: Study, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
+) -> Iterator[tuple[slice, PairTable]]:
+    """As many pairs at a time as memory allows."""
+    step = max(study.resources.memory // (_BYTES_PER_CELL * study.cells(split, per)), 1)
+    for some in (slice(start, start + step) for start in range(0, len(first), step)):
+        yield some, pair_table(study, split, first[some], second[some], per)
+
+
 def _breakdown(measure: str, per: str | None) -> str | None:
     return None if per == "example" and measure not in _BY_EXAMPLE else per
 
@@ -165,41 +174,47 @@ def _measure(name: str, table: PairTable) -> np.ndarray:
         return PAIRWISE[name](table)
 
 
+def _overall(by_cell: np.ndarray, measure: str, per: str | None) -> np.ndarray:
+    """The mean over examples, for a measure that one example does not have."""
+    return by_cell if _breakdown(measure, per) == per else by_cell.mean(-1, keepdims=True)
+
+
 def _diversity_of_split(study: Study, split: SplitData) -> Arrays:
     """Each measure as (ensemble, cell)."""
-
-    def overall(values: np.ndarray, name: str) -> np.ndarray:
-        return values if _breakdown(name, study.per) == study.per else values.mean(-1, keepdims=True)
-
-    first, second, times = _member_pairs(study.roster)
-    table = pair_table(study, split, first, second, study.per)
-    found = {}
-    for name in PAIRWISE:
-        values = _measure(name, PairTable(*(overall(share, name) for share in table)))
-        with np.errstate(invalid="ignore"):
-            found[name] = (times @ np.nan_to_num(values)) / (times @ np.isfinite(values).astype(float))
-        found[name][~study.ensembles.over_members(np.logical_and, split.present[study.ensembles.models])] = (
-            np.nan
-        )
-
+    found = _means_over_pairs(study, split)
     labels = stand_in_labels(study, split) if split.labels is None and study.per != "class" else split.labels
     lineup = Lineup.of(study.ensembles, ["single", "prob", "vote"])
-    scores = lineup.arrange(
-        score(study, split, labels, lineup.models, lineup.pooled, [_ENTROPY, METRICS["accuracy"]])
-    )
-    errors = overall(1 - scores["accuracy"], "improvement_rate")
-    single = np.where((errors[:, 0] > 1e-12) & (split.labels is not None), errors[:, 0], np.nan)
-    sizes = study.roster.sizes[:, None]
+    metrics = [_ENTROPY, METRICS["accuracy"]]
+    scores = lineup.arrange(score(study, split, labels, lineup.models, lineup.pooled, metrics))
+    member_entropy, pooled_entropy, _ = np.moveaxis(scores["entropy"], 1, 0)
+    member_error, _, vote_error = np.moveaxis(_overall(1 - scores["accuracy"], "error", study.per), 1, 0)
+    # Weights that sum to 1 only up to rounding leave faultless members a trace of error.
+    member_error = np.where((member_error > 1e-12) & (split.labels is not None), member_error, np.nan)
+    with_replacement = (1 - 1 / study.roster.sizes[:, None]) * found["disagreement"]
     return {
-        "disagreement": found["disagreement"],
-        "mutual_information": np.maximum(scores["entropy"][:, 1] - scores["entropy"][:, 0], 0),
+        "disagreement": found.pop("disagreement"),
+        "mutual_information": np.maximum(pooled_entropy - member_entropy, 0),
         **found,
-        "improvement_rate": (single - errors[:, 2]) / single,
-        "disagreement_error_ratio": (sizes - 1)
-        / sizes
-        * overall(found["disagreement"], "improvement_rate")
-        / single,
+        "improvement_rate": 1 - vote_error / member_error,
+        "disagreement_error_ratio": _overall(with_replacement, "ratio", study.per) / member_error,
     }
+
+
+def _means_over_pairs(study: Study, split: SplitData) -> Arrays:
+    """Each pairwise measure as (ensemble, cell), over the pairs for which it is defined."""
+    first, second, times = _member_pairs(study.roster)
+    shapes = {name: (len(study.roster), study.cells(split, _breakdown(name, study.per))) for name in PAIRWISE}
+    totals = {name: np.zeros(shape) for name, shape in shapes.items()}
+    defined = {name: np.zeros(shape) for name, shape in shapes.items()}
+    for some, table in _pair_tables(study, split, first, second, study.per):
+        meetings = times[:, some]
+        for name in PAIRWISE:
+            values = _measure(name, PairTable(*(_overall(share, name, study.per) for share in table)))
+            totals[name] += meetings @ np.nan_to_num(values)
+            defined[name] += meetings @ np.isfinite(values)
+    whole = study.ensembles.over_members(np.logical_and, split.present[study.ensembles.models])
+    with np.errstate(invalid="ignore"):
+        return {name: np.where(whole[:, None], totals[name] / defined[name], np.nan) for name in PAIRWISE}
 
 
 def _member_pairs(roster: Roster) -> tuple[np.ndarray, np.ndarray, Any]:

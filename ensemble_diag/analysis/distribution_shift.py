@@ -12,6 +12,7 @@ from ensemble_diag.analysis.metrics import DEFAULT_POOLINGS, METRICS, POOLINGS
 from ensemble_diag.analysis.scores import Lineup, Scores, score
 from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.roster import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike, split_data
 
@@ -64,49 +65,45 @@ def shift(
     ----------
     Miller et al. (2021), Accuracy on the Line. Baek et al. (2022), Agreement-on-the-Line.
     """
-    from scipy.special import ndtr
-
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
     known = split_data(study.store, reference)
     _check_splits(known, study.splits)
 
-    rates = {
-        name: _rates(study, split, lineup)
-        for name, split in {s.name: s for s in [known, *study.splits]}.items()
-    }
-    base, lines, estimates = rates[known.name], [], []
-    for split in study.splits:
-        fits = {
-            name: least_squares(base.points[name], points)
-            for name, points in rates[split.name].points.items()
-        }
-        lines.append(
-            {
-                f"{name}_{part}": fit[part]
-                for name, fit in fits.items()
-                for part in ("slope", "intercept", "r2")
-            }
-        )
-        slope, intercept = fits["agreement"]["slope"], fits["agreement"]["intercept"]
-        mapped = (
-            {"accuracy": ndtr(slope * base.probit(found["accuracy"]) + intercept)}
-            for found in (base.scores.models, base.scores.predictors)
-        )
-        estimates.append(Scores(*mapped))
+    base = _rates(study, known, lineup)
+    rates = [base if split.name == known.name else _rates(study, split, lineup) for split in study.splits]
+    lines = [_lines(base, shifted) for shifted in rates]
+    estimates = [
+        _estimates(base, line, split, lineup) for line, split in zip(lines, study.splits, strict=True)
+    ]
 
-    observed = [rates[split.name].scores for split in study.splits]
-    variables = {
-        "model_accuracy": study.variable([found.models["accuracy"] for found in observed], ("model",), None)
-    }
+    observed = [shifted.scores for shifted in rates]
+    by_model = [found.models["accuracy"] for found in observed]
+    variables = {"model_accuracy": study.variable(by_model, ("model",), None)}
     for name, by_split in {"accuracy": observed, "estimated_accuracy": estimates}.items():
-        variables[name] = study.variable(
-            [lineup.arrange(found)["accuracy"] for found in by_split], ("ensemble", "pooling"), None
-        )
+        arranged = [lineup.arrange(found)["accuracy"] for found in by_split]
+        variables[name] = study.variable(arranged, ("ensemble", "pooling"), None)
     variables |= {name: (("split",), np.array([line[name] for line in lines])) for name in lines[0]}
     return study.result(
         variables, {"reference": known.name}, pooling=lineup.poolings, model=study.roster.meta.index
     )
+
+
+def _lines(base: _Rates, shifted: _Rates) -> dict[str, float]:
+    fits = {name: least_squares(base.points[name], points) for name, points in shifted.points.items()}
+    return {f"{name}_{part}": fits[name][part] for name in fits for part in ("slope", "intercept", "r2")}
+
+
+def _estimates(base: _Rates, line: dict[str, float], split: SplitData, lineup: Lineup) -> Scores:
+    """The reference's accuracies, carried along the line of agreement. NaN for what lacks the split."""
+    from scipy.special import ndtr
+
+    def carried(found: Arrays, present: np.ndarray) -> Arrays:
+        probits = line["agreement_slope"] * base.probit(found["accuracy"]) + line["agreement_intercept"]
+        return {"accuracy": np.where(present[:, None], ndtr(probits), np.nan)}
+
+    whole = lineup.pooled.over_members(np.logical_and, split.present[lineup.pooled.models])
+    return Scores(carried(base.scores.models, split.present), carried(base.scores.predictors, whole))
 
 
 def _check_splits(reference: SplitData, splits: list[SplitData]) -> None:
@@ -122,8 +119,8 @@ def _check_splits(reference: SplitData, splits: list[SplitData]) -> None:
     for split in shifted:
         if (count := np.count_nonzero(split.present & reference.present)) < _LEAST_MODELS:
             raise ValueError(
-                f"A line needs at least {_LEAST_MODELS} models with predictions on both {reference.name!r} and "
-                f"{split.name!r}, and there are {count}. Add models, or leave that split out with splits=."
+                f"A line needs at least {_LEAST_MODELS} models with predictions on both {reference.name!r} "
+                f"and {split.name!r}, and there are {count}. Add models, or choose others with splits=."
             )
 
 

@@ -1,6 +1,5 @@
 """`scatter_fit`: a straight line through the ensembles."""
 
-
 import numpy as np
 import xarray as xr
 
@@ -10,7 +9,7 @@ FIT = ("slope", "intercept", "r2", "mse")
 
 
 def least_squares(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """The line of y on x, and the mean squared distance to the identity, over the points that are defined."""
+    """The line of y on x, and the mean squared distance to the identity, over the defined points."""
     defined = np.isfinite(x) & np.isfinite(y)
     x, y, fit = x[defined], y[defined], dict.fromkeys(FIT, np.nan)
     if len(x):
@@ -25,7 +24,7 @@ def least_squares(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
 
 
 def scatter_fit(result: xr.Dataset, *, x: str = "prob", y: str = "logit") -> xr.Dataset:
-    """Fit a line through a point for each ensemble: by default, of each metric under logit on the same under prob.
+    """Fit a line through a point for each ensemble: by default, each metric under logit against prob.
 
     Parameters
     ----------
@@ -36,35 +35,37 @@ def scatter_fit(result: xr.Dataset, *, x: str = "prob", y: str = "logit") -> xr.
 
     Returns
     -------
-    ``slope``, ``intercept``, ``r2``, and ``mse``, the mean of ``(y - x) ** 2``, by split and metric. Ensembles
-    that are NaN are left out, and ``points`` counts the others. A constant x has no line, a constant y no r2.
+    ``slope``, ``intercept``, ``r2``, and ``mse``, the mean of ``(y - x) ** 2``, by split and metric.
+    Ensembles that are NaN are left out, and ``points`` counts the others. A constant x has no line, and a
+    constant y no r2.
     """
     if not isinstance(result, xr.Dataset) or "ensemble" not in result.dims:
         raise ValueError("scatter_fit takes a Dataset with an ensemble dimension, as evaluate returns.")
-    numeric = [
-        str(name) for name, values in result.items() if values.dtype.kind == "f" and "ensemble" in values.dims
-    ]
-    if x in numeric or y in numeric:
-        for name in (x, y):
-            check_name("variable", name, numeric)
-        points = {y: (result[x], result[y])}
-    else:
-        for name in (x, y):
-            check_name(
-                "pooling in this result named",
-                name,
-                result["pooling"].values.tolist() if "pooling" in result.dims else [],
-            )
-        pooled = [name for name in numeric if "pooling" in result[name].dims]
-        points = {
-            name: (result[name].sel(pooling=x, drop=True), result[name].sel(pooling=y, drop=True))
-            for name in pooled
-        }
+    points = _points(result, x, y)
     fits = [_fit_over_ensembles(*pair).expand_dims(metric=[name]) for name, pair in points.items()]
-    fits = xr.concat(
-        xr.broadcast(*fits, exclude=["metric"]), "metric", join="exact", coords="minimal", compat="override"
-    )
-    return fits.transpose("split", "metric", ..., missing_dims="ignore").assign_attrs(x=x, y=y)
+    alike = xr.broadcast(*fits, exclude=["metric"])
+    joined = xr.concat(alike, "metric", join="exact", coords="minimal", compat="override")
+    return joined.transpose("split", "metric", ..., missing_dims="ignore").assign_attrs(x=x, y=y)
+
+
+def _points(result: xr.Dataset, x: str, y: str) -> dict[str, tuple[xr.DataArray, xr.DataArray]]:
+    """The x and y of each line, by the name of its metric."""
+    numeric = {
+        str(name): values
+        for name, values in result.data_vars.items()
+        if values.dtype.kind == "f" and "ensemble" in values.dims
+    }
+    pooled = {name: values for name, values in numeric.items() if "pooling" in values.dims}
+    if x in numeric or y in numeric or not pooled:
+        for option, name in (("x", x), ("y", y)):
+            check_name(f"variable for {option}= named", name, numeric)
+        return {y: (numeric[x], numeric[y])}
+    for option, name in (("x", x), ("y", y)):
+        check_name(f"pooling for {option}= named", name, result["pooling"].values.tolist())
+    return {
+        name: (values.sel(pooling=x, drop=True), values.sel(pooling=y, drop=True))
+        for name, values in pooled.items()
+    }
 
 
 def _fit_over_ensembles(x: xr.DataArray, y: xr.DataArray) -> xr.Dataset:

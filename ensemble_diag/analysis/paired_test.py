@@ -36,19 +36,13 @@ def mcnemar(
             job = Score(
                 split.labels, study.n_classes, Needs.GUESSES, None, _only_one_right, together=2, copies=2
             )
-            found = sweep(
-                split, study.ensembles.take(rows).under([LOGIT, PROB]), job, study.resources, split.name
-            )
+            both = study.ensembles.take(rows).under([LOGIT, PROB])
+            found = sweep(split, both, job, study.resources, split.name)
             logit, prob = found["logit"], found["prob"]
-            counts[:, place, rows] = (
-                logit,
-                prob,
-                np.minimum(2 * bdtr(np.minimum(logit, prob), logit + prob, 0.5), 1),
-            )
-    names = ("logit_only", "prob_only", "p_value")
-    return study.result(
-        {name: (("split", "ensemble"), values) for name, values in zip(names, counts, strict=True)}, {}
-    )
+            p_value = np.minimum(2 * bdtr(np.minimum(logit, prob), logit + prob, 0.5), 1)
+            counts[:, place, rows] = logit, prob, p_value
+    by_name = zip(("logit_only", "prob_only", "p_value"), counts, strict=True)
+    return study.result({name: (("split", "ensemble"), values) for name, values in by_name}, {})
 
 
 def _only_one_right(outcomes: Outcomes) -> Arrays:

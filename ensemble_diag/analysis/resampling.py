@@ -41,7 +41,7 @@ class Bootstrap:
 
     def samples(self, predictors: Predictors, coefficients: Any) -> Arrays:
         """(combination, sample) for each metric. `coefficients` is sparse, (combination, predictor)."""
-        found = {}
+        found: Arrays = {}
         if means := [metric for metric in self.metrics if metric.mean_of is not None]:
             contrast = Contrast(self.labels, needs_of(means, for_sums=True), coefficients)
             shares = sweep(self.split, predictors, contrast, self.resources, self.split.name)["shares"]
@@ -56,6 +56,7 @@ class Bootstrap:
 
 
 def value_and_variance(metric: Metric, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Along the last axis of what `Bootstrap.samples` gives, or of a linear combination of it."""
     if metric.mean_of is not None:
         return samples.mean(-1), samples.var(-1) / samples.shape[-1]
     drawn = np.ma.masked_invalid(samples[..., 1:])  # a resample with no mistake has no area

@@ -123,9 +123,8 @@ def member_mean(ensembles: Predictors, by_model: np.ndarray) -> np.ndarray:
 def stand_in_labels(study: Study, split: SplitData) -> np.ndarray:
     """For what comes out the same under any labels. A model's own guesses keep the losses small."""
     job = Score(np.zeros(split.n_examples, np.int32), study.n_classes, Needs.GUESSES, None, _guesses)
-    return sweep(split, Predictors.alone(np.flatnonzero(split.present)[:1]), job, study.resources)["guesses"][
-        0
-    ]
+    first_model = Predictors.alone(np.flatnonzero(split.present)[:1])
+    return sweep(split, first_model, job, study.resources)["guesses"][0]
 
 
 def _guesses(outcomes: Outcomes) -> Arrays:

@@ -61,16 +61,15 @@ class Study:
         return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
 
     def check_size(self, values_each: int, breakdowns: Sequence[str | None]) -> None:
-        """Refuse a result too large to hold. It has a variable for each breakdown, and so many values an ensemble."""
+        """Refuse a result too large to hold: a variable for each breakdown, so many values an ensemble."""
         cells = sum(max(self.cells(split, per) for split in self.splits) for per in breakdowns)
-        size, room = (
-            8 * len(self.splits) * len(self.roster) * values_each * cells,
-            psutil.virtual_memory().total,
-        )
+        size = 8 * len(self.splits) * len(self.roster) * values_each * cells
+        room = psutil.virtual_memory().total
         if _COPIES * size > room:
             raise ValueError(
-                f"The result would take {readable(size)}, and this machine's {readable(room)} of memory cannot "
-                "hold it while it is built. Ask for fewer ensembles, splits or metrics at a time, or leave out per=."
+                f"The result would take {readable(size)}, and this machine's {readable(room)} of memory "
+                "cannot hold it while it is built. Ask for fewer ensembles, splits or metrics at a time, "
+                "or leave out per=."
             )
 
     def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
@@ -81,10 +80,8 @@ class Study:
         for into, part in zip(values, by_split, strict=True):
             into[..., : part.shape[-1]] = part
         if per and self._groups:
-            values, per = (
-                np.stack([mean_of_defined(values[..., group]) for group in self._groups], -1),
-                "frequency",
-            )
+            values = np.stack([mean_of_defined(values[..., group]) for group in self._groups], -1)
+            per = "frequency"
         return (("split", *dims, per), values) if per else (("split", *dims), values[..., 0])
 
     def result(
