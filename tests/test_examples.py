@@ -1,7 +1,10 @@
+import re
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -25,3 +28,22 @@ def test_five_models_runs_as_it_is(run):
 def test_five_models_takes_real_files(run, data):
     folder = data / "cifar10-resnet18" / "test"
     assert "0.9300 ± " in run("five_models.py", folder / "*-seed*.npy", folder / "labels.npy")
+
+
+def scores(text, heading):
+    return {name: float(value) for name, value in re.findall(rf"{heading}, (.+): ([\d.]+)", text)}
+
+
+def test_the_long_tailed_study_reaches_a_verdict_and_a_better_recipe(run):
+    text = run("long_tailed_study.py")
+    assert re.search(r"erm/size4 .* nll .* (logit|prob|inconclusive) ", text)
+    found = scores(text, "Balanced accuracy on test")
+    assert found["recipe"] > found["plain average"]
+
+
+def test_the_competition_blend_writes_a_submission_that_beats_each_model(run):
+    found = scores(run("competition_blend.py"), "Leaderboard log loss")
+    assert found.pop("blend") < min(found.values())
+    submission = pd.read_csv("submission.csv", index_col="leaf_id")
+    assert (len(submission), submission.columns.tolist()) == (800, ["birch", "maple", "oak"])
+    np.testing.assert_allclose(submission.sum(axis=1), 1)

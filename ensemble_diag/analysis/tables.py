@@ -15,6 +15,17 @@ from ensemble_diag.ensembles.roster import MIXED
 
 COUNT = "ensembles"
 SPREAD = "{}_std"
+SIGNIFICANT = "share_significant"
+
+_PLAIN_DIMS = {"group", "other_model", "metric"}  # of compare, pairwise and scatter_fit
+
+_NOTES = {
+    ("loss", "estimator", "family"): "Loss: {loss}. Estimator: {estimator}. A family is {family}.",
+    ("fit", "order"): "Temperatures were fitted on split {fit!r}. Order: {order}.",
+    ("comparison",): "A difference is {comparison}.",
+    ("reference",): "The reference split is {reference!r}.",
+    ("x", "y"): "Each line is of {y} on {x}.",
+}
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -31,10 +42,9 @@ class Summary(pd.DataFrame):
 
     @property
     def note(self) -> str:
-        """What bias and variance refer to, if this is a decomposition; otherwise empty."""
-        if not {"loss", "estimator", "family"} <= self.attrs.keys():
-            return ""
-        return "Loss: {loss}. Estimator: {estimator}. A family is {family}.".format_map(self.attrs)
+        """The settings without which the numbers could be misread, such as the family rule; or empty."""
+        notes = (note for needed, note in _NOTES.items() if self.attrs.keys() >= set(needed))
+        return " ".join(note.format_map(self.attrs) for note in notes)
 
     def as_text(self, *, digits: int = 4) -> pd.DataFrame:
         """The same rows, with one column of text for each variable."""
@@ -103,41 +113,91 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     place in the table's rows, such as a value for each model, is left out. Text is kept where the
     ensembles agree, and is ``mixed`` elsewhere. Ensembles that share members vary less than
     independent ones would, so the spread is not a standard error.
+
+    P-values are not averaged: over several ensembles, ``share_significant`` is the share below 0.05. The
+    bins and the fractions of `curves` get separate rows. The results of `compare`, `pairwise` and
+    `scatter_fit` have no ensembles to average, and give their own rows.
     """
-    dataset = _with_ensembles(result)
-    keys, group_of = _groups(dataset, by)
-    varying = [variable for variable in dataset.data_vars.values() if "ensemble" in variable.dims]
-    dims = sorted(dict.fromkeys(dim for variable in varying for dim in variable.dims), key=_row_rank)
-
-    columns: dict[Hashable, xr.Variable] = {}
-    for name, variable in dataset.data_vars.items():
-        if "ensemble" in variable.dims:
-            columns |= _statistics(str(name), variable.variable, group_of)
-        elif set(variable.dims) <= set(dims):
-            columns[name] = variable.variable
-    columns[COUNT] = xr.Variable("ensemble", np.bincount(group_of))
-
-    shape = {dim: len(keys) if dim == "ensemble" else dataset.sizes[dim] for dim in dims}
-    cells = {name: column.set_dims(shape).values.ravel() for name, column in columns.items()}
-    table = Summary(cells, index=_row_index(dataset, keys, shape))
+    dataset = _as_dataset(result)
+    if "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
+        table = _own_rows(dataset, by)
+    else:
+        _check_ensembles(dataset)
+        keys, group_of = _groups(dataset, by)
+        if "p_value" in dataset and len(keys) < len(group_of):
+            p_value = dataset["p_value"]
+            dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: (p_value < 0.05).where(p_value >= 0)})
+        shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
+        table = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
+    table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))
     table.attrs = dict(dataset.attrs)
     return table
 
 
-def _with_ensembles(result: xr.Dataset | xr.DataArray) -> xr.Dataset:
+def widest_shapes(result: xr.Dataset) -> list[tuple[Hashable, ...]]:
+    """The variables' sets of dimensions that are part of no other, those with ensembles first.
+
+    Each can be the rows of a table. Two together would give a cross product that means nothing.
+    """
+    shapes = {frozenset(variable.dims): variable.dims for variable in result.data_vars.values()}
+    widest = [dims for own, dims in shapes.items() if not any(own < other for other in shapes)]
+    widest.sort(key=lambda dims: "ensemble" not in dims)
+    return [tuple(sorted(dims, key=_row_rank)) for dims in widest]
+
+
+def _as_dataset(result: xr.Dataset | xr.DataArray) -> xr.Dataset:
     if isinstance(result, xr.DataArray):
-        result = result.to_dataset(name=result.name or "value")
+        return result.to_dataset(name=result.name or "value")
     if not isinstance(result, xr.Dataset):
         raise ValueError(
             f"summary takes the result of an analysis such as evaluate, not a {type(result).__name__}."
         )
+    return result
+
+
+def _check_ensembles(result: xr.Dataset) -> None:
     if "ensemble" in result.coords and "ensemble" not in result.dims:
         raise ValueError("This result is one selected ensemble. Select with a list: .sel(ensemble=[name]).")
     if not any("ensemble" in variable.dims and variable.size for variable in result.data_vars.values()):
         raise ValueError(
             "This result has no ensembles to average over. Its to_dataframe() gives it as a table."
         )
-    return result
+
+
+def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
+    if by:
+        raise ValueError("This result has no ensembles to group, so leave out by=. compare takes its own.")
+    dims = widest_shapes(dataset)[0]
+    return dataset.to_dataframe(dim_order=dims)[list(dataset.data_vars)]
+
+
+def _averaged(
+    dataset: xr.Dataset, dims: tuple[Hashable, ...], keys: pd.DataFrame, group_of: np.ndarray
+) -> pd.DataFrame:
+    """The variables that lie within `dims`, with groups in place of ensembles."""
+    columns: dict[Hashable, xr.Variable] = {}
+    for name, values in dataset.data_vars.items():
+        if set(values.dims) <= set(dims):
+            varies = "ensemble" in values.dims
+            columns |= (
+                _statistics(str(name), values.variable, group_of) if varies else {name: values.variable}
+            )
+    columns[COUNT] = xr.Variable("ensemble", np.bincount(group_of))
+
+    shape = {dim: len(keys) if dim == "ensemble" else dataset.sizes[dim] for dim in dims}
+    cells = {name: column.set_dims(shape).values.ravel() for name, column in columns.items()}
+    return pd.DataFrame(cells, index=_row_index(dataset, keys, shape))
+
+
+def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """One table under another. A row label that a table lacks is empty text there."""
+    if len(tables) == 1:
+        return tables[0]
+    labels = pd.concat(table.index.to_frame(index=False).astype(object) for table in tables).fillna("")
+    levels = {name: pd.factorize(values) for name, values in labels.items()}
+    codes, values = zip(*levels.values(), strict=True)
+    rows = pd.concat(tables, ignore_index=True).set_axis(pd.MultiIndex(values, codes, names=list(levels)))
+    return rows[[*rows.columns.drop(COUNT), COUNT]]
 
 
 def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.DataFrame, np.ndarray]:

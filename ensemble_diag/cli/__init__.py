@@ -5,7 +5,17 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from ensemble_diag.cli import analyses, stores, tour, verification
+from ensemble_diag.cli import (
+    analyses,
+    calibration,
+    comparison,
+    lines,
+    recipes,
+    stores,
+    submission,
+    tour,
+    verification,
+)
 from ensemble_diag.cli.errors import Complaints
 from ensemble_diag.cli.grouping import flattened
 
@@ -18,6 +28,16 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": verification.verify,
     "evaluate": analyses.evaluate,
     "decompose": analyses.decompose,
+    "calibrate": calibration.calibrate,
+    "curves": calibration.curves,
+    "compare": comparison.compare,
+    "mcnemar": comparison.mcnemar,
+    "scatter-fit": lines.scatter_fit,
+    "diversity": analyses.diversity,
+    "pairwise": analyses.pairwise,
+    "shift": lines.shift,
+    "select": recipes.select,
+    "predict": submission.predict,
 }
 
 

@@ -1,6 +1,6 @@
 """Text and tables for a terminal. Nothing is read as markup, and no number is cut short."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 from rich import box
@@ -12,6 +12,7 @@ from rich.text import Text
 from ensemble_diag.analysis.tables import COUNT, Summary
 
 MOST_ROWS = 100
+REST = "--out writes them all."
 _GAP = 2
 
 
@@ -50,22 +51,40 @@ def print_table(table: pd.DataFrame, *, more: str = "") -> None:
         say(f"{len(table) - len(shown):,} more rows are not shown. {more}")
 
 
-def print_summary(table: Summary) -> None:
-    """Print a summary, one split at a time, and say what its cells mean."""
-    cells = table.as_text()
-    counts = table[COUNT].unique()
-    if len(counts) == 1:
-        cells = cells.drop(columns=COUNT)
+def print_by_split(cells: pd.DataFrame, remarks: Mapping[str, str] | None = None) -> None:
+    """Print a table one split at a time, with any remark on a split in its heading."""
     for split, rows in cells.groupby(level="split", sort=False):
-        say(f"Split {split}", style="bold")
-        print_table(
-            rows.droplevel("split") if rows.index.nlevels > 1 else rows, more="--out writes them all."
-        )
+        remark = (remarks or {}).get(str(split))
+        say(f"Split {split}: {remark}" if remark else f"Split {split}", style="bold")
+        print_table(rows.droplevel("split") if rows.index.nlevels > 1 else rows, more=REST)
+
+
+def summary_cells(table: Summary) -> pd.DataFrame:
+    """A summary as text, with the number of ensembles only if it differs between rows."""
+    cells = table.as_text()
+    return cells[[*([COUNT] if table[COUNT].nunique() > 1 else []), *cells.columns.drop(COUNT)]]
+
+
+def print_summary(table: Summary, remarks: Mapping[str, str] | None = None) -> None:
+    """Print a summary, one split at a time, and say what its cells mean."""
+    print_by_split(summary_cells(table), remarks)
+    counts = table[COUNT].unique()
     if counts.max() > 1:
         over = f"{counts[0]:,} ensembles" if len(counts) == 1 else "each row's ensembles"
         say(f"Mean ± sample standard deviation over {over}.")
     if table.note:
         say(table.note)
+
+
+def p_text(p_value: float) -> str:
+    return "<0.001" if p_value < 0.001 else "NaN" if pd.isna(p_value) else f"{p_value:.3f}"
+
+
+def spread_out(cells: pd.Series, level: str) -> pd.DataFrame:
+    """A column for each value of one level. Unlike `unstack`, this keeps the order of rows and columns."""
+    return pd.DataFrame(
+        {name: column.droplevel(level) for name, column in cells.groupby(level=level, sort=False)}
+    )
 
 
 def _parts(widths: list[int], n_labels: int, room: int) -> Iterator[list[int]]:

@@ -7,7 +7,15 @@ from typing import Any
 from ensemble_diag.cli.display import printable
 
 # Python's names that are not simply the flag with underscores.
-_RENAMED = {"n_jobs": "jobs", "n": "sample", "splits": "split", "metrics": "metric", "poolings": "pooling"}
+_RENAMED = {
+    "n_jobs": "jobs",
+    "n": "sample",
+    "splits": "split",
+    "metrics": "metric",
+    "poolings": "pooling",
+    "fractions": "fraction",
+    "shuffles": "heterogeneous",
+}
 _CALLS = {
     "sample(store, size, n)": "--sample N",
     "store.models": "`ensemble-diag info`",

@@ -1,20 +1,26 @@
 """Results as files."""
 
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 import xarray as xr
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from ensemble_diag.analysis.tables import widest_shapes
+
+SUFFIXES = (".csv", ".json", ".nc")
+_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative number is none
 
 
-def check_destination(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse, before any work, a file that `write_result` could not or should not write."""
-    if path.suffix.lower() not in _WRITERS:
-        raise ValueError(f"--out {str(path)!r} must end in one of {', '.join(_WRITERS)}.")
+def check_destination(path: Path, inputs: Iterable[Path], suffixes: Collection[str] = SUFFIXES) -> None:
+    """Refuse, before any work, a file that could not or should not be written."""
+    if path.suffix.lower() not in suffixes:
+        choice = "one of " if len(suffixes) > 1 else ""
+        raise ValueError(f"--out {str(path)!r} must end in {choice}{', '.join(suffixes)}.")
     if path.is_dir():
         raise ValueError(f"--out {str(path)!r} is a folder. Name a file.")
     if not path.parent.is_dir():
@@ -25,44 +31,57 @@ def check_destination(path: Path, inputs: Iterable[Path]) -> None:
         raise ValueError(f"--out {str(path)!r} would write over or into an input. Choose another place.")
 
 
-def write_result(result: xr.Dataset, path: Path) -> None:
-    """Write every value of a result. An older file is replaced only by a complete one."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write to, so that an older file is replaced only by a complete one."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ensemble-diag-") as folder:
         draft = Path(folder, path.name)
-        _WRITERS[path.suffix.lower()](result, draft)
+        yield draft
         draft.replace(path)
 
 
+def write_result(result: xr.Dataset, path: Path) -> None:
+    """Write every value of a result."""
+    with replacing(path) as draft:
+        if path.suffix.lower() == ".nc":
+            result.to_netcdf(draft, engine="h5netcdf")
+        elif path.suffix.lower() == ".json":
+            _rows(result).to_json(draft, orient="records", double_precision=15, indent=1)
+        else:
+            write_csv(_rows(result), draft)
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write the columns of a table, with no cell that a spreadsheet would run."""
+    text = table.select_dtypes(exclude=["number", "bool", "boolean"]).columns
+    inert = table.copy(deep=False)
+    inert[text] = table[text].map(_inert)
+    inert.rename(columns=_inert).to_csv(path, index=False)
+
+
+def looks_like_formula(value: object) -> bool:
+    return isinstance(value, str) and _FORMULA.match(value) is not None
+
+
+def _inert(value: object) -> object:
+    """Spreadsheets read a cell that starts with an apostrophe as text, never as a formula."""
+    return f"'{value}" if looks_like_formula(value) else value
+
+
 def _rows(result: xr.Dataset) -> pd.DataFrame:
-    """A row for each cell of the result: its labels, its variables, then the result's attributes."""
-    table = result.to_dataframe().reset_index()
+    """A row for each cell of the result: its labels, its variables, then the result's attributes.
+
+    Unrelated dimensions, such as bin and fraction, get separate runs of rows.
+    """
+    runs = [_run_of_rows(result, dims) for dims in widest_shapes(result)]
+    table = pd.concat(runs, ignore_index=True)
     labels = [name for name in table.columns if name not in result.data_vars]
     settings = {f"setting_{name}": str(value) for name, value in result.attrs.items()}
     return table[[*labels, *result.data_vars]].assign(**settings)
 
 
-def _inert(value: object) -> object:
-    """Spreadsheets read a cell that starts with an apostrophe as text, never as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-
-
-def _write_csv(result: xr.Dataset, path: Path) -> None:
-    table = _rows(result)
-    text = table.select_dtypes(exclude=["number", "bool"]).columns
-    table[text] = table[text].map(_inert)
-    table.rename(columns=_inert).to_csv(path, index=False)
-
-
-def _write_json(result: xr.Dataset, path: Path) -> None:
-    _rows(result).to_json(path, orient="records", double_precision=15, indent=1)
-
-
-def _write_netcdf(result: xr.Dataset, path: Path) -> None:
-    result.to_netcdf(path, engine="h5netcdf")
-
-
-_WRITERS: dict[str, Callable[[xr.Dataset, Path], None]] = {
-    ".csv": _write_csv,
-    ".json": _write_json,
-    ".nc": _write_netcdf,
-}
+def _run_of_rows(result: xr.Dataset, dims: tuple[Hashable, ...]) -> pd.DataFrame:
+    table = result.drop_dims(set(result.dims) - set(dims)).to_dataframe(dim_order=dims).reset_index()
+    # These types keep whole numbers and booleans as they are beside the empty cells of other runs.
+    nullable = {"i": "Int64", "b": "boolean"}
+    return table.astype({name: nullable.get(dtype.kind, dtype) for name, dtype in table.dtypes.items()})

@@ -1,20 +1,14 @@
 """The options that commands share. A command takes a group by naming its class as a parameter's type."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
-import xarray as xr
 from typer import Argument, Option
 
 import ensemble_diag as ed
-from ensemble_diag._messages import listing, warn
-from ensemble_diag.cli.display import print_summary, say
-from ensemble_diag.cli.export import check_destination, write_result
-from ensemble_diag.store import split_data
+from ensemble_diag.analysis.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.store.file_names import find_files
 from ensemble_diag.store.opening import is_store
 
@@ -32,6 +26,63 @@ def names(given: list[str] | None) -> list[str] | None:
 def given(**options: Any) -> dict[str, Any]:
     """The options that the user set, so that every default is the library's own."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def target_prior(text: str | None) -> str | list[float] | None:
+    if text is None or text == "uniform":
+        return text
+    try:
+        return [float(share) for share in text.split(",")]
+    except ValueError:
+        raise ValueError(
+            f"--target-prior {text!r} must be uniform, or a share for each class, as in 0.5,0.3,0.2."
+        ) from None
+
+
+Metrics = Annotated[list[str] | None, names_option(f"From {', '.join(METRICS)}; or all.")]
+Poolings = Annotated[list[str] | None, names_option("From single, logit, prob, vote.")]
+SoftPoolings = Annotated[list[str] | None, names_option("From single, logit, prob.")]
+Loss = Annotated[str | None, Option(metavar="NAME", help="nll (the default), brier or zero_one.")]
+Family = Annotated[
+    list[str] | None,
+    names_option("Meta columns that make a family (default: all but seed); '' for one family.", "COLUMN"),
+]
+Fit = Annotated[
+    str | None,
+    Option(metavar="SPLIT", help="The split to fit on (default: val, or else test or the only one)."),
+]
+Folds = Annotated[int | None, Option(metavar="N", help="Folds of the cross-fitting (default: 5).")]
+TargetPrior = Annotated[
+    str | None, Option(metavar="MIX", help="The class mix to fit for: uniform, or shares as in 0.5,0.3,0.2.")
+]
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Values for parts of a split, in place of one for the whole."""
+
+    per: Annotated[
+        str | None,
+        Option(metavar="WHAT", help="A value for each class, example, or frequency (head, medium, tail)."),
+    ] = None
+    frequency: Annotated[
+        str | None,
+        Option(
+            metavar="RULE", help="With --per frequency: thirds (the default), or thresholds (100 and 20)."
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.frequency is not None and self.per != "frequency":
+            raise ValueError("--frequency says how classes are grouped, so it needs --per frequency.")
+
+    def options(self) -> dict[str, Any]:
+        return given(**asdict(self))
+
+    def metrics(self, asked: list[str] | None) -> list[str] | None:
+        """Those asked for, or else the defaults that have this breakdown: others would only be repeated."""
+        per = "class" if self.per == "frequency" else self.per
+        return names(asked) or [name for name in DEFAULT_METRICS if per in METRICS[name].per] or None
 
 
 @dataclass(frozen=True)
@@ -98,7 +149,7 @@ class Source:
         return names(self.split)
 
     def open(self) -> ed.LogitStore:
-        if self._is_store():
+        if self.is_store():
             if stray := self.reading.options():
                 raise ValueError(
                     f"{next(iter(stray))}= is for loose files, but {str(self.paths[0])!r} is a store. "
@@ -114,77 +165,6 @@ class Source:
         yield from find_files(self.paths)
         yield from (value for value in self.reading.options().values() if isinstance(value, Path))
 
-    def _is_store(self) -> bool:
+    def is_store(self) -> bool:
         first, *others = find_files(self.paths)
         return not others and is_store(first)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Which ensembles to make."""
-
-    size: Annotated[
-        list[str] | None, names_option("Make every subset of this size, such as 4 or 2-5.", "N")
-    ] = None
-    by: Annotated[
-        list[str] | None, names_option("Meta columns that an ensemble's members share.", "COLUMN")
-    ] = None
-    sample: Annotated[
-        int | None, Option(metavar="N", help="With --size: at most N random subsets for each size and group.")
-    ] = None
-    seed: Annotated[int, Option(help="Seeds whatever is drawn at random.")] = 0
-
-    def ensembles(self, store: ed.LogitStore, *, family: list[str] | None = None) -> ed.Ensembles:
-        by = names(self.by)
-        if not self.size:
-            if self.sample is not None:
-                raise ValueError("--sample draws subsets, so it needs --size.")
-            return ed.ensembles.families(store, family=family if by is None else by)
-        sizes = chain.from_iterable(self._size_ranges())
-        if self.sample is None:
-            return ed.ensembles.subsets(store, sizes, by=by)
-        return ed.ensembles.sample(store, sizes, self.sample, by=by, seed=self.seed)
-
-    def rows(self) -> list[str]:
-        """What a table keeps apart. Only subsets of one size and group are averaged."""
-        return [*(names(self.by) or []), "size"] if self.size else ["ensemble"]
-
-    def _size_ranges(self) -> Iterator[range]:
-        for text in names(self.size) or [""]:
-            match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
-            sizes = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
-            if not sizes:
-                raise ValueError(f"--size {text!r} is not a number such as 4, or a rising range such as 2-5.")
-            yield sizes
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """Everything that the commands of all analyses have in common."""
-
-    source: Source
-    choice: Choice
-    out: Annotated[
-        Path | None,
-        Option("--out", "-o", metavar="FILE", help="Write every ensemble's values: .csv, .json or .nc."),
-    ] = None
-    jobs: Annotated[int | None, Option(metavar="N", help="Threads to use (default: all cores).")] = None
-    memory: Annotated[str | None, Option(metavar="SIZE", help="Working memory, such as 500MB or 4GB.")] = None
-
-    def __post_init__(self) -> None:
-        if self.out:
-            check_destination(self.out, self.source.inputs())
-
-    def options(self, **own: Any) -> dict[str, Any]:
-        """The keyword options of an analysis: the shared ones and the command's own, where they are set."""
-        return given(splits=self.source.splits, n_jobs=self.jobs, memory=self.memory, **own)
-
-    def deliver(self, store: ed.LogitStore, result: xr.Dataset) -> None:
-        """Write the file before printing, so that a closed pipe loses nothing."""
-        if self.out:
-            write_result(result, self.out)
-        print_summary(ed.summary(result, by=self.choice.rows()))
-        if self.out:
-            say(f"Wrote {self.out}")
-        if bare := [split for split in result["split"].values if split_data(store, split).labels is None]:
-            warn(f"Without labels, whatever needs them is NaN on {listing(bare)}. Give the files --labels.")

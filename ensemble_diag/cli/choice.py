@@ -1,0 +1,122 @@
+"""The options that choose ensembles."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import xarray as xr
+from typer import Option
+
+import ensemble_diag as ed
+from ensemble_diag.analysis.folds import fit_split
+from ensemble_diag.cli.options import names, names_option
+
+_DRAWS_FROM_A_BIN = 100
+
+
+class Chosen(NamedTuple):
+    """Ensembles, and the coordinate that tells their kinds apart if the store's meta cannot."""
+
+    ensembles: ed.Ensembles
+    tag: str | None = None
+    kinds: tuple[str, ...] = ()  # each ensemble's value of the tag
+    note: str = ""
+
+    def tagged(self, result: xr.Dataset) -> xr.Dataset:
+        if self.tag is None:
+            return result
+        return result.assign_coords({self.tag: ("ensemble", np.array(self.kinds, dtype=object))})
+
+    def by_kind(self) -> Iterator[tuple[str, slice]]:
+        """Each kind and its ensembles, which are always neighbours."""
+        for kind in dict.fromkeys(self.kinds):
+            start = self.kinds.index(kind)
+            yield kind, slice(start, start + self.kinds.count(kind))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which ensembles to make."""
+
+    size: Annotated[
+        list[str] | None, names_option("Make every subset of this size, such as 4 or 2-5.", "N")
+    ] = None
+    by: Annotated[
+        list[str] | None, names_option("Meta columns that an ensemble's members share.", "COLUMN")
+    ] = None
+    sample: Annotated[
+        int | None, Option(metavar="N", help="With --size: at most N random subsets for each size and group.")
+    ] = None
+    bins: Annotated[
+        int | None, Option(metavar="N", help="With --size: draw within N bins of models of like accuracy.")
+    ] = None
+    heterogeneous: Annotated[
+        int | None, Option(metavar="N", help="The families (like), and N shuffles of their models (mixed).")
+    ] = None
+    seed: Annotated[int, Option(help="Seeds whatever is drawn at random.")] = 0
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--sample", self.sample), ("--bins", self.bins)):
+            if value is not None and not self.size:
+                raise ValueError(f"{flag} draws subsets, so it needs --size.")
+        if self.heterogeneous is not None and self.size:
+            raise ValueError("--heterogeneous keeps the families' sizes. Leave out --size.")
+        if self.bins is not None and self.by:
+            raise ValueError("--bins and --by are two ways to group models. Give one.")
+
+    def chosen(self, store: ed.LogitStore, *, family: list[str] | None = None) -> Chosen:
+        by = names(self.by)
+        family = family if by is None else by
+        if self.heterogeneous is not None:
+            return self._like_and_mixed(store, self.heterogeneous, family)
+        if not self.size:
+            return Chosen(ed.ensembles.families(store, family=family))
+        if self.bins is not None:
+            return self._binned(store, self.bins)
+        if self.sample is None:
+            return Chosen(ed.ensembles.subsets(store, self._sizes(), by=by))
+        return Chosen(ed.ensembles.sample(store, self._sizes(), self.sample, by=by, seed=self.seed))
+
+    def rows(self, chosen: Chosen) -> list[str]:
+        """What a table keeps apart. Only ensembles of one size, and one group or kind, are averaged."""
+        if chosen.tag:
+            return [chosen.tag, "size"]
+        return [*(names(self.by) or []), "size"] if self.size else ["ensemble"]
+
+    def _like_and_mixed(self, store: ed.LogitStore, shuffles: int, family: list[str] | None) -> Chosen:
+        like = ed.ensembles.families(store, family=family)[:-1]  # the last is `all`
+        if len(like) < 2:
+            raise ValueError(
+                f"--heterogeneous needs two or more families of several models, and there are {len(like)}. "
+                "Name the meta columns that make a family with --by."
+            )
+        drawn = ed.ensembles.heterogeneous(store, shuffles=shuffles, seed=self.seed, family=family)
+        families = set(map(frozenset, like))
+        mixed = {name: members for name, members in drawn.items() if frozenset(members) not in families}
+        if not mixed:
+            raise ValueError("Every shuffle gave the families again. Ask --heterogeneous for more.")
+        kinds = ("like",) * len(like) + ("mixed",) * len(mixed)
+        note = "A like ensemble is a family; a mixed one is drawn from all the families' models."
+        return Chosen(like + ed.Ensembles(mixed), "ensemble_kind", kinds, note)
+
+    def _binned(self, store: ed.LogitStore, bins: int) -> Chosen:
+        split = fit_split(store, None)[0].name
+        n = _DRAWS_FROM_A_BIN if self.sample is None else self.sample
+        drawn = ed.ensembles.binned(store, self._sizes(), bins=bins, n=n, split=split, seed=self.seed)
+        kinds = tuple(name.partition("/")[0] for name in drawn.names)
+        note = f"Models are binned by their accuracy on split {split!r}; bin0 is the least accurate."
+        return Chosen(drawn, "accuracy_bin", kinds, note)
+
+    def _sizes(self) -> Iterator[int]:
+        return chain.from_iterable(map(_size_range, names(self.size) or [""]))
+
+
+def _size_range(text: str) -> range:
+    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
+    sizes = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+    if not sizes:
+        raise ValueError(f"--size {text!r} is not a number such as 4, or a rising range such as 2-5.")
+    return sizes

@@ -1,0 +1,107 @@
+"""The commands that ask whether a difference is real: `compare` and `mcnemar`."""
+
+from typing import Annotated, Any
+
+import pandas as pd
+import xarray as xr
+from typer import Option
+
+import ensemble_diag as ed
+from ensemble_diag.analysis.tables import SIGNIFICANT
+from ensemble_diag.cli.choice import Chosen
+from ensemble_diag.cli.display import p_text, print_by_split, print_summary, say
+from ensemble_diag.cli.options import Metrics, names, names_option
+from ensemble_diag.cli.running import Analysis
+
+
+def compare(
+    analysis: Analysis,
+    metric: Metrics = None,
+    baseline: Annotated[
+        list[str] | None, names_option("Compare with an ensemble, a model, several models pooled, or single.")
+    ] = None,
+    pooling: Annotated[
+        str | None, Option(metavar="NAME", help="With --baseline: logit (the default), prob or vote.")
+    ] = None,
+    n_boot: Annotated[
+        int | None, Option(metavar="N", help="Resamples of the examples (default: 1000).")
+    ] = None,
+) -> None:
+    """Compare logit with prob pooling, or with a baseline.
+
+    With --size, the subsets of one size and group are judged together, and the interval covers retraining.
+    """
+    run, choice, members = analysis.run, analysis.choice, names(baseline)
+    store, chosen = analysis.open()
+    options = run.options(
+        metrics=names(metric),
+        baseline=members[0] if members and len(members) == 1 else members,
+        pooling=pooling,
+        n_boot=n_boot,
+        seed=choice.seed,
+    )
+    if chosen.tag:
+        result = _compare_each_kind(store, chosen, options)
+    else:
+        by = (names(choice.by) or []) if choice.size else None
+        result = ed.compare(store, chosen.ensembles, by=by, **options)
+    with run.delivering(result, chosen.note):
+        print_by_split(_verdicts(result))
+        say(
+            f"A difference is {result.attrs['comparison']}"
+            + (f" ({', '.join(members)})." if members else ".")
+        )
+        _say_what_is_covered(result["seed_noise"].any(["split", "metric"]))
+        if result["seed_noise"].any() and not choice.by:
+            say("If a group's models differ in more than their seed, that widens its interval too.")
+    run.warn_of_missing_labels(store)
+
+
+def _compare_each_kind(store: ed.LogitStore, chosen: Chosen, options: dict[str, Any]) -> xr.Dataset:
+    parts = []
+    for kind, rows in chosen.by_kind():
+        part = ed.compare(store, chosen.ensembles[rows], by=[], **options)
+        groups = [f"{kind}/{group}" for group in part["group"].values]
+        parts.append(part.assign_coords({"group": groups, chosen.tag: ("group", [kind] * len(groups))}))
+    return xr.concat(parts, "group")
+
+
+def _verdicts(result: xr.Dataset) -> pd.DataFrame:
+    table = ed.summary(result)
+    text = table.as_text()
+    cells = {
+        "difference": text["difference"],
+        "95% interval": text["ci_low"] + " to " + text["ci_high"],
+        "p": table["p_value"].map(p_text),
+        "verdict": text["verdict"],
+    }
+    return pd.DataFrame(cells)
+
+
+def _say_what_is_covered(retraining: xr.DataArray) -> None:
+    if retraining.all():
+        say("The intervals cover the choice of examples and retraining the models.")
+    elif retraining.any():
+        others = ", ".join(retraining["group"].values[~retraining.values])
+        say(f"The intervals cover the choice of examples and retraining, but not retraining for {others}.")
+    else:
+        say(
+            "The intervals cover the choice of examples for these very models, not retraining. To cover that "
+            "too, give a --size smaller than the families, with --by."
+        )
+
+
+def mcnemar(analysis: Analysis) -> None:
+    """Test the examples that only one pooling gets right."""
+    with analysis.of(ed.mcnemar) as found:
+        table = found.summary()
+        if SIGNIFICANT in table:
+            print_summary(table)
+            say(f"{SIGNIFICANT} is the share of the ensembles with p below 0.05.")
+        else:
+            counts = table.as_text(digits=0)[["logit_only", "prob_only"]]
+            print_by_split(counts.assign(p_value=table["p_value"].map(p_text)))
+        say(
+            "The counts are of examples that only that pooling gets right. The test is exact and two-sided, "
+            "and covers the choice of examples, not retraining."
+        )
