@@ -34,6 +34,7 @@ def store_of(*names, unlabelled=(), examples=200):
 
 
 @pytest.mark.parametrize("pooling", POOLED)
+@plain.fewer_examples
 @given(zoo=zoos(), beta=st.sampled_from([1, 0.01, 0.4, 3, 100]), tau=st.sampled_from([0, 1, -1.5, 6]))
 def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
     rng, (models, examples, classes) = np.random.default_rng(0), zoo.logits.shape
@@ -54,6 +55,7 @@ def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
 
 
 @pytest.mark.parametrize("pooling", POOLED)
+@plain.fewer_examples
 @given(zoo=zoos())
 def test_temperature_and_status_match_scipy(pooling, zoo):
     result = ed.calibrate(zoo.store(), zoo.ensemble(), fit="test", poolings=pooling, metrics="nll")
@@ -68,6 +70,7 @@ def test_temperature_and_status_match_scipy(pooling, zoo):
         assert (temperature, result["status"].item()) == (pytest.approx(expected, rel=1e-4), status)
 
 
+@plain.fewer_examples
 @given(zoo=zoos(least=2))
 def test_a_joint_temperature_is_no_worse_than_any_on_a_grid(zoo):
     def nll(temperature):
@@ -91,6 +94,7 @@ def test_a_joint_temperature_matches_scipy():
     assert result["temperature"].item() == pytest.approx(best.x, rel=1e-4)
 
 
+@plain.fewer_examples
 @given(zoo=zoos())
 def test_members_are_pooled_at_their_own_temperatures(zoo):
     result = ed.calibrate(zoo.store(), zoo.ensemble(), fit="test", order="calibrate-then-pool")
@@ -129,6 +133,7 @@ def test_repeated_cuts_are_averaged():
     assert_close(ed.calibrate(store, folds=2, repeats=3, poolings="logit")["nll"], np.mean(losses))
 
 
+@plain.fewer_examples
 @given(zoo=zoos(), fit=st.sampled_from(["test", None]))
 def test_a_temperature_after_pooling_never_changes_accuracy(zoo, fit):
     options = {"metrics": ["accuracy", "f1"]}

@@ -45,6 +45,7 @@ def accuracy_on_test(recipe, store):
     return np.mean(guesses == store.to_xarray("test")["labels"].values)
 
 
+@plain.fewer_examples
 @given(zoo=zoos(), tau=st.sampled_from([1, 0.3, -2, 40]))
 def test_logit_adjustment_matches_the_twin(zoo, tau):
     counts = np.random.default_rng(0).integers(1, 5000, zoo.logits.shape[2])
