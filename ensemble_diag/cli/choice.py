@@ -87,20 +87,20 @@ class Choice:
         return [*(names(self.by) or []), "size"] if self.size else ["ensemble"]
 
     def _like_and_mixed(self, store: ed.LogitStore, shuffles: int, family: list[str] | None) -> Chosen:
-        like = ed.ensembles.families(store, family=family)[:-1]  # the last is `all`
+        like = dict(list(ed.ensembles.families(store, family=family).items())[:-1])  # the last is `all`
         if len(like) < 2:
             raise ValueError(
                 f"--heterogeneous needs two or more families of several models, and there are {len(like)}. "
                 "Name the meta columns that make a family with --by."
             )
         drawn = ed.ensembles.heterogeneous(store, shuffles=shuffles, seed=self.seed, family=family)
-        families = set(map(frozenset, like))
+        families = set(map(frozenset, like.values()))
         mixed = {name: members for name, members in drawn.items() if frozenset(members) not in families}
         if not mixed:
             raise ValueError("Every shuffle gave the families again. Ask --heterogeneous for more.")
         kinds = ("like",) * len(like) + ("mixed",) * len(mixed)
         note = "A like ensemble is a family; a mixed one is drawn from all the families' models."
-        return Chosen(like + ed.Ensembles(mixed), "ensemble_kind", kinds, note)
+        return Chosen(ed.Ensembles(like) + ed.Ensembles(mixed), "ensemble_kind", kinds, note)
 
     def _binned(self, store: ed.LogitStore, bins: int) -> Chosen:
         split = fit_split(store, None)[0].name

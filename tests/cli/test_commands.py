@@ -42,8 +42,8 @@ def test_subsets_are_averaged_within_size_and_group(run):
     words = run("evaluate zoo --size 2-3 --by loss --metric nll,brier --pooling prob").words
     result = ed.evaluate("zoo", [[3, 4], [3, 5], [4, 5], [3, 4, 5]]).sel(split="test", pooling="prob")
     *pairs, triple = result["nll"].values
-    assert f"erm 2 prob {np.mean(pairs):.4f} ± {np.std(pairs, ddof=1):.4f}" in words
-    assert f"erm 3 prob {triple:.4f}" in words
+    assert f"erm 2 prob 3 {np.mean(pairs):.4f} ± {np.std(pairs, ddof=1):.4f}" in words
+    assert f"erm 3 prob 1 {triple:.4f}" in words
 
 
 def test_sample_follows_its_seed(run):
@@ -173,7 +173,7 @@ def test_runs_as_a_module():
 
 def test_the_manual_names_every_command_and_flag(run):
     manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
-    commands = re.findall(r"^  (\w+)", run("--help").out.partition("Commands:")[2], re.MULTILINE)
+    commands = re.findall(r"^  ([\w-]+)", run("--help").out.partition("Commands:")[2], re.MULTILINE)
     assert "evaluate" in commands
     for command in commands:
         flags = re.findall(r"--[a-z-]*[a-z](?=\s)", run(f"{command} --help").out)
