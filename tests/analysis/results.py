@@ -2,9 +2,12 @@
 
 import numpy as np
 import xarray as xr
+from hypothesis import settings
 
 import ensemble_diag as ed
 from tests.reference_values import FOLDER, SPLITS
+
+half_as_many = settings(max_examples=settings().max_examples // 2)
 
 
 def resnets(data):

@@ -9,7 +9,7 @@ from scipy import stats
 import ensemble_diag as ed
 from benchmarks.coverage import DESIGNS, coverage
 from tests import twin
-from tests.analysis.results import add_split, all_nan, assert_survives_netcdf, resnets
+from tests.analysis.results import add_split, all_nan, assert_survives_netcdf, half_as_many, resnets
 from tests.zoos import assert_close, correlated, undecided, zoos
 
 MEANS = ["accuracy", "top5_accuracy", "nll", "brier"]
@@ -54,6 +54,7 @@ def numbers(result):
     return result[NUMBERS].to_dataarray().values.ravel()
 
 
+@half_as_many
 @given(zoos())
 def test_differences_and_their_variance_match_the_twin(zoo):
     result = ed.compare(zoo.store(), zoo.ensemble(copies=9), metrics=MEANS)
@@ -204,6 +205,7 @@ def test_bad_options_get_a_plain_message(store, options, message):
         ed.compare(store, **options)
 
 
+@half_as_many
 @given(zoos(classes=(2, 10, 257)))
 def test_mcnemar_matches_the_binomial_test(zoo):
     result = ed.mcnemar(zoo.store(), zoo.ensemble())

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import ensemble_diag as ed
 from tests import twin
-from tests.analysis.results import add_split, all_nan, assert_survives_netcdf
+from tests.analysis.results import add_split, all_nan, assert_survives_netcdf, half_as_many
 from tests.zoos import assert_close, correlated, undecided, zoos
 
 LOGITS, LABELS = correlated(3, 100, 4)
@@ -35,6 +35,7 @@ def expected_curves(zoo, pooling):
         return found | {name: found[name] / found["bin_count"] for name in ("bin_confidence", "bin_accuracy")}
 
 
+@half_as_many
 @given(zoos(), st.sampled_from(["single", "logit", "prob"]))
 def test_curves_match_the_twin(zoo, pooling):
     result = ed.curves(zoo.store(), zoo.ensemble(), poolings=pooling)

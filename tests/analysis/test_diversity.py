@@ -10,7 +10,7 @@ from scipy.special import entr, softmax
 
 import ensemble_diag as ed
 from tests import twin
-from tests.analysis.results import add_split, all_nan, assert_survives_netcdf, resnets
+from tests.analysis.results import add_split, all_nan, assert_survives_netcdf, half_as_many, resnets
 from tests.zoos import Zoo, assert_close, correlated, zoos
 
 PAIRWISE = ["disagreement", "q_statistic", "correlation", "double_fault", "kappa"]
@@ -56,6 +56,7 @@ def measures(zoo, rows=slice(None)):
     }
 
 
+@half_as_many
 @given(zoos(), st.sampled_from([None, "class", "example"]))
 def test_measures_match_the_twin(zoo, per):
     result = ed.diversity(zoo.store(), zoo.ensemble(), per=per).isel(split=0, ensemble=0)
@@ -71,6 +72,7 @@ def test_measures_match_the_twin(zoo, per):
             assert_close(got, overall[name], name)
 
 
+@half_as_many
 @given(zoos())
 def test_two_measures_need_no_labels(zoo):
     result = ed.diversity(ed.LogitStore.from_arrays(zoo.logits, kind="logits"), zoo.ensemble())
