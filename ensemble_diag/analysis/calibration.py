@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -41,12 +42,13 @@ def calibrate(
     frequency: str = "thirds",
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Fit the temperature T, from 0.01 to 100, that minimises the NLL, and score with it.
 
     Parameters
     ----------
-    store, ensembles, splits, metrics, poolings, per, frequency, n_jobs, memory
+    store, ensembles, splits, metrics, poolings, per, frequency, n_jobs, memory, client
         As for :func:`evaluate`, but without ``vote``, which no temperature changes.
     fit
         The split to fit on; its temperatures are applied unchanged to the others. By default ``val``.
@@ -75,7 +77,7 @@ def calibrate(
     check_name("order", order, ORDERS)
     for option, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
         folding.check_count(option, value, least)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
     lineup = _lineup(study, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
     study.check_size(len(lineup.poolings), [metric.breakdown(study.per) for metric in chosen])

@@ -37,12 +37,13 @@ def compare(
     seed: int = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Logit pooling minus prob pooling, or ensembles minus a baseline, with a 95% interval and a verdict.
 
     Parameters
     ----------
-    store, ensembles, splits, metrics, n_jobs, memory
+    store, ensembles, splits, metrics, n_jobs, memory, client
         As for :func:`evaluate`.
     by
         By default each ensemble is a group. With meta columns, a group is the ensembles of one size that
@@ -63,7 +64,7 @@ def compare(
     """
     check_count("n_boot", n_boot, 2)
     check_count("seed", seed, 0)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     chosen = _metrics(metrics, pooling, study.n_classes)
     predictors, differences = _differences(study, baseline, pooling)
     groups, coords = _groups(study, by)

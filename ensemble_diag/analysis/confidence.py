@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,7 +15,8 @@ from ensemble_diag.engine.counting import DOUBT, EXAMPLES, WRONG, errors_among_s
 from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.roster import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike
 
@@ -30,12 +32,13 @@ def curves(
     fractions: Sequence[float] | np.ndarray | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Reliability bins, risk against coverage, and oracle-collaborative accuracy.
 
     Parameters
     ----------
-    store, ensembles, splits, poolings, n_jobs, memory
+    store, ensembles, splits, poolings, n_jobs, memory, client
         As for :func:`evaluate`, but without ``vote``, which has no confidence.
     fractions
         Shares a of the N examples, each standing for ``floor(a N)`` of them. By default 0, 0.01, ... 1.
@@ -55,7 +58,7 @@ def curves(
     shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"fractions= must be numbers from 0 to 1, not {fractions!r}.")
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS))
     study.check_size(len(lineup.poolings) * (3 * BINS + 2 * len(shares)), [None])
     by_split = [_curves_of_split(study, split, lineup, shares) for split in study.splits]

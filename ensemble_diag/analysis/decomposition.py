@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -44,6 +45,7 @@ def decompose(
     frequency: str = "thirds",
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Explain each ensemble's loss: ``ensemble_loss = bias + variance - gap + residual``.
 
@@ -54,7 +56,7 @@ def decompose(
 
     Parameters
     ----------
-    store, ensembles, splits, per, frequency, n_jobs, memory
+    store, ensembles, splits, per, frequency, n_jobs, memory, client
         As for :func:`evaluate`. Without labels, only the terms that need none are given.
     loss
         ``nll``, ``brier`` or ``zero_one``.
@@ -72,7 +74,7 @@ def decompose(
     Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
     """
     poolings = _check_options(loss, poolings, estimator)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     study.check_size(len(poolings), [study.per] * 8)
     families, columns = family_ids(
         study.store, family if family is None or isinstance(family, str) else list(family)

@@ -11,11 +11,12 @@ from ensemble_diag.analysis.metrics import METRICS, Metric
 from ensemble_diag.analysis.scores import Lineup, score, stand_in_labels
 from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine import pairs as counted
+from ensemble_diag.engine.desk import ENTROPY
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays, sweep
-from ensemble_diag.engine.scoring import ENTROPY
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.roster import EnsemblesLike, Roster
 from ensemble_diag.store import SplitData, StoreLike, as_store
 
@@ -77,6 +78,7 @@ def diversity(
     frequency: str = "thirds",
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Measure how the members of each ensemble differ. The arguments are those of :func:`evaluate`.
 
@@ -91,7 +93,7 @@ def diversity(
     Kuncheva and Whitaker (2003), Measures of Diversity in Classifier Ensembles.
     Theisen et al. (2023), When are Ensembles Really Effective?
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     study.check_size(1, [study.per] * 8)
     by_split = [_diversity_of_split(study, split) for split in study.splits]
     variables = {
@@ -110,6 +112,7 @@ def pairwise(
     frequency: str = "thirds",
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """One measure for every pair of the store's models, over split, model and other_model.
 
@@ -119,7 +122,7 @@ def pairwise(
     check_name("measure", measure, PAIRWISE)
     store = as_store(store)
     names = store.models.index
-    study = Study(store, [names], splits, Resources.checked(n_jobs, memory), per, frequency)
+    study = Study(store, [names], splits, Resources.checked(n_jobs, memory, client), per, frequency)
     per = _breakdown(measure, study.per)
     study.check_size(len(names) ** 2, [per])
     first, second = np.triu_indices(len(names))

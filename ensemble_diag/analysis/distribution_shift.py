@@ -1,6 +1,6 @@
 """`shift`: accuracy on shifted data, and its estimate without labels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -48,6 +48,7 @@ def shift(
     poolings: Names = DEFAULT_POOLINGS,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Relate accuracy on each split to that on a labelled `reference`, and estimate it without labels.
 
@@ -65,7 +66,7 @@ def shift(
     ----------
     Miller et al. (2021), Accuracy on the Line. Baek et al. (2022), Agreement-on-the-Line.
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
     known = split_data(study.store, reference)
     _check_splits(known, study.splits)

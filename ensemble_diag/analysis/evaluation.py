@@ -1,5 +1,7 @@
 """`evaluate`: what each ensemble scores under each pooling."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
@@ -31,6 +33,7 @@ def evaluate(
     tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     r"""Score ensembles under each way of pooling their members.
 
@@ -62,12 +65,15 @@ def evaluate(
         or from each member's under ``single`` and ``vote``.
     n_jobs, memory
         Threads (by default one a core) and working memory. Neither changes the result.
+    client
+        A ``dask.distributed.Client``, whose workers then do the work. They must see the store on disk.
+        `n_jobs` (by default 1) and `memory` are then those of each task.
 
     Returns
     -------
     A variable for each metric, over split, ensemble and pooling.
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory), per, frequency)
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
     study.check_size(len(lineup.poolings), [metric.breakdown(study.per) for metric in chosen])

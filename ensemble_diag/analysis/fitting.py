@@ -7,7 +7,8 @@ import numpy as np
 from ensemble_diag.engine.moments import Differentiate
 from ensemble_diag.engine.predictors import JOINT, Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
-from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.store import SplitData
 
 STATUSES = ("converged", "at_bound", "separable", "flat", "missing")  # from the best to the worst

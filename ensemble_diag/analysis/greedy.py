@@ -11,7 +11,8 @@ from ensemble_diag.analysis.metrics import Metric, needs_of
 from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.outcomes import Outcomes
 from ensemble_diag.engine.predictors import Adjustment, Predictors
-from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.engine.workers import Progress
 
 _ROUNDING = 1e-6  # a longer blend must gain more than this

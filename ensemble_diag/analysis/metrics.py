@@ -12,7 +12,7 @@ from operator import or_
 import numpy as np
 
 from ensemble_diag._messages import checked_names
-from ensemble_diag.engine import counting, scoring
+from ensemble_diag.engine import counting, desk
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 
 POOLINGS = ("single", "logit", "prob", "vote")
@@ -36,7 +36,7 @@ class Metric:
     @property
     def needs_for_sums(self) -> Needs:
         """What it needs when a job sums `mean_of` in place of calling the formula."""
-        return Needs.RIGHT if self.mean_of == scoring.RIGHT else self.needs
+        return Needs.RIGHT if self.mean_of == desk.RIGHT else self.needs
 
     @property
     def defined_for_votes(self) -> bool:
@@ -56,7 +56,7 @@ def balanced_accuracy(outcomes: Outcomes) -> np.ndarray:
 
 
 def top5_accuracy(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(scoring.TOP5)
+    return outcomes.mean(desk.TOP5)
 
 
 def f1(outcomes: Outcomes) -> np.ndarray:
@@ -66,11 +66,11 @@ def f1(outcomes: Outcomes) -> np.ndarray:
 
 
 def nll(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(scoring.NLL)
+    return outcomes.mean(desk.NLL)
 
 
 def brier(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(scoring.BRIER)
+    return outcomes.mean(desk.BRIER)
 
 
 def ece(outcomes: Outcomes) -> np.ndarray:
@@ -110,12 +110,12 @@ _CLASS, _BOTH = ("class",), ("class", "example")
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy, scoring.RIGHT),
+        Metric("accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy, desk.RIGHT),
         Metric("balanced_accuracy", True, (0, 1), Needs.GUESSES, (), balanced_accuracy),
-        Metric("top5_accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy, scoring.TOP5),
+        Metric("top5_accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy, desk.TOP5),
         Metric("f1", True, (0, 1), Needs.GUESSES, _CLASS, f1),
-        Metric("nll", False, (0, inf), Needs.LOSSES, _BOTH, nll, scoring.NLL),
-        Metric("brier", False, (0, 2), Needs.LOSSES, _BOTH, brier, scoring.BRIER),
+        Metric("nll", False, (0, inf), Needs.NLL, _BOTH, nll, desk.NLL),
+        Metric("brier", False, (0, 2), Needs.BRIER, _BOTH, brier, desk.BRIER),
         Metric("ece", False, (0, 1), Needs.RANKS, _CLASS, ece),
         Metric("cal_roc_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
         Metric("cal_pr_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),

@@ -1,5 +1,7 @@
 """`mcnemar`: the exact test of logit against prob accuracy."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
@@ -8,7 +10,8 @@ from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import LOGIT, PROB
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.roster import EnsemblesLike
 from ensemble_diag.store import StoreLike
 
@@ -20,6 +23,7 @@ def mcnemar(
     splits: Names | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> xr.Dataset:
     """Count the examples that only one pooling gets right, and test the counts against a fair coin.
 
@@ -28,7 +32,7 @@ def mcnemar(
     """
     from scipy.special import bdtr
 
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory))
+    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     counts = np.full((3, len(study.splits), len(study.ensembles)), np.nan)
     for place, split in enumerate(study.splits):
         rows = study.ensembles.within(split.present)

@@ -12,7 +12,7 @@ from ensemble_diag.analysis.study import example_coords
 from ensemble_diag.engine.jobs import Predict
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import sweep
+from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.roster import resolve
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
 

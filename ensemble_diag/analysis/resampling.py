@@ -12,7 +12,8 @@ from ensemble_diag.engine.jobs import Contrast, Score
 from ensemble_diag.engine.outcomes import Outcomes
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
-from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.engine.workers import Progress
 from ensemble_diag.store import SplitData
 
@@ -44,8 +45,7 @@ class Bootstrap:
         found: Arrays = {}
         if means := [metric for metric in self.metrics if metric.mean_of is not None]:
             contrast = Contrast(self.labels, needs_of(means, for_sums=True), coefficients)
-            shares = sweep(self.split, predictors, contrast, self.resources, self.split.name)["shares"]
-            losses = shares.sum(0) if len(shares) > 1 else shares[0]
+            losses = sweep(self.split, predictors, contrast, self.resources, self.split.name)["losses"]
             found |= {metric.name: losses[:, metric.mean_of] for metric in means}
         if others := [metric for metric in self.metrics if metric.mean_of is None]:
             redraw = partial(_redraw, others, self.n_boot, self.seed)

@@ -12,7 +12,8 @@ from ensemble_diag.analysis.study import Study, Variable
 from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import LOGIT, PROB, VOTE, Adjustment, Predictors
-from ensemble_diag.engine.schedule import Arrays, sweep
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.store import SplitData
 
 POOLING_CODES = {"logit": LOGIT, "prob": PROB, "vote": VOTE}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -50,6 +51,7 @@ def select(
     seed: int = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
 ) -> Recipe:
     """Choose a blend of the store's models greedily, then fit its temperature and logit adjustment.
 
@@ -59,7 +61,7 @@ def select(
 
     Parameters
     ----------
-    store, n_jobs, memory
+    store, n_jobs, memory, client
         As for :func:`evaluate`.
     metric
         What the blend is chosen for.
@@ -85,7 +87,7 @@ def select(
         folding.check_count(option, value, least)
     folding.check_count("max_models", 1 if max_models is None else max_models, 1)
     poolings = checked_names("pooling", poolings, ("logit", "prob"))
-    store, resources = as_store(store), Resources.checked(n_jobs, memory)
+    store, resources = as_store(store), Resources.checked(n_jobs, memory, client)
     split, labels = folding.fit_split(store, fit)
     goal, prior = _goal(store, metric, target_prior)
     tilt = _tilt(store, prior)

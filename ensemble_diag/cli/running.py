@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +11,7 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
+from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.analysis.tables import Summary
 from ensemble_diag.cli.choice import Choice, Chosen
@@ -25,9 +27,24 @@ class Machine:
 
     jobs: Annotated[int | None, Option(metavar="N", help="Threads to use (default: all cores).")] = None
     memory: Annotated[str | None, Option(metavar="SIZE", help="Working memory, such as 500MB or 4GB.")] = None
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Hand the work to the Dask cluster with this scheduler.")
+    ] = None
 
     def options(self, **own: Any) -> dict[str, Any]:
-        return given(n_jobs=self.jobs, memory=self.memory, **own)
+        return given(n_jobs=self.jobs, memory=self.memory, client=self._client, **own)
+
+    @cached_property
+    def _client(self) -> Any:
+        if self.scheduler is None:
+            return None
+        distributed = require("distributed", extra="dask", to="use --scheduler")
+        try:
+            return distributed.Client(self.scheduler, timeout=10, set_as_default=False)
+        except OSError as error:
+            raise ValueError(
+                f"No Dask scheduler answers at {self.scheduler!r}. Check the address."
+            ) from error
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from ensemble_diag.engine.jit import helper, kernel
 from ensemble_diag.engine.predictors import JOINT, LOGIT
 from ensemble_diag.engine.routes import Crew
-from ensemble_diag.engine.tiles import Block
+from ensemble_diag.engine.tiles import Block, logits_of
 
 _ROUNDING = 4e-15  # sums of probabilities this close are one sum taken in two orders
 _SMALLEST = 1e-290
@@ -36,14 +36,14 @@ class Verdict(NamedTuple):
 
 
 @helper
-def _pool_logits(logits: np.ndarray, example: int, crew: Crew, index: int, row: Row) -> None:
+def _pool_logits(block: Block, example: int, crew: Crew, index: int, row: Row) -> None:
     logs, weight = row.logs, 0.0
     for c in range(len(logs)):
         logs[c] = 0.0
     for member in range(crew.offsets[index], crew.offsets[index + 1]):
         if crew.weights[member] > 0:
             weight += crew.weights[member]
-            z = logits[crew.models[crew.slots[member]], example]
+            z = logits_of(block, len(logs), crew.models[crew.slots[member]], example)
             for c in range(len(logs)):
                 logs[c] += crew.weights[member] * z[c]
     for c in range(len(logs)):
@@ -51,13 +51,13 @@ def _pool_logits(logits: np.ndarray, example: int, crew: Crew, index: int, row: 
 
 
 @helper
-def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, beta: float, row: Row) -> None:
+def _pool_probs(block: Block, example: int, crew: Crew, index: int, beta: float, row: Row) -> None:
     logs, members = row.logs, range(crew.offsets[index], crew.offsets[index + 1])
     for c in range(len(logs)):
         logs[c] = 0.0
     for member in members:
         if crew.weights[member] > 0:
-            z = logits[crew.models[crew.slots[member]], example]
+            z = logits_of(block, len(logs), crew.models[crew.slots[member]], example)
             top, mass = -math.inf, 0.0
             for c in range(len(logs)):
                 top = max(top, z[c])
@@ -75,21 +75,23 @@ def _pool_probs(logits: np.ndarray, example: int, crew: Crew, index: int, beta: 
         for member in members:
             if crew.weights[member] > 0:
                 slot = crew.slots[member]
-                log_prob = beta * logits[crew.models[slot], example, c] - row.normalisers[slot]
+                log_prob = (
+                    beta * logits_of(block, len(logs), crew.models[slot], example)[c] - row.normalisers[slot]
+                )
                 logs[c] = np.logaddexp(logs[c], log_prob + math.log(crew.weights[member]))
 
 
 @helper
-def pool_exactly(logits: np.ndarray, example: int, crew: Crew, index: int, beta: float, row: Row) -> float:
+def pool_exactly(block: Block, example: int, crew: Crew, index: int, beta: float, row: Row) -> float:
     """Fill `row.logs` at the temperature 1 / beta, and return the distance within which two of them tie."""
     tie = 0.0
     if crew.poolings[index] == LOGIT or crew.weights[crew.offsets[index] + 1] == 0:
-        _pool_logits(logits, example, crew, index, row)
+        _pool_logits(block, example, crew, index, row)
     elif crew.poolings[index] == JOINT:
-        _pool_probs(logits, example, crew, index, beta, row)
+        _pool_probs(block, example, crew, index, beta, row)
         return _ROUNDING
     else:
-        _pool_probs(logits, example, crew, index, 1.0, row)
+        _pool_probs(block, example, crew, index, 1.0, row)
         tie = _ROUNDING
     for c in range(len(row.logs)):
         row.logs[c] *= beta
@@ -130,7 +132,7 @@ def write_log_probs(block: Block, crew: Crew, row: Row, out: np.ndarray) -> None
     """Fill the block's part of `out` (predictor, example, class) with pooled log-probabilities."""
     for index in range(len(crew.rows)):
         for example in range(block.size):
-            tie = pool_exactly(block.logits, block.first + example, crew, index, 1.0, row)
+            tie = pool_exactly(block, example, crew, index, 1.0, row)
             guess, log_odds = _peak(row.logs, tie)
             log_mass = math.log1p(math.exp(log_odds))
             for c in range(len(row.logs)):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,3 +35,12 @@ def helper(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """A helper that is merged into its callers, so that its constant arguments fold away."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def codes(count: int) -> list[Any]:
+    """Constants to tell cases apart. For each plain int, numba would compile a helper anew."""
+    return list(np.arange(count))
+
+
+ZERO, ONE = codes(2)
+NO, YES = list[Any](np.array([False, True]))

@@ -8,6 +8,7 @@ Arrays are addressed by flat position, whatever their shape. They must be C-cont
 bounds-checked.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -49,7 +50,7 @@ def pad_examples(values: np.ndarray) -> np.ndarray:
 
 def aligned(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array of zeros that starts on a cache line."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod((shape,) if isinstance(shape, int) else shape) * np.dtype(dtype).itemsize
     spare = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -spare.ctypes.data % _ALIGNMENT
     return spare[start : start + size].view(dtype).reshape(shape)
@@ -96,12 +97,50 @@ def _store(code: Emitter) -> Any:
     return code.context.get_dummy_value()
 
 
+def _store_all(code: Emitter) -> Any:
+    start = code.vector_address(code.kinds[2].dtype)
+    for place in range(code.kinds[2].count):
+        vector = code.builder.extract_value(code.operands[2], place)
+        code.builder.store(vector, code.builder.gep(start, [INDEX(place)]), align=1)
+    return code.context.get_dummy_value()
+
+
 def _gather(code: Emitter) -> Any:
+    """Lane by lane: on some processors the gather instruction is far slower."""
     start, value = code.address(), code.llvm(code.result)(None)
     for lane in map(INDEX, range(LANES)):
         element = code.builder.gep(start, [code.builder.extract_element(code.operands[2], lane)])
         value = code.builder.insert_element(value, code.builder.load(element), lane)
     return value
+
+
+def _transpose(code: Emitter) -> Any:
+    builder, vector, order = code.builder, code.llvm(FLOATS), code.llvm(INTS)
+    offsets, wanted = (
+        code.operands[2],
+        code.compare("<", INTS, order(list(range(LANES))), code.operand(3, INTS)),
+    )
+    rows = []
+    for lane in map(INDEX, range(LANES)):
+        row = builder.bitcast(
+            builder.gep(code.address(), [builder.extract_element(offsets, lane)]), vector.as_pointer()
+        )
+        rows.append(
+            code.call(f"llvm.masked.load.v{LANES}f32.p0", vector, row, INDEX(4), wanted, vector(None))
+        )
+    half = LANES // 2
+    zips = [order([start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):  # four perfect shuffles of sixteen rows are their transpose
+        rows = [builder.shuffle_vector(rows[i], rows[i + half], lanes) for i in range(half) for lanes in zips]
+    return code.context.make_tuple(builder, code.result, rows)
+
+
+def _prefetch(code: Emitter) -> Any:
+    address = code.builder.bitcast(code.address(), ir.IntType(8).as_pointer())
+    code.call(
+        "llvm.prefetch.p0", ir.VoidType(), address, INDEX(0), INDEX(2), INDEX(1)
+    )  # data, to read, into L2
+    return code.context.get_dummy_value()
 
 
 def _where(code: Emitter) -> Any:
@@ -136,6 +175,15 @@ load = operation(lambda array, position: Vector(array.dtype), _load)
 splat = operation(lambda array, position: Vector(array.dtype), _splat)  # one element in every lane
 store = operation(lambda array, position, lanes: types.none, _store)  # converts to the array's type
 gather = operation(lambda array, position, offsets: Vector(array.dtype), _gather)
+# The first `count` columns of sixteen float32 rows, each as lanes. The others are 0, and not read.
+columns = operation(lambda array, position, row_offsets, count: types.UniTuple(FLOATS, LANES), _transpose)
+store_all = operation(lambda array, position, vectors: types.none, _store_all)
+item = operation(lambda array, position: array.dtype, lambda code: code.builder.load(code.address()))
+prefetch = operation(lambda array, position: types.none, _prefetch)  # harmless at any address
+floats_at = operation(
+    lambda address: types.CPointer(types.float32),
+    lambda code: code.builder.inttoptr(code.operands[0], code.llvm(code.result)),
+)
 
 where = operation(lambda mask, then, otherwise: first_vector(then, otherwise), _where)
 minimum, maximum = map(_extreme, "<>")

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ensemble_diag.engine.desk import Desk
 from ensemble_diag.engine.elementary import exp, log
 from ensemble_diag.engine.exact import pool_exactly
-from ensemble_diag.engine.jit import helper, inline, kernel
+from ensemble_diag.engine.jit import NO, YES, ZERO, helper, inline, kernel
 from ensemble_diag.engine.lanes import (
     LANES,
     Lanes,
@@ -30,9 +31,8 @@ from ensemble_diag.engine.lanes import (
     total,
     where,
 )
-from ensemble_diag.engine.routes import CHUNK, MIXTURE, Crew
-from ensemble_diag.engine.schedule import Arrays, Batch, Source
-from ensemble_diag.engine.scoring import Desk
+from ensemble_diag.engine.routes import MIXTURE, Crew
+from ensemble_diag.engine.schedule import Arrays, Batch, Job
 from ensemble_diag.engine.tiles import (
     NEVER,
     STRETCH,
@@ -40,8 +40,12 @@ from ensemble_diag.engine.tiles import (
     Layout,
     at_label,
     by_example,
+    origin_of,
+    prepare,
     row_max,
     row_sum,
+    stretch_end,
+    stretches,
     tile_count,
 )
 from ensemble_diag.engine.tuning import Tuning, pool_logs, tilted
@@ -60,23 +64,27 @@ class Moments(NamedTuple):
     cross: Lanes  # the mixed second derivative
 
 
+_CHUNK = 128  # predictors whose sums stay in cache while narrow tiles take their turns
 _IN_BETA = Moments._fields.index("tau_slope")
 
 
 @dataclass(frozen=True)
-class Differentiate:
+class Differentiate(Job):
     """Gives (predictor, fit) for each field of `Moments`. The adjustment has a column for each fit."""
 
     labels: np.ndarray
     masks: np.ndarray  # (fit, example)
     in_tau: bool = False
-    together: int = 1
 
     @property
     def cells(self) -> int:
         return len(self.masks)
 
-    def bytes_each(self, source: Source, threads: int) -> int:
+    @property
+    def passes(self) -> int:
+        return len(self.masks)
+
+    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
         return 200 + 8 * len(Moments._fields) * self.cells * (2 * threads + 3)
 
     def __call__(self, batch: Batch) -> Arrays:
@@ -88,9 +96,10 @@ class Differentiate:
         sums = np.zeros((len(batch), self.cells, len(names)))
 
         def add(blocks: Iterator[Block], some: np.ndarray) -> None:
-            desk = Desk.allocate(batch.layout, len(batch.models))
-            for block, crew, tiles in batch.prepared(blocks):
-                add_moments(batch.layout, block, crew, tiles, batch.tuning, labels, masks, desk, some)
+            desk = batch.desk()
+            for block in blocks:
+                for crew in batch.turns(block):
+                    add_moments(batch.layout, block, crew, batch.tuning, labels, masks, desk, some)
 
         batch.add_up(add, sums)
         return dict(zip(names, np.moveaxis(sums, -1, 0), strict=True))
@@ -101,24 +110,26 @@ def add_moments(
     layout: Layout,
     block: Block,
     crew: Crew,
-    tiles: np.ndarray,
     tuning: Any,
     labels: np.ndarray,
     masks: np.ndarray,
     desk: Desk,
     sums: np.ndarray,
 ) -> None:
-    in_tau = sums.shape[2] > _IN_BETA
-    for first in range(0, len(crew.rows), CHUNK):
+    in_tau, tiles = sums.shape[2] > _IN_BETA, desk.tiles
+    chunk = len(crew.rows) if layout.wide else _CHUNK
+    for first in range(0, len(crew.rows), chunk):
         for tile in range(tile_count(layout, block)):
-            true_tilt = at_label(layout, tuning.tilt_tile, 0, labels, block.start, tile)
-            for index in range(first, min(first + CHUNK, len(crew.rows))):
+            if first == 0:
+                prepare(layout, block, tile, crew.models, crew.form, crew.power, labels, tiles)
+            true_tilt = at_label(layout, tuning.tilt_tile, ZERO, labels, block.start, tile)
+            for index in range(first, min(first + chunk, len(crew.rows))):
                 row, betas, taus = crew.rows[index], tuning.betas, tuning.taus
                 if crew.route != MIXTURE:
                     lost = flags(pool_logs(layout, crew, index, tiles, tile, desk.carry, desk.pooled) > 0.0)
                     if lost:
                         _redo(lost, layout, block, crew, index, tile, desk)
-                    logs = _survey(layout, desk.pooled, 0, labels, block.start, tile)
+                    logs = _survey(layout, desk.pooled, ZERO, labels, block.start, tile)
                 for fit in range(len(masks)):
                     beta, tau = floats(betas[row, fit]), floats(taus[row, fit])
                     if (
@@ -129,9 +140,9 @@ def add_moments(
                         if crew.route == MIXTURE:
                             found = _of_mixture(layout, block, crew, index, tiles, tile, labels, beta, tuning)
                         elif in_tau:
-                            found = _of_row(True, layout, desk.pooled, logs, beta, tau, true_tilt, tuning)
+                            found = _of_row(YES, layout, desk.pooled, logs, beta, tau, true_tilt, tuning)
                         else:
-                            found = _of_row(False, layout, desk.pooled, logs, beta, tau, true_tilt, tuning)
+                            found = _of_row(NO, layout, desk.pooled, logs, beta, tau, true_tilt, tuning)
                     weights = by_example(layout, masks, fit * masks.shape[1] + block.start, tile)
                     for moment in range(sums.shape[2]):
                         term = found[moment] * weights
@@ -172,9 +183,9 @@ def _of_row(
 ) -> Moments:
     mass = sum_l = sum_t = doubles(0.0)
     sum_ll = sum_tt = sum_lt = floats(0.0)  # these only steer the steps, so float32 will do
-    for stretch in range(0, layout.width, STRETCH):
+    for stretch in range(stretches(layout)):
         some_mass = some_l = some_t = floats(0.0)
-        for i in range(stretch, min(stretch + STRETCH, layout.width), LANES):
+        for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
             gap, tilt = load(values, logs.at + i) - logs.top, load(tuning.tilt_tile, i)
             weight = exp(fma(gap, beta, tilted(tuning, tau, tilt)) if in_tau else gap * beta)
             weighted = weight * gap
@@ -215,9 +226,9 @@ def _of_mixture(
     mass = slope = curvature = beaten = uneven = zero
     for member in range(crew.offsets[index], crew.offsets[index + 1]):
         if crew.weights[member] > 0:
-            at = (tile * (len(crew.models) + 1) + crew.slots[member]) * layout.width
+            at = origin_of(layout, len(crew.models) + 1, tile) + crew.slots[member] * (layout.width + LANES)
             logs = _survey(layout, tiles, at, labels, block.start, tile)
-            own = _of_row(False, layout, tiles, logs, beta, zero, zero, tuning)
+            own = _of_row(NO, layout, tiles, logs, beta, zero, zero, tuning)
             fade, best = exp(minimum(own.nll, best) - best), minimum(own.nll, best)
             share = exp(best - own.nll) * crew.shares[member]
             mass, slope = fma(mass, fade, share), fma(slope, fade, share * own.slope)
@@ -237,6 +248,6 @@ def _redo(lanes: int, layout: Layout, block: Block, crew: Crew, index: int, tile
         lane = first_flag(lanes)
         lanes &= lanes - 1
         example = tile if layout.wide else min(tile * LANES + lane, block.size - 1)
-        pool_exactly(block.logits, block.first + example, crew, index, 1.0, desk.row)
+        pool_exactly(block, example, crew, index, 1.0, desk.row)
         for c in range(layout.classes):
             desk.pooled[c if layout.wide else c * LANES + lane] = max(desk.row.logs[c], NEVER)

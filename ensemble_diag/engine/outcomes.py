@@ -9,9 +9,9 @@ from itertools import pairwise
 import numpy as np
 
 from ensemble_diag.engine.counting import ORDERED_PAIRS, RISK, count_mistakes, fill_bins, scan_ranks
+from ensemble_diag.engine.desk import BRIER, ENTROPY, NLL, RIGHT, TOP5, Tallies
 from ensemble_diag.engine.keys import last_keys
 from ensemble_diag.engine.lanes import pad_examples
-from ensemble_diag.engine.scoring import BRIER, ENTROPY, RIGHT, TOP5, Tallies
 from ensemble_diag.engine.workers import Workers
 
 BINS = 15
@@ -24,7 +24,8 @@ class Needs(Flag):
 
     NOTHING = 0
     GUESSES = auto()
-    LOSSES = auto()
+    NLL = auto()
+    BRIER = auto()
     RIGHT = auto()
     TOP5 = auto()
     ENTROPY = auto()
@@ -34,8 +35,14 @@ class Needs(Flag):
     @property
     def losses(self) -> int:
         """How many of the kernel's sums are kept."""
-        last = {Needs.ENTROPY: ENTROPY, Needs.TOP5: TOP5, Needs.RIGHT: RIGHT, Needs.LOSSES: BRIER}
-        return next((loss + 1 for need, loss in last.items() if need in self), 0)
+        last = {
+            Needs.ENTROPY: ENTROPY,
+            Needs.TOP5: TOP5,
+            Needs.RIGHT: RIGHT,
+            Needs.BRIER: BRIER,
+            Needs.NLL: NLL,
+        }
+        return next((int(loss) + 1 for need, loss in last.items() if need in self), 0)
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,26 @@ import numpy as np
 
 from ensemble_diag.engine.jit import inline, kernel
 from ensemble_diag.engine.lanes import LANES, count_flags, first_flag, flags, lane_numbers, load, pad_examples
-from ensemble_diag.engine.schedule import Arrays, Batch, Source
-from ensemble_diag.engine.tiles import Block
+from ensemble_diag.engine.schedule import Arrays, Batch, Job
+from ensemble_diag.engine.tiles import Block, Layout
+from ensemble_diag.engine.voting import top_classes
 
 DIFFER, FIRST_WRONG, SECOND_WRONG, BOTH_WRONG = range(4)
 
 
 @dataclass(frozen=True)
-class CountPairs:
+class CountPairs(Job):
     """Each predictor is a pair of models. Gives `counts` as (pair, count, cell)."""
 
     labels: np.ndarray
     cell_of: np.ndarray | None  # by example
-    cells: int
-    together: int = 1
+    n_cells: int
 
-    def bytes_each(self, source: Source, threads: int) -> int:
+    @property
+    def cells(self) -> int:
+        return self.n_cells
+
+    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
         return 200 + 16 * self.cells * (2 * threads + 2)
 
     def __call__(self, batch: Batch) -> Arrays:
@@ -33,8 +37,9 @@ class CountPairs:
 
         def add(blocks: Iterator[Block], some: np.ndarray) -> None:
             for block in blocks:
-                guesses = block.logits[:, block.first : block.first + block.size].argmax(-1).astype(np.int32)
-                count_pairs(pad_examples(guesses), block.start, block.size, pairs, labels, cells, some)
+                guesses = top_classes(block, batch.layout.classes, np.arange(len(batch.models)))
+                count_pairs(guesses, block.start, block.size, pairs, labels, cells, some)
+                batch.workers.advance(len(pairs) * block.size / len(self.labels))
 
         batch.add_up(add, counts)
         return {"counts": counts}

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble_diag.engine.elementary import exp
-from ensemble_diag.engine.jit import inline
+from ensemble_diag.engine.jit import NO, ONE, helper, inline
 from ensemble_diag.engine.lanes import (
     LANES,
     Lanes,
-    aligned,
     doubles,
     floats,
     fma,
+    ints,
+    item,
     lane_numbers,
     largest,
     load,
@@ -27,9 +28,9 @@ from ensemble_diag.engine.lanes import (
     where,
 )
 from ensemble_diag.engine.routes import LOG_SUM, PRODUCT, QUAD, Crew
-from ensemble_diag.engine.tiles import STRETCH, Layout
+from ensemble_diag.engine.tiles import STRETCH, Layout, origin_of, stretch_end, stretches
 
-READY = -1  # in place of a route: the pooled values are already there
+READY = -ONE  # in place of a route: the tile holds the pooled values already
 _NORMAL = 1e-37  # a sum that starts here never passes through subnormal numbers, which are slow
 
 
@@ -41,123 +42,107 @@ class Peak(NamedTuple):
     second: Lanes
     rest: Lanes  # the sum of all but the top
     squares: Lanes  # and the sum of their squares
+    true: Lanes
 
 
-class Pending(NamedTuple):
-    """The last quad of a predictor, and whether and where the others are carried."""
+class Quad(NamedTuple):
+    """Four members, and whether others were pooled before them."""
 
-    quad: tuple
+    starts: tuple  # of their tiles, from the origin
+    shares: tuple
     carried: bool
-    at: int
-
-
-def carry_for(layout: Layout) -> np.ndarray:
-    """Room for `carry_over`. Narrow tiles take turns within a predictor, so each has its own."""
-    return aligned(layout.width * (1 if layout.wide else layout.tiles), np.float64)
 
 
 @inline
-def _quad(crew: Crew, member: int, origin: int, width: int) -> tuple:
-    """Where the tiles of four members start, and their shares."""
-    slots, shares = crew.slots, crew.shares
-    return (
-        (
-            origin + slots[member] * width,
-            origin + slots[member + 1] * width,
-            origin + slots[member + 2] * width,
-            origin + slots[member + 3] * width,
-        ),
-        (shares[member], shares[member + 1], shares[member + 2], shares[member + 3]),
+def quad_at(layout: Layout, crew: Crew, member: int, carried: bool) -> Quad:
+    slots, shares, stride = crew.slots, crew.shares, layout.width + LANES
+    a, b, c, d = member, member + 1, member + 2, member + 3
+    starts = (
+        item(slots, a) * stride,
+        item(slots, b) * stride,
+        item(slots, c) * stride,
+        item(slots, d) * stride,
     )
+    return Quad(starts, (item(shares, a), item(shares, b), item(shares, c), item(shares, d)), carried)
 
 
 @inline
-def _combine(route: int, tiles: np.ndarray, quad: tuple, i: int) -> Lanes:
-    at, share = quad
-    a, b, c, d = (
-        load(tiles, at[0] + i),
-        load(tiles, at[1] + i),
-        load(tiles, at[2] + i),
-        load(tiles, at[3] + i),
+def last_quad(layout: Layout, crew: Crew, index: int) -> Quad:
+    last = item(crew.offsets, index + 1) - QUAD
+    return quad_at(layout, crew, last, last > item(crew.offsets, index))
+
+
+@inline
+def combined(
+    multiply: bool, quad: Quad, tiles: np.ndarray, at: int, carry: np.ndarray, carried_at: int
+) -> Lanes:
+    """One vector of the product or the weighted sum."""
+    starts, shares = quad.starts, quad.shares
+    a, b = load(tiles, at + starts[0]), load(tiles, at + starts[1])
+    c, d = load(tiles, at + starts[2]), load(tiles, at + starts[3])
+    value = (
+        a * b * c * d if multiply else fma(a, shares[0], fma(b, shares[1], fma(c, shares[2], d * shares[3])))
     )
-    if route == PRODUCT:
-        return (a * b) * (c * d)
-    return fma(a, share[0], fma(b, share[1], fma(c, share[2], d * share[3])))
+    if quad.carried:
+        return (
+            value * floats(load(carry, carried_at)) if multiply else value + floats(load(carry, carried_at))
+        )
+    return value
 
 
-@inline
-def _join(route: int, left: Lanes, right: Lanes) -> Lanes:
-    return left * right if route == PRODUCT else left + right
-
-
-@inline
+@helper
 def carry_over(
-    route: int, layout: Layout, crew: Crew, index: int, tiles: np.ndarray, tile: int, carry: np.ndarray
-) -> Pending:
-    """Pool every quad but the last into `carry`, in float64, unless the predictor before has done so."""
-    origin, at = tile * (len(crew.models) + 1) * layout.width, 0 if layout.wide else tile * layout.width
-    first, last = crew.offsets[index], crew.offsets[index + 1] - QUAD
-    for member in range(last if crew.resumes[index] else first, last, QUAD):
-        quad = _quad(crew, member, origin, layout.width)
-        for i in range(0, layout.width, LANES):
-            value = doubles(_combine(route, tiles, quad, i))
-            store(carry, at + i, value if member == first else _join(route, value, load(carry, at + i)))
-    return Pending(_quad(crew, last, origin, layout.width), last > first, at)
+    layout: Layout, crew: Crew, index: int, tiles: np.ndarray, tile: int, carry: np.ndarray
+) -> None:
+    """Pool every quad but the last into `carry`, in float64."""
+    origin, to = origin_of(layout, len(crew.models) + 1, tile), origin_of(layout, ONE, tile)
+    first, multiply = crew.offsets[index], crew.route == PRODUCT
+    for member in range(first, crew.offsets[index + 1] - QUAD, QUAD):
+        quad = quad_at(layout, crew, member, NO)
+        for i in range(0, layout.width + LANES, LANES):
+            value = doubles(combined(multiply, quad, tiles, origin + i, carry, i))
+            if member > first:
+                value = value * load(carry, to + i) if multiply else value + load(carry, to + i)
+            store(carry, to + i, value)
 
 
 @inline
-def combined(route: int, pending: Pending, tiles: np.ndarray, carry: np.ndarray, i: int) -> Lanes:
-    """One vector of the sum or product over all members."""
-    value = _combine(route, tiles, pending.quad, i)
-    return _join(route, value, floats(load(carry, pending.at + i))) if pending.carried else value
+def pooled_value(
+    route: int, quad: Quad, tiles: np.ndarray, at: int, carry: np.ndarray, carried_at: int
+) -> Lanes:
+    if route == READY:
+        return load(tiles, at)
+    value = combined(route == PRODUCT, quad, tiles, at, carry, carried_at)
+    return exp(value) if route == LOG_SUM else value
 
 
 @inline
-def pool(
-    route: int,
-    layout: Layout,
-    crew: Crew,
-    index: int,
-    tiles: np.ndarray,
-    tile: int,
-    carry: np.ndarray,
-    pooled: np.ndarray,
+def find_peak(
+    route: int, layout: Layout, quad: Quad, tiles: np.ndarray, at: int, carry: np.ndarray, carried_at: int
 ) -> Peak:
-    """Pool a tile of the crew's predictor `index` into `pooled`, finding its peak on the way."""
-    if route != READY:
-        pending = carry_over(route, layout, crew, index, tiles, tile, carry)
-    top = guess = second = rest = squares = step = floats(0.0)
-    for stretch in range(0, layout.width, STRETCH):
+    top = second = rest = squares = floats(0.0)
+    place = ints(0)
+    for stretch in range(stretches(layout)):
         some_rest, some_squares = floats(0.0), floats(_NORMAL)
-        for i in range(stretch, min(stretch + STRETCH, layout.width), LANES):
-            value = load(pooled, i) if route == READY else combined(route, pending, tiles, carry, i)
-            if route == LOG_SUM:
-                value = exp(value)
-            store(pooled, i, value)
+        for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
+            value = pooled_value(route, quad, tiles, at + i, carry, carried_at + i)
             beaten = minimum(value, top)
-            guess = where(value > top, step, guess)
+            place = where(value > top, i, place)
             top = maximum(value, top)
             second = maximum(beaten, second)
             some_rest += beaten
             some_squares = fma(beaten, beaten, some_squares)
-            step += 1.0
         rest += some_rest
         squares += some_squares
-    peak = Peak(top, guess, second, rest, squares)
-    return _across_lanes(peak) if layout.wide else peak
+    true = pooled_value(route, quad, tiles, at + layout.width, carry, carried_at + layout.width)
+    if not layout.wide:
+        return Peak(top, floats(place) * (1 / LANES), second, rest, squares, true)
 
-
-@inline
-def _across_lanes(peak: Peak) -> Peak:
-    """Merge the peaks of lanes that hold different classes of one example."""
-    top = floats(largest(peak.top))
-    classes = fma(peak.guess, LANES, floats(lane_numbers()))
-    guess = floats(smallest(where(peak.top == top, classes, np.inf)))
-    beaten = where(classes == guess, 0.0, peak.top)
+    # The lanes hold different classes of one example, so their peaks are merged.
+    classes, highest = place + lane_numbers(), largest(top)
+    guess = smallest(where(top == highest, classes, layout.width))
+    beaten = where(classes == guess, 0.0, top)
+    second, rest = floats(largest(maximum(beaten, second))), floats(total(beaten + rest))
     return Peak(
-        top,
-        guess,
-        floats(largest(maximum(beaten, peak.second))),
-        floats(total(beaten + peak.rest)),
-        floats(total(fma(beaten, beaten, peak.squares))),
+        floats(highest), floats(guess), second, rest, floats(total(fma(beaten, beaten, squares))), true
     )

@@ -1,8 +1,9 @@
-"""What a sweep may use: threads and memory."""
+"""What a sweep may use: threads and memory, or a cluster."""
 
 import re
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import numba
 
@@ -24,10 +25,17 @@ _UNITS = {
 class Resources:
     threads: int
     memory: int  # bytes
+    client: Any = None  # of a Dask cluster; then the threads and the memory are those of one task
 
     @classmethod
-    def checked(cls, n_jobs: int | None = None, memory: int | str = DEFAULT_MEMORY) -> "Resources":
-        return cls(_threads(n_jobs), _bytes(memory))
+    def checked(
+        cls, n_jobs: int | None = None, memory: int | str = DEFAULT_MEMORY, client: Any = None
+    ) -> "Resources":
+        if client is not None and not hasattr(client, "wait_for_workers"):
+            raise ValueError(
+                f"client= must be a dask.distributed.Client, not {client!r}. Make one with Client(address)."
+            )
+        return cls(_threads(1 if client is not None and n_jobs is None else n_jobs), _bytes(memory), client)
 
 
 def _threads(n_jobs: int | None) -> int:

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ensemble_diag.engine.jit import codes
 from ensemble_diag.engine.predictors import JOINT, LOGIT, VOTE, Predictors
 from ensemble_diag.engine.tiles import LOGS, PROBS, ROOTS
 
-SUM = 0  # prob pooling: a weighted sum of probabilities
-PRODUCT = 1  # logit pooling with equal weights: a product of M-th roots, with no exp
-LOG_SUM = 2  # any logit pooling: exp of a weighted sum of logits
-BALLOT = 3  # a vote
-MIXTURE = 4  # prob pooling of members that are first given the predictor's temperature
+# SUM: prob pooling, a weighted sum of probabilities.
+# PRODUCT: logit pooling with equal weights, a product of M-th roots with no exp.
+# LOG_SUM: any logit pooling, the exp of a weighted sum of logits.
+# MIXTURE: prob pooling of members that are first given the predictor's temperature.
+# BALLOT: a vote.
+SUM, PRODUCT, LOG_SUM, MIXTURE, BALLOT = codes(5)
 
-CHUNK = 256  # predictors that take their turn on a tile while it is in cache
 QUAD = 4  # members are pooled this many at a time
 _MOST_FACTORS = 16  # a longer product gathers too much rounding
 _FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, BALLOT: LOGS, MIXTURE: LOGS}
@@ -28,7 +29,7 @@ class Crew(NamedTuple):
     route: int
     form: int  # of the tiles
     power: float
-    models: np.ndarray  # for each slot of a tile, its model's row in the slab
+    models: np.ndarray  # for each slot of a tile, its model's place among those read
     rows: np.ndarray  # for each predictor, its row in the outputs
     poolings: np.ndarray
     resumes: np.ndarray  # whether all but its last quad is as in the predictor before, and so already pooled
@@ -56,21 +57,24 @@ def choose_routes(predictors: Predictors) -> np.ndarray:
     return routes
 
 
-def crews(predictors: Predictors, routes: np.ndarray, slab_models: np.ndarray) -> list[Crew]:
-    """Group predictors by the tiles they need. `slab_models` are the sorted models that will be read."""
+def crews(
+    predictors: Predictors, routes: np.ndarray, read_models: np.ndarray, most_members: int
+) -> list[Crew]:
+    """Group predictors by the tiles they need. `read_models` are the sorted models that will be read."""
     factors = np.where(routes == PRODUCT, predictors.sizes, 1)
     kinds = routes * (_MOST_FACTORS + 1) + factors
-    groups = (np.flatnonzero(kinds == kind) for kind in np.unique(kinds))
-    return [
-        _crew(predictors, rows, int(routes[rows[0]]), 1 / int(factors[rows[0]]), slab_models)
-        for rows in groups
-    ]
-
-
-def _crew(everyone: Predictors, rows: np.ndarray, route: int, power: float, slab_models: np.ndarray) -> Crew:
     # Neighbours that share their first members find those tiles in the nearest cache.
-    first, last = everyone.offsets[rows], everyone.offsets[rows + 1] - 1
-    rows = rows[np.lexsort((everyone.models[np.minimum(first + 1, last)], everyone.models[first]))]
+    first, last = predictors.offsets[:-1], predictors.offsets[1:] - 1
+    order = np.lexsort((predictors.models[np.minimum(first + 1, last)], predictors.models[first], kinds))
+    found = []
+    for alike in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
+        parts = min(-(-predictors.sizes[alike].sum() // most_members), len(alike))
+        route, power = int(routes[alike[0]]), 1 / int(factors[alike[0]])
+        found += [_crew(predictors, rows, route, power, read_models) for rows in np.array_split(alike, parts)]
+    return found
+
+
+def _crew(everyone: Predictors, rows: np.ndarray, route: int, power: float, read_models: np.ndarray) -> Crew:
     predictors = everyone.take(rows)
     sizes = predictors.sizes
     models, member_slots = np.unique(predictors.models, return_inverse=True)
@@ -85,9 +89,9 @@ def _crew(everyone: Predictors, rows: np.ndarray, route: int, power: float, slab
     shares = weights / np.repeat(np.add.reduceat(weights, offsets[:-1]), np.diff(offsets))
     return Crew(
         route,
-        _FORMS[route],
+        int(_FORMS[route]),
         power,
-        np.searchsorted(slab_models, models),
+        np.searchsorted(read_models, models),
         rows,
         predictors.poolings,
         _resumes(offsets, slots, shares),
@@ -101,7 +105,7 @@ def _crew(everyone: Predictors, rows: np.ndarray, route: int, power: float, slab
 def _resumes(offsets: np.ndarray, slots: np.ndarray, shares: np.ndarray) -> np.ndarray:
     lengths = np.diff(offsets)
     resumes = (lengths > QUAD) & (lengths == np.roll(lengths, 1))
-    resumes[::CHUNK] = False
+    resumes[0] = False
     if resumes.any():
         members = np.arange(len(slots))
         before = members - np.repeat(lengths, lengths)

@@ -1,71 +1,78 @@
 """The order of work: batches of predictors, then spans of examples, then blocks, then predictors again.
 
-A batch is as many predictors as memory allows. Its examples are cut into spans, one task each. A task
-reads its span a slab at a time, and hands out blocks that are small enough to stay in cache. Spans and
-blocks follow from the shape of the job alone, and partial sums are added in their order, so neither
-threads nor memory can change a bit of the result.
+A batch is as many predictors as memory allows. Its examples are cut into spans, one task each, and those into
+blocks that are small enough to stay in cache. Spans and blocks follow from the shape of the job alone, and
+partial sums are added in their order, so threads, memory and clusters cannot change a predictor's result.
 """
 
-from collections.abc import Callable, Iterator
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from ensemble_diag.engine.lanes import aligned
+from ensemble_diag.engine.desk import Desk
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources, readable
-from ensemble_diag.engine.routes import BALLOT, Crew, choose_routes, crews
-from ensemble_diag.engine.tiles import Block, Layout, prepare
+from ensemble_diag.engine.routes import Crew, crews
+from ensemble_diag.engine.slabs import Slabs, Source
+from ensemble_diag.engine.tiles import Block, Layout
 from ensemble_diag.engine.tuning import Tuning
-from ensemble_diag.engine.workers import Progress, Workers
+from ensemble_diag.engine.workers import Workers
 
 Arrays = dict[str, np.ndarray]
 
 _SPANS = 64  # enough tasks to keep a large machine's cores level
-_LEAST_SPAN_WORK = 500_000  # logits pooled; a smaller task costs more to hand over than to do
-_SLAB_BYTES = {
-    False: 2_000_000,
-    True: 32_000_000,
-}  # in memory a slab should stay in cache; from disk, be few reads
-_MOST_BATCH_WORK = 500_000_000  # logits pooled in one block, so that Ctrl-C is heard soon
+_LEAST_SPAN_WORK = 4_000_000  # logits pooled; a smaller task costs more to hand over than to do
+_MOST_KERNEL_WORK = 70_000_000  # the same in one call of a kernel, so that Ctrl-C is heard soon
+_SLAB_BYTES = 24_000_000
+_BATCH_SHARE = 0.8  # of the spare memory; the rest is for what no one counts
 
 
-class Source(Protocol):
-    """One split's logits."""
-
-    @property
-    def n_examples(self) -> int: ...
-    @property
-    def n_classes(self) -> int: ...
-    @property
-    def on_disk(self) -> bool: ...
-    def read(self, models: np.ndarray, start: int, stop: int, out: np.ndarray) -> None: ...
-
-
-class Job(Protocol):
+class Job(ABC):
     """What is done with each batch."""
 
     @property
-    def together(self) -> int:
+    def run_length(self) -> int:
         """Runs of this many predictors, counted from the first, stay in one batch."""
+        return 1
 
     @property
     def cells(self) -> int:
-        """How many sums a task keeps for each predictor."""
+        """How many sums of each kind a task keeps for a predictor."""
+        return 1
 
-    def bytes_each(self, source: Source, threads: int) -> int:
+    @property
+    def passes(self) -> int:
+        """How often a kernel goes over a pooled tile."""
+        return 1
+
+    @abstractmethod
+    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
         """The working memory for one predictor."""
 
+    @abstractmethod
     def __call__(self, batch: "Batch") -> Arrays:
         """Results with a row for each predictor, or for each run of them."""
+
+    def joined(self, results: Iterable[Arrays]) -> Arrays:
+        """The whole sweep's results, from those of its batches."""
+        first, *others = results
+        if not others:
+            return first
+        return {
+            name: np.concatenate([result.pop(name) for result in (first, *others)]) for name in list(first)
+        }
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How one split is walked."""
+    """How one job walks one split."""
 
     source: Source
+    job: Job
     layout: Layout
     span: int  # examples in a task
     slab: int  # and in a read
@@ -74,28 +81,42 @@ class Plan:
 
     @classmethod
     def make(cls, source: Source, predictors: Predictors, job: Job, resources: Resources) -> "Plan":
-        models, classes = len(predictors.distinct_models), source.n_classes
+        models, examples, classes = len(predictors.distinct_models), source.n_examples, source.n_classes
         layout = Layout.choose(models, classes)
-        work = len(predictors.models) * classes
-        least = max(source.n_examples / _SPANS, _LEAST_SPAN_WORK / work, job.cells)
-        span = layout.rows * int(np.ceil(min(least, source.n_examples) / layout.rows))
+        least = max(
+            examples / _SPANS, _LEAST_SPAN_WORK / (len(predictors.models) * classes * job.passes), job.cells
+        )
+        span_blocks = math.ceil(min(least, examples) / layout.rows)
 
-        block_bytes = 4 * (models + 1) * layout.tiles * layout.width
-        needed = 4 * block_bytes + job.together * job.bytes_each(source, 1)
+        block_bytes = (
+            4 * (models + 1) * layout.rows * classes
+        )  # a thread holds its tiles, and two slabs or more
+        needed = 4 * block_bytes + job.run_length * job.bytes_each(layout, examples, 1)
         if needed > resources.memory:
             raise ValueError(
-                f"Scoring {models:,} models on {source.n_examples:,} examples of {classes:,} classes takes "
-                f"at least {readable(needed)}, but memory= allows {readable(resources.memory)}. Allow more."
+                f"Scoring {models:,} models on {examples:,} examples of {classes:,} classes takes at least "
+                f"{readable(needed)}, but memory= allows {readable(resources.memory)}. Allow more."
             )
         threads = min(resources.threads, resources.memory // needed)
-        slab_bytes = min(_SLAB_BYTES[source.on_disk], resources.memory // (10 * threads))
-        slab_blocks = min(max(slab_bytes // block_bytes, 1), span // layout.rows)
-        spare = resources.memory - threads * (2 * slab_blocks + 2) * block_bytes
-        in_time = _MOST_BATCH_WORK * len(predictors) // (work * layout.rows)
-        runs = max(min(spare // job.bytes_each(source, threads), in_time) // job.together, 1)
+        slab_bytes = min(_SLAB_BYTES, resources.memory // (10 * threads))
+        slab_blocks = min(max(slab_bytes // block_bytes, 1), span_blocks)
+        spare = _BATCH_SHARE * (resources.memory - threads * (2 * slab_blocks + 2) * block_bytes)
+        runs = max(int(spare / job.bytes_each(layout, examples, threads)) // job.run_length, 1)
         return cls(
-            source, layout, span, int(slab_blocks * layout.rows), int(threads), int(runs * job.together)
+            source,
+            job,
+            layout,
+            span_blocks * layout.rows,
+            slab_blocks * layout.rows,
+            threads,
+            runs * job.run_length,
         )
+
+    def batches(self, count: int, at_least: int = 1) -> list[np.ndarray]:
+        """The rows of each batch, for `count` predictors."""
+        runs = np.arange(0, count, self.job.run_length)
+        parts = np.array_split(runs, min(max(math.ceil(count / self.batch), at_least), len(runs)))
+        return np.split(np.arange(count), [part[0] for part in parts[1:]])
 
 
 class Batch:
@@ -112,9 +133,11 @@ class Batch:
             workers,
         )
         self.models = predictors.distinct_models
-        self.crews = crews(predictors, routes, self.models)
+        most_members = _MOST_KERNEL_WORK // (plan.layout.rows * plan.layout.classes * plan.job.passes)
+        self.crews = crews(predictors, routes, self.models, max(most_members, 1))
         self.tuning = Tuning.of(predictors.adjustment, plan.layout, plan.source.n_examples)
-        self._plan, self._spans = plan, range(0, plan.source.n_examples, plan.span)
+        self._slabs = Slabs(plan.source, self.models, plan.slab, workers)
+        self._spans, self._local = range(0, plan.source.n_examples, plan.span), threading.local()
 
     def __len__(self) -> int:
         return len(self.predictors)
@@ -134,37 +157,21 @@ class Batch:
         for some in self.workers.map(part, self._spans):
             sums += some
 
-    def prepared(self, blocks: Iterator[Block]) -> Iterator[tuple[Block, Crew, np.ndarray]]:
-        """Each block for each crew, with the tiles that the crew needs."""
-        layout = self.layout
-        tiles = aligned(layout.tiles * (len(self.models) + 1) * layout.width, np.float32)
-        for block in blocks:
-            for crew in self.crews:
-                if crew.route != BALLOT:
-                    prepare(layout, block, crew.models, crew.form, crew.power, tiles)
-                yield block, crew, tiles
+    def turns(self, block: Block) -> Iterator[Crew]:
+        """Each crew, for its turn on a block. Between two turns the sweep can be stopped."""
+        for crew in self.crews:
+            yield crew
+            self.workers.advance(len(crew.rows) * block.size / self.source.n_examples)
+
+    def desk(self) -> Desk:
+        """The calling thread's scratch space."""
+        if not hasattr(self._local, "desk"):
+            largest = max(len(crew.rows) for crew in self.crews)
+            self._local.desk = Desk.allocate(self.layout, len(self.models), largest)
+        return self._local.desk
 
     def _blocks(self, span_start: int) -> Iterator[Block]:
-        plan, source = self._plan, self.source
-        span_stop = min(span_start + plan.span, source.n_examples)
-        slab = np.empty((len(self.models), plan.slab, source.n_classes), np.float32)
-        for slab_start in range(span_start, span_stop, plan.slab):
-            slab_stop = min(slab_start + plan.slab, span_stop)
-            source.read(self.models, slab_start, slab_stop, slab)
-            for start in range(slab_start, slab_stop, plan.layout.rows):
-                size = min(plan.layout.rows, slab_stop - start)
-                yield Block(slab, start - slab_start, start, size)
-                self.workers.advance(len(self) * size / source.n_examples)
-
-
-def sweep(
-    source: Source, predictors: Predictors, job: Job, resources: Resources, label: str | None = None
-) -> Arrays:
-    """Run a job on all predictors, and join its results. `label` names the progress bar."""
-    plan, routes = Plan.make(source, predictors, job, resources), choose_routes(predictors)
-    runs = np.arange(0, len(predictors), job.together)
-    starts = [part[0] for part in np.array_split(runs, -(-len(predictors) // plan.batch))]
-    batches = np.split(np.arange(len(predictors)), starts[1:])
-    with Progress(label, len(predictors)) as progress, Workers(plan.threads, progress) as workers:
-        results = [job(Batch(plan, rows, predictors.take(rows), routes[rows], workers)) for rows in batches]
-    return {name: np.concatenate([result.pop(name) for result in results]) for name in list(results[0])}
+        span_stop, rows = min(span_start + self._spans.step, self._spans.stop), self.layout.rows
+        for slab in self._slabs.over(span_start, span_stop):
+            for start in range(slab.start, slab.stop, rows):
+                yield Block(slab.addresses, start - slab.origin, start, min(rows, slab.stop - start))

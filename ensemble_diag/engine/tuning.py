@@ -6,7 +6,7 @@ import numpy as np
 
 from ensemble_diag.engine.elementary import exp, log
 from ensemble_diag.engine.exact import Row, pool_exactly
-from ensemble_diag.engine.jit import helper, inline
+from ensemble_diag.engine.jit import NO, ONE, helper, inline
 from ensemble_diag.engine.lanes import (
     LANES,
     Lanes,
@@ -22,10 +22,10 @@ from ensemble_diag.engine.lanes import (
     store,
     where,
 )
-from ensemble_diag.engine.pooling import carry_over, combined
+from ensemble_diag.engine.pooling import carry_over, combined, last_quad
 from ensemble_diag.engine.predictors import Adjustment
-from ensemble_diag.engine.routes import LOG_SUM, MIXTURE, SUM, Crew
-from ensemble_diag.engine.tiles import NEVER, Block, Layout, by_example, exponentiate, row_max
+from ensemble_diag.engine.routes import LOG_SUM, MIXTURE, Crew
+from ensemble_diag.engine.tiles import NEVER, Block, Layout, by_example, exponentiate, origin_of, row_max
 
 _LEAST_NORMAL = 1.2e-38
 _LEAST_TRUSTED = 1e-32  # below this, a sum of probabilities may have lost terms to underflow
@@ -66,20 +66,23 @@ def pool_logs(
     layout: Layout, crew: Crew, index: int, tiles: np.ndarray, tile: int, carry: np.ndarray, logs: np.ndarray
 ) -> Lanes:
     """Fill `logs` with pooled log-probabilities, none above 0. Return 1 where a row underflowed, else 0."""
-    pending = carry_over(SUM, layout, crew, index, tiles, tile, carry)
+    quad, adding = last_quad(layout, crew, index), NO
+    at, carried_at = origin_of(layout, len(crew.models) + 1, tile), origin_of(layout, ONE, tile)
+    if quad.carried and not crew.resumes[index]:
+        carry_over(layout, crew, index, tiles, tile, carry)
     if crew.route == LOG_SUM:
         for i in range(0, layout.width, LANES):
-            store(logs, i, combined(SUM, pending, tiles, carry, i))
+            store(logs, i, combined(adding, quad, tiles, at + i, carry, carried_at + i))
         return floats(0.0)
     least, filled = floats(1.0), layout.classes if layout.wide else layout.width
     for i in range(0, layout.width, LANES):
-        prob, real = combined(SUM, pending, tiles, carry, i), lane_numbers() < filled - i
+        prob, real = combined(adding, quad, tiles, at + i, carry, carried_at + i), lane_numbers() < filled - i
         least = where(real, minimum(prob, least), least)
         store(logs, i, where(real, log(maximum(prob, _LEAST_NORMAL)), NEVER))
     return row_max(layout, floats(least < _LEAST_TRUSTED))
 
 
-@inline
+@helper
 def adjust(
     layout: Layout,
     block: Block,
@@ -120,10 +123,13 @@ def _mix(
 ) -> None:
     for i in range(0, layout.width, LANES):
         store(carry, i, 0.0)
+    origin = origin_of(layout, len(crew.models) + 1, tile)
     for member in range(crew.offsets[index], crew.offsets[index + 1]):
         if crew.weights[member] > 0:
-            at = (tile * (len(crew.models) + 1) + crew.slots[member]) * layout.width
-            scale = crew.shares[member] / exponentiate(layout, tiles, at, floats(0.0), beta, pooled, 0)
+            at = origin + crew.slots[member] * (layout.width + LANES)
+            scale = crew.shares[member] / exponentiate(
+                layout, tiles, at, floats(0.0), beta, pooled, 0, pooled
+            )
             for i in range(0, layout.width, LANES):
                 store(carry, i, load(carry, i) + doubles(load(pooled, i) * scale))
     for i in range(0, layout.width, LANES):
@@ -136,9 +142,9 @@ def adjust_exactly(
 ) -> float:
     """As `pool_exactly`, with the adjustment of the example's fold."""
     if tuning is None:
-        return pool_exactly(block.logits, block.first + example, crew, index, 1.0, row)
+        return pool_exactly(block, example, crew, index, 1.0, row)
     place = crew.rows[index], tuning.folds[block.start + example]
-    tie = pool_exactly(block.logits, block.first + example, crew, index, tuning.betas[place], row)
+    tie = pool_exactly(block, example, crew, index, tuning.betas[place], row)
     for c in range(len(row.logs)):
         row.logs[c] += tuning.taus[place] * tuning.tilt[c]
     return tie

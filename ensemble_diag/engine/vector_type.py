@@ -64,10 +64,13 @@ class Emitter:
         return self.builder.shuffle_vector(value, value.type(None), self.llvm(INTS)(order))
 
     def address(self) -> Any:
-        """The address of element `operands[1]` of the array `operands[0]`."""
-        array = self.context.make_array(self.kinds[0])(self.context, self.builder, self.operands[0])
-        position = self.context.cast(self.builder, self.operands[1], self.kinds[1], types.intp)
-        return self.builder.gep(array.data, [position])
+        """The address of element `operands[1]` of the array or pointer `operands[0]`."""
+        start = self.operands[0]
+        if isinstance(self.kinds[0], types.Array):
+            start = self.context.make_array(self.kinds[0])(self.context, self.builder, start).data
+        return self.builder.gep(
+            start, [self.context.cast(self.builder, self.operands[1], self.kinds[1], types.intp)]
+        )
 
     def vector_address(self, kind: Vector) -> Any:
         return self.builder.bitcast(self.address(), self.llvm(kind).as_pointer())
@@ -132,3 +135,9 @@ _ARITHMETIC = {"add": "add", "iadd": "add", "sub": "sub", "mul": "mul", "truediv
 _BITWISE = {"and_": "and_", "or_": "or_", "xor": "xor", "lshift": "shl", "rshift": "ashr"}
 for _name, _how in (_COMPARISONS | _ARITHMETIC | _BITWISE).items():
     _define_operator(_name, _how, compares=_name in _COMPARISONS)
+_define(
+    operator.invert,
+    lambda mask: MASK if mask == MASK else None,
+    lambda code: code.builder.not_(code.operands[0]),
+    [(Vector,)],
+)

@@ -3,10 +3,45 @@
 import numpy as np
 
 from ensemble_diag.engine.jit import helper, kernel
-from ensemble_diag.engine.lanes import LANES, doubles, first_flag, flags, lane_numbers, load, store, where
+from ensemble_diag.engine.lanes import (
+    LANES,
+    doubles,
+    first_flag,
+    flags,
+    gather,
+    ints,
+    lane_numbers,
+    load,
+    maximum,
+    minimum,
+    padded,
+    store,
+    where,
+)
 from ensemble_diag.engine.routes import Crew
+from ensemble_diag.engine.tiles import Block, logits_of
 
 _TIE = 1e-12  # weights such as 0.1 + 0.2 and 0.3 tie
+
+
+def top_classes(block: Block, classes: int, models: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+    """Each model's own guess, padded; and a last row of zeros, for the slot that pads a quad."""
+    guesses = np.zeros((len(models) + 1, padded(block.size)), np.int32)
+    _find_top_classes(block, models, np.zeros(classes) if bias is None else bias, guesses)
+    return guesses
+
+
+@kernel
+def _find_top_classes(block: Block, models: np.ndarray, bias: np.ndarray, guesses: np.ndarray) -> None:
+    for slot in range(len(models)):
+        for i in range(0, block.size, LANES):
+            logits = logits_of(block, len(bias), models[slot], i)
+            rows = minimum(lane_numbers(), block.size - i - 1) * len(bias)
+            top, guess = doubles(-np.inf), ints(0)
+            for c in range(len(bias)):
+                value = doubles(gather(logits, c, rows)) + bias[c]
+                guess, top = where(value > top, c, guess), maximum(value, top)
+            store(guesses, slot * guesses.shape[1] + i, guess)
 
 
 @kernel

@@ -35,6 +35,7 @@ class Workers:
     def __init__(self, threads: int, progress: Progress) -> None:
         self.threads = threads
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ensemble-diag")
+        self._readers = ThreadPoolExecutor(threads, thread_name_prefix="ensemble-diag-reader")
         self._progress, self._lock = progress, threading.Lock()
         self._stopped = False
 
@@ -44,6 +45,7 @@ class Workers:
     def __exit__(self, *error: object) -> None:
         self._stopped = True
         self._pool.shutdown(cancel_futures=True)
+        self._readers.shutdown(cancel_futures=True)
 
     def map(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         """Like the built-in. Only a few results wait at a time, which bounds their memory."""
@@ -58,6 +60,10 @@ class Workers:
     def run(self, work: Callable[[Task], object], tasks: Iterable[Task]) -> None:
         for _ in self.map(work, tasks):
             pass
+
+    def read_ahead(self, read: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """Start a read on a thread of its own, for a task that computes meanwhile."""
+        return self._readers.submit(read, *arguments)
 
     def advance(self, amount: float) -> None:
         """Report work done. Long tasks call this often, since it is also where they are stopped."""

@@ -38,7 +38,11 @@ def warn_of_chance(backend: Backend, split: str, records: dict[str, Record], n_e
     peers = sorted(backend.splits.get(split, set()) - set(records))[:_PEERS]
     others: list[Any] = [*records.values(), *(backend.logits(split, name).provenance for name in peers)]
     good = [other["accuracy"] for other in others if "chance" in other and _lead(other, n_examples) > 10]
-    if good:
+    # On few examples, a model that is merely weak cannot be told from chance either.
+    doubtful = [
+        name for name in doubtful if good and _gain(records[name]) < (max(good) - records[name]["chance"]) / 6
+    ]
+    if doubtful:
         warn(
             f"On split {split!r}, the accuracy of {listing(doubtful)} is at chance level "
             f"({records[doubtful[0]]['accuracy']:.3f}), while another model reaches {max(good):.3f}. "
@@ -49,4 +53,8 @@ def warn_of_chance(backend: Backend, split: str, records: dict[str, Record], n_e
 def _lead(record: Record, n_examples: int) -> float:
     """How many standard errors the accuracy lies above chance."""
     error = math.sqrt(max(record["chance"] * (1 - record["chance"]), 1 / n_examples) / n_examples)
-    return (record["accuracy"] - record["chance"]) / error
+    return _gain(record) / error
+
+
+def _gain(record: Record) -> float:
+    return record["accuracy"] - record["chance"]

@@ -66,6 +66,16 @@ class SplitData:
     on_disk: bool
     sources: list[Logits | None] = field(repr=False)
 
+    def resident(self, models: np.ndarray) -> list[np.ndarray] | None:
+        """These models' own C-contiguous float32 arrays, if they are in memory and need not be read."""
+        arrays = [getattr(self.sources[model], "values", None) for model in models]
+        usable = [
+            array
+            for array in arrays
+            if array is not None and array.flags.c_contiguous and array.dtype == np.float32
+        ]
+        return usable if len(usable) == len(arrays) else None
+
     def read(self, models: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
         """Fill `out[i, :stop - start]` with those rows of model `models[i]`. Safe in any thread."""
         if not 0 <= start <= stop <= self.n_examples:

@@ -1,0 +1,70 @@
+"""Time temperature fits, greedy selection and `compare`, each beside what it should be held against."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import log_softmax
+
+import ensemble_diag as ed
+from benchmarks import baselines
+from benchmarks.timing import machine, median_seconds
+from ensemble_diag.analysis.fitting import Evidence
+from ensemble_diag.analysis.greedy import Paths, greedy
+from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.engine.predictors import LOGIT
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.store import split_data
+
+MODELS, EXAMPLES, CLASSES, ENSEMBLES, STEPS = 137, 10_000, 10, 2_000, 25
+BOTH = ["logit", "prob"]
+
+
+def numpy_greedy(logits: np.ndarray, labels: np.ndarray) -> list[int]:
+    """Logit pooling for NLL, with a running sum and all candidates in one array."""
+    running, picks = np.zeros_like(logits[0]), []
+    for step in range(STEPS):
+        log_probs = log_softmax((running + logits) / np.float32(step + 1), -1)
+        picks.append(int(log_probs[:, np.arange(len(labels)), labels].mean(1, dtype=float).argmax()))
+        running += logits[picks[-1]]
+    return picks
+
+
+def measure() -> list[tuple[str, str, float, float]]:
+    logits, labels = baselines.zoo(MODELS, EXAMPLES, CLASSES)
+    store, ensembles = ed.LogitStore.from_arrays(logits, labels), baselines.members(MODELS, ENSEMBLES)
+    few = ensembles[:8]
+    evidence = Evidence(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
+    calls = {
+        "calibrate": lambda: ed.calibrate(store, ensembles, fit="test", poolings=BOTH, metrics="nll"),
+        "scipy": lambda: list(baselines.scipy_temperature(logits, labels, few)),
+        "greedy": lambda: greedy(
+            evidence, Paths(np.array([LOGIT]), np.array([0])), METRICS["nll"], STEPS, MODELS
+        ),
+        "numpy": lambda: numpy_greedy(logits, labels),
+        "select": lambda: ed.select(store, steps=STEPS),
+        "compare": lambda: ed.compare(store, ensembles, by=[]),
+        "evaluate": lambda: ed.evaluate(store, ensembles),
+    }
+    first = {name: call() for name, call in calls.items()}
+    np.testing.assert_allclose(
+        first["calibrate"].temperature[: len(few)].values.ravel(), first["scipy"], rtol=1e-3
+    )
+    np.testing.assert_array_equal(first["greedy"][0][0], first["numpy"])
+
+    seconds = median_seconds(calls, rounds=3)
+    searches = len(BOTH) * 6  # on the whole split, and without each of five folds
+    return [
+        ("calibrate", "SciPy's fit", seconds["calibrate"], seconds["scipy"] * ENSEMBLES / len(few)),
+        (f"{STEPS} greedy steps", "NumPy's", seconds["greedy"], seconds["numpy"]),
+        ("select", f"{searches} of NumPy's", seconds["select"], searches * seconds["numpy"]),
+        ("compare, one group", "evaluate", seconds["compare"], seconds["evaluate"]),
+    ]
+
+
+if __name__ == "__main__":
+    print(f"{machine('scipy')}\n{MODELS} x {EXAMPLES:,} x {CLASSES}, {ENSEMBLES:,} ensembles of four\n")
+    table = pd.DataFrame(measure(), columns=["ours", "beside", "our seconds", "its seconds"])
+    print(
+        table.assign(ratio=table["its seconds"] / table["our seconds"]).to_markdown(
+            index=False, floatfmt=".3g"
+        )
+    )
