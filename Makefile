@@ -8,10 +8,10 @@ demo: $(VENV)/.has-test
 	$(VENV)/bin/ensemble-diag demo
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/pytest -n auto
+	$(VENV)/bin/pytest -n auto --dist loadgroup
 
 test-all: $(FULL_VENV)/.has-all-tests
-	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/pytest -n auto
+	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/pytest -n auto --dist loadgroup
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -19,8 +19,10 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: $(FULL_VENV)/.has-all-tests
+bench: $(FULL_VENV)/.has-bench
 	$(FULL_VENV)/bin/python -m benchmarks.sweep
+	$(FULL_VENV)/bin/python -m benchmarks.growth
+	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.store
 
 clean:

@@ -8,6 +8,8 @@ from importlib.metadata import version
 
 import numba
 
+CORES = numba.config.NUMBA_NUM_THREADS
+
 
 def median_seconds(calls: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
     """Time the calls in turn, round after round, so that a busy moment falls on all of them alike."""
@@ -22,5 +24,4 @@ def median_seconds(calls: dict[str, Callable[[], object]], rounds: int = 5) -> d
 
 def machine(*packages: str) -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", *packages))
-    cores = numba.config.NUMBA_NUM_THREADS
-    return f"{platform.machine()}, {cores} cores, Python {platform.python_version()}, {versions}"
+    return f"{platform.machine()}, {CORES} cores, Python {platform.python_version()}, {versions}"

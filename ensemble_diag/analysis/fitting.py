@@ -1,6 +1,6 @@
 """Newton fits of a temperature, alone or with a logit adjustment. One sweep steps all predictors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _MOST_TAU = 10.0
 _MOST_SHIFT = 60.0  # between two classes' logits, by tau; much more would underflow in float32
 _GRID = np.geomspace(LOWEST, HIGHEST, 25)
 _LAST_STEP = 3e-4  # Newton's next error is about its square
+_WORTH_A_TRIAL = 4_000  # examples
 _NARROWEST = 5e-6
 _ROUNDING = 1e-6  # of an NLL, relative
 _MOST_STEPS = 60
@@ -57,6 +58,10 @@ def fit_temperatures(evidence: Evidence, predictors: Predictors) -> tuple[np.nda
 def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
     search = _Search((len(predictors), len(evidence.masks)))
     joint = np.flatnonzero((predictors.poolings == JOINT) & (predictors.sizes > 1))
+    if len(evidence.labels) >= _WORTH_A_TRIAL and len(
+        convex := np.setdiff1d(np.arange(len(predictors)), joint)
+    ):
+        search.beta[convex] = _trial(evidence, predictors.take(convex))
     if len(joint):  # not convex, so a grid picks the valley
         grid = np.tile(np.repeat(_GRID, len(evidence.masks)), (len(joint), 1))
         nll = evidence.scaled(predictors.take(joint), grid)["nll"]
@@ -70,13 +75,26 @@ def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.nda
     return search.beta, search.status
 
 
+def _trial(evidence: Evidence, predictors: Predictors) -> np.ndarray:
+    """A fit on the first examples gives a start that saves several passes over them all."""
+    count = min(len(evidence.labels) // 8, _WORTH_A_TRIAL - 1)
+    few = Evidence(
+        replace(evidence.split, n_examples=count),
+        evidence.labels[:count],
+        np.ones((1, count)),
+        evidence.resources,
+    )
+    betas, statuses = _fit(few, predictors)
+    return np.where(statuses == CONVERGED, betas, 1.0)
+
+
 class _Search:
     """Newton's method on the slope, inside a bracket that shrinks with each step."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.beta, self.low, self.high = np.ones(shape), np.full(shape, LOWEST), np.full(shape, HIGHEST)
         self.low_tried, self.high_tried = np.zeros(shape, bool), np.zeros(shape, bool)
-        self.last_step = np.full(shape, np.inf)
+        self.last_step, self.was_newton = np.full(shape, np.inf), np.zeros(shape, bool)
         self.status, self.open = np.full(shape, CONVERGED), np.ones(shape, bool)
 
     def confine(self, rows: np.ndarray, points: np.ndarray) -> None:
@@ -98,14 +116,20 @@ class _Search:
             newton = self.beta - slope / curvature
         step = np.abs(newton - self.beta)
         sound = (curvature > 0) & (newton >= self.low) & (newton <= self.high)
-        self._close(sound & (step < _LAST_STEP * self.beta), CONVERGED, newton)
+        # Two Newton steps in a row tell how fast the error is squared, and so what will be left of it.
+        is_small = self.was_newton & (step < 10 * _LAST_STEP * self.beta)
+        settles = is_small & (
+            np.where(is_small, step, 0) ** 3 < _NARROWEST / 2 * self.beta * self.last_step**2
+        )
+        self._close(sound & (settles | (step < _LAST_STEP * self.beta)), CONVERGED, newton)
         self._close(self.high < self.low * (1 + _NARROWEST), CONVERGED, self.beta)
 
         # A step that leaves the bracket or crawls gives way to the far end or, after that, the middle.
         far_end = np.where(rises, self.low, self.high)
         tried = np.where(rises, self.low_tried, self.high_tried)
         fallback = np.where(tried, np.sqrt(self.low * self.high), far_end)
-        beta = np.where(sound & (step < 0.75 * self.last_step), newton, fallback)
+        self.was_newton = sound & (step < 0.75 * self.last_step)
+        beta = np.where(self.was_newton, newton, fallback)
         self.last_step, self.beta = np.abs(beta - self.beta), np.where(self.open, beta, self.beta)
 
     def _close(self, done: np.ndarray, status: int, beta: np.ndarray | float) -> None:

@@ -85,12 +85,13 @@ class Lineup:
 
     def arrange(self, scores: Scores) -> Arrays:
         """Each score as (ensemble, pooling, cell)."""
-        found = {}
+        found, shares = {}, None
         for name in list(scores.predictors):
             pooled = scores.predictors.pop(name)
             found[name] = pooled.reshape(len(self.ensembles), -1 if len(pooled) else 0, pooled.shape[-1])
             if "single" in self.poolings:
-                single = member_mean(self.ensembles, scores.models[name])
+                shares = member_shares(self.ensembles, len(scores.models[name])) if shares is None else shares
+                single = shares @ scores.models[name]
                 found[name] = np.insert(found[name], self.poolings.index("single"), single, axis=1)
         return found
 

@@ -98,6 +98,11 @@ class Study:
             coords["frequency"] = list(FREQUENCIES)
         if "example" in dims:
             coords |= example_coords(self.splits)
+        # The fast path spares xarray a slow search of each column of text for dates.
+        coords = {
+            name: xr.Variable(*given, fastpath=True) if isinstance(given, tuple) else given
+            for name, given in coords.items()
+        }
         return xr.Dataset(variables, coords, attrs)
 
 

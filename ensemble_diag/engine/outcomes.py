@@ -155,8 +155,5 @@ class Outcomes:
         return pairs
 
     def _in_chunks(self, work: Callable[[slice], None], chunk_size: int) -> None:
-        count, step = len(self), max(chunk_size // self.n_examples, 1)
-        if count <= step:
-            work(slice(0, count))
-        else:
-            self.workers.run(work, (slice(start, start + step) for start in range(0, count, step)))
+        step = max(chunk_size // self.n_examples, 1)
+        self.workers.run(work, [slice(start, start + step) for start in range(0, len(self), step)])

@@ -25,7 +25,7 @@ from ensemble_diag.engine.workers import Workers
 Arrays = dict[str, np.ndarray]
 
 _SPANS = 64  # enough tasks to keep a large machine's cores level
-_LEAST_SPAN_WORK = 4_000_000  # logits pooled; a smaller task costs more to hand over than to do
+_LEAST_SPAN_WORK = 6_000_000  # logits pooled; a smaller task costs more to hand over than to do
 _MOST_KERNEL_WORK = 70_000_000  # the same in one call of a kernel, so that Ctrl-C is heard soon
 _SLAB_BYTES = 24_000_000
 _BATCH_SHARE = 0.8  # of the spare memory; the rest is for what no one counts

@@ -40,7 +40,7 @@ NEVER = -1e30  # a log-probability that is finite, so that a weight of 0 can mul
 STRETCH = 128 * LANES  # float32 sums restart this often, so their error does not grow with the classes
 
 _CACHE_BYTES = 600_000  # the share of a core's L2 cache that a block's tiles may fill
-_MOST_ROWS = 512
+_MOST_ROWS = 1024
 
 
 class Layout(NamedTuple):
@@ -197,9 +197,10 @@ def prepare(
     at = origin_of(layout, len(models) + 1, tile)
     for slot in range(len(models)):
         logits = logits_of(block, layout.classes, item(models, slot), example)
-        upcoming = logits_of(
-            block, layout.classes, item(models, slot + 1 if slot + 1 < len(models) else slot), example
-        )
+        if layout.wide:  # the next model's row is needed next; a narrow tile is over too soon for that
+            upcoming = logits_of(block, layout.classes, item(models, min(slot + 1, len(models) - 1)), example)
+        else:
+            upcoming = logits_of(block, layout.classes, item(models, slot), example + LANES)
         top = _copy_in(layout, logits, block.size - example, tiles, at)
         if form == LOGS:
             for i in range(0, width, LANES):

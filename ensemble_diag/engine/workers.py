@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -47,8 +47,11 @@ class Workers:
         self._pool.shutdown(cancel_futures=True)
         self._readers.shutdown(cancel_futures=True)
 
-    def map(self, work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
         """Like the built-in. Only a few results wait at a time, which bounds their memory."""
+        if len(tasks) == 1:  # not worth starting a thread
+            yield work(tasks[0])
+            return
         waiting: deque[Future[Result]] = deque()
         for task in tasks:
             waiting.append(self._pool.submit(work, task))
@@ -57,7 +60,7 @@ class Workers:
         while waiting:
             yield waiting.popleft().result()
 
-    def run(self, work: Callable[[Task], object], tasks: Iterable[Task]) -> None:
+    def run(self, work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
         for _ in self.map(work, tasks):
             pass
 
