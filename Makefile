@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 FULL_VENV := .venv-full
+TESTS ?= tests
 
 .PHONY: demo test test-all lint bench clean
 
@@ -11,7 +12,7 @@ test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -n auto --dist loadgroup
 
 test-all: $(FULL_VENV)/.has-all-tests
-	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/pytest -n auto --dist loadgroup
+	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/pytest -n auto --dist loadgroup $(TESTS)
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -24,6 +25,7 @@ bench: $(FULL_VENV)/.has-bench
 	$(FULL_VENV)/bin/python -m benchmarks.growth
 	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.store
+	$(FULL_VENV)/bin/python -m benchmarks.collect
 
 clean:
 	rm -rf $(VENV) $(FULL_VENV)

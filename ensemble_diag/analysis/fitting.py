@@ -19,7 +19,8 @@ _MOST_TAU = 10.0
 _MOST_SHIFT = 60.0  # between two classes' logits, by tau; much more would underflow in float32
 _GRID = np.geomspace(LOWEST, HIGHEST, 25)
 _LAST_STEP = 3e-4  # Newton's next error is about its square
-_WORTH_A_TRIAL = 4_000  # examples
+_FREE_STEPS = 6  # after these, each step must be shorter than the last
+_WORTH_A_TRIAL, _MOST_IN_TRIAL = 2_000, 4_000  # examples
 _NARROWEST = 5e-6
 _ROUNDING = 1e-6  # of an NLL, relative
 _MOST_STEPS = 60
@@ -77,7 +78,7 @@ def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.nda
 
 def _trial(evidence: Evidence, predictors: Predictors) -> np.ndarray:
     """A fit on the first examples gives a start that saves several passes over them all."""
-    count = min(len(evidence.labels) // 8, _WORTH_A_TRIAL - 1)
+    count = min(len(evidence.labels) // 8, _MOST_IN_TRIAL)
     few = Evidence(
         replace(evidence.split, n_examples=count),
         evidence.labels[:count],
@@ -95,6 +96,7 @@ class _Search:
         self.beta, self.low, self.high = np.ones(shape), np.full(shape, LOWEST), np.full(shape, HIGHEST)
         self.low_tried, self.high_tried = np.zeros(shape, bool), np.zeros(shape, bool)
         self.last_step, self.was_newton = np.full(shape, np.inf), np.zeros(shape, bool)
+        self.steps = 0
         self.status, self.open = np.full(shape, CONVERGED), np.ones(shape, bool)
 
     def confine(self, rows: np.ndarray, points: np.ndarray) -> None:
@@ -113,7 +115,9 @@ class _Search:
         self.low, self.high = np.where(rises, self.low, self.beta), np.where(rises, self.beta, self.high)
         self.low_tried, self.high_tried = self.low_tried | ~rises, self.high_tried | rises
         with np.errstate(all="ignore"):
-            newton = self.beta - slope / curvature
+            newton = self.beta * np.exp(
+                -slope / curvature / self.beta
+            )  # in log beta, the slope is straighter
         step = np.abs(newton - self.beta)
         sound = (curvature > 0) & (newton >= self.low) & (newton <= self.high)
         # Two Newton steps in a row tell how fast the error is squared, and so what will be left of it.
@@ -128,7 +132,8 @@ class _Search:
         far_end = np.where(rises, self.low, self.high)
         tried = np.where(rises, self.low_tried, self.high_tried)
         fallback = np.where(tried, np.sqrt(self.low * self.high), far_end)
-        self.was_newton = sound & (step < 0.75 * self.last_step)
+        self.steps += 1
+        self.was_newton = sound & ((step < 0.75 * self.last_step) | (self.steps < _FREE_STEPS))
         beta = np.where(self.was_newton, newton, fallback)
         self.last_step, self.beta = np.abs(beta - self.beta), np.where(self.open, beta, self.beta)
 

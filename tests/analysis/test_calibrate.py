@@ -55,6 +55,21 @@ def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
 
 
 @pytest.mark.parametrize("pooling", POOLED)
+@pytest.mark.parametrize("first", ["typical", "surest", "least sure"])
+def test_the_trial_on_the_first_examples_does_not_sway_the_fit(pooling, first):
+    logits, labels = correlated(3, 4_000, 5, scale=3)
+    log_probs = twin.pool(logits, np.ones(3), pooling)
+    order = np.argsort(
+        {"typical": 0, "surest": -1, "least sure": 1}[first] * log_probs[np.arange(4_000), labels],
+        stable=True,
+    )
+    result = ed.calibrate(
+        ed.LogitStore.from_arrays(logits[:, order], labels[order]), fit="test", poolings=pooling
+    )
+    assert result.temperature.item() == pytest.approx(plain.temperature(log_probs, labels)[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("pooling", POOLED)
 @plain.fewer_examples
 @given(zoo=zoos())
 def test_temperature_and_status_match_scipy(pooling, zoo):

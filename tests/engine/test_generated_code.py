@@ -1,0 +1,27 @@
+import re
+
+import numpy as np
+from numba import njit
+
+from ensemble_diag.engine.lanes import store
+from ensemble_diag.engine.pooling import Quad, find_peak
+from ensemble_diag.engine.routes import PRODUCT
+from ensemble_diag.engine.tiles import Layout
+
+
+def test_the_inner_loop_works_on_whole_vectors():
+    @njit
+    def peak(layout, quad, tiles, carry, out):
+        found = find_peak(PRODUCT, layout, quad, tiles, 0, carry, 0)
+        for place in range(len(found)):
+            store(out, 16 * place, found[place])
+
+    tiles = np.full((4, 3, 16), 0.5, np.float32)
+    tiles[:, 1] = 1
+    out = np.empty((6, 16), np.float32)
+    quad = Quad((0, 48, 96, 144), (np.float32(0),) * 4, False)
+    peak(Layout(False, 2, 32, 16), quad, tiles, np.zeros(48), out)
+    assert out[:, 0].tolist() == [1, 1, 1 / 16, 1 / 16, 1 / 256, 1 / 16]
+
+    [code] = peak.inspect_llvm().values()
+    assert set(re.findall(r"= fmul (\S+(?: x \S+)?) ", code)) == {"<16 x float>"}
