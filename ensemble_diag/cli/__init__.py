@@ -8,6 +8,8 @@ import typer
 from ensemble_diag.cli import (
     analyses,
     calibration,
+    catalogue,
+    collecting,
     comparison,
     lines,
     recipes,
@@ -38,6 +40,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "shift": lines.shift,
     "select": recipes.select,
     "predict": submission.predict,
+    "manifests": catalogue.manifests,
+    "collect": collecting.collect,
 }
 
 

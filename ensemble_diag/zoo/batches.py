@@ -1,0 +1,214 @@
+"""The examples of a split as batches: each example once, with its own label and id."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ensemble_diag._messages import listing, warn
+from ensemble_diag.zoo.data import ImageSet, open_images
+from ensemble_diag.zoo.preprocessing import Transform
+
+_BATCH_SIZE = 64
+_KEYS = (
+    ("image", "images", "input", "inputs", "pixel_values", "x"),
+    ("label", "labels", "target", "targets", "y"),
+    ("id", "ids", "example_id", "example_ids"),
+)
+_ITEMS = "an input, (input, label), (input, label, id), or a dict with the keys 'input', 'label' and 'id'"
+
+
+class BadDataError(ValueError):
+    """A fault of the examples themselves, which every model would meet."""
+
+
+class Batch(NamedTuple):
+    inputs: torch.Tensor
+    labels: list[Any] | None  # lists, since a tensor from a worker keeps a file open while it lives
+    ids: list[Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    dataset: Any
+    provenance: dict[str, Any]
+    images: ImageSet | None = None  # if the examples were named, not given
+    loader: DataLoader | None = None  # the user's, for its way of making batches
+    raw: bool = True  # whether the inputs are images that have yet to be preprocessed
+
+    @property
+    def name(self) -> str | None:
+        return None if self.images is None else self.images.name
+
+    @property
+    def size(self) -> int | None:
+        return len(self.dataset) if isinstance(self.dataset, Sized) else None
+
+    def batches(
+        self,
+        transform: Transform | None,
+        *,
+        batch_size: int | None,
+        workers: int | None,
+        device: torch.device,
+    ) -> Iterator[Batch]:
+        """In the order of the data set, whatever the user's loader would have drawn."""
+        like = _plain_loader(self.dataset, device) if self.loader is None else self.loader
+        workers = like.num_workers if workers is None else workers
+        loader = DataLoader(
+            self.dataset,
+            # A loader without a batch sampler has a data set that makes its own batches.
+            batch_size=None if like.batch_sampler is None else batch_size or like.batch_size or _BATCH_SIZE,
+            collate_fn=partial(_collate, like.collate_fn, transform, self.images),
+            num_workers=0 if isinstance(self.dataset, IterableDataset) else workers,  # each would repeat it
+            worker_init_fn=like.worker_init_fn,
+            pin_memory=device.type == "cuda",
+        )
+        for batch in loader:
+            if isinstance(batch, ValueError):
+                raise batch
+            yield batch
+
+
+def _plain_loader(dataset: Any, device: torch.device) -> DataLoader:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return DataLoader(dataset, _BATCH_SIZE, num_workers=0 if device.type == "cpu" else min(cores - 1, 16))
+
+
+def open_examples(data: Any, *, root: Any, download: bool) -> Examples:
+    if isinstance(data, str | os.PathLike):
+        images = open_images(os.fspath(data), root=root, download=download)
+        return Examples(range(len(images)), {**images.provenance, "name": images.name}, images)
+    loader, dataset = (data, data.dataset) if isinstance(data, DataLoader) else (None, data)
+    if not isinstance(dataset, Dataset) and loader is None:
+        raise ValueError(
+            "The data must be a DataLoader, a Dataset, an image folder, an .npz file or a manifest's name, "
+            f"not {type(data).__name__}. Wrap tensors in torch.utils.data.TensorDataset."
+        )
+    first = _first_item(dataset)
+    if loader is not None and not isinstance(dataset, IterableDataset):
+        _check_draws(loader)
+    _warn_of_text_order(getattr(dataset, "classes", None))
+    raw = loader is None and _is_image(_parts(first)[0])
+    examples = Examples(dataset, {"source": type(dataset).__name__}, loader=loader, raw=raw)
+    if isinstance(dataset, IterableDataset) and all(part is None for part in _parts(first)[1:]):
+        raise ValueError(
+            "An IterableDataset with neither labels nor ids may come in another order for each model, and "
+            "nothing would show it. Yield {'input': ..., 'id': ...}, or use a Dataset that has an index."
+        )
+    return examples
+
+
+def _first_item(dataset: Any) -> Any:
+    if isinstance(dataset, IterableDataset):
+        if isinstance(dataset, Iterator):
+            raise ValueError("The data set is an iterator, which can be read only once. Each model reads it.")
+        first = next(iter(dataset), None)
+    else:
+        first = dataset[0] if len(dataset) else None
+    if first is None:
+        raise ValueError("The data set is empty.")
+    return first
+
+
+def _check_draws(loader: DataLoader) -> None:
+    """Refuse a loader that would not give each example of its data set once."""
+    draws = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    counts = Counter(row for draw in draws for row in np.ravel(draw).tolist())
+    faults = {
+        "repeats": [row for row, count in counts.items() if count > 1],
+        "leaves out": [row for row in range(len(loader.dataset)) if row not in counts],
+    }
+    for fault, rows in faults.items():
+        if rows:
+            raise ValueError(
+                f"The DataLoader {fault} {len(rows):,} of {len(loader.dataset):,} examples (first: "
+                f"{_example(loader.dataset, rows[0])}), as drop_last=True and weighted or distributed "
+                "samplers do. Pass its Dataset to score every example, or a Subset of it to score some."
+            )
+
+
+def _example(dataset: Any, row: int) -> str:
+    item = dataset[row]
+    has_id = isinstance(item, tuple | list) and len(item) == 3
+    return f"id {np.asarray(item[2]).tolist()!r}" if has_id else f"row {row:,}"
+
+
+def _warn_of_text_order(classes: Any) -> None:
+    names = [str(name) for name in classes] if isinstance(classes, list) else []
+    if all(map(str.isdecimal, names)) and names != sorted(names, key=int):
+        warn(
+            f"The data set numbers its classes in text order ({listing(names, most=4)}), so the class named "
+            "'10' does not have label 10. If it should, pass the folder's path in place of the data set."
+        )
+
+
+def _is_image(value: Any) -> bool:
+    return hasattr(value, "getbands")  # PIL's images, without importing PIL
+
+
+def _parts(item: Any) -> tuple[Any, ...]:
+    """The input, label and id of an example or of a batch."""
+    if isinstance(item, Mapping):
+        parts = tuple(next((item[key] for key in keys if key in item), None) for keys in _KEYS)
+        if parts[0] is None:
+            raise BadDataError(f"The examples have the keys {listing(item)}. Each must be {_ITEMS}.")
+        return parts
+    if not isinstance(item, tuple | list):
+        return item, None, None
+    if not 1 <= len(item) <= 3:
+        raise BadDataError(f"The examples have {len(item)} parts. Each must be {_ITEMS}.")
+    return (*item, None, None)[:3]
+
+
+def _collate(
+    collate: Callable[[Any], Any], transform: Transform | None, images: ImageSet | None, items: Any
+) -> Batch | ValueError:
+    """Runs in a worker. An error is returned, since torch would put its traceback in the message."""
+    try:
+        if images is not None:
+            items = [_read(images, row) for row in items]
+        if transform is not None:
+            items = _transformed(items, transform)
+        inputs, labels, ids = _parts(collate(items))
+        if not isinstance(inputs, torch.Tensor):
+            raise BadDataError(f"The inputs of a batch must be one tensor, not a {type(inputs).__name__}.")
+        batch = Batch(inputs, _as_list(labels), _as_list(ids))
+        if any(column is not None and len(column) != len(inputs) for column in batch[1:]):
+            raise BadDataError("A batch must have one label and one id for each input, if it has any.")
+        return batch
+    except ValueError as error:
+        return error
+
+
+def _read(images: ImageSet, row: int) -> tuple[Any, ...]:
+    try:
+        image = images.image(row)
+    except (ValueError, OSError) as error:
+        raise BadDataError(str(error)) from error
+    return image, *(None if column is None else column[row].item() for column in (images.labels, images.ids))
+
+
+def _transformed(items: list[Any], transform: Transform) -> list[dict[str, Any]]:
+    done = []
+    for image, label, name in map(_parts, items):
+        parts = {"input": transform(image.convert("RGB")), "label": label, "id": name}
+        done.append({key: part for key, part in parts.items() if part is not None})
+    if len(shapes := {np.shape(item["input"]) for item in done}) > 1:
+        raise ValueError(
+            f"The images differ in size ({listing(sorted(map(tuple, shapes)), most=2)}), and this model's "
+            "preprocessing does not make them equal. Give a preprocessing= with 'resize' and 'crop'."
+        )
+    return done
+
+
+def _as_list(values: Any) -> list[Any] | None:
+    if values is None:
+        return None
+    return values.tolist() if hasattr(values, "tolist") else list(values)

@@ -1,0 +1,99 @@
+"""`collect`, as users call it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ensemble_diag.store import LogitStore, open_store
+from ensemble_diag.store.collecting import refresh
+from ensemble_diag.zoo.batches import open_examples
+from ensemble_diag.zoo.job import Job, raise_failures
+from ensemble_diag.zoo.preprocessing import Transform
+from ensemble_diag.zoo.roster import roster, shard_of
+from ensemble_diag.zoo.settings import Settings
+
+
+def collect(
+    store: LogitStore | str | os.PathLike[str],
+    models: Any,
+    data: Any,
+    *,
+    split: str,
+    meta: Any = None,
+    preprocessing: Transform | Mapping[str, Any] | None = None,
+    recrop: bool = False,
+    kind: str | None = None,
+    shard: str | None = None,
+    overwrite: bool = False,
+    device: Any = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    share: int | None = None,
+    half: bool = False,
+    trust_hub: bool = False,
+    data_root: str | os.PathLike[str] | None = None,
+    download: bool = True,
+) -> LogitStore:
+    """Run models on one split, add their logits to a store, and return the store.
+
+    Models that the split has are skipped. If some fail, the rest are stored before a ValueError names them.
+
+    Parameters
+    ----------
+    store
+        A store that can be written to, or the path of a folder, which is created if it is new.
+    models
+        A name such as "timm/resnet18.a1_in1k", "torchvision/resnet50.IMAGENET1K_V1" or
+        "hub/OWNER/REPO/ENTRY", a CIFAR ResNet's checkpoint or a zoo; a list of these; or a dict of name to
+        one of these or to a `torch.nn.Module`.
+    data
+        An image folder, an .npz file, a manifest's name, a Dataset or a DataLoader. The items of the last two
+        are an input, (input, label) or (input, label, id).
+    meta
+        A DataFrame or a dict of columns with a row for each model, in place of `architecture` and `weights`.
+    preprocessing
+        In place of each model's own: a function from a PIL image to a tensor, or a dict of `mean`, `std`,
+        `resize`, `crop` and `interpolation`.
+    recrop
+        Whether to resize and crop images that are already cropped, as those of ImageNet-C are.
+    kind
+        What the models return, as in `store.add`. By default it is detected for modules and hub entries.
+    shard
+        "I/N" runs the Ith of N parts of the models, counted from 1.
+    device
+        By default CUDA, or else MPS, or else the CPU.
+    batch_size, workers
+        By default a DataLoader's own; otherwise 64, and on a GPU a worker for each spare core.
+    share
+        The most models that share one decoding of the images: by default 8 on a GPU and 1 on a CPU.
+    half
+        Whether to compute in half precision, which is quicker on a GPU and changes the logits.
+    trust_hub
+        Whether torch.hub may download and run the code of the repositories that are named.
+    data_root, download
+        Where manifests' data sets are kept, and whether missing files may be fetched.
+    """
+    if not isinstance(store, LogitStore | str | os.PathLike):
+        raise ValueError(f"Expected a LogitStore or the path of a folder, but got {type(store).__name__}.")
+    settings = Settings.checked(
+        device=device,
+        batch_size=batch_size,
+        workers=workers,
+        share=share,
+        half=half,
+        preprocessing=preprocessing,
+        recrop=recrop,
+        kind=kind,
+        overwrite=overwrite,
+    )
+    chosen = shard_of(roster(models, meta=meta, trust_hub=trust_hub, recrop=recrop), shard)
+    examples = open_examples(data, root=None if data_root is None else Path(data_root), download=download)
+    job = Job(chosen, examples, split, settings)
+    opened = store if isinstance(store, LogitStore) else open_store(store, mode="a")
+    refresh(opened)
+    job.check(opened)
+    outcomes = list(job.run(opened))
+    refresh(opened)
+    raise_failures(outcomes)
+    return opened
