@@ -1,8 +1,10 @@
-"""Images held in arrays: a user's .npz file, and the checks that every array layout shares."""
+"""Images held in arrays: the .npz, .npy and IDX formats, and the checks that they share."""
 
+import gzip
+import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +16,7 @@ from ensemble_diag._messages import listing
 from ensemble_diag.zoo.data.image_set import ImageSet, Pixels
 
 _KEYS = ("images", "labels", "class_names", "ids")
+_DAMAGE = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
 
 def read_npz(file: Path) -> ImageSet:
@@ -22,29 +25,25 @@ def read_npz(file: Path) -> ImageSet:
         small = {key: contents[key] for key in _KEYS[1:] if key in keys}
     if "images" not in keys or ("labels" not in keys and not set(keys) <= set(_KEYS)):
         raise ValueError(
-            f"{file} holds {listing(keys) or 'nothing'}. Save it with np.savez(file, images=..., labels=...), "
-            "and class_names= and ids= if you have them."
+            f"{file} holds {listing(keys) or 'nothing'}. Save np.savez(file, images=..., labels=...), "
+            "with class_names= and ids= if you have them."
         )
     names = small.get("class_names")
     if names is not None and (names.ndim != 1 or len(np.unique(names)) < len(names)):
         raise ValueError(f"The class_names of {file} must be a list with a different name for each class.")
     class_names = None if names is None else names.astype(str).tolist()
-    images = from_arrays(partial(_npz_images, file), small.get("labels"), class_names, file)
+    images = from_arrays(Pixels(partial(_npz_images, file)), small.get("labels"), class_names, file)
     return replace(images, ids=_checked_ids(small["ids"], len(images), file)) if "ids" in small else images
 
 
 def from_arrays(
-    read: Callable[[], np.ndarray],
-    labels: np.ndarray | None,
-    class_names: Sequence[str] | None,
-    file: Path,
+    pixels: Pixels, labels: np.ndarray | None, class_names: Sequence[str] | None, file: Path
 ) -> ImageSet:
-    """The images that `read` returns. It must pickle, since a worker may have to call it again."""
-    pixels = _checked_pixels(read(), file)
+    n_images = len(_checked_pixels(pixels.load(), file))
     return ImageSet(
-        Pixels(read, pixels),
-        np.arange(len(pixels)),
-        labels=None if labels is None else _checked_labels(labels, len(pixels), class_names, file),
+        pixels,
+        np.arange(n_images),
+        labels=None if labels is None else _checked_labels(labels, n_images, class_names, file),
         class_names=list(class_names) if class_names else None,
         n_classes=len(class_names) if class_names else None,
     )
@@ -55,11 +54,27 @@ def reading(file: Path) -> Iterator[None]:
     """Name the file in whatever its reader finds wrong with it."""
     try:
         yield
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         advice = (
             "Save plain arrays of numbers or text" if "pickle" in str(error) else "Save or fetch it again"
         )
         raise ValueError(f"{file} cannot be read: {str(error).rstrip('.')}. {advice}.") from error
+
+
+def read_npy(file: Path) -> np.ndarray:
+    """The array, mapped: a block of CIFAR-10-C is a fifth of its file."""
+    with reading(file):
+        return np.lib.format.open_memmap(file, mode="r")
+
+
+def read_idx(file: Path) -> np.ndarray:
+    """An array of bytes in the IDX format of MNIST, gzipped if its name says so."""
+    with reading(file):
+        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        if len(content) < 4 or not content.startswith(b"\0\0\x08"):
+            raise ValueError("it is not an IDX file of unsigned bytes")
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
 def _npz_images(file: Path) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing
 
-CLASS_LIST = "classes.txt"
+CLASS_LIST, IMAGENET, NUMBERS, SORTED_NAMES = "classes.txt", "ImageNet-1k", "folder numbers", "sorted names"
 _WORDNET_ID = re.compile(r"n[0-9]{8}")
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _LIST_THEM = (
@@ -38,10 +38,18 @@ def numbering(folder: Path, found: list[str]) -> Numbering:
     if (folder / CLASS_LIST).is_file():
         return by_list(folder, found, _listed(folder / CLASS_LIST), rule=CLASS_LIST)
     if _all_or_none(_WORDNET_ID, "WordNet id", folder, found):
-        return by_list(folder, found, imagenet_classes(), rule="ImageNet-1k")
+        return by_wordnet_id(folder, found)
     if _all_or_none(_NUMBER, "number", folder, found):
         return by_number(folder, found)
-    return by_list(folder, found, sorted(found), rule="sorted names")
+    return by_sorted_name(folder, found)
+
+
+def by_sorted_name(folder: Path, found: list[str]) -> Numbering:
+    return by_list(folder, found, sorted(found), rule=SORTED_NAMES)
+
+
+def by_wordnet_id(folder: Path, found: list[str]) -> Numbering:
+    return by_list(folder, found, imagenet_classes(), rule=IMAGENET)
 
 
 def by_list(folder: Path, found: list[str], class_names: Sequence[str], *, rule: str) -> Numbering:
@@ -50,7 +58,8 @@ def by_list(folder: Path, found: list[str], class_names: Sequence[str], *, rule:
     if strangers := [name for name in found if name not in places]:
         raise ValueError(
             f"{folder} has the folders {listing(strangers, most=5)}, which are not among the classes of "
-            f"{rule} ({listing(class_names, most=3)}). Rename or move them, or {_LIST_THEM}."
+            f"{rule} ({listing(class_names, most=3)}). Rename or move them"
+            + (f", or {_LIST_THEM}." if rule == IMAGENET else ", or add them there.")
         )
     return Numbering(rule, {name: places[name] for name in found}, list(class_names))
 
@@ -61,7 +70,7 @@ def by_number(folder: Path, found: list[str]) -> Numbering:
     labels = {name: int(name) for name in found}
     if len(set(labels.values())) < len(labels):
         raise ValueError(f"Two folders in {folder} spell one number, as '1' and '01' do. Merge them.")
-    return Numbering("folder numbers", labels, None)
+    return Numbering(NUMBERS, labels, None)
 
 
 def _all_or_none(pattern: re.Pattern[str], what: str, folder: Path, found: list[str]) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ensemble_diag._messages import listing
-from ensemble_diag.zoo.data.classes import CLASS_LIST, Numbering, numbering
+from ensemble_diag.zoo.data.classes import CLASS_LIST, IMAGENET, NUMBERS, SORTED_NAMES, Numbering, numbering
 from ensemble_diag.zoo.data.image_set import FORMATS, Files, ImageSet
 
 
@@ -63,15 +63,15 @@ def _image_paths(folder: Path, prefix: str = "", above: frozenset[Path] = frozen
 def _check_depth(folder: Path, paths: list[str], classes: Numbering) -> None:
     """Splits ("train", "val") and severities ("1" to "5") would pass for classes, but for their depth."""
     deep = next((path for path in paths if path.count("/") > 1), None)
-    if deep and classes.rule in ("sorted names", "folder numbers"):
+    if deep and classes.rule in (SORTED_NAMES, NUMBERS):
         raise ValueError(
             f"{folder} has images more than one folder down, such as {deep!r}. Name the folder that holds "
-            f"the class folders, perhaps {folder / deep.partition('/')[0]}. If {listing(classes.labels, most=3)} "
-            f"are classes, list them in {folder / CLASS_LIST}."
+            f"the class folders, perhaps {folder / deep.partition('/')[0]}. "
+            f"If {listing(classes.labels, most=3)} are classes, list them in {folder / CLASS_LIST}."
         )
 
 
 def _ids(paths: list[str], classes: Numbering) -> np.ndarray:
     """ImageNet's file names identify an image in any layout and under any corruption; elsewhere, paths do."""
     names = [path.rpartition("/")[2] for path in paths]
-    return np.array(names if classes.rule == "ImageNet-1k" and len(set(names)) == len(names) else paths)
+    return np.array(names if classes.rule == IMAGENET and len(set(names)) == len(names) else paths)

@@ -50,10 +50,13 @@ class Pixels:
     read: Callable[[], np.ndarray]
     array: np.ndarray | None = None
 
-    def __getitem__(self, row: int) -> Any:
+    def load(self) -> np.ndarray:
         if self.array is None:
             self.array = self.read()
-        return Image.fromarray(np.ascontiguousarray(self.array[row])).convert("RGB")
+        return self.array
+
+    def __getitem__(self, row: int) -> Any:
+        return Image.fromarray(np.ascontiguousarray(self.load()[row])).convert("RGB")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pixels, (self.read,)
