@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated
 
-import pandas as pd
 from typer import Argument
 
 from ensemble_diag._messages import listing
-from ensemble_diag.cli.display import print_table, say
+from ensemble_diag.cli.display import say
 from ensemble_diag.manifests import DataManifest, StudyManifest, ZooManifest, load, names
 from ensemble_diag.manifests.schema import DataFile, Manifest, Preprocessing, ZooEntry
 
@@ -51,7 +50,8 @@ def _list_all() -> None:
 
 
 def _has_doubts(manifest: Manifest) -> bool:
-    return bool(manifest.unconfirmed or manifest.third_party)
+    inherited = isinstance(manifest, StudyManifest) and _inherited_doubts(manifest)
+    return bool(manifest.unconfirmed or manifest.third_party or inherited)
 
 
 def _extent(manifest: DataManifest | ZooManifest | StudyManifest) -> str:
@@ -113,14 +113,7 @@ def _file_text(name: str, file: DataFile) -> str:
 
 def _show_zoo(zoo: ZooManifest) -> None:
     say(f"{_extent(zoo)}.")
-    if zoo.loadable:
-        say()
-        specs = pd.DataFrame(
-            {"spec": [entry.spec for entry in zoo.loadable]},
-            index=pd.Index([entry.name for entry in zoo.loadable], name="model"),
-        )
-        print_table(specs)
-    _section("Expected top-1 accuracy", filter(None, map(_accuracy_text, zoo.loadable)))
+    _section("Models, with their expected top-1 accuracy", map(_model_text, zoo.loadable))
     steps = [(_steps_text(entry.preprocessing), entry.name) for entry in zoo.models if entry.preprocessing]
     _section("Preprocessing", _grouped(steps))
     _section(
@@ -128,10 +121,10 @@ def _show_zoo(zoo: ZooManifest) -> None:
     )
 
 
-def _accuracy_text(entry: ZooEntry) -> str:
+def _model_text(entry: ZooEntry) -> str:
     scores = [f"{value:.4f} on {data}" for data, value in entry.expected.items()]
     scores += [f"{value:.4f} on {data} cropped again" for data, value in entry.expected_recropped.items()]
-    return f"{entry.name}: {', '.join(scores)}" if scores else ""
+    return ", ".join([f"{entry.name}: {entry.spec}", *scores])
 
 
 def _steps_text(steps: Preprocessing) -> str:
@@ -149,11 +142,14 @@ def _grouped(texts_and_models: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _show_study(study: StudyManifest) -> None:
-    zoo = load(study.zoo, "zoo")
-    say(f"Zoo: {study.zoo}, where {_extent(zoo)}")
+    say(f"Zoo: {study.zoo}, where {_extent(load(study.zoo))}")
     if study.recrop:
         say("Images that are already cropped are resized and cropped again.")
     _section("Splits", (f"{split}: {data}" for split, data in study.splits.items()))
-    used: list[Manifest] = [zoo, *(load(data, "dataset") for data in study.splits.values())]
+    _section("Unconfirmed or third-party, in its zoo and data", _inherited_doubts(study))
+
+
+def _inherited_doubts(study: StudyManifest) -> list[str]:
+    used = map(load, [study.zoo, *study.splits.values()])
     doubts = (f"{each.name}: {doubt}" for each in used for doubt in each.unconfirmed + each.third_party)
-    _section("Unconfirmed or third-party, in its zoo and data", dict.fromkeys(doubts))
+    return list(dict.fromkeys(doubts))

@@ -53,7 +53,8 @@ def _of_type(value: Any, wanted: type, key: str) -> Any:
         return float(value)
     if type(value) is not wanted:  # isinstance would take `true` for a whole number
         found = _TYPE_NAMES[type(value)] if isinstance(value, list | dict) else repr(value)
-        raise BadKey(key, f"must be {_TYPE_NAMES[wanted]}, not {found}.")
+        hint = ' A key with a dot in it needs quotes, as in "cifar10.1".' if isinstance(value, dict) else ""
+        raise BadKey(key, f"must be {_TYPE_NAMES[wanted]}, not {found}.{hint}")
     return value
 
 
