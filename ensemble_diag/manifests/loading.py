@@ -97,7 +97,7 @@ def _read(path: Path, kind: str | None) -> AnyManifest:
     if isinstance(manifest, DataManifest):
         return completed_dataset(manifest)
     if isinstance(manifest, ZooManifest):
-        return completed_zoo(manifest, partial(_full_name, folder=path.parent))
+        return completed_zoo(manifest, partial(_full_name, folder=path.parent, seen={}))
     return _completed_study(manifest)
 
 
@@ -136,6 +136,8 @@ def _mentioned(key: str, mention: str, kind: str) -> Any:
         raise BadKey(key, f"names a {_NOUNS[kind]} that cannot be used. {error}") from None
 
 
-def _full_name(key: str, data: str, *, folder: Path) -> str:
+def _full_name(key: str, data: str, *, folder: Path, seen: dict[str, str]) -> str:
     """A misspelt data set would silently switch off the check of a model's accuracy, so it is refused."""
-    return _mentioned(key, _located(data, folder), "dataset").full_name
+    if data not in seen:
+        seen[data] = _mentioned(key, _located(data, folder), "dataset").full_name
+    return seen[data]

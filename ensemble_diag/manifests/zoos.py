@@ -10,7 +10,7 @@ from ensemble_diag.manifests import rules
 from ensemble_diag.manifests.schema import Preprocessing, ZooEntry, ZooManifest
 from ensemble_diag.manifests.tables import BadKey, child
 
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _NAMED_SPECS = {  # by their first word: the pattern of the rest, and an example
     "timm": (r"[^.]+\..+", "timm/resnet18.a1_in1k"),
     "torchvision": (r"[^.]+\..+", "torchvision/resnet50.IMAGENET1K_V1"),
