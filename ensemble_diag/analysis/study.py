@@ -100,7 +100,7 @@ class Study:
             coords |= example_coords(self.splits)
         # The fast path spares xarray a slow search of each column of text for dates.
         coords = {
-            name: xr.Variable(*given, fastpath=True) if isinstance(given, tuple) else given
+            name: xr.Variable(given[0], given[1], fastpath=True) if isinstance(given, tuple) else given
             for name, given in coords.items()
         }
         return xr.Dataset(variables, coords, attrs)
