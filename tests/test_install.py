@@ -42,4 +42,12 @@ def test_it_works_where_no_cache_can_be_written(tmp_path):
 
 def test_importing_leaves_heavy_packages_alone():
     loaded = run("import sys, ensemble_diag; print(*sys.modules)").split()
-    assert not {"torch", "sklearn", "matplotlib", "scipy.stats", "typer", "distributed"} & set(loaded)
+    assert not {"numba", "torch", "sklearn", "matplotlib", "scipy.stats", "typer", "distributed"} & set(
+        loaded
+    )
+
+
+def test_every_public_name_is_there():
+    assert [getattr(ed, name).__name__.rpartition(".")[2] for name in ed.__all__] == ed.__all__
+    assert set(ed.__all__) <= set(dir(ed))
+    assert not hasattr(ed, "evalute")

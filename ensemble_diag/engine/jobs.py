@@ -1,5 +1,6 @@
 """The jobs that a sweep runs on each batch."""
 
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -18,6 +19,9 @@ from ensemble_diag.engine.schedule import Arrays, Batch, Job
 from ensemble_diag.engine.scoring import score_narrow, score_wide
 from ensemble_diag.engine.tiles import Block, Layout
 from ensemble_diag.engine.voting import top_classes, vote
+from ensemble_diag.engine.workers import Workers
+
+_SHARE = 2**24  # bytes
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Score(Job):
 
     def __call__(self, batch: Batch) -> Arrays:
         tallies = self.allocate(len(batch), batch.layout)
+        _touch(batch.workers, tallies.keys, tallies.guesses)
         if self.per == "example":
             batch.visit(lambda blocks: _score_span(batch, blocks, tallies))
         else:  # spans share the cells, so each keeps sums of its own
@@ -78,6 +83,17 @@ class Score(Job):
             aligned((count if Needs.RANKS in self.needs else 0, width), np.int32),
             aligned((count if Needs.GUESSES in self.needs else 0, width), layout.class_type),
         )
+
+
+def _touch(workers: Workers, *arrays: np.ndarray) -> None:
+    """Share out the first touch of fresh memory. In the sweep, all threads would race for every page."""
+    flat = (array.reshape(-1).view(np.uint8) for array in arrays if array.nbytes > _SHARE)
+    shares = [
+        whole[start : start + _SHARE : mmap.PAGESIZE]
+        for whole in flat
+        for start in range(0, len(whole), _SHARE)
+    ]
+    workers.run(lambda share: share.fill(0), shares)
 
 
 def _score_span(batch: Batch, blocks: Iterator[Block], tallies: Tallies) -> None:
