@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.fitting import Evidence
 from ensemble_diag.analysis.metrics import Metric, needs_of
 from ensemble_diag.engine.jobs import Score
@@ -13,7 +14,6 @@ from ensemble_diag.engine.outcomes import Outcomes
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.engine.workers import Progress
 
 _ROUNDING = 1e-6  # a longer blend must gain more than this
 

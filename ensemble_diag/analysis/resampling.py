@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.metrics import Metric, needs_of
 from ensemble_diag.engine.jobs import Contrast, Score
 from ensemble_diag.engine.outcomes import Outcomes
@@ -14,7 +15,6 @@ from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.engine.workers import Progress
 from ensemble_diag.store import SplitData
 
 

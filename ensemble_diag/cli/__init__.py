@@ -16,6 +16,7 @@ from ensemble_diag.cli import (
     stores,
     submission,
     tour,
+    training,
     verification,
 )
 from ensemble_diag.cli.errors import Complaints
@@ -42,6 +43,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "predict": submission.predict,
     "manifests": catalogue.manifests,
     "collect": collecting.collect,
+    "train": training.train,
 }
 
 

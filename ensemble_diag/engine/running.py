@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._extras import require
+from ensemble_diag._progress import Progress
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.engine.routes import choose_routes
 from ensemble_diag.engine.schedule import Arrays, Batch, Job, Plan
 from ensemble_diag.engine.slabs import Source
-from ensemble_diag.engine.workers import Progress, Workers
+from ensemble_diag.engine.workers import Workers
 
 
 def sweep(

@@ -1,34 +1,15 @@
 """A pool of threads that gives results in order, shows progress and stops when the caller does."""
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
-from tqdm import tqdm
+from ensemble_diag._progress import Progress
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-
-
-class Progress(tqdm):
-    """A bar for work that outlasts a second, on a terminal or in a notebook."""
-
-    monitor_interval = 0  # or tqdm leaves a thread behind
-
-    def __init__(self, label: str | None, total: float) -> None:
-        watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-        super().__init__(
-            desc=label,
-            total=total,
-            delay=1,
-            leave=False,
-            miniters=0,
-            disable=not (label and watched),
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
-        )
 
 
 class Workers:

@@ -1,5 +1,7 @@
 """What a job that makes logits asks of a store, beyond `add`."""
 
+from itertools import islice
+
 import numpy as np
 
 from ensemble_diag.store.alignment import aligned
@@ -39,6 +41,11 @@ def check_examples(store: LogitStore, split: str, given: Predictions, n_rows: in
 
 def provenance_of(store: LogitStore, split: str, model: str) -> Provenance:
     return store._backend.logits(split, model).provenance
+
+
+def first_provenances(store: LogitStore, split: str) -> list[Provenance]:
+    """Those of a few models on the split, which is enough to tell what data it holds."""
+    return [provenance_of(store, split, model) for model in islice(store._backend.splits.get(split, ()), 5)]
 
 
 def add_predictions(store: LogitStore, split: str, given: Predictions, *, overwrite: bool) -> None:

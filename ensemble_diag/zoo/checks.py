@@ -3,21 +3,20 @@
 from typing import Any
 
 from ensemble_diag._messages import warn
-from ensemble_diag.store import LogitStore, split_data
-from ensemble_diag.store.collecting import provenance_of, splits_of
+from ensemble_diag.store import LogitStore
+from ensemble_diag.store.collecting import first_provenances, provenance_of, splits_of
 from ensemble_diag.zoo.batches import Examples
 from ensemble_diag.zoo.models import Model
 
 TOLERANCE = 0.015  # published figures for the same weights differ by up to 0.007
-_PEERS = 5
 
 
 def check_same_data(store: LogitStore, split: str, examples: Examples) -> None:
     """Labels and ids cannot tell corrupted images from clean ones, but the manifests' names can."""
-    if examples.name is None or split not in store.splits:
+    if examples.name is None:
         return
-    for model in store.models.index[split_data(store, split).present][:_PEERS]:
-        earlier = provenance_of(store, split, model).get("data", {}).get("name")
+    for provenance in first_provenances(store, split):
+        earlier = provenance.get("data", {}).get("name")
         if earlier not in (None, examples.name):
             raise ValueError(
                 f"The split {split!r} holds {earlier!r}, not {examples.name!r}. Choose another split=."

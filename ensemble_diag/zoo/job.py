@@ -192,10 +192,12 @@ class Job:
             "data": self.examples.provenance,
             "device": str(self.settings.device),
             "half": self.settings.half,
-            "versions": {
-                name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules
-            },
+            "versions": library_versions(),
         }
+
+
+def library_versions() -> dict[str, str]:
+    return {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
 
 
 def _warn_of_no_preprocessing(models: list[Model]) -> None:

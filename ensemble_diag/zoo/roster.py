@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -14,6 +14,8 @@ from ensemble_diag._messages import listing, suggestion
 from ensemble_diag.store.meta import checked_meta, checked_name, meta_rows
 from ensemble_diag.zoo import preprocessing
 from ensemble_diag.zoo.models import FORMS, Model, from_module, from_spec
+
+Item = TypeVar("Item")
 
 
 def roster(given: Any, *, meta: Any, trust_hub: bool, recrop: bool) -> list[Model]:
@@ -37,7 +39,7 @@ def roster(given: Any, *, meta: Any, trust_hub: bool, recrop: bool) -> list[Mode
     ]
 
 
-def shard_of(models: list[Model], shard: str | None) -> list[Model]:
+def shard_of(models: list[Item], shard: str | None) -> list[Item]:
     """Every Nth model, so that each job gets some of the large ones."""
     if shard is None:
         return models

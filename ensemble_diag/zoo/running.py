@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
+from ensemble_diag._progress import Progress
 from ensemble_diag.zoo.batches import Batch
 from ensemble_diag.zoo.models import Model
 
@@ -60,7 +60,8 @@ class Runner:
             for run in runs:
                 with run.guarded():
                     stack.enter_context(_lent(run.module, self.device))
-            progress = stack.enter_context(_Progress(runs, total))
+            label = runs[0].model.name + (f" and {len(runs) - 1} more" if runs[1:] else "")
+            progress = stack.enter_context(Progress(label, total))
             for batch in batches:
                 if not (alive := [run for run in runs if run.error is None]):
                     break
@@ -141,12 +142,3 @@ def _check_head(n_columns: int, n_classes: int | None, top_label: int) -> None:
         else "It was trained on other classes: check the weights and the data."
     )
     raise ValueError(f"Its head has {n_columns:,} columns, but there are {n_classes:,} classes. {advice}")
-
-
-class _Progress(tqdm):
-    monitor_interval = 0  # or tqdm leaves a thread behind
-
-    def __init__(self, runs: list[Run], total: int | None) -> None:
-        watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-        label = ascii(runs[0].model.name)[1:-1] + (f" and {len(runs) - 1} more" if runs[1:] else "")
-        super().__init__(desc=label, total=total, unit=" examples", leave=False, disable=not watched)

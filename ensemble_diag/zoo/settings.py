@@ -45,14 +45,14 @@ class Settings:
                 raise ValueError(f"{name}= must be a whole number of at least {least}, not {value!r}.")
         if kind is not None:
             check_name("kind", kind, KINDS)
-        chosen = _choose_device(device)
+        chosen = choose_device(device)
         # On a CPU the network costs far more than decoding, and a model that runs alone is stored sooner.
         share = share or (1 if chosen.type == "cpu" else 8)
         users = None if preprocessing is None else from_user(preprocessing)
         return cls(chosen, batch_size, workers, share, bool(half), users, recrop, kind, overwrite)
 
 
-def _choose_device(asked: str | torch.device | None) -> torch.device:
+def choose_device(asked: str | torch.device | None) -> torch.device:
     if asked is None:
         asked = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:

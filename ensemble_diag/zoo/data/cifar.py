@@ -1,9 +1,9 @@
-"""CIFAR-10 and CIFAR-100 as published, in pickles, and their long-tailed forms."""
+"""CIFAR-10 and CIFAR-100 as published, in pickles."""
 
 import hashlib
 import io
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,23 +25,6 @@ def read_cifar(home: Home) -> ImageSet:
     labels = np.concatenate([labels for _, labels in columns])
     class_names = pickles[options.meta].read(options.names_key)[0] if options.meta else None
     return from_arrays(pixels, labels, class_names or home.manifest.class_names, batches[0].file)
-
-
-def long_tailed(images: ImageSet, imbalance: float, seed: int | None) -> ImageSet:
-    """The subset of LDAM-DRW, image for image. Its ids are rows of the whole set, unless that has ids."""
-    if images.labels is None:
-        raise ValueError("A long-tailed subset needs labels, and these images have none.")
-    n_classes = images.n_classes or int(images.labels.max()) + 1
-    n_max = len(images) / n_classes
-    generator = np.random.RandomState(seed)  # default_rng would pick other images
-    kept = []
-    for label in range(n_classes):
-        rows = np.flatnonzero(images.labels == label)
-        generator.shuffle(rows)
-        kept.append(rows[: int(n_max * imbalance ** (label / max(n_classes - 1, 1)))])
-    recipe = {"imbalance": imbalance, "seed": seed, "counts": [len(rows) for rows in kept]}
-    ids = np.arange(len(images)) if images.ids is None else images.ids
-    return replace(images, ids=ids, provenance=images.provenance | recipe).take(np.concatenate(kept))
 
 
 @dataclass(frozen=True)

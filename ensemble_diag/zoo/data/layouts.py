@@ -10,11 +10,12 @@ import numpy as np
 from ensemble_diag._messages import listing
 from ensemble_diag.zoo.data import classes
 from ensemble_diag.zoo.data.arrays import from_arrays, read_idx, read_npy, read_npz
-from ensemble_diag.zoo.data.cifar import long_tailed, read_cifar
+from ensemble_diag.zoo.data.cifar import read_cifar
 from ensemble_diag.zoo.data.fetching import Home
 from ensemble_diag.zoo.data.folders import read_folder
 from ensemble_diag.zoo.data.image_set import ImageSet, Pixels
 from ensemble_diag.zoo.data.imagenet import read_imagenet
+from ensemble_diag.zoo.data.long_tail import long_tailed
 
 _SEVERITIES = 5
 
