@@ -11,6 +11,7 @@ from ensemble_diag.ensembles import Ensembles
 from ensemble_diag.store import LogitStore, open_store
 
 if _typing.TYPE_CHECKING:
+    from ensemble_diag import plot
     from ensemble_diag.analysis.calibration import calibrate
     from ensemble_diag.analysis.comparison import compare
     from ensemble_diag.analysis.confidence import curves
@@ -23,6 +24,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.prediction import predict
     from ensemble_diag.analysis.recipe import Recipe
     from ensemble_diag.analysis.selection import select
+    from ensemble_diag.reporting.page import report
 
 __version__ = _metadata.version("ensemble-diag")
 __all__ = [
@@ -40,28 +42,31 @@ __all__ = [
     "mcnemar",
     "open_store",
     "pairwise",
+    "plot",
     "predict",
+    "report",
     "scatter_fit",
     "select",
     "shift",
     "summary",
 ]
 
-# These bring numba with them, which would add half again to the time of an import.
+# These and `plot` bring numba or matplotlib with them, which would slow every import.
 _ON_FIRST_USE = {
-    "calibrate": "calibration",
-    "compare": "comparison",
-    "curves": "confidence",
-    "decompose": "decomposition",
-    "diversity": "disagreement",
-    "pairwise": "disagreement",
-    "shift": "distribution_shift",
-    "evaluate": "evaluation",
-    "scatter_fit": "lines",
-    "mcnemar": "paired_test",
-    "predict": "prediction",
-    "Recipe": "recipe",
-    "select": "selection",
+    "calibrate": "analysis.calibration",
+    "compare": "analysis.comparison",
+    "curves": "analysis.confidence",
+    "decompose": "analysis.decomposition",
+    "diversity": "analysis.disagreement",
+    "pairwise": "analysis.disagreement",
+    "shift": "analysis.distribution_shift",
+    "evaluate": "analysis.evaluation",
+    "scatter_fit": "analysis.lines",
+    "mcnemar": "analysis.paired_test",
+    "predict": "analysis.prediction",
+    "Recipe": "analysis.recipe",
+    "select": "analysis.selection",
+    "report": "reporting.page",
 }
 
 
@@ -72,6 +77,8 @@ def __dir__() -> list[str]:
 if not _typing.TYPE_CHECKING:  # or a type checker would take any misspelt name for real
 
     def __getattr__(name: str) -> object:
+        if name == "plot":
+            return _import_module(f"{__name__}.plot")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(_import_module(f"{__name__}.analysis.{_ON_FIRST_USE[name]}"), name)
+        return getattr(_import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
