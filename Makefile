@@ -1,18 +1,34 @@
 PYTHON ?= python3
 VENV := .venv
 FULL_VENV := .venv-full
+LOWEST_VENV := .venv-lowest
+ALL_EXTRAS := torch,parquet,dask,test
 TESTS ?= tests
+PYTEST := pytest -n auto --dist loadgroup
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test install-all test-all test-lowest test-wheel lint docs bench clean
 
 demo: $(VENV)/.has-test
-	$(VENV)/bin/ensemble-diag demo
+	$(VENV)/bin/ensemble-diag demo -o demo-report.html
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/pytest -n auto --dist loadgroup
+	$(VENV)/bin/$(PYTEST) $(TESTS)
 
-test-all: $(FULL_VENV)/.has-all-tests
-	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/pytest -n auto --dist loadgroup $(TESTS)
+install-all: $(FULL_VENV)/.has-$(ALL_EXTRAS)
+
+test-all: install-all
+	ENSEMBLE_DIAG_FULL_TESTS=1 $(FULL_VENV)/bin/$(PYTEST) $(TESTS)
+
+# Another numba would overwrite the kernels that the other venvs have cached beside the package.
+# The old libraries use what their own, newer dependencies deprecate.
+test-lowest: $(VENV)/.has-packaging
+	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(LOWEST_VENV)
+	$(VENV)/bin/uv pip install --quiet --python $(LOWEST_VENV) --resolution lowest-direct --editable ".[$(ALL_EXTRAS)]"
+	ENSEMBLE_DIAG_FULL_TESTS=1 NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST_VENV)/kernels \
+		$(LOWEST_VENV)/bin/$(PYTEST) -W ignore::DeprecationWarning $(TESTS)
+
+test-wheel: $(VENV)/.has-packaging
+	.ci/check-wheel $(VENV)/bin/python
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -20,22 +36,27 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: $(FULL_VENV)/.has-bench
+docs: $(VENV)/.has-docs
+	$(VENV)/bin/mkdocs build --strict
+
+bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.sweep
 	$(FULL_VENV)/bin/python -m benchmarks.growth
 	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.store
 	$(FULL_VENV)/bin/python -m benchmarks.collect
+	$(FULL_VENV)/bin/python -m benchmarks.report
 
 clean:
-	rm -rf $(VENV) $(FULL_VENV)
+	rm -rf $(VENV) $(FULL_VENV) $(LOWEST_VENV) site demo-report.html
 
+# Byte-compiling every module of torch and SciPy would take longer than installing them.
 $(VENV)/.has-%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable ".[$*]"
+	$(VENV)/bin/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(FULL_VENV)/.has-%: pyproject.toml
 	$(PYTHON) -m venv $(FULL_VENV)
-	$(FULL_VENV)/bin/pip install --quiet --editable ".[$*]"
+	$(FULL_VENV)/bin/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
