@@ -66,7 +66,9 @@ def _entropy(outcomes: Outcomes) -> np.ndarray:
     return outcomes.mean(ENTROPY)
 
 
-_ENTROPY = Metric("entropy", False, (0, np.inf), Needs.ENTROPY, ("class", "example"), _entropy)
+_ENTROPY = Metric(
+    "entropy", "entropy (nats)", False, (0, np.inf), Needs.ENTROPY, ("class", "example"), _entropy
+)
 
 
 def diversity(

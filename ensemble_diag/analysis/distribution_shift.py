@@ -1,5 +1,6 @@
 """`shift`: accuracy on shifted data, and its estimate without labels."""
 
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,8 @@ def shift(
     -------
     ``accuracy`` and ``estimated_accuracy`` by split, ensemble and pooling; and by split ``accuracy_slope``,
     ``accuracy_intercept``, ``accuracy_r2`` and the same for ``agreement``. Trust the estimate only where
-    ``agreement_r2`` is high. ``model_accuracy`` holds the first line's points.
+    ``agreement_r2`` is high. ``model_accuracy`` holds the first line's points. The coordinates
+    ``reference_accuracy`` and ``model_reference_accuracy`` stay when one split is selected.
 
     References
     ----------
@@ -73,6 +75,14 @@ def shift(
 
     base = _rates(study, known, lineup)
     rates = [base if split.name == known.name else _rates(study, split, lineup) for split in study.splits]
+    on_reference = {
+        "model_reference_accuracy": ("model", base.scores.models["accuracy"][:, 0]),
+        # Arranging empties the scores that it is given.
+        "reference_accuracy": (
+            ("ensemble", "pooling"),
+            lineup.arrange(deepcopy(base.scores))["accuracy"][..., 0],
+        ),
+    }
     lines = [_lines(base, shifted) for shifted in rates]
     estimates = [
         _estimates(base, line, split, lineup) for line, split in zip(lines, study.splits, strict=True)
@@ -85,9 +95,10 @@ def shift(
         arranged = [lineup.arrange(found)["accuracy"] for found in by_split]
         variables[name] = study.variable(arranged, ("ensemble", "pooling"), None)
     variables |= {name: (("split",), np.array([line[name] for line in lines])) for name in lines[0]}
-    return study.result(
+    result = study.result(
         variables, {"reference": known.name}, pooling=lineup.poolings, model=study.roster.meta.index
     )
+    return result.assign_coords(on_reference)
 
 
 def _lines(base: _Rates, shifted: _Rates) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Every metric, declared once: its direction, its range, what it needs and its formula.
+"""Every metric, declared once: its label, its direction, its range, what it needs and its formula.
 
 A formula takes the outcomes of a batch and gives (predictor, cell). What is undefined comes out as 0/0.
 """
@@ -23,6 +23,7 @@ DEFAULT_METRICS = ("accuracy", "balanced_accuracy", "f1", "nll", "brier", "ece",
 @dataclass(frozen=True)
 class Metric:
     name: str
+    label: str  # on an axis, with its unit
     higher_is_better: bool
     range: tuple[float, float]
     needs: Needs
@@ -110,18 +111,18 @@ _CLASS, _BOTH = ("class",), ("class", "example")
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy, desk.RIGHT),
-        Metric("balanced_accuracy", True, (0, 1), Needs.GUESSES, (), balanced_accuracy),
-        Metric("top5_accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy, desk.TOP5),
-        Metric("f1", True, (0, 1), Needs.GUESSES, _CLASS, f1),
-        Metric("nll", False, (0, inf), Needs.NLL, _BOTH, nll, desk.NLL),
-        Metric("brier", False, (0, 2), Needs.BRIER, _BOTH, brier, desk.BRIER),
-        Metric("ece", False, (0, 1), Needs.RANKS, _CLASS, ece),
-        Metric("cal_roc_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
-        Metric("cal_pr_auc", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
-        Metric("error_ap", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
-        Metric("aurc", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
-        Metric("roc_auc", True, (0, 1), Needs.RANKS | Needs.GUESSES, (), roc_auc),
+        Metric("accuracy", "accuracy", True, (0, 1), Needs.GUESSES, _BOTH, accuracy, desk.RIGHT),
+        Metric("balanced_accuracy", "balanced accuracy", True, (0, 1), Needs.GUESSES, (), balanced_accuracy),
+        Metric("top5_accuracy", "top-5 accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy, desk.TOP5),
+        Metric("f1", "macro F1", True, (0, 1), Needs.GUESSES, _CLASS, f1),
+        Metric("nll", "NLL (nats)", False, (0, inf), Needs.NLL, _BOTH, nll, desk.NLL),
+        Metric("brier", "Brier score", False, (0, 2), Needs.BRIER, _BOTH, brier, desk.BRIER),
+        Metric("ece", "ECE", False, (0, 1), Needs.RANKS, _CLASS, ece),
+        Metric("cal_roc_auc", "calibration ROC AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
+        Metric("cal_pr_auc", "calibration PR AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
+        Metric("error_ap", "error AP", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
+        Metric("aurc", "AURC", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
+        Metric("roc_auc", "ROC AUC", True, (0, 1), Needs.RANKS | Needs.GUESSES, (), roc_auc),
     )
 }
 

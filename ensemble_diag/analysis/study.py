@@ -94,6 +94,8 @@ class Study:
             coords |= self.roster.coords()
         if "class" in dims:
             coords["class"] = self.store.classes
+            if self.store.train_counts is not None:
+                coords["class_train_count"] = "class", np.array(self.store.train_counts)
         if "frequency" in dims:
             coords["frequency"] = list(FREQUENCIES)
         if "example" in dims:
