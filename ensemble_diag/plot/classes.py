@@ -1,0 +1,110 @@
+"""`class_disagreement` and `class_diversity`: from the head classes to the tail."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ensemble_diag.analysis.long_tail import mean_of_defined
+from ensemble_diag.analysis.tables import summary
+from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
+from ensemble_diag.plot.reading import By, Reading, Result
+from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, MOST_GROUPS, dots, group_line, pooling_line
+
+_MOST_JOINED = 40  # through more classes, a line is a scribble
+_RUNS = 20
+
+
+def class_disagreement(
+    result: Result, *, split: str | None = None, by: By = None, ax: Axes | None = None
+) -> Axes:
+    """The disagreement on each class, from `diversity` with ``per="class"``, with a line for each group.
+
+    Classes run from the most frequent in training, where the store has counts. Past 40 classes each is a
+    dot, and the line joins the means of 20 runs of neighbours. After Fig. 2 of Buchanan et al. (2023).
+    """
+    reading = Reading(result, "class_disagreement", "ed.diversity(store, per='class')")
+    groups = _read(reading, ["disagreement"], split, by)
+    panel = Panel(reading, ax)
+    panel.y("disagreement rate", SHARE)
+    _class_axis(panel, reading)
+    if not groups:
+        return panel.empty()
+    colours = [*GROUP_COLOURS, *[FAINT] * len(groups)]
+    _draw(panel, reading, "disagreement", [{"color": colour} for colour in colours])
+    panel.group_keys(groups, colours)
+    return panel.finish()
+
+
+def class_diversity(
+    result: Result, *, split: str | None = None, by: By = None, ax: Axes | None = None
+) -> Axes:
+    """Diversity and dependency on each class, from `decompose` with ``per="class"``.
+
+    They are the NLL that logit and prob pooling gain, and have those poolings' colours. The layout is that
+    of :func:`class_disagreement`. After Fig. 3 of Buchanan et al. (2023).
+    """
+    reading = Reading(result, "class_diversity", "ed.decompose(store, loss='nll', per='class')")
+    groups = _read(reading, ["diversity", "dependency"], split, by)
+    panel = Panel(reading, ax)
+    panel.y("gain in NLL (nats)", POSITIVE)
+    _class_axis(panel, reading)
+    if not groups:
+        return panel.empty()
+    for name, pooling in (("diversity", "logit"), ("dependency", "prob")):
+        _draw(panel, reading, name, [pooling_line(pooling)] * len(groups))
+        panel.line_key(f"{name} ({pooling})", **pooling_line(pooling))
+    panel.group_keys(groups)
+    return panel.finish()
+
+
+def _read(reading: Reading, names: list[str], split: str | None, by: By) -> list[str]:
+    reading.keep(*names)
+    reading.pick("split", split, "test")
+    reading.span("ensemble", "class")
+    if _is_ranked(reading):
+        reading.data = reading.data.isel({"class": np.argsort(-reading["class_train_count"], kind="stable")})
+    reading.drop_undefined("ensemble", *names)
+    return reading.group(by)
+
+
+def _is_ranked(reading: Reading) -> bool:
+    return "class_train_count" in reading.data.coords and np.ptp(reading["class_train_count"]) > 0
+
+
+def _class_axis(panel: Panel, reading: Reading) -> None:
+    names = reading.labels("class")
+    named = len(names) <= min(panel.letters // 2.4, _MOST_JOINED)
+    label = "class" if named else "class number"
+    if _is_ranked(reading):
+        most, least = reading["class_train_count"][[0, -1]]
+        label = f"{'class' if named else 'class rank'} ({most:,} to {least:,} training examples)"
+    panel.x(label, (0, len(names) - 1))
+    panel.ax.update_datalim([(-0.25, 0), (len(names) - 0.75, 0)])
+    if named:
+        names = shortened(names, 16)
+        upright = len(names) * (max(map(len, names)) + 1) <= panel.letters
+        slant = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        panel.ax.set_xticks(range(len(names)), [literal(name) for name in names], **slant)
+
+
+def _draw(panel: Panel, reading: Reading, name: str, styles: list[dict[str, Any]]) -> None:
+    table = summary(reading.data[name], by="group")
+    x = np.arange(reading.data.sizes["class"])
+    means, sds = (table[column].to_numpy().reshape(-1, len(x)) for column in (name, f"{name}_std"))
+    for number, (mean, sd, own) in enumerate(zip(means, sds, styles, strict=False)):
+        style = own | group_line(number)
+        if len(x) <= _MOST_JOINED:
+            panel.ax.plot(x, mean, **style)
+            if number < MOST_GROUPS:
+                panel.spread(x, mean, sd, style["color"], min(len(means), MOST_GROUPS))
+        elif _is_ranked(reading):
+            faint = dots(means.size) | {"alpha": 0.2}
+            panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **faint)
+            runs = np.array_split(x, _RUNS)
+            panel.ax.plot([run.mean() for run in runs], [mean_of_defined(mean[run]) for run in runs], **style)
+            if (fact := f"lines: means of {_RUNS} runs of classes") not in panel.facts:
+                panel.facts.append(fact)
+        else:  # neighbours have nothing in common
+            panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **dots(means.size))

@@ -1,0 +1,146 @@
+"""A result, checked and narrowed to what one panel shows."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag._messages import check_name, checked_names, listing
+from ensemble_diag.analysis.metrics import METRICS, POOLINGS
+from ensemble_diag.plot.names import shortened
+
+Result: TypeAlias = xr.Dataset | xr.DataArray
+By: TypeAlias = str | Sequence[str] | None
+
+_BREAKDOWNS = ("class", "frequency", "example")
+_LOSS_LABELS = {"nll": METRICS["nll"].label, "brier": METRICS["brier"].label, "zero_one": "error rate"}
+
+
+class Reading:
+    """The part of a result that is drawn, and the facts about it that the title must state."""
+
+    def __init__(self, result: Result, plot: str, call: str) -> None:
+        self._wanted = f"{plot} draws the result of {call}"
+        if isinstance(result, xr.DataArray):
+            result = result.to_dataset(name=result.name or "value")
+        if not isinstance(result, xr.Dataset):
+            raise ValueError(f"{self._wanted}, not a {type(result).__name__}.")
+        self.data = self._whole = result
+        self.facts: list[str] = []
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.data[name].values
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(f"{self._wanted}. {reason}")
+
+    def keep(self, *names: str) -> None:
+        if missing := [name for name in names if name not in self.data.variables]:
+            raise self.refusal(
+                f"This one lacks {listing(missing)}: it holds {listing(self.data.data_vars) or 'nothing'}."
+            )
+        self.data = self.data[list(names)]
+
+    def keep_one(self, what: str, name: str | None, known: Sequence[str]) -> str:
+        """Keep the named variable, or else the first of `known` that the result holds."""
+        held = [each for each in known if each in self.data.data_vars]
+        if not held:
+            raise self.refusal(
+                f"This one has no {what}: it holds {listing(self.data.data_vars) or 'nothing'}."
+            )
+        name = held[0] if name is None else name
+        check_name(f"{what} in this result named", name, held)
+        self.keep(name)
+        return name
+
+    def keep_metric(self, metric: str | None) -> tuple[str, tuple[float, float]]:
+        """Keep one metric, as the variable `value`. Gives its label and its range."""
+        if "accuracy" in self.data.data_vars:
+            self.data = self.data.assign(error=1 - self.data["accuracy"])
+        metric = self.keep_one("metric", metric, [*METRICS, "error"])
+        self.data = self.data.rename({metric: "value"})
+        if "order" in self.data.attrs:
+            self.facts.append("calibrated")
+        if "tau" in self.data.attrs:
+            self.facts.append(f"tau = {self.data.attrs['tau']:g}")
+        return ("error rate", (0, 1)) if metric == "error" else (METRICS[metric].label, METRICS[metric].range)
+
+    def labels(self, dim: str) -> list[str]:
+        """The labels along a dimension, or the one that `.sel` has left of it."""
+        return [str(label) for label in np.atleast_1d(self[dim])] if dim in self.data.coords else []
+
+    def pick(self, dim: str, name: str | None, default: str, *, stated: bool = True) -> str:
+        """Narrow to `name`, or else to `default` or the first there is. Empty if the label was dropped."""
+        known = self.labels(dim)
+        if name is None:
+            if not known:
+                return ""
+            name = default if default in known else known[0]
+        check_name(f"{dim} in this result named", name, known)
+        if dim in self.data.dims:
+            self.data = self.data.isel({dim: known.index(name)})
+        if stated:
+            self.facts.append(f"{dim}: {shortened([name], 32)[0]}")
+        return name
+
+    def span(self, *dims: str) -> None:
+        """Give every variable just these dimensions, in this order, even those that `.sel` has squeezed."""
+        for dim in dims:
+            if dim not in self.data.coords or not self.data[dim].size:
+                raise self.refusal(f"This one has no {dim} to draw.")
+        for dim in _BREAKDOWNS:
+            if dim not in dims and len(self.labels(dim)) == 1:
+                self.pick(dim, None, "")
+        if extra := [str(dim) for dim in self.data.dims if dim not in dims]:
+            raise self.refusal(
+                f"This one also varies by {listing(extra)}. Choose one with .sel({{{extra[0]!r}: ...}})."
+            )
+        if "ensemble" in dims and "ensemble" not in self.data.dims:
+            own = [name for name, coord in self.data.coords.items() if not coord.dims and name not in dims]
+            self.data = self.data.expand_dims("ensemble")
+            self.data = self.data.assign_coords({name: ("ensemble", self[str(name)][None]) for name in own})
+        self.data = self.data.expand_dims([dim for dim in dims if dim not in self.data.dims])
+        self.data = xr.broadcast(self.data)[0].transpose(*dims)
+
+    def drop_undefined(self, dim: str, *names: str) -> None:
+        """Leave out, and own up to, whatever along `dim` has nothing but NaN in one of these variables."""
+        others = [each for each in self.data.dims if each != dim]
+        defined = np.all([self.data[name].notnull().any(others).values for name in names], axis=0)
+        if defined.any() and not defined.all():
+            self.facts.append(f"{np.count_nonzero(~defined):,} of {len(defined):,} {dim}s left out as NaN")
+        self.data = self.data.isel({dim: defined})
+
+    def poolings(self, name: str) -> list[str]:
+        """Those under which a variable has values, in the usual order."""
+        held = self.labels("pooling")
+        return [one for one in POOLINGS if one in held and self.data[name].sel(pooling=one).notnull().any()]
+
+    def columns(self, by: By) -> list[str]:
+        if by is None or (isinstance(by, list | tuple) and not by):
+            return []
+        known = [str(name) for name, coord in self.data.coords.items() if coord.dims == ("ensemble",)]
+        return checked_names("column", by, known)
+
+    def group(self, by: By) -> list[str]:
+        """Number each ensemble's group in the coordinate `group`, and give the groups' names."""
+        columns = [[_value_name(name, value) for value in self[name]] for name in self.columns(by)]
+        names = [", ".join(row) for row in zip(*columns, strict=True)] or [""] * self.data.sizes["ensemble"]
+        numbers, distinct = pd.factorize(np.array(names, dtype=object))
+        self.data = self.data.assign_coords(group=("ensemble", numbers))
+        return list(distinct)
+
+    @property
+    def loss_label(self) -> str:
+        """Of a decomposition. A merge can lose the attribute, but only NLL has a dependency."""
+        loss = self._whole.attrs.get("loss", "nll" if "dependency" in self._whole else "")
+        return _LOSS_LABELS.get(loss, "loss")
+
+
+def _value_name(column: str, value: Any) -> str:
+    """A bare number, or a blank, would say nothing in a legend."""
+    text = "" if pd.isna(value) else str(value)
+    if not text:
+        return f"no {column}"
+    return f"{column} {text}" if text.lstrip("-").replace(".", "", 1).isdigit() else text

@@ -1,0 +1,149 @@
+"""`decomposition` and `intervals`: a row for each ensemble or group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+
+from ensemble_diag.analysis.intervals import LEVEL
+from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.tables import summary
+from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.panel import POSITIVE, Panel
+from ensemble_diag.plot.reading import By, Reading, Result
+from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, GUIDE, INK, MOST_VECTORS, POOLING_COLOURS, dots
+
+_TERMS = ("bias", "variance", "residual", "gap", "member_loss", "ensemble_loss")
+_VERDICTS = {
+    "logit": ("logit is better", POOLING_COLOURS["logit"]),
+    "prob": ("prob is better", POOLING_COLOURS["prob"]),
+    "better": ("better", GROUP_COLOURS[0]),
+    "worse": ("worse", GROUP_COLOURS[1]),
+    "inconclusive": ("inconclusive", INK),
+}
+
+
+def decomposition(
+    result: Result,
+    *,
+    split: str | None = None,
+    pooling: str | None = None,
+    by: By = "ensemble",
+    ax: Axes | None = None,
+) -> Axes:
+    """The terms of `decompose` as steps: bias, variance and residual add up, and the gap leads back.
+
+    A row is an ensemble or, with `by`, the mean of a group. The pooling is by default ``prob``. Where bias
+    and variance are undefined, one bar stands for the members' loss.
+    """
+    reading = Reading(result, "decomposition", "ed.decompose(store)")
+    reading.keep(*_TERMS)
+    reading.pick("split", split, "test")
+    pooling = reading.pick("pooling", pooling, "prob")
+    reading.span("ensemble")
+    reading.drop_undefined("ensemble", "ensemble_loss")
+    groups = reading.group(by)
+    if by == "ensemble":
+        groups = reading.labels("ensemble")
+
+    panel = Panel(reading, ax)
+    panel.x(reading.loss_label, POSITIVE)
+    if not groups:
+        return panel.empty()
+    table = summary(reading.data, by="group")
+    bias, variance, residual, _, members, loss = (table[name].to_numpy() for name in _TERMS)
+    noun = "ensembles" if by == "ensemble" else "groups"
+    y, named = _rows(panel, [name or "mean" for name in groups], loss, f"{noun}, by loss")
+    # Steps that lead back need a lane of their own, where rows are tall enough for one.
+    upper, lower = ((-0.04, 0.36), (-0.36, -0.04)) if named else ((-0.5, 0.5),) * 2
+    thin = (0.1, 0.22) if named else upper
+    steps = [
+        ("members' loss", 0 * members, np.where(np.isnan(bias), members, np.nan), upper, "#E4E4E4"),
+        ("bias", 0 * bias, bias, upper, FAINT),
+        ("variance", bias, bias + variance, upper, GROUP_COLOURS[1]),
+        (
+            "residual",
+            bias + variance,
+            np.where(abs(residual) > 1e-5, members, np.nan),
+            thin,
+            GROUP_COLOURS[0],
+        ),
+        ("gap", members, loss, lower, POOLING_COLOURS.get(pooling, INK)),
+    ]
+    for name, start, stop, (below, above), colour in steps:
+        corners = np.array([(start, y + below), (stop, y + below), (stop, y + above), (start, y + above)])
+        if (shown := np.isfinite(stop - start)).any():
+            bars = PolyCollection(list(np.moveaxis(corners, -1, 0)[shown]), facecolor=colour, linewidth=0)
+            bars.set(label=name, antialiased=named, rasterized=len(y) > MOST_VECTORS)
+            bars.sticky_edges.x.append(0)
+            panel.key(panel.ax.add_collection(bars), name)
+    panel.ax.scatter(loss, y + np.mean(lower), color=INK, marker="D", zorder=3, **_marks(len(y)))
+    panel.line_key("ensemble", color=INK, marker="D", markersize=4, linestyle="")
+    return panel.finish()
+
+
+def intervals(
+    result: Result, *, metric: str | None = None, split: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each difference of `compare` with its 95% interval, in the colour of its verdict.
+
+    A square marks an interval that also covers retraining the models, and a dot one that does not.
+    """
+    reading = Reading(result, "intervals", "ed.compare(store)")
+    reading.keep("difference", "ci_low", "ci_high", "verdict", "seed_noise")
+    metric = reading.pick("metric", metric, "accuracy", stated=False)
+    reading.pick("split", split, "test")
+    reading.span("group")
+    reading.drop_undefined("group", "difference")
+
+    panel = Panel(reading, ax)
+    label = METRICS[metric].label if metric else "difference"
+    panel.x(f"{label}, {reading.data.attrs.get('comparison', 'difference')}")
+    difference, retrained = reading["difference"], reading["seed_noise"].astype(bool)
+    if not len(difference):
+        return panel.empty()
+    y, named = _rows(panel, reading.labels("group"), difference, "groups, by difference")
+    for verdict, (name, colour) in _VERDICTS.items():
+        if not (own := reading["verdict"] == verdict).any():
+            continue
+        crowded = {
+            "linewidth": 0.7,
+            "alpha": max(min(60 / len(y), 1), 0.1),
+            "rasterized": len(y) > MOST_VECTORS,
+        }
+        ends = reading["ci_low"][own], reading["ci_high"][own]
+        panel.ax.hlines(y[own], *ends, color=colour, **({} if named else crowded))
+        for marker, some in (("s", own & retrained), ("o", own & ~retrained)):
+            marks = _marks(len(y))
+            panel.ax.scatter(difference[some], y[some], color=colour, marker=marker, zorder=3, **marks)
+        panel.line_key(name, color=colour)
+    panel.ax.axvline(0, **GUIDE)
+    panel.ax.update_datalim([(0, 0)], updatey=False)
+    covered = "examples and retraining" if retrained.all() else "examples"
+    panel.facts.append(f"{1 - LEVEL:.0%} intervals over {covered}")
+    if retrained.any() and not retrained.all():
+        panel.line_key("also over retraining", color=INK, marker="s", markersize=4, linestyle="")
+    return panel.finish()
+
+
+def _rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) -> tuple[np.ndarray, bool]:
+    """The height of each row, and whether they are named. Too many to name are sorted by `values`."""
+    named = len(names) <= max(1.05 * panel.lines, 5)
+    places = np.arange(len(names)) if named else np.argsort(np.argsort(values, kind="stable"))
+    y = len(names) - 1 - places
+    if named:
+        labels = [literal(name) for name in shortened(names, max(panel.letters // 2, 16))]
+        panel.ax.set_yticks(y, labels, size="small" if len(names) < 0.75 * panel.lines else "x-small")
+    else:
+        panel.y(f"{len(names):,} {order}")
+        panel.ax.set_yticks([])
+    panel.ax.tick_params(axis="y", length=0)
+    edge = max(0.5, 1.5 - len(names) / 2)  # a lone row should not fill the panel
+    panel.ax.update_datalim([(0, -edge), (0, len(names) - 1 + edge)], updatex=False)
+    return y, named
+
+
+def _marks(count: int) -> dict[str, Any]:
+    return dots(count) | {"s": float(np.clip(200 / count, 3, 20)), "alpha": 1}

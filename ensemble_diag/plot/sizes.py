@@ -1,0 +1,48 @@
+"""`size_curve`: what each further member brings."""
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from ensemble_diag.analysis.tables import summary
+from ensemble_diag.plot.panel import Panel
+from ensemble_diag.plot.reading import By, Reading, Result
+from ensemble_diag.plot.style import MOST_GROUPS, POOLING_COLOURS, group_line, pooling_line
+
+
+def size_curve(
+    result: Result,
+    *,
+    metric: str | None = None,
+    split: str | None = None,
+    by: By = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A metric of `evaluate` against ensemble size: a colour for each pooling, a line style for each group.
+
+    A line is the mean over the ensembles of one size, and its band their standard deviation, as `summary`
+    gives them. After Fig. 1 of Buchanan et al. (2023).
+    """
+    reading = Reading(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
+    label, bounds = reading.keep_metric(metric)
+    reading.pick("split", split, "test")
+    reading.span("ensemble", "pooling")
+    reading.drop_undefined("ensemble", "value")
+    groups = reading.group(by)
+
+    panel = Panel(reading, ax)
+    panel.x("ensemble size (members)")
+    panel.y(label, bounds)
+    if not groups:
+        return panel.empty()
+    for pooling in reading.poolings("value"):
+        table = summary(reading.data.sel(pooling=pooling), by=["group", "size"]).reset_index()
+        for number, rows in table.sort_values("size").groupby("group"):
+            size, mean, sd = (rows[name].to_numpy() for name in ("size", "value", "value_std"))
+            style = pooling_line(pooling) | group_line(number)
+            panel.ax.plot(size, mean, **style, markevery=max(len(size) // 15, 1))
+            if number < MOST_GROUPS:
+                panel.spread(size, mean, sd, POOLING_COLOURS[pooling], min(len(groups), MOST_GROUPS))
+        panel.line_key(pooling, **pooling_line(pooling))
+    panel.group_keys(groups)
+    panel.ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    return panel.finish()
