@@ -13,6 +13,8 @@ _RENAMED = {
     "splits": "split",
     "metrics": "metric",
     "poolings": "pooling",
+    "losses": "loss",
+    "architectures": "architecture",
     "fractions": "fraction",
     "shuffles": "heterogeneous",
 }

@@ -1,13 +1,22 @@
 """The command that fills a store by training networks."""
 
 import runpy
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import ensemble_diag as ed
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.cli.display import say
+from ensemble_diag.cli.display import print_summary, say
+
+if TYPE_CHECKING:
+    from ensemble_diag.train.job import Job
+
+_METRICS = ["accuracy", "f1", "brier", "nll", "cal_pr_auc"]
+_ROWS = ["architecture", "loss", "gamma", "size"]
 
 
 def train(
@@ -48,6 +57,38 @@ def train(
         say(f"{outcome.run}: {outcome.words}")
         outcomes.append(outcome)
     raise_failures(outcomes)
+    if shard is None:
+        _print_main_table(job)
+
+
+def _print_main_table(job: "Job") -> None:
+    """The recipe's models as the papers ensemble them, once all are there."""
+    store, splits = job.store, job.feeder.material.splits
+    labelled = [name for name, split in splits.items() if split.images.labels is not None]
+    if not labelled or not job.is_complete():
+        return
+    split = "test" if "test" in labelled else labelled[0]
+    families: dict[object, list[str]] = {}
+    for run in job.runs:
+        family = (run.architecture, run.loss_name) if run.gamma is None else run.name
+        families.setdefault(family, []).extend(run.models)
+    ensembles = [
+        members
+        for family, models in families.items()
+        for members in (_fours(models) if isinstance(family, tuple) else [models])
+    ]
+    scores = ed.evaluate(store, ensembles, splits=split, metrics=_METRICS)
+    differing = [name for name in _ROWS if name in scores.coords and len(set(scores[name].values)) > 1]
+    say()
+    print_summary(ed.summary(scores, by=differing))
+    say("An ensemble is up to four seeds of one network and loss, or the models of one joint run.")
+
+
+def _fours(models: list[str]) -> Iterable[Sequence[str]]:
+    """Every four of a few seeds. Many seeds give enough fours that do not overlap."""
+    if len(models) > 12:
+        return [models[start : start + 4] for start in range(0, len(models) - 3, 4)]
+    return combinations(models, min(4, len(models)))
 
 
 def _named_loss(given: str) -> tuple[str, Any]:

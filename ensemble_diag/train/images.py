@@ -71,6 +71,11 @@ def load_material(recipe: TrainingRecipe, *, root: Path | None, download: bool) 
 
     size = recipe.data.size
     shape = (size, size) if size else whole.image(0).size[::-1]
+    if recipe.training.pad >= min(shape):
+        raise ValueError(
+            f"`training.pad` = {recipe.training.pad} could shift an image of {shape[0]} x {shape[1]} pixels "
+            "out of sight. Lower it."
+        )
     _check_memory(len(kept) + sum(map(len, scored.values())), shape)
     splits = {name: _decoded(images, f"split {name!r}", shape, size) for name, images in scored.items()}
     for name, split in recipe.splits.items():

@@ -69,6 +69,9 @@ class Job:
             yield outcome
         storing.refresh(self.store)
 
+    def is_complete(self) -> bool:
+        return not any(map(self._missing, self.runs))
+
     def _check_same_images(self, split: str) -> None:
         """Labels cannot tell noisy images from clean ones, but their digests can."""
         for provenance in storing.first_provenances(self.store, split):

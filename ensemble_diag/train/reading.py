@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ensemble_diag import manifests
-from ensemble_diag._messages import check_name
+from ensemble_diag._messages import check_name, suggestion
 from ensemble_diag.manifests.rules import check_choice, check_distinct
 from ensemble_diag.manifests.tables import BadKey, child, converted
 from ensemble_diag.store.meta import checked_name
@@ -57,6 +57,9 @@ def _find(name: str) -> Path:
 def _spelled_out(table: dict[str, Any]) -> dict[str, Any]:
     """A split may be only its data, and a lone [[models]] may be written [models]."""
     if isinstance(splits := table.get("splits"), dict):
+        for name, one in splits.items():
+            if isinstance(one, dict) and not one.keys() & {"data", "noise"}:
+                raise BadKey(child("splits", name), 'has no `data`. A name with a dot needs quotes: "a.1".')
         table["splits"] = {
             name: {"data": one} if isinstance(one, str) else one for name, one in splits.items()
         }
@@ -69,7 +72,11 @@ def _located(data: str, folder: Path) -> str:
     """A path in a recipe starts at the recipe's folder."""
     if data.partition(":")[0] in manifests.names("dataset"):
         return data
-    return str(folder / Path(data).expanduser())
+    path = folder / Path(data).expanduser()
+    if ".toml:" not in data and not path.exists():
+        choices = suggestion(data.partition(":")[0], manifests.names("dataset"))
+        raise ValueError(f"'{path}' is no folder or file, and no data set is named {data!r}. {choices}")
+    return str(path)
 
 
 def _check(recipe: TrainingRecipe) -> None:
@@ -89,6 +96,10 @@ def _check(recipe: TrainingRecipe) -> None:
 
 
 def _check_data(data: Data) -> None:
+    if data.train in manifests.names("dataset") and "train" in manifests.load(data.train, "dataset").parts:
+        raise BadKey(
+            "data.train", f'names the default part, which is for testing. Write "{data.train}:train".'
+        )
     _check_range("data.validation", data.validation, 0)
     _check_range("data.per_class", data.per_class, 1)
     _check_range("data.seed", data.seed, 0, _MOST_SEED)
