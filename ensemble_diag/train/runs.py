@@ -78,7 +78,7 @@ def _by_name(given: Losses, weighted_mean: bool) -> dict[str, Loss]:
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:
-        listed = given if isinstance(given, list | tuple) else [given]
+        listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
         pairs = [(one if isinstance(one, str) else _name_of(one), one) for one in listed]
     if not pairs or len(dict(pairs)) < len(pairs):
         raise ValueError("losses= needs at least one loss, and a different name for each. Give a dict.")
