@@ -1,0 +1,141 @@
+"""The figures that go with each answer, and their captions."""
+
+from collections.abc import Iterable, Iterator
+
+import xarray as xr
+
+from ensemble_diag import plot
+from ensemble_diag.analysis.confidence import curves
+from ensemble_diag.analysis.decomposition import decompose
+from ensemble_diag.analysis.disagreement import diversity, pairwise
+from ensemble_diag.reporting.findings.estimates import FEW
+from ensemble_diag.reporting.findings.gain import Gain
+from ensemble_diag.reporting.findings.other_splits import OtherSplits
+from ensemble_diag.reporting.findings.pooling import Pooling
+from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.reporting.findings.size import Size
+from ensemble_diag.reporting.images import Image, drawn
+from ensemble_diag.reporting.wording import phrases as say
+
+_MOST_PAIRED = 40  # models, since pairs grow with the square
+
+
+def gain(scope: Scope, found: object) -> Iterator[Image]:
+    if isinstance(found, Gain):
+        yield _decomposition(scope)
+    if scope.n_models > 1:
+        models = _spread(scope.store.models.index)
+        some = (
+            f" These are {len(models)} of the {scope.n_models:,} models."
+            if len(models) < scope.n_models
+            else ""
+        )
+        yield drawn(
+            "How often two models predict different classes",
+            f"Pooling can only mend an example on which the members differ.{some}",
+            plot.heat_map,
+            pairwise(scope.store.sel(model=models), **scope.options),
+        )
+
+
+def _decomposition(scope: Scope) -> Image:
+    """A model that is alone in its family has no variance, so `all` is then left out, or made one family."""
+    groups, family = scope.shown, scope.family
+    if len(groups) == 1:
+        family = []
+    elif scope.groups.sizes[1:].sum() < scope.n_models:
+        groups = groups[1:]
+    return drawn(
+        "Where the loss comes from",
+        f"Bias is the NLL that {'the models of a family' if family else 'the models'} share, and variance "
+        "what one of them loses beyond it. The gap is what pooling wins back.",
+        plot.decomposition,
+        decompose(scope.store, groups, family=family, **scope.options),
+        pooling=scope.pooling,
+    )
+
+
+def pooling(scope: Scope, found: Pooling) -> Iterator[Image]:
+    if len(scope.groups) > 1 and scope.reference.n_examples >= FEW:  # a lone interval needs no figure
+        shown = found.comparison.sel(group=scope.shown.names)
+        for metric, side in (("accuracy", "right"), ("nll", "left")):
+            yield drawn(
+                f"Logit minus prob pooling, in {say.METRICS[metric]}",
+                f"Logit wins to the {side} of zero. Colour marks an interval that excludes zero, however "
+                "small the difference.",
+                plot.intervals,
+                shown,
+                metric=metric,
+            )
+    yield drawn(
+        "What each pooling saves, class by class",
+        "For all the models together. Logit pooling has the lower NLL on a class where diversity lies above "
+        "dependency.",
+        plot.class_diversity,
+        decompose(scope.store, scope.groups[:1], family=[], per="class", **scope.options),
+    )
+    yield drawn(
+        "Mistakes among the surest predictions",
+        "The error rate when only the most confident predictions are kept. A lower curve ranks its own "
+        "mistakes better; “single” is the average model.",
+        plot.risk_coverage,
+        _curves(scope),
+    )
+
+
+def size(scope: Scope, found: Size) -> Iterator[Image]:
+    for metric, name in (("nll", "NLL"), ("accuracy", "Accuracy")):
+        yield drawn(
+            f"{name} by number of members",
+            "The band is the spread between ensembles of one size, not an interval; “single” is their "
+            "members' mean.",
+            plot.size_curve,
+            found.result,
+            metric=metric,
+        )
+
+
+def calibration(scope: Scope, found: object) -> Iterator[Image]:
+    yield drawn(
+        "Confidence against accuracy, before any temperature",
+        "Below the diagonal a predictor is too sure of itself, and above it not sure enough.",
+        plot.reliability,
+        _curves(scope) if scope.n_models > 1 else _curves(scope).sel(pooling=["single"]),
+    )
+
+
+def tail(scope: Scope, found: object) -> Iterator[Image]:
+    if scope.n_models > 1:
+        groups = scope.shown[1:] if len(scope.shown) > 1 else scope.shown
+        some = f" Each line uses at most {_MOST_PAIRED} models." if groups.sizes.max() > _MOST_PAIRED else ""
+        ensembles = {name: _spread(members) for name, members in groups.items()}
+        yield drawn(
+            "Disagreement, from the commonest class to the rarest",
+            f"How often two members predict different classes, by true class.{some}",
+            plot.class_disagreement,
+            diversity(scope.store, ensembles, per="class", **scope.options),
+            by="ensemble",
+        )
+
+
+def other_splits(scope: Scope, found: OtherSplits) -> Iterator[Image]:
+    if found.line is not None:
+        name = found.measured[0].split.name
+        yield drawn(
+            f"Accuracy on {say.quoted(name)} against {say.quoted(scope.reference.name)}",
+            "A point for each model (“single”) and for the ensemble. An ensemble above the accuracy line "
+            "is more robust than its accuracy alone would suggest. The agreement line needs no labels; R² "
+            "says how well a line fits.",
+            plot.accuracy_line,
+            found.line,
+            split=name,
+        )
+
+
+def _curves(scope: Scope) -> xr.Dataset:
+    return curves(scope.store, scope.groups[:1], **scope.options)
+
+
+def _spread(models: Iterable[str]) -> list[str]:
+    names = list(models)
+    return names[:: -(-len(names) // _MOST_PAIRED)]

@@ -1,0 +1,75 @@
+"""The recipe, and how it scores on examples that took no part in making it."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag.analysis.folds import cut
+from ensemble_diag.analysis.recipe import Recipe
+from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.selection import select
+from ensemble_diag.engine.predictors import Adjustment, Predictors
+from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.reporting.findings.estimates import FEW, Changes
+from ensemble_diag.reporting.findings.examples import changes, ensemble_scores, mean_scores
+from ensemble_diag.reporting.findings.scope import Lack, Scope
+from ensemble_diag.store import LogitStore
+
+_LONG_SEARCH = 10**8  # logits in the fit split, above which the search takes fewer steps
+_FEWER_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Blend:
+    recipe: Recipe
+    options: dict[str, Any]  # of `select`
+    held_out: Arrays  # by example of the reference
+    over_average: Changes  # the plain average of all the models' probabilities
+
+
+def find(scope: Scope) -> Blend | Lack:
+    if lack := scope.lack(Lack.LABELS, Lack.EXAMPLES):
+        return lack
+    options: dict[str, Any] = {"fit": scope.fit.name}
+    if scope.target_prior:
+        options["target_prior"] = scope.target_prior
+    if scope.n_models * scope.fit.n_examples * scope.fit.n_classes > _LONG_SEARCH:
+        options["steps"] = _FEWER_STEPS
+    recipe = select(scope.store, **options, **scope.machine)
+    held_out = _scores(scope, recipe) if scope.has_own_fit else _cross_fitted(scope, options)
+    return Blend(recipe, options, held_out, changes(held_out, ensemble_scores(scope, "prob")))
+
+
+def _scores(scope: Scope, recipe: Recipe) -> Arrays:
+    models = scope.store.models.index.get_indexer(recipe.members)
+    blend = Predictors.of(np.array([0, len(models)]), models, np.array(recipe.weights))
+    beta, tau = np.array([[1 / recipe.temperature]]), np.array([[recipe.tau]])
+    adjustment = Adjustment(beta, tau, -np.array(recipe.log_prior_ratio))
+    return mean_scores(scope, blend.under([POOLING_CODES[recipe.pooling]]).adjusted(adjustment))
+
+
+def _cross_fitted(scope: Scope, options: dict[str, Any]) -> Arrays:
+    """Each half of the examples under a recipe made on the other. `select` keeps no score by example."""
+    split, rng = scope.reference, np.random.default_rng(0)
+    assert split.labels is not None
+    half_of = cut(split.labels, 2, rng)
+    room = max(scope.resources.memory // (8 * scope.n_models * split.n_classes), FEW)
+    options = options | scope.machine | {"client": None}  # a cluster cannot read a store in memory
+    halves = (rng.permutation(np.flatnonzero(half_of == half))[:room] for half in (0, 1))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the whole split has given them
+        first, second = (_scores(scope, select(_part(scope, rows), **options)) for rows in halves)
+    return {name: np.where(half_of == 0, second[name], first[name]) for name in first}
+
+
+def _part(scope: Scope, rows: np.ndarray) -> LogitStore:
+    """Some examples of the reference, as a store in memory."""
+    split, part = scope.reference, LogitStore()
+    assert split.labels is not None
+    logits, labels = np.empty((1, split.n_examples, split.n_classes), np.float32), split.labels[rows]
+    for model, name in enumerate(scope.store.models.index):
+        split.read(np.array([model]), 0, split.n_examples, logits)
+        part.add(name, logits[0, rows], labels=labels, split=split.name, kind="logits", label_base=0)
+    part.train_counts = scope.store.train_counts
+    return part

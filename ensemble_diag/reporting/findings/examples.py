@@ -1,0 +1,44 @@
+"""Scores on each example, from which paired intervals are made."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.resampling import Bootstrap
+from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.reporting.findings.estimates import Change, Changes
+from ensemble_diag.reporting.findings.scope import MEASURES, Scope
+from ensemble_diag.store import SplitData
+
+
+def mean_scores(scope: Scope, predictors: Predictors, split: SplitData | None = None) -> Arrays:
+    """Each measure by example, averaged over the predictors as they are scored, so that none is kept."""
+    from scipy import sparse
+
+    split = split or scope.reference
+    assert split.labels is not None
+    bootstrap = Bootstrap(split, split.labels, [METRICS[name] for name in MEASURES], 0, 0, scope.resources)
+    sums = bootstrap.samples(predictors, sparse.csr_array(np.ones((1, len(predictors)))))
+    return {name: values[0] / len(predictors) for name, values in sums.items()}
+
+
+def pooled(groups: Sequence[np.ndarray], pooling: str) -> Predictors:
+    return Predictors.unweighted(groups).under([POOLING_CODES[pooling]])
+
+
+def ensemble_scores(scope: Scope, pooling: str, split: SplitData | None = None) -> Arrays:
+    """Of the equal ensemble of all the models that have the split."""
+    split = split or scope.reference
+    return mean_scores(scope, pooled([np.flatnonzero(split.present)], pooling), split)
+
+
+def member_scores(scope: Scope, split: SplitData | None = None) -> Arrays:
+    split = split or scope.reference
+    return mean_scores(scope, Predictors.alone(np.flatnonzero(split.present)), split)
+
+
+def changes(after: Arrays, before: Arrays) -> Changes:
+    return {name: Change.paired(name, after[name], before[name]) for name in MEASURES}

@@ -1,0 +1,73 @@
+"""What ensembling gains over a single model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag.analysis.comparison import compare
+from ensemble_diag.analysis.decomposition import decompose
+from ensemble_diag.analysis.evaluation import evaluate
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.reporting.findings.estimates import Change, Changes, Estimate
+from ensemble_diag.reporting.findings.examples import changes, ensemble_scores, mean_scores
+from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope
+
+
+@dataclass(frozen=True)
+class Gain:
+    over_members: dict[str, Changes]  # by group
+    best_model: str  # the most accurate on the fit split
+    over_best: Changes
+    comparison: xr.Dataset
+
+
+@dataclass(frozen=True)
+class UnlabelledGain:
+    """Logit pooling lowers the members' NLL by their diversity, whatever the labels are."""
+
+    diversity: Estimate
+
+
+@dataclass(frozen=True)
+class LoneModel:
+    accuracy: Estimate
+    nll: Estimate
+
+
+def find(scope: Scope) -> Gain | UnlabelledGain | LoneModel | Lack:
+    if scope.lack(Lack.LABELS):
+        return scope.lack(Lack.SECOND_MODEL) or _unlabelled(scope)
+    everyone = ensemble_scores(scope, scope.pooling)
+    if scope.lack(Lack.SECOND_MODEL):
+        return LoneModel(Estimate.of_rate(everyone["accuracy"]), Estimate.of_mean(everyone["nll"]))
+
+    comparison = compare(scope.store, scope.groups, baseline="single", pooling=scope.pooling, **scope.options)
+    alone = np.arange(scope.n_models)[:, None]
+    fitted = evaluate(
+        scope.store, alone, splits=scope.fit.name, metrics="accuracy", poolings="prob", **scope.machine
+    )
+    best = int(fitted["accuracy"].values.argmax())
+    over_best = changes(everyone, mean_scores(scope, Predictors.alone(alone[best])))
+    return Gain(by_group(scope, comparison, "single"), scope.store.models.index[best], over_best, comparison)
+
+
+def by_group(scope: Scope, comparison: xr.Dataset, before: str) -> dict[str, Changes]:
+    """A comparison of groups with their own scores under the pooling `before`."""
+    cells, levels = comparison.isel(split=0), scope.scores.sel(pooling=before)
+    return {
+        group: {
+            name: Change.compared(
+                cells.sel(group=group, metric=name),
+                levels[name].sel(ensemble=group).item(),
+                scope.reference.n_examples,
+            )
+            for name in MEASURES
+        }
+        for group in comparison["group"].values
+    }
+
+
+def _unlabelled(scope: Scope) -> UnlabelledGain:
+    result = decompose(scope.store, scope.groups[:1], family=[], per="example", **scope.options)
+    return UnlabelledGain(Estimate.of_mean(result["diversity"].values.ravel()))

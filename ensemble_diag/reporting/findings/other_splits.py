@@ -1,0 +1,77 @@
+"""How the ensemble fares on the splits that are neither scored nor fitted on elsewhere."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag.analysis.distribution_shift import shift
+from ensemble_diag.reporting.findings.estimates import Change, Estimate
+from ensemble_diag.reporting.findings.examples import ensemble_scores, member_scores
+from ensemble_diag.reporting.findings.scope import Lack, Scope
+from ensemble_diag.store import SplitData, split_data
+
+GOOD_LINE = 0.95  # the R2 above which Baek et al. (2022) trust an estimate
+LEAST_MODELS = 3  # for a line
+
+
+@dataclass(frozen=True)
+class Measured:
+    split: SplitData
+    accuracy: Estimate
+    from_reference: Change  # with the same models on both
+    over_members: Change
+    logit_minus_prob: Change
+
+
+@dataclass(frozen=True)
+class Estimated:
+    """A split without labels. Both numbers are NaN where no line can be fitted."""
+
+    split: SplitData
+    accuracy: float
+    r2: float
+
+
+@dataclass(frozen=True)
+class OtherSplits:
+    measured: list[Measured]  # the largest fall first
+    estimated: list[Estimated]
+    line: xr.Dataset | None  # what `shift` gives for the first measured split
+
+
+def find(scope: Scope) -> OtherSplits | Lack:
+    if lack := scope.lack(Lack.SECOND_SPLIT, Lack.LABELS):
+        return lack
+    splits = [split_data(scope.store, name) for name in scope.other_splits]
+    measured = [_measured(scope, split) for split in splits if split.labels is not None]
+    measured.sort(key=lambda each: each.from_reference.value)
+    estimated = [_estimated(scope, split) for split in splits if split.labels is None]
+    return OtherSplits(measured, estimated, _line(scope, measured[0].split) if measured else None)
+
+
+def _measured(scope: Scope, split: SplitData) -> Measured:
+    right = {name: ensemble_scores(scope, name, split)["accuracy"] for name in ("logit", "prob")}
+    accuracy = Estimate.of_rate(right[scope.pooling])
+    at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
+    return Measured(
+        split,
+        accuracy,
+        Change.between(accuracy, Estimate.of_rate(at_home["accuracy"])),
+        Change.paired("accuracy", right[scope.pooling], member_scores(scope, split)["accuracy"]),
+        Change.paired("accuracy", right["logit"], right["prob"]),
+    )
+
+
+def _estimated(scope: Scope, split: SplitData) -> Estimated:
+    if (line := _line(scope, split)) is None:
+        return Estimated(split, np.nan, np.nan)
+    there = line.sel(split=split.name, pooling=scope.pooling)
+    return Estimated(split, there["estimated_accuracy"].item(), there["agreement_r2"].item())
+
+
+def _line(scope: Scope, split: SplitData) -> xr.Dataset | None:
+    if split.present.sum() < LEAST_MODELS:
+        return None
+    everyone, home = {"all": scope.store.models.index[split.present]}, scope.reference.name
+    return shift(scope.store, everyone, splits=[home, split.name], reference=home, **scope.machine)

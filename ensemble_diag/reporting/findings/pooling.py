@@ -1,0 +1,75 @@
+"""Logit pooling against prob pooling. Every change here is logit minus prob."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import xarray as xr
+
+from ensemble_diag.analysis.comparison import compare
+from ensemble_diag.reporting.findings.estimates import Change, Changes, Verdict
+from ensemble_diag.reporting.findings.gain import by_group
+from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope
+
+_MOST_SEEDS = 10  # of a family, that are left out in turn
+_WINNERS = {Verdict.BETTER: "logit", Verdict.WORSE: "prob"}
+
+
+@dataclass(frozen=True)
+class Retrained:
+    """All ensembles of `size` among `size + 1` of a family's models: the intervals cover their training."""
+
+    size: int
+    changes: Changes
+
+
+@dataclass(frozen=True)
+class Pooling:
+    differences: dict[str, Changes]  # by group
+    diversity: dict[str, float]
+    dependency: dict[str, float]
+    calibrated: Change | None  # in the NLL of all models, each pooling at its own temperature
+    retrained: dict[str, Retrained]
+    comparison: xr.Dataset
+
+
+def find(scope: Scope) -> Pooling | Lack:
+    if lack := scope.lack(Lack.SECOND_MODEL, Lack.LABELS):
+        return lack
+    comparison = compare(scope.store, scope.groups, **scope.options)
+    differences = by_group(scope, comparison, "prob")
+    nll = scope.scores["nll"].to_pandas()
+    diversity, dependency = ((nll["single"] - nll[name]).clip(0).to_dict() for name in ("logit", "prob"))
+    calibrated = None
+    if not scope.lack(Lack.EXAMPLES, Lack.MISTAKES):
+        calibrated = Change.paired("nll", *scope.calibrated["nll"].values[0])
+    return Pooling(differences, diversity, dependency, calibrated, _retrained(scope, differences), comparison)
+
+
+def winner(change: Change) -> str | None:
+    return _WINNERS.get(change.verdict)
+
+
+def wins(changes: Changes) -> dict[str, list[str]]:
+    """The metrics that each pooling wins, for those that win any."""
+    found: dict[str, list[str]] = {}
+    for metric, change in changes.items():
+        if pooling := winner(change):
+            found.setdefault(pooling, []).append(metric)
+    return found
+
+
+def _retrained(scope: Scope, differences: dict[str, Changes]) -> dict[str, Retrained]:
+    """Only within a family are the models draws from one way of training."""
+    found = {}
+    for name, members in [*scope.shown.items()][1 if scope.family else 0 :]:
+        if len(seeds := list(members)[:_MOST_SEEDS]) >= 3:
+            subsets = list(combinations(seeds, len(seeds) - 1))
+            cells = compare(scope.store, subsets, by=[], **scope.options).isel(split=0, group=0)
+            changes = {
+                metric: Change.compared(
+                    cells.sel(metric=metric), differences[name][metric].before, scope.reference.n_examples
+                )
+                for metric in MEASURES
+            }
+            found[name] = Retrained(len(seeds) - 1, changes)
+    return found

@@ -1,0 +1,199 @@
+"""What a report is about: its models, the split that it scores, the split that it fits on, and its target."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import listing, warn
+from ensemble_diag.analysis.calibration import calibrate
+from ensemble_diag.analysis.evaluation import evaluate
+from ensemble_diag.analysis.folds import fit_split
+from ensemble_diag.analysis.study import Names
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.ensembles import Ensembles, families
+from ensemble_diag.reporting.findings.estimates import FEW
+from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
+
+MEASURES = ("accuracy", "nll", "brier")
+POOLINGS = ("logit", "prob")
+MOST_FAMILIES = 6  # in tables and figures
+SKEWED = 2  # the commonest class's training count over the rarest's, from which there is a tail
+_UNEVEN = 0.05  # total variation from equal shares, beyond what sampling explains
+
+
+class Lack(Enum):
+    """Why a question has no answer."""
+
+    LABELS = auto()
+    SECOND_MODEL = auto()
+    THIRD_MODEL = auto()
+    EXAMPLES = auto()
+    MISTAKES = auto()
+    TRAIN_COUNTS = auto()
+    SKEW = auto()
+    TAIL_EXAMPLES = auto()
+    SECOND_SPLIT = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    store: LogitStore  # the models that have the reference split
+    left_out: list[str]  # those that do not
+    reference: SplitData
+    fit: SplitData  # the reference itself, where no other split can serve
+    family: list[str]
+    resources: Resources
+
+    @classmethod
+    def of(
+        cls,
+        store: LogitStore,
+        reference: str | None,
+        fit: str | None,
+        family: Names | None,
+        resources: Resources,
+    ) -> "Scope":
+        if not store.splits:
+            raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
+        if fit is not None:
+            fit_split(store, fit)
+        _, columns = family_ids(store, family if family is None or isinstance(family, str) else list(family))
+        scored = split_data(store, _default_reference(store, fit) if reference is None else reference)
+        left_out = store.models.index[~scored.present].tolist()
+        if left_out:
+            warn(f"Left out, for lack of predictions on {scored.name!r}: {listing(left_out)}.")
+            store = store.sel(model=store.models.index[scored.present])
+            scored = split_data(store, scored.name)
+        # A column that all models share would only lengthen the families' names.
+        models = store.models
+        columns = [name for name in columns if name in models and models[name].nunique(dropna=False) > 1]
+        return cls(store, left_out, scored, _fitted_on(store, fit, scored), columns, resources)
+
+    @property
+    def n_models(self) -> int:
+        return len(self.reference.present)
+
+    @property
+    def has_own_fit(self) -> bool:
+        return self.fit.name != self.reference.name
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        """The options of every analysis."""
+        resources = self.resources
+        return {"n_jobs": resources.threads, "memory": resources.memory, "client": resources.client}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options of an analysis of the reference split."""
+        return self.machine | {"splits": self.reference.name}
+
+    @cached_property
+    def groups(self) -> Ensembles:
+        """The ensemble of all models, then each family of two or more, the largest first."""
+        everyone = Ensembles({"all": self.store.models.index})
+        some = sorted([*families(self.store, family=self.family).items()][:-1], key=lambda one: -len(one[1]))
+        return everyone + Ensembles(dict(some)) if some else everyone
+
+    @property
+    def shown(self) -> Ensembles:
+        return self.groups[: 1 + MOST_FAMILIES]
+
+    @cached_property
+    def scores(self) -> xr.Dataset:
+        """Of the groups, by ensemble and pooling."""
+        return evaluate(self.store, self.groups, metrics=[*MEASURES, "ece"], **self.options).isel(split=0)
+
+    @cached_property
+    def pooling(self) -> str:
+        """The pooling that answers are quoted under: that with the lower NLL on the fit split."""
+        if self.fit.labels is None:
+            return "prob"
+        result = evaluate(self.store, self.groups[:1], splits=self.fit.name, metrics="nll", **self.machine)
+        logit, prob = result["nll"].sel(pooling=list(POOLINGS)).values.ravel()
+        return "logit" if logit < prob else "prob"
+
+    @property
+    def skew(self) -> float:
+        counts = self.store.train_counts
+        return 1.0 if counts is None else counts.max() / max(counts.min(), 1)
+
+    @cached_property
+    def target_prior(self) -> str | None:
+        """Uniform if the scored classes are balanced, and those that the models or the fit saw are not."""
+        counts = self.store.train_counts
+        if not is_balanced(self.reference) or (counts is not None and not counts.all()):
+            return None
+        return "uniform" if self.skew >= SKEWED or not is_balanced(self.fit) else None
+
+    @cached_property
+    def calibrated(self) -> xr.Dataset:
+        """The shown groups after temperature scaling, by example, and never in sample."""
+        result = calibrate(
+            self.store,
+            self.shown,
+            fit=self.fit.name,
+            cross_fit=True,
+            metrics=["nll", "ece"],
+            poolings=POOLINGS,
+            target_prior=self.target_prior,
+            per="example",
+            **self.options,
+        )
+        return result.isel(split=0)
+
+    def lack(self, *needs: Lack) -> Lack | None:
+        """The first of these that the store does not meet."""
+        met = {
+            Lack.LABELS: lambda: self.reference.labels is not None,
+            Lack.SECOND_MODEL: lambda: self.n_models >= 2,
+            Lack.THIRD_MODEL: lambda: self.n_models >= 3,
+            Lack.EXAMPLES: lambda: self.fit.n_examples >= FEW,
+            Lack.MISTAKES: lambda: self.calibrated["status"][0].sel(pooling=self.pooling) != "separable",
+            Lack.TRAIN_COUNTS: lambda: self.store.train_counts is not None,
+            Lack.SKEW: lambda: self.skew >= SKEWED,
+            Lack.SECOND_SPLIT: lambda: bool(self.other_splits),
+        }
+        return next((need for need in needs if not met[need]()), None)
+
+    @property
+    def other_splits(self) -> list[str]:
+        return [name for name in self.store.splits if name not in (self.reference.name, self.fit.name)]
+
+
+def is_balanced(split: SplitData) -> bool:
+    if split.labels is None:
+        return False
+    shares = np.bincount(split.labels, minlength=split.n_classes) / split.n_examples
+    noise = 2 * np.sqrt(1 / split.n_classes / split.n_examples)
+    return bool(np.maximum(np.abs(shares - 1 / split.n_classes) - noise, 0).sum() / 2 < _UNEVEN)
+
+
+def _default_reference(store: LogitStore, fit: str | None) -> str:
+    """A split with labels if there is one: `test` first, and the split to fit on last."""
+
+    def rank(name: str) -> tuple[bool, ...]:
+        return split_data(store, name).labels is None, name == (fit or "val"), name != "test"
+
+    return min(store.splits, key=rank)
+
+
+def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> SplitData:
+    if fit is not None:
+        split, _ = fit_split(store, fit)
+        if not split.present.all():
+            raise ValueError(
+                f"Split {fit!r}, which fit= names, lacks {listing(store.models.index[~split.present])}. "
+                "Add their predictions, or leave those models out."
+            )
+        return split
+    if "val" not in store.splits or (split := split_data(store, "val")).labels is None:
+        return reference
+    if not split.present.all():
+        warn(f"Nothing is fitted on 'val', which lacks {listing(store.models.index[~split.present])}.")
+        return reference
+    return split if split.n_examples >= FEW else reference

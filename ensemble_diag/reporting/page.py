@@ -1,0 +1,125 @@
+"""`report`: one page that answers in sentences, and then gives its evidence."""
+
+import os
+import re
+import tempfile
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from ensemble_diag.analysis.study import Names
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.reporting.questions import sections
+from ensemble_diag.reporting.wording import preface
+from ensemble_diag.store import StoreLike, as_store
+from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.opening import is_store
+
+SUFFIXES = (".html", ".htm")
+_RANGE = re.compile(r"\([+\N{MINUS SIGN}]?[\d.%]+ to [+\N{MINUS SIGN}]?[\d.%]+\)")
+
+
+def report(
+    store: StoreLike,
+    path: PathLike,
+    *,
+    title: str = "Ensemble report",
+    reference: str | None = None,
+    fit: str | None = None,
+    family: Names | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> Path:
+    """Write one HTML page that says what to do with these models, how sure that is, and why.
+
+    It answers what ensembling gains, whether to average logits or probabilities, how many members are
+    enough, whether to calibrate, how rare classes and other splits fare, and which recipe to ship. Where
+    the store cannot support an answer, the page says what it would need. It needs no network.
+
+    Parameters
+    ----------
+    store, n_jobs, memory, client
+        As for :func:`evaluate`.
+    path
+        Ends in ``.html``. An older file is replaced, and only by a complete one.
+    title
+        The page's heading.
+    reference
+        The split that is scored. By default ``test``, or else the first labelled one, with ``val`` last.
+    fit
+        The split that choices and fits are made on. By default ``val``; without one, the reference is
+        cross-fitted.
+    family
+        As for :func:`decompose`.
+
+    Returns
+    -------
+    The path of the page.
+    """
+    path, resources = _checked_path(path), Resources.checked(n_jobs, memory, client)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        scope = Scope.of(as_store(store), reference, fit, family, resources)
+        found = sections(scope)
+    page = _template().render(
+        title=title,
+        subject=preface.subject(scope),
+        reading=preface.reading(scope),
+        sections=found,
+        notes=_notes(caught),
+        method=preface.METHOD,
+        version=version("ensemble-diag"),
+    )
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ensemble-diag-") as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    return path
+
+
+def _checked_path(given: PathLike) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError(f"The report needs a path such as 'report.html', not a {type(given).__name__}.")
+    path = Path(given).expanduser()
+    start = f"The report cannot be written to {str(path)!r}, which"
+    if path.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"{start} does not end in .html. Name a file that does.")
+    if path.is_dir():
+        raise ValueError(f"{start} is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise ValueError(f"{start} is in a folder that does not exist. Create it first.")
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{start} is in a folder that cannot be written to. Choose another.")
+    if any(map(is_store, (path, *path.resolve().parents))):
+        raise ValueError(f"{start} is a store, or inside one. Choose another place.")
+    return path
+
+
+def _notes(caught: list[warnings.WarningMessage]) -> list[str]:
+    """The analyses' warnings, once each. Other kinds are not about the data, and are passed on."""
+    for other in caught:
+        if other.category is not UserWarning:
+            warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+    return list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ensemble_diag.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["with_ranges"] = _with_ranges
+    return environment.get_template("page.html")
+
+
+def _with_ranges(text: str) -> Markup:
+    """Intervals are set lighter than the sentences that hold them."""
+    return Markup(_RANGE.sub(r'<span class="range">\g<0></span>', str(escape(text))))

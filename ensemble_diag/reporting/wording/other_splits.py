@@ -1,0 +1,133 @@
+"""Does it hold on other data?"""
+
+import math
+
+from ensemble_diag.reporting.findings.estimates import Verdict
+from ensemble_diag.reporting.findings.other_splits import (
+    GOOD_LINE,
+    LEAST_MODELS,
+    Estimated,
+    Measured,
+    OtherSplits,
+)
+from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.reporting.wording import phrases as say
+from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
+from ensemble_diag.store import SplitData
+
+_MOST_TOLD = 2  # splits that get sentences of their own
+_LINE = {
+    "Agreement line": "How often pairs of models agree on one split, against the other. Accuracy tends to "
+    f"follow the same line where it fits well (R² above {GOOD_LINE}), but models can also agree on mistakes."
+}
+
+
+def write(scope: Scope, found: OtherSplits) -> Answer:
+    sentences = [text for each in found.measured[:_MOST_TOLD] for text in _measured(scope, each)]
+    if len(found.measured) > _MOST_TOLD:
+        sentences.append(_overall(scope, found.measured))
+    sentences += [_estimated(each) for each in found.estimated[:_MOST_TOLD]]
+    if len(found.estimated) > _MOST_TOLD:
+        sentences.append(f"The evidence lists all {len(found.estimated):,} splits without labels.")
+    tables = [_table(scope, found.measured)] if found.measured else []
+    lines = [each for each in found.estimated if not math.isnan(each.accuracy)]
+    if lines or len(found.estimated) > _MOST_TOLD:
+        tables.append(_estimate_table(scope, found.estimated))
+    basis = "Intervals between splits take their examples to be independent." if found.measured else ""
+    is_given = bool(found.measured) or any(map(_is_trusted, found.estimated))
+    return Answer(
+        _headline(found), sentences, basis, tables=tables, terms=_LINE if lines else {}, is_given=is_given
+    )
+
+
+def _headline(found: OtherSplits) -> str:
+    if not found.measured:
+        if trusted := [each for each in found.estimated if _is_trusted(each)]:
+            worst = min(trusted, key=lambda each: each.accuracy)
+            return f"Accuracy on {say.quoted(worst.split.name)} is estimated at {worst.accuracy:.0%}."
+        return "This needs labels on the other data."
+    if falls := [each for each in found.measured if each.from_reference.verdict == Verdict.WORSE]:
+        worst_fall, extent = falls[0], "up to " if len(falls) > 1 else ""
+        return (
+            f"Accuracy falls by {extent}{-100 * worst_fall.from_reference.value:.1f} points"
+            f"{',' if extent else ''} on {say.quoted(worst_fall.split.name)}."
+        )
+    if any(each.from_reference.verdict == Verdict.UNCLEAR for each in found.measured):
+        return "These data show no clear fall in accuracy."
+    return "Accuracy holds."
+
+
+def _measured(scope: Scope, each: Measured) -> list[str]:
+    count = int(each.split.present.sum())
+    subject = say.whole(scope)
+    if count < scope.n_models:
+        subject = "the one model that has it" if count == 1 else f"the ensemble of the {count:,} that have it"
+    sentences = [
+        f"On {say.quoted(each.split.name)} {subject} gets {say.percent(each.accuracy.value)} right, against "
+        f"{say.percent(each.from_reference.before)} on {say.quoted(scope.reference.name)}: "
+        f"a change of {say.signed(each.from_reference)}."
+    ]
+    if count > 1:
+        sentences.append(f"There, ensembling {say.moves(each.over_members)}.")
+        if each.logit_minus_prob.verdict in (Verdict.BETTER, Verdict.WORSE):
+            sentences.append(
+                f"Averaging logits in place of probabilities {say.moves(each.logit_minus_prob)}."
+            )
+    return sentences
+
+
+def _overall(scope: Scope, measured: list[Measured]) -> str:
+    falls = sum(each.from_reference.verdict == Verdict.WORSE for each in measured)
+    gains = sum(each.over_members.verdict == Verdict.BETTER for each in measured)
+    helped = f", and ensembling clearly helps on {gains:,}" if scope.n_models > 1 else ""
+    return f"Of all {len(measured):,} other labelled splits, accuracy clearly falls on {falls:,}{helped}."
+
+
+def _is_trusted(each: Estimated) -> bool:
+    return each.r2 > GOOD_LINE and each.split.present.sum() > LEAST_MODELS  # three points fit too easily
+
+
+def _estimated(each: Estimated) -> str:
+    start = f"{say.quoted(each.split.name)} has no labels"
+    if math.isnan(each.accuracy) or math.isnan(each.r2):
+        return f"{start}, and an estimate there would need more models, or more varied ones."
+    if not _is_trusted(each):
+        fault = "rests on too few models" if each.r2 > GOOD_LINE else f"fits too poorly (R² {each.r2:.2f})"
+        return f"{start}, and the line through the models' agreements {fault} to estimate accuracy there."
+    return (
+        f"{start}; how often the models agree suggests about {each.accuracy:.0%} accuracy "
+        f"(R² {each.r2:.2f}). This is a rule of thumb, with no interval."
+    )
+
+
+def _split_cell(scope: Scope, split: SplitData) -> Cell:
+    count = int(split.present.sum())
+    models = f", {say.counted(count, 'model')}" if count < scope.n_models else ""
+    return Cell(split.name, say.counted(split.n_examples, "example") + models)
+
+
+def _table(scope: Scope, measured: list[Measured]) -> Table:
+    columns = ["Split", "Accuracy", "Change", "Ensembling gains", "Logit minus prob"]
+    width = len(columns) if scope.n_models > 1 else 3
+    rows = [
+        [
+            _split_cell(scope, each.split),
+            say.rate_cell(each.accuracy),
+            *map(say.change_cell, (each.from_reference, each.over_members, each.logit_minus_prob)),
+        ][:width]
+        for each in measured
+    ]
+    caption = f"Accuracy on each split, and its change from {say.quoted(scope.reference.name)}, in points."
+    return Table(caption, columns[:width], rows)
+
+
+def _estimate_table(scope: Scope, estimated: list[Estimated]) -> Table:
+    rows = [
+        [
+            _split_cell(scope, each.split),
+            Cell(f"{each.accuracy:.0%}" if _is_trusted(each) else "none"),
+            Cell("no line" if math.isnan(each.r2) else f"{each.r2:.2f}"),
+        ]
+        for each in estimated
+    ]
+    return Table("Splits without labels, by the agreement line.", ["Split", "Estimated accuracy", "R²"], rows)

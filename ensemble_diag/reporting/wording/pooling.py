@@ -1,0 +1,164 @@
+"""Average logits or probabilities?"""
+
+import math
+
+from ensemble_diag.reporting.findings.estimates import Changes, Verdict
+from ensemble_diag.reporting.findings.pooling import Pooling, winner, wins
+from ensemble_diag.reporting.findings.scope import MEASURES, POOLINGS, Scope
+from ensemble_diag.reporting.wording import phrases as say
+from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
+
+_TERMS = {
+    "Logit pooling": "Average the raw scores, then take the softmax. One member can all but veto a class.",
+    "Prob pooling": "Take each member's softmax, then average. No member can veto a class.",
+    "Diversity": "How far the members' predictions lie from their logit average. It is exactly the NLL that "
+    "logit pooling saves.",
+    "Dependency": "How unevenly the members back the true class. It is exactly the NLL that prob pooling "
+    "saves.",
+}
+
+
+def write(scope: Scope, found: Pooling) -> Answer:
+    changes = found.differences["all"]
+    sentences = [
+        f"Averaging logits in place of probabilities {say.all_move(*changes.values())}.",
+        *_reason(found),
+        *_after_scaling(found),
+        *_families(found),
+    ]
+    tables = [_table(scope, found), _reason_table(scope, found)]
+    if found.retrained:
+        tables.append(_retrained_table(scope, found))
+    return Answer(_headline(found), sentences, _basis(found), tables=tables, terms=_TERMS)
+
+
+def _headline(found: Pooling) -> str:
+    changes = found.differences["all"]
+    won = wins(changes)
+    if len(won) == 2:
+        sides = (f"{say.AVERAGED[pooling]} for {_named(won[pooling])}" for pooling in POOLINGS)
+        return f"It depends on the metric: {', '.join(sides)}."
+    dissent = {pooling for own in found.differences.values() for pooling in wins(own)} - set(won)
+    if not won:
+        is_tie = all(change.verdict == Verdict.NEGLIGIBLE for change in changes.values())
+        answer = "The difference is too small to matter" if is_tie else "These data cannot tell"
+        return answer + (", except within some families." if dissent else ".")
+    [(pooling, metrics)] = won.items()
+    answer = f"Average {say.AVERAGED[pooling]}"
+    if all(say.is_slight(changes[metric]) for metric in metrics):
+        answer += f", for a slightly better {_named(metrics)}"
+    elif "accuracy" not in metrics:
+        answer += f", for a better {_named(metrics)}"
+    if "accuracy" not in metrics and found.calibrated and winner(found.calibrated) not in (None, pooling):
+        return f"{answer}, unless you calibrate."
+    return answer + (", though not in every family." if dissent else ".")
+
+
+def _named(metrics: list[str]) -> str:
+    return say.series(say.METRICS[name] for name in metrics)
+
+
+def _reason(found: Pooling) -> list[str]:
+    diversity, dependency = (f"{term['all']:.3f}" for term in (found.diversity, found.dependency))
+    if float(diversity) == float(dependency) == 0:
+        return ["The models' predictions are all but identical, so there is nothing to pool."]
+    if (won := winner(found.differences["all"]["nll"])) is None:
+        return []
+    return [
+        f"{say.AVERAGED[won].capitalize()} win in NLL because the members' diversity ({diversity}), which "
+        f"logits save, is {'more' if won == 'logit' else 'less'} than their dependency ({dependency}), "
+        "which probabilities save."
+    ]
+
+
+def _after_scaling(found: Pooling) -> list[str]:
+    """Worth a sentence only where it changes the answer."""
+    after = found.calibrated
+    if after is None or winner(after) == winner(found.differences["all"]["nll"]):
+        return []
+    return [f"Once each pooling has its own temperature, averaging logits {say.moves(after)}."]
+
+
+def _families(found: Pooling) -> list[str]:
+    families = {name: changes for name, changes in found.differences.items() if name != "all"}
+    if not families:
+        return []
+    return [
+        f"Within families, accuracy {_tally(families, 'accuracy')}; NLL {_tally(families, 'nll')}.",
+    ]
+
+
+def _tally(families: dict[str, Changes], metric: str) -> str:
+    parts = []
+    for pooling in POOLINGS:
+        if names := [name for name, changes in families.items() if winner(changes[metric]) == pooling]:
+            where = (
+                say.series(map(say.quoted, names))
+                if len(names) <= 2
+                else f"{len(names):,} of {len(families):,}"
+            )
+            parts.append(f"{say.AVERAGED[pooling]} in {where}")
+    return f"favours {', and '.join(parts)}" if parts else "favours neither"
+
+
+def _basis(found: Pooling) -> str:
+    if not found.retrained or math.isnan(found.differences["all"]["nll"].low):
+        return ""
+    pairs = [
+        (found.differences[name][metric], again.changes[metric])
+        for name, again in found.retrained.items()
+        for metric in MEASURES
+    ]
+    held = [winner(again) == winner(first) for first, again in pairs if winner(first)]
+    if not held:
+        return ""
+    what = "clear difference" if len(held) == 1 else f"{len(held)} clear differences"
+    what = f"the {what}{'' if 'all' in found.retrained else ' within families'}"
+    if len(held) == 1:
+        outcome = f"{what} {'remains' if held[0] else 'is no longer clear'}"
+    else:
+        outcome = f"{sum(held) or 'none'} of {what} {'remain' if sum(held) > 1 else 'remains'}"
+        outcome = f"{what} remain" if all(held) else outcome
+    return f"With intervals that also cover retraining the models, {outcome}."
+
+
+_COLUMNS = ["Ensemble", "Accuracy, points", "NLL", "Brier score"]
+
+
+def _table(scope: Scope, found: Pooling) -> Table:
+    return Table(
+        "Logit minus prob pooling, for these very models. Logit wins where accuracy is above zero, or a loss "
+        f"below it.{say.families_shown(scope)}",
+        _COLUMNS,
+        [[say.group_cell(scope, name), *_cells(found.differences[name])] for name in scope.shown.names],
+    )
+
+
+def _retrained_table(scope: Scope, found: Pooling) -> Table:
+    return Table(
+        "The same, for new models trained in the same way. Each model is left out in turn, so that the "
+        "interval also covers the luck of training.",
+        _COLUMNS,
+        [
+            [say.group_cell(scope, name, f"{again.size} of {again.size + 1} models"), *_cells(again.changes)]
+            for name, again in found.retrained.items()
+        ],
+    )
+
+
+def _cells(changes: Changes) -> list[Cell]:
+    return [say.change_cell(changes[metric]) for metric in MEASURES]
+
+
+def _reason_table(scope: Scope, found: Pooling) -> Table:
+    rows = []
+    for name in scope.shown.names:
+        won = winner(found.differences[name]["nll"])
+        terms = {"logit": found.diversity[name], "prob": found.dependency[name]}
+        cells = [Cell(f"{value:.3f}", strong=pooling == won) for pooling, value in terms.items()]
+        rows.append([say.group_cell(scope, name), *cells])
+    return Table(
+        "Why: the NLL that each pooling saves. Logit wins in NLL exactly when diversity is the larger.",
+        ["Ensemble", "Diversity (logit)", "Dependency (prob)"],
+        rows,
+    )

@@ -1,0 +1,78 @@
+"""What the template lays out. Everything here is plain text, which the template escapes."""
+
+from dataclasses import dataclass, field
+
+from ensemble_diag.reporting.findings.estimates import FEW
+from ensemble_diag.reporting.findings.scope import SKEWED, Lack
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    detail: str = ""
+    strong: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    columns: list[str]
+    rows: list[list[Cell]]  # each starts with its heading
+
+
+@dataclass(frozen=True)
+class Answer:
+    headline: str
+    sentences: list[str]
+    basis: str = ""  # what was fitted or chosen, and where
+    code: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    terms: dict[str, str] = field(default_factory=dict)
+    is_given: bool = True
+
+
+_NEEDS = {
+    Lack.LABELS: (
+        "This needs labels.",
+        "Give the true class of each example on one split, with labels= or --labels.",
+    ),
+    Lack.SECOND_MODEL: (
+        "This needs a second model.",
+        "Add the predictions of another on the same examples; a new seed will do.",
+    ),
+    Lack.THIRD_MODEL: (
+        "This needs at least three models.",
+        "With fewer there is no size between one model and all of them.",
+    ),
+    Lack.EXAMPLES: (
+        "This needs more examples.",
+        f"A fit needs at least {FEW} with labels, and is steady only with hundreds.",
+    ),
+    Lack.MISTAKES: (
+        "This needs examples that the models get wrong.",
+        "There is no mistake on the split to fit on, so the best fit would be total certainty. "
+        "Add more examples, or harder ones.",
+    ),
+    Lack.TRAIN_COUNTS: (
+        "This needs the training counts.",
+        "Give the number of training examples in each class, with train_counts= or --train-counts.",
+    ),
+    Lack.SKEW: (
+        "There is no tail.",
+        f"That would need a class with at least {SKEWED} times the training examples of another.",
+    ),
+    Lack.TAIL_EXAMPLES: (
+        "This needs examples of both rare and common classes.",
+        "The scored split has none from the rarest third of the classes, or none from the commonest.",
+    ),
+    Lack.SECOND_SPLIT: (
+        "This needs another split.",
+        "Add the same models' predictions on shifted data: another source, a later date, added noise. "
+        "With three models or more, accuracy there can be estimated even without labels.",
+    ),
+}
+
+
+def unanswered(lack: Lack) -> Answer:
+    headline, advice = _NEEDS[lack]
+    return Answer(headline, [advice], is_given=False)

@@ -1,0 +1,57 @@
+"""How many members are enough?"""
+
+from ensemble_diag.reporting.findings.estimates import SHARE_OF_LOSS, Verdict
+from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.reporting.findings.size import ENOUGH, Size
+from ensemble_diag.reporting.wording import phrases as say
+from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
+
+
+def write(scope: Scope, found: Size) -> Answer:
+    total, enough = scope.n_models, found.enough
+    if found.whole_gain.verdict != Verdict.BETTER:
+        is_flat = found.whole_gain.verdict == Verdict.NEGLIGIBLE
+        sentence = f"Going from one model to all {total:,} {say.moves(found.whole_gain)}."
+        return Answer("One is enough." if is_flat else "These data cannot tell.", [sentence])
+
+    still_helps = found.last_step.verdict == Verdict.BETTER
+    whole = f"Going from one model to all {total:,} {say.moves(found.whole_gain)}."
+    if enough == total:
+        headline = f"Use all {total:,}"
+        sentences = [whole, f"The step from {found.means.index[-2]} members {say.moves(found.last_step)}."]
+    else:
+        headline = f"{enough} of the {total:,} give {found.share(enough):.0%} of the gain"
+        if enough == 1:
+            headline = "One comes close to all"
+        sentences = [
+            whole,
+            f"Using {enough} picked at random, in place of all {total:,}, "
+            f"{say.all_move(found.shortfall['accuracy'], found.shortfall['nll'])}.",
+        ]
+    headline += ", and more would probably still help." if still_helps else "."
+    where = say.quoted(scope.fit.name) if scope.has_own_fit else "the scored examples"
+    basis = (
+        f"The smallest size tried that, on {where}, has {ENOUGH:.0%} of the gain in NLL or comes within "
+        f"{SHARE_OF_LOSS:.0%} of the NLL of all."
+    )
+    if len(scope.groups) > 1:
+        basis += " Members are drawn across the families."
+    return Answer(headline, sentences, basis, tables=[_table(scope, found)])
+
+
+def _table(scope: Scope, found: Size) -> Table:
+    rows = [
+        [
+            Cell(f"{size:,}"),
+            Cell(say.percent(accuracy)),
+            Cell(f"{nll:.3f}"),
+            Cell(f"{found.share(size):z.0%}", strong=size == found.enough),
+        ]
+        for size, accuracy, nll in found.means.itertuples()
+    ]
+    return Table(
+        f"Means over ensembles of each size, averaging {say.AVERAGED[scope.pooling]}. Every model is drawn "
+        "equally often.",
+        ["Members", "Accuracy", "NLL", "Share of the gain"],
+        rows,
+    )

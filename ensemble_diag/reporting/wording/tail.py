@@ -1,0 +1,83 @@
+"""How do the rare classes fare?"""
+
+from ensemble_diag.reporting.findings.estimates import Change, Verdict
+from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.reporting.findings.tail import Band, Tail
+from ensemble_diag.reporting.wording import phrases as say
+from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
+
+_CLEAR = {Verdict.BETTER, Verdict.WORSE}
+_TERMS = {
+    "Head, medium, tail": "The classes by falling number of training examples, cut in three. A group's "
+    "accuracy is the mean of its classes' accuracies. Classes also differ in how hard they are, so a gap "
+    "between groups is not due to rarity alone.",
+}
+
+
+def write(scope: Scope, found: Tail) -> Answer:
+    head, tail = found.bands["head"], found.bands["tail"]
+    medium = f", {say.rate(found.bands['medium'].accuracy)} in between," if "medium" in found.bands else ""
+    sentences = [
+        f"{say.whole(scope).capitalize()} gets {say.rate(tail.accuracy)} right in {_extent(tail, 'rarest')}"
+        f"{medium} and {say.rate(head.accuracy)} in {_extent(head, 'commonest')}.",
+    ]
+    if scope.n_models > 1:
+        sentences.append(f"Ensembling {_at_both_ends(tail.over_members, head.over_members)}.")
+    if tail.recipe and head.recipe and {tail.recipe.verdict, head.recipe.verdict} & _CLEAR:
+        sentences.append(f"Beyond that, the recipe below {_at_both_ends(tail.recipe, head.recipe)}.")
+    tables = [_table(scope, found), *([_family_table(scope, found)] if tail.families else [])]
+    return Answer(_headline(found), sentences, tables=tables, terms=_TERMS)
+
+
+def _at_both_ends(tail: Change, head: Change) -> str:
+    link = " and" if tail.verdict in _CLEAR else "; it"
+    rare, common = say.moves(tail, "the rare classes' accuracy"), say.moves(head, "the common ones'")
+    return f"{rare}{link} {common}"
+
+
+def _headline(found: Tail) -> str:
+    points = f"{100 * abs(found.gap.value):.1f} points"
+    return {
+        Verdict.WORSE: f"They trail the common classes by {points}",
+        Verdict.BETTER: f"They lead the common classes by {points}",
+        Verdict.NEGLIGIBLE: "As well as the common classes",
+        Verdict.UNCLEAR: "These data show no clear gap from the common classes",
+    }[found.gap.verdict] + (", but the classes in between fare worst." if found.medium_is_worst else ".")
+
+
+def _counts(band: Band) -> str:
+    least, most = band.train_counts.min(), band.train_counts.max()
+    return f"{most:,}" if least == most else f"{least:,} to {most:,}"
+
+
+def _extent(band: Band, which: str) -> str:
+    classes = f"{which} class" if len(band.classes) == 1 else f"{len(band.classes):,} {which} classes"
+    return f"the {classes} ({_counts(band)} training examples)"
+
+
+def _table(scope: Scope, found: Tail) -> Table:
+    rows = []
+    for name, band in found.bands.items():
+        row = [Cell(name, say.series(band.classes)), say.rate_cell(band.accuracy)]
+        row += [say.change_cell(band.over_members)] if scope.n_models > 1 else []
+        rows.append(row + ([say.change_cell(band.recipe)] if band.recipe else []))
+    columns = ["Classes", "Accuracy", *(["Of which ensembling"] if scope.n_models > 1 else [])]
+    return Table(
+        f"The accuracy of {say.whole(scope)} by class frequency. Changes are in points.",
+        columns + (["Recipe adds"] if found.bands["tail"].recipe else []),
+        rows,
+    )
+
+
+def _family_table(scope: Scope, found: Tail) -> Table:
+    return Table(
+        f"Each family's ensemble, averaging {say.AVERAGED[scope.pooling]}.{say.families_shown(scope)}",
+        ["Ensemble", *(name.capitalize() for name in found.bands)],
+        [
+            [
+                say.group_cell(scope, name),
+                *(say.rate_cell(band.families[name]) for band in found.bands.values()),
+            ]
+            for name in found.bands["tail"].families
+        ],
+    )
