@@ -13,7 +13,8 @@ from ensemble_diag.plot.reading import By, Reading, Result
 from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, MOST_GROUPS, dots, group_line, pooling_line
 
 _MOST_JOINED = 40  # through more classes, a line is a scribble
-_RUNS = 20
+_MOST_DOTTED = 3  # the dots of more groups would bury their lines
+_BINS = 20
 
 
 def class_disagreement(
@@ -22,7 +23,7 @@ def class_disagreement(
     """The disagreement on each class, from `diversity` with ``per="class"``, with a line for each group.
 
     Classes run from the most frequent in training, where the store has counts. Past 40 classes each is a
-    dot, and the line joins the means of 20 runs of neighbours. After Fig. 2 of Buchanan et al. (2023).
+    dot, and the line joins the means in 20 bins of neighbours. After Fig. 2 of Buchanan et al. (2023).
     """
     reading = Reading(result, "class_disagreement", "ed.diversity(store, per='class')")
     groups = _read(reading, ["disagreement"], split, by)
@@ -80,12 +81,12 @@ def _class_axis(panel: Panel, reading: Reading) -> None:
     if _is_ranked(reading):
         most, least = reading["class_train_count"][[0, -1]]
         label = f"{'class' if named else 'class rank'} ({most:,} to {least:,} training examples)"
-    panel.x(label, (0, len(names) - 1))
+    panel.x(label, (0, len(names)))
     panel.ax.update_datalim([(-0.25, 0), (len(names) - 0.75, 0)])
     if named:
         names = shortened(names, 16)
         upright = len(names) * (max(map(len, names)) + 1) <= panel.letters
-        slant = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        slant: dict[str, Any] = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         panel.ax.set_xticks(range(len(names)), [literal(name) for name in names], **slant)
 
 
@@ -93,18 +94,18 @@ def _draw(panel: Panel, reading: Reading, name: str, styles: list[dict[str, Any]
     table = summary(reading.data[name], by="group")
     x = np.arange(reading.data.sizes["class"])
     means, sds = (table[column].to_numpy().reshape(-1, len(x)) for column in (name, f"{name}_std"))
-    for number, (mean, sd, own) in enumerate(zip(means, sds, styles, strict=False)):
-        style = own | group_line(number)
+    for number, (mean, sd, look) in enumerate(zip(means, sds, styles, strict=False)):
+        style = look | group_line(number)
         if len(x) <= _MOST_JOINED:
             panel.ax.plot(x, mean, **style)
             if number < MOST_GROUPS:
                 panel.spread(x, mean, sd, style["color"], min(len(means), MOST_GROUPS))
         elif _is_ranked(reading):
-            faint = dots(means.size) | {"alpha": 0.2}
-            panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **faint)
-            runs = np.array_split(x, _RUNS)
-            panel.ax.plot([run.mean() for run in runs], [mean_of_defined(mean[run]) for run in runs], **style)
-            if (fact := f"lines: means of {_RUNS} runs of classes") not in panel.facts:
-                panel.facts.append(fact)
+            if len(means) <= _MOST_DOTTED:
+                faint = dots(means.size, alpha=0.2, zorder=1)
+                panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **faint)
+            bins = np.array_split(x, _BINS)
+            panel.ax.plot([own.mean() for own in bins], [mean_of_defined(mean[own]) for own in bins], **style)
+            panel.facts.append(f"lines: means in {_BINS} bins")
         else:  # neighbours have nothing in common
             panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **dots(means.size))

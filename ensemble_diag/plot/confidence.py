@@ -7,13 +7,16 @@ from ensemble_diag.plot.panel import SHARE, Panel
 from ensemble_diag.plot.reading import Reading, Result
 from ensemble_diag.plot.style import GUIDE, POOLING_COLOURS, pooling_line
 
+_LEAST_JOINED = 10  # examples; the accuracy of fewer is mostly noise
+
 
 def reliability(
     result: Result, *, split: str | None = None, ensemble: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """Accuracy against confidence in each bin of `curves`. Below the diagonal a predictor is too sure.
 
-    A dot's area grows with its bin's share of the examples. The ensemble is by default ``all``.
+    A dot's area grows with its bin's share of the examples, and the line skips bins of fewer than ten. The
+    ensemble is by default ``all``.
     """
     reading = Reading(result, "reliability", "ed.curves(store)")
     reading.keep("bin_confidence", "bin_accuracy", "bin_count")
@@ -29,8 +32,9 @@ def reliability(
     for pooling in poolings:
         bins = reading.data.sel(pooling=pooling).dropna("bin")
         x, y, counts = (bins[name].values for name in ("bin_confidence", "bin_accuracy", "bin_count"))
-        panel.key(panel.ax.plot(x, y, **pooling_line(pooling))[0], pooling)
-        areas = 4 + 120 * counts / counts.sum()
+        joined = counts >= _LEAST_JOINED
+        panel.key(panel.ax.plot(x[joined], y[joined], **pooling_line(pooling))[0], pooling)
+        areas = 7 + 120 * counts / counts.sum()
         panel.ax.scatter(x, y, areas, color=POOLING_COLOURS[pooling], alpha=0.7, linewidths=0, zorder=2)
     least = np.nanmin(reading["bin_confidence"])
     panel.ax.plot([min(least, 0.5), 1], [min(least, 0.5), 1], **GUIDE)

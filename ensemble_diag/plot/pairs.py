@@ -47,7 +47,7 @@ def heat_map(result: Result, *, split: str | None = None, ax: Axes | None = None
         ticks = range(0, len(names), -(-len(names) // room))
         axis.set_ticks(ticks, [literal(names[tick]) for tick in ticks], rotation=rotation)
     panel.ax.spines[:].set_visible(False)
-    bar = panel.ax.figure.colorbar(image, ax=panel.ax, fraction=0.06, pad=0.03)
+    bar = panel.ax.figure.colorbar(image, ax=panel.ax, fraction=0.06, pad=0.03, aspect=30)
     bar.set_label(_MEASURES[measure], size="small")
     bar.ax.tick_params(labelsize="small")
     return panel.finish()

@@ -9,20 +9,20 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.font_manager import FontProperties
-from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.transforms import Bbox
 
 from ensemble_diag.plot.names import literal, shortened
 from ensemble_diag.plot.reading import Reading
 from ensemble_diag.plot.style import INK, MOST_GROUPS, group_line
 
 ANY, SHARE, POSITIVE = (-np.inf, np.inf), (0, 1), (0, np.inf)
-NO_VALUES = "Every value is NaN: the split may lack labels, or these models."
+NO_VALUES = "Every value is NaN. The split may lack labels or these models, or there may be just one model."
 
 _LETTER, _LINE = 0.56, 1.25  # the usual width of a letter and the height of a line, in font sizes
-_SLACK = 0.85  # a layout engine may yet shrink the axes
-_LARGEST_LEGEND = 0.45  # of the axes' height; a larger one stands beside them
+_CELL = 1.2  # a subplot with its margins, over its axes, before any layout
+_LEGEND_SHARES = {"small": 0.3, "x-small": 0.5}  # the most of the axes' height that each font may take
 
 
 class _TicksWithin(MaxNLocator):
@@ -54,7 +54,7 @@ class Panel:
     @property
     def letters(self) -> int:
         """How many small letters fit across the axes."""
-        return max(int(self._points(self.ax.bbox.width) / (_LETTER * self._font_size)), 12)
+        return self._letters_in(self.ax.bbox.width)
 
     @property
     def lines(self) -> int:
@@ -62,11 +62,10 @@ class Panel:
         return max(int(self._points(self.ax.bbox.height) / (_LINE * self._font_size)), 2)
 
     def x(self, label: str, bounds: tuple[float, float] = ANY) -> None:
-        self._axis(self.ax.xaxis, label, bounds, self.letters, int(np.clip(self.letters // 8, 3, 8)))
+        self._axis(self.ax.xaxis, label, bounds, self.letters / 8)
 
     def y(self, label: str, bounds: tuple[float, float] = ANY) -> None:
-        letters = int(self.lines * _LINE / _LETTER)
-        self._axis(self.ax.yaxis, label, bounds, letters, int(np.clip(self.lines * 0.6, 3, 9)))
+        self._axis(self.ax.yaxis, label, bounds, self.lines * 0.6)
 
     def key(self, handle: Artist | tuple[Artist, ...], label: str) -> None:
         self._keys.append((handle, label))
@@ -93,73 +92,95 @@ class Panel:
             self.ax.fill_between(x, mean - sd, mean + sd, color=colour, alpha=0.18 / groups**0.7, linewidth=0)
         if lone.any():
             self.ax.vlines(x[lone], (mean - sd)[lone], (mean + sd)[lone], color=colour, alpha=0.5)
-        if has.any() and (fact := "mean ± SD of ensembles") not in self.facts:
-            self.facts.append(fact)
+        if has.any():
+            self.facts.append("mean ± SD of ensembles")
 
     def empty(self, reason: str = NO_VALUES) -> Axes:
-        text = textwrap.fill(reason, int(self.letters * _SLACK))
+        text = textwrap.fill(reason, self.letters * 4 // 5)
         self.ax.text(0.5, 0.5, text, transform=self.ax.transAxes, ha="center", va="center", size="small")
         self.ax.tick_params(bottom=False, left=False, labelbottom=False, labelleft=False)
         self._keys.clear()
         return self.finish()
 
     def finish(self) -> Axes:
-        self.ax.set_title(literal(self._title()), size="small")
         self.ax.autoscale_view()
+        width, height = self._room()
         if self._keys:
-            self._place_legend()
+            width -= self._place_legend(width, height)
+        self.ax.set_title(literal(self._title(self._letters_in(width))), size="small")
+        for axis, length in ((self.ax.xaxis, width), (self.ax.yaxis, height)):
+            # A label may reach a little past the ends of its axis.
+            letters = int(
+                1.25 * self._letters_in(length) * self._font_size / float(axis.label.get_fontsize())
+            )
+            label = textwrap.fill(axis.label.get_text(), max(letters, 26), break_on_hyphens=False)
+            axis.set_label_text(label)
         return self.ax
 
     def _points(self, pixels: float) -> float:
         return pixels * 72 / self.ax.figure.dpi
 
-    def _axis(self, axis: Axis, label: str, bounds: tuple[float, float], letters: int, ticks: int) -> None:
-        letters = int(letters * self._font_size / axis.label.get_size())
-        axis.set_label_text(
-            literal(textwrap.fill(label, max(int(1.15 * letters), 24), break_on_hyphens=False))
-        )
-        axis.set_major_locator(_TicksWithin(bounds, ticks))
+    def _letters_in(self, pixels: float) -> int:
+        return max(int(self._points(pixels) / (_LETTER * self._font_size)), 12)
+
+    def _room(self) -> tuple[float, float]:
+        """The pixels that the axes will keep, at least, if a layout engine makes way for their labels."""
+        box = self.ax.bbox
+        left, below = (axis.get_tightbbox() or box for axis in (self.ax.yaxis, self.ax.xaxis))
+        title = 2 * _LINE * self._font_size / self._points(1)
+        width = np.clip(_CELL * box.width - (box.x0 - left.x0), box.width / 4, box.width)
+        height = np.clip(_CELL * box.height - (box.y0 - below.y0) - title, box.height / 4, box.height)
+        return width, height
+
+    def _axis(self, axis: Axis, label: str, bounds: tuple[float, float], ticks: float) -> None:
+        axis.set_label_text(literal(label))
+        axis.set_major_locator(_TicksWithin(bounds, int(np.clip(ticks, 3, 9))))
         axis.set_major_formatter(ScalarFormatter(useOffset=False))
 
-    def _title(self) -> str:
+    def _title(self, letters: int) -> str:
         lines: list[str] = []
-        for fact in self.facts:
-            if lines and len(lines[-1]) + len(fact) < self.letters:
+        for fact in dict.fromkeys(self.facts):
+            if lines and len(lines[-1]) + len(fact) < letters:
                 lines[-1] += f"; {fact}"
             else:
                 lines.append(fact)
         return "\n".join(lines)
 
-    def _legend(self, **options: Any) -> Legend:
+    def _legend(self, **options: Any) -> Bbox:
         handles, labels = zip(*self._keys, strict=True)
         tight = {"columnspacing": 1, "handletextpad": 0.5, "labelspacing": 0.25, "borderaxespad": 0.2}
         # Matplotlib drops a label that starts with an underscore, so the texts are set afterwards.
         legend = self.ax.legend(
             handles,
             [" "] * len(labels),
-            fontsize="small",
-            edgecolor="none",
+            loc="upper left",
+            edgecolor="#E0E0E0",
             framealpha=0.9,
             **tight | options,
         )
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(literal(label))
-        return legend
+        return legend.get_window_extent()
 
-    def _place_legend(self) -> None:
-        """In the fewest rows that fit across the top, with the y axis stretched to clear it."""
+    def _place_legend(self, width: float, height: float) -> float:
+        """In the fewest rows that fit across the top, or else beside the axes. Gives the width lost."""
         count = len(self._keys)
-        for columns in sorted({-(-count // rows) for rows in range(1, count + 1)}, reverse=True):
-            box = self._legend(loc="upper left", ncols=columns).get_window_extent()
-            if box.width < self.ax.bbox.width:
-                break
-        share = box.height / (self.ax.bbox.height * _SLACK)
-        if share > _LARGEST_LEGEND:
-            self._legend(loc="upper left", bbox_to_anchor=(1, 1))
-            return
-        # Through the data limits, so that axes which are shared still scale to each other's data.
+        for size, largest in _LEGEND_SHARES.items():
+            for columns in sorted({-(-count // rows) for rows in range(1, count + 1)}, reverse=True):
+                box = self._legend(ncols=columns, fontsize=size)
+                if box.width < width:
+                    break
+            if box.height < largest * height:
+                self._clear_top(box.height / height)
+                return 0
+        return self._legend(bbox_to_anchor=(1, 1), fontsize="x-small").width
+
+    def _clear_top(self, share: float) -> None:
+        """Through the data limits, so that axes which are shared still scale to each other's data."""
+        if np.isclose(*self.ax.dataLim.intervaly):
+            self.ax.update_datalim([(0, y) for y in self.ax.get_ylim()], updatex=False)
         scale = self.ax.yaxis.get_transform()
-        low, high = scale.transform(np.array(self.ax.get_ylim()))
-        top = scale.inverted().transform(np.array([low + (high - low) / (1 - share)]))[0]
+        low, high = scale.transform(np.array([min(self.ax.get_ylim()), self.ax.dataLim.y1]))
+        top = scale.inverted().transform(np.array([low + (high - low) / (0.98 - share)]))[0]
         self.ax.update_datalim([(0, top)], updatex=False)
         self.ax.autoscale_view()

@@ -56,7 +56,7 @@ class Points:
             height = 2 - own.mean() if number < MOST_GROUPS else 1
             x, y = self.x[shown][own], self.y[shown][own]
             panel.ax.scatter(
-                x, y, color=colour, marker=marker, zorder=height, **dots(len(x) + len(self) // 8)
+                x, y, color=colour, marker=marker, zorder=height, **dots(max(len(x), min(len(self), 200)))
             )
             panel.line_key(name, color=colour, marker=marker, markersize=4.5, linestyle="")
 
@@ -67,12 +67,12 @@ class Points:
         scale = ScalarMappable(BoundaryNorm(np.arange(steps + 1) - 0.5, steps), ORDERED.resampled(steps))
         x, y, colours = self.x[shown], self.y[shown], scale.to_rgba(ranks)
         panel.ax.scatter(x, y, color=colours, zorder=2, **dots(len(self)))
-        bar = panel.ax.figure.colorbar(scale, ax=panel.ax, fraction=0.05, pad=0.03)
+        bar = panel.ax.figure.colorbar(scale, ax=panel.ax, fraction=0.05, pad=0.03, aspect=30)
         ticks = range(0, steps, -(-steps // max(panel.lines // 2, 1)))
         bar.set_ticks(list(ticks), labels=[f"{levels[tick]:g}" for tick in ticks], size="small")
         bar.minorticks_off()
         bar.set_label(literal(shortened([self._column])[0]))
         if self._column == "gamma" and (usual := self._numbers[shown] == 1).any():
-            ring = dots(len(self)) | {"alpha": 1, "linewidths": 0.9, "facecolors": "none", "edgecolors": INK}
+            ring = dots(len(self), alpha=1, linewidths=0.9, facecolors="none", edgecolors=INK)
             ring["s"] *= 2.2
             panel.key(panel.ax.scatter(x[usual], y[usual], zorder=3, **ring), "gamma = 1")

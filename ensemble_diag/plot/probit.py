@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtr, ndtri
 
 from ensemble_diag.plot.names import shortened
@@ -14,6 +15,26 @@ from ensemble_diag.plot.style import INK, POOLING_COLOURS, dots
 _LINES = {"accuracy": "-", "agreement": "--"}
 _MARKERS = {"logit": "s", "prob": "^", "vote": "D"}
 _EDGE = 1e-4  # keeps an accuracy of 0 or 1 on the page
+
+
+class _ProbitTicks(MaxNLocator):
+    """The roundest accuracies that keep their distance."""
+
+    def __call__(self) -> Any:
+        assert self.axis is not None
+        low, high = np.sort(_probit(self.axis.get_view_interval()))
+        if high - low < 1:  # the scale is all but linear
+            return [tick for tick in super().__call__() if 0 <= tick <= 1]
+        ticks: list[float] = []
+        for parts in (10, 20, 100, 200, 1000, 10_000):
+            shares = np.arange(parts + 1) / parts
+            inside = shares[(_probit(shares) >= low) & (_probit(shares) <= high)]
+            if len(ticks) >= 3 and parts > 100:  # more digits would only be clutter
+                break
+            for share in inside:
+                if (abs(_probit(ticks) - _probit(share)) > (high - low) / 8).all():
+                    ticks.append(share)
+        return sorted(ticks)
 
 
 def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None = None) -> Axes:
@@ -44,6 +65,8 @@ def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None =
     reference, split = shortened([reference, split or "the shifted split"])
     panel.x(f"accuracy on {reference}", SHARE)
     panel.y(f"{name.replace('_', ' ')} on {split}", SHARE)
+    for axis in (panel.ax.xaxis, panel.ax.yaxis):
+        axis.set_major_locator(_ProbitTicks(5, steps=[1, 2, 5, 10]))
     panel.facts.append("probit axes")
     poolings = reading.poolings(name)
     if estimated and not poolings:
@@ -54,7 +77,8 @@ def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None =
         own = reading.data.sel(pooling=pooling)
         _marks(panel, pooling, own["reference_accuracy"].values, own[name].values, hollow=estimated)
 
-    x = _share(np.linspace(*_probit(panel.ax.dataLim.intervalx), 50))
+    left, right = _probit(panel.ax.dataLim.intervalx)
+    x = _share(np.linspace(left, right))
     for line, dashes in _LINES.items():
         slope, intercept, r2 = (whole[f"{line}_{part}"].item() for part in ("slope", "intercept", "r2"))
         if np.isfinite(slope):
@@ -67,7 +91,7 @@ def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None =
 def _marks(panel: Panel, pooling: str, x: np.ndarray, y: np.ndarray, *, hollow: bool) -> None:
     colour, marker = POOLING_COLOURS[pooling], _MARKERS.get(pooling, "o")
     face = "none" if hollow else colour
-    style = dots(len(x)) | {"linewidths": 0.8 * hollow, "zorder": 1.5 if pooling == "single" else 1}
+    style = dots(len(x), linewidths=0.8 * hollow, zorder=1.5 if pooling == "single" else 1)
     panel.ax.scatter(x, y, facecolors=face, edgecolors=colour, marker=marker, **style)
     panel.line_key(pooling, color=colour, marker=marker, markersize=4.5, markerfacecolor=face, linestyle="")
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_rgb
 
 from ensemble_diag.analysis.intervals import LEVEL
 from ensemble_diag.analysis.metrics import METRICS
@@ -108,18 +109,15 @@ def intervals(
     for verdict, (name, colour) in _VERDICTS.items():
         if not (own := reading["verdict"] == verdict).any():
             continue
-        crowded = {
-            "linewidth": 0.7,
-            "alpha": max(min(60 / len(y), 1), 0.1),
-            "rasterized": len(y) > MOST_VECTORS,
-        }
+        # Crowded bars run together, and must be pale for their centres to show.
+        bar = to_rgb(colour) if named else tuple(0.65 + 0.35 * np.array(to_rgb(colour)))
         ends = reading["ci_low"][own], reading["ci_high"][own]
-        panel.ax.hlines(y[own], *ends, color=colour, **({} if named else crowded))
+        panel.ax.hlines(y[own], *ends, color=bar, rasterized=len(y) > MOST_VECTORS)
         for marker, some in (("s", own & retrained), ("o", own & ~retrained)):
             marks = _marks(len(y))
             panel.ax.scatter(difference[some], y[some], color=colour, marker=marker, zorder=3, **marks)
         panel.line_key(name, color=colour)
-    panel.ax.axvline(0, **GUIDE)
+    panel.ax.axvline(0, **GUIDE | {"zorder": 2.5})
     panel.ax.update_datalim([(0, 0)], updatey=False)
     covered = "examples and retraining" if retrained.all() else "examples"
     panel.facts.append(f"{1 - LEVEL:.0%} intervals over {covered}")
@@ -146,4 +144,4 @@ def _rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) ->
 
 
 def _marks(count: int) -> dict[str, Any]:
-    return dots(count) | {"s": float(np.clip(200 / count, 3, 20)), "alpha": 1}
+    return dots(count, s=np.clip(200 / count, 3, 20), alpha=1)

@@ -73,9 +73,8 @@ def tradeoff(
     points.draw(panel, POOLING_COLOURS.get(pooling, INK))
     panel.line_key("equal ensemble loss", color=FAINT, linewidth=0.8)
     panel.ax.margins(x=0.12, y=0.08)
-    top = panel.ax.get_ylim()[1]
     panel.finish()
-    _diagonals(panel.ax, top)
+    _diagonals(panel.ax, points.y.max())
     return panel.ax
 
 
@@ -116,7 +115,7 @@ def _fitted_line(panel: Panel, points: Points) -> None:
 
 
 def _diagonals(ax: Axes, top: float) -> None:
-    """Each is labelled where it leaves the part of the axes below `top`, above which is the legend."""
+    """Each is labelled where it leaves the axes, or rises past `top` towards the legend."""
     (left, right), bottom = ax.get_xlim(), ax.get_ylim()[0]
     limits = ax.dataLim.frozen()
     for loss in MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(bottom - right, top - left):
@@ -125,7 +124,7 @@ def _diagonals(ax: Axes, top: float) -> None:
         if loss < 0 or length < 0.2:
             continue
         ax.axline((start, start + loss), slope=1, color=FAINT, linewidth=0.8, zorder=0.5)
-        along = {"rotation": 45, "rotation_mode": "anchor", "transform_rotates_text": True}
         x = stop - 0.02 * (stop - start)
-        ax.text(x, x + loss, f"{loss:g}", size="x-small", ha="right", va="bottom", clip_on=True, **along)
+        label = ax.text(x, x + loss, f"{loss:g}", size="x-small", ha="right", va="bottom", clip_on=True)
+        label.set(rotation=45, rotation_mode="anchor", transform_rotates_text=True)
     ax.dataLim.set(limits)  # a guide is no data

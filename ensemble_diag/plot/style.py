@@ -31,11 +31,11 @@ def group_line(number: int) -> dict[str, Any]:
     return {"linestyle": DASHES[number], "marker": MARKERS[number], "markersize": 3.5}
 
 
-def dots(count: int) -> dict[str, Any]:
+def dots(count: int, **changes: Any) -> dict[str, Any]:
     """Smaller and fainter as they crowd."""
     return {
         "s": float(np.clip(180 / np.sqrt(max(count, 1)), 3, 28)),
         "alpha": float(np.clip(25 / np.sqrt(max(count, 1)), 0.3, 0.85)),
         "linewidths": 0,
         "rasterized": count > MOST_VECTORS,
-    }
+    } | changes
