@@ -10,9 +10,9 @@ import xarray as xr
 from ensemble_diag._messages import check_name, checked_names, listing, warn
 from ensemble_diag.analysis import folds as folding
 from ensemble_diag.analysis import long_tail
-from ensemble_diag.analysis.fitting import MISSING, STATUSES, Evidence, fit_temperatures
+from ensemble_diag.analysis.fitting import STATUSES, Evidence, fit_temperatures
 from ensemble_diag.analysis.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, Metric, checked_metrics
-from ensemble_diag.analysis.scores import Lineup, member_mean, metric_variables, score
+from ensemble_diag.analysis.scores import Lineup, member_shares, metric_variables, score
 from ensemble_diag.analysis.study import Names, Study, Variable
 from ensemble_diag.engine.predictors import JOINT, PROB, Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
@@ -80,7 +80,7 @@ def calibrate(
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
     lineup = _lineup(study, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
-    study.check_size(len(lineup.poolings), [metric.breakdown(study.per) for metric in chosen])
+    lineup.check_size(study, chosen)
 
     fitted, labels = folding.fit_split(study.store, fit)
     cross_fit = (fit is None and fitted.name != "val") if cross_fit is None else cross_fit
@@ -103,7 +103,7 @@ def calibrate(
     ]
 
     in_sample = [split.name == fitted.name and not cross_fit for split in study.splits]
-    variables = _fit_variables(study, lineup, 1 / betas[:, 0], statuses[:, 0], own_first)
+    variables = _fit_variables(lineup, 1 / betas[:, 0], statuses[:, 0], own_first)
     variables |= {"in_sample": (("split",), np.array(in_sample))} | metric_variables(study, chosen, by_split)
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
     return study.result(
@@ -158,8 +158,11 @@ class _Scaling:
 def _mean_scores(
     study: Study, split: SplitData, lineup: Lineup, metrics: Sequence[Metric], scalings: Sequence[_Scaling]
 ) -> Arrays:
-    runs = [scaling.scores(study, split, lineup, metrics) for scaling in scalings]
-    return {name: np.mean([run[name] for run in runs], 0) for name in runs[0]}
+    totals: Arrays = {}
+    for scaling in scalings:
+        for name, values in scaling.scores(study, split, lineup, metrics).items():
+            totals[name] = totals.get(name, 0) + values
+    return {name: totals.pop(name) / len(scalings) for name in list(totals)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,13 +184,12 @@ class _Scaled:
 
 
 def _fit_variables(
-    study: Study, lineup: Lineup, temperatures: np.ndarray, statuses: np.ndarray, own_first: bool
+    lineup: Lineup, temperatures: np.ndarray, statuses: np.ndarray, own_first: bool
 ) -> dict[str, Variable]:
-    count, ensembles, n_models = len(lineup.models), study.ensembles, len(study.roster.meta)
-    by_model, status_by_model = np.full((n_models, 1), np.nan), np.full(n_models, MISSING)
-    by_model[lineup.models, 0], status_by_model[lineup.models] = temperatures[:count], statuses[:count]
-    worst = ensembles.over_members(np.maximum, status_by_model[ensembles.models])
-    temperature = np.repeat(member_mean(ensembles, by_model), len(lineup.poolings), 1)
+    count, ensembles = len(lineup.models), lineup.ensembles
+    mean = member_shares(ensembles, lineup.models) @ temperatures[:count]
+    worst = ensembles.over_members(np.maximum, statuses[np.searchsorted(lineup.models, ensembles.models)])
+    temperature = np.repeat(mean[:, None], len(lineup.poolings), 1)
     status = np.repeat(worst[:, None], len(lineup.poolings), 1)
     if not own_first:
         pooled = np.not_equal(lineup.poolings, "single")

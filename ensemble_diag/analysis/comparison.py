@@ -14,7 +14,7 @@ from ensemble_diag.analysis.intervals import LEVEL, Group, intervals
 from ensemble_diag.analysis.metrics import Metric, checked_metrics
 from ensemble_diag.analysis.resampling import Bootstrap
 from ensemble_diag.analysis.scores import POOLING_CODES, member_shares
-from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.analysis.study import Names, Study, check_room, predictors_of
 from ensemble_diag.engine.predictors import LOGIT, PROB, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
@@ -22,6 +22,8 @@ from ensemble_diag.ensembles.roster import EnsemblesLike, resolve
 from ensemble_diag.store import StoreLike
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float]
+
+_COPIES = 4  # of a sweep's samples, at most, while batches are added up and a variance is taken
 
 
 def compare(
@@ -69,13 +71,22 @@ def compare(
     predictors, differences = _differences(study, baseline, pooling)
     groups, coords = _groups(study, by)
 
+    bootstraps = {
+        place: Bootstrap(split, split.labels, chosen, n_boot, seed, study.resources)
+        for place, split in enumerate(study.splits)
+        if split.labels is not None
+    }
+    most_sums = max(group.n_sums for group in groups)  # a group is never cut in parts
+    for bootstrap in bootstraps.values():
+        size = most_sums * bootstrap.bytes_each
+        check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=_COPIES)
+
     estimates = np.full((len(study.splits), len(groups), len(chosen), 3), np.nan)
-    for found, split in zip(estimates, study.splits, strict=True):
-        if split.labels is not None:
-            bootstrap = Bootstrap(split, split.labels, chosen, n_boot, seed, study.resources)
-            for number, sums in _sums_by_group(bootstrap, predictors, differences, groups):
-                found[number] = [groups[number].estimate(metric, sums[metric.name]) for metric in chosen]
-        if split.n_examples == 1:  # every resample is the same, which is no sign of certainty
+    for place, bootstrap in bootstraps.items():
+        found = estimates[place]
+        for number, sums in _sums_by_group(bootstrap, predictors, differences, groups):
+            found[number] = [groups[number].estimate(metric, sums[metric.name]) for metric in chosen]
+        if bootstrap.split.n_examples == 1:  # every resample is the same, which is no sign of certainty
             found[..., 1] = np.nan
 
     variables = intervals(estimates)
@@ -113,9 +124,9 @@ def _differences(study: Study, baseline: Baseline | None, pooling: str | None) -
             raise ValueError("pooling= goes with baseline=. Without one, logit is compared with prob.")
         return ensembles.under([LOGIT]) + ensembles.under([PROB]), sparse.hstack([each, -each], "csr")
     check_name("pooling", pooling := pooling or "logit", POOLING_CODES)
-    n_models = len(study.roster.meta)
     if isinstance(baseline, str) and baseline == "single":
-        others, shares = Predictors.alone(np.arange(n_models)), member_shares(ensembles, n_models)
+        models = ensembles.distinct_models
+        others, shares = Predictors.alone(models), member_shares(ensembles, models)
     else:
         others, shares = _baseline(study, baseline), sparse.csr_array(np.ones((len(ensembles), 1)))
         if gaps := [split.name for split in study.splits if not split.present[others.models].all()]:
@@ -130,8 +141,7 @@ def _baseline(study: Study, baseline: Baseline) -> Predictors:
         if baseline in names:
             return study.ensembles.take(np.array([names.index(baseline)]))
         baseline = [baseline]
-    roster = resolve(study.store, {"baseline": baseline})
-    return Predictors.of(roster.offsets, roster.models, roster.weights)
+    return predictors_of(resolve(study.store, {"baseline": baseline}))
 
 
 def _groups(study: Study, by: Names | None) -> tuple[list[Group], dict[str, Any]]:
@@ -150,7 +160,7 @@ def _groups(study: Study, by: Names | None) -> tuple[list[Group], dict[str, Any]
         table["group"] = ["/".join([*row[:-1], f"size{row[-1]}"]) for row in table.itertuples(index=False)]
     coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
     coords["ensembles"] = "group", np.array([len(rows) for rows in members])
-    return [Group.of(study.ensembles, rows, len(study.roster.meta)) for rows in members], coords
+    return [Group.of(study.ensembles, rows) for rows in members], coords
 
 
 def _sums_by_group(
@@ -163,7 +173,7 @@ def _sums_by_group(
     absent[predictors.within(bootstrap.split.present)] = 0
     lacks = abs(differences) @ absent
     numbers = np.flatnonzero([not lacks[group.ensembles].any() for group in groups])
-    room = max(bootstrap.resources.memory // (4 * bootstrap.bytes_each), 1)
+    room = max(bootstrap.resources.memory // (_COPIES * bootstrap.bytes_each), 1)
     chunk_of = np.cumsum([groups[number].n_sums for number in numbers]) // room
     for chunk in (numbers[chunk_of == each] for each in np.unique(chunk_of)):
         summands = sparse.block_diag([groups[number].summands() for number in chunk], "csr")

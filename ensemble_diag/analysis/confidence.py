@@ -60,7 +60,8 @@ def curves(
         raise ValueError(f"fractions= must be numbers from 0 to 1, not {fractions!r}.")
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS))
-    study.check_size(len(lineup.poolings) * (3 * BINS + 2 * len(shares)), [None])
+    points = len(_BY_BIN) * BINS + len(_BY_FRACTION) * len(shares)
+    study.check_size(len(lineup.poolings) * points, [None], model_values=len(lineup.models) * points)
     by_split = [_curves_of_split(study, split, lineup, shares) for split in study.splits]
     variables = {
         name: study.variable([found[name] for found in by_split], ("ensemble", "pooling"), dim)
@@ -85,7 +86,7 @@ def _curves_of_split(study: Study, split: SplitData, lineup: Lineup, shares: np.
         job = Score(split.labels, study.n_classes, Needs.RANKS, None, partial(_sums, counts))
         for name, values in sweep(split, everyone.take(rows), job, study.resources, split.name).items():
             found[name][rows] = values
-    found = lineup.arrange(Scores.parted(found, lineup.models, len(split.present)))
+    found = lineup.arrange(Scores.parted(found, lineup.models))
     with np.errstate(invalid="ignore"):
         return found | {name: found[name] / found["bin_count"] for name in ("bin_confidence", "bin_accuracy")}
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing, warn
 from ensemble_diag.analysis.metrics import METRICS
-from ensemble_diag.analysis.scores import POOLING_CODES, member_mean, score, stand_in_labels
+from ensemble_diag.analysis.scores import POOLING_CODES, member_shares, score, stand_in_labels
 from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
@@ -29,7 +29,10 @@ _LOSSES = {
     "brier": _Loss("brier", "prob", ("prob",)),
     "zero_one": _Loss("accuracy", "vote", ()),
 }
+_POOLED_TERMS = ("member_loss", "ensemble_loss", "gap", "bias", "variance", "residual")
 _JENSEN_TERMS = {"diversity": "logit", "dependency": "prob"}
+TERMS = (*_POOLED_TERMS, *_JENSEN_TERMS)
+_VALUES_PER_MODEL = 3  # its loss, the jackknife's centroid without it, and its family's terms
 
 
 def decompose(
@@ -75,10 +78,11 @@ def decompose(
     """
     poolings = _check_options(loss, poolings, estimator)
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    study.check_size(len(poolings), [study.per] * 8)
     families, columns = family_ids(
         study.store, family if family is None or isinstance(family, str) else list(family)
     )
+    model_values = _VALUES_PER_MODEL * len(_relatives(study, families))
+    study.check_size(len(poolings), [study.per] * len(TERMS), model_values=model_values)
     _warn_of_lone_models(study, families)
 
     needed = list(dict.fromkeys([*poolings, *(_JENSEN_TERMS.values() if loss == "nll" else ())]))
@@ -90,7 +94,7 @@ def decompose(
         name: study.variable(
             [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), study.per
         )
-        for name in by_split[0]
+        for name in _POOLED_TERMS
     }
     if loss == "nll":
         for name, pooling in _JENSEN_TERMS.items():
@@ -111,6 +115,11 @@ def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
     if estimator == "jackknife" and loss == "zero_one":
         raise ValueError("The jackknife is not defined for loss='zero_one'. Use estimator='plugin'.")
     return chosen
+
+
+def _relatives(study: Study, families: np.ndarray) -> np.ndarray:
+    """The models of every family that has one in some ensemble."""
+    return np.flatnonzero(np.isin(families, families[study.ensembles.distinct_models]))
 
 
 def _warn_of_lone_models(study: Study, families: np.ndarray) -> None:
@@ -135,9 +144,9 @@ def _decompose_split(
     jackknife: bool,
 ) -> dict[str, np.ndarray]:
     """Each term as (ensemble, pooling, cell)."""
-    ensembles = study.ensembles
-    models = np.flatnonzero(np.isin(families, families[ensembles.models]) & split.present)
-    groups = [models[families[models] == family] for family in np.unique(families[models])]
+    ensembles, models = study.ensembles, _relatives(study, families)
+    present = models[split.present[models]]
+    groups = [present[families[present] == family] for family in np.unique(families[present])]
     groups = [group for group in groups if len(group) > 1]
     left_out = [np.delete(group, i) for group in groups for i in range(len(group))] if jackknife else []
     pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings])
@@ -146,21 +155,24 @@ def _decompose_split(
     label_free = split.labels is None and bool(loss.convex_under) and study.per != "class"
     labels = stand_in_labels(study, split) if label_free else split.labels
     scores = score(study, split, labels, models, pooled + centroids, [METRICS[loss.metric]])
-    model_loss, losses = scores.models[loss.metric], scores.predictors[loss.metric]
+    model_loss, losses = scores.by_model[loss.metric], scores.by_predictor[loss.metric]
     if loss.metric == "accuracy":
         model_loss, losses = 1 - model_loss, 1 - losses
 
-    bias, variance, family_loss = _family_terms(model_loss, groups, losses[len(pooled) :], loss, jackknife)
-    ensemble_loss = losses[: len(pooled)].reshape(len(ensembles), len(poolings), -1)
-    member_loss = member_mean(ensembles, model_loss)[:, None]
+    rows = [np.searchsorted(models, group) for group in groups]
+    bias, variance, family_loss = _family_terms(model_loss, rows, losses[len(pooled) :], loss, jackknife)
+    # A view would keep every model's losses until the last split is done.
+    ensemble_loss = losses[: len(pooled)].reshape(len(ensembles), len(poolings), -1).copy()
+    shares = member_shares(ensembles, models)
+    member_loss = (shares @ model_loss)[:, None]
     least_gap = np.array([0 if pooling in loss.convex_under else -np.inf for pooling in poolings])[:, None]
     terms = {
         "member_loss": member_loss,
         "ensemble_loss": ensemble_loss,
         "gap": np.maximum(member_loss - ensemble_loss, least_gap),  # only rounding can cross it
-        "bias": member_mean(ensembles, bias)[:, None],
-        "variance": member_mean(ensembles, variance)[:, None],
-        "residual": member_mean(ensembles, model_loss - family_loss)[:, None],
+        "bias": (shares @ bias)[:, None],
+        "variance": (shares @ variance)[:, None],
+        "residual": (shares @ (model_loss - family_loss))[:, None],
     }
     if label_free:
         gap = np.where(np.equal(poolings, loss.centroid)[:, None], terms["gap"], np.nan)
@@ -175,8 +187,11 @@ def _family_terms(
     loss: _Loss,
     jackknife: bool,
 ) -> np.ndarray:
-    """The bias, variance and mean loss of each model's family. `centroid_loss` has a row for each group,
-    and then, for the jackknife, one for each group without each of its models."""
+    """The bias, variance and mean loss of each model's family. A group is some rows of `model_loss`.
+
+    `centroid_loss` has a row for each group, and then, for the jackknife, one for each group without each of
+    its models.
+    """
     terms = np.full((3, *model_loss.shape), np.nan)
     left_out = np.split(centroid_loss[len(groups) :], np.cumsum([len(group) for group in groups], dtype=int))
     for group, bias, without_one in zip(groups, centroid_loss, left_out, strict=False):

@@ -58,6 +58,13 @@ PAIRWISE: dict[str, Callable[[PairTable], np.ndarray]] = {
     "double_fault": _double_fault,
     "kappa": _kappa,
 }
+MEASURES = (
+    "disagreement",
+    "mutual_information",
+    *(name for name in PAIRWISE if name != "disagreement"),
+    "improvement_rate",
+    "disagreement_error_ratio",
+)
 _BY_EXAMPLE = ("disagreement", "mutual_information", "double_fault")
 _BYTES_PER_CELL = 160  # of a pair's counts, its table and what a formula makes of it
 
@@ -69,6 +76,7 @@ def _entropy(outcomes: Outcomes) -> np.ndarray:
 _ENTROPY = Metric(
     "entropy", "entropy (nats)", False, (0, np.inf), Needs.ENTROPY, ("class", "example"), _entropy
 )
+_SCORED = (_ENTROPY, METRICS["accuracy"])  # of each member, and of each pooling
 
 
 def diversity(
@@ -96,11 +104,12 @@ def diversity(
     Theisen et al. (2023), When are Ensembles Really Effective?
     """
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    study.check_size(1, [study.per] * 8)
+    model_values = len(_SCORED) * len(study.ensembles.distinct_models)
+    study.check_size(1, [study.per] * len(MEASURES), model_values=model_values)
     by_split = [_diversity_of_split(study, split) for split in study.splits]
     variables = {
         name: study.variable([found[name] for found in by_split], ("ensemble",), _breakdown(name, study.per))
-        for name in by_split[0]
+        for name in MEASURES
     }
     return study.result(variables, {})
 
@@ -189,17 +198,14 @@ def _diversity_of_split(study: Study, split: SplitData) -> Arrays:
     found = _means_over_pairs(study, split)
     labels = stand_in_labels(study, split) if split.labels is None and study.per != "class" else split.labels
     lineup = Lineup.of(study.ensembles, ["single", "prob", "vote"])
-    metrics = [_ENTROPY, METRICS["accuracy"]]
-    scores = lineup.arrange(score(study, split, labels, lineup.models, lineup.pooled, metrics))
+    scores = lineup.arrange(score(study, split, labels, lineup.models, lineup.pooled, _SCORED))
     member_entropy, pooled_entropy, _ = np.moveaxis(scores["entropy"], 1, 0)
     member_error, _, vote_error = np.moveaxis(_overall(1 - scores["accuracy"], "error", study.per), 1, 0)
     # Weights that sum to 1 only up to rounding leave faultless members a trace of error.
     member_error = np.where((member_error > 1e-12) & (split.labels is not None), member_error, np.nan)
     with_replacement = (1 - 1 / study.roster.sizes[:, None]) * found["disagreement"]
-    return {
-        "disagreement": found.pop("disagreement"),
+    return found | {
         "mutual_information": np.maximum(pooled_entropy - member_entropy, 0),
-        **found,
         "improvement_rate": 1 - vote_error / member_error,
         "disagreement_error_ratio": _overall(with_replacement, "ratio", study.per) / member_error,
     }

@@ -35,7 +35,7 @@ class _Rates(NamedTuple):
     @property
     def points(self) -> dict[str, np.ndarray]:
         return {
-            "accuracy": self.probit(self.scores.models["accuracy"][:, 0]),
+            "accuracy": self.probit(self.scores.by_model["accuracy"][:, 0]),
             "agreement": self.probit(self.agreement),
         }
 
@@ -75,13 +75,10 @@ def shift(
 
     base = _rates(study, known, lineup)
     rates = [base if split.name == known.name else _rates(study, split, lineup) for split in study.splits]
+    of_ensembles = lineup.arrange(deepcopy(base.scores))  # a copy, since arranging empties it
     on_reference = {
-        "model_reference_accuracy": ("model", base.scores.models["accuracy"][:, 0]),
-        # Arranging empties the scores that it is given.
-        "reference_accuracy": (
-            ("ensemble", "pooling"),
-            lineup.arrange(deepcopy(base.scores))["accuracy"][..., 0],
-        ),
+        "model_reference_accuracy": ("model", base.scores.by_model["accuracy"][:, 0]),
+        "reference_accuracy": (("ensemble", "pooling"), of_ensembles["accuracy"][..., 0]),
     }
     lines = [_lines(base, shifted) for shifted in rates]
     estimates = [
@@ -89,7 +86,7 @@ def shift(
     ]
 
     observed = [shifted.scores for shifted in rates]
-    by_model = [found.models["accuracy"] for found in observed]
+    by_model = [found.by_model["accuracy"] for found in observed]
     variables = {"model_accuracy": study.variable(by_model, ("model",), None)}
     for name, by_split in {"accuracy": observed, "estimated_accuracy": estimates}.items():
         arranged = [lineup.arrange(found)["accuracy"] for found in by_split]
@@ -115,7 +112,8 @@ def _estimates(base: _Rates, line: dict[str, float], split: SplitData, lineup: L
         return {"accuracy": np.where(present[:, None], ndtr(probits), np.nan)}
 
     whole = lineup.pooled.over_members(np.logical_and, split.present[lineup.pooled.models])
-    return Scores(carried(base.scores.models, split.present), carried(base.scores.predictors, whole))
+    known = base.scores
+    return Scores(known.models, carried(known.by_model, split.present), carried(known.by_predictor, whole))
 
 
 def _check_splits(reference: SplitData, splits: list[SplitData]) -> None:

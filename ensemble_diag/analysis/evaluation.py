@@ -7,12 +7,7 @@ import xarray as xr
 
 from ensemble_diag._messages import checked_names
 from ensemble_diag.analysis.long_tail import checked_tau, log_train_prior
-from ensemble_diag.analysis.metrics import (
-    DEFAULT_METRICS,
-    DEFAULT_POOLINGS,
-    POOLINGS,
-    checked_metrics,
-)
+from ensemble_diag.analysis.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, POOLINGS, checked_metrics
 from ensemble_diag.analysis.scores import Lineup, metric_variables, score
 from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine.predictors import Adjustment
@@ -76,7 +71,7 @@ def evaluate(
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
-    study.check_size(len(lineup.poolings), [metric.breakdown(study.per) for metric in chosen])
+    lineup.check_size(study, chosen)
     adjustment = None
     if tau := checked_tau(tau):
         ones = np.ones((len(lineup.models) + len(lineup.pooled), 1))

@@ -23,12 +23,12 @@ class Group:
     holds: Any  # sparse (model, ensemble) if each model can be left out in turn, or else None
 
     @classmethod
-    def of(cls, everyone: Predictors, rows: np.ndarray, n_models: int) -> "Group":
+    def of(cls, everyone: Predictors, rows: np.ndarray) -> "Group":
         if len(rows) == 1:
             return cls(rows, None)
-        holds = (member_shares(everyone.take(rows), n_models).T > 0).astype(float).tocsr()
-        counts = holds.sum(1)
-        return cls(rows, holds[np.flatnonzero(counts)] if counts.max() < len(rows) else None)
+        own = everyone.take(rows)
+        holds = (member_shares(own, own.distinct_models).T > 0).astype(float).tocsr()
+        return cls(rows, holds if holds.sum(1).max() < len(rows) else None)
 
     @property
     def n_sums(self) -> int:

@@ -8,9 +8,8 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name, listing
 from ensemble_diag.analysis.scores import POOLING_CODES
-from ensemble_diag.analysis.study import example_coords
+from ensemble_diag.analysis.study import example_coords, predictors_of
 from ensemble_diag.engine.jobs import Predict
-from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.roster import resolve
@@ -62,7 +61,7 @@ def pooled_log_probs(
             f"Split {data.name!r} has no predictions of {listing(roster.meta.index[missing])}. "
             "Add them, or leave them out of members=."
         )
-    predictor = Predictors.of(roster.offsets, roster.models, roster.weights).under([POOLING_CODES[pooling]])
+    predictor = predictors_of(roster).under([POOLING_CODES[pooling]])
     log_probs = sweep(data, predictor, Predict(), resources, data.name)["log_probs"][0]
     return xr.DataArray(
         log_probs,
@@ -74,8 +73,9 @@ def pooled_log_probs(
 
 
 def chosen_split(store: LogitStore, split: str | None) -> SplitData:
-    if split is None and len(store.splits) > 1 and "test" not in store.splits:
-        raise ValueError(f"Name one of the store's splits with split=: {listing(store.splits)}.")
-    return split_data(
-        store, split if split is not None else store.splits[0] if len(store.splits) == 1 else "test"
-    )
+    """The named split, or else the only one, or `test`."""
+    if split is None:
+        if len(store.splits) > 1 and "test" not in store.splits:
+            raise ValueError(f"Name one of the store's splits with split=: {listing(store.splits)}.")
+        split = store.splits[0] if len(store.splits) == 1 else "test"
+    return split_data(store, split)

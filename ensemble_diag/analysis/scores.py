@@ -21,18 +21,20 @@ POOLING_CODES = {"logit": LOGIT, "prob": PROB, "vote": VOTE}
 
 @dataclass(frozen=True)
 class Scores:
-    """By metric name; NaN for whatever was not scored."""
+    """By metric name; NaN for whatever the split cannot score."""
 
-    models: dict[str, np.ndarray]  # (model, cell), for every model of the store
-    predictors: dict[str, np.ndarray]  # (predictor, cell)
+    models: np.ndarray  # those that were scored alone, as ascending positions in the store
+    by_model: Arrays  # (one of those models, cell)
+    by_predictor: Arrays  # (predictor, cell)
 
     @classmethod
-    def parted(cls, found: Arrays, models: np.ndarray, n_models: int) -> "Scores":
+    def parted(cls, found: Arrays, models: np.ndarray) -> "Scores":
         """From arrays with a row for each of `models`, and then for each predictor."""
-        by_model = {name: np.full((n_models, values.shape[1]), np.nan) for name, values in found.items()}
-        for name, values in found.items():
-            by_model[name][models] = values[: len(models)]
-        return cls(by_model, {name: values[len(models) :] for name, values in found.items()})
+        return cls(
+            models,
+            {name: values[: len(models)] for name, values in found.items()},
+            {name: values[len(models) :] for name, values in found.items()},
+        )
 
 
 def score(
@@ -61,7 +63,7 @@ def score(
         values[rows] = found.pop(metric.name, np.nan)
         if not metric.defined_for_votes:
             values[everyone.poolings == VOTE] = np.nan
-    return Scores.parted(complete, models, len(split.present))
+    return Scores.parted(complete, models)
 
 
 @dataclass(frozen=True)
@@ -83,16 +85,21 @@ class Lineup:
     def everyone(self) -> Predictors:
         return Predictors.alone(self.models) + self.pooled
 
+    def check_size(self, study: Study, metrics: Sequence[Metric]) -> None:
+        """Refuse metrics that are too large to hold, for the ensembles or for the models behind them."""
+        breakdowns = [metric.breakdown(study.per) for metric in metrics]
+        model_values = len(self.models) * breakdowns.count(study.per)
+        study.check_size(len(self.poolings), breakdowns, model_values=model_values)
+
     def arrange(self, scores: Scores) -> Arrays:
-        """Each score as (ensemble, pooling, cell)."""
-        found, shares = {}, None
-        for name in list(scores.predictors):
-            pooled = scores.predictors.pop(name)
+        """Each score as (ensemble, pooling, cell). It empties `scores`, so that nothing is held twice."""
+        found = {}
+        shares = member_shares(self.ensembles, scores.models) if "single" in self.poolings else None
+        for name in list(scores.by_predictor):
+            pooled, alone = scores.by_predictor.pop(name), scores.by_model.pop(name)
             found[name] = pooled.reshape(len(self.ensembles), -1 if len(pooled) else 0, pooled.shape[-1])
-            if "single" in self.poolings:
-                shares = member_shares(self.ensembles, len(scores.models[name])) if shares is None else shares
-                single = shares @ scores.models[name]
-                found[name] = np.insert(found[name], self.poolings.index("single"), single, axis=1)
+            if shares is not None:
+                found[name] = np.insert(found[name], self.poolings.index("single"), shares @ alone, axis=1)
         return found
 
 
@@ -109,17 +116,16 @@ def metric_variables(
     }
 
 
-def member_shares(ensembles: Predictors, n_models: int) -> Any:
-    """The weights as a sparse (ensemble, model), with rows that sum to 1."""
+def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
+    """The weights as a sparse (ensemble, model), with rows that sum to 1.
+
+    The columns are `models`, which ascend and include every member.
+    """
     from scipy.sparse import csr_array
 
     shares = ensembles.weights / np.repeat(ensembles.over_members(np.add, ensembles.weights), ensembles.sizes)
-    return csr_array((shares, ensembles.models, ensembles.offsets), (len(ensembles), n_models))
-
-
-def member_mean(ensembles: Predictors, by_model: np.ndarray) -> np.ndarray:
-    """The weighted mean of (model, cell) over each ensemble's members."""
-    return member_shares(ensembles, len(by_model)) @ by_model
+    columns = np.searchsorted(models, ensembles.models)
+    return csr_array((shares, columns, ensembles.offsets), (len(ensembles), len(models)))
 
 
 def stand_in_labels(study: Study, split: SplitData) -> np.ndarray:

@@ -11,13 +11,13 @@ from ensemble_diag._messages import check_name, checked_names, listing, warn
 from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources, readable
-from ensemble_diag.ensembles.roster import EnsemblesLike, resolve
+from ensemble_diag.ensembles.roster import EnsemblesLike, Roster, resolve
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
 
 Names: TypeAlias = str | Iterable[str]
 Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray]
 
-_COPIES = 3  # of a result, at most, while it is put together
+_COPIES = 3  # of a result and of the scores behind it, at most, while it is put together
 
 
 class Study:
@@ -42,7 +42,7 @@ class Study:
         names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
         self.splits = [split_data(self.store, name) for name in names]
         self.roster = resolve(self.store, ensembles)
-        self.ensembles = Predictors.of(self.roster.offsets, self.roster.models, self.roster.weights)
+        self.ensembles = predictors_of(self.roster)
         self.n_classes = self.splits[0].n_classes
         self._warn_of_missing_models()
 
@@ -60,17 +60,19 @@ class Study:
         """The length of a breakdown's axis."""
         return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
 
-    def check_size(self, values_each: int, breakdowns: Sequence[str | None]) -> None:
-        """Refuse a result too large to hold: a variable for each breakdown, so many values an ensemble."""
-        cells = sum(max(self.cells(split, per) for split in self.splits) for per in breakdowns)
-        size = 8 * len(self.splits) * len(self.roster) * values_each * cells
-        room = psutil.virtual_memory().total
-        if _COPIES * size > room:
-            raise ValueError(
-                f"The result would take {readable(size)}, and this machine's {readable(room)} of memory "
-                "cannot hold it while it is built. Ask for fewer ensembles, splits or metrics at a time, "
-                "or leave out per=."
-            )
+    def check_size(
+        self, values_each: int, breakdowns: Sequence[str | None], *, model_values: int = 0
+    ) -> None:
+        """Refuse a result too large to hold: a variable for each breakdown, so many values an ensemble.
+
+        On the way, single models' scores are held, for one split at a time: `model_values` for each cell.
+        """
+        cells = {per: max(self.cells(split, per) for split in self.splits) for per in {self.per, *breakdowns}}
+        values = len(self.splits) * len(self.roster) * values_each * sum(cells[per] for per in breakdowns)
+        check_room(
+            8 * (values + model_values * cells[self.per]),
+            "Ask for fewer ensembles, models, splits or metrics at a time, or leave out per=.",
+        )
 
     def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
         """Stack the splits' arrays, whose last axis is their cells. Shorter splits are padded with NaN."""
@@ -106,6 +108,21 @@ class Study:
             for name, given in coords.items()
         }
         return xr.Dataset(variables, coords, attrs)
+
+
+def predictors_of(roster: Roster) -> Predictors:
+    """Checked ensembles as the engine takes them."""
+    return Predictors.of(roster.offsets, roster.models, roster.weights)
+
+
+def check_room(size: int, advice: str, *, copies: int = _COPIES) -> None:
+    """Refuse scores of so many bytes if the machine cannot hold them. `memory=` does not bound these."""
+    room = psutil.virtual_memory().total
+    if copies * size > room:
+        raise ValueError(
+            f"The result and the scores behind it would take {readable(size)}, and this machine's "
+            f"{readable(room)} of memory cannot hold them while they are put together. {advice}"
+        )
 
 
 def example_coords(splits: Sequence[SplitData]) -> dict[str, Any]:

@@ -8,23 +8,13 @@ from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag._messages import check_name
-from ensemble_diag.analysis.disagreement import PAIRWISE
+from ensemble_diag.analysis.decomposition import TERMS
+from ensemble_diag.analysis.disagreement import MEASURES
 from ensemble_diag.analysis.metrics import POOLINGS
 from ensemble_diag.cli.display import print_by_split, print_summary, print_table, say
 from ensemble_diag.cli.options import Family, Loss, Metrics, Poolings, names
 from ensemble_diag.cli.running import Analysis
 
-_OF_DECOMPOSE = (
-    "member_loss",
-    "ensemble_loss",
-    "gap",
-    "bias",
-    "variance",
-    "residual",
-    "diversity",
-    "dependency",
-)
-_OF_DIVERSITY = (*PAIRWISE, "mutual_information", "improvement_rate", "disagreement_error_ratio")
 _GOOD_R2 = 0.95
 _FEW_POINTS = 5
 
@@ -52,9 +42,9 @@ def scatter_fit(
         parts.append(
             ed.evaluate(store, chosen.ensembles, **run.options(metrics=names(metric), poolings=[x, y]))
         )
-    if {x, y} & {*_OF_DECOMPOSE}:
+    if {x, y} & {*TERMS}:
         parts.append(ed.decompose(store, chosen.ensembles, **run.options(loss=loss, family=names(family))))
-    if {x, y} & {*_OF_DIVERSITY}:
+    if {x, y} & {*MEASURES}:
         parts.append(ed.diversity(store, chosen.ensembles, **run.options()))
     points = xr.merge(parts, compat="override", join="exact")
 
@@ -78,12 +68,12 @@ def scatter_fit(
 
 def _check_axes(x: str, y: str, *, metric: object, of_decompose: object) -> None:
     for name in (x, y):
-        check_name("pooling or variable", name, (*POOLINGS, *_OF_DECOMPOSE, *_OF_DIVERSITY))
+        check_name("pooling or variable", name, (*POOLINGS, *TERMS, *MEASURES))
     if (x in POOLINGS) != (y in POOLINGS):
         raise ValueError(f"--x and --y must be two poolings or two variables, but are {x!r} and {y!r}.")
     if metric and x not in POOLINGS:
         raise ValueError("--metric is for a line of one pooling on another. Leave it out.")
-    if of_decompose and not {x, y} & {*_OF_DECOMPOSE}:
+    if of_decompose and not {x, y} & {*TERMS}:
         raise ValueError("--loss and --family are for an --x or --y from decompose. Leave them out.")
 
 
