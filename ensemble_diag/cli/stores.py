@@ -15,6 +15,7 @@ from ensemble_diag.cli.options import Reading
 from ensemble_diag.ensembles.groups import as_text
 from ensemble_diag.store import accuracies, split_data
 from ensemble_diag.store.file_names import find_files
+from ensemble_diag.store.filling import filled_store
 
 
 def import_files(
@@ -31,10 +32,13 @@ def import_files(
         raise ValueError(
             f"{str(store)!r} is a file. Name the store's folder first, then the files to import."
         )
-    found = find_files(files)  # first, so that a mistyped path creates no store
-    opened = ed.open_store(store, mode="a")
-    before = set(split_data(opened, split).sources) if split in opened.splits else set()
-    opened.add_files(found, split=split, overwrite=overwrite, **reading.options())
+    found, before = find_files(files), set[object]()
+
+    def add(opened: ed.LogitStore) -> None:
+        before.update(split_data(opened, split).sources if split in opened.splits else ())
+        opened.add_files(found, split=split, overwrite=overwrite, **reading.options())
+
+    opened = filled_store(store, add)
     _report_import(opened, split, before)
     say(f"The store {store} has {len(opened.models):,} models, on {listing(opened.splits)}.")
 

@@ -96,6 +96,17 @@ def make_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
+def nearest_existing(path: Path) -> Path:
+    """An absolute path itself, or else the first above it that is there."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def can_write_in(folder: Path) -> bool:
+    """Whether this folder takes new files, or would once it is made."""
+    nearest = nearest_existing(folder)
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def sync_folder(folder: Path) -> None:
     """Make a folder's new entries survive a power cut. Windows cannot open a folder to do so."""
     if os.name == "posix":

@@ -24,8 +24,8 @@ from ensemble_diag.store.records import Predictions, SplitData
 class LogitStore:
     """Finite float32 logits, model x example x class, for each of several named splits.
 
-    Make one in memory with `from_arrays`, `from_files` or `from_xarray`, or on disk with `open_store`.
-    `LogitStore()` is an empty store in memory.
+    Make one in memory with `from_arrays`, `from_files`, `from_xarray` or `from_estimators`, or on disk with
+    `open_store`. `LogitStore()` is an empty store in memory.
     """
 
     def __init__(self) -> None:
