@@ -89,6 +89,24 @@ def test_other_columns_are_never_taken_for_classes(extra, columns):
     assert_clean(read("m.csv", score_columns=columns))
 
 
+def test_a_column_beside_log_probabilities_is_not_taken_for_a_class():
+    table = pd.DataFrame(np.log(P), columns=CLASSES)
+    table.assign(age=np.linspace(-1.5, 60.5, 12)).to_csv("m.csv", index=False)
+    with pytest.raises(ValueError, match=r"beside log-probabilities in column 'age'.*score_columns='0-2'"):
+        read("m.csv")
+    table.assign(never=-30.5).to_csv("m.csv", index=False)
+    assert read("m.csv").classes == [*CLASSES, "never"]
+
+
+@pytest.mark.parametrize("stem", ["", "class_"])
+def test_a_named_column_beside_numbered_logits_draws_a_warning(stem):
+    table = pd.DataFrame(Z + np.arange(12)[:, None]).add_prefix(stem)
+    table.assign(age=np.linspace(20.5, 60.5, 12)).to_csv("m.csv", index=False)
+    with pytest.warns(UserWarning, match=r"column 'age' beside them.*score_columns='0-2'"):
+        assert read("m.csv").classes[-1] == "age"
+    assert_clean(read("m.csv", score_columns="0-2", labels=Y))
+
+
 def test_labels_among_headerless_scores():
     np.savetxt("m.csv", np.c_[P, Y + 1], delimiter=",")
     with pytest.raises(ValueError, match=r"score_columns='0-2'.*label_column="):

@@ -1,12 +1,14 @@
 """Which columns of a table are the scores, the labels and the ids."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ensemble_diag._messages import warn
 from ensemble_diag.store.readers.columns import Table, only_counts, ranges
 from ensemble_diag.store.readers.combining import combined
 from ensemble_diag.store.readers.layout import SCORE_NAMES, Layout, plain
@@ -21,15 +23,9 @@ _BOOKKEEPING = ("fold", "kfold", "cv_fold", "fold_id", "split", "seed", "epoch",
 _CONFIDENCE = ("confidence", "conf", "max_prob", "top_prob")
 _SUMMARIES = (
     *_CONFIDENCE,
-    "loss",
-    "nll",
-    "entropy",
-    "margin",
-    "uncertainty",
-    "weight",
-    "sample_weight",
-    "time",
+    *("loss", "nll", "entropy", "margin", "uncertainty", "weight", "sample_weight", "time"),
 )
+_NUMBERED = re.compile(r"(\D*?)(-?\d+)")
 _PREFIX = re.compile(
     rf"({'|'.join(SCORE_NAMES)}|log_prob|probability|score|pred|p)([_ .:]+(?=.)|(?=\d+$))", re.IGNORECASE
 )
@@ -138,6 +134,7 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
         "numbers beside probabilities": [
             at for at in dispensable if len(spare) > 2 and not are_probabilities
         ],
+        "numbers beside log-probabilities": np.compress(_beside_log_probabilities(values), spare).tolist(),
     }
     for reason, odd in doubts.items():
         if odd:
@@ -147,7 +144,30 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
                 f"{table.show(odd)}. Name the scores, as in score_columns={ranges(likely)!r} (counted "
                 "from 0), any labels with label_column=, and any ids with id_column=."
             )
+    if not prefixed:
+        _warn_of_unnumbered(table, spare)
     return spare
+
+
+def _beside_log_probabilities(values: np.ndarray) -> np.ndarray:
+    """Which columns keep the others from being log-probabilities. A few rows could be so by chance."""
+    shares = np.exp(np.minimum(values, 1))  # anything above 0 is too much already
+    totals = shares.sum(axis=1, keepdims=True)
+    telling = len(values) >= 10 and values.shape[1] > 2 and not _all_one(totals).all()
+    return _all_one(totals - shares) & telling
+
+
+def _warn_of_unnumbered(table: Table, spare: list[int]) -> None:
+    """Beside class_0 to class_9, "age" is hardly a class. But "other" may be, so this is no error."""
+    stems = {at: match[1] for at in spare if (match := _NUMBERED.fullmatch(table.names[at]))}
+    for stem, count in Counter(stems.values()).most_common(1):
+        odd = [at for at in spare if stems.get(at) != stem]
+        if 0 < len(odd) < count:
+            likely = ranges([at for at in spare if at not in odd])
+            warn(
+                f"{table.where} has numbered columns, and {table.show(odd)} beside them. All were taken for "
+                f"classes. If that is wrong, leave the others out (for files, with score_columns={likely!r})."
+            )
 
 
 def _all_one(totals: np.ndarray) -> np.ndarray:
@@ -183,7 +203,7 @@ def _scores(table: Table, positions: list[int]) -> tuple[object, list[str] | Non
     prefixes = {_prefix(table, at) for at in positions}
     start = len(prefixes.pop()) if len(prefixes) == 1 else 0
     names = {at: table.names[at][start:] for at in positions}
-    numbered = {at: match for at in positions if (match := re.fullmatch(r"(\D*?)(-?\d+)", names[at]))}
+    numbered = {at: match for at in positions if (match := _NUMBERED.fullmatch(names[at]))}
     if len(numbered) == len(names) and len({match[1] for match in numbered.values()}) == 1:
         # A label of 2 means class_2 wherever its column stands, as after class_10 in a sorted header.
         positions = sorted(
