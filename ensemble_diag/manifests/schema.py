@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 DERIVED = {"derived": True}  # filled in by `load`, and not a key of the file
 
 

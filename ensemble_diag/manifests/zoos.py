@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ensemble_diag.manifests import rules
-from ensemble_diag.manifests.schema import Preprocessing, ZooEntry, ZooManifest
+from ensemble_diag.manifests.schema import INTERPOLATIONS, Preprocessing, ZooEntry, ZooManifest
 from ensemble_diag.manifests.tables import BadKey, child
 
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _NAMED_SPECS = {  # by their first word: the pattern of the rest, and an example
     "timm": (r"[^.]+\..+", "timm/resnet18.a1_in1k"),
     "torchvision": (r"[^.]+\..+", "torchvision/resnet50.IMAGENET1K_V1"),
@@ -79,4 +78,4 @@ def _check_preprocessing(key: str, steps: Preprocessing | None) -> None:
     rules.check_positive(f"{key}.std", min(steps.std))
     rules.check_positive(f"{key}.resize", steps.resize)
     rules.check_positive(f"{key}.crop", steps.crop)
-    rules.check_choice(f"{key}.interpolation", steps.interpolation, _INTERPOLATIONS)
+    rules.check_choice(f"{key}.interpolation", steps.interpolation, INTERPOLATIONS)

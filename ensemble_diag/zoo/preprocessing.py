@@ -11,6 +11,7 @@ import torch
 
 from ensemble_diag._extras import require
 from ensemble_diag._messages import check_name
+from ensemble_diag.manifests.schema import INTERPOLATIONS
 
 Transform = Callable[[Any], torch.Tensor]
 
@@ -88,7 +89,7 @@ def _geometry(sizes: dict[str, Any], interpolation: str) -> list[Any]:
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"The {name} of a preprocessing is a number of pixels, not {size!r}.")
-    check_name("interpolation", interpolation, ["nearest", "bilinear", "bicubic", "lanczos"])
+    check_name("interpolation", interpolation, INTERPOLATIONS)
     transforms = require("torchvision.transforms", extra="torch", to="resize images")
     steps = {
         "resize": partial(transforms.Resize, interpolation=transforms.InterpolationMode(interpolation)),
