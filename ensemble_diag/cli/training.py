@@ -43,9 +43,16 @@ def train(
     from ensemble_diag.train.job import raise_failures
     from ensemble_diag.train.training import prepare
 
-    losses = dict(map(_named_loss, loss)) if loss else None
     job = prepare(
-        recipe, store, losses, architecture or None, shard, device, checkpoints, data_root, download
+        recipe,
+        store,
+        losses=_losses(loss) if loss else None,
+        architectures=architecture or None,
+        shard=shard,
+        device=device,
+        checkpoints=checkpoints,
+        data_root=data_root,
+        download=download,
     )
     material = job.feeder.material
     say(
@@ -91,6 +98,15 @@ def _fours(models: list[str]) -> Iterable[Sequence[str]]:
     return combinations(models, min(4, len(models)))
 
 
+def _losses(given: list[str]) -> dict[str, Any]:
+    losses = {}
+    for name, loss in map(_named_loss, given):
+        if name in losses:
+            raise ValueError(f"Two losses are named {name!r}. Give each a name of its own, and give it once.")
+        losses[name] = loss
+    return losses
+
+
 def _named_loss(given: str) -> tuple[str, Any]:
     file, _, name = given.rpartition(":")
     if not file:
@@ -99,6 +115,12 @@ def _named_loss(given: str) -> tuple[str, Any]:
         return given, given
     if not Path(file).is_file():
         raise ValueError(f"There is no file {file!r} to take the loss {name!r} from. Check the path.")
-    functions = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
+    try:
+        functions = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
+    except (Exception, SystemExit) as error:  # a user's code may raise anything
+        raise ValueError(
+            f"The file {file!r} fails with {type(error).__name__}: {error}. It is run to find the loss "
+            f"{name!r}, so mend it, or put the loss in a file of its own."
+        ) from error
     check_name(f"function in {file}", name, functions)
     return name, functions[name]

@@ -24,7 +24,7 @@ class _Entry:
     meta: Meta | None
     floor: float | None
     unnormalised: bool
-    record: Record | None  # None without labels
+    record: Record | None  # None without labels, or where the order of the rows is beyond doubt
 
 
 def admit(
@@ -79,7 +79,9 @@ def _stage_all(
         record = None if axes.labels is None else checked_record(logits, axes.labels, whose)
         provenance = {**given.provenance, "kind": scores.kind, "floor": scores.floor, **(record or {})}
         staged = staging.enter_context(backend.stage(split, name, logits, provenance))
-        entries[name] = _Entry(staged, meta, scores.floor, scores.unnormalised, record)
+        entries[name] = _Entry(
+            staged, meta, scores.floor, scores.unnormalised, None if given.trained_here else record
+        )
         del given, scores, logits  # make room before the next model is read
     if not entries:
         raise ValueError("The input is empty: give the scores of at least one model.")

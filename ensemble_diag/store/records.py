@@ -22,6 +22,7 @@ class Predictions:
     example_ids: Any = None
     meta: Any = None
     provenance: Provenance = field(default_factory=dict)
+    trained_here: bool = False  # then a poor accuracy is no sign of rows or columns out of order
 
 
 @dataclass(frozen=True, eq=False)

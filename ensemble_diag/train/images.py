@@ -66,8 +66,9 @@ def load_material(recipe: TrainingRecipe, *, root: Path | None, download: bool) 
     if len(held_out):
         named = replace(whole, name=None, ids=np.arange(len(whole)) if whole.ids is None else whole.ids)
         scored = {"val": named.take(held_out), **scored}
+    class_names = next(filter(None, (one.class_names for one in (whole, *scored.values()))), None)
     for name, images in scored.items():
-        _check_classes(name, images, whole.class_names, n_classes)
+        _check_classes(name, images, class_names, n_classes)
 
     size = recipe.data.size
     shape = (size, size) if size else whole.image(0).size[::-1]
@@ -81,15 +82,15 @@ def load_material(recipe: TrainingRecipe, *, root: Path | None, download: bool) 
     for name, split in recipe.splits.items():
         splits[name] = _noisy(splits[name], split.noise, recipe.data.seed)
     train = _decoded(whole.take(kept), "the training set", shape, size)
-    return Material(train, splits, np.bincount(whole.labels[kept]), whole.class_names)
+    return Material(train, splits, np.bincount(whole.labels[kept]), class_names)
 
 
 def _check_classes(split: str, images: ImageSet, names: list[str] | None, n_classes: int) -> None:
     advice = "A split must have the training set's classes, in the same order."
     if names and images.class_names not in (None, names):
         raise ValueError(
-            f"The split {split!r} has the classes {listing(images.class_names or [])}, but the training set "
-            f"has {listing(names)}. {advice}"
+            f"The split {split!r} has the classes {listing(images.class_names or [])}, but the recipe's "
+            f"other images have {listing(names)}. {advice}"
         )
     top_label = -1 if images.labels is None else images.labels.max()
     if images.n_classes not in (None, n_classes) or top_label >= n_classes:

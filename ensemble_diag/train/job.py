@@ -1,7 +1,7 @@
 """The runs of a recipe on their way into a store: checked first, then trained and stored one by one."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from filelock import Timeout
 
-from ensemble_diag._messages import listing
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store import collecting as storing
 from ensemble_diag.store.records import Predictions
-from ensemble_diag.train.checkpoints import Checkpoint, difference
+from ensemble_diag.train import checks
+from ensemble_diag.train.checkpoints import Checkpoint
 from ensemble_diag.train.feeding import Feeder
 from ensemble_diag.train.loop import DivergedError, fit, score
 from ensemble_diag.train.runs import Run
 from ensemble_diag.zoo.job import library_versions
+from ensemble_diag.zoo.models import weights_digest
+from ensemble_diag.zoo.running import is_out_of_memory
 
 
 class Outcome(NamedTuple):
@@ -43,18 +45,9 @@ class Job:
 
     def check(self) -> None:
         """Refuse what the store would refuse after the work, or would be wrong to skip."""
-        material, stored_counts = self.feeder.material, self.store.train_counts
-        if stored_counts is not None and not np.array_equal(stored_counts, material.counts):
-            raise ValueError(
-                f"The store's models were trained on the class counts {listing(stored_counts)}, but this "
-                f"recipe has {listing(material.counts)}. Choose another store."
-            )
-        for split, decoded in material.splits.items():
-            given = self._predictions("the data", split, None)
-            storing.check_examples(self.store, split, given, len(decoded.images), len(material.counts))
-            self._check_same_images(split)
+        self._check_store(self.runs)
         for run in self.runs:
-            self._check_same_run(run)
+            self._check_checkpoint(run)
 
     def run(self) -> Iterator[Outcome]:
         """Each run's outcome, as soon as it is known."""
@@ -72,31 +65,26 @@ class Job:
     def is_complete(self) -> bool:
         return not any(map(self._missing, self.runs))
 
-    def _check_same_images(self, split: str) -> None:
-        """Labels cannot tell noisy images from clean ones, but their digests can."""
-        for provenance in storing.first_provenances(self.store, split):
-            if provenance.get("data", {}).get("digest") not in (
-                None,
-                self.feeder.material.splits[split].digest,
-            ):
-                raise ValueError(
-                    f"The store's split {split!r} holds other images than this recipe's. Give the split "
-                    "another name, or choose another store."
-                )
+    def _check_store(self, runs: list[Run]) -> None:
+        material = self.feeder.material
+        checks.check_same_counts(self.store, material)
+        for split, decoded in material.splits.items():
+            given = self._predictions("the data", split, None)
+            storing.check_examples(self.store, split, given, len(decoded.images), len(material.counts))
+            checks.check_same_images(self.store, split, decoded)
+        for run in runs:
+            checks.check_same_settings(self.store, run, self._checkpoint(run).settings)
 
-    def _check_same_run(self, run: Run) -> None:
-        checkpoint = self._checkpoint(run)
-        stored = [(split, model) for model in run.models for split in storing.splits_of(self.store, model)]
-        for split, model in stored:
-            earlier = storing.provenance_of(self.store, split, model).get("training")
-            change = difference(earlier, checkpoint.settings) if earlier else "something other than a recipe"
-            if change:
-                raise ValueError(f"The store's {model!r} was trained with {change}. Choose another store.")
-        if self._missing(run) and checkpoint.load() is None and stored:
+    def _check_checkpoint(self, run: Run) -> None:
+        if not (missing := self._missing(run)):
+            return
+        state = self._checkpoint(run).load()
+        finished = state is not None and state["epochs"] == self.feeder.training.epochs
+        if not finished and any(storing.splits_of(self.store, model) for model in run.models):
             raise ValueError(
-                f"{run.name!r} is stored but lacks the split {self._missing(run)[0][0]!r}, and its weights "
-                f"are not in {self.checkpoints}. Training again might give another model. Name the folder "
-                "that has them with checkpoints=, or choose another store."
+                f"{run.name!r} is stored but lacks the split {missing[0][0]!r}, and its weights are not in "
+                f"{self.checkpoints}. Training again might give another model. Name the folder that has them "
+                "with checkpoints=, or choose another store."
             )
 
     def _missing(self, run: Run) -> list[tuple[str, str]]:
@@ -107,15 +95,20 @@ class Job:
         if not (missing := self._missing(run)):
             return Outcome(run.name, "already stored")
         try:
-            logits = self._logits(run, checkpoint, list(dict(missing)))
+            with self.feeder.own_generators():
+                members = fit(run, self.feeder, checkpoint)
+            logits = {split: score(members, self.feeder, split).numpy() for split in dict(missing)}
         except DivergedError as error:
             checkpoint.path.unlink(missing_ok=True)
             return Outcome(run.name, str(error), failed=True)
-        for split, model in missing:
-            given = self._predictions(model, split, logits[split][list(run.models).index(model)], run)
-            storing.add_predictions(self.store, split, given, overwrite=False)
-            if self.store.train_counts is None:
-                self.store.train_counts = self.feeder.material.counts
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ValueError(
+                f"{run.name!r} ran out of memory on {self.feeder.device}. Free some and run this again, or "
+                "lower `training.batch_size`."
+            ) from error
+        self._keep(run, logits, dict(zip(run.models, map(weights_digest, members), strict=True)))
         accuracies = [
             f"{np.mean(logits[split].argmax(axis=2) == labels):.4f} on {split}"
             for split in logits
@@ -123,10 +116,21 @@ class Job:
         ]
         return Outcome(run.name, f"accuracy {', '.join(accuracies)}" if accuracies else "stored")
 
-    def _logits(self, run: Run, checkpoint: Checkpoint, splits: list[str]) -> dict[str, np.ndarray]:
-        with self.feeder.own_generators():
-            members = fit(run, self.feeder, checkpoint)
-        return {split: score(members, self.feeder, split).numpy() for split in splits}
+    def _keep(self, run: Run, logits: dict[str, np.ndarray], weights: dict[str, str]) -> None:
+        storing.refresh(self.store)  # other jobs may have added to it while this one trained
+        self._check_store([run])
+        missing = self._missing(run)
+        for model in run.models if missing else ():
+            checks.check_same_weights(self.store, model, weights[model])
+        if self.store.train_counts is None:  # first, since a job that goes on skips what is stored
+            self.store.train_counts = checks.counts_in_order(self.store, self.feeder.material)
+        for split, model in missing:
+            given = replace(
+                self._predictions(model, split, logits[split][list(run.models).index(model)]),
+                meta=run.models[model],
+                provenance=self._provenance(run, split, weights[model]),
+            )
+            storing.add_predictions(self.store, split, given, overwrite=False)
 
     def _checkpoint(self, run: Run) -> Checkpoint:
         training = self.feeder.training
@@ -140,25 +144,25 @@ class Job:
         }
         return Checkpoint(self.checkpoints, run.name, settings)
 
-    def _predictions(self, name: str, split: str, logits: Any, run: Run | None = None) -> Predictions:
-        material = self.feeder.material
-        images = material.splits[split].images
+    def _predictions(self, name: str, split: str, logits: np.ndarray | None) -> Predictions:
+        images = self.feeder.material.splits[split].images
         return Predictions(
             name,
             logits,
             "logits",
             images.labels,
-            classes=material.class_names or images.class_names,
+            label_base=0,
+            classes=self.feeder.material.class_names,
             example_ids=images.ids,
-            meta=run.models[name] if run else None,
-            provenance=self._provenance(run, split) if run else {},
+            trained_here=True,
         )
 
-    def _provenance(self, run: Run, split: str) -> dict[str, Any]:
+    def _provenance(self, run: Run, split: str, weights: str) -> dict[str, Any]:
         decoded = self.feeder.material.splits[split]
         mean, std = ((values / 255).tolist() for values in self.feeder.material.statistics)
         return {
             "source": "ensemble_diag.train",
+            "weights": weights,
             "training": self._checkpoint(run).settings,
             "preprocessing": {"mean": mean, "std": std},
             "data": {

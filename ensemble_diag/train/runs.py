@@ -1,8 +1,8 @@
 """The runs of a recipe: each is one network, or several that are trained together."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -19,7 +19,7 @@ Losses = str | Sequence[str | Loss] | Mapping[str, str | Loss] | Loss
 class Run:
     architecture: str
     loss_name: str
-    loss: Loss
+    loss: Loss = field(compare=False)  # its name tells it from others, and a callable may have no hash
     seed: int
     gamma: float | None = None
     n_members: int = 1
@@ -85,7 +85,7 @@ def _by_name(given: Losses, weighted_mean: bool) -> dict[str, Loss]:
     return {checked_name("loss", name): _loss(name, loss, weighted_mean) for name, loss in pairs}
 
 
-def _name_of(loss: Callable[..., Any] | Any) -> str:
+def _name_of(loss: object) -> str:
     name = getattr(loss, "__name__", "")
     if not name.isidentifier():
         raise ValueError(f"The loss {loss!r} has no name. Give losses= a dict of name to function.")
@@ -93,9 +93,9 @@ def _name_of(loss: Callable[..., Any] | Any) -> str:
 
 
 def _loss(name: str, given: str | Loss, weighted_mean: bool) -> Loss:
+    if name in LOSSES and given != name:
+        raise ValueError(f"{name!r} is the name of a built-in loss. Give yours another.")
     if callable(given):
-        if name in LOSSES:
-            raise ValueError(f"{name!r} is the name of a built-in loss. Give yours another.")
         return given
     check_name("loss", given, LOSSES)
     return named_loss(given, weighted_mean=weighted_mean)

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from ensemble_diag.store import LogitStore, open_store
+from ensemble_diag.store.disk import can_write_in
+from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.opening import absolute
 from ensemble_diag.train.feeding import Feeder
 from ensemble_diag.train.images import load_material
 from ensemble_diag.train.job import Job, raise_failures
@@ -17,8 +20,6 @@ from ensemble_diag.train.reading import read_recipe
 from ensemble_diag.train.runs import Losses, runs_of
 from ensemble_diag.zoo.roster import shard_of
 from ensemble_diag.zoo.settings import choose_device
-
-PathLike = str | os.PathLike[str]
 
 
 def train(
@@ -59,7 +60,17 @@ def train(
     data_root, download
         Where manifests' data sets are kept, and whether missing files may be fetched.
     """
-    job = prepare(recipe, store, losses, architectures, shard, device, checkpoints, data_root, download)
+    job = prepare(
+        recipe,
+        store,
+        losses=losses,
+        architectures=architectures,
+        shard=shard,
+        device=device,
+        checkpoints=checkpoints,
+        data_root=data_root,
+        download=download,
+    )
     raise_failures(list(job.run()))
     return job.store
 
@@ -67,6 +78,7 @@ def train(
 def prepare(
     recipe: PathLike,
     store: PathLike,
+    *,
     losses: Losses | None,
     architectures: str | Sequence[str] | None,
     shard: str | None,
@@ -76,9 +88,15 @@ def prepare(
     download: bool,
 ) -> Job:
     """A job in which every mistake that can be found without training has been looked for."""
-    for what, path in (("recipe", recipe), ("store", store)):
+    for what, path in {"recipe": recipe, "store": store, "checkpoints": checkpoints or ""}.items():
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"Give the {what} as a path, not as a {type(path).__name__}.")
+    kept = absolute(checkpoints or f"{absolute(store)}-checkpoints")
+    if not can_write_in(kept):
+        raise ValueError(
+            f"Checkpoints cannot be kept in {kept}: a file is in the way, or you may not write there. "
+            "Name another folder with checkpoints=."
+        )
     read = read_recipe(recipe)
     runs = shard_of(runs_of(read, architectures=architectures, losses=losses), shard)
     chosen = choose_device(device)
@@ -92,9 +110,7 @@ def prepare(
         for architecture in dict.fromkeys(run.architecture for run in runs):
             _try_network(architecture, feeder)
 
-    folder = Path(store).expanduser().resolve()
-    kept = folder.with_name(f"{folder.name}-checkpoints") if checkpoints is None else Path(checkpoints)
-    job = Job(runs, feeder, open_store(store, mode="a"), kept.expanduser())  # a mistake has made no store
+    job = Job(runs, feeder, open_store(store, mode="a"), kept)  # last, so that a mistake creates no store
     job.check()
     return job
 

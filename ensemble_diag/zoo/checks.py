@@ -16,10 +16,11 @@ def check_same_data(store: LogitStore, split: str, examples: Examples) -> None:
     if examples.name is None:
         return
     for provenance in first_provenances(store, split):
-        earlier = provenance.get("data", {}).get("name")
-        if earlier not in (None, examples.name):
+        data = provenance.get("data", {})
+        if data.get("noise") or data.get("name") not in (None, examples.name):
+            held = "images with added noise" if data.get("noise") else repr(data["name"])
             raise ValueError(
-                f"The split {split!r} holds {earlier!r}, not {examples.name!r}. Choose another split=."
+                f"The split {split!r} holds {held}, not {examples.name!r}. Choose another split=."
             )
 
 

@@ -55,7 +55,9 @@ def from_module(name: str, module: nn.Module) -> Model:
     config = getattr(module, "pretrained_cfg", None) or {}  # timm's models carry one
     source = f"{type(module).__module__}.{type(module).__qualname__}"
     own = preprocessing.from_timm(config) if config else None
-    return Model(name, lambda: module, {"weights": "in memory"}, source, _digest(module), own, kind="auto")
+    return Model(
+        name, lambda: module, {"weights": "in memory"}, source, weights_digest(module), own, kind="auto"
+    )
 
 
 def architecture_of(module: nn.Module) -> str:
@@ -64,7 +66,7 @@ def architecture_of(module: nn.Module) -> str:
     return str((getattr(module, "pretrained_cfg", None) or {}).get("architecture", type(module).__name__))
 
 
-def _digest(module: nn.Module) -> str:
+def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for tensor in [*module.parameters(), *module.buffers()]:
         digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy())

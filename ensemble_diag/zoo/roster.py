@@ -39,14 +39,14 @@ def roster(given: Any, *, meta: Any, trust_hub: bool, recrop: bool) -> list[Mode
     ]
 
 
-def shard_of(models: list[Item], shard: str | None) -> list[Item]:
-    """Every Nth model, so that each job gets some of the large ones."""
+def shard_of(items: list[Item], shard: str | None) -> list[Item]:
+    """Every Nth model or run, so that each job gets some of the large ones."""
     if shard is None:
-        return models
+        return items
     match = re.fullmatch(r"(\d+)/(\d+)", str(shard))
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ValueError(f"shard= must be I/N with I from 1 to N, such as '2/4', not {shard!r}.")
-    return models[int(match[1]) - 1 :: int(match[2])]
+    return items[int(match[1]) - 1 :: int(match[2])]
 
 
 def _named(given: Any) -> list[tuple[str | None, Any]]:

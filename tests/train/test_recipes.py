@@ -77,6 +77,10 @@ def test_a_mistake_is_refused_before_anything_is_written(recipe, tmp_path, chang
         ({"losses": {"mine": lambda logits, labels, prior: logits}}, r"returns the shape \(4, 3\)"),
         ({"losses": {"mine": lambda logits, labels, prior: logits.detach().sum()}}, "has no gradient"),
         ({"losses": {"erm": lambda logits, labels, prior: logits.sum()}}, "name of a built-in"),
+        ({"losses": {"erm": "mse"}}, "name of a built-in"),
+        ({"checkpoints": __file__}, "a file is in the way"),
+        ({"checkpoints": Path(__file__) / "below"}, "a file is in the way"),
+        ({"checkpoints": True}, "checkpoints as a path"),
         ({"losses": []}, "at least one loss"),
         ({"architectures": "resnet33"}, "Did you mean 'resnet32'"),
         ({"shard": "0/2"}, "from 1 to N"),
@@ -87,6 +91,29 @@ def test_a_bad_option_is_refused_before_anything_is_written(recipe, tmp_path, op
     with pytest.raises(ValueError, match=message):
         train(recipe(), tmp_path / "zoo", **options)
     assert not list(tmp_path.glob("zoo*"))
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("\ndef mine(:", "'b.py' fails with SyntaxError.*line 2"),
+        ("raise SystemExit(0)", "'b.py' fails with SystemExit"),
+        ("def mine(logits, labels, prior): return logits.sum()", "Two losses are named 'mine'"),
+    ],
+)
+def test_the_command_refuses_a_bad_file_of_losses(run, recipe, code, message):
+    Path("a.py").write_text("def mine(logits, labels, prior): return logits.mean()")
+    Path("b.py").write_text(code)
+    assert re.search(message, run("train --loss a.py:mine --loss b.py:mine", recipe(), "zoo", status=1).err)
+    assert not list(Path().glob("zoo*"))
+
+
+def test_splits_must_agree_on_classes_that_the_training_set_does_not_name(recipe, tmp_path):
+    with np.load(tmp_path / "train.npz") as named:
+        np.savez(tmp_path / "bare.npz", images=named["images"], labels=named["labels"])
+    save_colours(tmp_path / "reordered.npz", 2, classes=["blue", "green", "red"])
+    with pytest.raises(ValueError, match="in the same order"):
+        train(recipe(data={"train": "bare.npz"}, splits={"other": "reordered.npz"}), tmp_path / "zoo")
 
 
 def test_a_recipe_that_cannot_be_found_or_read_is_named(tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -187,6 +188,31 @@ def test_a_checkpoint_of_other_images_or_a_damaged_one_is_refused(recipe, tmp_pa
     next(kept.glob("*.pt")).write_bytes(b"PK")
     with pytest.raises(ValueError, match="is damaged"):
         train(path, tmp_path / "second", checkpoints=kept)
+
+
+def test_running_out_of_memory_is_a_message(recipe, tmp_path):
+    def greedy(logits, labels, prior):
+        if len(labels) == 16:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return logits.sum()
+
+    with pytest.raises(ValueError, match=r"greedy-seed0' ran out of memory.*batch_size"):
+        train(recipe(), tmp_path / "zoo", losses=greedy)
+
+
+def test_a_loss_may_be_an_object_and_a_model_at_chance_draws_no_warning(recipe, tmp_path):
+    @dataclass
+    class Always:
+        label: int
+
+        def __call__(self, logits, labels, prior):
+            return -logits.log_softmax(dim=1)[:, self.label]
+
+    save_colours(tmp_path / "test.npz", 200, seed=1)
+    test = train(recipe(), tmp_path / "zoo", losses={"erm": "erm", "red": Always(0)}).to_xarray("test")
+    good, lazy = (test["logits"].argmax("class") == test["labels"]).mean("example").values
+    assert good > 0.7
+    assert lazy == pytest.approx(1 / 3)
 
 
 def test_names_stay_text_and_the_callers_random_numbers_stay_as_they_were(recipe, tmp_path):
