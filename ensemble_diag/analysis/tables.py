@@ -1,92 +1,19 @@
 """Results as the tables of a paper: a mean and a spread over ensembles."""
 
-import html
-import re
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import checked_names
+from ensemble_diag.analysis.table_text import SPREAD, Summary
 from ensemble_diag.ensembles.roster import MIXED
 
 COUNT = "ensembles"
-SPREAD = "{}_std"
 SIGNIFICANT = "share_significant"
 
 _PLAIN_DIMS = {"group", "other_model", "metric"}  # of compare, pairwise and scatter_fit
-
-_NOTES = {
-    ("loss", "estimator", "family"): "Loss: {loss}. Estimator: {estimator}. A family is {family}.",
-    ("fit", "order"): "Temperatures were fitted on split {fit!r}. Order: {order}.",
-    ("comparison",): "A difference is {comparison}.",
-    ("reference",): "The reference split is {reference!r}.",
-    ("x", "y"): "Each line is of {y} on {x}.",
-}
-
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
-)
-
-
-class Summary(pd.DataFrame):
-    """What `summary` returns: a DataFrame of numbers that exports each cell as ``mean ± spread``.
-
-    Whatever is selected or computed from it is a plain DataFrame.
-    """
-
-    @property
-    def note(self) -> str:
-        """The settings without which the numbers could be misread, such as the family rule; or empty."""
-        notes = (note for needed, note in _NOTES.items() if self.attrs.keys() >= set(needed))
-        return " ".join(note.format_map(self.attrs) for note in notes)
-
-    def as_text(self, *, digits: int = 4) -> pd.DataFrame:
-        """The same rows, with one column of text for each variable."""
-        spreads = {SPREAD.format(name) for name in self.columns}
-        cells = {name: self._cells(name, digits) for name in self.columns if name not in spreads}
-        return pd.DataFrame(cells, index=self.index)
-
-    def to_markdown(self, buf: Any = None, *, digits: int = 4, **options: Any) -> str | None:
-        """As pandas' method, with `digits` decimals, a column for each row label, and the note below."""
-        table = self._flat(digits, _markdown).to_markdown(
-            **{"index": False, "disable_numparse": True} | options
-        )
-        text = f"{table}\n\n{_markdown(self.note)}".rstrip("\n")
-        if buf is None:
-            return text
-        if hasattr(buf, "write"):
-            buf.write(text)
-        else:
-            Path(buf).write_text(text, encoding="utf-8")
-        return None
-
-    def to_latex(self, buf: Any = None, *, digits: int = 4, **options: Any) -> str | None:
-        """As pandas' method, with `digits` decimals, all text escaped, and the note as the caption."""
-        defaults = {"index": False, "caption": _latex(self.note) or None}
-        return self._flat(digits, _latex).to_latex(buf, **defaults | options | {"escape": False})
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()}\n{self.note}".rstrip("\n")
-
-    def _repr_html_(self) -> str | None:
-        page = super()._repr_html_()
-        return page and f"{page}<p>{html.escape(self.note)}</p>"
-
-    def _cells(self, name: str, digits: int) -> list[str]:
-        if self[name].dtype.kind != "f":
-            return [str(value) for value in self[name]]
-        spreads = self.get(SPREAD.format(name), np.full(len(self), np.nan))
-        return [_cell(mean, spread, digits) for mean, spread in zip(self[name], spreads, strict=True)]
-
-    def _flat(self, digits: int, escape: Callable[[object], str]) -> pd.DataFrame:
-        table = self.as_text(digits=digits).reset_index(drop=not any(self.index.names), allow_duplicates=True)
-        return table.map(escape).rename(columns=escape)
 
 
 def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None = None) -> Summary:
@@ -245,17 +172,3 @@ def _row_index(dataset: xr.Dataset, keys: pd.DataFrame, shape: dict[Hashable, in
         return pd.RangeIndex(1)
     index = pd.MultiIndex(levels=levels, codes=codes, names=names)
     return index if len(names) > 1 else index.get_level_values(0)
-
-
-def _cell(mean: float, spread: float, digits: int) -> str:
-    if np.isnan(mean):
-        return "NaN"
-    return f"{mean:z.{digits}f}" + ("" if np.isnan(spread) else f" ± {spread:.{digits}f}")
-
-
-def _markdown(text: object) -> str:
-    return re.sub(r"[\\`*<\[&]|\b_|_\b", r"\\\g<0>", " ".join(str(text).split())).replace("|", "&#124;")
-
-
-def _latex(text: object) -> str:
-    return str(text).translate(_LATEX)

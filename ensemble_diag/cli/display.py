@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ensemble_diag.analysis.tables import COUNT, Summary
+from ensemble_diag.analysis.table_text import Summary
+from ensemble_diag.analysis.tables import COUNT
 
 MOST_ROWS = 100
 REST = "--out writes them all."
@@ -76,8 +77,12 @@ def print_summary(table: Summary, remarks: Mapping[str, str] | None = None) -> N
         say(table.note)
 
 
+def number_text(value: float, form: str = "z.4f") -> str:
+    return "NaN" if pd.isna(value) else format(value, form)
+
+
 def p_text(p_value: float) -> str:
-    return "<0.001" if p_value < 0.001 else "NaN" if pd.isna(p_value) else f"{p_value:.3f}"
+    return "<0.001" if p_value < 0.001 else number_text(p_value, ".3f")
 
 
 def spread_out(cells: pd.Series, level: str) -> pd.DataFrame:
