@@ -47,9 +47,8 @@ def milliseconds_each(models: int, examples: int, classes: int, count: int) -> d
     logits, labels = baselines.zoo(models, examples, classes)
     ensembles = baselines.members(models, count)
     store = ed.LogitStore.from_arrays(logits, labels)
-    few = ensembles[
-        : max(2_000_000 // (examples * classes), 2)
-    ]  # a loop's cost for each ensemble is constant
+    # A loop's cost for each ensemble is constant, so a few tell it.
+    few = ensembles[: max(2_000_000 // (examples * classes), 2)]
     some = ensembles[: 30 * len(few)]
 
     loops = {

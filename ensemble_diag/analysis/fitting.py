@@ -21,9 +21,9 @@ _GRID = np.geomspace(LOWEST, HIGHEST, 25)
 _LAST_STEP = 3e-4  # Newton's next error is about its square
 _FREE_STEPS = 6  # after these, each step must be shorter than the last
 _WORTH_A_TRIAL, _MOST_IN_TRIAL = 2_000, 4_000  # examples
-_NARROWEST = 5e-6
+_NARROWEST = 5e-6  # of the bracket, relative
 _ROUNDING = 1e-6  # of an NLL, relative
-_MOST_STEPS = 60
+_MOST_STEPS = 60  # of a fit with tau
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,8 @@ def fit_temperatures(evidence: Evidence, predictors: Predictors) -> tuple[np.nda
 def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
     search = _Search((len(predictors), len(evidence.masks)))
     joint = np.flatnonzero((predictors.poolings == JOINT) & (predictors.sizes > 1))
-    if len(evidence.labels) >= _WORTH_A_TRIAL and len(
-        convex := np.setdiff1d(np.arange(len(predictors)), joint)
-    ):
+    convex = np.setdiff1d(np.arange(len(predictors)), joint)
+    if len(evidence.labels) >= _WORTH_A_TRIAL and len(convex):
         search.beta[convex] = _trial(evidence, predictors.take(convex))
     if len(joint):  # not convex, so a grid picks the valley
         grid = np.tile(np.repeat(_GRID, len(evidence.masks)), (len(joint), 1))
@@ -114,10 +113,8 @@ class _Search:
         rises = slope > 0
         self.low, self.high = np.where(rises, self.low, self.beta), np.where(rises, self.beta, self.high)
         self.low_tried, self.high_tried = self.low_tried | ~rises, self.high_tried | rises
-        with np.errstate(all="ignore"):
-            newton = self.beta * np.exp(
-                -slope / curvature / self.beta
-            )  # in log beta, the slope is straighter
+        with np.errstate(all="ignore"):  # the step is taken in log beta, where the slope is straighter
+            newton = self.beta * np.exp(-slope / curvature / self.beta)
         step = np.abs(newton - self.beta)
         sound = (curvature > 0) & (newton >= self.low) & (newton <= self.high)
         # Two Newton steps in a row tell how fast the error is squared, and so what will be left of it.

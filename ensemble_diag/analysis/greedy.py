@@ -73,10 +73,8 @@ def greedy(
             for path in range(len(offers)):
                 own = np.flatnonzero(path_of == path)
                 best = own[cost[own].argmin()]
-                picks[path, step], costs[path, step] = (
-                    candidates.models[candidates.offsets[best + 1] - 1],
-                    cost[best],
-                )
+                picks[path, step] = candidates.models[candidates.offsets[best + 1] - 1]  # the model it adds
+                costs[path, step] = cost[best]
             progress.update()
     return picks, costs
 

@@ -10,9 +10,9 @@ from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag.analysis.tables import COUNT
-from ensemble_diag.cli import options
 from ensemble_diag.cli.display import (
     REST,
+    number_text,
     print_by_split,
     print_summary,
     print_table,
@@ -27,6 +27,7 @@ from ensemble_diag.cli.options import (
     Metrics,
     SoftPoolings,
     TargetPrior,
+    class_mix,
     names,
     names_option,
 )
@@ -72,7 +73,7 @@ def calibrate(
         order=order,
         metrics=breakdown.metrics(metric),
         poolings=names(pooling),
-        target_prior=options.target_prior(target_prior),
+        target_prior=class_mix(target_prior),
         cross_fit=cross_fit,
         folds=folds,
         repeats=repeats,
@@ -102,8 +103,7 @@ def _how_scored(result: xr.Dataset) -> dict[str, str]:
 def _report_troubles(statuses: xr.DataArray) -> None:
     for status, count in Counter(statuses.values.ravel()).items():
         if status != "converged":
-            meaning = f": {_TROUBLES[status]}" if status in _TROUBLES else ""
-            say(f"Status {status} in {count:,} of {statuses.size:,} fits{meaning}.", style="bold")
+            say(f"Status {status} in {count:,} of {statuses.size:,} fits: {_TROUBLES[status]}.", style="bold")
 
 
 def curves(
@@ -122,12 +122,10 @@ def curves(
         say("Reliability: confidence/accuracy (examples) in each bin that has any", style="bold")
         print_by_split(_reliability(found))
         for name, (meaning, usual) in _CURVES.items():
-            points = (
-                found.result[[name]].sel(fraction=usual, method="nearest")
-                if shares is None
-                else found.result[[name]]
-            )
-            means = found.summary(points)[name].map("{:.4f}".format).replace("nan", "NaN")
+            points = found.result[[name]]
+            if shares is None:
+                points = points.sel(fraction=usual, method="nearest")
+            means = found.summary(points)[name].map(number_text)
             say(meaning, style="bold")
             print_by_split(spread_out(means, "fraction").rename(columns=lambda share: f"{share * 100:g}%"))
         if found.rows != ["ensemble"]:

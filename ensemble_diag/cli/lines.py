@@ -11,7 +11,7 @@ from ensemble_diag._messages import check_name
 from ensemble_diag.analysis.decomposition import TERMS
 from ensemble_diag.analysis.disagreement import MEASURES
 from ensemble_diag.analysis.metrics import POOLINGS
-from ensemble_diag.cli.display import print_by_split, print_summary, print_table, say
+from ensemble_diag.cli.display import number_text, print_by_split, print_summary, print_table, say
 from ensemble_diag.cli.options import Family, Loss, Metrics, Poolings, names
 from ensemble_diag.cli.running import Analysis
 
@@ -57,7 +57,7 @@ def scatter_fit(
         result = ed.scatter_fit(points, x=x, y=y)
     with run.delivering(result, chosen.note):
         table = ed.summary(result)
-        print_by_split(table.as_text().assign(mse=table["mse"].map("{:.2e}".format).replace("nan", "NaN")))
+        print_by_split(table.as_text().assign(mse=table["mse"].apply(number_text, form=".2e")))
         say(f"{table.note} A point is an ensemble, and mse is the mean of ({y} - {x}) squared.")
         if (table["r2"] < _GOOD_R2).any():
             say(f"The weakest line has R2 {table['r2'].min():.3f}, so its points stray from it.")
@@ -105,7 +105,7 @@ def _lines(result: xr.Dataset) -> pd.DataFrame:
         for line in ("accuracy", "agreement")
     }
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["split", "line"])
-    return table.map("{:z.4f}".format).replace("nan", "NaN")
+    return table.map(number_text)
 
 
 def _trust(r2: float) -> str:

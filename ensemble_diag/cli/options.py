@@ -18,9 +18,9 @@ def names_option(description: str, metavar: str = "NAME") -> Any:
     return Option(metavar=metavar, help=f"{description} Repeat it, or use commas.")
 
 
-def names(given: list[str] | None) -> list[str] | None:
+def names(texts: list[str] | None) -> list[str] | None:
     """The names in a repeatable, comma-separated option: None if it is absent, and [] if it is ''."""
-    return [name.strip() for text in given for name in text.split(",") if name.strip()] if given else None
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()] if texts else None
 
 
 def given(**options: Any) -> dict[str, Any]:
@@ -28,7 +28,8 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def target_prior(text: str | None) -> str | list[float] | None:
+def class_mix(text: str | None) -> str | list[float] | None:
+    """What --target-prior says, as `target_prior=` takes it."""
     if text is None or text == "uniform":
         return text
     try:

@@ -7,10 +7,9 @@ import pandas as pd
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.cli import options
-from ensemble_diag.cli.display import print_table, say
+from ensemble_diag.cli.display import number_text, print_table, say
 from ensemble_diag.cli.export import check_destination, replacing
-from ensemble_diag.cli.options import Fit, Folds, Source, TargetPrior, names, names_option
+from ensemble_diag.cli.options import Fit, Folds, Source, TargetPrior, class_mix, names, names_option
 from ensemble_diag.cli.running import Machine
 
 
@@ -38,7 +37,7 @@ def select(
         poolings=names(pooling),
         steps=steps,
         max_models=max_models,
-        target_prior=options.target_prior(target_prior),
+        target_prior=class_mix(target_prior),
         folds=folds,
         seed=seed,
     )
@@ -63,5 +62,5 @@ def _print_recipe(recipe: ed.Recipe, n_models: int) -> None:
     heaviest_first = weights.sort_values(ascending=False, kind="stable")
     print_table(heaviest_first.map("{:.3f}".format).to_frame(), more="--out saves them all.")
     say(f"Cross-fitted scores on split {recipe.fit}", style="bold")
-    print_table(recipe.scores.map("{:.4f}".format).replace("nan", "NaN").rename_axis("predictor"))
+    print_table(recipe.scores.map(number_text).rename_axis("predictor"))
     say("Each fold is scored by a blend made on the others. The recipe itself is fitted on the whole split.")

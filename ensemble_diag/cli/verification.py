@@ -14,9 +14,8 @@ def verify(store: Annotated[Path, Argument(metavar="STORE")]) -> None:
     """Read a whole store, and name every damaged or missing file."""
     found = examine(store)
     for path, cause in found.damage:
-        print(
-            printable(f"{path.relative_to(found.root)}: {cause}")
-        )  # unwrapped, so that a path can be copied
+        # Not wrapped, so that a path can be copied.
+        print(printable(f"{path.relative_to(found.root)}: {cause}"))
     if found.temporary:
         say(
             f"Unfinished writes left temporary files: {listing(path.name for path in found.temporary)}. "
