@@ -119,9 +119,8 @@ def test_shuffles_cut_the_families_models_into_the_same_sizes(store):
     [("quantile", [NAMES[1::2], NAMES[::2]]), ("width", [["e1", "e2", "b0", "b1", "w0"], ["e0"]])],
 )
 def test_bins_hold_models_of_like_accuracy(monkeypatch, spacing, expected):
-    monkeypatch.setattr(
-        "ensemble_diag.store.access._VALUES_PER_READ", 14
-    )  # blocks of 7 examples, the last one short
+    # Blocks of 7 examples, the last one short.
+    monkeypatch.setattr("ensemble_diag.store.access._VALUES_PER_READ", 14)
     n_right = np.array([20, 1, 5, 2, 4, 3])
     right = np.arange(20)[::-1] < n_right[:, None]
     store = LogitStore.from_arrays(np.eye(2)[right.astype(int)] * 3, np.ones(20, int), models=NAMES)

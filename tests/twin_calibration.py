@@ -1,13 +1,10 @@
 """Calibration and selection in plain float64 NumPy and SciPy. The fitting kernels are held to these."""
 
 import numpy as np
-from hypothesis import settings
 from scipy.optimize import brentq, minimize
 from scipy.special import log_softmax, softmax
 
 from tests import twin
-
-fewer_examples = settings(max_examples=settings().max_examples // 2)  # a fit takes many sweeps
 
 
 def adjusted(logits, weights, pooling, beta=1.0, shift=0.0):

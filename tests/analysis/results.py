@@ -7,7 +7,7 @@ from hypothesis import settings
 import ensemble_diag as ed
 from tests.reference_values import FOLDER, SPLITS
 
-half_as_many = settings(max_examples=settings().max_examples // 2)
+half_as_many = settings(max_examples=settings().max_examples // 2)  # for a test whose examples are slow
 
 
 def resnets(data):

@@ -17,6 +17,7 @@ from ensemble_diag.engine.resources import Resources
 from ensemble_diag.store import split_data
 from tests import twin
 from tests import twin_calibration as plain
+from tests.analysis.results import assert_survives_netcdf, half_as_many
 from tests.zoos import Zoo, assert_close, correlated, zoos
 
 POOLED = ["logit", "prob"]
@@ -34,7 +35,7 @@ def store_of(*names, unlabelled=(), examples=200):
 
 
 @pytest.mark.parametrize("pooling", POOLED)
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos(), beta=st.sampled_from([1, 0.01, 0.4, 3, 100]), tau=st.sampled_from([0, 1, -1.5, 6]))
 def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
     rng, (models, examples, classes) = np.random.default_rng(0), zoo.logits.shape
@@ -70,7 +71,7 @@ def test_the_trial_on_the_first_examples_does_not_sway_the_fit(pooling, first):
 
 
 @pytest.mark.parametrize("pooling", POOLED)
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos())
 def test_temperature_and_status_match_scipy(pooling, zoo):
     result = ed.calibrate(zoo.store(), zoo.ensemble(), fit="test", poolings=pooling, metrics="nll")
@@ -85,7 +86,7 @@ def test_temperature_and_status_match_scipy(pooling, zoo):
         assert (temperature, result["status"].item()) == (pytest.approx(expected, rel=1e-4), status)
 
 
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos(least=2))
 def test_a_joint_temperature_is_no_worse_than_any_on_a_grid(zoo):
     def nll(temperature):
@@ -109,7 +110,7 @@ def test_a_joint_temperature_matches_scipy():
     assert result["temperature"].item() == pytest.approx(best.x, rel=1e-4)
 
 
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos())
 def test_members_are_pooled_at_their_own_temperatures(zoo):
     result = ed.calibrate(zoo.store(), zoo.ensemble(), fit="test", order="calibrate-then-pool")
@@ -148,7 +149,7 @@ def test_repeated_cuts_are_averaged():
     assert_close(ed.calibrate(store, folds=2, repeats=3, poolings="logit")["nll"], np.mean(losses))
 
 
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos(), fit=st.sampled_from(["test", None]))
 def test_a_temperature_after_pooling_never_changes_accuracy(zoo, fit):
     options = {"metrics": ["accuracy", "f1"]}
@@ -233,9 +234,7 @@ def test_threads_and_memory_change_nothing(order):
 
 
 def test_the_result_survives_netcdf(tmp_path):
-    result = ed.calibrate(store_of("val", "test"), per="class")
-    result.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "result.nc", engine="h5netcdf"), result)
+    assert_survives_netcdf(ed.calibrate(store_of("val", "test"), per="class"), tmp_path)
 
 
 @pytest.mark.parametrize("analysis", [ed.calibrate, ed.select])

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
 from tests import twin
+from tests.analysis.results import assert_survives_netcdf
 from tests.zoos import correlated, zoos
 
 NAMES = ["resnet", "vgg16_bn", "vit"]
@@ -50,9 +50,7 @@ def test_the_default_layout(store):
 @pytest.mark.parametrize("analysis", [ed.evaluate, ed.decompose])
 @pytest.mark.parametrize("per", [None, "class", "example"])
 def test_results_survive_netcdf(store, analysis, per, tmp_path):
-    result = analysis(store, per=per)
-    result.to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "result.nc", engine="h5netcdf"), result)
+    assert_survives_netcdf(analysis(store, per=per), tmp_path)
 
 
 def test_examples_keep_their_ids_and_a_short_split_is_padded(store):

@@ -95,7 +95,8 @@ def test_other_metrics_are_recomputed_on_each_resample(store, metric):
 
 @pytest.mark.parametrize(("size", "models"), DESIGNS)
 def test_the_interval_covers_the_truth(size, models):
-    found = coverage(size, models, trials=60, truth_examples=200_000)
+    # Seeds differ so much here that an interval over the examples alone would cover half the time.
+    found = coverage(size, models, trials=60, truth_examples=200_000, spread=3)
     assert found["coverage"].between(0.85, 1).all()
     assert 0.90 <= found["coverage"].mean() <= 0.99
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import ensemble_diag as ed
 from tests import twin
 from tests import twin_calibration as plain
+from tests.analysis.results import half_as_many
 from tests.zoos import assert_close, correlated, undecided_rows, zoos
 
 TRAIN = np.array([4500, 2697, 1616, 969, 581, 348, 209, 125, 75, 45])
@@ -45,7 +46,7 @@ def accuracy_on_test(recipe, store):
     return np.mean(guesses == store.to_xarray("test")["labels"].values)
 
 
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos(), tau=st.sampled_from([1, 0.3, -2, 40]))
 def test_logit_adjustment_matches_the_twin(zoo, tau):
     counts = np.random.default_rng(0).integers(1, 5000, zoo.logits.shape[2])

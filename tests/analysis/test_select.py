@@ -17,6 +17,7 @@ from ensemble_diag.engine.resources import Resources
 from ensemble_diag.store import split_data
 from tests import twin
 from tests import twin_calibration as plain
+from tests.analysis.results import half_as_many
 from tests.zoos import Zoo, assert_close, correlated, undecided_rows, zoos
 
 POOLED = ["logit", "prob"]
@@ -37,7 +38,7 @@ def with_useless_models(examples=1000):
         return ed.LogitStore.from_arrays(np.concatenate([noise, logits]), labels, models=names, split="val")
 
 
-@plain.fewer_examples
+@half_as_many
 @given(zoo=zoos(), beta=st.sampled_from([1, 0.05, 3]), tau=st.sampled_from([0, 1, -1.5, 8]))
 def test_weighted_sums_of_adjusted_blends_match_the_twin(zoo, beta, tau):
     evidence, (models, _, classes) = evidence_of(zoo), zoo.logits.shape
@@ -52,7 +53,7 @@ def test_weighted_sums_of_adjusted_blends_match_the_twin(zoo, beta, tau):
             assert_close(found[name][row], expected, f"{name}, {pooling}")
 
 
-@plain.fewer_examples
+@half_as_many
 @given(
     zoo=zoos(classes=(2, 5, 17, 257), least=2), metric=st.sampled_from(["nll", "brier"]), adjust=st.booleans()
 )

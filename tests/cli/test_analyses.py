@@ -36,6 +36,8 @@ def store(tmp_path):
             ed.calibrate,
             {"order": "joint", "cross_fit": True, "folds": 3, "seed": 2, "target_prior": [0.5, 0.3, 0.2]},
         ),
+        ("calibrate --cross-fit --repeats 2", ed.calibrate, {"cross_fit": True, "repeats": 2}),
+        ("compare --metric f1 --n-boot 7", ed.compare, {"metrics": "f1", "n_boot": 7}),
         ("curves --fraction 0.5,1", ed.curves, {"fractions": [0.5, 1]}),
         (
             "compare --baseline m0,m5 --pooling prob",
