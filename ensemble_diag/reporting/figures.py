@@ -76,8 +76,8 @@ def pooling(scope: Scope, found: Pooling) -> Iterator[Image]:
     )
     yield drawn(
         "Mistakes among the surest predictions",
-        "The error rate when only the most confident predictions are kept. A lower curve ranks its own "
-        "mistakes better; “single” is the average model.",
+        "The error rate when only the most confident predictions are kept. Lower is better; "
+        "“single” is the average model.",
         plot.risk_coverage,
         _curves(scope),
     )
@@ -123,9 +123,9 @@ def other_splits(scope: Scope, found: OtherSplits) -> Iterator[Image]:
         name = found.measured[0].split.name
         yield drawn(
             f"Accuracy on {say.quoted(name)} against {say.quoted(scope.reference.name)}",
-            "A point for each model (“single”) and for the ensemble. An ensemble above the accuracy line "
-            "is more robust than its accuracy alone would suggest. The agreement line needs no labels; R² "
-            "says how well a line fits.",
+            "A point for each model (“single”) and for the ensemble. Where the accuracy line fits well (R² "
+            "near 1), a point above it is more robust than its accuracy would suggest. The agreement line is "
+            "its stand-in without labels, from how often pairs of models agree.",
             plot.accuracy_line,
             found.line,
             split=name,

@@ -6,6 +6,7 @@ from itertools import combinations
 import xarray as xr
 
 from ensemble_diag.analysis.comparison import compare
+from ensemble_diag.analysis.intervals import LEVEL
 from ensemble_diag.reporting.findings.estimates import Change, Changes, Verdict
 from ensemble_diag.reporting.findings.gain import by_group
 from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope
@@ -30,6 +31,17 @@ class Pooling:
     calibrated: Change | None  # in the NLL of all models, each pooling at its own temperature
     retrained: dict[str, Retrained]
     comparison: xr.Dataset
+
+    @property
+    def family_winners(self) -> set[str]:
+        """The poolings that win in some family, by more than the luckiest of so many families would."""
+        p_values = self.comparison["p_value"].isel(split=0).to_pandas().drop("all")
+        return {
+            pooling
+            for name, row in p_values.iterrows()
+            for pooling, metrics in wins(self.differences[name]).items()
+            if row[metrics].min() < LEVEL / len(p_values)
+        }
 
 
 def find(scope: Scope) -> Pooling | Lack:

@@ -9,9 +9,11 @@ from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 
 _SLIGHT_TAU = 0.1
+_OTHER_POOLING = " Its pooling is judged with the fit in place, so it can differ from the answers above."
 _TERMS = {
     "Recipe": "Members are added one at a time, repeats allowed, to lower the NLL. The weights count the "
-    "repeats. A temperature is then fitted to the blend.",
+    "repeats. Where a few examples could sway that search, it must clearly beat equal weights to be used. "
+    "A temperature is then fitted to the blend.",
 }
 _TAU = {
     "Tau": "How far the prediction is moved towards the rare classes: 0 is not at all, and 1 undoes the "
@@ -34,7 +36,8 @@ def write(scope: Scope, found: Blend) -> Answer:
     return Answer(
         _headline(scope, found),
         sentences,
-        _basis(scope),
+        _basis(scope)
+        + (_OTHER_POOLING if len(recipe.members) > 1 and recipe.pooling != scope.pooling else ""),
         _code(scope, found),
         [_score_table(scope, found), _weight_table(found)],
         _TERMS | (_TAU if recipe.tau else {}),

@@ -6,6 +6,7 @@ from ensemble_diag.reporting.findings.scope import POOLINGS, Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 
+_VISIBLE_ECE = 0.01
 _TERMS = {
     "Temperature": "One number that divides the pooled log-probabilities. Above 1 it softens them, and "
     "below 1 it sharpens them. It never changes the predicted class.",
@@ -13,7 +14,7 @@ _TERMS = {
     "confidence. Chance alone keeps it above zero, so read small differences lightly.",
 }
 _HEADLINES = {
-    Verdict.NEGLIGIBLE: "No need: a temperature changes too little to matter.",
+    Verdict.NEGLIGIBLE: "No need: a temperature changes the NLL too little to matter.",
     Verdict.UNCLEAR: "These data show no clear benefit.",
     Verdict.WORSE: "Not with this fit: it makes the probabilities worse.",
 }
@@ -33,6 +34,9 @@ def write(scope: Scope, found: Calibration) -> Answer:
     fault = "overconfident" if own.temperature > 1 else "underconfident"
     fault = f"slightly {fault}" if say.is_slight(own.nll) else fault
     headline = _HEADLINES.get(own.nll.verdict, f"Yes: {say.whole(scope)} is {fault}.")
+    is_closer = own.nll.high < 0 and own.ece_before - own.ece_after > _VISIBLE_ECE
+    if own.nll.verdict == Verdict.NEGLIGIBLE and is_closer:
+        headline = "Optional: confidence gets closer to accuracy, but the NLL hardly changes."
     return Answer(headline, sentences, _basis(scope), tables=[_table(scope, found)], terms=_TERMS)
 
 

@@ -92,7 +92,8 @@ def _estimated(each: Estimated) -> str:
     if math.isnan(each.accuracy) or math.isnan(each.r2):
         return f"{start}, and an estimate there would need more models, or more varied ones."
     if not _is_trusted(each):
-        fault = "rests on too few models" if each.r2 > GOOD_LINE else f"fits too poorly (R² {each.r2:.2f})"
+        fault = f"fits too poorly (R² {each.r2:.3f}, where {GOOD_LINE} is needed)"
+        fault = "rests on too few models" if each.r2 > GOOD_LINE else fault
         return f"{start}, and the line through the models' agreements {fault} to estimate accuracy there."
     return (
         f"{start}; how often the models agree suggests about {each.accuracy:.0%} accuracy "
@@ -126,7 +127,7 @@ def _estimate_table(scope: Scope, estimated: list[Estimated]) -> Table:
         [
             _split_cell(scope, each.split),
             Cell(f"{each.accuracy:.0%}" if _is_trusted(each) else "none"),
-            Cell("no line" if math.isnan(each.r2) else f"{each.r2:.2f}"),
+            Cell("no line" if math.isnan(each.r2) else f"{each.r2:.3f}"),
         ]
         for each in estimated
     ]

@@ -11,7 +11,7 @@ METRICS = {"accuracy": "accuracy", "nll": "NLL", "brier": "Brier score"}
 _NOUNS = METRICS | {"brier": "the Brier score"}
 AVERAGED = {"logit": "logits", "prob": "probabilities"}
 MINUS = "\N{MINUS SIGN}"
-_REMARKS = {Verdict.NEGLIGIBLE: ", too little to matter", Verdict.UNCLEAR: ", which could be chance"}
+_REMARKS = {Verdict.NEGLIGIBLE: ", too little to matter", Verdict.UNCLEAR: ", too uncertain to call"}
 
 
 def quoted(name: str) -> str:
@@ -39,7 +39,7 @@ def everyone(count: int) -> str:
 
 
 def percent(rate: float) -> str:
-    return f"{rate:.1%}"
+    return f"{round(rate, 9):.1%}"  # so that one rate, reached by two sums, is rounded one way
 
 
 def rate(estimate: Estimate) -> str:

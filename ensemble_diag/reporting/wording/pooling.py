@@ -4,7 +4,7 @@ import math
 
 from ensemble_diag.reporting.findings.estimates import Changes, Verdict
 from ensemble_diag.reporting.findings.pooling import Pooling, winner, wins
-from ensemble_diag.reporting.findings.scope import MEASURES, POOLINGS, Scope
+from ensemble_diag.reporting.findings.scope import MEASURES, MOST_FAMILIES, POOLINGS, Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 
@@ -38,7 +38,7 @@ def _headline(found: Pooling) -> str:
     if len(won) == 2:
         sides = (f"{say.AVERAGED[pooling]} for {_named(won[pooling])}" for pooling in POOLINGS)
         return f"It depends on the metric: {', '.join(sides)}."
-    dissent = {pooling for own in found.differences.values() for pooling in wins(own)} - set(won)
+    dissent = found.family_winners - set(won)
     if not won:
         is_tie = all(change.verdict == Verdict.NEGLIGIBLE for change in changes.values())
         answer = "The difference is too small to matter" if is_tie else "These data cannot tell"
@@ -83,9 +83,10 @@ def _families(found: Pooling) -> list[str]:
     families = {name: changes for name, changes in found.differences.items() if name != "all"}
     if not families:
         return []
-    return [
-        f"Within families, accuracy {_tally(families, 'accuracy')}; NLL {_tally(families, 'nll')}.",
-    ]
+    sentences = [f"Within families, accuracy {_tally(families, 'accuracy')}; NLL {_tally(families, 'nll')}."]
+    if len(families) > MOST_FAMILIES:
+        sentences.append("Chance alone can produce a winner in about one family in twenty.")
+    return sentences
 
 
 def _tally(families: dict[str, Changes], metric: str) -> str:
@@ -136,8 +137,8 @@ def _table(scope: Scope, found: Pooling) -> Table:
 
 def _retrained_table(scope: Scope, found: Pooling) -> Table:
     return Table(
-        "The same, for new models trained in the same way. Each model is left out in turn, so that the "
-        "interval also covers the luck of training.",
+        "The same, with intervals that also cover retraining. Each model is left out in turn, and the "
+        "models are taken as draws from one way of training.",
         _COLUMNS,
         [
             [say.group_cell(scope, name, f"{again.size} of {again.size + 1} models"), *_cells(again.changes)]

@@ -7,13 +7,13 @@ from ensemble_diag.reporting.wording import phrases as say
 METHOD = {
     "Intervals": "They are 95% intervals over the draw of examples, paired wherever two predictors meet the "
     "same examples. They hold for these models and these fits. Only a table that says so covers retraining.",
-    "Too small to matter": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
+    "Too little to matter": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
     f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
     "This is a convention: your own use may call for a finer one.",
-    "Could be chance": "The interval holds zero, and also differences large enough to matter. More examples "
-    "would settle it.",
-    "Bold": "In a table, a clear difference: neither of the two cases above. Nothing is corrected for the "
-    "number of comparisons, so where there is no difference about one in twenty will still look clear.",
+    "Too uncertain to call": "The interval holds zero, and also differences large enough to matter. More "
+    "examples would settle it.",
+    "Bold": "In a table, a clear difference: neither of the two cases above. Tables are not corrected for "
+    "the number of comparisons, so where there is no difference about one in twenty will still look clear.",
 }
 
 

@@ -17,18 +17,19 @@ def write(scope: Scope, found: Size) -> Answer:
     still_helps = found.last_step.verdict == Verdict.BETTER
     whole = f"Going from one model to all {total:,} {say.moves(found.whole_gain)}."
     if enough == total:
-        headline = f"Use all {total:,}"
+        headline = f"Use all {total:,}."
         sentences = [whole, f"The step from {found.means.index[-2]} members {say.moves(found.last_step)}."]
     else:
-        headline = f"{enough} of the {total:,} give {found.share(enough):.0%} of the gain"
+        headline = f"About {enough}: they give {found.share(enough):.0%} of the NLL gain of all {total:,}."
         if enough == 1:
-            headline = "One comes close to all"
+            headline = "One comes close to all."
         sentences = [
             whole,
             f"Using {enough} picked at random, in place of all {total:,}, "
             f"{say.all_move(found.shortfall['accuracy'], found.shortfall['nll'])}.",
         ]
-    headline += ", and more would probably still help." if still_helps else "."
+    if still_helps:
+        sentences.append("The curve has not levelled off, so further models would probably help too.")
     where = say.quoted(scope.fit.name) if scope.has_own_fit else "the scored examples"
     basis = (
         f"The smallest size tried that, on {where}, has {ENOUGH:.0%} of the gain in NLL or comes within "
@@ -42,10 +43,10 @@ def write(scope: Scope, found: Size) -> Answer:
 def _table(scope: Scope, found: Size) -> Table:
     rows = [
         [
-            Cell(f"{size:,}"),
+            Cell(f"{size:,} (enough)" if size == found.enough else f"{size:,}"),
             Cell(say.percent(accuracy)),
             Cell(f"{nll:.3f}"),
-            Cell(f"{found.share(size):z.0%}", strong=size == found.enough),
+            Cell(f"{found.share(size):z.0%}"),
         ]
         for size, accuracy, nll in found.means.itertuples()
     ]

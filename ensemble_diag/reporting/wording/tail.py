@@ -24,9 +24,11 @@ def write(scope: Scope, found: Tail) -> Answer:
     if scope.n_models > 1:
         sentences.append(f"Ensembling {_at_both_ends(tail.over_members, head.over_members)}.")
     if tail.recipe and head.recipe and {tail.recipe.verdict, head.recipe.verdict} & _CLEAR:
-        sentences.append(f"Beyond that, the recipe below {_at_both_ends(tail.recipe, head.recipe)}.")
+        start = "Beyond that, the" if scope.n_models > 1 else "The"
+        sentences.append(f"{start} recipe below {_at_both_ends(tail.recipe, head.recipe)}.")
     tables = [_table(scope, found), *([_family_table(scope, found)] if tail.families else [])]
-    return Answer(_headline(found), sentences, tables=tables, terms=_TERMS)
+    basis = f"The rarest classes minus the commonest: {say.signed(found.gap)}. Each class counts equally."
+    return Answer(_headline(found), sentences, basis, tables=tables, terms=_TERMS)
 
 
 def _at_both_ends(tail: Change, head: Change) -> str:
@@ -45,14 +47,11 @@ def _headline(found: Tail) -> str:
     }[found.gap.verdict] + (", but the classes in between fare worst." if found.medium_is_worst else ".")
 
 
-def _counts(band: Band) -> str:
-    least, most = band.train_counts.min(), band.train_counts.max()
-    return f"{most:,}" if least == most else f"{least:,} to {most:,}"
-
-
 def _extent(band: Band, which: str) -> str:
     classes = f"{which} class" if len(band.classes) == 1 else f"{len(band.classes):,} {which} classes"
-    return f"the {classes} ({_counts(band)} training examples)"
+    least, most = band.train_counts.min(), band.train_counts.max()
+    counts = ("" if least == most else f"{least:,} to ") + say.counted(most, "training example")
+    return f"the {classes} ({counts}{' each' if len(band.classes) > 1 else ''})"
 
 
 def _table(scope: Scope, found: Tail) -> Table:
@@ -61,7 +60,7 @@ def _table(scope: Scope, found: Tail) -> Table:
         row = [Cell(name, say.series(band.classes)), say.rate_cell(band.accuracy)]
         row += [say.change_cell(band.over_members)] if scope.n_models > 1 else []
         rows.append(row + ([say.change_cell(band.recipe)] if band.recipe else []))
-    columns = ["Classes", "Accuracy", *(["Of which ensembling"] if scope.n_models > 1 else [])]
+    columns = ["Classes", "Accuracy", *(["From ensembling"] if scope.n_models > 1 else [])]
     return Table(
         f"The accuracy of {say.whole(scope)} by class frequency. Changes are in points.",
         columns + (["Recipe adds"] if found.bands["tail"].recipe else []),

@@ -1,0 +1,55 @@
+"""A report as its reader sees it."""
+
+import base64
+import html
+import re
+from xml.etree import ElementTree
+
+import ensemble_diag as ed
+
+_NUMBER = r"[+\N{MINUS SIGN}]?\d[\d,]*\.?\d*"
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", markup)).split())
+
+
+class Page:
+    def __init__(self, path):
+        self.path, self.markup = path, path.read_text(encoding="utf-8")
+        self.text = words(self.markup.partition("<body>")[2])
+
+    @classmethod
+    def of(cls, store, folder, **options):
+        page = cls(ed.report(store, folder / "report.html", **options))
+        assert not re.search(r"(?i)\b(nan|inf)\b", page.text), page.text
+        return page
+
+    def part(self, key):
+        found = re.search(rf'<(article|section) id="{key}".*?</\1>', self.markup, re.DOTALL)
+        return found[0] if found else ""
+
+    def says(self, key):
+        return words(self.part(key))
+
+    def headline(self, key):
+        return words(re.search('class="headline">(.*?)</p>', self.part(key))[1])
+
+    def numbers(self, key, after, count=3):
+        """The first few that follow some words."""
+        found = re.findall(_NUMBER, self.says(key).split(after, 1)[1])[:count]
+        return [float(text.replace("\N{MINUS SIGN}", "-").replace(",", "")) for text in found]
+
+    def code(self):
+        return [html.unescape(line) for line in re.findall("<code>(.*?)</code>", self.markup)]
+
+    def figures(self):
+        """The texts in each figure, by its title."""
+        found = re.findall(r'<img src="data:image/svg\+xml;base64,([^"]*)" alt="([^".]*)', self.markup)
+        return {
+            html.unescape(title): [
+                "".join(text.itertext())
+                for text in ElementTree.fromstring(base64.b64decode(svg)).iterfind(".//{*}text")
+            ]
+            for svg, title in found
+        }

@@ -1,0 +1,136 @@
+"""The quoted numbers, against plain NumPy."""
+
+import shlex
+from itertools import combinations
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, logsumexp, softmax
+from scipy.stats import binomtest
+
+import ensemble_diag as ed
+from ensemble_diag.cli import main
+from tests.reporting.stores import noisy, store_of
+
+
+def pool(logits, pooling):
+    logs = log_softmax(np.asarray(logits, float), -1)
+    return log_softmax(logs.mean(0) if pooling == "logit" else logsumexp(logs, 0), -1)
+
+
+def right(logs, labels):
+    return 100.0 * (logs.argmax(-1) == labels)
+
+
+def nll(logs, labels):
+    return -log_softmax(logs, -1)[..., np.arange(len(labels)), labels]
+
+
+def interval(values, digits):
+    reach = 1.96 * values.std() / np.sqrt(len(values))
+    return pytest.approx(values.mean() + np.array([0, -reach, reach]), abs=0.6 * 10**-digits)
+
+
+@pytest.fixture(scope="module")
+def pooling(long_tailed):
+    logits, labels = long_tailed[2]["val"]
+    return min(["logit", "prob"], key=lambda name: nll(pool(logits, name), labels).mean())
+
+
+def test_gain(long_tailed, pooling):
+    page, _, splits = long_tailed
+    logits, labels = splits["test"]
+    pooled = pool(logits, pooling)
+    accuracy, alone = right(pooled, labels), right(logits, labels).mean(0)
+    assert page.numbers("gain", "gives", 2) == pytest.approx([accuracy.mean(), alone.mean()], abs=0.06)
+    assert page.numbers("gain", "It raises accuracy by") == interval(accuracy - alone, 2)
+    assert page.numbers("gain", "lowers NLL by") == interval(
+        nll(logits, labels).mean(0) - nll(pooled, labels), 3
+    )
+    best = right(*splits["val"]).mean(1).argmax()
+    after = f"“{'abcdef'[best]}”, it raises accuracy by"
+    assert page.numbers("gain", after) == interval(accuracy - right(logits[best], labels), 2)
+
+
+def test_pooling(long_tailed):
+    page, _, splits = long_tailed
+    logits, labels = splits["test"]
+    logit, prob = (nll(pool(logits, name), labels) for name in ("logit", "prob"))
+    assert page.numbers("pooling", "raises NLL by") == interval(logit - prob, 3)
+    members = nll(logits, labels).mean()
+    terms = [members - logit.mean(), members - prob.mean()]
+    assert page.numbers("pooling", "diversity", 2) == pytest.approx(terms, abs=6e-4)
+
+
+def test_size(long_tailed, pooling):
+    page, _, splits = long_tailed
+    logits, labels = splits["test"]
+    size, share = page.numbers("size", "About", 2)
+    one, some, everyone = (
+        np.mean([nll(pool(members, pooling), labels) for members in combinations(logits, count)], 0)
+        for count in (1, int(size), 6)
+    )
+    assert share == pytest.approx(100 * (one - some).mean() / (one - everyone).mean(), abs=0.6)
+    assert page.numbers("size", "changes NLL by") == interval(some - everyone, 3)
+
+
+def test_calibration(long_tailed, pooling):
+    page, _, splits = long_tailed
+    (val, val_labels), (test, labels) = ((pool(splits[s][0], pooling), splits[s][1]) for s in ("val", "test"))
+    weights = 1 / np.bincount(val_labels)[val_labels]
+    fitted = minimize_scalar(lambda t: weights @ nll(val / t, val_labels), bounds=(0.1, 10)).x
+    temperature, *change = page.numbers("calibration", "temperature of", 4)
+    assert temperature == pytest.approx(fitted, abs=0.006)
+    assert change == interval(nll(test, labels) - nll(test / fitted, labels), 3)
+
+
+def test_tail(long_tailed, pooling):
+    page, _, splits = long_tailed
+    logits, labels = splits["test"]
+    hits = right(pool(logits, pooling), labels)
+    head, _, tail = np.reshape([hits[labels == each].mean() for each in range(6)], (3, 2)).mean(1)
+    assert page.numbers("tail", "gets", 1) == pytest.approx([tail], abs=0.06)
+    assert page.numbers("tail", "common classes by", 1) == pytest.approx([head - tail], abs=0.06)
+
+
+def test_shift(long_tailed, pooling):
+    page, _, splits = long_tailed
+    home, away = (right(pool(splits[name][0], pooling), splits[name][1]) for name in ("test", "fog"))
+    change, reach = away.mean() - home.mean(), 1.96 * np.sqrt(home.var() / len(home) + away.var() / len(away))
+    assert page.numbers("shift", "a change of") == pytest.approx(
+        [change, change - reach, change + reach], abs=0.1
+    )
+
+
+def test_the_printed_code_and_command_give_the_recipe_that_is_scored(long_tailed, tmp_path, monkeypatch):
+    page, store, splits = long_tailed
+    logits, labels = splits["test"]
+    code, command = page.code()
+    names = {"ed": ed, "store": store}
+    exec(code, names)
+    probs = names["recipe"].predict_proba(store, split="test").values
+    gain = right(probs, labels) - right(softmax(logits, -1).mean(0), labels)
+    assert page.numbers("recipe", "raises accuracy by") == interval(gain, 2)
+    assert page.numbers("recipe", "an NLL of", 1) == pytest.approx(
+        [nll(np.log(probs), labels).mean()], abs=6e-4
+    )
+
+    monkeypatch.chdir(tmp_path)
+    store.save("STORE")
+    with pytest.raises(SystemExit, match="0"):
+        main(shlex.split(command)[1:])
+    np.testing.assert_allclose(ed.Recipe.load("recipe.json").predict_proba(store, split="test"), probs)
+
+
+def test_one_model_has_wilsons_interval(read):
+    logits, labels = noisy(1, examples=80)
+    hits = int((logits[0].argmax(1) == labels).sum())
+    expected = 100 * np.array([hits / 80, *binomtest(hits, 80).proportion_ci(method="wilson")])
+    assert read(store_of(test=(logits, labels))).numbers("gain", "has") == pytest.approx(expected, abs=0.06)
+
+
+def test_the_gain_without_labels_holds_for_any_labels(read):
+    logits, labels = noisy(3, 2)
+    gain = nll(logits, labels).mean(0) - nll(pool(logits, "logit"), labels)
+    assert read(store_of(test=(logits, None))).numbers("gain", "gives an NLL") == interval(gain, 3)
