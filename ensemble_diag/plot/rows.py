@@ -132,7 +132,7 @@ def _rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) ->
     places = np.arange(len(names)) if named else np.argsort(np.argsort(values, kind="stable"))
     y = len(names) - 1 - places
     if named:
-        labels = [literal(name) for name in shortened(names, max(panel.letters // 2, 16))]
+        labels = [literal(name) for name in shortened(names, max(panel.letters * 5 // 9, 16))]
         panel.ax.set_yticks(y, labels, size="small" if len(names) < 0.75 * panel.lines else "x-small")
     else:
         panel.y(f"{len(names):,} {order}")

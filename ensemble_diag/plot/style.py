@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap
 POOLING_COLOURS = {"single": "#777777", "logit": "#0072B2", "prob": "#D55E00", "vote": "#009E73"}
 GROUP_COLOURS = ("#882255", "#DDAA33", "#66CCEE", "#332288", "#EE99AA", "#999933", "#AA4499")
 INK, FAINT = "#222222", "#C8C8C8"
-ORDERED = ListedColormap(colormaps["RdPu"](np.linspace(0.2, 1, 256)))
+ORDERED = ListedColormap(colormaps["RdPu"](np.linspace(0.27, 1, 256)))
 
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (2, 3)), (0, (1, 3)))
