@@ -4,6 +4,7 @@ import difflib
 import sys
 import warnings
 from collections.abc import Collection, Iterable
+from numbers import Integral
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
@@ -42,6 +43,12 @@ def checked_names(what: str, names: str | Iterable[str], known: Collection[str])
     for name in given:
         check_name(what, name, known)
     return list(dict.fromkeys(map(str, given)))
+
+
+def checked_count(option: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{option}= must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def warn(message: str) -> None:

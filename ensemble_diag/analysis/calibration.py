@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
 from ensemble_diag.analysis import folds as folding
 from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.fitting import STATUSES, Evidence, fit_temperatures
@@ -76,7 +76,7 @@ def calibrate(
     """
     check_name("order", order, ORDERS)
     for option, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
-        folding.check_count(option, value, least)
+        checked_count(option, value, least)
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
     chosen = checked_metrics(metrics, study.n_classes)
     lineup = _lineup(study, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)

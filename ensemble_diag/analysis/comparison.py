@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_names, listing, warn
-from ensemble_diag.analysis.folds import check_count
+from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
 from ensemble_diag.analysis.intervals import LEVEL, Group, intervals
 from ensemble_diag.analysis.metrics import Metric, checked_metrics
 from ensemble_diag.analysis.resampling import Bootstrap
@@ -64,8 +63,8 @@ def compare(
     ``seed_noise`` is true where the interval also covers retraining the group's models, which needs several
     ensembles and no model that is in them all. A named baseline is held fixed.
     """
-    check_count("n_boot", n_boot, 2)
-    check_count("seed", seed, 0)
+    checked_count("n_boot", n_boot, 2)
+    checked_count("seed", seed, 0)
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     chosen = _metrics(metrics, pooling, study.n_classes)
     predictors, differences = _differences(study, baseline, pooling)

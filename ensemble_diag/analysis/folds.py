@@ -1,7 +1,5 @@
 """Which examples a fit may see: the split to fit on, and its folds."""
 
-from numbers import Integral
-
 import numpy as np
 
 from ensemble_diag._messages import listing
@@ -29,11 +27,6 @@ def _default_fit(store: LogitStore) -> str:
     if labelled:
         raise ValueError(f"There is no split 'val' to fit on. Name one of {listing(labelled)} with fit=.")
     raise ValueError("Fitting needs a split with labels, and the store has none. Give labels= for one.")
-
-
-def check_count(option: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{option}= must be a whole number of at least {least}, not {value!r}.")
 
 
 def cut(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:

@@ -38,7 +38,7 @@ def mcnemar(
         rows = study.ensembles.within(split.present)
         if split.labels is not None and len(rows):
             job = Score(
-                split.labels, study.n_classes, Needs.GUESSES, None, _only_one_right, together=2, copies=2
+                split.labels, study.n_classes, Needs.GUESSES, None, _only_one_right, run_length=2, copies=2
             )
             both = study.ensembles.take(rows).under([LOGIT, PROB])
             found = sweep(split, both, job, study.resources, split.name)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
 from ensemble_diag.analysis import folds as folding
 from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
@@ -84,8 +84,8 @@ def select(
     Menon et al. (2021), Long-Tail Learning via Logit Adjustment.
     """
     for option, value, least in (("steps", steps, 1), ("folds", folds, 2), ("seed", seed, 0)):
-        folding.check_count(option, value, least)
-    folding.check_count("max_models", 1 if max_models is None else max_models, 1)
+        checked_count(option, value, least)
+    checked_count("max_models", 1 if max_models is None else max_models, 1)
     poolings = checked_names("pooling", poolings, ("logit", "prob"))
     store, resources = as_store(store), Resources.checked(n_jobs, memory, client)
     split, labels = folding.fit_split(store, fit)

@@ -1,15 +1,13 @@
 """Results as files."""
 
-import os
 import re
-import tempfile
-from collections.abc import Collection, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 
 import pandas as pd
 import xarray as xr
 
+from ensemble_diag._destinations import check_writable, replacing
 from ensemble_diag.analysis.tables import widest_shapes
 
 SUFFIXES = (".csv", ".json", ".nc")
@@ -18,26 +16,9 @@ _FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative numb
 
 def check_destination(path: Path, inputs: Iterable[Path], suffixes: Collection[str] = SUFFIXES) -> None:
     """Refuse, before any work, a file that could not or should not be written."""
-    if path.suffix.lower() not in suffixes:
-        choice = "one of " if len(suffixes) > 1 else ""
-        raise ValueError(f"--out {str(path)!r} must end in {choice}{', '.join(suffixes)}.")
-    if path.is_dir():
-        raise ValueError(f"--out {str(path)!r} is a folder. Name a file.")
-    if not path.parent.is_dir():
-        raise ValueError(f"--out {str(path)!r} is in a folder that does not exist. Create it first.")
-    if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"--out {str(path)!r} is in a folder that cannot be written to. Choose another.")
+    check_writable(path, suffixes, "--out")
     if any(path.resolve().is_relative_to(given.resolve()) for given in inputs):
         raise ValueError(f"--out {str(path)!r} would write over or into an input. Choose another place.")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write to, so that an older file is replaced only by a complete one."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ensemble-diag-") as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        draft.replace(path)
 
 
 def write_result(result: xr.Dataset, path: Path) -> None:

@@ -162,6 +162,10 @@ class Source:
             raise ValueError("Loose files make one split. For several, import each into a store first.")
         return ed.LogitStore.from_files(self.paths, split=split, **self.reading.options())
 
+    def narrowed(self) -> ed.LogitStore:
+        """The chosen splits alone, for a function that has no `splits=`."""
+        return self.open().sel(split=self.splits) if self.splits else self.open()
+
     def inputs(self) -> Iterator[Path]:
         yield from find_files(self.paths)
         yield from (value for value in self.reading.options().values() if isinstance(value, Path))

@@ -7,8 +7,9 @@ import pandas as pd
 from typer import Option
 
 import ensemble_diag as ed
+from ensemble_diag._destinations import replacing
 from ensemble_diag.cli.display import number_text, print_table, say
-from ensemble_diag.cli.export import check_destination, replacing
+from ensemble_diag.cli.export import check_destination
 from ensemble_diag.cli.options import Fit, Folds, Source, TargetPrior, class_mix, names, names_option
 from ensemble_diag.cli.running import Machine
 
@@ -41,8 +42,8 @@ def select(
         folds=folds,
         seed=seed,
     )
-    store = source.open()
-    recipe = ed.select(store.sel(split=source.splits) if source.splits else store, **chosen)
+    store = source.narrowed()
+    recipe = ed.select(store, **chosen)
     if out:
         with replacing(out) as draft:
             recipe.save(draft)

@@ -28,6 +28,5 @@ def report(
     """Write one page of answers, with their evidence."""
     check_destination(out, source.inputs(), [".html", ".htm"])
     options = machine.options(title=title, reference=reference, fit=fit, family=names(family))
-    store = source.open()
-    ed.report(store.sel(split=source.splits) if source.splits else store, out, **options)
+    ed.report(source.narrowed(), out, **options)
     say(f"Wrote {out}")

@@ -11,9 +11,10 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
+from ensemble_diag._destinations import replacing
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.cli.display import print_table, say
-from ensemble_diag.cli.export import check_destination, looks_like_formula, replacing, write_csv
+from ensemble_diag.cli.export import check_destination, looks_like_formula, write_csv
 from ensemble_diag.cli.options import Source, given, names
 from ensemble_diag.store import split_data
 from ensemble_diag.store.file_names import find_files, names_and_meta

@@ -33,13 +33,9 @@ class Score(Job):
     needs: Needs
     per: str | None
     finish: Callable[[Outcomes], Arrays]
-    together: int = 1  # predictors that `finish` reduces to one row
+    run_length: int = 1  # predictors that `finish` reduces to one row
     masks: np.ndarray | None = None  # (cell, example): weights, for weighted sums in place of `per`
     copies: int = 1  # of the outcomes, that `finish` holds at once
-
-    @property
-    def run_length(self) -> int:
-        return self.together
 
     @property
     def cells(self) -> int:
@@ -58,7 +54,7 @@ class Score(Job):
         return size * self.copies
 
     def __call__(self, batch: Batch) -> Arrays:
-        tallies = self.allocate(len(batch), batch.layout)
+        tallies = _allocate(batch, self.labels, self.needs, self.per, self.cells, self.masks)
         _touch(batch.workers, tallies.keys, tallies.guesses)
         if self.per == "example":
             batch.visit(lambda blocks: _score_span(batch, blocks, tallies))
@@ -71,18 +67,29 @@ class Score(Job):
                 Outcomes(tallies, len(self.labels), self.n_classes, self.per, self.needs, batch.workers)
             )
 
-    def allocate(self, count: int, layout: Layout) -> Tallies:
-        examples, labels = len(self.labels), pad_examples(self.labels.astype(np.int32))
-        width = len(labels)
-        cells = {None: labels[:0], "class": labels, "example": np.arange(examples, dtype=np.int32)}[self.per]
-        return Tallies(
-            labels,
-            cells,
-            np.empty((0, width)) if self.masks is None else pad_examples(self.masks.astype(np.float64)),
-            np.zeros((count, self.needs.losses, examples if self.per == "example" else self.cells)),
-            aligned((count if Needs.RANKS in self.needs else 0, width), np.int32),
-            aligned((count if Needs.GUESSES in self.needs else 0, width), layout.class_type),
-        )
+
+def _allocate(
+    batch: Batch,
+    labels: np.ndarray,
+    needs: Needs,
+    per: str | None,
+    cells: int = 1,
+    masks: np.ndarray | None = None,
+) -> Tallies:
+    count, padded = len(batch), pad_examples(labels.astype(np.int32))
+    width = len(padded)
+    if per == "example":
+        cells, cell_of = len(labels), np.arange(len(labels), dtype=np.int32)
+    else:
+        cell_of = padded if per == "class" else padded[:0]
+    return Tallies(
+        padded,
+        cell_of,
+        np.empty((0, width)) if masks is None else pad_examples(masks.astype(np.float64)),
+        np.zeros((count, needs.losses, cells)),
+        aligned((count if Needs.RANKS in needs else 0, width), np.int32),
+        aligned((count if Needs.GUESSES in needs else 0, width), batch.layout.class_type),
+    )
 
 
 def _touch(workers: Workers, *arrays: np.ndarray) -> None:
@@ -131,15 +138,12 @@ class Contrast(Job):
 
     def __call__(self, batch: Batch) -> Arrays:
         layout, losses = batch.layout, self.needs.losses
-        coefficients = self.coefficients[
-            :, batch.rows
-        ].tocsc()  # so that each predictor's losses are read once
+        coefficients = self.coefficients[:, batch.rows].tocsc()  # each predictor's losses are read once
         out = np.empty((coefficients.shape[0], losses, len(self.labels)))
         labels = pad_examples(self.labels.astype(np.int32))
 
         def combine(blocks: Iterator[Block]) -> None:
-            one_block = Score(labels[: layout.rows], layout.classes, self.needs, "example", lambda _: {})
-            tallies = one_block.allocate(len(batch), batch.layout)
+            tallies = _allocate(batch, labels[: layout.rows], self.needs, "example")
             for block in blocks:
                 tallies.sums.fill(0)
                 _score_block(batch, block._replace(start=0), tallies._replace(labels=labels[block.start :]))

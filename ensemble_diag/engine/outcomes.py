@@ -22,7 +22,6 @@ _CHUNK = 150_000  # keys that are sorted and scanned in one go, while they are i
 class Needs(Flag):
     """What a metric needs from the kernel."""
 
-    NOTHING = 0
     GUESSES = auto()
     NLL = auto()
     BRIER = auto()

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, combinations
-from numbers import Integral
 
 import numpy as np
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import checked_count, listing, warn
 from ensemble_diag.ensembles.collection import Ensembles, wrap
 from ensemble_diag.ensembles.groups import Group, accuracy_groups, meta_groups, model_table
 from ensemble_diag.ensembles.members import from_blocks
@@ -59,7 +58,7 @@ def sample(
     """
     store = as_store(store)
     groups = meta_groups(store, [] if by is None else by)
-    return _sampled(store, groups, _checked_sizes(store, size), _whole("n", n), _generator(seed))
+    return _sampled(store, groups, _checked_sizes(store, size), checked_count("n", n), _generator(seed))
 
 
 def heterogeneous(
@@ -80,7 +79,7 @@ def heterogeneous(
         )
     models, cuts = np.concatenate(groups), np.cumsum([len(group) for group in groups])[:-1]
     mixed: dict[bytes, Group] = {}
-    for shuffle in range(_whole("shuffles", shuffles)):
+    for shuffle in range(checked_count("shuffles", shuffles)):
         for number, members in enumerate(map(np.sort, np.split(rng.permutation(models), cuts))):
             mixed.setdefault(members.tobytes(), Group(f"shuffle{shuffle}/{number}", members))
     return _one_each(store, list(mixed.values()))
@@ -102,25 +101,19 @@ def binned(
     of accuracy. Names are like ``bin0/size4/0``, and bin 0 is the least accurate.
     """
     store = as_store(store)
-    sizes, n, rng = _checked_sizes(store, size), _whole("n", n), _generator(seed)
-    return _sampled(store, accuracy_groups(store, split, _whole("bins", bins), spacing), sizes, n, rng)
-
-
-def _whole(option: str, value: object, *, least: int = 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{option}= must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
+    sizes, n, rng = _checked_sizes(store, size), checked_count("n", n), _generator(seed)
+    return _sampled(store, accuracy_groups(store, split, checked_count("bins", bins), spacing), sizes, n, rng)
 
 
 def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(_whole("seed", seed, least=0))
+    return np.random.default_rng(checked_count("seed", seed, least=0))
 
 
 def _checked_sizes(store: LogitStore, size: int | Iterable[int]) -> list[int]:
     n_models = len(model_table(store))
     sizes = []
     for value in size if isinstance(size, Iterable) and not isinstance(size, str) else [size]:
-        sizes.append(_whole("size", value))
+        sizes.append(checked_count("size", value))
         if sizes[-1] > n_models:
             raise ValueError(
                 f"size={value} is more than the store's {n_models:,} models. Choose a smaller size."

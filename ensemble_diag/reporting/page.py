@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import warnings
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from ensemble_diag._destinations import check_writable, replacing
 from ensemble_diag.analysis.study import Names
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.reporting.findings.scope import Scope
@@ -75,10 +75,8 @@ def report(
         method=preface.METHOD,
         version=version("ensemble-diag"),
     )
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ensemble-diag-") as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")
-        draft.replace(path)
     return path
 
 
@@ -86,17 +84,9 @@ def _checked_path(given: PathLike) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise ValueError(f"The report needs a path such as 'report.html', not a {type(given).__name__}.")
     path = Path(given).expanduser()
-    start = f"The report cannot be written to {str(path)!r}, which"
-    if path.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"{start} does not end in .html. Name a file that does.")
-    if path.is_dir():
-        raise ValueError(f"{start} is a folder. Name a file.")
-    if not path.parent.is_dir():
-        raise ValueError(f"{start} is in a folder that does not exist. Create it first.")
-    if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"{start} is in a folder that cannot be written to. Choose another.")
+    check_writable(path, SUFFIXES, "The report's path")
     if any(map(is_store, (path, *path.resolve().parents))):
-        raise ValueError(f"{start} is a store, or inside one. Choose another place.")
+        raise ValueError(f"The report's path {str(path)!r} is a store, or inside one. Choose another place.")
     return path
 
 

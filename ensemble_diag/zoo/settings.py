@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from ensemble_diag._messages import check_name
+from ensemble_diag._messages import check_name, checked_count
 from ensemble_diag.store.scores import KINDS
 from ensemble_diag.zoo.preprocessing import Preprocessing, from_user
 
@@ -41,8 +41,8 @@ class Settings:
             ("workers", workers, 0),
             ("share", share, 1),
         ):
-            if value is not None and (not isinstance(value, int) or value < least):
-                raise ValueError(f"{name}= must be a whole number of at least {least}, not {value!r}.")
+            if value is not None:
+                checked_count(name, value, least)
         if kind is not None:
             check_name("kind", kind, KINDS)
         chosen = choose_device(device)

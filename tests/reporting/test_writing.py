@@ -21,7 +21,7 @@ def unlabelled():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("labels.npy", "does not end in .html"),
+        ("labels.npy", "must end in .html"),
         ("folder.html", "is a folder"),
         ("missing/report.html", "does not exist"),
         ("zoo/report.html", "is a store, or inside one"),
