@@ -35,7 +35,7 @@ class Pooling:
     @property
     def family_winners(self) -> set[str]:
         """The poolings that win in some family, by more than the luckiest of so many families would."""
-        p_values = self.comparison["p_value"].isel(split=0).to_pandas().drop("all")
+        p_values = self.comparison["p_value"].isel(split=0).drop_sel(group="all").to_pandas()
         return {
             pooling
             for name, row in p_values.iterrows()
