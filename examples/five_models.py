@@ -1,6 +1,6 @@
 """From five saved models to the table of a paper, and the reason behind it.
 
-Run it on your own files, or with no arguments on models that it fits and saves:
+Run it on your own files, or with no arguments on five models of the demo zoo:
 
     python examples/five_models.py "test/*-seed*.npy" test/labels.npy
 """

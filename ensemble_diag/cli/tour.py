@@ -1,45 +1,59 @@
 """The command `demo`: one screen on what the two poolings give, and why."""
 
+from pathlib import Path
+from typing import Annotated
+
 import pandas as pd
 import xarray as xr
+from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag.cli.display import print_table, say
+from ensemble_diag.cli.export import check_destination
 
 
-def demo() -> None:
+def demo(
+    out: Annotated[
+        Path | None, Option("--out", "-o", metavar="FILE", help="Also write the full report, as .html.")
+    ] = None,
+) -> None:
     """See what logit and probability pooling give, and why."""
+    if out:
+        check_destination(out, [], [".html", ".htm"])
     store = ed.demo_store()
-    scores = ed.evaluate(store, splits="test", metrics=["accuracy", "nll"]).sel(split="test")
-    terms = ed.decompose(store, splits="test").sel(split="test")
+    by_loss = {loss: list(models.index) for loss, models in store.models.groupby("loss", sort=False)}
+    test = store.sel(split="test")
 
     say(
-        f"{len(store.models)} digit classifiers, just fitted. An ensemble averages its members' logits "
-        "(logit) or their probabilities (prob); single is their own mean score."
+        f"{len(store.models)} small ResNets, trained with three losses on long-tailed Fashion-MNIST. An "
+        "ensemble of five seeds averages their logits or their probabilities; single is their own mean. "
+        "Accuracy on balanced test images, in percent:"
     )
     say()
-    print_table(_scores_table(scores))
+    print_table(_accuracy_table(test, by_loss))
     say(
-        "Why? Logit pooling lowers the NLL by the members' diversity: how far their predictions differ. "
+        "Logit pooling lowers the NLL by the members' diversity: how far their predictions differ. "
         "Prob pooling lowers it by their dependency: how far they differ on the true class. The larger wins."
     )
     say()
-    print_table(_reasons_table(terms))
-    say("Try yours: ensemble-diag evaluate model-*.npy --labels labels.npy")
+    print_table(_reasons_table(ed.decompose(test, by_loss).isel(split=0)))
+    if out:
+        ed.report(store, out, title="Long-tailed Fashion-MNIST")
+    say(f"Wrote {out}: the answers in full." if out else "For the answers in full, add -o report.html.")
+    say("Try yours: ensemble-diag report model-*.npy --labels labels.npy")
 
 
-def _scores_table(scores: xr.Dataset) -> pd.DataFrame:
-    headings = {"accuracy": "acc.", "nll": "NLL"}
-    columns = {
-        f"{heading} {pooling}": scores[metric].sel(pooling=pooling).to_series().map("{:.3f}".format)
-        for metric, heading in headings.items()
-        for pooling in scores["pooling"].values
-    }
-    return pd.DataFrame(columns)
+def _accuracy_table(test: ed.LogitStore, by_loss: dict[str, list[str]]) -> pd.DataFrame:
+    overall, thirds = (
+        100 * ed.evaluate(test, by_loss, metrics="accuracy", per=per)["accuracy"].isel(split=0)
+        for per in (None, "frequency")
+    )
+    tail = thirds.sel(frequency="tail").to_pandas().add_prefix("tail: ")
+    return overall.to_pandas().join(tail).map("{:.1f}".format).rename_axis(index="loss", columns=None)
 
 
 def _reasons_table(terms: xr.Dataset) -> pd.DataFrame:
     table = pd.DataFrame({name: terms[name].to_series() for name in ("diversity", "dependency")})
     lead = table["diversity"] - table["dependency"]
     verdicts = [f"{'logit' if value > 0 else 'prob'}, by {abs(value):.3f}" for value in lead]
-    return table.map("{:.3f}".format).assign(**{"lower NLL": verdicts})
+    return table.map("{:.3f}".format).assign(**{"lower NLL": verdicts}).rename_axis("loss")
