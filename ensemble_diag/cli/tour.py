@@ -27,7 +27,7 @@ def demo(
     say(
         f"{len(store.models)} small ResNets, trained with three losses on long-tailed Fashion-MNIST. An "
         "ensemble of five seeds averages their logits or their probabilities; single is their own mean. "
-        "Accuracy on balanced test images, in percent:"
+        "Test accuracy in percent, overall and on the hardest class:"
     )
     say()
     print_table(_accuracy_table(test, by_loss))
@@ -44,12 +44,13 @@ def demo(
 
 
 def _accuracy_table(test: ed.LogitStore, by_loss: dict[str, list[str]]) -> pd.DataFrame:
-    overall, thirds = (
+    overall, by_class = (
         100 * ed.evaluate(test, by_loss, metrics="accuracy", per=per)["accuracy"].isel(split=0)
-        for per in (None, "frequency")
+        for per in (None, "class")
     )
-    tail = thirds.sel(frequency="tail").to_pandas().add_prefix("tail: ")
-    return overall.to_pandas().join(tail).map("{:.1f}".format).rename_axis(index="loss", columns=None)
+    hardest = by_class.mean(["ensemble", "pooling"]).idxmin("class").item()
+    on_it = by_class.sel({"class": hardest}).to_pandas().add_prefix(f"{hardest}: ")
+    return overall.to_pandas().join(on_it).map("{:.1f}".format).rename_axis(index="loss", columns=None)
 
 
 def _reasons_table(terms: xr.Dataset) -> pd.DataFrame:

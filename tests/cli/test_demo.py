@@ -38,12 +38,13 @@ def test_demo_fits_one_screen_and_names_the_pooling_that_wins(run, store):
     assert max(map(len, lines)) <= 80
     assert outcome.err == ""
 
+    shirt = store.classes.index("Shirt")
     for loss in store.models["loss"].unique():
         data = store.sel(loss=loss).to_xarray("test")
         logits, labels = data["logits"].values.astype(float), data["labels"].values
         pooled = {"logit": softmax(logits.mean(0), axis=1), "prob": softmax(logits, axis=2).mean(0)}
         right = [logits.argmax(2) == labels, *(probs.argmax(1) == labels for probs in pooled.values())]
-        expected = [100 * each[..., rows].mean() for rows in (labels >= 0, labels >= 7) for each in right]
+        expected = [100 * each[..., rows].mean() for rows in (labels >= 0, labels == shirt) for each in right]
         nll = {name: -np.log(probs[np.arange(len(labels)), labels]).mean() for name, probs in pooled.items()}
 
         scores, reasons = (line.split() for line in lines if line.startswith(f"{loss} "))
