@@ -142,7 +142,7 @@ def test_heat_map_leaves_the_diagonal_blank(store):
     ax = draw("heat_map", result, split="fog")
     expected = np.where(np.eye(8), np.nan, result["kappa"].sel(split="fog"))
     np.testing.assert_array_equal(ax.images[0].get_array().filled(np.nan), expected)
-    assert ticks(ax.yaxis) == [f"{name}  {number}" for number, name in enumerate(store.models.index, 1)]
+    assert ticks(ax.yaxis) == [f"{name} ({number})" for number, name in enumerate(store.models.index, 1)]
     assert ax.images[0].colorbar.ax.get_ylabel() == "kappa"
 
 

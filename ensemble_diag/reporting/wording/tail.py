@@ -16,16 +16,19 @@ _TERMS = {
 
 def write(scope: Scope, found: Tail) -> Answer:
     head, tail = found.bands["head"], found.bands["tail"]
-    medium = f", {say.rate(found.bands['medium'].accuracy)} in between," if "medium" in found.bands else ""
+    medium = found.bands.get("medium")
+    between = f", {say.rate(medium.accuracy)} in between," if medium else ""
     sentences = [
         f"{say.whole(scope).capitalize()} gets {say.rate(tail.accuracy)} right in {_extent(tail, 'rarest')}"
-        f"{medium} and {say.rate(head.accuracy)} in {_extent(head, 'commonest')}.",
+        f"{between} and {say.rate(head.accuracy)} in {_extent(head, 'commonest')}.",
     ]
     if scope.n_models > 1:
         sentences.append(f"Ensembling {_at_both_ends(tail.over_members, head.over_members)}.")
     if tail.recipe and head.recipe and {tail.recipe.verdict, head.recipe.verdict} & _CLEAR:
         start = "Beyond that, the" if scope.n_models > 1 else "The"
         sentences.append(f"{start} recipe below {_at_both_ends(tail.recipe, head.recipe)}.")
+        if medium and medium.recipe and medium.recipe.verdict in _CLEAR:
+            sentences.append(f"In the classes between, it {say.moves(medium.recipe, 'accuracy')}.")
     tables = [_table(scope, found), *([_family_table(scope, found)] if tail.families else [])]
     basis = f"The rarest classes minus the commonest: {say.signed(found.gap)}. Each class counts equally."
     return Answer(_headline(found), sentences, basis, tables=tables, terms=_TERMS)
