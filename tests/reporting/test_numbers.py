@@ -94,6 +94,17 @@ def test_tail(long_tailed, pooling):
     assert page.numbers("tail", "common classes by", 1) == pytest.approx([head - tail], abs=0.06)
 
 
+def test_a_recipe_that_helps_most_between_head_and_tail_says_so(read):
+    store = ed.demo_store().sel(loss="erm", split=["val", "test"])
+    data = store.to_xarray("test")
+    logits, labels = data["logits"].values, data["labels"].values
+    page = read(store)
+    plain = pool(logits, "logit" if "Averaging the logits" in page.says("gain") else "prob")
+    probs = ed.select(store, target_prior="uniform").predict_proba(store, split="test").values
+    gain = (right(probs, labels) - right(plain, labels))[np.isin(labels, [4, 5, 6])].mean()
+    assert page.numbers("tail", "between, it raises accuracy by", 1) == pytest.approx([gain], abs=0.06)
+
+
 def test_shift(long_tailed, pooling):
     page, _, splits = long_tailed
     home, away = (right(pool(splits[name][0], pooling), splits[name][1]) for name in ("test", "fog"))
