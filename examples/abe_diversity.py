@@ -62,11 +62,11 @@ def gamma_sweep(store: ed.LogitStore, name: str, folder: Folder) -> None:
         folder.table(f"Each gamma minus gamma = 1: {name}", against_gamma_1(runs))
 
     for figure, result in (("fig2", runs), ("fig5", everything)):
-        with folder.figure(f"{figure}-{name}", [""], [""] * len(splits)) as axes:
-            for ax, split in zip(axes.flat, splits, strict=True):
+        with folder.figure(f"{figure}-{name}", len(splits)) as axes:
+            for ax, split in zip(axes, splits, strict=True):
                 ed.plot.gamma_curve(result, metric="accuracy", split=split, ax=ax)
-    with folder.figure(f"fig3-{name}", [""], [""] * len(splits)) as axes:
-        for ax, split in zip(axes.flat, splits, strict=True):
+    with folder.figure(f"fig3-{name}", len(splits)) as axes:
+        for ax, split in zip(axes, splits, strict=True):
             ed.plot.tradeoff(runs, split=split, by="gamma", ax=ax)
 
 
@@ -82,8 +82,8 @@ def across_networks(store: ed.LogitStore, folder: Folder) -> None:
         fit = ed.scatter_fit(result.sel(pooling="prob", drop=True), x=x, y=y)
         folder.table(f"The line of {y} on {x}", ed.summary(fit[["slope", "r2", "points"]]))
     for figure, draw in (("fig4", ed.plot.tradeoff), ("fig6", ed.plot.gap_scatter)):
-        with folder.figure(figure, [""], [""] * len(splits)) as axes:
-            for ax, split in zip(axes.flat, splits, strict=True):
+        with folder.figure(figure, len(splits)) as axes:
+            for ax, split in zip(axes, splits, strict=True):
                 draw(result, split=split, by="kind", ax=ax)
 
 

@@ -31,8 +31,8 @@ def main() -> None:
     folder.verdicts("Logit against prob", differences)
 
     for split in splits:
-        with folder.figure(f"figs4-13-{split}", ["", ""], [""] * 3) as axes:
-            for ax, metric in zip(axes.flat, ["error", *METRICS[1:]], strict=True):
+        with folder.figure(f"figs4-13-{split}", 3, rows=2) as axes:
+            for ax, metric in zip(axes, ["error", *METRICS[1:]], strict=True):
                 ed.plot.pooling_scatter(scores, metric=metric, split=split, ax=ax)
 
 

@@ -72,8 +72,8 @@ def figures(store: ed.LogitStore, ensembles: ed.Ensembles, network: str, folder:
     losses = list(seeds.index)
     sizes = ed.ensembles.sample(store, range(1, min(seeds.min(), 14) + 1), 10, by="loss")
     scores = ed.evaluate(store, sizes, splits="test", metrics=METRICS[:3])
-    with folder.figure(f"fig1-{network}", [""], [""] * 3) as axes:
-        for ax, metric in zip(axes.flat, METRICS[:3], strict=True):
+    with folder.figure(f"fig1-{network}", 3) as axes:
+        for ax, metric in zip(axes, METRICS[:3], strict=True):
             ed.plot.size_curve(scores, metric=metric, by="loss", ax=ax)
 
     by_class = {
@@ -81,11 +81,12 @@ def figures(store: ed.LogitStore, ensembles: ed.Ensembles, network: str, folder:
         "fig3": (ed.plot.class_diversity, ed.decompose(store, ensembles, splits="test", per="class")),
     }
     for name, (draw, result) in by_class.items():
-        with folder.figure(f"{name}-{network}", [""], losses) as axes:
-            for ax, loss in zip(axes.flat, losses, strict=True):
+        with folder.figure(f"{name}-{network}", len(losses)) as axes:
+            for ax, loss in zip(axes, losses, strict=True):
                 draw(result.sel(ensemble=result["loss"] == loss), ax=ax)
-            for ax in axes.flat:
-                ax.set_ylim(0, max(other.get_ylim()[1] for other in axes.flat))
+                ax.annotate(loss, (0.5, 1.3), xycoords=ax.title, ha="center", va="bottom", parse_math=False)
+            for ax in axes:
+                ax.set_ylim(0, max(other.get_ylim()[1] for other in axes))
 
 
 def main() -> None:

@@ -35,7 +35,9 @@ def pack(store: ed.LogitStore, path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", help="where the full store is kept")
-    parser.add_argument("--data-root", help="a folder that holds fashion-mnist/, so that it is not downloaded")
+    parser.add_argument(
+        "--data-root", help="a folder that holds fashion-mnist/, so that it is not downloaded"
+    )
     given = parser.parse_args()
     pack(train("fashion-mnist-lt-cpu", given.store, data_root=given.data_root), ZOO)
     print(f"Wrote {ZOO}: {ZOO.stat().st_size:,} bytes")

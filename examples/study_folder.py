@@ -32,14 +32,10 @@ class Folder:
         self.table(title, ed.summary(result[["difference", "ci_low", "ci_high", "verdict", "seed_noise"]]))
 
     @contextmanager
-    def figure(self, name: str, rows: Sequence[str], columns: Sequence[str]) -> Iterator[np.ndarray]:
-        """A grid of axes, saved as PNG and PDF. Each has its column's name as its title, or its row's too."""
-        figure = Figure(figsize=(4.4 * len(columns), 3.6 * len(rows)), layout="constrained")
-        axes = figure.subplots(len(rows), len(columns), squeeze=False)
-        yield axes
-        for (row, column), ax in np.ndenumerate(axes):
-            title = ", ".join(filter(None, [rows[row], columns[column]]))
-            ax.set_title(title, loc="left", fontsize="medium", parse_math=False)
+    def figure(self, name: str, columns: int, rows: int = 1) -> Iterator[np.ndarray]:
+        """A grid of axes, saved as PNG and PDF."""
+        figure = Figure(figsize=(4.4 * columns, 3.6 * rows), layout="constrained")
+        yield figure.subplots(rows, columns, squeeze=False).ravel()
         for suffix in ("png", "pdf"):
             figure.savefig(self.path / f"{quote(name, safe='')}.{suffix}", dpi=130)
 
