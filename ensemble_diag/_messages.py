@@ -17,6 +17,10 @@ def listing(names: Iterable[object], *, most: int = 12) -> str:
     return ", ".join(quoted[:most]) + (f" and {hidden:,} more" if hidden > 0 else "")
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def suggestion(name: object, known: Iterable[str]) -> str:
     """Offer the nearest known name, if one is near, and list the choices."""
     choices = list(known)

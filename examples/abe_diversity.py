@@ -34,14 +34,14 @@ def against_gamma_1(runs: xr.Dataset) -> pd.DataFrame:
     values = runs[["accuracy", "member_loss", "gap", "ensemble_loss"]]
     values = values.set_index(ensemble=["gamma", "run"]).unstack("ensemble")
     pooled = values.sel(pooling="prob", drop=True)
-    differences = pooled - pooled.sel(gamma="1.0", drop=True)
+    differences = (pooled - pooled.sel(gamma="1.0", drop=True)).where(pooled["gamma"] != "1.0")
     one_model = values["accuracy"].sel(pooling="single", gamma="1.0", drop=True)
     differences["accuracy over one model"] = pooled["accuracy"] - one_model
 
     by_run = differences.to_dataarray("of").to_series().unstack("run")
     mean, margin = by_run.mean(axis=1), by_run.sem(axis=1) * stats.t.ppf(0.975, by_run.count(axis=1) - 1)
     table = pd.DataFrame({"difference": mean, "ci_low": mean - margin, "ci_high": mean + margin})
-    return table[table["difference"] != 0].round(4).reset_index().set_index("of")
+    return table.dropna(subset="difference").round(4).reset_index().set_index("of")
 
 
 def gamma_sweep(store: ed.LogitStore, name: str, folder: Folder) -> None:

@@ -14,13 +14,14 @@ from study_folder import Folder, arguments, reported
 import ensemble_diag as ed
 
 METRICS = ["accuracy", "f1", "brier", "nll", "cal_pr_auc"]
+MEMBERS = 4
 
 
 def tables(store: ed.LogitStore, ensembles: ed.Ensembles, network: str, folder: Folder) -> None:
     scores = ed.evaluate(store, ensembles, splits=reported(store), metrics=METRICS)
     for split in reported(store):
         table = ed.summary(scores.sel(split=[split]), by="loss")
-        folder.table(f"Tables 2 and 6 to 10: {network} on {split}", table)
+        folder.table(f"Tables 2 and 6 to 10: {network} on {split}, ensembles of {ensembles.sizes[0]}", table)
 
     accuracy = scores[["accuracy"]].sel(split=["test"])
     if store.train_counts is not None:
@@ -89,11 +90,20 @@ def figures(store: ed.LogitStore, ensembles: ed.Ensembles, network: str, folder:
                 ax.set_ylim(0, max(other.get_ylim()[1] for other in axes))
 
 
+def complete_losses(store: ed.LogitStore) -> ed.LogitStore:
+    """Leave out the losses with too few seeds, which would shrink the ensembles of all the others."""
+    seeds = store.models["loss"].value_counts(sort=False)
+    is_short = seeds < min(MEMBERS, seeds.max())
+    if is_short.any():
+        print(f"Left out for too few seeds: {seeds[is_short].to_dict()}\n")
+    return store.sel(loss=list(seeds.index[~is_short]))
+
+
 def main() -> None:
     zoo, folder = arguments(__doc__, meta=["architecture", "loss"])
     for network in zoo.models["architecture"].unique():
-        store = zoo.sel(architecture=network)
-        size = min(4, store.models["loss"].value_counts().min())
+        store = complete_losses(zoo.sel(architecture=network))
+        size = min(MEMBERS, store.models["loss"].value_counts().min())
         ensembles = ed.ensembles.sample(store, size, 100, by="loss")  # every four of five seeds
         for part in (tables, claims, figures):
             part(store, ensembles, network, folder)

@@ -52,6 +52,9 @@ def arguments(description: str | None, *, meta: Sequence[str] = ()) -> tuple[ed.
         parser.error(str(error))
     if "test" not in store.splits:
         parser.error(f"the study needs a split 'test', and the store has {store.splits}")
+    test = store.sel(split="test")
+    if "labels" not in test.sel(model=test.models.index[0]).to_xarray("test"):
+        parser.error("the study needs labels on the split 'test'")
     if lacking := [column for column in meta if column not in store.models]:
         parser.error(f"the study needs the meta columns {lacking}, which `ensemble-diag train` writes")
     return store, Folder(given.folder)

@@ -60,6 +60,14 @@ def test_the_long_tailed_study(study):
     assert figures == ["fig1-net", "fig2-net", "fig3-net"]
 
 
+def test_a_loss_with_one_seed_does_not_shrink_the_other_ensembles(study):
+    models = [({"architecture": "net", "loss": "erm", "seed": seed}, 2, 0) for seed in range(4)]
+    models.append(({"architecture": "net", "loss": "mine", "seed": 0}, 2, 0))
+    store, tables, _ = study("buchanan_long_tail.py", models, splits=("test",))
+    assert f"| test | erm | prob | {accuracy(store, np.arange(4)):.4f} |" in tables
+    assert "mine" not in tables
+
+
 def test_the_balanced_study_leaves_out_joint_models(study):
     models = [({"seed": seed}, 2, 0) for seed in range(4)] + [({"seed": 9, "gamma": 0.0}, 1, 0)]
     store, tables, figures = study("buchanan_balanced.py", models, splits=("test", "a/b"))

@@ -13,7 +13,7 @@ from ensemble_diag.analysis.intervals import LEVEL, Group, intervals
 from ensemble_diag.analysis.metrics import Metric, checked_metrics
 from ensemble_diag.analysis.resampling import Bootstrap
 from ensemble_diag.analysis.scores import POOLING_CODES, member_shares
-from ensemble_diag.analysis.study import Names, Study, check_room, predictors_of
+from ensemble_diag.analysis.study import Names, Study, check_room, predictors_of, set_apart
 from ensemble_diag.engine.predictors import LOGIT, PROB, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
@@ -95,6 +95,8 @@ def compare(
     over_seeds = np.array([[group.holds is not None] for group in groups])
     variables["seed_noise"] = over_seeds & np.isfinite(variables["ci_low"])
 
+    coords = set_apart(coords, [*variables, "ensembles"])
+    coords["ensembles"] = "group", np.array([len(group.ensembles) for group in groups])
     coords |= {"split": [split.name for split in study.splits], "metric": [metric.name for metric in chosen]}
     attrs = {"comparison": "logit minus prob" if baseline is None else f"{pooling or 'logit'} minus baseline"}
     dims = ("split", "group", "metric")
@@ -158,7 +160,6 @@ def _groups(study: Study, by: Names | None) -> tuple[list[Group], dict[str, Any]
         table = table.iloc[[rows[0] for rows in members]][columns]
         table["group"] = ["/".join([*row[:-1], f"size{row[-1]}"]) for row in table.itertuples(index=False)]
     coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
-    coords["ensembles"] = "group", np.array([len(rows) for rows in members])
     return [Group.of(study.ensembles, rows) for rows in members], coords
 
 

@@ -13,8 +13,9 @@ from ensemble_diag.analysis.scores import POOLING_CODES, member_shares, score, s
 from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.ensembles import builders
 from ensemble_diag.ensembles.roster import EnsemblesLike
-from ensemble_diag.store import SplitData, StoreLike, family_ids
+from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def decompose(
         ``logit`` and ``prob``; for ``zero_one`` also ``vote``.
     family
         The meta columns in which the models of a family are equal. By default all but ``seed``;
-        ``[]`` makes the whole store one family.
+        ``[]`` makes the whole store one family. The default ensembles are these families, and all models.
     estimator
         ``plugin``, or ``jackknife``, which corrects bias and variance for the small size of a family.
 
@@ -77,10 +78,11 @@ def decompose(
     Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
     """
     poolings = _check_options(loss, poolings, estimator)
+    store, family = as_store(store), family if family is None or isinstance(family, str) else list(family)
+    if ensembles is None and store.splits:
+        ensembles = builders.families(store, family=family)
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    families, columns = family_ids(
-        study.store, family if family is None or isinstance(family, str) else list(family)
-    )
+    families, columns = family_ids(store, family)
     model_values = _VALUES_PER_MODEL * len(_relatives(study, families))
     study.check_size(len(poolings), [study.per] * len(TERMS), model_values=model_values)
     _warn_of_lone_models(study, families)

@@ -17,7 +17,12 @@ from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.roster import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike, split_data
 
-_LEAST_MODELS = 3  # two points always lie on a line
+LEAST_MODELS = 3  # two points always lie on a line
+GOOD_LINE = 0.95  # the R2 above which Baek et al. (2022) trust an estimate
+
+
+def is_trusted(agreement_r2: float, n_models: int) -> bool:
+    return agreement_r2 > GOOD_LINE and n_models > LEAST_MODELS  # three points fit too easily
 
 
 class _Rates(NamedTuple):
@@ -127,9 +132,9 @@ def _check_splits(reference: SplitData, splits: list[SplitData]) -> None:
             f"A shift needs a second split besides {reference.name!r}. Add the models' predictions on one."
         )
     for split in shifted:
-        if (count := np.count_nonzero(split.present & reference.present)) < _LEAST_MODELS:
+        if (count := np.count_nonzero(split.present & reference.present)) < LEAST_MODELS:
             raise ValueError(
-                f"A line needs at least {_LEAST_MODELS} models with predictions on both {reference.name!r} "
+                f"A line needs at least {LEAST_MODELS} models with predictions on both {reference.name!r} "
                 f"and {split.name!r}, and there are {count}. Add models, or choose others with splits=."
             )
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ensemble_diag._messages import check_name, listing, warn
 from ensemble_diag.store import LogitStore, SplitData
+from ensemble_diag.store.meta import in_class_order
 
 Prior: TypeAlias = str | Sequence[float] | np.ndarray | Mapping[str, float]
 
@@ -61,22 +62,14 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
     if isinstance(prior, str):
         check_name("target_prior", prior, ["uniform"])
         return np.full(len(classes), 1 / len(classes))
-    shares = _in_class_order(prior, classes) if isinstance(prior, Mapping | pd.Series) else np.asarray(prior)
+    by_name = isinstance(prior, Mapping | pd.Series)
+    shares = np.asarray(in_class_order("target_prior", prior, classes) if by_name else prior)
     is_vector = shares.shape == (len(classes),) and shares.dtype.kind in "fiu"
     if not is_vector or not (np.isfinite(shares) & (shares > 0)).all():
         raise ValueError(
             f"target_prior= must be 'uniform', or a positive number for each of the {len(classes):,} classes."
         )
     return shares / shares.sum()
-
-
-def _in_class_order(shares: Mapping[str, float] | pd.Series, classes: Sequence[str]) -> np.ndarray:
-    by_name = {str(name): share for name, share in shares.items()}
-    for name in by_name:
-        check_name("class", name, classes)
-    if missing := [name for name in classes if name not in by_name]:
-        raise ValueError(f"target_prior= has no share for {listing(missing)}. Give one for every class.")
-    return np.array([by_name[name] for name in classes])
 
 
 def example_weights(

@@ -13,7 +13,9 @@ import xarray as xr
 from ensemble_diag._messages import check_name, listing
 from ensemble_diag.analysis.prediction import chosen_split, pooled_log_probs
 from ensemble_diag.engine.resources import Resources
-from ensemble_diag.store import LogitStore, StoreLike, as_store
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
+from ensemble_diag.store.access import names_its_classes
+from ensemble_diag.store.alignment import check_header_only_counts
 from ensemble_diag.store.file_names import PathLike
 
 FORMAT = "ensemble-diag recipe"
@@ -66,8 +68,9 @@ class Recipe:
             own = {name: scores[name] for name in self.members}
             scores = LogitStore.from_arrays(own, kind=kind, split=split or "test")
         store = as_store(scores)
-        self._check_members(store.models.index[chosen_split(store, split).present].tolist())
-        columns, classes = self._columns(store.classes)
+        data = chosen_split(store, split)
+        self._check_members(store.models.index[data.present].tolist())
+        columns, classes = self._columns(store, data)
         members = dict(zip(self.members, self.weights, strict=True))
         logs = pooled_log_probs(store, members, self.pooling, split, Resources.checked())
         logs = logs.isel({"class": columns})
@@ -81,13 +84,16 @@ class Recipe:
                 "Give each model the name that it had when the recipe was made."
             )
 
-    def _columns(self, given: list[str]) -> tuple[np.ndarray, list[str]]:
-        """Where each of the recipe's classes is among the given ones, and what to call them."""
-        positions = [str(position) for position in range(len(self.classes))]
-        if given == positions:  # the scores' columns have no names
-            return np.arange(len(given)), self.classes
-        if set(given) == set(self.classes):
+    def _columns(self, store: LogitStore, data: SplitData) -> tuple[np.ndarray, list[str]]:
+        """Where each of the recipe's classes is among the store's, and what to call them."""
+        given, positions = store.classes, [str(position) for position in range(len(self.classes))]
+        if names_its_classes(store) and set(given) == set(self.classes):
             return pd.Index(given).get_indexer(pd.Index(self.classes)), self.classes
+        if given == positions:
+            for name, source in zip(store.models.index, data.sources, strict=True):
+                if source and name in self.members:
+                    check_header_only_counts(source.provenance, self.classes, repr(name))
+            return np.arange(len(given)), self.classes
         if self.classes == positions and len(given) == len(positions) and set(given).isdisjoint(positions):
             return np.arange(len(given)), given  # the recipe's classes have none
         raise ValueError(

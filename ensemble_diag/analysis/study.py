@@ -1,6 +1,6 @@
 """What every analysis starts from and ends with: checked arguments, and a labelled result."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,10 @@ from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
 Names: TypeAlias = str | Iterable[str]
 Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray]
 
+_ADDED_COORDS = (
+    *("class_train_count", "example_id", "bin_low", "bin_high"),
+    *("reference_accuracy", "model_reference_accuracy"),
+)
 _COPIES = 3  # of a result and of the scores behind it, at most, while it is put together
 
 
@@ -37,6 +41,8 @@ class Study:
             raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
         if per is not None:
             check_name("breakdown per=", per, ("class", "example", "frequency"))
+        if frequency != "thirds" and per != "frequency":
+            raise ValueError("frequency= says how classes are grouped, so it needs per='frequency'.")
         self.per = "class" if per == "frequency" else per  # as the engine sees it
         self._groups = frequency_groups(self.store, frequency) if per == "frequency" else None
         names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
@@ -93,7 +99,7 @@ class Study:
         coords |= {name: list(values) for name, values in axes.items()}
         dims = {dim for variable_dims, _ in variables.values() for dim in variable_dims}
         if "ensemble" in dims:
-            coords |= self.roster.coords()
+            coords |= set_apart(self.roster.coords(), [*variables, *_ADDED_COORDS])
         if "class" in dims:
             coords["class"] = self.store.classes
             if self.store.train_counts is not None:
@@ -108,6 +114,11 @@ class Study:
             for name, given in coords.items()
         }
         return xr.Dataset(variables, coords, attrs)
+
+
+def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """A meta column with the name of one of the result's own variables becomes meta_NAME."""
+    return {f"meta_{name}" if name in taken else name: values for name, values in coords.items()}
 
 
 def predictors_of(roster: Roster) -> Predictors:

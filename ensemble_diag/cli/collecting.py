@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 import ensemble_diag as ed
 from ensemble_diag import manifests
-from ensemble_diag._messages import checked_names, listing
+from ensemble_diag._messages import checked_names, counted, listing
 from ensemble_diag.cli.display import say
+from ensemble_diag.cli.options import names
 
 if TYPE_CHECKING:
     from ensemble_diag.zoo.job import Outcome
@@ -47,13 +48,14 @@ class Subject:
         if self.study is None:
             if not models or self.data is None:
                 raise ValueError("Give --model or --zoo together with --data, or give --study.")
-            if len(self.split or []) > 1:
-                raise ValueError("--data fills one split. Give --split once.")
-            return models, {(self.split or ["test"])[0]: self.data}, self.recrop
+            split, *others = names(self.split) or ["test"]
+            if others:
+                raise ValueError("--data fills one split. Give --split once, with one name.")
+            return models, {split: self.data}, self.recrop
         if self.data is not None:
             raise ValueError("A study names its own data. Leave out --data, or --study.")
         study = manifests.load(self.study, "study")
-        splits = checked_names("split", self.split or study.splits, study.splits)
+        splits = checked_names("split", names(self.split) or study.splits, study.splits)
         return (
             models or [study.zoo],
             {name: study.splits[name] for name in splits},
@@ -92,6 +94,7 @@ def collect(
     named, splits, recrop = subject.resolved()
 
     from ensemble_diag.zoo.batches import open_examples
+    from ensemble_diag.zoo.checks import warn_of_mixed_weights
     from ensemble_diag.zoo.job import Job, raise_failures
     from ensemble_diag.zoo.roster import roster, shard_of
     from ensemble_diag.zoo.settings import Settings
@@ -105,14 +108,14 @@ def collect(
     opened = ed.open_store(store, mode="a")  # last, so that a mistake creates no store
     for job in jobs:
         job.check(opened)
-    say(
-        f"Running {len(models):,} model{'s' * (len(models) != 1)} on {listing(splits)}, on {settings.device}."
-    )
+    say(f"Running {counted(len(models), 'model')} on {listing(splits)}, on {settings.device}.")
     outcomes = []
     for job in jobs:
         for outcome in job.run(opened):
             say(f"{outcome.model} on {outcome.split}: {_in_words(outcome)}")
             outcomes.append(outcome)
+    if settings.overwrite:
+        warn_of_mixed_weights(opened, models)
     raise_failures(outcomes)
 
 

@@ -13,6 +13,7 @@ _RENAMED = {
     "splits": "split",
     "metrics": "metric",
     "poolings": "pooling",
+    "models": "model",
     "losses": "loss",
     "architectures": "architecture",
     "fractions": "fraction",
@@ -62,4 +63,6 @@ class Complaints:
             return match[0]
         if value in (None, "True"):
             return flag
+        if value == "False":
+            return f"--no-{flag[2:]}"
         return f"{flag} ''" if value == "[]" else f"{flag} " + re.sub(r"""^['"](\w+)['"]$""", r"\1", value)

@@ -10,12 +10,13 @@ import ensemble_diag as ed
 from ensemble_diag._messages import check_name
 from ensemble_diag.analysis.decomposition import TERMS
 from ensemble_diag.analysis.disagreement import MEASURES
+from ensemble_diag.analysis.distribution_shift import GOOD_LINE, is_trusted
 from ensemble_diag.analysis.metrics import POOLINGS
 from ensemble_diag.cli.display import number_text, print_by_split, print_summary, print_table, say
 from ensemble_diag.cli.options import Family, Loss, Metrics, Poolings, names
 from ensemble_diag.cli.running import Analysis
+from ensemble_diag.store import split_data
 
-_GOOD_R2 = 0.95
 _FEW_POINTS = 5
 
 
@@ -59,7 +60,7 @@ def scatter_fit(
         table = ed.summary(result)
         print_by_split(table.as_text().assign(mse=table["mse"].apply(number_text, form=".2e")))
         say(f"{table.note} A point is an ensemble, and mse is the mean of ({y} - {x}) squared.")
-        if (table["r2"] < _GOOD_R2).any():
+        if (table["r2"] < GOOD_LINE).any():
             say(f"The weakest line has R2 {table['r2'].min():.3f}, so its points stray from it.")
         if table["points"].max() < _FEW_POINTS:
             say("So few points say little about a line. Make more ensembles with --size.")
@@ -90,7 +91,10 @@ def shift(
         shifted = result.drop_sel(split=result.attrs["reference"], errors="ignore")
         say(f"Lines from split {result.attrs['reference']}, on the probit scale", style="bold")
         print_table(_lines(shifted))
-        trust = {str(split): _trust(r2) for split, r2 in shifted["agreement_r2"].to_series().items()}
+        trust = {
+            str(split): _trust(r2, split_data(found.store, str(split)).present.sum())
+            for split, r2 in shifted["agreement_r2"].to_series().items()
+        }
         scores = result[["accuracy", "estimated_accuracy"]]
         print_summary(found.summary(scores), trust | {result.attrs["reference"]: "the reference"})
         say("The estimate follows the agreement line, which needs no labels.")
@@ -108,9 +112,10 @@ def _lines(result: xr.Dataset) -> pd.DataFrame:
     return table.map(number_text)
 
 
-def _trust(r2: float) -> str:
+def _trust(r2: float, n_models: int) -> str:
     if pd.isna(r2):
         return "the agreements make no line, so there is no estimate to trust"
-    if r2 < _GOOD_R2:
-        return f"agreement R2 {r2:.3f}, a poor line; do not rely on the estimate"
-    return f"agreement R2 {r2:.3f}"
+    if is_trusted(r2, n_models):
+        return f"agreement R2 {r2:.3f}"
+    fault = "but of too few models" if r2 > GOOD_LINE else "a poor line"
+    return f"agreement R2 {r2:.3f}, {fault}; do not rely on the estimate"

@@ -162,9 +162,12 @@ class Source:
             raise ValueError("Loose files make one split. For several, import each into a store first.")
         return ed.LogitStore.from_files(self.paths, split=split, **self.reading.options())
 
-    def narrowed(self) -> ed.LogitStore:
-        """The chosen splits alone, for a function that has no `splits=`."""
-        return self.open().sel(split=self.splits) if self.splits else self.open()
+    def narrowed(self, fit: str | None) -> ed.LogitStore:
+        """The chosen splits and the one to fit on, for a function that has no `splits=`."""
+        store = self.open()
+        if not self.splits:
+            return store
+        return store.sel(split=[*self.splits, *(name for name in store.splits if name == (fit or "val"))])
 
     def inputs(self) -> Iterator[Path]:
         yield from find_files(self.paths)

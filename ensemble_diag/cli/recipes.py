@@ -42,7 +42,7 @@ def select(
         folds=folds,
         seed=seed,
     )
-    store = source.narrowed()
+    store = source.narrowed(fit)
     recipe = ed.select(store, **chosen)
     if out:
         with replacing(out) as draft:

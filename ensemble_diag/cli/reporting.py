@@ -10,6 +10,7 @@ from ensemble_diag.cli.display import say
 from ensemble_diag.cli.export import check_destination
 from ensemble_diag.cli.options import Family, Fit, Source, names
 from ensemble_diag.cli.running import Machine
+from ensemble_diag.reporting import SUFFIXES
 
 
 def report(
@@ -26,7 +27,7 @@ def report(
     family: Family = None,
 ) -> None:
     """Write one page of answers, with their evidence."""
-    check_destination(out, source.inputs(), [".html", ".htm"])
+    check_destination(out, source.inputs(), SUFFIXES)
     options = machine.options(title=title, reference=reference, fit=fit, family=names(family))
-    ed.report(source.narrowed(), out, **options)
+    ed.report(source.narrowed(fit), out, **options)
     say(f"Wrote {out}")

@@ -87,6 +87,7 @@ class Found(NamedTuple):
 
     result: xr.Dataset
     rows: list[str]
+    store: ed.LogitStore
 
     def summary(self, part: xr.Dataset | None = None) -> Summary:
         return ed.summary(self.result if part is None else part, by=self.rows)
@@ -111,6 +112,6 @@ class Analysis:
         store, chosen = self.open(own.get("family"))
         result = chosen.tagged(function(store, chosen.ensembles, **self.run.options(**own)))
         with self.run.delivering(result, chosen.note):
-            yield Found(result, self.choice.rows(chosen))
+            yield Found(result, self.choice.rows(chosen), store)
         if expects_labels:
             self.run.warn_of_missing_labels(store)

@@ -9,7 +9,7 @@ import pandas as pd
 from typer import Argument, Option
 
 import ensemble_diag as ed
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import counted, listing
 from ensemble_diag.cli.display import print_table, say
 from ensemble_diag.cli.options import Reading
 from ensemble_diag.ensembles.groups import as_text
@@ -32,6 +32,8 @@ def import_files(
         raise ValueError(
             f"{str(store)!r} is a file. Name the store's folder first, then the files to import."
         )
+    if "," in split:
+        raise ValueError(f"--split {split!r} names several splits. Import the files of each on their own.")
     found, before = find_files(files), set[object]()
 
     def add(opened: ed.LogitStore) -> None:
@@ -40,7 +42,7 @@ def import_files(
 
     opened = filled_store(store, add)
     _report_import(opened, split, before)
-    say(f"The store {store} has {len(opened.models):,} models, on {listing(opened.splits)}.")
+    say(f"The store {store} has {counted(len(opened.models), 'model')}, on {listing(opened.splits)}.")
 
 
 def _report_import(store: ed.LogitStore, split: str, before: Container[object]) -> None:

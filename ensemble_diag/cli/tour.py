@@ -10,6 +10,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag.cli.display import print_table, say
 from ensemble_diag.cli.export import check_destination
+from ensemble_diag.reporting import SUFFIXES
 
 
 def demo(
@@ -19,7 +20,7 @@ def demo(
 ) -> None:
     """See what logit and probability pooling give, and why."""
     if out:
-        check_destination(out, [], [".html", ".htm"])
+        check_destination(out, [], SUFFIXES)
     store = ed.demo_store()
     by_loss = {loss: list(models.index) for loss, models in store.models.groupby("loss", sort=False)}
     test = store.sel(split="test")

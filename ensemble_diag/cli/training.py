@@ -1,16 +1,17 @@
 """The command that fills a store by training networks."""
 
-import runpy
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import ensemble_diag as ed
-from ensemble_diag._messages import check_name, listing
+from ensemble_diag._messages import counted, listing
 from ensemble_diag.cli.display import print_summary, say
+from ensemble_diag.cli.loss_files import named_losses
+from ensemble_diag.cli.options import names, names_option
 
 if TYPE_CHECKING:
     from ensemble_diag.train.job import Job
@@ -23,12 +24,9 @@ def train(
     recipe: Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a .toml file.")],
     store: Annotated[Path, Argument(metavar="STORE", help="A folder, which is created if it is new.")],
     loss: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="In place of the recipe's: a name, or FILE.py:FUNCTION. Repeatable."),
+        list[str] | None, names_option("In place of the recipe's: a name, or FILE.py:FUNCTION.")
     ] = None,
-    architecture: Annotated[
-        list[str] | None, Option(metavar="NAME", help="In place of the recipe's. Repeatable.")
-    ] = None,
+    architecture: Annotated[list[str] | None, names_option("In place of the recipe's.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Train the Ith of N parts of the runs.")] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="Such as cuda:1 or cpu. Default: CUDA, MPS or the CPU.")
@@ -46,8 +44,8 @@ def train(
     job = prepare(
         recipe,
         store,
-        losses=_losses(loss) if loss else None,
-        architectures=architecture or None,
+        losses=named_losses(names(loss) or []) if loss else None,
+        architectures=names(architecture),
         shard=shard,
         device=device,
         checkpoints=checkpoints,
@@ -56,7 +54,7 @@ def train(
     )
     material = job.feeder.material
     say(
-        f"Training {len(job.runs):,} run{'s' * (len(job.runs) != 1)} on {material.counts.sum():,} images, on "
+        f"Training {counted(len(job.runs), 'run')} on {material.counts.sum():,} images, on "
         f"{job.feeder.device}, to score {listing(material.splits)}."
     )
     outcomes = []
@@ -96,31 +94,3 @@ def _fours(models: list[str]) -> Iterable[Sequence[str]]:
     if len(models) > 12:
         return [models[start : start + 4] for start in range(0, len(models) - 3, 4)]
     return combinations(models, min(4, len(models)))
-
-
-def _losses(given: list[str]) -> dict[str, Any]:
-    losses = {}
-    for name, loss in map(_named_loss, given):
-        if name in losses:
-            raise ValueError(f"Two losses are named {name!r}. Give each a name of its own, and give it once.")
-        losses[name] = loss
-    return losses
-
-
-def _named_loss(given: str) -> tuple[str, Any]:
-    file, _, name = given.rpartition(":")
-    if not file:
-        if given.endswith(".py"):
-            raise ValueError(f"Say which function of {given} is the loss: --loss {given}:FUNCTION")
-        return given, given
-    if not Path(file).is_file():
-        raise ValueError(f"There is no file {file!r} to take the loss {name!r} from. Check the path.")
-    try:
-        functions = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
-    except (Exception, SystemExit) as error:  # a user's code may raise anything
-        raise ValueError(
-            f"The file {file!r} fails with {type(error).__name__}: {error}. It is run to find the loss "
-            f"{name!r}, so mend it, or put the loss in a file of its own."
-        ) from error
-    check_name(f"function in {file}", name, functions)
-    return name, functions[name]

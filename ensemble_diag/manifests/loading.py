@@ -93,7 +93,7 @@ def _read(path: Path, kind: str | None) -> AnyManifest:
     cls = _CLASSES[_popped_kind(table, kind)]
     manifest = converted({"name": path.stem} | table, cls)
     rules.check_plain_name("name", manifest.name)
-    manifest = replace(manifest, path=path, shipped=path.is_relative_to(_SHIPPED))
+    manifest = replace(manifest, path=path)
     if isinstance(manifest, DataManifest):
         return completed_dataset(manifest)
     if isinstance(manifest, ZooManifest):

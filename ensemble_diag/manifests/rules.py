@@ -36,5 +36,5 @@ def check_distinct(key: str, values: Collection[str]) -> None:
     seen = set()
     for value in values:
         if value in seen:
-            raise BadKey(key, f"has the name {value!r} twice. Give each its own.")
+            raise BadKey(key, f"has {value!r} twice. Give each only once.")
         seen.add(value)

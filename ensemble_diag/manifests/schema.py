@@ -21,7 +21,6 @@ class Manifest:
     unconfirmed: tuple[str, ...] = ()
     third_party: tuple[str, ...] = ()  # facts that rest on code other than the publisher's
     path: Path = field(default=Path(), metadata=DERIVED)
-    shipped: bool = field(default=False, metadata=DERIVED)  # False for a user's own file
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,7 @@
-"""The logit store: what comes in is checked once, and what goes out can be trusted."""
+"""The logit store: what comes in is checked once, and what goes out can be trusted.
+
+Only `LogitStore` and `open_store` are public. The other names are for the layers above.
+"""
 
 from ensemble_diag.store.access import StoreLike, accuracies, as_store, family_ids, split_data
 from ensemble_diag.store.logit_store import LogitStore, open_store

@@ -35,6 +35,11 @@ def split_data(store: LogitStore, split: str) -> SplitData:
     return store._split_data(split)
 
 
+def names_its_classes(store: LogitStore) -> bool:
+    """False where `store.classes` only counts the columns."""
+    return store._backend.axes(None).class_names is not None
+
+
 def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
     """Each model's family number, in order of first appearance, and the meta columns that define a family.
 

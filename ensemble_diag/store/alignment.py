@@ -9,7 +9,7 @@ import pandas as pd
 from ensemble_diag._messages import listing
 from ensemble_diag.store.arrays import as_array, count_rows, frozen, is_whole
 from ensemble_diag.store.labels import checked_labels
-from ensemble_diag.store.records import Axes, Predictions
+from ensemble_diag.store.records import COUNTING_HEADER, Axes, Predictions, Provenance
 
 
 def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> tuple[np.ndarray, Axes]:
@@ -18,6 +18,8 @@ def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> t
     names = None if given.classes is None else _checked_classes(given.classes, n_columns, whose)
     ids = None if given.example_ids is None else _checked_ids(given.example_ids, n_rows, whose)
     axes, columns = _match_columns(axes, n_columns, names, whose)
+    if names is None:
+        check_header_only_counts(given.provenance, axes.classes, whose)
     axes, rows = _match_rows(axes, n_rows, ids, whose)
 
     if given.labels is not None:
@@ -32,6 +34,17 @@ def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> t
     if columns is not None:
         logits = logits.take(columns, axis=1)
     return (logits if rows is None else logits.take(rows, axis=0)), axes
+
+
+def check_header_only_counts(provenance: Provenance, classes: list[str], whose: str) -> None:
+    """A header of 0, 1, 2, ... gives positions, unless it could name these classes in another order."""
+    positions = [str(position) for position in range(len(classes))]
+    if provenance.get(COUNTING_HEADER) and classes != positions and set(classes) == set(positions):
+        raise ValueError(
+            f"The columns of {whose} are headed 0, 1, 2, ..., and the classes are {listing(classes)}, so the "
+            "header could give names or positions. Say which class each column is, from the left, with "
+            "classes=; or give an array with no header, in the order of the classes."
+        )
 
 
 def _names_are_numbers(given: Predictions) -> bool:

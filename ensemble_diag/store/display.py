@@ -4,7 +4,7 @@ from html import escape
 
 import pandas as pd
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import counted, listing
 from ensemble_diag.store.backend import Backend
 
 MOST_ROWS = 12
@@ -33,12 +33,8 @@ def _headline(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
     place = "in memory" if backend.path is None else f"at {backend.path}"
     if not splits:
         return f"LogitStore {place}: empty"
-    counts = [_count(len(models), "model"), _count(len(splits), "split")]
+    counts = [counted(len(models), "model"), counted(len(splits), "split")]
     return f"LogitStore {place}: {', '.join(counts)}, {backend.axes(None).n_classes:,} classes"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _classes(backend: Backend) -> str:

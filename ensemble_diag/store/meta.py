@@ -96,7 +96,7 @@ def model_table(models: Mapping[str, Meta]) -> pd.DataFrame:
 def checked_train_counts(given: Any, classes: list[str]) -> np.ndarray:
     """Training examples per class, from a list in class order or a dict by class name."""
     if isinstance(given, Mapping | pd.Series):
-        given = _in_class_order({str(name): count for name, count in given.items()}, classes)
+        given = in_class_order("train_counts", given, classes)
     counts = as_array(given, "train_counts")
     if counts.ndim != 1 or len(counts) < 2 or (classes and len(counts) != len(classes)):
         expected = f"each of the {len(classes):,} classes" if classes else "each class"
@@ -106,10 +106,19 @@ def checked_train_counts(given: Any, classes: list[str]) -> np.ndarray:
     return frozen(counts.astype(np.int64))
 
 
-def _in_class_order(counts: dict[str, Any], classes: list[str]) -> list[Any]:
-    known = dict.fromkeys(classes)
-    for name in counts:
+def counts_by_name(counts: Any, classes: Any) -> Any:
+    """A list of counts follows the class names given with it, whose order need not be the store's."""
+    if counts is None or classes is None or isinstance(counts, Mapping | pd.Series):
+        return counts
+    names = as_array(classes, "The class names").astype(str).ravel().tolist()
+    return dict(zip(names, checked_train_counts(counts, names), strict=True))
+
+
+def in_class_order(option: str, given: Mapping[Any, Any] | pd.Series, classes: Sequence[str]) -> list[Any]:
+    """The values of a dict by class name."""
+    by_name, known = {str(name): value for name, value in given.items()}, dict.fromkeys(classes)
+    for name in by_name:
         check_name("class", name, known)
-    if missing := [name for name in classes if name not in counts]:
-        raise ValueError(f"train_counts has no count for {listing(missing)}. Give one for each class.")
-    return [counts[name] for name in classes]
+    if missing := [name for name in classes if name not in by_name]:
+        raise ValueError(f"{option}= has nothing for {listing(missing)}. Give a number for each class.")
+    return [by_name[name] for name in classes]

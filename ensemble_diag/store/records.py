@@ -8,6 +8,8 @@ import numpy as np
 Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
 
+COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
+
 
 @dataclass(frozen=True, eq=False)
 class Predictions:

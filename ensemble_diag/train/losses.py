@@ -67,16 +67,16 @@ def objective(loss: Loss, logits: Tensor, labels: Tensor, prior: Tensor, gamma: 
 
 
 def _batch_mean(loss: Loss, labels: Tensor, prior: Tensor, logits: Tensor) -> Tensor:
-    return loss(logits, labels, prior).mean()
+    return loss(logits.clone(), labels.clone(), prior.clone()).mean()  # a user's loss may edit them in place
 
 
 def check_loss(name: str, loss: Loss, prior: Tensor) -> None:
     """Try a user's loss on a made-up batch, before any network is trained."""
-    usage = "A loss is called as loss(logits, labels, prior), and returns a value an example or their mean."
+    usage = "A loss is called as loss(logits, labels, prior). It returns each example's value, or their mean."
     labels = torch.arange(len(prior) + 1, device=prior.device) % len(prior)
     logits = F.one_hot(labels).float().requires_grad_()
     try:
-        value = loss(logits.clone(), labels, prior.clone())
+        value = loss(logits.clone(), labels.clone(), prior.clone())
     except Exception as error:  # a user's code may raise anything
         raise ValueError(f"The loss {name!r} fails with {type(error).__name__}: {error}. {usage}") from error
     if not isinstance(value, Tensor) or value.shape not in ((), labels.shape):

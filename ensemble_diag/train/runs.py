@@ -10,7 +10,7 @@ from ensemble_diag._messages import check_name, listing
 from ensemble_diag.store.meta import checked_name
 from ensemble_diag.train.losses import LOSSES, Loss, named_loss
 from ensemble_diag.train.networks import check_architecture
-from ensemble_diag.train.schema import TrainingRecipe
+from ensemble_diag.train.schema import Models, TrainingRecipe
 
 Losses = str | Sequence[str | Loss] | Mapping[str, str | Loss] | Loss
 
@@ -48,15 +48,20 @@ def runs_of(
     """Every run in the recipe's order, with the user's architectures and losses in place of its own."""
     weighted_mean = recipe.training.weighted_mean
     networks = None if architectures is None else _checked_architectures(architectures)
+    own = [name for table in recipe.models for name in table.losses]
     swapped = None if losses is None else _by_name(losses, weighted_mean)
+
+    def losses_of(table: Models) -> dict[str, Loss]:
+        if swapped is None:
+            return _by_name(table.losses, weighted_mean)
+        # A loss that the recipe has stays in its own tables. Any other goes where the first one is.
+        return {name: swapped[name] for name in swapped if (name if name in own else own[0]) in table.losses}
+
     runs = [
-        Run(architecture, name, loss, seed, gamma, models.members or 1)
-        for models in recipe.models
+        Run(architecture, name, loss, seed, gamma, table.members or 1)
+        for table in recipe.models
         for architecture, (name, loss), gamma, seed in product(
-            networks or models.architectures,
-            (swapped or _by_name(models.losses, weighted_mean)).items(),
-            models.gammas or [None],
-            models.seeds,
+            networks or table.architectures, losses_of(table).items(), table.gammas or [None], table.seeds
         )
     ]
     runs = list(dict.fromkeys(runs))  # tables of a recipe may overlap, above all once something is swapped

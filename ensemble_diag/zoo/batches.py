@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -77,8 +78,8 @@ class Examples:
 
 
 def _plain_loader(dataset: Any, device: torch.device) -> DataLoader:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return DataLoader(dataset, _BATCH_SIZE, num_workers=0 if device.type == "cpu" else min(cores - 1, 16))
+    workers = 0 if device.type == "cpu" else min(joblib.cpu_count() - 1, 16)
+    return DataLoader(dataset, _BATCH_SIZE, num_workers=workers)
 
 
 def open_examples(data: Any, *, root: Any, download: bool) -> Examples:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ensemble_diag._messages import warn
+from ensemble_diag._messages import listing, warn
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store.collecting import first_provenances, provenance_of, splits_of
 from ensemble_diag.zoo.batches import Examples
@@ -12,16 +12,21 @@ TOLERANCE = 0.015  # published figures for the same weights differ by up to 0.00
 
 
 def check_same_data(store: LogitStore, split: str, examples: Examples) -> None:
-    """Labels and ids cannot tell corrupted images from clean ones, but the manifests' names can."""
-    if examples.name is None:
-        return
-    for provenance in first_provenances(store, split):
-        data = provenance.get("data", {})
-        if data.get("noise") or data.get("name") not in (None, examples.name):
-            held = "images with added noise" if data.get("noise") else repr(data["name"])
+    """Labels and ids cannot tell corrupted images from clean ones, but where they came from can."""
+    source = examples.provenance.get("data")
+    held = [provenance.get("data", {}) for provenance in first_provenances(store, split)]
+    for data in held:
+        if data.get("noise") or (examples.name and data.get("name") not in (None, examples.name)):
+            what = "images with added noise" if data.get("noise") else repr(data["name"])
             raise ValueError(
-                f"The split {split!r} holds {held}, not {examples.name!r}. Choose another split=."
+                f"The split {split!r} holds {what}, not {examples.name or source!r}. Choose another split=."
             )
+    paths = [data["data"] for data in held if "data" in data]
+    if paths and source not in paths and examples.images and not examples.name:
+        warn(  # no error, since the same images have other paths on other machines
+            f"The split {split!r} was made from {paths[0]!r}, and this job reads {source!r}. Unless these "
+            "are the same images, stop it and choose another split=."
+        )
 
 
 def check_same_model(store: LogitStore, split: str, model: Model, now: dict[str, Any]) -> None:
@@ -34,6 +39,20 @@ def check_same_model(store: LogitStore, split: str, model: Model, now: dict[str,
                     f"The store has {model.name!r} on split {held!r} with {field} {earlier[field]}, but this "
                     f"job has {now[field]}. Choose another name or store, or pass overwrite=True."
                 )
+
+
+def warn_of_mixed_weights(store: LogitStore, models: list[Model]) -> None:
+    """After overwriting: a fit on one split would be applied to another network's logits."""
+    for model in models:
+        weights = {
+            split: provenance_of(store, split, model.name).get("weights", model.weights)
+            for split in splits_of(store, model.name)
+        }
+        if stale := [split for split, held in weights.items() if held != model.weights]:
+            warn(
+                f"The logits of {model.name!r} on {listing(stale)} still come from other weights. "
+                "Collect those splits again too, with overwrite=True."
+            )
 
 
 def warn_if_far(model: Model, data: str | None, accuracy: float | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from ensemble_diag.store import LogitStore, open_store
 from ensemble_diag.store.collecting import refresh
 from ensemble_diag.zoo.batches import open_examples
+from ensemble_diag.zoo.checks import warn_of_mixed_weights
 from ensemble_diag.zoo.job import Job, raise_failures
 from ensemble_diag.zoo.preprocessing import Transform
 from ensemble_diag.zoo.roster import roster, shard_of
@@ -95,5 +96,7 @@ def collect(
     job.check(opened)
     outcomes = list(job.run(opened))
     refresh(opened)
+    if overwrite:
+        warn_of_mixed_weights(opened, chosen)
     raise_failures(outcomes)
     return opened

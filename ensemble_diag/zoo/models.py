@@ -127,7 +127,8 @@ def _from_checkpoint(location: str) -> Model:
     path = Path(location).expanduser().absolute()
     if not path.is_file():
         raise ValueError(f"There is no checkpoint at {path}. Check the path.")
-    digest = f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()}"
+    with path.open("rb") as file:
+        digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
     own = preprocessing.from_settings(preprocessing.IMAGENET_STATISTICS)
     load = partial(load_checkpoint, path)
     return Model(path.stem, load, {"weights": path.name}, f"cifar-resnet/{path}", digest, own)

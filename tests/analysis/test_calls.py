@@ -126,3 +126,33 @@ def test_predict_labels_its_axes(store):
     got = ed.predict(store, ["vit", "resnet"], pooling="prob")
     assert got.dims == ("example", "class")
     assert (got.example.values[0], got["class"].values.tolist()) == (100, list("wxyz"))
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [ed.evaluate, ed.decompose, ed.diversity, ed.calibrate, ed.compare, ed.mcnemar, ed.curves, ed.shift],
+)
+def test_a_meta_column_may_have_the_name_of_a_variable(analysis):
+    def analysed(meta):
+        logits, labels = correlated(3, 50, 4)
+        store = ed.LogitStore.from_arrays(logits, labels, meta=meta)
+        for name, scores in zip(store.models.index, logits, strict=True):
+            store.add(name, scores[:20], labels=labels[:20], split="fog")
+        return analysis(store)
+
+    plain = analysed(None)
+    taken = [name for name in plain.variables if name not in {*plain.dims, "size", "members"}]
+    result = analysed(dict.fromkeys(taken, "mine"))
+    for name in taken:
+        np.testing.assert_array_equal(result[name], plain[name])
+        assert (result[f"meta_{name}"] == "mine").all()
+
+
+def test_a_rule_for_frequencies_needs_that_breakdown(store):
+    with pytest.raises(ValueError, match="needs per='frequency'"):
+        ed.evaluate(store, frequency="thresholds")
+
+
+def test_the_default_ensembles_of_decompose_follow_its_families():
+    store = ed.LogitStore.from_arrays(*correlated(4, 50, 4), meta={"loss": list("aabb"), "rate": range(4)})
+    assert ed.decompose(store, family="loss")["ensemble"].values.tolist() == ["a", "b", "all"]

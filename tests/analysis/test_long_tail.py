@@ -145,7 +145,7 @@ def test_without_training_counts_a_recipe_has_no_adjustment():
         (ed.calibrate, None, {"target_prior": "uniformm"}, "Did you mean 'uniform'"),
         (ed.calibrate, None, {"target_prior": [1, 1]}, "each of the 3 classes"),
         (ed.calibrate, None, {"target_prior": [1, 1, 0]}, "a positive number"),
-        (ed.calibrate, None, {"target_prior": {"0": 1, "1": 1}}, "no share for '2'"),
+        (ed.calibrate, None, {"target_prior": {"0": 1, "1": 1}}, "nothing for '2'"),
     ],
 )
 def test_bad_options_are_refused(analysis, counts, options, message):

@@ -109,3 +109,19 @@ def test_another_kind_of_file_is_refused(tmp_path, content):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(ValueError, match="cannot be read as a recipe"):
         ed.Recipe.load(tmp_path / "file")
+
+
+def test_classes_named_by_numbers_out_of_order():
+    logits, labels = correlated(2, 60, 3)
+    store = ed.LogitStore.from_arrays(logits, labels, classes=["2", "1", "0"], label_base=0)
+    recipe = ed.select(store, steps=2)
+    expected = recipe.predict_proba(store).values
+    arrays = dict(zip(store.models.index, logits, strict=True))
+    for scores in (
+        arrays,
+        {name: pd.DataFrame(values, columns=[2, 1, 0]) for name, values in arrays.items()},
+        ed.LogitStore.from_arrays(logits[:, :, ::-1], classes=[0, 1, 2]),
+    ):
+        np.testing.assert_allclose(recipe.predict_proba(scores), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="could give names or positions"):
+        recipe.predict_proba({name: pd.DataFrame(values) for name, values in arrays.items()})

@@ -142,7 +142,7 @@ def test_a_warning_is_one_plain_line(run):
         ("evaluate zoo --jobs 0", "--jobs"),
         ("evaluate zoo --memory lots", "--memory"),
         ("decompose zoo --loss bier", "Did you mean 'brier'"),
-        ("evaluate nowhere --out result.txt", ".csv, .json, .nc"),
+        ("evaluate nowhere --out result.txt", ".csv or .json or .nc"),
         ("evaluate nowhere --out missing/result.csv", "does not exist"),
         ("evaluate zoo --out zoo/result.nc", "into an input"),
         ("import erm-seed0.npy erm-seed1.npy", "folder first"),

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+import ensemble_diag as ed
 from tests.zoos import correlated
 
 LOGITS, LABELS = correlated(3, 400, 4, scale=2)
@@ -45,3 +46,23 @@ def test_names_that_look_like_formulas_stay_text(run):
         cells = {cell for row in csv.reader(file) for cell in row}
     assert {"'=1+1", "'@a", "'=cmd"} <= cells
     assert not any(cell.startswith(("=", "@")) for cell in cells)
+
+
+def test_advice_names_flags_that_exist(run, tmp_path):
+    (tmp_path / "a.csv").write_text("0,1\n0.2,0.8\n0.3,0.7\n")
+    assert "--no-header if" in run("import zoo a.csv", status=1).err
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        np.save(tmp_path / folder / "m.npy", np.eye(2) * 3)
+    np.save(tmp_path / "n.npy", np.eye(2) * 3)
+    assert "with --model" in run("import zoo a/m.npy b/m.npy n.npy", status=1).err
+
+
+def test_one_import_fills_one_split(run, files):
+    assert "names several splits" in run("import zoo erm-seed0.npy --split val,test", status=1).err
+
+
+def test_naming_a_split_does_not_hide_the_one_to_fit_on(run, zoo, tmp_path):
+    run("import zoo *-seed*.npy --labels labels.npy --split val")
+    run("select zoo --split test --steps 2 -o recipe.json")
+    assert ed.Recipe.load(tmp_path / "recipe.json").fit == "val"

@@ -44,7 +44,7 @@ def test_every_manifest_is_valid_and_says_where_it_is_from(kind):
     assert names(kind)
     for name in names(kind):
         manifest = load(name)
-        assert (manifest.name, manifest.kind, manifest.shipped) == (name, kind, True)
+        assert (manifest.name, manifest.kind) == (name, kind)
         assert manifest.title
         assert manifest.source
 

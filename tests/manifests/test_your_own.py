@@ -31,7 +31,7 @@ BAD = [
     (FOLDERS + "n_classes = 0", "`n_classes` must be above 0"),
     (FOLDERS + 'class_names = "abc"', "`class_names` must be a list"),
     (FOLDERS + 'class_names = ["a", 2]', "`class_names[1]` must be text"),
-    (FOLDERS + 'class_names = ["a", "a"]', "has the name 'a' twice"),
+    (FOLDERS + 'class_names = ["a", "a"]', "has 'a' twice"),
     (FOLDERS + 'class_names = ["a", "b"]\nn_classes = 3', "is 3, but `class_names` has 2"),
     (FOLDERS + 'name = "../up"', "`name` cannot be '../up'"),
     (FOLDERS + 'directory = "../up"', "`directory` must be a path inside"),
@@ -61,7 +61,7 @@ BAD = [
     ('kind = "zoo"\nmodels = []', "`models` is empty"),
     (ZOO, "`models[0]` ('a') needs either a `spec`"),
     (MODEL + 'unavailable = "Lost."', "`models[0]` ('a') needs either a `spec`"),
-    (MODEL + '[[models]]\nname = "a"\nspec = "b.pt"', "has the name 'a' twice"),
+    (MODEL + '[[models]]\nname = "a"\nspec = "b.pt"', "has 'a' twice"),
     (ZOO + 'spec = "torchvision/resnet50"', "does not say which weights"),
     (ZOO + 'spec = "hub/owner/repo"', "Write it like 'hub/OWNER/REPO/ENTRY'"),
     (MODEL + "meta.seed = [1]", "`models[0].meta.seed` must be text, a number"),
@@ -118,7 +118,7 @@ def test_a_wrong_name_is_refused(name, kind, message):
 
 def test_a_short_manifest_is_filled_in(write):
     data = load(write(FOLDERS + 'class_names = ["cat", "dog"]\nfiles."a.tar" = {}'))
-    assert (data.full_name, data.directory, data.n_classes, data.shipped) == ("mine", "mine", 2, False)
+    assert (data.full_name, data.directory, data.n_classes) == ("mine", "mine", 2)
     assert (data.part.files, data.part.options.folder) == (("a.tar",), "images")
 
 

@@ -191,3 +191,33 @@ def test_a_series_of_labels_follows_the_index():
     assert_clean(LogitStore.from_arrays([table[CLASSES]], table["label"][::-1]))
     table = frame().assign(id=np.arange(12)[::-1])
     assert_clean(LogitStore.from_arrays([table.drop(columns="label")], table["label"]))
+
+
+NUMBERS = ["0", "1", "10", "11", *"23456789"]  # as text sorts them
+TWELVE = np.random.default_rng(0).normal(size=(5, 12))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "classes"), [("", None), ("", NUMBERS), ("p_", None), ("class_", NUMBERS)]
+)
+def test_numbers_out_of_order_are_names(tmp_path, prefix, classes):
+    store = LogitStore.from_arrays([TWELVE], classes=NUMBERS)
+    pd.DataFrame(TWELVE, columns=NUMBERS).add_prefix(prefix).to_csv(tmp_path / "b.csv", index=False)
+    store.add_files(tmp_path / "b.csv", split="test", classes=classes)
+    np.testing.assert_allclose(*log_probs(store), atol=1e-6)
+
+
+def test_a_counting_header_beside_numbers_out_of_order_must_be_explained():
+    store = LogitStore.from_arrays([TWELVE], classes=NUMBERS)
+    with pytest.raises(ValueError, match="could give names or positions"):
+        store.add("unclear", pd.DataFrame(TWELVE))
+    store.add("positions", pd.DataFrame(TWELVE), classes=NUMBERS)
+    store.add("names", pd.DataFrame(TWELVE[:, np.argsort(np.array(NUMBERS, int))]), classes=list(range(12)))
+    np.testing.assert_array_equal(log_probs(store), log_probs(store)[[0, 0, 0]])
+
+
+def test_a_list_of_training_counts_follows_the_classes_given_with_it(tmp_path):
+    store = LogitStore.from_arrays([Z], classes=CLASSES)
+    np.save(tmp_path / "b.npy", Z[:, ::-1])
+    store.add_files(tmp_path / "b.npy", split="test", classes=CLASSES[::-1], train_counts=[5, 50, 500])
+    assert store.train_counts.tolist() == [500, 50, 5]

@@ -113,15 +113,15 @@ def test_perfect_models(tmp_path):
         store_of(test=small(strength=30), fog=small(strength=30), train_counts=[9, 9, 3, 1]), tmp_path
     )
     assert "100.0% accuracy" in page.says("gain")
-    assert page.headline("calibration") == "This needs examples that the models get wrong."
+    assert page.headline("calibration") == "This needs some mistakes."
 
 
 @pytest.mark.parametrize("examples", [1, 12])
 def test_tiny_splits_get_no_verdict(tmp_path, examples):
     arrays = small(noise=4, examples=examples)
     page = Page.of(store_of(val=arrays, test=arrays, fog=arrays, train_counts=[90, 50, 20, 5]), tmp_path)
-    assert "there are no intervals" in page.text
-    assert 'class="range"' not in page.part("gain") + page.part("pooling") + page.part("shift")
+    assert "most differences have no interval" in page.text
+    assert 'class="range"' not in page.part("gain") + page.part("pooling")
     assert page.headline("pooling") == "These data cannot tell."
     assert page.headline("recipe") == "This needs more examples."
 
@@ -166,3 +166,28 @@ def test_names_that_matplotlib_has_no_glyphs_for(tmp_path):
     [texts] = page.figures().values()
     assert any("模型" in text for text in texts)
     assert not page.says("notes")
+
+
+def test_a_collapse_on_a_few_examples_is_not_called_unclear(read):
+    labels = np.repeat([0, 1, 2], [300, 100, 25])
+    logits = np.random.default_rng(0).normal(size=(3, 425, 3)) + 4 * np.eye(3)[labels] - [0, 0, 12]
+    page = read(
+        store_of(test=(logits, labels), fog=(logits[:, -25:], labels[-25:]), train_counts=[50, 10, 1])
+    )
+    assert page.headline("tail").startswith("They trail the common classes by")
+    assert page.headline("shift").startswith("Accuracy falls by")
+
+
+def test_copies_of_one_model(read):
+    logits, labels = small(1)
+    page = read(store_of(test=(logits[[0, 0, 0]], labels)))
+    assert (page.headline("gain"), page.headline("pooling")) == (
+        "Nothing that matters.",
+        "It makes no difference.",
+    )
+
+
+def test_meta_columns_named_like_results(tmp_path):
+    meta = {name: [1, 1, 2, 2] for name in ["accuracy", "nll", "temperature", "bias", "difference"]}
+    page = Page.of(store_of(test=small(4), fog=small(4), meta=meta), tmp_path)
+    assert "4 models in 2 families" in page.text

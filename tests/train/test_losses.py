@@ -77,3 +77,14 @@ def test_the_mse_objective_is_the_ensemble_loss_and_gamma_gaps(seed, n_members, 
     gap = probs.var(0).sum(1).mean()
     found = losses.objective(losses.mse, torch.tensor(logits), torch.tensor(labels), PRIOR, gamma)
     assert found.item() == pytest.approx(n_members * (ensemble_loss + gamma * gap))
+
+
+def test_a_loss_may_edit_its_arguments():
+    def careless(logits, labels, prior):
+        logits += prior.log_()
+        return losses.erm(logits, labels, prior)
+
+    logits, prior = LOGITS[None].clone().requires_grad_(), PRIOR.clone()
+    found = losses.objective(careless, logits * 1, LABELS, prior)
+    assert found.item() == pytest.approx(losses.balanced_softmax(LOGITS, LABELS, PRIOR).mean().item())
+    assert torch.equal(prior, PRIOR)

@@ -133,6 +133,13 @@ def test_swapping_a_loss_in_trains_each_run_once():
     assert {(run.architecture, run.loss_name) for run in runs} == {("resnet18", "mse")}
 
 
+def test_a_swapped_loss_gets_the_seeds_of_one_table():
+    losses = ["weighted", "d-weighted", "mse"]
+    runs = runs_of(reading.read_recipe("buchanan-cifar10-lt"), architectures="resnet32", losses=losses)
+    seeds = [[run.seed for run in runs if run.loss_name == loss] for loss in losses]
+    assert seeds == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9], [0, 1, 2, 3, 4]]
+
+
 def miniature(data, folder):
     """A few images with the classes of the manifest that a recipe names."""
     manifest = manifests.load(data, "dataset")

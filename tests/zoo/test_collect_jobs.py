@@ -196,3 +196,19 @@ def test_a_read_only_store_is_refused(tmp_path):
     collect(tmp_path / "store", {"a": torch.nn.Identity()}, rows(), split="test")
     with pytest.raises(ValueError, match="read-only"):
         collect(ed.open_store(tmp_path / "store"), {"b": torch.nn.Identity()}, rows(), split="test")
+
+
+def test_another_file_of_images_for_a_split_draws_a_warning(command, tmp_path):
+    save_images(tmp_path / "fog.npz")
+    assert command("zoo --model a.pt --data images.npz").err == ""
+    assert command("zoo --model b.pt --data images.npz").err == ""
+    assert "was made from" in command("zoo --model c.pt --data fog.npz").err
+
+
+def test_overwriting_one_split_warns_of_those_that_keep_the_old_weights(command, tmp_path):
+    for split in ("val", "test"):
+        command(f"zoo --model a.pt --data images.npz --split {split}")
+    save_checkpoint(tmp_path / "a.pt", 9)
+    again = "zoo --model a.pt --data images.npz --overwrite --split"
+    assert "'a' on 'val' still come from other weights" in command(f"{again} test").err
+    assert command(f"{again} val").err == ""

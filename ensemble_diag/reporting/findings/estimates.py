@@ -10,7 +10,7 @@ import xarray as xr
 from ensemble_diag.analysis.intervals import LEVEL
 from ensemble_diag.analysis.metrics import METRICS
 
-FEW = 30  # examples: with fewer there is no interval and no fit
+FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
 MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02  # of a difference too small to matter
 _LEAST_MARGIN = 0.001
 _Z = NormalDist().inv_cdf(1 - LEVEL / 2)
@@ -40,10 +40,8 @@ class Estimate:
 
     @classmethod
     def of_rate(cls, right: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
-        """Wilson's interval, which stays honest at 0 and 1."""
+        """Wilson's interval, which stays honest at 0 and 1, and on few examples."""
         rate = float(np.average(right, weights=weights))
-        if len(right) < FEW:
-            return cls(rate, np.nan, np.nan)
         size = len(right) if weights is None else weights.sum() ** 2 / (weights**2).sum()
         pull = _Z**2 / size
         centre, reach = rate + pull / 2, np.sqrt(pull * abs(rate * (1 - rate)) + pull**2 / 4)

@@ -5,14 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xarray as xr
 
-from ensemble_diag.analysis.distribution_shift import shift
+from ensemble_diag.analysis.distribution_shift import LEAST_MODELS, shift
 from ensemble_diag.reporting.findings.estimates import Change, Estimate
 from ensemble_diag.reporting.findings.examples import ensemble_scores, member_scores
 from ensemble_diag.reporting.findings.scope import Lack, Scope
 from ensemble_diag.store import SplitData, split_data
-
-GOOD_LINE = 0.95  # the R2 above which Baek et al. (2022) trust an estimate
-LEAST_MODELS = 3  # for a line
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ MEASURES = ("accuracy", "nll", "brier")
 POOLINGS = ("logit", "prob")
 MOST_FAMILIES = 6  # in tables and figures
 SKEWED = 2  # the commonest class's training count over the rarest's, from which there is a tail
+_NO_DIVERSITY = 1e-6  # nats, about what float32 rounding leaves
 _UNEVEN = 0.05  # total variation from equal shares, beyond what sampling explains
 
 
@@ -116,6 +117,12 @@ class Scope:
         result = evaluate(self.store, self.groups[:1], splits=self.fit.name, metrics="nll", **self.machine)
         logit, prob = result["nll"].sel(pooling=list(POOLINGS)).values.ravel()
         return "logit" if logit < prob else "prob"
+
+    @property
+    def are_copies(self) -> bool:
+        """Whether the models have next to no diversity, so that no number of examples could show a gain."""
+        nll = self.scores["nll"].sel(ensemble="all")
+        return bool(nll.sel(pooling="single") - nll.sel(pooling="logit") < _NO_DIVERSITY)
 
     @property
     def skew(self) -> float:

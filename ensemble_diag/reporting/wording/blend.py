@@ -8,7 +8,7 @@ from ensemble_diag.reporting.findings.scope import MEASURES, SKEWED, Scope, is_b
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 
-_SLIGHT_TAU = 0.1
+_SLIGHT_TAU, _SLIGHT_TEMPERATURE = 0.1, 1.15
 _OTHER_POOLING = " Its pooling is judged with the fit in place, so it can differ from the answers above."
 _TERMS = {
     "Recipe": "Members are added one at a time, repeats allowed, to lower the NLL. The weights count the "
@@ -26,11 +26,13 @@ def write(scope: Scope, found: Blend) -> Answer:
     rival = (
         "the model as it is" if scope.n_models == 1 else "the plain average of every model's probabilities"
     )
+    # A temperature alone cannot change accuracy.
+    told = ["nll"] if scope.n_models == 1 and not recipe.tau else ["accuracy", "nll"]
     sentences = [
         f"{_description(scope, found)}.",
         f"That gives {say.percent(changes['accuracy'].after)} accuracy "
         f"and an NLL of {changes['nll'].after:.3f}.",
-        f"Against {rival}, it {say.all_move(changes['accuracy'], changes['nll'])}.",
+        f"Against {rival}, it {say.all_move(*(changes[metric] for metric in told))}.",
         *_target(scope),
     ]
     return Answer(
@@ -54,8 +56,13 @@ def _headline(scope: Scope, found: Blend) -> str:
     what = f"The averaged {say.AVERAGED[recipe.pooling]} of {count:,} models"
     if count == 1:
         what = f"{say.quoted(recipe.members[0])} alone"
-    fitted = "calibrated and tilted towards the rare classes" if recipe.tau > _SLIGHT_TAU else "calibrated"
-    return f"{what}, {fitted}{', though one metric suffers' if Verdict.WORSE in verdicts else ''}."
+    fitted = {
+        "calibrated": max(recipe.temperature, 1 / recipe.temperature) > _SLIGHT_TEMPERATURE,
+        "tilted towards the rare classes": recipe.tau > _SLIGHT_TAU,
+    }
+    if any(fitted.values()):
+        what += f", {say.series(words for words, holds in fitted.items() if holds)}"
+    return f"{what}{', though one metric suffers' if Verdict.WORSE in verdicts else ''}."
 
 
 def _description(scope: Scope, found: Blend) -> str:

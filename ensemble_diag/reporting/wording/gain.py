@@ -24,6 +24,9 @@ def write(scope: Scope, found: Gain | UnlabelledGain | LoneModel) -> Answer:
 
     changes, best = found.over_members["all"], found.over_best
     accuracy = changes["accuracy"]
+    if scope.are_copies:
+        alike = f"The models' predictions are all but identical, with {say.percent(accuracy.after)} accuracy."
+        return Answer("Nothing that matters.", [alike])
     sentences = [
         f"Averaging the {say.AVERAGED[scope.pooling]} of {say.everyone(scope.n_models)} gives "
         f"{say.percent(accuracy.after)} accuracy, against "

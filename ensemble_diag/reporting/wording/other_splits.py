@@ -2,14 +2,10 @@
 
 import math
 
+from ensemble_diag._messages import counted
+from ensemble_diag.analysis.distribution_shift import GOOD_LINE, is_trusted
 from ensemble_diag.reporting.findings.estimates import Verdict
-from ensemble_diag.reporting.findings.other_splits import (
-    GOOD_LINE,
-    LEAST_MODELS,
-    Estimated,
-    Measured,
-    OtherSplits,
-)
+from ensemble_diag.reporting.findings.other_splits import Estimated, Measured, OtherSplits
 from ensemble_diag.reporting.findings.scope import Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
@@ -84,7 +80,7 @@ def _overall(scope: Scope, measured: list[Measured]) -> str:
 
 
 def _is_trusted(each: Estimated) -> bool:
-    return each.r2 > GOOD_LINE and each.split.present.sum() > LEAST_MODELS  # three points fit too easily
+    return is_trusted(each.r2, each.split.present.sum())
 
 
 def _estimated(each: Estimated) -> str:
@@ -103,8 +99,8 @@ def _estimated(each: Estimated) -> str:
 
 def _split_cell(scope: Scope, split: SplitData) -> Cell:
     count = int(split.present.sum())
-    models = f", {say.counted(count, 'model')}" if count < scope.n_models else ""
-    return Cell(split.name, say.counted(split.n_examples, "example") + models)
+    models = f", {counted(count, 'model')}" if count < scope.n_models else ""
+    return Cell(split.name, counted(split.n_examples, "example") + models)
 
 
 def _table(scope: Scope, measured: list[Measured]) -> Table:

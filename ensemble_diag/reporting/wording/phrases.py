@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from ensemble_diag._messages import counted
 from ensemble_diag.reporting.findings.estimates import Change, Estimate, Verdict
 from ensemble_diag.reporting.findings.scope import MOST_FAMILIES, Scope
 from ensemble_diag.reporting.wording.sections import Cell
@@ -25,10 +26,6 @@ def series(parts: Iterable[str], *, most: int = 4) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def whole(scope: Scope) -> str:
     """The ensemble of all models, as the subject of a sentence."""
     return "the model" if scope.n_models == 1 else "the ensemble"
@@ -39,7 +36,7 @@ def everyone(count: int) -> str:
 
 
 def percent(rate: float) -> str:
-    return f"{round(rate, 9):.1%}"  # so that one rate, reached by two sums, is rounded one way
+    return f"{round(rate, 9):z.1%}"  # so that one rate, reached by two sums, is rounded one way
 
 
 def rate(estimate: Estimate) -> str:
@@ -97,8 +94,7 @@ def change_cell(change: Change) -> Cell:
 
 
 def rate_cell(estimate: Estimate) -> Cell:
-    ends = "" if math.isnan(estimate.low) else f"{100 * estimate.low:.1f} to {100 * estimate.high:.1f}"
-    return Cell(percent(estimate.value), ends)
+    return Cell(percent(estimate.value), f"{100 * estimate.low:z.1f} to {100 * estimate.high:.1f}")
 
 
 def group_cell(scope: Scope, name: str, detail: str = "") -> Cell:

@@ -19,6 +19,8 @@ _TERMS = {
 
 
 def write(scope: Scope, found: Pooling) -> Answer:
+    if scope.are_copies:
+        return Answer("It makes no difference.", ["The models are all but identical, so the poolings agree."])
     changes = found.differences["all"]
     sentences = [
         f"Averaging logits in place of probabilities {say.all_move(*changes.values())}.",
@@ -60,8 +62,6 @@ def _named(metrics: list[str]) -> str:
 
 def _reason(found: Pooling) -> list[str]:
     diversity, dependency = (f"{term['all']:.3f}" for term in (found.diversity, found.dependency))
-    if float(diversity) == float(dependency) == 0:
-        return ["The models' predictions are all but identical, so there is nothing to pool."]
     if (won := winner(found.differences["all"]["nll"])) is None:
         return []
     return [
@@ -118,7 +118,7 @@ def _basis(found: Pooling) -> str:
     if len(held) == 1:
         outcome = f"{what} {'remains' if held[0] else 'is no longer clear'}"
     else:
-        outcome = f"{sum(held) or 'none'} of {what} {'remain' if sum(held) > 1 else 'remains'}"
+        outcome = f"{sum(held) or 'none'} of {what} {'remains' if sum(held) == 1 else 'remain'}"
         outcome = f"{what} remain" if all(held) else outcome
     return f"With intervals that also cover retraining the models, {outcome}."
 

@@ -1,12 +1,14 @@
 """What the page is about, and how its numbers are to be read."""
 
+from ensemble_diag._messages import counted
 from ensemble_diag.reporting.findings.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
 from ensemble_diag.reporting.findings.scope import Scope
 from ensemble_diag.reporting.wording import phrases as say
 
 METHOD = {
     "Intervals": "They are 95% intervals over the draw of examples, paired wherever two predictors meet the "
-    "same examples. They hold for these models and these fits. Only a table that says so covers retraining.",
+    "same examples. They hold for these models and these fits. Only a table that says so covers retraining. "
+    f"A paired difference on fewer than {FEW} examples gets none.",
     "Too little to matter": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
     f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
     "This is a convention: your own use may call for a finer one.",
@@ -18,18 +20,18 @@ METHOD = {
 
 
 def subject(scope: Scope) -> str:
-    models, split = say.counted(scope.n_models, "model"), scope.reference
+    models, split = counted(scope.n_models, "model"), scope.reference
     if len(scope.groups) > 1:
         in_families = int(scope.groups.sizes[1:].sum())
         some = "" if in_families == scope.n_models else f", {in_families:,} of them"
-        models += f"{some} in {say.counted(len(scope.groups) - 1, 'family', 'families')}"
-    examples = say.counted(split.n_examples, "example" if split.labels is not None else "unlabelled example")
+        models += f"{some} in {counted(len(scope.groups) - 1, 'family', 'families')}"
+    examples = counted(split.n_examples, "example" if split.labels is not None else "unlabelled example")
     return f"{models}, on {examples} from {split.n_classes:,} classes in the split {say.quoted(split.name)}."
 
 
 def reading(scope: Scope) -> str:
     if scope.reference.n_examples < FEW:
-        return f"With fewer than {FEW} examples there are no intervals, and any difference could be chance."
+        return f"With fewer than {FEW} examples most differences have no interval, and could be chance."
     return (
         "Ranges in brackets are 95% intervals. They allow for the luck of the examples, not for retraining "
         "the models. NLL is the log loss of the probabilities: lower is better. Points are percentage points."

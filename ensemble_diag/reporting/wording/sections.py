@@ -49,17 +49,18 @@ _NEEDS = {
         f"A fit needs at least {FEW} with labels, and is steady only with hundreds.",
     ),
     Lack.MISTAKES: (
-        "This needs examples that the models get wrong.",
-        "There is no mistake on the split to fit on, so the best fit would be total certainty. "
+        "This needs some mistakes.",
+        "The prediction makes no mistake on the split to fit on, so the best fit would be total certainty. "
         "Add more examples, or harder ones.",
     ),
     Lack.TRAIN_COUNTS: (
         "This needs the training counts.",
-        "Give the number of training examples in each class, with train_counts= or --train-counts.",
+        "Give the number of training examples in each class: set store.train_counts, or pass "
+        "--train-counts with the files, to the command report or import.",
     ),
     Lack.SKEW: (
         "There is no tail.",
-        f"That would need a class with at least {SKEWED} times the training examples of another.",
+        f"That would need training counts that differ by a factor of {SKEWED} or more.",
     ),
     Lack.TAIL_EXAMPLES: (
         "This needs examples of both rare and common classes.",
@@ -68,7 +69,7 @@ _NEEDS = {
     Lack.SECOND_SPLIT: (
         "This needs another split.",
         "Add the same models' predictions on shifted data: another source, a later date, added noise. "
-        "With three models or more, accuracy there can be estimated even without labels.",
+        "With four models or more, accuracy there can be estimated even without labels.",
     ),
 }
 

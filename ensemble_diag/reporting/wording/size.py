@@ -18,7 +18,8 @@ def write(scope: Scope, found: Size) -> Answer:
     whole = f"Going from one model to all {total:,} {say.moves(found.whole_gain)}."
     if enough == total:
         headline = f"Use all {total:,}."
-        sentences = [whole, f"The step from {found.means.index[-2]} members {say.moves(found.last_step)}."]
+        step = f"The step from {found.means.index[-2]:,} members to {total:,}"
+        sentences = [whole, f"{step} {say.moves(found.last_step)}."]
     else:
         headline = f"About {enough}: they give {found.share(enough):.0%} of the NLL gain of all {total:,}."
         if enough == 1:

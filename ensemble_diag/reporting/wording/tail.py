@@ -1,5 +1,6 @@
 """How do the rare classes fare?"""
 
+from ensemble_diag._messages import counted
 from ensemble_diag.reporting.findings.estimates import Change, Verdict
 from ensemble_diag.reporting.findings.scope import Scope
 from ensemble_diag.reporting.findings.tail import Band, Tail
@@ -53,7 +54,7 @@ def _headline(found: Tail) -> str:
 def _extent(band: Band, which: str) -> str:
     classes = f"{which} class" if len(band.classes) == 1 else f"{len(band.classes):,} {which} classes"
     least, most = band.train_counts.min(), band.train_counts.max()
-    counts = ("" if least == most else f"{least:,} to ") + say.counted(most, "training example")
+    counts = ("" if least == most else f"{least:,} to ") + counted(most, "training example")
     return f"the {classes} ({counts}{' each' if len(band.classes) > 1 else ''})"
 
 

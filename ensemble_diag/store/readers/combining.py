@@ -1,5 +1,6 @@
 """Joining what a file holds with what the caller gave. Where both speak, they must agree."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -79,8 +80,10 @@ def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, An
     if given is None or found.classes is None:
         return found.scores, found.classes if given is None else given
     own, wanted = (as_array(names, "The class names").astype(str).ravel() for names in (found.classes, given))
-    if len(own) == len(wanted) and (order := _positions(wanted, own)) is not None:
-        return as_array(found.scores, f"The scores of {where}")[:, order], given
+    numbers = np.array([re.sub(r"^\D+(?=\d+$)", "", name) for name in own])  # class_10 is the class 10
+    for names in (own, numbers):
+        if len(names) == len(wanted) and (order := _positions(wanted, names)) is not None:
+            return as_array(found.scores, f"The scores of {where}")[:, order], given
     if np.isin(np.strings.lower(own), np.strings.lower(wanted)).any():
         raise ValueError(
             f"{where} names its classes {listing(own)}, but classes= has {listing(wanted)}. "

@@ -14,7 +14,7 @@ from ensemble_diag._messages import listing
 from ensemble_diag.store.file_names import PathLike, find_files, names_and_meta
 from ensemble_diag.store.in_memory import model_names
 from ensemble_diag.store.limits import check_limits
-from ensemble_diag.store.meta import meta_rows
+from ensemble_diag.store.meta import counts_by_name, meta_rows
 from ensemble_diag.store.readers.combining import combined, typed_labels
 from ensemble_diag.store.readers.companions import LabelsFile, read_ids, read_labels, read_list
 from ensemble_diag.store.readers.containers import container_predictions, member_names
@@ -53,6 +53,7 @@ class FilePredictions:
         loaded = _read_companions(companions, layout)
         self.train_counts = typed_labels(loaded.pop("train_counts", train_counts), None, None)
         self.shared = replace(shared, **loaded)
+        self.train_counts = counts_by_name(self.train_counts, self.shared.classes)
 
     def __iter__(self) -> Iterator[Predictions]:
         models = chain.from_iterable(map(self._read, self.paths))

@@ -12,7 +12,7 @@ from ensemble_diag._messages import warn
 from ensemble_diag.store.readers.columns import Table, only_counts, ranges
 from ensemble_diag.store.readers.combining import combined
 from ensemble_diag.store.readers.layout import SCORE_NAMES, Layout, plain
-from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.records import COUNTING_HEADER, Predictions, Provenance
 from ensemble_diag.store.scores import SUM_TOLERANCE
 
 _PREDICTED = (
@@ -59,7 +59,8 @@ def table_predictions(
     chosen = [] if layout.score_columns is None else table.positions(layout.score_columns)
     try:
         labels, ids, spare = _roles(table, layout, chosen)
-        scores, classes = _scores(table, chosen or _score_columns(table, spare))
+        columns = chosen or _score_columns(table, spare)
+        scores, classes = _scores(table, columns)
     except ValueError as error:
         if options:
             raise
@@ -67,13 +68,16 @@ def table_predictions(
             f"{error} Those options are for files: in memory, pass only the columns of scores, "
             "with labels= and example_ids= for the others."
         ) from None
+    provenance: Provenance = {} if labels is None else {"labels_from": table.show([labels])}
+    if classes is None and table.has_header and len(columns) > 1:
+        provenance[COUNTING_HEADER] = True
     return Predictions(
         None,
         scores,
         labels=None if labels is None else table.filled(labels),
         classes=classes,
         example_ids=table.ids(ids),
-        provenance={} if labels is None else {"labels_from": table.show([labels])},
+        provenance=provenance,
     )
 
 
@@ -203,11 +207,12 @@ def _scores(table: Table, positions: list[int]) -> tuple[object, list[str] | Non
     prefixes = {_prefix(table, at) for at in positions}
     start = len(prefixes.pop()) if len(prefixes) == 1 else 0
     names = {at: table.names[at][start:] for at in positions}
+    if list(names.values()) == list(map(str, range(len(names)))):
+        return table.matrix(positions), None
     numbered = {at: match for at in positions if (match := _NUMBERED.fullmatch(names[at]))}
     if len(numbered) == len(names) and len({match[1] for match in numbered.values()}) == 1:
         # A label of 2 means class_2 wherever its column stands, as after class_10 in a sorted header.
         positions = sorted(
             positions, key=lambda at: int(numbered[at][2].lstrip("-" if numbered[at][1] else ""))
         )
-    classes = [names[at] for at in positions]
-    return table.matrix(positions), None if classes == list(map(str, range(len(classes)))) else classes
+    return table.matrix(positions), [names[at] for at in positions]
