@@ -116,8 +116,8 @@ def test_studies_name_their_splits():
     corrupted = [f"{corruption}_{level}" for corruption in ("fog", "gaussian_noise") for level in (1, 3, 5)]
     assert {name: list(load(name).splits) for name in names("study")} == {
         "buchanan-cifar10": ["test", "cinic10", "cifar10.1"],
-        "buchanan-imagenet": ["val", "imagenet-v2"],
-        "buchanan-imagenet-c": ["val", *corrupted],
+        "buchanan-imagenet": ["test", "imagenet-v2"],
+        "buchanan-imagenet-c": ["test", *corrupted],
     }
 
 
