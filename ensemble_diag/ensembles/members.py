@@ -120,7 +120,7 @@ def _read_positions(positions: np.ndarray, known: list[str]) -> MemberTable:
 def _read_one(name: str, entry: Any) -> tuple[list[Any], list[float]]:
     """The members of one ensemble and their weights."""
     if isinstance(entry, pd.Series) and entry.index.inferred_type == "string" and entry.dtype.kind in "iuf":
-        entry = entry.groupby(level=0, sort=False).sum(skipna=False).to_dict()  # weights, not positions
+        entry = entry.groupby(level=0, sort=False).agg(lambda weights: weights.sum(skipna=False)).to_dict()
     if not _is_collection(entry):
         raise ValueError(f"Ensemble {name!r} is {entry!r}, not a list of members. {_FORMS}")
     models = list(entry)

@@ -39,6 +39,7 @@ def tasks_done(client):
 
 
 def test_every_worker_helps_and_the_bits_are_the_local_ones(client, zoo):
+    ed.evaluate(*zoo, per="class", memory="1.2MB", client=client)  # or the first to compile would do it all
     expected, before = ed.evaluate(*zoo, per="class"), tasks_done(client)
     xr.testing.assert_identical(ed.evaluate(*zoo, per="class", memory="1.2MB", client=client), expected)
     assert [count - before[worker] > 1 for worker, count in tasks_done(client).items()] == [True, True]
