@@ -1,6 +1,7 @@
 site_name: ensemble_diag
 site_description: Diagnose classifier ensembles from their saved predictions.
 use_directory_urls: false # so that the site also opens as plain files
+extra_css: [wide.css]
 
 nav:
   - Home: index.md

@@ -122,7 +122,8 @@ def test_a_loss_that_turns_nan_stops_its_run_and_no_other(recipe, tmp_path):
 
 def test_the_command_takes_a_loss_from_a_file_and_any_network_of_timm(run, recipe):
     needs("timm")
-    Path("mine.py").write_text(FOCAL)
+    Path("beside_mine.py").write_text(FOCAL)
+    Path("mine.py").write_text("from beside_mine import focal")
     path = recipe(training={"epochs": 1}, data={"size": 16, "per_class": 20})
     run("train", path, "zoo", "--loss", "mine.py:focal", "--architecture", "timm/test_resnet")
     assert ed.open_store("zoo").models.to_dict("index") == {
