@@ -2,6 +2,7 @@
 
 import difflib
 import sys
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterable
 from numbers import Integral
@@ -26,6 +27,10 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     choices = list(known)
     if not choices:
         return "There are none to choose from."
+    composed = unicodedata.normalize("NFC", str(name))
+    for choice in choices:
+        if choice != str(name) and unicodedata.normalize("NFC", choice) == composed:
+            return f"{choice!r} looks the same, but in Unicode it is {choice!a} and yours is {str(name)!a}."
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
     offer = f"Did you mean {by_lower_case[nearest[0]]!r}? " if nearest else ""

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import ensemble_diag as ed
 from tests.store.helpers import X, Y, labels_of, logits_of, nll, refused
 
 
@@ -141,3 +142,8 @@ def test_a_split_gains_labels_ids_and_class_names_later(store):
     store.add("c", X[::-1], labels=Y[::-1], example_ids=["r", "q", "p"])
     assert labels_of(store) == Y
     assert store.classes == ["no", "yes"]
+
+
+def test_a_label_that_differs_only_in_how_its_accent_is_stored_says_so():
+    with pytest.raises(ValueError, match=r"looks the same.* '\\xe9meu' and yours is 'e\\u0301meu'"):
+        ed.LogitStore.from_arrays([[[2.0, -1.0]]], ["e\u0301meu"], classes=["cat", "émeu"])
