@@ -6,13 +6,17 @@ ALL_EXTRAS := torch,parquet,dask,test
 TESTS ?= tests
 PYTEST := pytest -n auto --dist loadgroup
 
-.PHONY: demo test install-all test-all test-lowest test-wheel lint docs bench clean
+.PHONY: demo test install-tools install-all test-all test-lowest test-wheel lint docs bench clean
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/ensemble-diag demo -o demo-report.html
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/$(PYTEST) $(TESTS)
+
+# One install is quicker than the four that the targets would each make.
+install-tools: $(VENV)/.has-test,lint,docs,packaging
+	touch $(addprefix $(VENV)/.has-,test lint docs packaging)
 
 install-all: $(FULL_VENV)/.has-$(ALL_EXTRAS)
 

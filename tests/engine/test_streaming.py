@@ -61,7 +61,15 @@ def test_a_result_too_large_to_hold_is_refused_with_its_size(analysis):
         analysis(store, np.tile([0, 1], (100_000, 1)), per="example")
 
 
-def test_ctrl_c_stops_the_work_and_every_thread(zoo, monkeypatch):
+@pytest.fixture
+def heeding_ctrl_c():
+    """A job that a script starts in the background inherits an order to ignore it."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_stops_the_work_and_every_thread(zoo, monkeypatch, heeding_ctrl_c):
     _, on_disk, ensembles = zoo
     advance, done = workers.Workers.advance, []
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.optional import needs
 
+needs("torch")
 Image = needs("PIL.Image")
 
 from ensemble_diag.zoo.data import open_images
