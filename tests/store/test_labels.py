@@ -2,7 +2,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import ensemble_diag as ed
 from tests.store.helpers import X, Y, labels_of, logits_of, nll, refused
 
 
@@ -144,6 +143,6 @@ def test_a_split_gains_labels_ids_and_class_names_later(store):
     assert store.classes == ["no", "yes"]
 
 
-def test_a_label_that_differs_only_in_how_its_accent_is_stored_says_so():
-    with pytest.raises(ValueError, match=r"looks the same.* '\\xe9meu' and yours is 'e\\u0301meu'"):
-        ed.LogitStore.from_arrays([[[2.0, -1.0]]], ["e\u0301meu"], classes=["cat", "émeu"])
+def test_a_label_that_differs_only_in_how_its_accent_is_stored_says_so(store):
+    with refused(store, r"looks the same.* '\\xe9meu' and yours is 'e\\u0301meu'"):
+        store.add("a", [[2.0, -1.0]], labels=["e\u0301meu"], classes=["cat", "émeu"])
