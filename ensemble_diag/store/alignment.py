@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing
-from ensemble_diag.store.arrays import as_array, count_rows, frozen, is_whole
+from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
 from ensemble_diag.store.labels import checked_labels
 from ensemble_diag.store.records import COUNTING_HEADER, Axes, Predictions, Provenance
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag.store.arrays import frozen
+from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store.records import Axes, Logits, Meta, Provenance
 
 

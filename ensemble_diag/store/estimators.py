@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing
-from ensemble_diag.store.arrays import as_array
+from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.in_memory import model_names
 from ensemble_diag.store.meta import meta_rows
 from ensemble_diag.store.objects import index_ids

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store import disk, hdf5
-from ensemble_diag.store.arrays import frozen
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.limits import check_limits
 from ensemble_diag.store.receipts import Receipts

@@ -13,7 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from ensemble_diag.store.arrays import frozen
+from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store.disk import DamagedFileError
 from ensemble_diag.store.records import Provenance
 

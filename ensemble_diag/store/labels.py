@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import suggestion
-from ensemble_diag.store.arrays import as_array, count_rows, is_whole
+from ensemble_diag.scores.arrays import as_array, count_rows, is_whole
 
 _IGNORED = -100  # in torch and Hugging Face
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.store.arrays import as_array, frozen, is_whole
+from ensemble_diag.scores.arrays import as_array, frozen, is_whole
 from ensemble_diag.store.records import Meta
 
 RESERVED = (

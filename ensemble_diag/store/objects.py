@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag.store.arrays import as_array, count_rows
+from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.store.records import Predictions
 
 

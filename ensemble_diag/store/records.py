@@ -9,6 +9,7 @@ Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
 
 COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
+ID_NAME = "id_name"  # in provenance: the heading of the ids, as the user spelled it
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Predictions:
     meta: Any = None
     provenance: Provenance = field(default_factory=dict)
     trained_here: bool = False  # then a poor accuracy is no sign of rows or columns out of order
+    column_name: str | None = None  # the heading of a lone column of scores, which may name its class
 
 
 @dataclass(frozen=True, eq=False)

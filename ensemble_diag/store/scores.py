@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._messages import check_name
-from ensemble_diag.store.arrays import as_array, count_rows, is_whole
+from ensemble_diag.scores.arrays import as_array, count_rows, is_whole
 from ensemble_diag.store.limits import check_fits, check_limits
 
 KINDS = ("auto", "logits", "probs", "log_probs")

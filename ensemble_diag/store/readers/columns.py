@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing, suggestion
-from ensemble_diag.store.arrays import is_whole
+from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, Column, plain
 
 _FILE_NAMES = ("filename", "file_name", "file", "path", "image", "image_name")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing
-from ensemble_diag.store.arrays import as_array, count_rows
+from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.store.readers.columns import only_counts
 from ensemble_diag.store.records import Predictions
 

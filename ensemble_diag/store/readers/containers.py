@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag.store.arrays import as_array
+from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.limits import check_fits, check_limits
 from ensemble_diag.store.readers.columns import Table
 from ensemble_diag.store.readers.entries import Entry

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag.store.arrays import as_array
+from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.limits import check_fits
 
 _MOST_SPLITS = 3  # a list of so few (scores, labels) pairs is as likely train, validation and test
