@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ensemble_diag._destinations import replacing, write_text
+
 SPREAD = "{}_std"  # the column beside a mean
 
 _NOTES = {
@@ -55,13 +57,17 @@ class Summary(pd.DataFrame):
         if hasattr(buf, "write"):
             buf.write(text)
         else:
-            Path(buf).write_text(text, encoding="utf-8")
+            write_text(buf, text)
         return None
 
     def to_latex(self, buf: Any = None, *, digits: int = 4, **options: Any) -> str | None:
         """As pandas' method, with `digits` decimals, all text escaped, and the note as the caption."""
         defaults = {"index": False, "caption": _latex(self.note) or None}
-        return self._flat(digits, _latex).to_latex(buf, **defaults | options | {"escape": False})
+        table, options = self._flat(digits, _latex), defaults | options | {"escape": False}
+        if buf is None or hasattr(buf, "write"):
+            return table.to_latex(buf, **options)
+        with replacing(Path(buf).expanduser()) as draft:
+            return table.to_latex(draft, **options)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n{self.note}".rstrip("\n")

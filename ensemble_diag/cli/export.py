@@ -1,9 +1,11 @@
 """Results as files."""
 
+import io
 import re
 from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 
+import h5netcdf
 import pandas as pd
 import xarray as xr
 
@@ -25,7 +27,7 @@ def write_result(result: xr.Dataset, path: Path) -> None:
     """Write every value of a result."""
     with replacing(path) as draft:
         if path.suffix.lower() == ".nc":
-            result.to_netcdf(draft, engine="h5netcdf")
+            draft.write_bytes(_netcdf(result))
         elif path.suffix.lower() == ".json":
             _rows(result).to_json(draft, orient="records", double_precision=15, indent=1)
         else:
@@ -47,6 +49,14 @@ def looks_like_formula(value: object) -> bool:
 def _inert(value: object) -> object:
     """Spreadsheets read a cell that starts with an apostrophe as text, never as a formula."""
     return f"'{value}" if looks_like_formula(value) else value
+
+
+def _netcdf(result: xr.Dataset) -> memoryview:
+    """Made in memory, since HDF5 crashes the process when a write to disk fails."""
+    buffer = io.BytesIO()
+    with h5netcdf.File(buffer, "w") as file:
+        result.dump_to_store(xr.backends.H5NetCDFStore(file))
+    return buffer.getbuffer()
 
 
 def _rows(result: xr.Dataset) -> pd.DataFrame:

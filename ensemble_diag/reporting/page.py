@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from ensemble_diag._destinations import check_writable, replacing
+from ensemble_diag._destinations import check_writable, write_text
 from ensemble_diag.analysis.study import Names
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.reporting import SUFFIXES
@@ -75,8 +75,7 @@ def report(
         method=preface.METHOD,
         version=version("ensemble-diag"),
     )
-    with replacing(path) as draft:
-        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+    write_text(path, page)
     return path
 
 

@@ -1,0 +1,155 @@
+"""The one writer of result files, and each result that goes through it."""
+
+import errno
+import os
+import resource
+import stat
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import ensemble_diag as ed
+from ensemble_diag._destinations import check_writable, replacing, write_text
+from ensemble_diag.cli.export import write_result
+from ensemble_diag.reporting import page
+
+RESULT = xr.Dataset({"nll": ("ensemble", np.arange(400.0))}, {"ensemble": [f"e{n}" for n in range(400)]})
+WRITERS = {
+    "x.md": lambda path: ed.summary(RESULT, by="ensemble").to_markdown(path),
+    "x.tex": lambda path: ed.summary(RESULT, by="ensemble").to_latex(path),
+    "x.csv": lambda path: write_result(RESULT, path),
+    "x.json": lambda path: write_result(RESULT, path),
+    "x.nc": lambda path: write_result(RESULT, path),
+    "x.html": lambda path: ed.report(ed.LogitStore.from_arrays(np.eye(3)[None], kind="logits"), path),
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_no_report_sections(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(page, "sections", lambda _: [])
+
+
+@pytest.fixture
+def older():
+    Path("x.md").write_text("older")
+    return Path("x.md")
+
+
+@contextmanager
+def files_of_at_most(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_failed_write_names_the_path_and_leaves_the_older_file(name):
+    WRITERS[name](Path(name))
+    before = contents()
+    with pytest.raises(OSError, match=f"too large.*'{name}'$") as caught, files_of_at_most(2048):
+        WRITERS[name](Path(name))
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, name)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_link_stays_and_its_file_keeps_its_mode_or_is_refused(name, tmp_path_factory):
+    target = tmp_path_factory.mktemp("elsewhere") / "no-suffix"
+    target.write_text("older")
+    Path(name).symlink_to(target)
+    target.chmod(0o440)
+    with pytest.raises((PermissionError, ValueError), match="read-only"):
+        WRITERS[name](Path(name))
+    assert target.read_text() == "older"
+    target.chmod(0o640)
+    WRITERS[name](Path(name))
+    assert Path(name).readlink() == target
+    assert (stat.S_IMODE(target.stat().st_mode), target.stat().st_size > 2048) == (0o640, True)
+
+
+def test_a_new_file_has_the_mode_of_the_umask_and_may_have_the_longest_name():
+    path, umask = Path("x" * 252 + ".md"), os.umask(0o027)
+    try:
+        write_text(path, "é")
+    finally:
+        os.umask(umask)
+    assert (stat.S_IMODE(path.stat().st_mode), contents()) == (0o640, {path.name: "é".encode()})
+
+
+def test_the_data_are_synced_before_they_replace_and_a_folder_need_not_sync(older, monkeypatch):
+    seen = []
+
+    def fsync(descriptor):
+        seen.append(older.read_text())
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    write_text(older, "newer")
+    assert seen == ["older", "newer"]
+
+
+@pytest.mark.parametrize("name", ["missing/x.md", "folder", "loop", "x" * 300, "/dev/full"])
+def test_every_error_names_the_path_as_given(name):
+    Path("folder").mkdir()
+    Path("loop").symlink_to("loop")
+    with pytest.raises(OSError, match=f"'{name}'$") as caught:
+        write_text(name, "text")
+    assert caught.value.filename == name
+    assert sorted(path.name for path in Path().iterdir()) == ["folder", "loop"]
+
+
+def test_an_error_about_another_file_keeps_its_name(older):
+    with pytest.raises(FileNotFoundError, match="'input'"), replacing(older) as draft:
+        draft.write_text(Path("input").read_text())
+    assert contents() == {"x.md": b"older"}
+
+
+def test_a_read_only_file_or_a_link_to_nowhere_is_refused_early(older):
+    older.chmod(0o444)
+    with pytest.raises(ValueError, match=r"--out 'x\.md' is read-only"):
+        check_writable(older, [".md"], "--out")
+    Path("link.md").symlink_to("missing/x.md")
+    with pytest.raises(ValueError, match=r"links into '.*missing', a folder that does not exist"):
+        check_writable(Path("link.md"), [".md"], "--out")
+
+
+def test_a_pipe_stays_a_pipe():
+    os.mkfifo("pipe")
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write_text("pipe", "text")
+        assert (reader.read(), Path("pipe").is_fifo()) == ("text", True)
+
+
+def test_standard_output_that_goes_to_a_file_is_added_to(older):
+    code = "from ensemble_diag._destinations import write_text; write_text('/dev/stdout', ' a '); print('b')"
+    with older.open("a") as log:
+        subprocess.run([sys.executable, "-c", code], stdout=log, check=True)
+    assert older.read_text() == "older a b\n"
+
+
+@pytest.mark.parametrize("obstacle", ["mounted alone", "closed folder"])
+def test_a_file_that_cannot_be_replaced_is_written_over_with_a_warning(older, monkeypatch, obstacle):
+    def busy(*_):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    if obstacle == "mounted alone":
+        monkeypatch.setattr(Path, "replace", busy)
+    else:
+        monkeypatch.setattr(os, "access", lambda path, _: Path(path).is_file())
+    with pytest.warns(UserWarning, match=r"'x\.md' cannot be replaced"):
+        write_text(older, "newer")
+    assert contents() == {"x.md": b"newer"}
