@@ -10,6 +10,7 @@ import pandas as pd
 
 from ensemble_diag._messages import listing, suggestion
 from ensemble_diag.scores.arrays import is_whole
+from ensemble_diag.store.objects import id_name
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, Column, plain
 
 _FILE_NAMES = ("filename", "file_name", "file", "path", "image", "image_name")
@@ -101,6 +102,10 @@ class Table:
         if only_counts(index):
             return None
         return index.to_numpy() if index.dtype.kind in "iuf" else np.array([str(each) for each in index])
+
+    def id_name(self, at: int | None) -> dict[str, str]:
+        """The provenance that records the heading of `ids(at)`."""
+        return id_name(self.frame.index if at is None else self.cells[at]) if self.has_header else {}
 
     def matrix(self, positions: list[int]) -> np.ndarray:
         columns: list[Any] = [self.numbers[at] for at in positions]

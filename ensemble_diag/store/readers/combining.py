@@ -9,12 +9,15 @@ import pandas as pd
 
 from ensemble_diag._messages import listing
 from ensemble_diag.scores.arrays import as_array, count_rows
+from ensemble_diag.store.objects import id_name
 from ensemble_diag.store.readers.columns import only_counts
 from ensemble_diag.store.records import Predictions
 
 
 def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
     """`given`, with the scores of `found` and whatever else only `found` has."""
+    if found.classes is not None and np.size(found.classes) == 1:
+        found = replace(found, classes=None, column_name=str(np.ravel(found.classes)[0]))
     scores, classes = _in_given_order(found, given.classes, where)
     ids = _one_set_of_ids(found.example_ids, given.example_ids, where)
     if given.labels is None:
@@ -25,9 +28,16 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
         )
         if found.labels is not None:
             _check_labels_agree(found, labels, where)
-    provenance = found.provenance | given.provenance
+    by_id = ids is not None and isinstance(given.labels, pd.Series)
+    named = id_name(given.example_ids) or (id_name(given.labels.index) if by_id else {})
     return replace(
-        given, scores=scores, labels=labels, classes=classes, example_ids=ids, provenance=provenance
+        given,
+        scores=scores,
+        labels=labels,
+        classes=classes,
+        example_ids=ids,
+        provenance=named | found.provenance | given.provenance,
+        column_name=found.column_name or given.column_name,
     )
 
 

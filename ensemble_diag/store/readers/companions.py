@@ -9,7 +9,6 @@ import pandas as pd
 
 from ensemble_diag._messages import listing
 from ensemble_diag.store.readers.columns import Table
-from ensemble_diag.store.readers.combining import labels_by_id
 from ensemble_diag.store.readers.entries import Entry
 from ensemble_diag.store.readers.formats import opened
 from ensemble_diag.store.readers.keys import ID_KEYS
@@ -23,21 +22,21 @@ class LabelsFile:
 
     file: Path
     values: np.ndarray
-    ids: np.ndarray | None = None
+    ids: Any = None
     may_have_header: bool = False
 
     def attached(self, model: Predictions, layout: Layout) -> Any:
         """The labels in the order of a model's rows."""
         where, values = model.provenance["source"], self.values
         if self.ids is not None and model.example_ids is not None:
-            rows = pd.Series(np.arange(len(values)), index=pd.Index(self.ids, name="id"))
-            values = values[labels_by_id(rows, model.example_ids, where)]
-        elif self.ids is not None and not np.array_equal(self.ids, np.arange(len(values))):
+            index = pd.Index(self.ids, name=getattr(self.ids, "name", None) or "")
+            return pd.Series(values if values.ndim == 1 else list(values), index=index)
+        if self.ids is not None and not np.array_equal(self.ids, np.arange(len(values))):
             raise ValueError(
                 f"The labels in {self.file} have ids, but the rows of {where} have none to match. "
                 f"If its rows are in the order of that file, pass example_ids={str(self.file)!r}."
             )
-        elif self.may_have_header and len(values) == len(model.scores) + 1:
+        if self.may_have_header and len(values) == len(model.scores) + 1:
             if not layout.header:
                 raise ValueError(
                     f"{self.file} has {len(values):,} labels, one more than {where} has rows. "
@@ -60,11 +59,11 @@ def read_labels(file: Path, layout: Layout) -> LabelsFile:
     if len(found) > 1 and _is_one_hot(table, found):
         hot = table.matrix(found)
         values = np.array([table.names[at] for at in found])[hot.argmax(axis=1)] if table.has_header else hot
-        return LabelsFile(file, values, table.ids(ids_at))
+        return LabelsFile(file, values, _named_ids(table, ids_at))
     labels_at = table.choose(None, found, "labels", "label_column")
     if labels_at is None:
         raise ValueError(f"{file} has ids, but no column of labels.")
-    return LabelsFile(file, table.filled(labels_at), table.ids(ids_at), not table.has_header)
+    return LabelsFile(file, table.filled(labels_at), _named_ids(table, ids_at), not table.has_header)
 
 
 def read_ids(file: Path, layout: Layout) -> Any:
@@ -72,7 +71,12 @@ def read_ids(file: Path, layout: Layout) -> Any:
         if not isinstance(contents, pd.DataFrame):
             return _array(file, contents, ID_KEYS)
     table = Table(contents, str(file))
-    return table.ids(_id_column(table, layout) or 0)
+    return _named_ids(table, _id_column(table, layout) or 0)
+
+
+def _named_ids(table: Table, at: int | None) -> pd.Index | None:
+    ids = table.ids(at)
+    return None if ids is None else pd.Index(ids, name=next(iter(table.id_name(at).values()), None))
 
 
 def read_list(file: Path, layout: Layout) -> np.ndarray:

@@ -69,6 +69,8 @@ def table_predictions(
             "with labels= and example_ids= for the others."
         ) from None
     provenance: Provenance = {} if labels is None else {"labels_from": table.show([labels])}
+    provenance |= table.id_name(ids)
+    is_lone = table.has_header and len(columns) == 1 and not _holds_lists(table, columns[0])
     if classes is None and table.has_header and len(columns) > 1:
         provenance[COUNTING_HEADER] = True
     return Predictions(
@@ -78,6 +80,7 @@ def table_predictions(
         classes=classes,
         example_ids=table.ids(ids),
         provenance=provenance,
+        column_name=table.names[columns[0]] if is_lone else None,
     )
 
 
