@@ -75,6 +75,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(error.errno or errno.EIO, f"{reason}, so this could not be written", given) from None
 
 
+def drafts_of(path: Path) -> list[Path]:
+    """Those that `replacing` has under way or left behind, each in a folder of its own."""
+    return [draft for draft in path.parent.glob(f"{_PREFIX}*/*") if draft.name == path.name]
+
+
 def _is_read_only(path: Path) -> bool:
     """By its mode too, since root has access to everything."""
     return path.is_file() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
