@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag.scores.arrays import as_array, count_rows
-from ensemble_diag.store.records import ID_NAME, Predictions
+from ensemble_diag.store.records import ID_NAME, UNSCORED, Predictions
 
 
 def is_prediction_output(given: Any) -> bool:
@@ -36,9 +36,8 @@ def _in_pandas(given: Any) -> Any:
         return pd.Series(list(values) if values.ndim > 1 else values, name=found.name or None)
     if isinstance(found, nw.DataFrame):
         return pd.DataFrame({column.name: _in_pandas(column) for column in found.iter_columns()})
-    if found is given and hasattr(given, "__arrow_c_array__") and hasattr(given, "schema"):  # a record batch
-        return _in_pandas(nw.from_arrow(given, backend="pyarrow"))
-    return given
+    is_unchunked = hasattr(given, "__arrow_c_array__") and hasattr(given, "to_pandas")
+    return given.to_pandas() if is_unchunked else given  # narwhals knows only Arrow's chunked types
 
 
 def unwrapped(given: Predictions, whose: str) -> Predictions:
@@ -53,7 +52,7 @@ def unwrapped(given: Predictions, whose: str) -> Predictions:
         given = frame_predictions(given.scores, given)
     elif isinstance(given.scores, pd.Series):
         given = _from_series(given.scores, given)
-    return _labels_by_id(_with_plain_ids(given))
+    return with_ids(given)
 
 
 def id_name(ids: Any) -> dict[str, str]:
@@ -62,11 +61,27 @@ def id_name(ids: Any) -> dict[str, str]:
     return {} if name in (None, "", "Unnamed: 0", "__index_level_0__") else {ID_NAME: str(name)}
 
 
-def _with_plain_ids(given: Predictions) -> Predictions:
+def cell_array(cells: pd.DataFrame | pd.Series) -> np.ndarray:
+    """Cells in the type that their values call for. Lists of different lengths stay objects."""
+    try:
+        return np.array(cells.to_numpy(dtype=object).tolist())
+    except ValueError:
+        return cells.to_numpy()
+
+
+def only_counts(index: pd.Index) -> bool:
+    """Whether this is pandas' default index, which identifies nothing."""
+    return bool(index.name is None and index.equals(pd.RangeIndex(len(index))))
+
+
+def with_ids(given: Predictions) -> Predictions:
+    """Labels that are indexed by the example ids go by id. The heading of the ids is noted."""
     if given.example_ids is None:
         return given
-    indexed = index_ids(given.labels) is not None
-    named = id_name(given.example_ids) or (id_name(given.labels.index) if indexed else {})
+    named = id_name(given.example_ids)
+    if isinstance(labels := given.labels, pd.DataFrame | pd.Series) and not only_counts(labels.index):
+        given = labels_along(given, given.example_ids)
+        named = named or (id_name(labels.index) if given.labels is not labels else {})
     return replace(given, provenance=named | given.provenance)
 
 
@@ -102,10 +117,15 @@ def _from_prediction_output(given: Predictions, whose: str) -> Predictions:
     return replace(given, scores=scores)
 
 
-def _labels_by_id(given: Predictions) -> Predictions:
-    """Labels that are indexed by the scores' ids go by id, whatever their order."""
-    ids = index_ids(given.labels)
-    if ids is None or given.example_ids is None:
+def labels_along(given: Predictions, ids: Any) -> Predictions:
+    """With the labels in the order of `ids`, if their index holds each of those once. Otherwise as it is."""
+    index = given.labels.index if isinstance(given.labels, pd.DataFrame | pd.Series) else None
+    if index is None or not index.is_unique:
         return given
-    rows = pd.Index(ids.astype(str)).get_indexer(np.asarray(given.example_ids).astype(str).ravel())
-    return replace(given, labels=given.labels.iloc[rows]) if (rows >= 0).all() else given
+    wanted = as_array(ids.map(str) if isinstance(ids, pd.Index) else ids, "The example ids").astype(str)
+    for known in (index.map(str), index.to_flat_index().astype(str)):  # they differ for dates
+        if known.is_unique and (rows := known.get_indexer(wanted.ravel())).min(initial=0) >= 0:
+            labels = cell_array(given.labels.iloc[rows])
+            unscored = {UNSCORED: len(index) - len(rows)} if len(index) > len(rows) else {}
+            return replace(given, labels=labels, provenance=given.provenance | unscored)
+    return given

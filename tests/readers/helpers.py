@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from scipy.special import log_softmax, softmax
 
 from ensemble_diag import LogitStore
+from ensemble_diag.store import split_data
 
 Z = np.random.default_rng(0).normal(size=(12, 3)).astype(np.float32) * 2
 P = softmax(Z.astype(np.float64), axis=1)
@@ -33,3 +36,12 @@ def ids(store):
 def assert_clean(store, *, n_models=1, labelled=True):
     np.testing.assert_allclose(np.exp(log_probs(store)), [P] * n_models, atol=1e-5)
     assert labels(store) == (Y.tolist() if labelled else None)
+
+
+def saved(text, name="model.csv"):
+    Path(name).write_bytes(text.encode())
+    return name
+
+
+def provenance(store):
+    return split_data(store, "test").sources[0].provenance

@@ -6,7 +6,7 @@ import pytest
 
 from ensemble_diag import LogitStore
 from tests.optional import needs
-from tests.readers.helpers import CLASSES, IDS, P, Y, Z, assert_clean, frame, ids, log_probs, read
+from tests.readers.helpers import CLASSES, IDS, P, Y, Z, assert_clean, frame, ids, log_probs, read, saved
 
 CSV = frame().to_csv(index=False)
 SPELLINGS = {
@@ -30,11 +30,6 @@ SPELLINGS = {
     "class numbers": frame().assign(label=Y.astype(float)).to_csv(index=False),
     "row names from R": CSV.removeprefix("id,"),
 }
-
-
-def saved(text, name="model.csv"):
-    Path(name).write_bytes(text.encode())
-    return name
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

@@ -136,3 +136,35 @@ def test_a_shuffled_table_beside_a_plain_one_is_refused():
 def test_labels_stacked_beside_the_scores_are_not_a_class(scores):
     with pytest.raises(ValueError, match="whole numbers in column 4"):
         ed.LogitStore.from_arrays([np.c_[scores, LABELS]], LABELS)
+
+
+@pytest.fixture(params=["polars", "Arrow table", "Arrow batch"])
+def make_table(request):
+    if request.param == "polars":
+        return needs("polars").DataFrame
+    return needs("pyarrow").table if request.param == "Arrow table" else needs("pyarrow").record_batch
+
+
+def test_other_libraries_tables_are_matched_by_name(make_table):
+    first = pd.DataFrame({"id": ["a", "b", "007"], "no": [0.8, 0.3, 0.1], "yes": [0.2, 0.7, 0.9]})
+    second = make_table(first.iloc[::-1, ::-1].assign(label=["yes", "yes", "no"]).to_dict("list"))
+    store = ed.LogitStore.from_arrays({"a": first, "b": second})
+    np.testing.assert_allclose(softmax(logits_of(store), 2), [first[["no", "yes"]]] * 2, rtol=1e-6)
+    assert labels_of(store).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("scores", [[0.2, 0.7], [[0.8, 0.2], [0.3, 0.7]]])
+def test_other_libraries_columns_serve_as_scores_labels_and_ids(make_table, scores):
+    table = make_table({"probs": scores, "truth": ["no", "yes"], "key": ["1.10", "b"]})
+    options = {"example_ids": table["key"], "classes": ["no", "yes"]}
+    store = ed.LogitStore.from_arrays([table["probs"]], table["truth"], **options)
+    np.testing.assert_allclose(softmax(logits_of(store)[0], 1)[:, 1], [0.2, 0.7], rtol=1e-6)
+    assert labels_of(store).tolist() == [0, 1]
+    assert store.to_xarray("test")["example"].values.tolist() == ["1.10", "b"]
+
+
+def test_a_lazy_table_must_be_collected():
+    lazy = needs("polars").LazyFrame({"no": [0.8, 0.3], "yes": [0.2, 0.7]})
+    with pytest.raises(ValueError, match=r"lazy table.*\.collect\(\)"):
+        ed.LogitStore.from_arrays([lazy])
+    assert ed.LogitStore.from_arrays([lazy.collect()]).classes == ["no", "yes"]

@@ -9,8 +9,7 @@ import pandas as pd
 
 from ensemble_diag._messages import listing
 from ensemble_diag.scores.arrays import as_array, count_rows
-from ensemble_diag.store.objects import id_name
-from ensemble_diag.store.readers.columns import only_counts
+from ensemble_diag.store.objects import cell_array, id_name, only_counts, with_ids
 from ensemble_diag.store.records import Predictions
 
 
@@ -20,25 +19,13 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
         found = replace(found, classes=None, column_name=str(np.ravel(found.classes)[0]))
     scores, classes = _in_given_order(found, given.classes, where)
     ids = _one_set_of_ids(found.example_ids, given.example_ids, where)
-    if given.labels is None:
-        labels = found.labels
-    else:
-        labels = (
-            labels_by_id(given.labels, ids, where) if isinstance(given.labels, pd.Series) else given.labels
-        )
-        if found.labels is not None:
-            _check_labels_agree(found, labels, where)
-    by_id = ids is not None and isinstance(given.labels, pd.Series)
-    named = id_name(given.example_ids) or (id_name(given.labels.index) if by_id else {})
-    return replace(
-        given,
-        scores=scores,
-        labels=labels,
-        classes=classes,
-        example_ids=ids,
-        provenance=named | found.provenance | given.provenance,
-        column_name=found.column_name or given.column_name,
-    )
+    provenance = id_name(given.example_ids) | found.provenance | given.provenance
+    joined = with_ids(replace(given, scores=scores, classes=classes, example_ids=ids, provenance=provenance))
+    labels = _unmatched(joined.labels, ids, where) if isinstance(joined.labels, pd.Series) else joined.labels
+    if labels is not None and found.labels is not None:
+        _check_labels_agree(found, labels, where)
+    column_name = found.column_name or given.column_name
+    return replace(joined, labels=found.labels if labels is None else labels, column_name=column_name)
 
 
 def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
@@ -46,34 +33,34 @@ def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U":
         return labels
     if base is None and classes is not None:
-        names = as_array(classes, "The class names").astype(str).ravel()
+        names = _texts(classes)
         if (positions := _positions(labels.ravel(), names)) is not None:
             return names[positions].reshape(labels.shape)
     if np.isin(lower := np.strings.lower(labels), ["true", "false"]).all():
         return lower == "true"
     try:
-        return labels.astype(np.float64)
+        return np.strings.replace(labels, ",", ".").astype(np.float64)
     except ValueError:
         return labels
 
 
-def labels_by_id(labels: pd.Series, ids: Any, where: str) -> np.ndarray:
-    """The label of each id. Labels are taken in order if either side has no ids."""
-    values, known = np.array(labels.tolist()), labels.index.astype(str)
+def _unmatched(labels: pd.Series, ids: Any, where: str) -> np.ndarray:
+    """Labels are taken in order only if either side has no ids."""
     if ids is None or only_counts(labels.index):
-        return values
-    wanted = as_array(ids, f"The example ids of {where}").astype(str)
+        return cell_array(labels)
+    known = labels.index.map(str)
     if not known.is_unique:
-        raise ValueError(
-            f"The labels repeat the ids {listing(known[known.duplicated()], most=5)}. Keep one of each."
-        )
-    rows = known.get_indexer(wanted)
-    if rows.min() < 0:
-        raise ValueError(
-            f"{where} has ids with no label: {listing(wanted[rows < 0], most=5)}. The labels' ids are "
-            f"{listing(known, most=3)}. Check that the two belong together, and spell their ids alike."
-        )
-    return values[rows]
+        repeated = listing(known[known.duplicated()], most=5)
+        raise ValueError(f"The labels of {where} repeat the ids {repeated}. Keep one of each.")
+    wanted = pd.Index(_texts(ids, f"The example ids of {where}"))
+    raise ValueError(
+        f"{where} has ids with no label: {listing(wanted[~wanted.isin(known)], most=5)}. The labels' ids are "
+        f"{listing(known, most=3)}. Check that the two belong together, and spell their ids alike."
+    )
+
+
+def _texts(given: Any, what: str = "The class names") -> np.ndarray:
+    return as_array(given, what).astype(str).ravel()
 
 
 def _positions(wanted: np.ndarray, names: np.ndarray) -> np.ndarray | None:
@@ -89,7 +76,7 @@ def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, An
     """`classes=` puts columns of those names in its order, and renames columns of quite other names."""
     if given is None or found.classes is None:
         return found.scores, found.classes if given is None else given
-    own, wanted = (as_array(names, "The class names").astype(str).ravel() for names in (found.classes, given))
+    own, wanted = _texts(found.classes), _texts(given)
     numbers = np.array([re.sub(r"^\D+(?=\d+$)", "", name) for name in own])  # class_10 is the class 10
     for names in (own, numbers):
         if len(names) == len(wanted) and (order := _positions(wanted, names)) is not None:
@@ -105,11 +92,11 @@ def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, An
 def _one_set_of_ids(own: Any, given: Any, where: str) -> Any:
     if own is None or given is None:
         return own if given is None else given
-    texts = [as_array(ids, f"The example ids of {where}").astype(str).ravel() for ids in (own, given)]
+    texts = [_texts(ids, f"The example ids of {where}") for ids in (own, given)]
     if not np.array_equal(np.sort(texts[0]), np.sort(texts[1])):
         raise ValueError(
             f"{where} has ids of its own ({listing(texts[0], most=3)}), which are not those of example_ids=. "
-            "Leave that option out, or ignore the file's ids with id_column=''."
+            "Leave that option out, or drop its own ids (for files, with id_column='')."
         )
     return own
 
@@ -123,5 +110,5 @@ def _check_labels_agree(found: Predictions, given: Any, where: str) -> None:
         raise ValueError(
             f"{where} has labels of its own, in {found.provenance['labels_from']}, which disagree "
             f"with labels= in {count_rows(own != other)}. Its rows may be in another order. "
-            "Leave out labels=, or ignore the file's labels with label_column=''."
+            "Leave out labels=, or drop its own (for files, with label_column='')."
         )

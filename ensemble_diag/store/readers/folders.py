@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ensemble_diag._messages import listing
 from ensemble_diag.store.file_names import stem
+from ensemble_diag.store.readers.columns import only
 from ensemble_diag.store.readers.formats import is_data_file
 from ensemble_diag.store.readers.keys import ID_KEYS
 from ensemble_diag.store.readers.layout import CLASS_NAMES, LABEL_NAMES, SCORE_NAMES, Layout, plain
@@ -39,13 +40,9 @@ def files_beside(path: Path, scores: Path, layout: Layout) -> dict[str, Path]:
     for role, names in _ROLES.items():
         ignored = {"labels": layout.label_column, "example_ids": layout.id_column}.get(role) == ""
         found = [] if ignored else [file for file in files if _is_named(file, names)]
-        if len(found) > 1:
-            raise ValueError(
-                f"The {role} of {scores} could be in {listing(file.name for file in found)}. "
-                "Keep one of them in the folder."
-            )
-        if found:
-            beside[role] = found[0]
+        names_found = listing(file.name for file in found)
+        if file := only(found, f"The {role} of {scores}", names_found, "Keep one of them in the folder."):
+            beside[role] = file
     return beside
 
 

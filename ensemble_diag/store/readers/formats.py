@@ -16,6 +16,7 @@ import pandas as pd
 
 from ensemble_diag._extras import require
 from ensemble_diag.store.limits import check_fits, check_limits
+from ensemble_diag.store.objects import as_table
 from ensemble_diag.store.readers.entries import Entry, flattened
 from ensemble_diag.store.readers.layout import Layout
 from ensemble_diag.store.readers.text import read_text
@@ -28,8 +29,8 @@ _DAMAGE = (OSError, ValueError, EOFError, OverflowError, TokenError, zipfile.Bad
 
 
 @contextmanager
-def opened(file: Path, layout: Layout) -> Iterator[Contents]:
-    """What a file holds. The entries can be read until the block ends."""
+def opened(file: Path, layout: Layout, *, scores: bool = True) -> Iterator[Contents]:
+    """What a file holds. The entries can be read until the block ends. Text without `scores` stays text."""
     suffix = file.suffix.lower()
     with ExitStack() as closing:
         if suffix in _BINARY:
@@ -37,7 +38,8 @@ def opened(file: Path, layout: Layout) -> Iterator[Contents]:
         elif suffix in PICKLES or _starts_like_a_pickle(file):
             yield _pickle(file, layout)
         elif suffix in TEXT or not suffix:
-            yield read_text(file, header=layout.header)
+            spelled = (column for column in (layout.id_column, layout.label_column) if column is not None)
+            yield read_text(file, header=layout.header, spelled=spelled, scores=scores)
         else:
             raise ValueError(
                 f"{file} is not in a format that can be read: .npy, .npz, .csv, .tsv, .txt, .parquet, .h5, "
@@ -68,11 +70,7 @@ def _npy(file: Path, layout: Layout, closing: ExitStack) -> Contents:
         with _parsing(file, "a NumPy array", Exception):
             loaded = np.load(file, allow_pickle=True)
         return _objects(loaded.tolist(), layout)
-
-    def mapped() -> np.ndarray:
-        with _parsing(file, "a NumPy array"):
-            return np.lib.format.open_memmap(file, mode="r")
-
+    mapped = _parsing(file, "a NumPy array")(partial(np.lib.format.open_memmap, file, mode="r"))
     return {"": Entry(shape, dtype.kind, mapped)}
 
 
@@ -108,22 +106,12 @@ def _hdf5(file: Path, layout: Layout, closing: ExitStack) -> Contents:
 
     def note(key: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.shape:
-            entries[key] = Entry(item.shape, item.dtype.kind, partial(_Dataset, file, item))
+            entries[key] = Entry(item.shape, item.dtype.kind, lambda: item)
 
     with _parsing(file, "HDF5", (*_DAMAGE, RuntimeError, KeyError)):
         closing.enter_context(h5py.File(file, "r")).visititems(note)
+    closing.enter_context(_parsing(file, "HDF5", OSError))  # damage may show only when a dataset is read
     return entries
-
-
-class _Dataset:
-    """An HDF5 dataset whose read errors name the file."""
-
-    def __init__(self, file: Path, dataset: h5py.Dataset) -> None:
-        self._file, self._dataset = file, dataset
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        with _parsing(self._file, "HDF5"):
-            return self._dataset[index]
 
 
 def _parquet(file: Path, layout: Layout, closing: ExitStack) -> Contents:
@@ -138,16 +126,16 @@ def _parquet(file: Path, layout: Layout, closing: ExitStack) -> Contents:
 
 def _torch(file: Path, layout: Layout, closing: ExitStack) -> Contents:
     torch = require("torch", extra="torch", to=f"read {file}")
-    with _parsing(file, "a PyTorch file", Exception):  # unpickling damaged bytes can raise anything
-        try:
+    try:
+        with _parsing(file, "a PyTorch file", Exception):  # unpickling damaged bytes can raise anything
             mapped = zipfile.is_zipfile(file)  # the format before PyTorch 1.6 cannot be mapped
             loaded = torch.load(file, map_location="cpu", weights_only=not layout.allow_pickle, mmap=mapped)
-        except pickle.UnpicklingError:
-            if layout.allow_pickle:
-                raise
-        else:
-            return _objects(loaded, layout)
-    raise _pickle_refusal(f"{file} is damaged or holds more than tensors (NumPy arrays, say). If intact, it")
+    except ValueError as error:
+        if isinstance(error.__cause__, pickle.UnpicklingError):
+            subject = f"{file} is damaged or holds more than tensors (NumPy arrays, say). If intact, it"
+            _check_pickle_allowed(subject, layout)
+        raise
+    return _objects(loaded, layout)
 
 
 def _starts_like_a_pickle(file: Path) -> bool:
@@ -163,21 +151,17 @@ def _pickle(file: Path, layout: Layout) -> Contents:
 
 
 def _objects(loaded: Any, layout: Layout) -> Contents:
-    if isinstance(loaded, pd.DataFrame):
-        return loaded
+    if (table := as_table(loaded)) is not None:
+        return table
     return flattened(loaded, as_pieces=bool({"batch", "model"} & set(layout.axis_names)))
 
 
 def _check_pickle_allowed(subject: str, layout: Layout) -> None:
     if not layout.allow_pickle:
-        raise _pickle_refusal(subject)
-
-
-def _pickle_refusal(subject: str) -> ValueError:
-    return ValueError(
-        f"{subject} is a pickle, and loading a pickle can run any code that its author put in it. "
-        "If you trust the file, pass allow_pickle=True."
-    )
+        raise ValueError(
+            f"{subject} is a pickle, and loading a pickle can run any code that its author put in it. "
+            "If you trust the file, pass allow_pickle=True."
+        )
 
 
 _BINARY = {

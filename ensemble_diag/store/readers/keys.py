@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ensemble_diag._messages import listing, suggestion
+from ensemble_diag.store.readers.columns import only
 from ensemble_diag.store.readers.entries import Entry
 from ensemble_diag.store.readers.layout import (
     CLASS_NAMES,
@@ -50,13 +51,13 @@ class Keys:
         found = self._beside(scores, LABEL_NAMES)
         if not found and _is_unnamed(scores):
             found = [key for key in self._siblings(scores) if _is_unnamed(key) and self._may_be_labels(key)]
-        return self._only(found, "labels", "label_column")
+        return only(found, f"The labels of {self.file}", listing(found), "Choose with label_column=.")
 
     def ids(self, scores: str, chosen: Column | None) -> str | None:
         if chosen is not None:
             return self._chosen(scores, chosen)
         found = [key for key in self._beside(scores, ID_KEYS) if self.entries[key].is_column]
-        return self._only(found, "example ids", "id_column")
+        return only(found, f"The example ids of {self.file}", listing(found), "Choose with id_column=.")
 
     def classes(self, scores: str) -> str | None:
         return next(iter(self._beside(scores, CLASS_NAMES)), None)
@@ -112,11 +113,6 @@ class Keys:
         raise ValueError(
             f"{self.file} has no array {str(chosen)!r}. {suggestion(chosen, filter(None, self.entries))}"
         )
-
-    def _only(self, found: list[str], role: str, option: str) -> str | None:
-        if len(found) > 1:
-            raise ValueError(f"The {role} of {self.file} could be {listing(found)}. Choose with {option}=.")
-        return next(iter(found), None)
 
 
 def _group(key: str) -> str:
