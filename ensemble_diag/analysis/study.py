@@ -4,15 +4,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import psutil
 import xarray as xr
 
+from ensemble_diag._machine import usable_memory
 from ensemble_diag._messages import check_name, checked_names, listing, warn
 from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources, readable
 from ensemble_diag.ensembles.roster import EnsemblesLike, Roster, resolve
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
+from ensemble_diag.store.records import id_attributes
 
 Names: TypeAlias = str | Iterable[str]
 Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray]
@@ -77,7 +78,8 @@ class Study:
         values = len(self.splits) * len(self.roster) * values_each * sum(cells[per] for per in breakdowns)
         check_room(
             8 * (values + model_values * cells[self.per]),
-            "Ask for fewer ensembles, models, splits or metrics at a time, or leave out per=.",
+            "Ask for fewer ensembles, models, splits or metrics at a time"
+            + (", or leave out per=." if self.per else "."),
         )
 
     def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
@@ -128,11 +130,11 @@ def predictors_of(roster: Roster) -> Predictors:
 
 def check_room(size: int, advice: str, *, copies: int = _COPIES) -> None:
     """Refuse scores of so many bytes if the machine cannot hold them. `memory=` does not bound these."""
-    room = psutil.virtual_memory().total
+    room = usable_memory()
     if copies * size > room:
         raise ValueError(
-            f"The result and the scores behind it would take {readable(size)}, and this machine's "
-            f"{readable(room)} of memory cannot hold them while they are put together. {advice}"
+            f"The result and the scores behind it would take {readable(size)}, and the {readable(room)} of "
+            f"memory that this process may use cannot hold them while they are put together. {advice}"
         )
 
 
@@ -140,7 +142,7 @@ def example_coords(splits: Sequence[SplitData]) -> dict[str, Any]:
     """The examples' ids if all splits share them. Otherwise positions, and each split's ids beside them."""
     ids = [split.example_ids for split in splits]
     if all(some is not None and np.array_equal(some, np.asarray(ids[0])) for some in ids):
-        return {"example": ids[0]}
+        return {"example": xr.Variable("example", ids[0], id_attributes(splits[0].provenances()))}
     longest = max(split.n_examples for split in splits)
     if all(some is None for some in ids):
         return {"example": np.arange(longest)}

@@ -1,11 +1,14 @@
 """What a sweep may use: threads and memory, or a cluster."""
 
+import os
 import re
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numba
+
+from ensemble_diag._machine import usable_cores, usable_memory
 
 DEFAULT_MEMORY = "1GB"
 _UNITS = {
@@ -35,12 +38,16 @@ class Resources:
             raise ValueError(
                 f"client= must be a dask.distributed.Client, not {client!r}. Make one with Client(address)."
             )
-        return cls(_threads(1 if client is not None and n_jobs is None else n_jobs), _bytes(memory), client)
+        budget = _bytes(memory)
+        if client is None and memory == DEFAULT_MEMORY:
+            budget = min(budget, usable_memory() // 2)
+        return cls(_threads(1 if client is not None and n_jobs is None else n_jobs), budget, client)
 
 
 def _threads(n_jobs: int | None) -> int:
     if n_jobs is None or n_jobs == -1:
-        return numba.config.NUMBA_NUM_THREADS  # the cores that this process may use
+        most: int = numba.config.NUMBA_NUM_THREADS
+        return most if "NUMBA_NUM_THREADS" in os.environ else min(most, usable_cores())
     if not isinstance(n_jobs, Integral) or n_jobs < 1:
         raise ValueError(f"n_jobs= must be a number of threads, or -1 for every core, not {n_jobs!r}.")
     return int(n_jobs)

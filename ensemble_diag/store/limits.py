@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-import psutil
+from ensemble_diag._machine import usable_memory
 
 MOST_MODELS = 100_000
 MOST_EXAMPLES = 100_000_000
@@ -25,9 +25,9 @@ def check_limits(where: str, **counts: int) -> None:
 
 def check_fits(where: str, shape: Sequence[int], itemsize: int = 0) -> None:
     """Refuse an array that this machine cannot take in. `itemsize` is 0 if it is mapped, not read."""
-    needed, memory = math.prod(shape) * (itemsize + 4 * _WORKING_COPIES), psutil.virtual_memory().total
+    needed, memory = math.prod(shape) * (itemsize + 4 * _WORKING_COPIES), usable_memory()
     if needed > memory:
         raise ValueError(
-            f"{where} has shape {tuple(shape)}, which takes {needed / 1e9:,.1f} GB to read, and this machine "
-            f"has {memory / 1e9:,.1f} GB of memory. Check that it is intact, or split it into several splits."
+            f"{where} has shape {tuple(shape)}, which takes {needed / 1e9:,.1f} GB to read, and this process "
+            f"may use {memory / 1e9:,.1f} GB of memory. Check that it is intact, or make it several splits."
         )

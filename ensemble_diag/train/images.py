@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import psutil
 from PIL import ImageOps
 
+from ensemble_diag._machine import usable_memory
 from ensemble_diag._messages import listing
 from ensemble_diag._progress import Progress
 from ensemble_diag.train.schema import TrainingRecipe
@@ -101,7 +101,7 @@ def _check_classes(split: str, images: ImageSet, names: list[str] | None, n_clas
 
 
 def _check_memory(n_images: int, shape: tuple[int, int]) -> None:
-    needed, allowed = n_images * shape[0] * shape[1] * 3, psutil.virtual_memory().total / 2
+    needed, allowed = n_images * shape[0] * shape[1] * 3, usable_memory() / 2
     if needed > allowed:
         raise ValueError(
             f"The recipe's {n_images:,} images of {shape[0]} x {shape[1]} pixels take {needed / 1e9:.1f} GB, "
