@@ -5,15 +5,19 @@ import hashlib
 import json
 import os
 import re
-import uuid
+import secrets
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ensemble_diag._machine import machine_id
+
 KEY = r"[a-z0-9-]+-[0-9a-f]{16}"  # whatever `file_key` gives
-_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+TEMPORARY = r"\.draft_([0-9a-f]{12})_(\d{1,9})_[0-9a-f]{16}\.tmp"  # whatever `temporary_name` gives
+# How file systems say that they lack something. On macOS, the first two are different numbers.
+_UNSUPPORTED = ("ENOTSUP", "EOPNOTSUPP", "ENOSYS", "EINVAL", "EPERM", "EACCES", "EXDEV", "EMLINK", "EBADF")
 
 
 class DamagedFileError(ValueError):
@@ -45,7 +49,19 @@ def file_key(name: str) -> str:
 
 
 def temporary_name(folder: Path) -> Path:
-    return folder / f".{uuid.uuid4().hex}.tmp"
+    """It says whose it is, so that a later job can tell whether its writer still lives."""
+    return folder / f".draft_{machine_id()}_{os.getpid()}_{secrets.token_hex(8)}.tmp"
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, or a temporary one. Within this, it names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
 
 
 @contextmanager
@@ -53,25 +69,27 @@ def temporary_file(folder: Path, content: bytes | memoryview, *, sync: bool = Tr
     """A hidden file, synced to disk, that lasts as long as the context."""
     path = temporary_name(folder)
     try:
-        with path.open("xb") as file:
+        with naming(folder), path.open("xb") as file:
             file.write(content)
             file.flush()
             if sync:
-                os.fsync(file.fileno())
+                sync_file(file.fileno())
         del content  # many files may wait at once, and their bytes should not
         yield path
     finally:
-        path.unlink(missing_ok=True)
+        with suppress(OSError):  # on a read-only disk, even where there is no such file
+            path.unlink()
 
 
 def publish(temporary: Path, target: Path, *, overwrite: bool = False) -> bool:
     """Give a finished file its real name in one step. False if the name is taken."""
-    make_folder(target.parent)
-    if overwrite:
-        temporary.replace(target)
-    elif not _link(temporary, target):
-        return False
-    sync_folder(target.parent)
+    with naming(target):
+        make_folder(target.parent)
+        if overwrite:
+            temporary.replace(target)
+        elif not _link(temporary, target):
+            return False
+        sync_folder(target.parent)
     return True
 
 
@@ -81,7 +99,7 @@ def _link(temporary: Path, target: Path) -> bool:
     except FileExistsError:
         return False
     except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
+        if not _is_unsupported(error):
             raise
         if target.exists():  # FAT and cloud drives can only serve one writer at a time
             return False
@@ -89,11 +107,30 @@ def _link(temporary: Path, target: Path) -> bool:
     return True
 
 
+def _is_unsupported(error: OSError) -> bool:
+    return any(error.errno == getattr(errno, name) for name in _UNSUPPORTED)
+
+
+@contextmanager
+def folder_for(path: Path) -> Iterator[None]:
+    """Make the folders above `path`. If the block fails, those that are new and still empty go again."""
+    new = [folder for folder in path.parents if not folder.exists()]
+    try:
+        make_folder(path.parent)
+        yield
+    except BaseException:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
 def make_folder(folder: Path) -> None:
     if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+        with naming(folder):
+            make_folder(folder.parent)
+            folder.mkdir(exist_ok=True)
+            sync_folder(folder.parent)
 
 
 def nearest_existing(path: Path) -> Path:
@@ -107,12 +144,21 @@ def can_write_in(folder: Path) -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
+def sync_file(descriptor: int) -> None:
+    """Make what was written survive a power cut, on a file system that offers to."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not _is_unsupported(error):
+            raise
+
+
 def sync_folder(folder: Path) -> None:
-    """Make a folder's new entries survive a power cut. Windows cannot open a folder to do so."""
-    if os.name == "posix":
+    """The same for a folder's new entries."""
+    with suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_file(descriptor)
         finally:
             os.close(descriptor)
 

@@ -1,10 +1,8 @@
 """Filling a folder store that may be new, so that bad input leaves no empty store behind."""
 
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
 
-from ensemble_diag.store import disk
+from ensemble_diag.store import disk, drafts
 from ensemble_diag.store.file_names import PathLike
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.opening import absolute, names_single_file
@@ -16,18 +14,12 @@ def filled_store(path: PathLike, fill: Callable[[LogitStore], None]) -> LogitSto
     A new one is filled under a hidden name. To create it and delete it again could take it from another job.
     """
     place = absolute(path)
-    if not place.exists() and not names_single_file(place) and disk.can_write_in(place):
-        draft = disk.temporary_name(disk.nearest_existing(place.parent))
-        try:
+    if not names_single_file(place) and disk.can_write_in(place) and not disk.names_in(place, r"[^.].*"):
+        with drafts.draft_of(place) as draft:
             fill(open_store(draft, mode="a"))
-            disk.make_folder(place.parent)
-            with suppress(OSError):  # another job has created the store since, so that one is filled
-                draft.rename(place)
-            if not draft.exists():
-                disk.sync_folder(place.parent)
+            if drafts.install_store(draft, place, joinable=True):
                 return open_store(place, mode="a")
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    store = open_store(place, mode="a")
+    store = open_store(place, mode="a")  # it was there, or another job has created it since
+    drafts.clear_abandoned(place)
     fill(store)
     return store

@@ -1,15 +1,14 @@
 """Copying a store to a new folder or a new single file: all or nothing, one model in memory at a time."""
 
 import io
-import os
-import shutil
+import re
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from ensemble_diag.store import disk, hdf5
+from ensemble_diag.store import disk, drafts, hdf5
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.folder import FolderBackend
 from ensemble_diag.store.records import Axes
@@ -17,21 +16,25 @@ from ensemble_diag.store.version import FORMAT, VERSION
 
 
 def save_folder(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
-    """Build the copy beside `path` and rename it, so that a failure leaves no half of a store."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ValueError(
-            f"{path} already exists. Save to a new or empty folder, "
-            'or extend a store with open_store(path, mode="a").'
-        )
-    draft = disk.temporary_name(path.parent)
-    try:
+    """Build the copy under a hidden name, so that a failure leaves no half of a store."""
+    taken = ValueError(
+        f"{path} already exists. Save to a new or empty folder, "
+        'or extend a store with open_store(path, mode="a").'
+    )
+    if path.exists() and not _is_empty_folder(path):
+        raise taken
+    if not disk.nearest_existing(path).is_dir():
+        raise ValueError(f"A store is a folder, but a file is in the way of {path}.")
+    with drafts.draft_of(path) as draft:
         _fill_folder(source, models, splits, FolderBackend(draft, writable=True))
-        if path.exists():
-            path.rmdir()
-        draft.rename(path)
-        disk.sync_folder(path.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if (path.exists() and not _is_empty_folder(path)) or not drafts.install_store(
+            draft, path, joinable=False
+        ):
+            raise taken
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and all(re.fullmatch(disk.TEMPORARY, entry.name) for entry in path.iterdir())
 
 
 def _fill_folder(source: Backend, models: list[str], splits: list[str], target: Backend) -> None:
@@ -56,18 +59,16 @@ def save_file(source: Backend, models: list[str], splits: list[str], path: Path)
     taken = ValueError(f"{path} already exists. Save under a new name, or delete that file first.")
     if path.exists():
         raise taken
-    disk.make_folder(path.parent)
-    temporary = disk.temporary_name(path.parent)
-    try:
+    with drafts.draft_of(path) as temporary:
         with _Draft(temporary, "x+") as draft:
             with h5py.File(draft, "w", libver=hdf5.LIBVER) as file:
                 _fill_file(source, _catalogue(source, models, splits), file, draft)
             draft.check()
-            os.fsync(draft.fileno())
-        if not disk.publish(temporary, path):
-            raise taken
-    finally:
-        temporary.unlink(missing_ok=True)
+            with disk.naming(path):
+                disk.sync_file(draft.fileno())
+        with disk.naming(path), disk.folder_for(path):
+            if not disk.publish(temporary, path):
+                raise taken
 
 
 class _Draft(io.FileIO):
@@ -93,7 +94,8 @@ class _Draft(io.FileIO):
 
     def check(self) -> None:
         if self._failure:
-            raise self._failure
+            with disk.naming(Path(str(self.name))):
+                raise self._failure
 
 
 def _catalogue(source: Backend, models: list[str], splits: list[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ensemble_diag.store import disk, hdf5
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.limits import check_limits
 from ensemble_diag.store.records import Axes, Logits
-from ensemble_diag.store.stored_logits import LogitSlice, identity_of
+from ensemble_diag.store.stored_logits import LogitSlice, identity_of, is_unchanged
 from ensemble_diag.store.version import FORMAT, check_version
 
 
@@ -66,7 +66,7 @@ class SingleFileBackend(Backend):
         return self._axes.get(split, self._axes[None])
 
     def _read_axes(self, record: dict[str, Any]) -> Axes:
-        if identity_of(self.path) != self._identity:
+        if not is_unchanged(self.path, self._identity):
             raise ValueError(f"The file {self.path} was overwritten while it was in use. Open it again.")
         axes = replace(self._axes[None], n_examples=record["n_examples"])
         with hdf5.opened(self.path) as file:

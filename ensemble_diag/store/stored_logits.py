@@ -8,24 +8,42 @@ import os
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 
+from ensemble_diag._machine import machine_id
 from ensemble_diag.store import hdf5
 from ensemble_diag.store.disk import DamagedFileError
 from ensemble_diag.store.records import Provenance
 
-Identity = tuple[int, int, int]
+
+class Identity(NamedTuple):
+    """What tells a file from one that later takes its name."""
+
+    machine: str
+    device: int
+    inode: int
+    size: int
+    modified: int  # in nanoseconds
 
 
 def identity_of(file: str | os.PathLike[str] | int) -> Identity | None:
-    """What tells a file from one that later takes its name. None if it is missing."""
+    """None if the file is missing."""
     try:
         status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
     except FileNotFoundError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return Identity(machine_id(), status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def is_unchanged(file: str | os.PathLike[str] | int, then: Identity | None) -> bool:
+    now = identity_of(file)
+    if now is None or then is None or (now.machine, now.device) == (then.machine, then.device):
+        return now == then
+    # Another machine or mount has inode numbers of its own, and may keep only whole seconds.
+    return (now.size, now.modified // 10**9) == (then.size, then.modified // 10**9)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +68,7 @@ class LogitFile:
         wanted = out.data.cast("B")
         try:
             with open(self.path, "rb") as file:  # noqa: PTH123 (a Path is slower)
-                if identity_of(file.fileno()) != self.identity:
+                if not is_unchanged(file.fileno(), self.identity):
                     raise self._overwritten()
                 offset, run_rows, checksums = _layout(self)
                 first, last = start // run_rows, (stop - 1) // run_rows

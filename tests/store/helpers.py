@@ -1,4 +1,7 @@
+import errno
+import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +22,26 @@ def labels_of(store, split="test"):
 def nll(store, model, split="test"):
     log_probs = log_softmax(logits_of(store, model, split).astype(float), axis=1)
     return -log_probs[np.arange(len(log_probs)), labels_of(store, split)].mean()
+
+
+def refusing(function, code, when):
+    """The function, on a file system that gives this error for some arguments."""
+
+    def refuse(*arguments):
+        if when(*arguments):
+            raise OSError(code, os.strerror(code))
+        return function(*arguments)
+
+    return refuse
+
+
+def no_folder_renames(monkeypatch):
+    monkeypatch.setattr(Path, "rename", refusing(Path.rename, errno.ENOSYS, lambda path, _: path.is_dir()))
+
+
+def no_locks(monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    monkeypatch.setattr(fcntl, "flock", refusing(fcntl.flock, errno.ENOSYS, lambda *_: True))
 
 
 def _state(store):

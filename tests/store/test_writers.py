@@ -112,7 +112,7 @@ def test_a_write_that_runs_out_of_room_changes_nothing(pool, tmp_path, action):
 
     add(tmp_path / "zoo", "a", X)
     before = contents()
-    with pytest.raises(OSError, match="too large"):
+    with pytest.raises(OSError, match=r"too large: '.*/zoo(\.h5)?'"):
         pool.submit(write_with_little_room, tmp_path / "zoo", action).result()
     assert contents() == before
 
