@@ -78,6 +78,7 @@ class Running:
         int | None, Option(metavar="N", help="Most models to share a decoding. Default: 8 on a GPU, else 1.")
     ] = None
     half: Annotated[bool, Option("--half", help="Compute in half precision.")] = False
+    tf32: Annotated[bool, Option("--tf32", help="Let CUDA round to TF32, which is quicker.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Run models that are stored already.")] = False
 
 

@@ -31,6 +31,7 @@ def train(
     device: Annotated[
         str | None, Option(metavar="NAME", help="Such as cuda:1 or cpu. Default: CUDA, MPS or the CPU.")
     ] = None,
+    tf32: Annotated[bool, Option("--tf32", help="Let CUDA round to TF32, which is quicker.")] = False,
     checkpoints: Annotated[
         Path | None, Option(metavar="FOLDER", help="Where weights are kept. Default: STORE-checkpoints.")
     ] = None,
@@ -48,6 +49,7 @@ def train(
         architectures=names(architecture),
         shard=shard,
         device=device,
+        tf32=tf32,
         checkpoints=checkpoints,
         data_root=data_root,
         download=download,

@@ -1,15 +1,20 @@
 """The state of a run after its last whole epoch, in a file of its own."""
 
 import hashlib
-import os
+import io
 import pickle
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
+
+from ensemble_diag._destinations import drafts_of, replacing
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,13 @@ class Checkpoint:
         legible = re.sub(r"[^\w.-]", "_", self.run, flags=re.ASCII)[:100]
         return self.folder / f"{legible}-{hashlib.sha256(self.run.encode()).hexdigest()[:8]}.pt"
 
-    def lock(self) -> FileLock:
+    @contextmanager
+    def lock(self) -> Iterator[None]:
         """Raises `filelock.Timeout` on entry while another job holds it."""
-        return FileLock(self.path.with_suffix(".lock"), timeout=0)
+        with FileLock(self.path.with_suffix(".lock"), timeout=0):
+            for draft in drafts_of(self.path):  # of a job that was killed while it saved
+                shutil.rmtree(draft.parent, ignore_errors=True)
+            yield
 
     def load(self) -> dict[str, Any] | None:
         if not self.path.exists():
@@ -43,12 +52,10 @@ class Checkpoint:
         return state
 
     def save(self, state: dict[str, Any]) -> None:
-        unfinished = self.path.with_suffix(".part")
-        with unfinished.open("wb") as file:
-            torch.save({**state, "settings": self.settings}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self.path)
+        content = io.BytesIO()  # torch would turn a full disk into an error about its zip format
+        torch.save({**state, "settings": self.settings}, content)
+        with replacing(self.path) as draft:
+            draft.write_bytes(content.getbuffer())
 
 
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:

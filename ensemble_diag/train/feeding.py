@@ -10,10 +10,13 @@ from torch.nn import functional as F
 from ensemble_diag.train.images import Material
 from ensemble_diag.train.schema import Training
 
+_CHANNELS_LAST = ("cpu", "cuda")  # on MPS, batch norm then gives wrong gradients or fails
+
 
 class Feeder:
     def __init__(self, material: Material, training: Training, device: torch.device) -> None:
         self.material, self.training, self.device = material, training, device
+        self.layout = torch.channels_last if device.type in _CHANNELS_LAST else torch.contiguous_format
         self.prior = self._floats(material.counts / material.counts.sum())
         self._mean, self._std = map(self._floats, material.statistics)
         self._labels = torch.tensor(material.train.images.labels, dtype=torch.int64, device=device)
@@ -49,7 +52,7 @@ class Feeder:
         return torch.random.fork_rng(range(torch.cuda.device_count()) if self.device.type == "cuda" else [])
 
     def _inputs(self, pixels: Tensor) -> Tensor:
-        return ((pixels - self._mean) / self._std).permute(0, 3, 1, 2)
+        return ((pixels - self._mean) / self._std).permute(0, 3, 1, 2).contiguous(memory_format=self.layout)
 
     def _floats(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)

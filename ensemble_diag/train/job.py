@@ -1,6 +1,7 @@
 """The runs of a recipe on their way into a store: checked first, then trained and stored one by one."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,15 +10,18 @@ import numpy as np
 import torch
 from filelock import Timeout
 
+from ensemble_diag._messages import listing, warn
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store import collecting as storing
 from ensemble_diag.store.records import Predictions
 from ensemble_diag.train import checks
 from ensemble_diag.train.checkpoints import Checkpoint
 from ensemble_diag.train.feeding import Feeder
-from ensemble_diag.train.loop import DivergedError, fit, score
+from ensemble_diag.train.loop import DivergedError, Members, fit, score
 from ensemble_diag.train.runs import Run
+from ensemble_diag.zoo.arithmetic import computing, uses_tf32
 from ensemble_diag.zoo.job import library_versions
+from ensemble_diag.zoo.locks import has_locks
 from ensemble_diag.zoo.models import weights_digest
 from ensemble_diag.zoo.running import is_out_of_memory
 
@@ -42,6 +46,10 @@ class Job:
     feeder: Feeder
     store: LogitStore
     checkpoints: Path
+    asks_tf32: bool = False
+
+    def __post_init__(self) -> None:
+        self._tf32 = uses_tf32(self.asks_tf32, self.feeder.device)
 
     def check(self) -> None:
         """Refuse what the store would refuse after the work, or would be wrong to skip."""
@@ -52,15 +60,27 @@ class Job:
     def run(self) -> Iterator[Outcome]:
         """Each run's outcome, as soon as it is known."""
         self.checkpoints.mkdir(parents=True, exist_ok=True)
+        if not (locking := has_locks(self.checkpoints)):
+            warn(
+                f"The file system of {self.checkpoints} has no locks, so this job trains every run that is "
+                "not stored, even if another job is at it. Give jobs that run at once each its own shard=."
+            )
+        left = []
         for run in self.runs:
             checkpoint = self._checkpoint(run)
             try:
-                with checkpoint.lock():
+                with (
+                    checkpoint.lock() if locking else nullcontext(),
+                    computing(self.feeder.device, tf32=self._tf32),
+                ):
                     outcome = self._complete(run, checkpoint)
             except Timeout:
+                left.append(run)
                 outcome = Outcome(run.name, "another job is training it")
             yield outcome
         storing.refresh(self.store)
+        if unfinished := [run.name for run in left if self._missing(run)]:
+            warn(f"Another job has yet to store {listing(unfinished)}. If it stops early, run this again.")
 
     def is_complete(self) -> bool:
         return not any(map(self._missing, self.runs))
@@ -96,7 +116,7 @@ class Job:
             return Outcome(run.name, "already stored")
         try:
             with self.feeder.own_generators():
-                members = fit(run, self.feeder, checkpoint)
+                members = self._fit(run, checkpoint)
             logits = {split: score(members, self.feeder, split).numpy() for split in dict(missing)}
         except DivergedError as error:
             checkpoint.path.unlink(missing_ok=True)
@@ -115,6 +135,19 @@ class Job:
             if (labels := self.feeder.material.splits[split].images.labels) is not None
         ]
         return Outcome(run.name, f"accuracy {', '.join(accuracies)}" if accuracies else "stored")
+
+    def _fit(self, run: Run, checkpoint: Checkpoint) -> Members:
+        try:
+            return fit(run, self.feeder, checkpoint)
+        except RuntimeError as error:
+            if run.n_members == 1 or not is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback holds on to the memory.
+        warn(
+            f"The members of {run.name!r} do not fit in the memory of {self.feeder.device} together, so each "
+            "is computed again for its backward pass. That is slower, and gives the same gradients."
+        )
+        return fit(run, self.feeder, checkpoint, in_turn=True)
 
     def _keep(self, run: Run, logits: dict[str, np.ndarray], weights: dict[str, str]) -> None:
         storing.refresh(self.store)  # other jobs may have added to it while this one trained
@@ -140,6 +173,7 @@ class Job:
             "architecture": run.architecture,
             "members": run.n_members,
             "gamma": run.gamma,
+            "tf32": self.asks_tf32,  # as asked, so that a CPU can score what a GPU has trained
             "training images": self.feeder.material.train.digest,
         }
         return Checkpoint(self.checkpoints, run.name, settings)
@@ -172,6 +206,7 @@ class Job:
                 "digest": decoded.digest,
             },
             "device": str(self.feeder.device),
+            "tf32": self._tf32,
             "threads": torch.get_num_threads(),
             "versions": library_versions(),
         }

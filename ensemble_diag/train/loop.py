@@ -1,11 +1,14 @@
 """The training loop."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from ensemble_diag._progress import Progress
 from ensemble_diag.train.checkpoints import Checkpoint
@@ -23,20 +26,31 @@ class DivergedError(ValueError):
 class Members(nn.ModuleList):
     """The networks of a run, as one module that gives logits (member, example, class)."""
 
-    def __init__(self, run: Run, n_classes: int) -> None:
+    def __init__(self, run: Run, n_classes: int, *, in_turn: bool = False) -> None:
         super().__init__()
+        self.in_turn = in_turn  # keep no activations, and compute each member's again for its backward pass
         for meta in run.models.values():
             torch.manual_seed(meta["seed"])
             self.append(build(run.architecture, n_classes))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.in_turn and self.training:
+            return torch.stack([recomputed(network, inputs, use_reentrant=False) for network in self])
         return torch.stack([network(inputs) for network in self])
 
+    @contextmanager
+    def keeping_statistics(self) -> Iterator[None]:
+        """Batch norm must not count a batch again when it is recomputed."""
+        kept = [(buffer, buffer.clone()) for buffer in self.buffers()] if self.in_turn else []
+        yield
+        for buffer, values in kept:
+            buffer.copy_(values)
 
-def fit(run: Run, feeder: Feeder, checkpoint: Checkpoint) -> Members:
+
+def fit(run: Run, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bool = False) -> Members:
     """The trained networks, carried on from the checkpoint if there is one. This seeds torch's generators."""
     training = feeder.training
-    members = Members(run, len(feeder.prior)).to(feeder.device, memory_format=torch.channels_last)
+    members = Members(run, len(feeder.prior), in_turn=in_turn).to(feeder.device, memory_format=feeder.layout)
     optimiser = torch.optim.SGD(
         members.parameters(),
         momentum=training.momentum,
@@ -78,7 +92,8 @@ def _train_epoch(
             run.loss, members(inputs), labels, feeder.prior, 1 if run.gamma is None else run.gamma
         )
         optimiser.zero_grad()
-        loss.backward()
+        with members.keeping_statistics():
+            loss.backward()
         optimiser.step()
         total += loss.detach()
         progress.update()

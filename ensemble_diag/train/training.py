@@ -30,6 +30,7 @@ def train(
     architectures: str | Sequence[str] | None = None,
     shard: str | None = None,
     device: Any = None,
+    tf32: bool = False,
     checkpoints: PathLike | None = None,
     data_root: PathLike | None = None,
     download: bool = True,
@@ -55,6 +56,8 @@ def train(
         "I/N" trains the Ith of N parts of the runs, counted from 1.
     device
         By default CUDA, or else MPS, or else the CPU.
+    tf32
+        Whether CUDA may round to TF32 in convolutions and products, which is quicker and changes the models.
     checkpoints
         The folder for each run's latest state and final weights. By default, "STORE-checkpoints".
     data_root, download
@@ -67,6 +70,7 @@ def train(
         architectures=architectures,
         shard=shard,
         device=device,
+        tf32=tf32,
         checkpoints=checkpoints,
         data_root=data_root,
         download=download,
@@ -83,6 +87,7 @@ def prepare(
     architectures: str | Sequence[str] | None,
     shard: str | None,
     device: Any,
+    tf32: bool,
     checkpoints: PathLike | None,
     data_root: PathLike | None,
     download: bool,
@@ -110,7 +115,8 @@ def prepare(
         for architecture in dict.fromkeys(run.architecture for run in runs):
             _try_network(architecture, feeder)
 
-    job = Job(runs, feeder, open_store(store, mode="a"), kept)  # last, so that a mistake creates no store
+    opened = open_store(store, mode="a")  # last, so that a mistake creates no store
+    job = Job(runs, feeder, opened, kept, asks_tf32=bool(tf32))
     job.check()
     return job
 

@@ -3,11 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-import joblib
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.zoo.data import ImageSet, open_images
 from ensemble_diag.zoo.preprocessing import Transform
+from ensemble_diag.zoo.workers import can_fork, default_workers, on_threads, pickling_fault
 
 _BATCH_SIZE = 64
 _KEYS = (
@@ -29,10 +29,15 @@ class BadDataError(ValueError):
     """A fault of the examples themselves, which every model would meet."""
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Batch:
     inputs: torch.Tensor
     labels: list[Any] | None  # lists, since a tensor from a worker keeps a file open while it lives
     ids: list[Any] | None
+
+    def pin_memory(self) -> Self:
+        """A DataLoader calls this. torch cannot pin what is on a GPU already."""
+        return replace(self, inputs=self.inputs.pin_memory()) if self.inputs.is_cpu else self
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,7 @@ class Examples:
     images: ImageSet | None = None  # if the examples were named, not given
     loader: DataLoader | None = None  # the user's, for its way of making batches
     raw: bool = True  # whether the inputs are images that have yet to be preprocessed
+    on_gpu: bool = False  # whether the data set holds tensors that no other process can use
 
     @property
     def name(self) -> str | None:
@@ -60,26 +66,58 @@ class Examples:
         device: torch.device,
     ) -> Iterator[Batch]:
         """In the order of the data set, whatever the user's loader would have drawn."""
-        like = _plain_loader(self.dataset, device) if self.loader is None else self.loader
-        workers = like.num_workers if workers is None else workers
+        like = DataLoader(self.dataset, _BATCH_SIZE) if self.loader is None else self.loader
+        collate = partial(_collate, like.collate_fn, transform, self.images)
+        processes, threads = self._helpers(like, collate, workers, device)
         loader = DataLoader(
             self.dataset,
             # A loader without a batch sampler has a data set that makes its own batches.
             batch_size=None if like.batch_sampler is None else batch_size or like.batch_size or _BATCH_SIZE,
-            collate_fn=partial(_collate, like.collate_fn, transform, self.images),
-            num_workers=0 if isinstance(self.dataset, IterableDataset) else workers,  # each would repeat it
+            collate_fn=list if threads else collate,
+            num_workers=processes,
             worker_init_fn=like.worker_init_fn,
-            pin_memory=device.type == "cuda",
+            multiprocessing_context=like.multiprocessing_context if processes else None,
+            pin_memory=device.type == "cuda" and not threads,
         )
-        for batch in loader:
-            if isinstance(batch, ValueError):
-                raise batch
-            yield batch
+        try:
+            for batch in on_threads(collate, loader, threads) if threads else loader:
+                if isinstance(batch, ValueError):
+                    raise batch
+                yield batch
+        except RuntimeError as error:
+            if "exited unexpectedly" not in str(error) or can_fork(like.multiprocessing_context):
+                raise
+            raise BadDataError(
+                "A worker process ended. Here each worker imports your script again, so the script needs an "
+                "`if __name__ == '__main__':` guard, and a data set's class must be in a file, not in a "
+                "notebook. Mend that, or pass workers=0."
+            ) from error
 
-
-def _plain_loader(dataset: Any, device: torch.device) -> DataLoader:
-    workers = 0 if device.type == "cpu" else min(joblib.cpu_count() - 1, 16)
-    return DataLoader(dataset, _BATCH_SIZE, num_workers=workers)
+    def _helpers(
+        self, like: DataLoader, collate: Callable[[Any], Any], asked: int | None, device: torch.device
+    ) -> tuple[int, int]:
+        """How many processes prepare the batches, or else how many threads."""
+        if isinstance(self.dataset, IterableDataset):  # each process would repeat it
+            return 0, 0
+        forks = can_fork(like.multiprocessing_context)
+        if asked is None and self.loader is None:
+            count = 0 if self.on_gpu else default_workers(device)
+            if forks or not count:
+                return count, 0
+            if self.images is None:  # the user's own reading may not be safe on threads
+                warn(
+                    "Worker processes cannot be forked here, so the Dataset is read by this one alone. If "
+                    "that is slow, put the script under `if __name__ == '__main__':` and pass workers=."
+                )
+            return 0, count if self.raw else 0
+        count = like.num_workers if asked is None else asked
+        if count and not forks and (fault := pickling_fault((self.dataset, collate, like.worker_init_fn))):
+            warn(
+                f"The data cannot be sent to worker processes ({fault}), so this one reads them alone. To "
+                "use workers, define the data set and its functions at the top of a file, with no lambda."
+            )
+            return 0, 0
+        return count, 0
 
 
 def open_examples(data: Any, *, root: Any, download: bool) -> Examples:
@@ -97,7 +135,8 @@ def open_examples(data: Any, *, root: Any, download: bool) -> Examples:
         _check_draws(loader)
     _warn_of_text_order(getattr(dataset, "classes", None))
     raw = loader is None and _is_image(_parts(first)[0])
-    examples = Examples(dataset, {"source": type(dataset).__name__}, loader=loader, raw=raw)
+    on_gpu = loader is None and any(torch.is_tensor(part) and not part.is_cpu for part in _parts(first))
+    examples = Examples(dataset, {"source": type(dataset).__name__}, loader=loader, raw=raw, on_gpu=on_gpu)
     if isinstance(dataset, IterableDataset) and all(part is None for part in _parts(first)[1:]):
         raise ValueError(
             "An IterableDataset with neither labels nor ids may come in another order for each model, and "
@@ -181,7 +220,7 @@ def _collate(
         if not isinstance(inputs, torch.Tensor):
             raise BadDataError(f"The inputs of a batch must be one tensor, not a {type(inputs).__name__}.")
         batch = Batch(inputs, _as_list(labels), _as_list(ids))
-        if any(column is not None and len(column) != len(inputs) for column in batch[1:]):
+        if any(column is not None and len(column) != len(inputs) for column in (batch.labels, batch.ids)):
             raise BadDataError("A batch must have one label and one id for each input, if it has any.")
         return batch
     except ValueError as error:

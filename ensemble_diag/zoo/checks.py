@@ -33,7 +33,7 @@ def check_same_model(store: LogitStore, split: str, model: Model, now: dict[str,
     """What is stored is skipped, so it must be what this job would have made."""
     for held in splits_of(store, model.name):
         earlier = provenance_of(store, held, model.name)
-        for field in ("weights", "preprocessing", "half") if held == split else ("weights",):
+        for field in ("weights", "preprocessing", "half", "tf32") if held == split else ("weights",):
             if field in earlier and earlier[field] != now[field]:
                 raise ValueError(
                     f"The store has {model.name!r} on split {held!r} with {field} {earlier[field]}, but this "

@@ -32,6 +32,7 @@ def collect(
     workers: int | None = None,
     share: int | None = None,
     half: bool = False,
+    tf32: bool = False,
     trust_hub: bool = False,
     data_root: str | os.PathLike[str] | None = None,
     download: bool = True,
@@ -65,11 +66,14 @@ def collect(
     device
         By default CUDA, or else MPS, or else the CPU.
     batch_size, workers
-        By default a DataLoader's own; otherwise 64, and on a GPU a worker for each spare core.
+        By default a DataLoader's own; otherwise 64, and on a GPU a worker for each spare core. Where
+        processes are not forked, as on macOS and Windows, those default workers are threads.
     share
         The most models that share one decoding of the images: by default 8 on a GPU and 1 on a CPU.
     half
         Whether to compute in half precision, which is quicker on a GPU and changes the logits.
+    tf32
+        Whether CUDA may round to TF32 in convolutions and products, which is quicker and changes the logits.
     trust_hub
         Whether torch.hub may download and run the code of the repositories that are named.
     data_root, download
@@ -83,6 +87,7 @@ def collect(
         workers=workers,
         share=share,
         half=half,
+        tf32=tf32,
         preprocessing=preprocessing,
         recrop=recrop,
         kind=kind,

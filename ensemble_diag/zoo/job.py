@@ -14,6 +14,7 @@ from ensemble_diag.store import collecting as storing
 from ensemble_diag.store.meta import checked_name
 from ensemble_diag.store.records import Predictions, Provenance
 from ensemble_diag.zoo import checks, preprocessing
+from ensemble_diag.zoo.arithmetic import computing
 from ensemble_diag.zoo.batches import BadDataError, Examples
 from ensemble_diag.zoo.models import Model, architecture_of
 from ensemble_diag.zoo.running import Run, Runner, is_out_of_memory
@@ -146,7 +147,8 @@ class Job:
             workers=settings.workers,
             device=settings.device,
         )
-        return runner.run(runs, batches, self.examples.size)
+        with computing(settings.device, tf32=settings.tf32):
+            return runner.run(runs, batches, self.examples.size)
 
     def _keep(self, store: LogitStore, run: Run, labels: Any, ids: Any) -> Outcome:
         model = run.model
@@ -192,6 +194,7 @@ class Job:
             "data": self.examples.provenance,
             "device": str(self.settings.device),
             "half": self.settings.half,
+            "tf32": self.settings.tf32,
             "versions": library_versions(),
         }
 

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 
 from ensemble_diag._messages import check_name, checked_count
-from ensemble_diag.store.scores import KINDS
+from ensemble_diag.scores.reading import KINDS
+from ensemble_diag.zoo.arithmetic import uses_tf32
 from ensemble_diag.zoo.preprocessing import Preprocessing, from_user
 
 
@@ -17,6 +18,7 @@ class Settings:
     workers: int | None
     share: int
     half: bool
+    tf32: bool
     preprocessing: Preprocessing | None
     recrop: bool
     kind: str | None
@@ -31,6 +33,7 @@ class Settings:
         workers: int | None = None,
         share: int | None = None,
         half: bool = False,
+        tf32: bool = False,
         preprocessing: Any = None,
         recrop: bool = False,
         kind: str | None = None,
@@ -49,7 +52,8 @@ class Settings:
         # On a CPU the network costs far more than decoding, and a model that runs alone is stored sooner.
         share = share or (1 if chosen.type == "cpu" else 8)
         users = None if preprocessing is None else from_user(preprocessing)
-        return cls(chosen, batch_size, workers, share, bool(half), users, recrop, kind, overwrite)
+        tf32 = uses_tf32(tf32, chosen)
+        return cls(chosen, batch_size, workers, share, bool(half), tf32, users, recrop, kind, overwrite)
 
 
 def choose_device(asked: str | torch.device | None) -> torch.device:

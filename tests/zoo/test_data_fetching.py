@@ -1,10 +1,12 @@
 """Downloads from a server on this machine, checksums and archives."""
 # ruff: noqa: E402
 
+import errno
 import gzip
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ from tests.optional import needs
 needs("PIL")
 pooch = needs("pooch")
 
-from ensemble_diag.zoo.data import open_images
+from ensemble_diag.zoo.data import fetching, open_images
 from ensemble_diag.zoo.data.fetching import data_root
+from tests.store.helpers import no_folder_renames, no_locks, refusing
 from tests.zoo.miniatures import encoded, idx, md5, shades, solid, tar, zipped
 
 PETS = {"pets/cat/a.png": encoded(0), "pets/dog/a.png": encoded(1)}
@@ -25,11 +28,13 @@ ARCHIVE = tar(PETS)
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
-        self.send_response(self.server.status)
-        if self.server.promised:
-            self.send_header("Content-Length", self.server.promised)
+        self.server.agent = self.headers["User-Agent"]
+        answer = vars(self.server) | (self.server.hiccups.pop() if self.server.hiccups else {})
+        self.send_response(answer["status"])
+        if answer["promised"]:
+            self.send_header("Content-Length", answer["promised"])
         self.end_headers()
-        self.wfile.write(self.server.content)
+        self.wfile.write(answer["content"])
 
     def log_message(self, *_):
         pass
@@ -38,8 +43,10 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(fetching, "_PAUSES", (0, 0, 0))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status, server.promised, server.content = 0, 200, None, ARCHIVE
+        server.hiccups = []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -111,6 +118,47 @@ def test_a_bad_download_leaves_nothing_and_can_be_repeated(publish, server, tmp_
     assert kept(tmp_path / "mine") == []
     server.status, server.promised, server.content = 200, None, ARCHIVE
     assert len(open_images(manifest, root=tmp_path)) == 2
+
+
+def test_a_download_names_this_library_and_outlasts_hiccups(publish, server, tmp_path, capsys):
+    cut = {"content": ARCHIVE[:900]}
+    server.hiccups = [{"status": 503}, cut, cut | {"promised": len(ARCHIVE)}]
+    assert len(open_images(publish(), root=tmp_path)) == 2
+    assert (server.requests, capsys.readouterr().err.count("Trying again")) == (4, 3)
+    assert server.agent.startswith("ensemble-diag/")
+
+
+@pytest.mark.parametrize(
+    ("fault", "tries"), [({"status": 429}, 4), ({"status": 404}, 1), ({"content": ARCHIVE[::-1]}, 1)]
+)
+def test_only_what_may_pass_is_tried_again(publish, server, tmp_path, fault, tries):
+    manifest = publish()
+    vars(server).update(fault)
+    with pytest.raises(ValueError, match="Nothing was kept"):
+        open_images(manifest, root=tmp_path)
+    assert server.requests == tries
+
+
+def test_a_killed_jobs_lock_marker_stops_no_download(publish, tmp_path, monkeypatch):
+    no_locks(monkeypatch)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/.lock").write_text("4242\nanother-node\n")
+    with pytest.warns(UserWarning, match="has no locks"):
+        assert len(open_images(publish(), root=tmp_path)) == 2
+    assert kept(tmp_path / "mine") == ["pets", "pets.tar"]
+
+
+def test_a_folder_that_is_moved_file_by_file_counts_only_when_whole(publish, tmp_path, monkeypatch):
+    no_folder_renames(monkeypatch)
+    manifest, home = publish(), tmp_path / "mine"
+    with monkeypatch.context() as failing:
+        second = refusing(Path.replace, errno.EIO, lambda *_: any(home.glob("pets/*/*.png")))
+        failing.setattr(Path, "replace", second)
+        with pytest.raises(ValueError, match="cannot be written"):
+            open_images(manifest, root=tmp_path)
+    assert len(list(home.glob("pets/*/*.png"))) == 1
+    assert shades(open_images(manifest, root=tmp_path)) == [0, 1]
+    assert (kept(home), kept(home / "pets")) == (["pets", "pets.tar"], ["cat", "dog"])
 
 
 def test_without_downloads_a_file_put_there_by_hand_is_checked_and_used(publish, server, tmp_path):

@@ -45,6 +45,13 @@ def provenance_of(store, model=0, split="test"):
     return store._split_data(split).sources[model].provenance
 
 
+def tf32_switches():
+    backends = torch.backends
+    return [
+        switch.fp32_precision for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    ]
+
+
 def save_images(path, n=12):
     rng = np.random.default_rng(0)
     np.savez(path, images=rng.integers(256, size=(n, 32, 32, 3), dtype=np.uint8), labels=np.arange(n) % 10)

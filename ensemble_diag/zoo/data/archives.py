@@ -1,7 +1,9 @@
 """Unpacks an archive so that nothing lands outside its folder, and nothing appears half written."""
 
+import os
 import tarfile
 import zipfile
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
@@ -36,9 +38,28 @@ def _plain_entry(entry: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
     return tarfile.data_filter(entry, folder)
 
 
+def is_whole(path: Path) -> bool:
+    """Whether it is there, and no part of a folder that was left half moved."""
+    return path.exists() and not any(os.path.lexists(_flag(place)) for place in (path, *path.parents))
+
+
+def _flag(folder: Path) -> Path:
+    return folder.parent / f".{folder.name}.unfinished"
+
+
 def _move(source: Path, target: Path) -> None:
+    if not source.is_dir():
+        if not target.exists():
+            source.replace(target)
+        return
     if not target.exists():
-        source.rename(target)
-    elif source.is_dir():
+        with suppress(OSError):  # buckets and some network drives cannot rename a folder
+            source.rename(target)
+        if source.exists():
+            _flag(target).touch()
+            target.mkdir(exist_ok=True)
+    if source.exists():
         for entry in list(source.iterdir()):
             _move(entry, target / entry.name)
+    if _flag(target).exists():
+        _flag(target).unlink(missing_ok=True)

@@ -20,7 +20,7 @@ def read_imagenet(home: Home) -> ImageSet:
     options = home.manifest.part.options
     name, archive, devkit = str(options.folder), str(options.images), str(options.devkit)
     folder = home.folder / name
-    if not folder.exists():
+    if home.missing([name]):
         prepared = f"A prepared copy does as well: put it, or a link to it, at {folder}/<WordNet id>/. "
         home.fetch([archive, devkit], otherwise=prepared)
         home.unpack(archive, folder, unless=[name])
