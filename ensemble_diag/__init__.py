@@ -4,14 +4,8 @@ import importlib.metadata as _metadata
 import typing as _typing
 from importlib import import_module as _import_module
 
-from ensemble_diag import ensembles
-from ensemble_diag.analysis.tables import summary
-from ensemble_diag.demo import demo_store
-from ensemble_diag.ensembles import Ensembles
-from ensemble_diag.store import LogitStore, open_store
-
 if _typing.TYPE_CHECKING:
-    from ensemble_diag import plot
+    from ensemble_diag import ensembles, plot
     from ensemble_diag.analysis.calibration import calibrate
     from ensemble_diag.analysis.comparison import compare
     from ensemble_diag.analysis.confidence import curves
@@ -22,9 +16,13 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.lines import scatter_fit
     from ensemble_diag.analysis.paired_test import mcnemar
     from ensemble_diag.analysis.prediction import predict
-    from ensemble_diag.analysis.recipe import Recipe
     from ensemble_diag.analysis.selection import select
+    from ensemble_diag.analysis.tables import summary
+    from ensemble_diag.demo import demo_store
+    from ensemble_diag.ensembles import Ensembles
+    from ensemble_diag.recipes import Recipe
     from ensemble_diag.reporting.page import report
+    from ensemble_diag.store import LogitStore, open_store
 
 __version__ = _metadata.version("ensemble-diag")
 __all__ = [
@@ -51,8 +49,13 @@ __all__ = [
     "summary",
 ]
 
-# These and `plot` bring numba or matplotlib with them, which would slow every import.
+# Nothing is imported before it is used, so that a service can apply a recipe with NumPy alone.
 _ON_FIRST_USE = {
+    "Ensembles": "ensembles",
+    "LogitStore": "store",
+    "open_store": "store",
+    "demo_store": "demo",
+    "summary": "analysis.tables",
     "calibrate": "analysis.calibration",
     "compare": "analysis.comparison",
     "curves": "analysis.confidence",
@@ -64,7 +67,7 @@ _ON_FIRST_USE = {
     "scatter_fit": "analysis.lines",
     "mcnemar": "analysis.paired_test",
     "predict": "analysis.prediction",
-    "Recipe": "analysis.recipe",
+    "Recipe": "recipes",
     "select": "analysis.selection",
     "report": "reporting.page",
 }
@@ -77,8 +80,8 @@ def __dir__() -> list[str]:
 if not _typing.TYPE_CHECKING:  # or a type checker would take any misspelt name for real
 
     def __getattr__(name: str) -> object:
-        if name == "plot":
-            return _import_module(f"{__name__}.plot")
+        if name in ("ensembles", "plot"):
+            return _import_module(f"{__name__}.{name}")
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(_import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

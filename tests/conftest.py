@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.real_rows import real_rows
+
 settings.register_profile(
     "quick",
     max_examples=40,
@@ -23,3 +25,8 @@ def data():
     if not folder:
         pytest.skip("ENSEMBLE_DIAG_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def real(data):
+    return real_rows(data)

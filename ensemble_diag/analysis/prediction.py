@@ -13,7 +13,8 @@ from ensemble_diag.engine.jobs import Predict
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.roster import resolve
-from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
+from ensemble_diag.store import LogitStore, StoreLike, as_store
+from ensemble_diag.store.access import chosen_split
 
 
 def predict(
@@ -70,12 +71,3 @@ def pooled_log_probs(
         name="probability",
         attrs={"split": data.name, "pooling": pooling, "members": roster.coords()["members"][1][0]},
     )
-
-
-def chosen_split(store: LogitStore, split: str | None) -> SplitData:
-    """The named split, or else the only one, or `test`."""
-    if split is None:
-        if len(store.splits) > 1 and "test" not in store.splits:
-            raise ValueError(f"Name one of the store's splits with split=: {listing(store.splits)}.")
-        split = store.splits[0] if len(store.splits) == 1 else "test"
-    return split_data(store, split)

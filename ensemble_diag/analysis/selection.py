@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
+from ensemble_diag._messages import checked_count, checked_names, listing, warn
 from ensemble_diag.analysis import folds as folding
 from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
 from ensemble_diag.analysis.greedy import Paths, as_cost, best_prefix, greedy, masked_scores
-from ensemble_diag.analysis.metrics import METRICS, Metric, checked_metrics
-from ensemble_diag.analysis.recipe import Recipe
+from ensemble_diag.analysis.metrics import METRICS, Metric, checked_metric
 from ensemble_diag.analysis.scores import POOLING_CODES
 from ensemble_diag.analysis.study import Names
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.recipes import Recipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
+from ensemble_diag.store.access import class_labels
+from ensemble_diag.store.provenance import reading_of
 
 _SMOOTH = ("nll", "brier")
 _FLAWLESS = 1 - 1e-6  # a perfect accuracy, after rounding
@@ -105,15 +107,14 @@ def select(
     held = [_held_out(unseen, plan.blends, goal) for plan in plans]
     best = _choose(held, len(equal), goal, unseen, guarded=prior is not None or goal.name not in _SMOOTH)
     scores = _score_table(unseen, held[best], ranked, goal).rename(columns={goal.name: metric})
-    return _recipe(store, plans[best], scores, split.name)
+    return _recipe(store, plans[best], scores, split)
 
 
 def _goal(
     store: LogitStore, metric: str, target_prior: long_tail.Prior | None
 ) -> tuple[Metric, np.ndarray | None]:
     """The metric as the search scores it, and the class mix under which it does."""
-    check_name("metric", metric, METRICS)
-    [goal] = checked_metrics(metric, len(store.classes))
+    goal = METRICS[checked_metric(metric, len(store.classes))]
     if metric == "balanced_accuracy":
         goal, target_prior = METRICS["accuracy"], "uniform" if target_prior is None else target_prior
     prior = None if target_prior is None else long_tail.checked_prior(target_prior, store.classes)
@@ -240,18 +241,21 @@ def _score_table(unseen: Evidence, chosen: Arrays, ranked: np.ndarray, goal: Met
     return pd.DataFrame(means, list(rows))
 
 
-def _recipe(store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: str) -> Recipe:
+def _recipe(store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: SplitData) -> Recipe:
     blend = plan.blends.take(np.array([0]))
     assert blend.adjustment is not None
     models, counts = np.unique(blend.models, return_counts=True)
+    members = store.models.index[models].tolist()
     return Recipe(
-        members=store.models.index[models].tolist(),
+        members=members,
         weights=(counts / counts.sum()).tolist(),
         pooling=plan.pooling,
         temperature=1 / blend.adjustment.betas.item(),
         tau=blend.adjustment.taus.item(),
         classes=store.classes,
         log_prior_ratio=(0.0 - blend.adjustment.tilt).tolist(),  # plain negation would write -0.0
-        fit=fit,
+        fit=fit.name,
         scores=scores,
+        readings={name: reading_of(fit.provenance(at)) for name, at in zip(members, models, strict=True)},
+        labels=class_labels(store),
     )

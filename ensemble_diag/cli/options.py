@@ -95,7 +95,8 @@ class Reading:
         str | None, Option(help="Reads meta columns out of file names, as in '{loss}-seed{seed}'.")
     ] = None
     kind: Annotated[
-        str | None, Option(help="What the files hold: logits, probs, log_probs or auto (the default).")
+        str | None,
+        Option(help="What the files hold: logits, probs, log_probs, percent or auto (the default)."),
     ] = None
     label_base: Annotated[int | None, Option(help="1 if the labels count from 1.")] = None
     key: Annotated[
@@ -109,7 +110,19 @@ class Reading:
         str | None,
         Option(metavar="COLUMNS", help="Where the scores are, as in cat,dog or 11-20 or 'prob_*'."),
     ] = None
-    axes: Annotated[str | None, Option(help="A stacked array's axes, as in model,example,class.")] = None
+    axes: Annotated[
+        str | None, Option(help="A stacked array's axes, as in model,example,class or example,model.")
+    ] = None
+    join: Annotated[
+        str | None,
+        Option(
+            metavar="FIELD", help="Files that differ only in this field, such as fold, are one model's rows."
+        ),
+    ] = None
+    average: Annotated[
+        str | None,
+        Option(metavar="FIELD", help="Such files hold the same rows, and their probabilities are averaged."),
+    ] = None
     header: Annotated[
         bool | None, Option("--header/--no-header", help="Whether a text file's first row names its columns.")
     ] = None

@@ -7,7 +7,6 @@ import pandas as pd
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag._destinations import replacing
 from ensemble_diag.cli.display import number_text, print_table, say
 from ensemble_diag.cli.export import check_destination
 from ensemble_diag.cli.options import Fit, Folds, Source, TargetPrior, class_mix, names, names_option
@@ -45,8 +44,7 @@ def select(
     store = source.narrowed(fit)
     recipe = ed.select(store, **chosen)
     if out:
-        with replacing(out) as draft:
-            recipe.save(draft)
+        recipe.save(out)
     _print_recipe(recipe, len(store.models))
     if target_prior or metric == "balanced_accuracy":
         say("Examples are weighted to the target class mix in every score.")

@@ -16,6 +16,8 @@ from ensemble_diag.ensembles.groups import as_text
 from ensemble_diag.store import accuracies, split_data
 from ensemble_diag.store.file_names import find_files
 from ensemble_diag.store.filling import filled_store
+from ensemble_diag.store.provenance import reading_of
+from ensemble_diag.store.records import AVERAGED, FOLDS, Provenance
 
 
 def import_files(
@@ -51,7 +53,9 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
     added = {
         row: source.provenance for row, source in enumerate(data.sources) if source and source not in before
     }
-    rows = np.array(list(added))
+    rows = np.array(list(added), dtype=int)
+    if not added:
+        say("The store has these models already, with the same scores.")
     for name, known, accuracy in zip(
         store.models.index[rows], added.values(), accuracies(data, rows), strict=True
     ):
@@ -59,10 +63,21 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
             "no labels" if data.labels is None else f"labels from {known.get('labels_from', 'the store')}"
         )
         say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
-        file = Path(known["source"]).name
-        say(f"  {data.n_examples} x {data.n_classes} {known['kind']} from {file}, {labels}")
+        say(f"  {data.n_examples} x {data.n_classes} {_origin(known, store.classes)}, {labels}")
     say()
     say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+
+
+def _origin(known: Provenance, classes: list[str]) -> str:
+    reading, file = reading_of(known), Path(known["source"]).name
+    text = f"{reading.kind}{' (rescaled)' if reading.rescaled else ''} from {file}"
+    if (n_files := known.get(AVERAGED) or len(known.get(FOLDS, ()))) > 1:
+        text += f" and {counted(n_files - 1, 'more file')}, {'joined' if FOLDS in known else 'averaged'}"
+    return (
+        f"{text}, one column for class {classes[reading.columns == 'second']!r}"
+        if reading.is_one_column
+        else text
+    )
 
 
 def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names
+from ensemble_diag._messages import checked_names, listing
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.records import SplitData
 
@@ -33,6 +34,26 @@ def as_store(given: StoreLike) -> LogitStore:
 def split_data(store: LogitStore, split: str) -> SplitData:
     """One split's labels and sizes, and the means to read its logits in blocks."""
     return store._split_data(split)
+
+
+def chosen_split(store: LogitStore, split: str | None) -> SplitData:
+    """The named split, or else the only one, or `test`."""
+    if split is None:
+        if len(store.splits) > 1 and "test" not in store.splits:
+            raise ValueError(f"Name one of the store's splits with split=: {listing(store.splits)}.")
+        split = store.splits[0] if len(store.splits) == 1 else "test"
+    return split_data(store, split)
+
+
+def class_labels(store: LogitStore) -> list[str] | None:
+    """How the labels spelled classes that have no names, if not as 0, 1, 2, ..."""
+    if names_its_classes(store):
+        return None
+    known = (each for split in store.splits for each in islice(split_data(store, split).provenances(), 5))
+    first = next((each["first_label"] for each in known if "first_label" in each), None)
+    if first is None:
+        return None
+    return ["-1", "1"] if first == -1 else [str(first + position) for position in range(len(store.classes))]
 
 
 def names_its_classes(store: LogitStore) -> bool:

@@ -12,6 +12,10 @@ from ensemble_diag.store.labels import checked_labels
 from ensemble_diag.store.records import COUNTING_HEADER, Axes, Predictions, Provenance
 
 
+class OtherRowsError(ValueError):
+    """A model's rows are not those of its split."""
+
+
 def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> tuple[np.ndarray, Axes]:
     """The logits in the split's order, and the split's axes with whatever this model is first to bring."""
     n_rows, n_columns = logits.shape
@@ -115,9 +119,11 @@ def _match_columns(
             "All models of a store share one set of classes."
         )
     if axes.n_classes not in (None, n_columns):
+        advice = " If each row is a class, pass axes='class,example'." if n_columns == axes.n_examples else ""
         raise ValueError(
             f"The scores of {whose} have {n_columns:,} columns, but the store has {axes.n_classes:,} "
-            "classes. Scores are (example, class), and all models of a store share one set of classes."
+            "classes. Scores are (example, class), and all models of a store share one set of "
+            f"classes.{advice}"
         )
     return replace(axes, n_classes=n_columns, class_names=names or axes.class_names), None
 
@@ -129,7 +135,7 @@ def _match_rows(
     if ids is not None and axes.example_ids is not None:
         return axes, _rows_by_id(ids, axes.example_ids, whose)
     if axes.n_examples not in (None, n_rows):
-        raise ValueError(
+        raise OtherRowsError(
             f"The scores of {whose} have {n_rows:,} rows, but the split has {axes.n_examples:,} examples. "
             "Run the model on the split's own examples, or add these as a new split."
         )
@@ -155,7 +161,7 @@ def _rows_by_id(ids: np.ndarray, wanted: np.ndarray, whose: str) -> np.ndarray:
     if len(ids) == len(wanted) and rows.min() >= 0:
         return rows
     missing, extra = wanted[rows < 0], np.delete(ids, rows[rows >= 0])
-    raise ValueError(
+    raise OtherRowsError(
         f"The example ids of {whose} are not the split's. Missing: {_show_ids(missing) or 'none'}. "
         f"Not in the split: {_show_ids(extra) or 'none'}. Run the model on the split's own examples "
         "(drop_last=True loses some), or add these as a new split."
@@ -172,7 +178,7 @@ def _match_labels(axes: Axes, labels: np.ndarray, matched_by_id: bool, whose: st
             else "If the rows are in another order, as after a shuffling loader, give example_ids= with "
             "every model. If they are other examples, add them as a new split."
         )
-        raise ValueError(
+        raise OtherRowsError(
             f"The labels of {whose} differ from the split's in {count_rows(different)}. {advice}"
         )
     return axes

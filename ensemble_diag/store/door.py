@@ -5,15 +5,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ensemble_diag._messages import listing, warn
-from ensemble_diag.store.alignment import aligned
+import numpy as np
+
+from ensemble_diag.scores.zeros import floored
 from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.ingest import ingested, whose
 from ensemble_diag.store.limits import check_limits
 from ensemble_diag.store.meta import checked_meta, checked_name, checked_train_counts
-from ensemble_diag.store.objects import unwrapped
-from ensemble_diag.store.plausibility import Record, checked_record, warn_of_chance
+from ensemble_diag.store.plausibility import Findings, examined
+from ensemble_diag.store.provenance import provenance_of_reading
 from ensemble_diag.store.records import Axes, Meta, Predictions
-from ensemble_diag.store.scores import checked_scores
+from ensemble_diag.store.review import review
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +24,7 @@ class _Entry:
 
     staged: Any
     meta: Meta | None
-    floor: float | None
-    unnormalised: bool
-    record: Record | None  # None without labels, or where the order of the rows is beyond doubt
+    findings: Findings
 
 
 def admit(
@@ -34,18 +34,20 @@ def admit(
     *,
     overwrite: bool = False,
     train_counts: Any = None,
+    resume: bool = False,
 ) -> None:
-    """Add models, reading one at a time. Bad input adds none. `models` may be gone through again."""
+    """Add models, reading one at a time. Bad input adds none. `models` may be gone through again.
+
+    With `resume`, a model that is stored already, with the same scores and meta, is passed over.
+    """
     split = checked_name("split", split)
     while True:  # it repeats only when another writer fixes one of the five fields of `Axes` first
         with ExitStack() as staging:
-            entries, axes = _stage_all(backend, split, models, overwrite, staging)
+            entries, axes = _stage_all(backend, split, models, staging, overwrite=overwrite, resume=resume)
             counts = backend.train_counts if train_counts is None else train_counts
             if counts is not None:
                 counts = checked_train_counts(counts, axes.classes)
-            _warn_of_repairs(entries, split)
-            records = {name: entry.record for name, entry in entries.items() if entry.record}
-            warn_of_chance(backend, split, records, axes.shape[0])
+            review(backend, split, axes, {name: entry.findings for name, entry in entries.items()})
             if not backend.settle(split, axes):
                 continue
             for name, entry in entries.items():
@@ -57,35 +59,51 @@ def admit(
 
 
 def _stage_all(
-    backend: Backend, split: str, models: Iterable[Predictions], overwrite: bool, staging: ExitStack
+    backend: Backend,
+    split: str,
+    models: Iterable[Predictions],
+    staging: ExitStack,
+    *,
+    overwrite: bool,
+    resume: bool,
 ) -> tuple[dict[str, _Entry], Axes]:
     axes = backend.axes(split)
     entries: dict[str, _Entry] = {}
+    names: set[str] = set()
     n_models = len(backend.models)
     for given in models:
         name = checked_name("model", given.name)
         n_models += name not in backend.models
         check_limits(f"With {name!r}, the store", models=n_models)
-        if name in entries:
+        if name in names:
             raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
-        if not overwrite and backend.has(split, name):
+        names.add(name)
+        taken = not overwrite and backend.has(split, name)
+        if taken and not resume:
             raise _name_taken(name, split)
         meta = None if given.meta is None else checked_meta(given.meta, name)
-        source = f" (from {given.provenance['source']})" if "source" in given.provenance else ""
-        whose = f"{name!r}{source} on split {split!r}"
-        given = unwrapped(given, whose)
-        scores = checked_scores(given.scores, given.kind, whose)
-        logits, axes = aligned(scores.logits, given, axes, whose)
-        record = None if axes.labels is None else checked_record(logits, axes.labels, whose)
-        provenance = {**given.provenance, "kind": scores.kind, "floor": scores.floor, **(record or {})}
-        staged = staging.enter_context(backend.stage(split, name, logits, provenance))
-        entries[name] = _Entry(
-            staged, meta, scores.floor, scores.unnormalised, None if given.trained_here else record
-        )
-        del given, scores, logits  # make room before the next model is read
-    if not entries:
+        found = ingested(given, axes, split)
+        logits, log_floor = floored(found.logits)
+        axes = found.axes
+        if not taken:
+            provenance = provenance_of_reading(found, log_floor)
+            findings = examined(found, logits, provenance, whose(given, split))
+            staged = staging.enter_context(backend.stage(split, name, logits, findings.provenance))
+            entries[name] = _Entry(staged, meta, findings)
+        elif not _is_stored(backend, split, name, logits, meta):
+            raise _name_taken(name, split)
+        del given, found, logits  # make room before the next model is read
+    if not names:
         raise ValueError("The input is empty: give the scores of at least one model.")
     return entries, axes
+
+
+def _is_stored(backend: Backend, split: str, name: str, logits: np.ndarray, meta: Meta | None) -> bool:
+    if name not in backend.splits.get(split, ()) or meta not in (None, backend.models[name]):
+        return False
+    stored = np.empty_like(logits)
+    backend.logits(split, name).read_into(0, len(stored), stored)
+    return np.array_equal(stored, logits)
 
 
 def _name_taken(name: str, split: str) -> ValueError:
@@ -93,19 +111,3 @@ def _name_taken(name: str, split: str) -> ValueError:
         f"The store already has the model {name!r} on split {split!r}. "
         "Choose another name or split, or pass overwrite=True to replace it."
     )
-
-
-def _warn_of_repairs(entries: dict[str, _Entry], split: str) -> None:
-    floors = {name: entry.floor for name, entry in entries.items() if entry.floor is not None}
-    if floors:
-        lowest, highest = f"{min(floors.values()):.3g}", f"{max(floors.values()):.3g}"
-        level = lowest if lowest == highest else f"{lowest} to {highest}"
-        warn(
-            f"Zero probabilities (logits of -inf) of {listing(floors)} on split {split!r} were raised to "
-            f"a floor of {level}. NLL and logit pooling depend on that floor; save logits if you can."
-        )
-    if rescaled := [name for name, entry in entries.items() if entry.unnormalised]:
-        warn(
-            f"The probabilities of {listing(rescaled)} on split {split!r} have rows far from summing to 1. "
-            "Each row was divided by its sum."
-        )

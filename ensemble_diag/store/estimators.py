@@ -80,14 +80,19 @@ def _classifiers(estimators: Any, inputs: Any) -> list[_Classifier]:
 
 
 def _classes_of(estimator: Any) -> np.ndarray:
+    from sklearn.base import BaseEstimator, is_regressor
+
     name = type(estimator).__name__
+    if isinstance(estimator, BaseEstimator) and is_regressor(estimator):
+        raise ValueError(f"{name} is a regressor. Regression is not supported: give classifiers.")
     if not hasattr(estimator, "predict_proba"):
         raise ValueError(f"{name} has no predict_proba. Wrap it in CalibratedClassifierCV, which adds one.")
     if not hasattr(estimator, "classes_"):
         raise ValueError(f"{name} has no classes_. Fit it first.")
-    if np.ndim(estimator.classes_[0]):
+    if np.ndim(estimator.classes_[0]) or getattr(estimator, "multilabel_", False):
         raise ValueError(
-            f"{name} predicts several targets. Make a store for each, from its own probabilities."
+            f"{name} predicts several targets, and multi-label data is not supported. Make a store for each "
+            "target, from its own probabilities."
         )
     return np.asarray(estimator.classes_)
 

@@ -6,7 +6,7 @@ import xarray as xr
 
 from ensemble_diag._messages import listing
 from ensemble_diag.store.in_memory import DIMENSIONS
-from ensemble_diag.store.records import SplitData
+from ensemble_diag.store.records import SplitData, id_attributes
 
 
 def to_dataset(
@@ -28,7 +28,7 @@ def to_dataset(
     for column, values in models.items():
         dataset.coords[column] = "model", values.to_numpy(copy=True)
     if data.example_ids is not None:
-        dataset.coords["example"] = data.example_ids.copy()
+        dataset.coords["example"] = "example", data.example_ids.copy(), id_attributes(data.provenances())
     if data.labels is not None:
         dataset["labels"] = "example", data.labels.copy(), {"label_base": 0}
     if counts is not None:

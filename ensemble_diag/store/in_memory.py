@@ -9,30 +9,69 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing
+from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.store.axis_order import axis_names, by_example, check_axes, check_models_come_first
 from ensemble_diag.store.limits import check_limits
 from ensemble_diag.store.meta import checked_name, is_named, meta_rows
-from ensemble_diag.store.objects import is_prediction_output
-from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.objects import as_table, is_prediction_output, unwrapped
+from ensemble_diag.store.records import ID_NAME, Predictions
 
 DIMENSIONS = ("model", "example", "class")
 
 
-def array_predictions(shared: Predictions, models: Any) -> list[Predictions]:
+def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> list[Predictions]:
     """Part the scores and meta in `shared` by model. Its other options apply to all."""
-    scores = shared.scores
+    scores, order = shared.scores, axis_names(axes)
     if isinstance(scores, Mapping):
         if models is not None:
             raise ValueError("The keys of the dict already name the models. Leave out models=.")
-        models, scores = list(scores), tuple(scores.values())
-    arrays = _by_model(scores)
+        if "model" in order[1:]:
+            raise ValueError(
+                "The dict has an entry for each model, so axes= needs only the axes of an entry."
+            )
+        models, arrays = list(scores), _by_model(tuple(scores.values()))
+    elif order == ["example", "model"] and as_table(scores) is not None:
+        table = unwrapped(replace(shared, classes=None), "the DataFrame")
+        models = table.classes if models is None else models
+        shared, arrays = replace(table, classes=shared.classes), list(np.transpose(table.scores))
+    elif order:
+        arrays = _along_axes(scores, order)
+    else:
+        arrays = _by_model(scores)
+        check_models_come_first(scores, shared.labels, named=models is not None or shared.meta is not None)
     if models is None and isinstance(shared.meta, pd.DataFrame) and is_named(shared.meta):
         models = shared.meta.index
     names = [f"model{n}" for n in range(len(arrays))] if models is None else model_names(models, len(arrays))
     _check_row_numbers(arrays, names)
     return [
-        replace(shared, name=name, scores=array, meta=meta)
+        with_axes(replace(shared, name=name, scores=array, meta=meta), order)
         for name, array, meta in zip(names, arrays, meta_rows(shared.meta, names), strict=True)
     ]
+
+
+def with_axes(model: Predictions, order: list[str]) -> Predictions:
+    """One model, with its scores as (example, class) if `axes=` says that they are otherwise."""
+    if not order:
+        return model
+    if [axis for axis in order if axis != "model"] in (["example", "class"], ["example"]):
+        return replace(model, axes_given=True)
+    where = f"The array of {model.name!r}"
+    if (table := as_table(model.scores)) is not None and order[-2:] == ["class", "example"]:
+        return replace(model, scores=table.T, axes_given=True)
+    return replace(model, scores=by_example(as_array(model.scores, where), order, where), axes_given=True)
+
+
+def _along_axes(scores: Any, order: list[str]) -> list[Any]:
+    listed = isinstance(scores, list | tuple)
+    if "model" not in order:  # the axes of one model, or of each of a list
+        several = listed and len(scores) > 0 and np.ndim(scores[0]) == len(order)
+        return list(scores) if several else [scores]
+    if listed and order[0] == "model":
+        return list(scores)
+    values = as_array(scores, "The logits")
+    check_axes(values.shape, order, "The array of logits")
+    check_limits("The input", models=values.shape[order.index("model")])
+    return list(np.moveaxis(values, order.index("model"), 0))
 
 
 def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
@@ -74,7 +113,10 @@ def _by_model(scores: Any) -> list[Any]:
             "For one-column binary scores, make each model's column an array."
         )
     if hasattr(scores, "shape") and len(scores.shape) != 3:
-        raise ValueError(f"The logits have shape {tuple(scores.shape)}. {expected}; for one model, [logits].")
+        raise ValueError(
+            f"The logits have shape {tuple(scores.shape)}. {expected}; for one model, [logits]. For two "
+            "classes and a column for each model, pass axes='example,model'; for a row, axes='model,example'."
+        )
     if isinstance(scores, str) or not isinstance(scores, Iterable):
         raise ValueError(f"The logits are a {type(scores).__name__}. {expected}. Files go to from_files.")
     if isinstance(scores, Sized):
@@ -112,12 +154,13 @@ def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
     names = along_models.pop("model", None)
     return {
         "logits": logits.transpose(*DIMENSIONS).to_numpy(),
+        "axes": DIMENSIONS,
         "kind": logits.attrs.get("kind", "auto"),
         "split": dataset.attrs.get("split", "test"),
         "models": None if names is None else [str(name) for name in names.to_numpy()],
         "meta": {name: values.to_numpy() for name, values in along_models.items()},
         "classes": _values(dataset, "class", "class"),
-        "example_ids": _values(dataset, "example", "example"),
+        "example_ids": _ids(dataset),
         "train_counts": _values(dataset, "train_counts", "class"),
         **_labels(dataset),
     }
@@ -129,6 +172,12 @@ def _values(dataset: xr.Dataset, name: str, dimension: str) -> np.ndarray | None
     if dataset[name].dims != (dimension,):
         raise ValueError(f"{name!r} needs the one dimension {dimension!r}, but has {dataset[name].dims}.")
     return dataset[name].to_numpy()
+
+
+def _ids(dataset: xr.Dataset) -> Any:
+    ids = _values(dataset, "example", "example")
+    name = None if ids is None else dataset["example"].attrs.get(ID_NAME)
+    return pd.Index(ids, name=name) if name else ids
 
 
 def _labels(dataset: xr.Dataset) -> dict[str, Any]:

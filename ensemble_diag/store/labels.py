@@ -1,5 +1,6 @@
 """Checks of labels: any of the forms that people keep them in, to column positions."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,52 @@ from ensemble_diag._messages import suggestion
 from ensemble_diag.scores.arrays import as_array, count_rows, is_whole
 
 _IGNORED = -100  # in torch and Hugging Face
+_HIDDEN = (-1, _IGNORED)  # what public test sets have in place of labels
+_MULTI_LABEL = "Multi-label data, where an example may have several classes or none, is not supported."
+_REGRESSION = "Regression is not supported."
+
+
+def check_task(given: Any, n_columns: int, whose: str) -> None:
+    """Refuse the targets of another task, before its outputs are taken for faulty scores."""
+    what = f"The labels of {whose}"
+    rows = given.tolist() if isinstance(given, pd.Series | np.ndarray) and given.dtype == object else given
+    listed = isinstance(rows, list | tuple) and all(isinstance(row, list | tuple | set) for row in rows)
+    if listed and (len(set(map(len, rows))) > 1 or any(isinstance(row, set) for row in rows)):
+        raise ValueError(
+            f"{what} are collections of classes. {_MULTI_LABEL} Give one class for each example."
+        )
+    labels = as_array(given, what)
+    if labels.dtype.kind not in "fiub" or not labels.size:
+        return
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        _check_one_hot(labels, what)
+        return
+    labels = labels.ravel()
+    if (fractional := ~is_whole(labels) & np.isfinite(labels)).any():
+        raise ValueError(
+            f"{what} are not whole numbers in {count_rows(fractional)}, such as {labels[fractional][0]}. "
+            f"Every example needs a class number or a class name. {_REGRESSION}"
+        )
+    if n_columns == 1 and (n_values := len(np.unique(labels))) > 5:
+        raise ValueError(
+            f"{what} take {n_values:,} values, which is out of range: one column of scores stands for two "
+            f"classes. Give a score for every class. {_REGRESSION}"
+        )
+
+
+def _check_one_hot(labels: np.ndarray, what: str) -> None:
+    stray = ((labels == 1).sum(axis=1) != 1) | ((labels != 0).sum(axis=1) != 1)
+    if not stray.any():
+        return
+    if np.isin(labels, (0, 1)).all():
+        advice = _MULTI_LABEL
+    elif labels.min() >= 0 and (is_whole(labels).all() or np.allclose(labels.sum(axis=1), 1, atol=0.02)):
+        advice = "For soft labels or vote counts, pass labels.argmax(axis=1)."
+    else:
+        advice = _REGRESSION
+    raise ValueError(
+        f"{what} are not one-hot in {count_rows(stray)}. Each example needs exactly one true class. {advice}"
+    )
 
 
 def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None, whose: str) -> np.ndarray:
@@ -23,9 +70,10 @@ def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None
             f"but have shape {labels.shape} and type {labels.dtype}."
         )
     if len(labels) != n_rows:
+        advice = " If each row is a class, pass axes='class,example'." if len(labels) == len(classes) else ""
         raise ValueError(
             f"The scores of {whose} have {n_rows:,} rows, but there are {len(labels):,} labels. "
-            "Give one label for each row, with examples along the first axis of the scores."
+            f"Give one label for each row, with examples along the first axis of the scores.{advice}"
         )
     if labels.ndim == 2 and labels.shape[1] != 1:
         return _from_one_hot(labels, len(classes), what).astype(np.int32)
@@ -43,19 +91,22 @@ def _from_one_hot(labels: np.ndarray, n_classes: int, what: str) -> np.ndarray:
             f"{what} have shape {labels.shape}. Give one label for each example, "
             f"or one-hot rows of {n_classes:,} numbers."
         )
-    stray = ((labels == 1).sum(axis=1) != 1) | ((labels != 0).sum(axis=1) != 1)
-    if stray.any():
-        raise ValueError(
-            f"{what} are not one-hot in {count_rows(stray)}. Each example needs exactly one true class; "
-            "for soft labels or vote counts, pass labels.argmax(axis=1)."
-        )
+    _check_one_hot(labels, what)
     return labels.argmax(axis=1)
 
 
 def _from_names(labels: np.ndarray, classes: list[str], what: str) -> np.ndarray:
     positions = pd.Index(classes).get_indexer(labels)
     if (unknown := positions < 0).any():
+        words = unknown & np.isnan(pd.to_numeric(labels, errors="coerce"))
+        unknown = words if words.any() else unknown  # one word makes text of the numbers beside it
         name = str(labels[unknown][0])
+        if unknown.all() and name in map(str, _HIDDEN) and (labels == name).all():
+            raise _unlabelled(name, what)
+        if len(parts := re.split(r"[\s,;|]+", name.strip("[]() "))) > 1 and set(parts) <= set(classes):
+            raise ValueError(
+                f"{what} hold several classes in row {unknown.argmax():,}: {name!r}. {_MULTI_LABEL}"
+            )
         raise ValueError(
             f"{what} hold {name!r} (row {unknown.argmax():,}), which is not a class. "
             f"{suggestion(name, classes)} classes= names the columns of the scores, in order."
@@ -70,6 +121,8 @@ def _from_booleans(labels: np.ndarray, classes: list[str], what: str) -> np.ndar
 
 
 def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what: str) -> np.ndarray:
+    if np.isnan(labels).all():
+        raise _unlabelled("NaN", what)
     if (broken := ~is_whole(labels)).any():
         raise ValueError(
             f"{what} are not whole numbers in {count_rows(broken)}, such as {labels[broken][0]}. "
@@ -79,6 +132,8 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
     outside = (labels < first) | (labels >= first + len(classes))
     by_name = _match_numeric_names(labels, classes) if base is None else None
     if by_name is None:
+        if labels[0] in _HIDDEN and (labels == labels[0]).all():
+            raise _unlabelled(int(labels[0]), what)
         if len(classes) == 2 and base is None and np.array_equal(np.unique(labels), [-1, 1]):
             return labels > 0
         if outside.any():
@@ -90,6 +145,14 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
             "column position. For names pass labels.astype(str); for positions pass label_base=0."
         )
     return by_name
+
+
+def _unlabelled(mark: object, what: str) -> ValueError:
+    return ValueError(
+        f"{what} are all {mark}, so the split is unlabelled, as public test sets often are. Add the scores "
+        "without labels: leave out labels=, ignore a file's own with label_column='', and of a trainer's "
+        "output pass only .predictions. Predictions and diversity need none."
+    )
 
 
 def _match_numeric_names(labels: np.ndarray, classes: list[str]) -> np.ndarray | None:

@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike
 
 from ensemble_diag._messages import check_name, checked_names, suggestion
 from ensemble_diag.store import display, export
+from ensemble_diag.store.axis_order import axis_names
 from ensemble_diag.store.backend import Backend, MemoryBackend
 from ensemble_diag.store.door import admit
 from ensemble_diag.store.estimators import estimator_predictions
-from ensemble_diag.store.file_names import PathLike
-from ensemble_diag.store.in_memory import array_predictions, xarray_arguments
+from ensemble_diag.store.file_names import Naming, PathLike
+from ensemble_diag.store.in_memory import array_predictions, with_axes, xarray_arguments
 from ensemble_diag.store.meta import checked_train_counts, model_table
 from ensemble_diag.store.opening import open_backend, save_copy
 from ensemble_diag.store.readers import FilePredictions, Layout
@@ -53,14 +54,17 @@ class LogitStore:
         example_ids: ArrayLike | None = None,
         train_counts: ArrayLike | Mapping[str, int] | None = None,
         label_base: int | None = None,
+        axes: str | Sequence[str] | None = None,
     ) -> Self:
         """A store in memory, from a (model, example, class) array, a list, or a dict of name to array.
 
-        `meta` is a DataFrame or a dict of columns, with a row for each model. See `add` for the rest.
+        `meta` is a DataFrame or a dict of columns, with a row for each model. `axes` gives another order,
+        such as "example,class,model"; "example,model" is two classes, with a column for each model.
+        See `add` for the rest.
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
-        admit(store._backend, split, array_predictions(shared, models), train_counts=train_counts)
+        admit(store._backend, split, array_predictions(shared, models, axes), train_counts=train_counts)
         return store
 
     @classmethod
@@ -118,6 +122,7 @@ class LogitStore:
         example_ids: ArrayLike | None = None,
         overwrite: bool = False,
         label_base: int | None = None,
+        axes: str | Sequence[str] | None = None,
     ) -> None:
         """Add one model's (example, class) scores on one split. Bad input leaves the store as it was.
 
@@ -126,7 +131,7 @@ class LogitStore:
         labels
             Column numbers, class names, booleans or one-hot rows. A split needs them only once.
         kind
-            "logits", "probs", "log_probs", or "auto" to tell from the whole array.
+            "logits", "probs" (at any scale), "log_probs", "percent", or "auto" to tell from the whole array.
         meta
             How the model was made, such as `{"loss": "focal", "seed": 0}`. None keeps what it has.
         classes, example_ids
@@ -135,9 +140,13 @@ class LogitStore:
             Whether to replace logits that the model already has on this split.
         label_base
             The label of the first column: 1 for labels from R or MATLAB.
+        axes
+            The order of the axes, such as "class,example".
         """
+        if "model" in (order := axis_names(axes)):
+            raise ValueError(f"add takes one model. Give axes={axes!r} to from_arrays or add_files.")
         given = Predictions(name, logits, kind, labels, label_base, classes, example_ids, meta)
-        admit(self._writable_backend(), split, [given], overwrite=overwrite)
+        admit(self._writable_backend(), split, [with_axes(given, order)], overwrite=overwrite)
 
     def add_files(
         self,
@@ -161,8 +170,13 @@ class LogitStore:
         axes: str | Sequence[str] | None = None,
         header: bool | None = None,
         allow_pickle: bool = False,
+        join: str | None = None,
+        average: str | None = None,
     ) -> None:
         """Add a model from each file or folder. If one file is bad, none is added.
+
+        A model that the split already has, with these very scores, is passed over: an interrupted call can
+        be made again to finish.
 
         A model is named after its file. `pattern`, such as "{loss}-seed{seed}", reads meta columns out of
         file names, and `{model}` in it sets the name. The other options are those of `from_arrays` and
@@ -178,6 +192,11 @@ class LogitStore:
             Names or positions, or text such as "11-20" (both ends included) or "prob_*".
         axes
             The axes of a stacked array, such as "model,example,class" or "batch,example,class".
+            "example,model" is two classes, with a column for each model.
+        join, average
+            A field of `pattern`, such as "fold". Files that differ only in it are one model: `join` puts
+            their rows end to end, as for out-of-fold predictions, and `average` takes the mean of their
+            probabilities, as for each fold's model on the test set.
         header
             Whether the first row of a text file names the columns.
         allow_pickle
@@ -187,9 +206,10 @@ class LogitStore:
         shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
         layout = Layout(key, label_column, id_column, score_columns, axes, header, allow_pickle)
         files = FilePredictions(
-            paths, shared, layout, pattern=pattern, models=models, train_counts=train_counts
+            paths, shared, layout, Naming(pattern, models, join, average), train_counts=train_counts
         )
-        admit(backend, split, files, overwrite=overwrite, train_counts=files.train_counts)
+        with files.advising():
+            admit(backend, split, files, overwrite=overwrite, train_counts=files.train_counts, resume=True)
 
     @property
     def models(self) -> pd.DataFrame:

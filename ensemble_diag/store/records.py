@@ -1,6 +1,8 @@
 """The plain records that the parts of the store pass to each other."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,7 +11,15 @@ Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
 
 COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
+UNSCORED = "unscored"  # in provenance: how many of the labels given by id have no scores
 ID_NAME = "id_name"  # in provenance: the heading of the ids, as the user spelled it
+FOLDS = "folds"  # in provenance: the name and the number of rows of each file that was joined
+AVERAGED = "averaged"  # in provenance: how many files were averaged
+
+
+def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
+    """For a coordinate of example ids: the heading that they came with, or "" if they had none."""
+    return {ID_NAME: next((each[ID_NAME] for each in islice(provenances, 5) if ID_NAME in each), "")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +37,8 @@ class Predictions:
     provenance: Provenance = field(default_factory=dict)
     trained_here: bool = False  # then a poor accuracy is no sign of rows or columns out of order
     column_name: str | None = None  # the heading of a lone column of scores, which may name its class
+    axes_given: bool = False  # then the user has vouched for what the rows and columns are
+    averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +82,14 @@ class SplitData:
     present: np.ndarray
     on_disk: bool
     sources: list[Logits | None] = field(repr=False)
+
+    def provenance(self, model: int) -> Provenance:
+        source = self.sources[model]
+        return {} if source is None else source.provenance
+
+    def provenances(self) -> Iterator[Provenance]:
+        """Of the models that have this split, each read when its turn comes."""
+        return (source.provenance for source in self.sources if source is not None)
 
     def resident(self, models: np.ndarray) -> list[np.ndarray] | None:
         """These models' own C-contiguous float32 arrays, if they are in memory and need not be read."""

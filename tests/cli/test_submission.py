@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 import ensemble_diag as ed
 
@@ -92,4 +93,84 @@ def test_text_stays_text_in_a_spreadsheet(run):
 )
 def test_nothing_is_written_after_bad_input(run, recipe, line, message):
     assert message in run(line, status=1).err
+    assert not Path("out.csv").exists()
+
+
+def test_a_store_remembers_the_name_of_its_ids(run, recipe):
+    run("import store oof_*.csv --pattern oof_{model}")
+    run("predict store --recipe r.json --out out.csv")
+    assert written().index.name == "Photo_ID"
+    run("evaluate store --per example --metric nll --pooling prob --out rows.csv")
+    assert pd.read_csv("rows.csv", dtype=str)["Photo_ID"].tolist() == IDS
+
+
+@pytest.fixture
+def binary(run):
+    """Fold files with one column, for the first class, and with ids that look like numbers."""
+    rng, ids = np.random.default_rng(0), np.array([f"{number}e3" for number in range(90)])
+    labels = rng.integers(2, size=90)
+    for name in "ab":
+        for fold in range(3):
+            table = pd.DataFrame({"row_key": ids, "prob_0": expit(1 - 2 * labels + rng.normal(size=90))})
+            table.assign(label=labels)[fold::3].to_csv(f"oof_{name}_fold{fold}.csv", index=False)
+            table.to_csv(f"sub_{name}_fold{fold}.csv", index=False)
+    run(
+        "select oof_*.csv --pattern oof_{model}_fold{fold} --join fold --id-column row_key --steps 4 -o "
+        "r.json"
+    )
+    return pd.Series(labels, ids)
+
+
+AVERAGE = (
+    "predict sub_*.csv --pattern sub_{model}_fold{fold} --average fold --id-column row_key --recipe r.json"
+)
+
+
+def test_a_submission_like_the_sample(run, binary):
+    pd.DataFrame({"id": binary.index[::-1], "target": 0}).to_csv("sample.csv", index=False)
+    assert "probability of class 1" in run(f"{AVERAGE} --like sample.csv -o out.csv").words
+    table, recipe = written(), ed.Recipe.load("r.json")
+    assert (table.index.name, table.columns.tolist()) == ("id", ["target"])
+    assert table.index.tolist() == binary.index[::-1].tolist()
+    means = {
+        name: np.mean([pd.read_csv(f"sub_{name}_fold{k}.csv")["prob_0"] for k in range(3)], 0)
+        for name in "ab"
+    }
+    np.testing.assert_allclose(table["target"][::-1], recipe.apply(means)[:, 1], atol=1e-6)
+    run(f"{AVERAGE} --like sample.csv --top-class target -o out.csv")
+    assert (written()["target"][binary.index] == binary).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"fox": 0.3, "cat": 0.3, "dog": 0.3}, ["fox", "cat", "dog"]),
+        ({"Prob_Dog": 0, "Prob_Cat": 0, "Prob_Fox": 1}, ["dog", "cat", "fox"]),
+        ({"animal": "cat"}, None),
+    ],
+)
+def test_a_sample_of_several_classes(run, recipe, columns, expected):
+    pd.DataFrame({"photo": IDS, **columns}).to_csv("sample.csv", index=False)
+    run(f"{PREDICT} --recipe r.json --like sample.csv")
+    found = recipe.predict_proba(subs()).to_pandas()
+    assert written().columns.tolist() == list(columns)
+    if expected:
+        np.testing.assert_allclose(written(), found[expected])
+    else:
+        assert written()["animal"].tolist() == found.idxmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("sample", "message"),
+    [
+        ({"id": [*IDS[1:], "999"], "target": 0}, "Without a prediction: '999'. Not in that file: '000'"),
+        ({"id": range(60), "target": 0}, "spell their ids alike"),
+        ({"id": [*IDS, "000"], "target": 0}, "repeats the ids '000'"),
+        ({"id": IDS, "cat": 0, "dog": 0, "owl": 0}, "but the classes are 'cat', 'dog', 'fox'"),
+        ({"id": IDS}, "a column of ids and one for predictions"),
+    ],
+)
+def test_a_sample_that_does_not_fit_is_refused(run, recipe, sample, message):
+    pd.DataFrame(sample).to_csv("sample.csv", index=False)
+    assert message in run(f"{PREDICT} --recipe r.json --like sample.csv", status=1).err
     assert not Path("out.csv").exists()

@@ -123,7 +123,7 @@ def test_the_store_shares_no_memory_with_the_caller(store):
         (X * 1e300, "auto", "too large for float32"),
         ([[1, 2], [-np.inf, -np.inf], [0, 3]], "auto", "every class.*row 1"),
         ([[1, 0], [0, 0], [0, 1]], "probs", "every class.*row 1"),
-        (X, "probs", "declared probabilities"),
+        (X - 1, "probs", "declared probabilities"),
         (X, "log_probs", "never positive"),
         (X, "prob", "Did you mean 'probs'"),
         (X[:2], "auto", "2 rows, but the split has 3"),

@@ -1,17 +1,17 @@
 """The recipe, and how it scores on examples that took no part in making it."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.folds import cut
-from ensemble_diag.analysis.recipe import Recipe
 from ensemble_diag.analysis.scores import POOLING_CODES
 from ensemble_diag.analysis.selection import select
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.recipes import Recipe
 from ensemble_diag.reporting.findings.estimates import FEW, Changes
 from ensemble_diag.reporting.findings.examples import changes, ensemble_scores, mean_scores
 from ensemble_diag.reporting.findings.scope import Lack, Scope
@@ -58,7 +58,7 @@ def _cross_fitted(scope: Scope, options: dict[str, Any]) -> Arrays:
     room = max(scope.resources.memory // (8 * scope.n_models * split.n_classes), FEW)
     options = options | scope.machine | {"client": None}  # a cluster cannot read a store in memory
     halves = (rng.permutation(np.flatnonzero(half_of == half))[:room] for half in (0, 1))
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the whole split has given them
+    with warnings_to(lambda _: None):  # the whole split has given them
         first, second = (_scores(scope, select(_part(scope, rows), **options)) for rows in halves)
     return {name: np.where(half_of == 0, second[name], first[name]) for name in first}
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.store.axis_order import by_example, check_axes
 from ensemble_diag.store.limits import check_fits, check_limits
 from ensemble_diag.store.readers.columns import Table
 from ensemble_diag.store.readers.entries import Entry
@@ -90,12 +91,12 @@ class _Scores:
         return self.sizes.get("model", 1)
 
     def check(self) -> None:
-        if self.axes and len(self.axes) != len(self.shape):
-            raise ValueError(f"{self.where} has shape {self.shape}, but axes= names {len(self.axes)} axes.")
+        check_axes(self.shape, self.axes, self.where)
         if not self.axes and len(self.shape) > 2:
             raise ValueError(
                 f"{self.where} has shape {self.shape}, which does not tell models from examples. Name its "
-                "axes: axes='model,example,class', axes='example,model,class' or axes='batch,example,class'."
+                "axes in order, as in axes='model,example,class', 'example,class,model' or "
+                "'batch,example,class'."
             )
         sizes = self.sizes
         n_examples = sizes.get("example", 0) * sizes.get("batch", 1)
@@ -113,13 +114,7 @@ class _Scores:
         else:
             index = tuple(place if axis == "model" else slice(None) for axis in self.axes)
             values = as_array(array[index or ...], f"The scores of {self.where}")
-        if not self.axes:
-            return values
-        kept = [axis for axis in self.axes if axis != "model"]
-        values = values.transpose(
-            [kept.index(axis) for axis in ("batch", "example", "class") if axis in kept]
-        )
-        return values.reshape(-1, *values.shape[2:]) if "batch" in kept else values
+        return by_example(values, self.axes, self.where)
 
     def read_beside(self, entry: Entry, place: int, where: str) -> np.ndarray:
         """Labels or ids, which may be divided into models or batches as the scores are."""

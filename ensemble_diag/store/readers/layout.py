@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ensemble_diag.store.axis_order import axis_names
+
 SCORE_NAMES = (
     *("logits", "logit", "log_probs", "logprobs", "probabilities", "probs", "proba", "prob", "softmax"),
     *("y_pred", "y_proba", "y_prob", "y_score", "predictions", "preds", "scores", "outputs"),
@@ -33,18 +35,7 @@ class Layout:
 
     @property
     def axis_names(self) -> list[str]:
-        """The option `axes=` as a list, which is empty if it was not given."""
-        if self.axes is None:
-            return []
-        names = re.findall(r"\w+", self.axes) if isinstance(self.axes, str) else list(self.axes)
-        unique = set(names)
-        known = unique <= {"model", "batch", "example", "class"} and not {"model", "batch"} <= unique
-        if not known or "example" not in unique or len(unique) < len(names):
-            raise ValueError(
-                f"axes= names each axis of the scores once, in order, as in 'model,example,class', "
-                f"'example,model,class' or 'batch,example,class'. It cannot be {self.axes!r}."
-            )
-        return names
+        return axis_names(self.axes)
 
     @property
     def has_many_models(self) -> bool:

@@ -88,7 +88,7 @@ def test_other_classes_and_bad_scores_are_refused(recipe):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade ensemble-diag"),
+        ({"version": 3}, "Upgrade ensemble-diag"),
         ({"format": "other"}, "its format is 'other'"),
         ({"weights": [1]}, "one number for each of its members"),
         ({"temperature": -1}, "must be positive"),

@@ -1,0 +1,81 @@
+"""A recipe's JSON file, as docs/serving.md specifies it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ensemble_diag._destinations import write_text
+from ensemble_diag.recipes import schema
+
+FORMAT = "ensemble-diag recipe"
+VERSION = 2
+FIELDS = [
+    "members",
+    "weights",
+    "pooling",
+    "temperature",
+    "tau",
+    "classes",
+    "log_prior_ratio",
+    "fit",
+    "scores",
+]
+_MOST_BYTES = 200_000_000  # a recipe for a million classes takes under a third of this
+
+
+def write(content: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """A recipe that needs nothing of format 2 stays in format 1, which every release reads."""
+    version = VERSION if "readings" in content else 1
+    fields = {"format": FORMAT, "version": version, **content}
+    write_text(
+        path, json.dumps(fields, indent=2, ensure_ascii=False, default=lambda value: value.tolist()) + "\n"
+    )
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The checked fields."""
+    try:
+        content = _parsed(Path(path))
+        if content["version"] <= VERSION:
+            return _fields(content)
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
+        raise ValueError(f"{path} cannot be read as a recipe: {cause}. Make one with select.") from None
+    raise ValueError(
+        f"The recipe {path} has format version {content['version']}, newer than the version {VERSION} "
+        "that this release reads. Upgrade ensemble-diag."
+    )
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > _MOST_BYTES:
+        raise ValueError(f"it has {size:,} bytes, past the limit of {_MOST_BYTES:,}")
+    content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    if not isinstance(content, dict):
+        raise ValueError("it is not a JSON object")
+    schema.check_keys(content, ["format", "version"], "it")
+    if content["format"] != FORMAT:
+        raise ValueError(f"its format is {content['format']!r:.80}")
+    if type(content["version"]) not in (int, float) or not content["version"] >= 1 or content["version"] % 1:
+        raise ValueError(f"its version is {content['version']!r:.80}, not a whole number from 1")
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content:
+            raise ValueError(f"it has {key!r} twice")
+        content[key] = value
+    return content
+
+
+def _fields(content: dict[str, Any]) -> dict[str, Any]:
+    names = [*FIELDS, "readings", "labels"] if content["version"] > 1 else FIELDS
+    schema.check_keys(content, names, "it")
+    fields: dict[str, Any] = {"readings": {}, "labels": None, **{name: content[name] for name in names}}
+    schema.check_blend(fields)
+    schema.check_scores(content["scores"])
+    schema.check_readings(fields["readings"], content["members"])
+    return fields

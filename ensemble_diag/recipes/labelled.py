@@ -1,0 +1,174 @@
+"""Applying a recipe to scores that have class names and ids: tables, files and stores."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag._messages import listing, warn
+from ensemble_diag.recipes.inputs import as_rows, check_members, chosen_reading, is_labelled
+from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
+from ensemble_diag.scores.zeros import restore_zeros
+from ensemble_diag.store import SplitData, StoreLike, as_store
+from ensemble_diag.store.access import chosen_split, names_its_classes
+from ensemble_diag.store.alignment import check_header_only_counts
+from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.in_memory import array_predictions
+from ensemble_diag.store.ingest import class_names, ingested
+from ensemble_diag.store.lone_column import named_class
+from ensemble_diag.store.provenance import reading_of, zeros_below
+from ensemble_diag.store.readers import FilePredictions
+from ensemble_diag.store.records import Axes, Predictions, Provenance, id_attributes
+
+if TYPE_CHECKING:
+    from ensemble_diag.recipes.recipe import Recipe
+
+_VALUES_PER_BLOCK = 1 << 21
+
+
+def of_objects(
+    recipe: "Recipe", given: Mapping[str, Any], kind: str, split: str, *, flexible: bool
+) -> xr.DataArray:
+    """From the arrays, tables or Series of exactly the members."""
+    scores = {name: _shaped(recipe, name, each, flexible) for name, each in given.items()}
+    models = array_predictions(Predictions(None, scores, kind), None)
+    return of_predictions(recipe, models, split, flexible=flexible)
+
+
+def _shaped(recipe: "Recipe", name: str, scores: Any, flexible: bool) -> Any:
+    if isinstance(scores, pd.Series) and sorted(map(str, scores.index)) == sorted(recipe.classes):
+        reading = recipe.readings.get(name)
+        if scores.index.dtype.kind not in "iu" or len(scores) > 2 or (reading and reading.columns == "all"):
+            return scores.to_frame().T.reset_index(drop=True)  # one row of a table
+    if is_labelled(scores) and not isinstance(scores, xr.DataArray):
+        return scores
+    if isinstance(scores, xr.DataArray) and scores.ndim == 2 and "class" in scores.coords:
+        return scores.transpose(..., "class").to_pandas()
+    return as_rows(scores, name, recipe.readings.get(name), len(recipe.classes), flexible)
+
+
+def of_predictions(
+    recipe: "Recipe", models: Iterable[Predictions], split: str, *, flexible: bool
+) -> xr.DataArray:
+    """From predictions as the readers give them, which are lined up by id and by class name."""
+
+    positions = [str(position) for position in range(len(recipe.classes))]
+    axes = Axes() if recipe.classes == positions else Axes(len(positions), list(recipe.classes))
+    logits, provenances = {}, {}
+    for given in models:
+        found = ingested(given, axes, split, partial(_reading, recipe, flexible))
+        axes, logits[given.name], provenances[given.name] = found.axes, found.logits, found.given.provenance
+    check_members(recipe.members, logits)
+    columns, classes = _columns(recipe, axes.classes, axes.class_names is not None, provenances)
+    probabilities = np.empty(axes.shape)
+    for rows in _blocks(recipe, axes.shape[0]):
+        block = np.stack([logits[name][rows] for name in recipe.members])
+        probabilities[rows] = recipe._blend.probabilities(block[..., columns])
+    return _labelled(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
+
+
+def _reading(recipe: "Recipe", flexible: bool, values: np.ndarray, given: Predictions, whose: str) -> Reading:
+    names = class_names(given)
+    _columns(recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {})
+    reading = chosen_reading(values, recipe.readings.get(given.name), given.kind, whose, flexible=flexible)
+    turned = reading.is_one_column and names == recipe.classes[::-1]
+    return reading.turned() if turned else reading
+
+
+def of_files(
+    recipe: "Recipe", paths: Iterable[PathLike], split: str, options: dict[str, Any]
+) -> xr.DataArray:
+    """From files, read with the options of `from_files`. Those of other models are left alone."""
+    files = FilePredictions.of(paths, options, only=recipe.members)
+    check_members(recipe.members, files.names)
+    with files.advising():
+        return of_predictions(recipe, files, split, flexible=True)
+
+
+def of_store(recipe: "Recipe", scores: StoreLike, split: str | None) -> xr.DataArray:
+    store = as_store(scores)
+    data = chosen_split(store, split)
+    check_members(recipe.members, store.models.index[data.present])
+    models = store.models.index.get_indexer(pd.Index(recipe.members))
+    provenances = dict(zip(recipe.members, map(data.provenance, models), strict=True))
+    _warn_of_other_kinds(recipe, provenances, data)
+    columns, classes = _columns(recipe, store.classes, names_its_classes(store), provenances)
+    # A store without class names could not tell which class a heading such as "prob_cat" is for.
+    turned = [not names_its_classes(store) and _is_turned(recipe, *each) for each in provenances.items()]
+    probabilities = np.empty((data.n_examples, data.n_classes))
+    for rows in _blocks(recipe, data.n_examples):
+        block = np.empty((len(models), rows.stop - rows.start, data.n_classes), np.float32)
+        data.read(models, rows.start, rows.stop, block)
+        for logits, provenance in zip(block, provenances.values(), strict=True):
+            if (below := zeros_below(provenance)) is not None:
+                restore_zeros(logits, below)
+        block[turned] = block[turned, :, ::-1]
+        probabilities[rows] = recipe._blend.probabilities(block[..., columns])
+    return _labelled(recipe, probabilities, classes, data.example_ids, data.name, provenances.values())
+
+
+def _blocks(recipe: "Recipe", n_examples: int) -> list[slice]:
+    step = max(_VALUES_PER_BLOCK // (len(recipe.members) * len(recipe.classes)), 1)
+    return [slice(start, min(start + step, n_examples)) for start in range(0, n_examples, step)]
+
+
+def _is_turned(recipe: "Recipe", member: str, provenance: Provenance) -> bool:
+    """Whether a lone column was stored for the other class than it names, or than it was for at the fit."""
+    stored, fitted = reading_of(provenance), recipe.readings.get(member)
+    if not stored.is_one_column:
+        return False
+    if (position := named_class(provenance.get("column_name"), recipe.classes)) is not None:
+        return stored.columns != COLUMNS[1 + position]
+    return fitted is not None and fitted.is_one_column and fitted.columns != stored.columns
+
+
+def _warn_of_other_kinds(recipe: "Recipe", provenances: dict[str, Provenance], data: SplitData) -> None:
+    for name, provenance in provenances.items():
+        fitted, found = recipe.readings.get(name), reading_of(provenance)
+        if fitted and provenance.get("kind_detected") and not found.agrees_with(fitted):
+            warn(
+                f"The scores of {name!r} on split {data.name!r} were read as {in_words(found.kind)}, but the "
+                f"recipe was fitted on {in_words(fitted.kind)}. If that is wrong, add them again with kind=."
+            )
+
+
+def _columns(
+    recipe: "Recipe", given: list[str], named: bool, provenances: dict[str, Provenance]
+) -> tuple[np.ndarray, list[str]]:
+    """Where each of the recipe's classes is among those given, and what to call them."""
+    classes, positions = list(recipe.classes), [str(position) for position in range(len(recipe.classes))]
+    if named and set(given) == set(classes):
+        return pd.Index(given).get_indexer(pd.Index(classes)), classes
+    if given == positions:
+        for name, provenance in provenances.items():
+            check_header_only_counts(provenance, classes, repr(name))
+        return np.arange(len(given)), classes
+    if classes == positions and len(given) == len(positions) and set(given).isdisjoint(positions):
+        return np.arange(len(given)), given  # the recipe's classes have none
+    raise ValueError(
+        f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores "
+        f"have the {len(given):,} classes {listing(given)}. Give scores for the same classes."
+    )
+
+
+def _labelled(
+    recipe: "Recipe",
+    probabilities: np.ndarray,
+    classes: list[str],
+    ids: np.ndarray | None,
+    split: str,
+    provenances: Iterable[Provenance],
+) -> xr.DataArray:
+    shares = dict(zip(recipe.members, recipe._blend.shares.ravel().tolist(), strict=True))
+    examples = np.arange(len(probabilities)) if ids is None else ("example", ids, id_attributes(provenances))
+    return xr.DataArray(
+        probabilities,
+        dims=("example", "class"),
+        coords={"example": examples, "class": classes},
+        name="probability",
+        attrs={"split": split, "pooling": recipe.pooling, "members": json.dumps(shares, ensure_ascii=False)},
+    )

@@ -1,0 +1,176 @@
+"""The recipe as users see it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ensemble_diag._messages import check_name
+from ensemble_diag.recipes import files, schema
+from ensemble_diag.recipes.blending import Blend
+from ensemble_diag.recipes.inputs import by_member, is_labelled, member_logits
+from ensemble_diag.scores.reading import KINDS, LOG_FLOOR, Reading
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+    from ensemble_diag.recipes.classifier import RecipeClassifier
+    from ensemble_diag.store import StoreLike
+
+
+class _Table:
+    """A field that may be given as rows, and is a DataFrame when read: loading a recipe needs no pandas."""
+
+    def __get__(self, recipe: Recipe | None, owner: type) -> pd.DataFrame:
+        if recipe is None:
+            raise AttributeError("scores")  # which tells `dataclass` that there is no default
+        if isinstance(rows := vars(recipe)["scores"], Mapping):
+            import pandas as pd
+
+            vars(recipe)["scores"] = pd.DataFrame.from_dict(rows, orient="index", dtype=float)
+        return vars(recipe)["scores"]
+
+    def __set__(self, recipe: Recipe, table: pd.DataFrame | Mapping[str, Any]) -> None:
+        vars(recipe)["scores"] = table
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recipe:
+    """What `select` chose. It predicts `softmax(l / temperature - tau * log_prior_ratio)`.
+
+    Here l is the pooled log-probabilities of `members` under `weights`, and `log_prior_ratio` is the log of
+    each class's training frequency over its share of the target prior. `scores` is a DataFrame of
+    cross-fitted scores on the split `fit`, beside those of the best single model and the plain average.
+    `readings` says how each member's scores were read there, so that new ones are read alike. `labels`
+    is what `predict` calls classes that have no names, if their labels did not count from 0.
+    """
+
+    members: list[str]
+    weights: list[float]
+    pooling: str
+    temperature: float
+    tau: float
+    classes: list[str]
+    log_prior_ratio: list[float]
+    fit: str
+    scores: _Table = _Table()
+    readings: Mapping[str, Reading] = field(default_factory=dict)
+    labels: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        schema.check_blend(vars(self))
+
+    def apply(self, scores: Any, *, kind: str = "auto") -> np.ndarray:
+        """Probabilities, with a row for each example and a column for each of `classes`.
+
+        A row's result depends on that row alone. A bad row is a `ValueError` that names its model.
+
+        Parameters
+        ----------
+        scores
+            A dict of model name to scores, in which other models are ignored, or a stack in the order of
+            `members`. An array's columns are in the order of `classes`; a table's are matched by name.
+        kind
+            What all the scores are, if not what each member gave when the recipe was fitted.
+        """
+        return self._applied(scores, kind)[0]
+
+    def predict(self, scores: Any, *, kind: str = "auto") -> np.ndarray:
+        """The name of each example's likeliest class. It takes what `apply` takes."""
+        probabilities, classes = self._applied(scores, kind)
+        return np.asarray(self.labels if self.labels and classes == self.classes else classes)[
+            probabilities.argmax(axis=1)
+        ]
+
+    def predict_proba(
+        self, scores: StoreLike | Mapping[str, Any], *, kind: str = "auto", split: str | None = None
+    ) -> xr.DataArray:
+        """Probabilities with example ids and class names, from a store or a dict of model name to scores.
+
+        Unlike `apply`, it reads scores that are plainly of another kind than at the fit as that kind, with a
+        warning.
+        """
+        import xarray as xr
+
+        from ensemble_diag.recipes import labelled
+
+        check_name("kind", kind, KINDS)
+        if isinstance(scores, xr.Dataset) or not isinstance(scores, Mapping):
+            return labelled.of_store(self, scores, split)
+        given = dict(zip(self.members, by_member(scores, self.members), strict=True))
+        return labelled.of_objects(self, given, kind, split or "test", flexible=True)
+
+    def to_sklearn(self, estimators: Mapping[str, Any]) -> RecipeClassifier:
+        """A fitted scikit-learn classifier that blends a dict of model name to fitted classifier.
+
+        It calls `predict_proba`, or `decision_function` where the recipe was fitted on a member's logits.
+        """
+        from ensemble_diag.recipes.classifier import RecipeClassifier
+
+        return RecipeClassifier(self, estimators)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the recipe as JSON. An earlier file is replaced only by a complete one."""
+        content = {name: vars(self)[name] for name in files.FIELDS}
+        if not isinstance(table := content["scores"], Mapping):
+            content["scores"] = table.astype(object).where(table.notna(), None).to_dict("index")
+        readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
+        if readings or self.labels:
+            content |= {"readings": readings, "labels": self.labels}
+        files.write(content, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what `save` wrote."""
+        content = files.read(path)
+        readings = {
+            name: Reading(*(reading[each.name] for each in fields(Reading)))
+            for name, reading in content.pop("readings").items()
+        }
+        return cls(**content, readings=readings)
+
+    def __repr__(self) -> str:
+        import pandas as pd
+
+        weights = pd.Series(self.weights, self.members).to_string(float_format="{:.3f}".format, max_rows=30)
+        return (
+            f"Recipe: {self.pooling} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}\n"
+            f"{weights}\n\n"
+            f"Cross-fitted on {self.fit!r}:\n{self.scores.to_string(float_format='{:.4f}'.format)}"
+        )
+
+    def _applied(self, scores: Any, kind: str) -> tuple[np.ndarray, list[str]]:
+        check_name("kind", kind, KINDS)
+        arrays = by_member(scores, self.members)
+        if hasattr(scores, "columns"):  # a column for each model: its heading names no class
+            arrays = [np.asarray(column)[:, None] for column in arrays]
+        if any(map(is_labelled, arrays)):
+            from ensemble_diag.recipes import labelled
+
+            found = labelled.of_objects(
+                self, dict(zip(self.members, arrays, strict=True)), kind, "test", flexible=False
+            )
+            return found.to_numpy(), found["class"].to_numpy().tolist()
+        readings = list(map(self.readings.get, self.members))
+        logits = member_logits(arrays, self.members, readings, kind, self.classes)
+        return self._blend.probabilities(logits), self.classes
+
+    @cached_property
+    def _blend(self) -> Blend:
+        weights = np.array(self.weights, dtype=float)
+        floors = [
+            self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
+        ]
+        return Blend(
+            self.pooling,
+            (weights / weights.sum())[:, None, None],
+            np.array(floors)[:, None, None],
+            self.temperature,
+            -self.tau * np.array(self.log_prior_ratio, dtype=float),
+        )

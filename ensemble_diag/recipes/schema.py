@@ -1,0 +1,119 @@
+"""The fields of a recipe, and what each may hold. A recipe is checked so whether it is loaded or built."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag._messages import check_name, listing
+from ensemble_diag.scores.reading import COLUMNS, KINDS
+
+POOLINGS = ("logit", "prob")
+_NUMBERS = (int, float, np.integer, np.floating)
+_LARGEST = 1e6  # of a temperature, its inverse, or a term in nats; fits stay far inside it
+
+
+@dataclass(frozen=True)
+class _Value:
+    expected: str
+    accepts: Callable[[Any], bool]
+
+    def check(self, value: Any, field: str) -> None:
+        if not self.accepts(value):
+            found = "null" if value is None else reprlib.repr(value)
+            raise ValueError(f"A recipe's {field} must be {self.expected}, but is {found}.")
+
+
+def _number(expected: str, low: float, high: float) -> _Value:
+    return _Value(
+        expected,
+        lambda value: (
+            isinstance(value, _NUMBERS) and not isinstance(value, bool) and bool(low <= value <= high)
+        ),
+    )
+
+
+def _one_of(*choices: str | None) -> _Value:
+    return _Value(f"one of {listing(filter(None, choices))}", lambda value: value in choices)
+
+
+_TEXT = _Value("text", lambda value: isinstance(value, str))
+_LIST = _Value(
+    "a list that is not empty", lambda value: isinstance(value, list | tuple | np.ndarray) and len(value) > 0
+)
+_OBJECT = _Value("an object", lambda value: isinstance(value, Mapping))
+_NATS = _number("a number between -1e6 and 1e6", -_LARGEST, _LARGEST)
+_ANY_NUMBER = _number("a number", -1e300, 1e300)
+_SCORE = _Value(
+    "a number or null", lambda value: value is None or isinstance(value, float) or _ANY_NUMBER.accepts(value)
+)
+
+_SINGLE = {
+    "pooling": _TEXT,
+    "temperature": _number("positive, a number from 1e-6 to 1e6", 1 / _LARGEST, _LARGEST),
+    "tau": _NATS,
+    "fit": _TEXT,
+}
+_LISTS = {
+    ("members", "weights"): _number("positive, a number from 1e-100 to 1e100", 1e-100, 1e100),
+    ("classes", "log_prior_ratio"): _NATS,
+}
+_READING = {
+    "kind": _one_of(*(kind for kind in KINDS if kind != "auto")),
+    "columns": _one_of(*COLUMNS, None),
+    "rescaled": _Value("true or false", lambda value: isinstance(value, bool)),
+    "log_floor": _number("a negative number", -1e39, -1e-100),
+}
+
+
+def check_blend(fields: Mapping[str, Any]) -> None:
+    """The fields other than the scores and the readings."""
+    for field, value in _SINGLE.items():
+        value.check(fields[field], field)
+    check_name("pooling", fields["pooling"], POOLINGS)
+    for (names, numbers), each in _LISTS.items():
+        for field, value in ((names, _TEXT), (numbers, each)):
+            _LIST.check(fields[field], field)
+            for position, item in enumerate(fields[field]):
+                value.check(item, f"{field}[{position}]")
+        if len(set(fields[names])) != len(fields[names]):
+            raise ValueError(f"A recipe's {names} must be different names, but are {listing(fields[names])}.")
+        if len(fields[numbers]) != len(fields[names]):
+            raise ValueError(f"A recipe's {numbers} must be one number for each of its {names}.")
+    if len(fields["classes"]) < 2:
+        raise ValueError(f"A recipe's classes must be two or more, but are {listing(fields['classes'])}.")
+    n_classes = len(fields["classes"])
+    _Value(
+        "null, or a text for each class",
+        lambda labels: (
+            labels is None
+            or (_LIST.accepts(labels) and len(labels) == n_classes and all(map(_TEXT.accepts, labels)))
+        ),
+    ).check(fields["labels"], "labels")
+
+
+def check_readings(readings: Any, members: list[str]) -> None:
+    _OBJECT.check(readings, "readings")
+    if stray := [name for name in readings if name not in members]:
+        raise ValueError(f"A recipe's readings must be those of its members, but include {listing(stray)}.")
+    for name, reading in readings.items():
+        _OBJECT.check(reading, f"readings[{name!r}]")
+        check_keys(reading, list(_READING), f"readings[{name!r}]")
+        for field, value in _READING.items():
+            value.check(reading[field], f"readings[{name!r}].{field}")
+
+
+def check_scores(scores: Any) -> None:
+    _OBJECT.check(scores, "scores")
+    for row, values in scores.items():
+        _OBJECT.check(values, f"scores[{row!r}]")
+        for metric, value in values.items():
+            _SCORE.check(value, f"scores[{row!r}][{metric!r}]")
+
+
+def check_keys(content: Mapping[str, Any], needed: list[str], what: str) -> None:
+    """Other keys, such as a user's own notes, are let through."""
+    if missing := [key for key in needed if key not in content]:
+        raise ValueError(f"{what} has no {listing(missing)}.")

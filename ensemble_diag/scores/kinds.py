@@ -1,0 +1,157 @@
+"""Telling probabilities from logits, where the user has not said. The rules are in docs/your-predictions.md.
+
+Damaged probabilities must never pass for logits in silence, and honest logits must pass without a word.
+"""
+
+import numpy as np
+
+from ensemble_diag._messages import warn
+from ensemble_diag.scores.arrays import count_rows, is_whole
+from ensemble_diag.scores.conversion import SLACK
+
+ENOUGH_ROWS = 30  # for a pattern in them to be no accident
+_NEARLY_ALL = 0.9
+_SAMPLE = 2000
+_USUAL_SUMS = np.array([100, 255])
+_ASK = 'Say what they are with kind="logits" or kind="probs".'
+
+
+def detect_kind(values: np.ndarray, whose: str) -> str:
+    """The kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
+    what = f"The scores of {whose}"
+    if values.shape[1] == 1:
+        return _of_one_column(values[:, 0], what)
+    lowest, highest = float(values.min()), float(values.max())
+    if lowest >= -SLACK and highest <= 1 + SLACK:
+        fitting = sums_to_one(values)
+        # Rows of zeros were never predicted. They are refused as such once the kind is known.
+        if fitting.any() and (fitting | ~values.any(axis=1)).all():
+            return "probs"
+        if _never_negative(lowest, highest):
+            raise ValueError(
+                f"{what} are ambiguous: all lie in [0, 1], like probabilities, but {count_rows(~fitting)} "
+                f"do not sum to 1. {_ASK} If each column is a model, or each row a class, say so with axes=. "
+                "Multi-label outputs, where several classes may be true at once, are not supported."
+            )
+    sample = values[:: max(len(values) // _SAMPLE, 1)]
+    _check_no_column_counts(sample, what)
+    _check_not_mostly_probabilities(values, sample, what)
+    return "probs" if _are_scaled_probabilities(sample, what) else "logits"
+
+
+def sums_to_one(values: np.ndarray) -> np.ndarray:
+    return np.abs(values.sum(axis=-1, dtype=np.float64) - 1) <= SLACK
+
+
+def are_probabilities(values: np.ndarray) -> np.ndarray:
+    """Which rows could be."""
+    in_range = (values.min(axis=-1) >= -SLACK) & (values.max(axis=-1) <= 1 + SLACK)
+    return in_range if values.shape[-1] == 1 else in_range & sums_to_one(values)
+
+
+def surely_probabilities(values: np.ndarray) -> bool:
+    """Whether logits would hardly look like this: there are many rows, or unrounded ones that sum to 1."""
+    if not are_probabilities(values).all():
+        return False
+    if len(values) >= ENOUGH_ROWS:
+        return bool((values != values[0]).any())
+    rounded = np.allclose(values, values.round(2), rtol=0, atol=1e-6)
+    return values.shape[1] > 1 and not rounded and np.allclose(values.sum(axis=1), 1, rtol=0, atol=1e-5)
+
+
+def _never_negative(lowest: float, highest: float) -> bool:
+    """Up to a nudge below zero, on the scores' own scale."""
+    return lowest >= -SLACK * highest
+
+
+def _of_one_column(column: np.ndarray, what: str) -> str:
+    lowest, highest = float(column.min()), float(column.max())
+    if is_whole(column).all():
+        raise ValueError(
+            f"{what} are one column of whole numbers: one class, or predicted classes. Scores for at least "
+            "two classes are needed. If these are the scores of the second of two classes, say so with "
+            'kind="probs", kind="percent" or kind="logits".'
+        )
+    inside = are_probabilities(column[:, None])
+    if inside.all() and (highest > 0 or lowest > -1e-6):
+        return "probs"
+    if highest <= 0:
+        raise ValueError(
+            f"{what} are one column with no positive value, which is ambiguous. "
+            'Say what it is with kind="logits" or kind="log_probs".'
+        )
+    if inside.mean() >= _NEARLY_ALL and len(column) >= ENOUGH_ROWS and np.ptp(column[inside]) > 0.5:
+        warn(
+            f"{what} were read as log-odds, though they lie in [0, 1] like probabilities, except in "
+            f'{count_rows(~inside)}. Mend those rows, or pass kind="logits" if they are log-odds.'
+        )
+    elif _never_negative(lowest, highest):
+        warn(
+            f"{what} were read as log-odds, though they are never negative and reach {highest:.4g}. If they "
+            'are percentages, pass kind="percent"; on another scale, divide by it. If they are log-odds, '
+            'pass kind="logits".'
+        )
+    return "logits"
+
+
+def _check_no_column_counts(sample: np.ndarray, what: str) -> None:
+    """Labels or ids that were stacked beside the scores would pass for one more class."""
+    whole = is_whole(sample)
+    counts = whole.all(axis=0) & (sample != sample[0]).any(axis=0)
+    if len(sample) >= ENOUGH_ROWS and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
+        raise ValueError(
+            f"{what} have only whole numbers in column {counts.argmax():,}, as labels or ids would. Leave it "
+            'out (for files, with score_columns=), or pass kind="logits" if it holds scores too.'
+        )
+
+
+def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, what: str) -> None:
+    """Small whole logits, such as 1 and 0, often sum to 1, so they count for less than fractions do."""
+    fitting = are_probabilities(sample)
+    telling = fitting & ~is_whole(sample).all(axis=1)
+    many = len(sample) >= ENOUGH_ROWS
+    if (telling.sum() > 1 and telling.mean() >= (0.2 if many else 0.5)) or (
+        many and fitting.mean() >= _NEARLY_ALL
+    ):
+        raise ValueError(
+            f"{what} look like probabilities, except in {count_rows(~are_probabilities(values))}. Mend those "
+            'rows, or pass kind="logits" if all are logits.'
+        )
+
+
+def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
+    """Whether the rows are shares of one total, such as 100. It raises where they may be shifted logits."""
+    rows = sample[sample.any(axis=1) & np.isfinite(sample).all(axis=1)].astype(np.float64)
+    if not len(rows):
+        return False
+    sums = rows.sum(axis=1)
+    total, n_classes = float(np.median(sums)), rows.shape[1]
+    positive = rows.min(axis=1) >= -SLACK * total
+    if total <= 0 or positive.mean() < _NEARLY_ALL:
+        return False
+    distinct = np.unique(rows)
+    rounding = 0.6 * np.sqrt(n_classes) * np.diff(distinct).min() if len(distinct) > 2 else 0
+    errors = np.abs(sums - total)
+    usual = bool((np.abs(total / _USUAL_SUMS - 1) <= SLACK).any())
+    # Logits that only mark one class have one sum too, but few distinct rows, and all of one shape.
+    diverse = len(np.unique(rows, axis=0)) > n_classes or len(np.unique(rows.max(axis=1))) > 10
+    varied = diverse or (usual and (rows > 0).sum(axis=1).max() > 1)
+    # Probabilities come near zero. Logits that were shifted above it stay far away, as weak ones do.
+    flat = np.median(rows.min(axis=1)) > 0.25 * total / n_classes
+    if len(rows) < ENOUGH_ROWS:
+        exact = len(np.unique(rows, axis=0)) > 2 and errors.max() <= 1e-3 * total and not is_whole(rows).all()
+        constant = exact or (varied and usual and errors.max() <= max(SLACK * total, rounding))
+    elif flat and not usual and np.median(np.ptp(rows, axis=1)) > 1:
+        rounding *= 1 if is_whole(rows).all() else 3  # float16 has wider steps between larger values
+        constant = varied and np.mean(errors <= max(1e-4 * total, rounding)) >= _NEARLY_ALL
+    else:
+        constant = varied and np.mean(errors <= max(SLACK * total, rounding)) >= _NEARLY_ALL
+    if not constant:
+        return False
+    certain = len(rows) >= ENOUGH_ROWS and diverse and not flat
+    if certain and positive.all() and errors.max() <= SLACK * total:
+        return True
+    raise ValueError(
+        f"{what} are ambiguous: their rows sum to about {total:.4g} and are not negative, like percentages "
+        f"or counts of votes, but logits can be so too. {_ASK}"
+    )

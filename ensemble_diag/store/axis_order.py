@@ -1,0 +1,96 @@
+"""The option `axes=`, and the signs that an array needed it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import warn
+from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.scores.kinds import ENOUGH_ROWS, sums_to_one
+
+_ASK = "Name the axes in order, as in axes='example,class,model' or axes='example,model,class'."
+
+
+def axis_names(axes: str | Sequence[str] | None) -> list[str]:
+    """The option as a list, which is empty if it was not given."""
+    if axes is None:
+        return []
+    names = re.findall(r"\w+", axes) if isinstance(axes, str) else list(axes)
+    unique = set(names)
+    known = unique <= {"model", "batch", "example", "class"} and not {"model", "batch"} <= unique
+    if not known or "example" not in unique or len(unique) < len(names):
+        raise ValueError(
+            f"axes= names each axis of the scores once, in order, as in 'model,example,class', "
+            f"'example,model' or 'batch,example,class'. It cannot be {axes!r}."
+        )
+    return names
+
+
+def check_axes(shape: tuple[int, ...], axes: list[str], where: str) -> None:
+    if axes and len(axes) != len(shape):
+        raise ValueError(f"{where} has shape {shape}, but axes= names {len(axes)} axes.")
+
+
+def by_example(values: np.ndarray, axes: list[str], where: str) -> np.ndarray:
+    """One model's part of an array with these axes, as (example, class)."""
+    if not axes:
+        return values
+    kept = [axis for axis in axes if axis != "model"]
+    check_axes(values.shape, kept, where)
+    values = values.transpose([kept.index(axis) for axis in ("batch", "example", "class") if axis in kept])
+    return values.reshape(-1, *values.shape[2:]) if "batch" in kept else values
+
+
+def check_models_come_first(stack: Any, labels: Any, *, named: bool) -> None:
+    """For an array that is about to be read as (model, example, class). `named` if its models were listed."""
+    shape = tuple(getattr(stack, "shape", ()))
+    if len(shape) != 3 or not min(shape) or hasattr(stack, "dims"):
+        return
+    start = f"The logits have shape {shape}, which is read as (model, example, class)"
+    n_labels = len(labels) if hasattr(labels, "__len__") else None
+    if n_labels != shape[1] and n_labels in shape:
+        raise ValueError(f"{start}, but there are {n_labels:,} labels. {_ASK}")
+    for axis in (0, 1):
+        corner = as_array(stack[:, :8, :8] if axis == 0 else stack[:8, :, :8], "The logits")
+        if corner.dtype.kind != "f" or min(corner.shape) < 2 or corner.min() < 0 or not np.ptp(corner):
+            continue
+        along_last = sums_to_one(as_array(stack[:8, :8], "The logits")).all()
+        if sums_to_one(np.moveaxis(corner, axis, -1)).all() and not along_last:
+            raise ValueError(f"{start}, but they sum to 1 along axis {axis}, as classes do. {_ASK}")
+    if labels is None and not named and shape[0] >= ENOUGH_ROWS and shape[0] > shape[1]:
+        warn(
+            f"{start}: more models than examples. {_ASK} If that reading is right, say so with "
+            "axes='model,example,class'."
+        )
+
+
+def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str) -> None:
+    """With two classes, one column falls as the other rises. Columns that rise together are models."""
+    labels = as_array(labels, f"The labels of {whose}").ravel()
+    if values.shape[1] < 2 or len(labels) != len(values) or len(values) < ENOUGH_ROWS:
+        return
+    step = max(len(values) // 20_000, 1)
+    codes, distinct = pd.factorize(labels[::step])
+    if len(distinct) != 2 or values.shape[1] > 1000 or not np.isfinite(sample := values[::step]).all():
+        return
+    sample = sample.astype(np.float64)
+    leads = _separation(sample, codes == 1)
+    together = _separation(sample.mean(axis=1, keepdims=True), codes == 1).item()
+    leads, together = leads * np.sign(together), abs(together)
+    # A row's shift may follow its label too, but then a difference of two columns tells the classes better.
+    apart = abs(_separation(sample[:, [leads.argmax()]] - sample[:, [leads.argmin()]], codes == 1).item())
+    if together > 4 and leads.min() > -2 and np.median(leads) > 3 and together > apart:
+        raise ValueError(
+            f"The scores of {whose} have {values.shape[1]:,} columns, which all rise with the same one of "
+            "two labels, as if each were a model. If so, give the array to from_arrays or from_files with "
+            "axes='example,model'. If each is a class, pass axes='example,class'."
+        )
+
+
+def _separation(columns: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """How many standard errors each column's mean differs by between two groups of rows."""
+    error = columns.std(axis=0) * np.sqrt(1 / second.sum() + 1 / (~second).sum())
+    return (columns[second].mean(axis=0) - columns[~second].mean(axis=0)) / np.maximum(error, 1e-12)
