@@ -66,6 +66,8 @@ def compare(
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    if baseline is None and pooling is not None:
+        raise ValueError("pooling= goes with baseline=. Leave it out to compare logit with prob.")
     chosen = _metrics(metrics, pooling, study.n_classes)
     predictors, differences = _differences(study, baseline, pooling)
     groups, coords = _groups(study, by)
@@ -121,8 +123,6 @@ def _differences(study: Study, baseline: Baseline | None, pooling: str | None) -
 
     ensembles, each = study.ensembles, sparse.eye_array(len(study.ensembles), format="csr")
     if baseline is None:
-        if pooling is not None:
-            raise ValueError("pooling= goes with baseline=. Without one, logit is compared with prob.")
         return ensembles.under([LOGIT]) + ensembles.under([PROB]), sparse.hstack([each, -each], "csr")
     check_name("pooling", pooling := pooling or "logit", POOLING_CODES)
     if isinstance(baseline, str) and baseline == "single":
@@ -155,7 +155,7 @@ def _groups(study: Study, by: Names | None) -> tuple[list[Group], dict[str, Any]
         known = [*map(str, study.roster.meta.columns), "size"]
         chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
         columns = [*(column for column in chosen if column != "size"), "size"]
-        number = table.groupby(columns, sort=False).ngroup().to_numpy()
+        number = pd.factorize(pd.MultiIndex.from_frame(table[columns]).to_numpy())[0]
         members = np.split(np.argsort(number, kind="stable"), np.cumsum(np.bincount(number))[:-1])
         table = table.iloc[[rows[0] for rows in members]][columns]
         table["group"] = ["/".join([*row[:-1], f"size{row[-1]}"]) for row in table.itertuples(index=False)]

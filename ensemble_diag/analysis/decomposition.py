@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag.analysis.metric_names import check_metric_name
 from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.analysis.scores import POOLING_CODES, member_shares, score, stand_in_labels
 from ensemble_diag.analysis.study import Names, Study
@@ -107,12 +108,13 @@ def decompose(
 
 
 def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
-    check_name("loss", loss, _LOSSES)
+    check_metric_name("loss", loss, _LOSSES, if_lacking="It has no decomposition.")
     check_name("estimator", estimator, ("plugin", "jackknife"))
     chosen = checked_names("pooling", poolings, POOLING_CODES)
     if "vote" in chosen and loss != "zero_one":
+        plugin = " with estimator='plugin'" if estimator == "jackknife" else ""
         raise ValueError(
-            f"A vote has no probabilities, so no {loss}. Use loss='zero_one', or another pooling."
+            f"A vote has no probabilities, so no {loss}. Use loss='zero_one'{plugin}, or another pooling."
         )
     if estimator == "jackknife" and loss == "zero_one":
         raise ValueError("The jackknife is not defined for loss='zero_one'. Use estimator='plugin'.")

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names
+from ensemble_diag._messages import checked_names, listing
 from ensemble_diag.analysis.disagreement import pair_table
+from ensemble_diag.analysis.folds import another_split
 from ensemble_diag.analysis.lines import least_squares
 from ensemble_diag.analysis.metrics import DEFAULT_POOLINGS, METRICS, POOLINGS
 from ensemble_diag.analysis.scores import Lineup, Scores, score
@@ -15,7 +16,7 @@ from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.roster import EnsemblesLike
-from ensemble_diag.store import SplitData, StoreLike, split_data
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
 
 LEAST_MODELS = 3  # two points always lie on a line
 GOOD_LINE = 0.95  # the R2 above which Baek et al. (2022) trust an estimate
@@ -75,8 +76,8 @@ def shift(
     """
     study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
-    known = split_data(study.store, reference)
-    _check_splits(known, study.splits)
+    known = _reference(study.store, reference)
+    _check_splits(study.store, known, study.splits)
 
     base = _rates(study, known, lineup)
     rates = [base if split.name == known.name else _rates(study, split, lineup) for split in study.splits]
@@ -121,21 +122,33 @@ def _estimates(base: _Rates, line: dict[str, float], split: SplitData, lineup: L
     return Scores(known.models, carried(known.by_model, split.present), carried(known.by_predictor, whole))
 
 
-def _check_splits(reference: SplitData, splits: list[SplitData]) -> None:
+def _reference(store: LogitStore, name: str) -> SplitData:
+    if name == "test" and name not in store.splits:  # the default, so no misspelling
+        raise ValueError(f"There is no split 'test' to start from. {another_split(store, 'reference')}")
+    reference = split_data(store, name)
     if reference.labels is None:
-        raise ValueError(
-            f"The reference split {reference.name!r} has no labels. Name a labelled one with reference=."
-        )
+        raise ValueError(f"The reference split {name!r} has no labels. {another_split(store, 'reference')}")
+    return reference
+
+
+def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitData]) -> None:
+    def shared(split: SplitData) -> int:
+        return int(np.count_nonzero(split.present & reference.present))
+
+    def advice(otherwise: str) -> str:
+        others = [name for name in store.splits if name != reference.name]
+        usable = [name for name in others if shared(split_data(store, name)) >= LEAST_MODELS]
+        return f"Name some of {listing(usable)} with splits=." if usable else otherwise
+
     shifted = [split for split in splits if split.name != reference.name]
     if not shifted:
-        raise ValueError(
-            f"A shift needs a second split besides {reference.name!r}. Add the models' predictions on one."
-        )
+        add = f"Add the predictions of at least {LEAST_MODELS} models on one."
+        raise ValueError(f"A shift needs a second split besides {reference.name!r}. {advice(add)}")
     for split in shifted:
-        if (count := np.count_nonzero(split.present & reference.present)) < LEAST_MODELS:
+        if (count := shared(split)) < LEAST_MODELS:
             raise ValueError(
                 f"A line needs at least {LEAST_MODELS} models with predictions on both {reference.name!r} "
-                f"and {split.name!r}, and there are {count}. Add models, or choose others with splits=."
+                f"and {split.name!r}, and there are {count}. {advice('Add models.')}"
             )
 
 

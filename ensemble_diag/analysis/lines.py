@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name
+from ensemble_diag.analysis.metric_names import check_metric_name
 
 FIT = ("slope", "intercept", "r2", "mse")
 
@@ -58,7 +59,7 @@ def _points(result: xr.Dataset, x: str, y: str) -> dict[str, tuple[xr.DataArray,
     pooled = {name: values for name, values in numeric.items() if "pooling" in values.dims}
     if x in numeric or y in numeric or not pooled:
         for option, name in (("x", x), ("y", y)):
-            check_name(f"variable for {option}= named", name, numeric)
+            check_metric_name(f"variable for {option}= named", name, numeric)
         return {y: (numeric[x], numeric[y])}
     for option, name in (("x", x), ("y", y)):
         check_name(f"pooling for {option}= named", name, result["pooling"].values.tolist())

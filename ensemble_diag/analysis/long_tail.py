@@ -90,7 +90,7 @@ def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
     if far:
         warn(
             f"The class mix of {fitted.name!r}, which is fitted on, is far from that of {listing(far)}. "
-            "Name the mix that the result is meant for with target_prior=, such as 'uniform'."
+            "calibrate and select take the mix to aim at as target_prior=, such as 'uniform'."
         )
 
 

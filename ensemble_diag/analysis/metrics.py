@@ -12,6 +12,7 @@ from operator import or_
 import numpy as np
 
 from ensemble_diag._messages import checked_names
+from ensemble_diag.analysis.metric_names import check_metric_name
 from ensemble_diag.engine import counting, desk
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 
@@ -127,13 +128,21 @@ METRICS = {
 }
 
 
+def checked_metric(name: str, n_classes: int, *others: str) -> str:
+    """The name of a metric that so many classes have, or one of `others`."""
+    instead = "For how well confidence separates right from wrong, ask for cal_roc_auc."
+    if name == "roc_auc" and n_classes > 2:
+        raise ValueError(f"roc_auc is for two classes, and the store has {n_classes:,}. {instead}")
+    known = [*(each for each in METRICS if each != "roc_auc" or n_classes <= 2), *others]
+    check_metric_name("metric", name, known, if_lacking=f"The store has {n_classes:,}. {instead}")
+    return name
+
+
 def checked_metrics(names: str | Iterable[str], n_classes: int) -> list[Metric]:
-    chosen = checked_names("metric", names, [*METRICS, "all"])
-    if "roc_auc" in chosen and n_classes > 2:
-        raise ValueError(
-            f"roc_auc is for two classes, and the store has {n_classes:,}. "
-            "For how well confidence separates right from wrong, ask for cal_roc_auc."
-        )
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    chosen = checked_names(
+        "metric", [checked_metric(name, n_classes, "all") for name in given], [*METRICS, "all"]
+    )
     if "all" in chosen:
         chosen = [name for name in METRICS if name != "roc_auc" or n_classes == 2]
     return [METRICS[name] for name in chosen]

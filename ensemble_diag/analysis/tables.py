@@ -86,9 +86,8 @@ def _check_ensembles(result: xr.Dataset) -> None:
     if "ensemble" in result.coords and "ensemble" not in result.dims:
         raise ValueError("This result is one selected ensemble. Select with a list: .sel(ensemble=[name]).")
     if not any("ensemble" in variable.dims and variable.size for variable in result.data_vars.values()):
-        raise ValueError(
-            "This result has no ensembles to average over. Its to_dataframe() gives it as a table."
-        )
+        advice = "Its to_dataframe() gives it as a table." if result.dims else "Print it as it is."
+        raise ValueError(f"This result has no ensembles to average over. {advice}")
 
 
 def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
@@ -133,9 +132,14 @@ def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.Dat
         return pd.DataFrame(index=[0]), np.zeros(dataset.sizes["ensemble"], np.int64)
     known = [str(name) for name, coord in dataset.coords.items() if coord.dims == ("ensemble",)]
     values = pd.DataFrame({name: dataset[name].values for name in checked_names("column", by, known)})
-    codes = np.column_stack([pd.factorize(values[name], use_na_sentinel=False)[0] for name in values])
+    codes = np.column_stack([_numbered(values[name])[0] for name in values])
     _, firsts, group_of = np.unique(codes, axis=0, return_index=True, return_inverse=True)
     return values.iloc[firsts], group_of.ravel()
+
+
+def _numbered(values: pd.Series | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Through an array: for a Series, pandas swaps the warning filters, which is unsafe in threads."""
+    return pd.factorize(np.asarray(values), use_na_sentinel=False)
 
 
 def _row_rank(dim: Hashable) -> int:
@@ -164,7 +168,7 @@ def _row_index(dataset: xr.Dataset, keys: pd.DataFrame, shape: dict[Hashable, in
     for dim, positions in zip(shape, np.indices(list(shape.values())), strict=True):
         labels = keys if dim == "ensemble" else {dim: dataset[dim].values}
         for name, values in labels.items():
-            numbers, level = pd.factorize(values, use_na_sentinel=False)
+            numbers, level = _numbered(values)
             names.append(name)
             levels.append(level)
             codes.append(numbers[positions.ravel()])

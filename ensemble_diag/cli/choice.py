@@ -11,8 +11,9 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.folds import fit_split
+from ensemble_diag.analysis.folds import GIVE_LABELS, labelled_splits
 from ensemble_diag.cli.options import names, names_option
+from ensemble_diag.ensembles.groups import family_advice
 
 _DRAWS_FROM_A_BIN = 100
 
@@ -59,13 +60,14 @@ class Choice:
     seed: Annotated[int, Option(help="Seeds whatever is drawn at random.")] = 0
 
     def __post_init__(self) -> None:
-        for flag, value in (("--sample", self.sample), ("--bins", self.bins)):
-            if value is not None and not self.size:
-                raise ValueError(f"{flag} draws subsets, so it needs --size.")
-        if self.heterogeneous is not None and self.size:
-            raise ValueError("--heterogeneous keeps the families' sizes. Leave out --size.")
+        flags = {"--size": self.size, "--sample": self.sample, "--bins": self.bins}
+        drawing = [flag for flag, value in flags.items() if value not in (None, [])]
+        if self.heterogeneous is not None and drawing:
+            raise ValueError(f"--heterogeneous keeps the families' sizes. Leave out {' and '.join(drawing)}.")
         if self.bins is not None and self.by:
             raise ValueError("--bins and --by are two ways to group models. Give one.")
+        if drawing and not self.size:
+            raise ValueError(f"{drawing[0]} draws subsets, so it needs --size.")
 
     def chosen(self, store: ed.LogitStore, *, family: list[str] | None = None) -> Chosen:
         by = names(self.by)
@@ -91,7 +93,7 @@ class Choice:
         if len(like) < 2:
             raise ValueError(
                 f"--heterogeneous needs two or more families of several models, and there are {len(like)}. "
-                "Name the meta columns that make a family with --by."
+                + family_advice(store, "by")
             )
         drawn = ed.ensembles.heterogeneous(store, shuffles=shuffles, seed=self.seed, family=family)
         families = set(map(frozenset, like.values()))
@@ -103,7 +105,9 @@ class Choice:
         return Chosen(ed.Ensembles(like) + ed.Ensembles(mixed), "ensemble_kind", kinds, note)
 
     def _binned(self, store: ed.LogitStore, bins: int) -> Chosen:
-        split = fit_split(store, None)[0].name
+        if not (labelled := labelled_splits(store)):
+            raise ValueError(f"--bins needs a split with labels, and there is none. {GIVE_LABELS}")
+        split = min(labelled, key=lambda name: (name != "val", name != "test"))
         n = _DRAWS_FROM_A_BIN if self.sample is None else self.sample
         drawn = ed.ensembles.binned(store, self._sizes(), bins=bins, n=n, split=split, seed=self.seed)
         kinds = tuple(name.partition("/")[0] for name in drawn.names)

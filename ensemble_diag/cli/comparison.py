@@ -51,7 +51,7 @@ def compare(
             f"A difference is {result.attrs['comparison']}"
             + (f" ({', '.join(members)})." if members else ".")
         )
-        _say_what_is_covered(result["seed_noise"].any(["split", "metric"]))
+        _say_what_is_covered(result["seed_noise"].any(["split", "metric"]), chosen)
         if result["seed_noise"].any() and not choice.by:
             say("If a group's models differ in more than their seed, that widens its interval too.")
     run.warn_of_missing_labels(store)
@@ -78,7 +78,7 @@ def _verdicts(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(cells)
 
 
-def _say_what_is_covered(retraining: xr.DataArray) -> None:
+def _say_what_is_covered(retraining: xr.DataArray, chosen: Chosen) -> None:
     if retraining.all():
         say("The intervals cover the choice of examples and retraining the models.")
     elif retraining.any():
@@ -87,7 +87,8 @@ def _say_what_is_covered(retraining: xr.DataArray) -> None:
     else:
         say(
             "The intervals cover the choice of examples for these very models, not retraining. To cover that "
-            "too, give a --size smaller than the families, with --by."
+            "too, give a --size smaller than the families, with --by"
+            + (", in place of --bins or --heterogeneous." if chosen.tag else ".")
         )
 
 

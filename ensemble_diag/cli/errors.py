@@ -21,6 +21,9 @@ _RENAMED = {
 }
 _CALLS = {
     "sample(store, size, n)": "--sample N",
+    "add or add_files": "`ensemble-diag import`",
+    "store.save(path)": "`ensemble-diag import`",
+    ", or set store.train_counts": "; a store takes them through `ensemble-diag import`, with --overwrite",
     "store.models": "`ensemble-diag info`",
     "with LogitStore.from_files": "by naming them, as in FOLDER/*.npy",
 }
@@ -38,9 +41,12 @@ class Complaints:
     def __init__(self, program: Any) -> None:
         commands = program.commands.values()
         self._flags = {flag for command in commands for option in command.params for flag in option.opts}
+        self._warned: set[str] = set()
 
     def warning(self, message: Warning | str, *_: Any, **__: Any) -> None:
-        self._write("Warning", str(message))
+        if str(message) not in self._warned:
+            self._warned.add(str(message))
+            self._write("Warning", str(message))
 
     def error(self, error: Exception) -> None:
         if isinstance(error, OSError) and error.strerror and error.filename:

@@ -13,6 +13,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, warn
+from ensemble_diag.analysis.folds import GIVE_LABELS
 from ensemble_diag.analysis.table_text import Summary
 from ensemble_diag.cli.choice import Choice, Chosen
 from ensemble_diag.cli.display import say
@@ -79,7 +80,8 @@ class Run:
     def warn_of_missing_labels(self, store: ed.LogitStore) -> None:
         splits = self.source.splits or store.splits
         if bare := [split for split in splits if split_data(store, split).labels is None]:
-            warn(f"Without labels, whatever needs them is NaN on {listing(bare)}. Give the files --labels.")
+            advice = GIVE_LABELS if self.source.is_store() else "Give the files --labels."
+            warn(f"Without labels, whatever needs them is NaN on {listing(bare)}. {advice}")
 
 
 class Found(NamedTuple):

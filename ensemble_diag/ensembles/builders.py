@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_diag._messages import checked_count, listing, warn
 from ensemble_diag.ensembles.collection import Ensembles, wrap
-from ensemble_diag.ensembles.groups import Group, accuracy_groups, meta_groups, model_table
+from ensemble_diag.ensembles.groups import Group, accuracy_groups, family_advice, meta_groups, model_table
 from ensemble_diag.ensembles.members import from_blocks
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 
@@ -75,7 +75,7 @@ def heterogeneous(
     if len(groups) < 2:
         raise ValueError(
             f"Mixing needs at least two families of two or more models, and the store has {len(groups)}. "
-            "Name the meta columns that make a family with family=."
+            + family_advice(store, "family")
         )
     models, cuts = np.concatenate(groups), np.cumsum([len(group) for group in groups])[:-1]
     mixed: dict[bytes, Group] = {}

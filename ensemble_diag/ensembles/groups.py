@@ -36,6 +36,18 @@ def meta_groups(store: LogitStore, columns: str | Sequence[str] | None) -> list[
     return [Group("/".join(text[models[0]] or "none" for text in texts), models) for models in positions]
 
 
+def family_advice(store: LogitStore, option: str) -> str:
+    """How to come by two families of several models, through the option that names their meta columns."""
+    usable = [
+        column
+        for column in model_table(store).columns
+        if sum(len(group.models) > 1 for group in meta_groups(store, column)) > 1
+    ]
+    if usable:
+        return f"Name the meta columns that make a family with {option}=, such as {usable[0]!r}."
+    return "No meta column makes two. Add models, or give them meta, which pattern= reads from file names."
+
+
 def accuracy_groups(store: LogitStore, split: str, bins: int, spacing: str) -> list[Group]:
     """Models of like accuracy on a split, the least accurate first. Empty bins are left out."""
     check_name("spacing", spacing, ["quantile", "width"])

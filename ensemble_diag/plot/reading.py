@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing
+from ensemble_diag.analysis.metric_names import check_metric_name
 from ensemble_diag.analysis.metrics import METRICS, POOLINGS
 from ensemble_diag.plot.names import shortened
 
@@ -51,7 +52,7 @@ class Reading:
                 f"This one has no {what}: it holds {listing(self.data.data_vars) or 'nothing'}."
             )
         name = held[0] if name is None else name
-        check_name(f"{what} in this result named", name, held)
+        _check_held(what, name, held)
         self.keep(name)
         return name
 
@@ -78,7 +79,7 @@ class Reading:
             if not known:
                 return ""
             name = default if default in known else known[0]
-        check_name(f"{dim} in this result named", name, known)
+        _check_held(dim, name, known)
         if dim in self.data.dims:
             self.data = self.data.isel({dim: known.index(name)})
         if stated:
@@ -106,8 +107,8 @@ class Reading:
 
     def drop_undefined(self, dim: str, *names: str) -> None:
         """Leave out, and own up to, whatever along `dim` has nothing but NaN in one of these variables."""
-        others = [each for each in self.data.dims if each != dim]
-        defined = np.all([self.data[name].notnull().any(others).values for name in names], axis=0)
+        held = [self.data[name].notnull().transpose(dim, ...).values for name in names]
+        defined = np.all([each.any(tuple(range(1, each.ndim))) for each in held], axis=0)
         if defined.any() and not defined.all():
             self.facts.append(f"{np.count_nonzero(~defined):,} of {len(defined):,} {dim}s left out as NaN")
         self.data = self.data.isel({dim: defined})
@@ -115,7 +116,8 @@ class Reading:
     def poolings(self, name: str) -> list[str]:
         """Those under which a variable has values, in the usual order."""
         held = self.labels("pooling")
-        return [one for one in POOLINGS if one in held and self.data[name].sel(pooling=one).notnull().any()]
+        defined = self.data[name].notnull()
+        return [one for one in POOLINGS if one in held and defined.sel(pooling=one).values.any()]
 
     def columns(self, by: By) -> list[str]:
         if by is None or (isinstance(by, list | tuple) and not by):
@@ -136,6 +138,13 @@ class Reading:
         """Of a decomposition. A merge can lose the attribute, but only NLL has a dependency."""
         loss = self._whole.attrs.get("loss", "nll" if "dependency" in self._whole else "")
         return _LOSS_LABELS.get(loss, "loss")
+
+
+def _check_held(what: str, name: str, held: Sequence[str]) -> None:
+    if what == "metric":
+        check_metric_name("metric in this result named", name, held, if_lacking="Compute the result with it.")
+    else:
+        check_name(f"{what} in this result named", name, held)
 
 
 def _value_name(column: str, value: Any) -> str:
