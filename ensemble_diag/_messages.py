@@ -4,11 +4,14 @@ import difflib
 import sys
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
+_listener: ContextVar[Callable[[str], object] | None] = ContextVar("listener", default=None)
 
 
 def listing(names: Iterable[object], *, most: int = 12) -> str:
@@ -60,8 +63,24 @@ def checked_count(option: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
+@contextmanager
+def warnings_to(listener: Callable[[str], object]) -> Iterator[None]:
+    """Hand this thread's calls of `warn` to `listener`. Python's filters, which all threads share, stay put.
+
+    A thread that the block starts warns in the usual way, unless it runs in `contextvars.copy_context()`.
+    """
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
+    if listener := _listener.get():
+        listener(message)
+        return
     level, frame = 2, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back

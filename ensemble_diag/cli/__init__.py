@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
+from ensemble_diag._messages import warnings_to
 from ensemble_diag.cli import (
     analyses,
     calibration,
@@ -63,8 +64,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         app.command(name)(flattened(function))
 
     complaints = Complaints(typer.main.get_command(app))
-    with warnings.catch_warnings(action="default", category=UserWarning):
+    if argv is None:  # the process is ours, so other libraries' warnings become plain lines too
         warnings.showwarning = complaints.warning
+    with warnings_to(complaints.warning):
         try:
             app(argv, prog_name="ensemble-diag")
         except (ValueError, OSError, MemoryError) as error:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from ensemble_diag.analysis.long_tail import mean_of_defined
 from ensemble_diag.analysis.tables import summary
-from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.reading import By, Reading, Result
 from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, MOST_GROUPS, dots, group_line, pooling_line
@@ -87,7 +87,7 @@ def _class_axis(panel: Panel, reading: Reading) -> None:
         names = shortened(names, 16)
         upright = len(names) * (max(map(len, names)) + 1) <= panel.letters
         slant: dict[str, Any] = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        panel.ax.set_xticks(range(len(names)), [literal(name) for name in names], **slant)
+        name_ticks(panel.ax.xaxis, range(len(names)), names, **slant)
 
 
 def _draw(panel: Panel, reading: Reading, name: str, styles: list[dict[str, Any]]) -> None:

@@ -30,8 +30,9 @@ def reliability(
     if not (poolings := reading.poolings("bin_accuracy")):
         return panel.empty()
     for pooling in poolings:
-        bins = reading.data.sel(pooling=pooling).dropna("bin")
-        x, y, counts = (bins[name].values for name in ("bin_confidence", "bin_accuracy", "bin_count"))
+        bins = reading.data.sel(pooling=pooling)
+        filled = ~np.isnan(bins.to_dataarray().values).any(0)
+        x, y, counts = (bins[name].values[filled] for name in ("bin_confidence", "bin_accuracy", "bin_count"))
         joined = counts >= _LEAST_JOINED
         panel.key(panel.ax.plot(x[joined], y[joined], **pooling_line(pooling))[0], pooling)
         areas = 7 + 120 * counts / counts.sum()

@@ -1,14 +1,26 @@
 """Users' names as text for a figure: short enough, still distinct, and never read as mathematics."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
+from typing import Any
 
 from matplotlib import rcParams
+from matplotlib.axis import Axis
+from matplotlib.ticker import FixedFormatter
 
 
 def literal(text: str) -> str:
     """An escape lasts where `parse_math=False` would not: ticks are made anew, and shared between axes."""
     return text.replace("$", r"\$") if rcParams["text.parse_math"] else text
+
+
+def name_ticks(axis: Axis, places: Iterable[float], names: Sequence[str], **style: Any) -> None:
+    """`set_ticks` would swap the process's warning filters to set labels, which is unsafe in threads."""
+    axis.set_ticks(list(places))
+    axis.set_major_formatter(FixedFormatter([literal(name) for name in names]))
+    for tick in axis.get_major_ticks():
+        tick.label1.set(**style)
+        tick.label2.set(**style)
 
 
 def shortened(names: Iterable[object], most: int = 24) -> list[str]:

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.reading import Reading, Result
 from ensemble_diag.plot.style import ORDERED
@@ -45,9 +45,9 @@ def heat_map(result: Result, *, split: str | None = None, ax: Axes | None = None
         (panel.ax.yaxis, rows, panel.lines + 1, 0),
     ):
         ticks = range(0, len(names), -(-len(names) // room))
-        axis.set_ticks(ticks, [literal(names[tick]) for tick in ticks], rotation=rotation)
+        name_ticks(axis, ticks, [names[tick] for tick in ticks], rotation=rotation)
     panel.ax.spines[:].set_visible(False)
     bar = panel.ax.figure.colorbar(image, ax=panel.ax, fraction=0.06, pad=0.03, aspect=30)
-    bar.set_label(_MEASURES[measure], size="small")
-    bar.ax.tick_params(labelsize="small")
+    bar.set_label(_MEASURES[measure], size=panel.small)
+    bar.ax.tick_params(labelsize=panel.small)
     return panel.finish()

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.font_manager import FontProperties
+from matplotlib.font_manager import font_scalings
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 from matplotlib.transforms import Bbox
 
 from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.plain import FONT_SIZE, LINE, PlainAxes, make_plain
 from ensemble_diag.plot.reading import Reading
 from ensemble_diag.plot.style import INK, MOST_GROUPS, group_line
 
@@ -47,9 +49,14 @@ class Panel:
             raise ValueError(f"ax= takes one matplotlib Axes, not a {type(ax).__name__}.")
         self.ax, self.facts = ax, reading.facts
         self._keys: list[tuple[Any, str]] = []
-        self._font_size = FontProperties(size="small").get_size_in_points()
+        self._is_plain = isinstance(ax, PlainAxes)
+        self.small = self.font_size("small")
         ax.spines[["top", "right"]].set_visible(False)
-        ax.tick_params(labelsize="small")
+        ax.tick_params(labelsize=self.small)
+
+    def font_size(self, name: str) -> float:
+        """In points, of a relative size such as "small"."""
+        return font_scalings[name] * (FONT_SIZE if self._is_plain else rcParams["font.size"])
 
     @property
     def letters(self) -> int:
@@ -59,7 +66,7 @@ class Panel:
     @property
     def lines(self) -> int:
         """How many lines of small text fit down the axes."""
-        return max(int(self._points(self.ax.bbox.height) / (_LINE * self._font_size)), 2)
+        return max(int(self._points(self.ax.bbox.height) / (_LINE * self.small)), 2)
 
     def x(self, label: str, bounds: tuple[float, float] = ANY) -> None:
         self._axis(self.ax.xaxis, label, bounds, self.letters / 8)
@@ -71,7 +78,7 @@ class Panel:
         self._keys.append((handle, label))
 
     def line_key(self, label: str, **style: Any) -> None:
-        self.key(Line2D([], [], **style), label)
+        self.key(Line2D([], [], **(LINE if self._is_plain else {}) | style), label)
 
     def group_names(self, groups: Sequence[str]) -> list[str]:
         """Names for the groups that get a look of their own, and one for the rest."""
@@ -97,7 +104,7 @@ class Panel:
 
     def empty(self, reason: str = NO_VALUES) -> Axes:
         text = textwrap.fill(reason, self.letters * 4 // 5)
-        self.ax.text(0.5, 0.5, text, transform=self.ax.transAxes, ha="center", va="center", size="small")
+        self.ax.text(0.5, 0.5, text, transform=self.ax.transAxes, ha="center", va="center", size=self.small)
         self.ax.tick_params(bottom=False, left=False, labelbottom=False, labelleft=False)
         self._keys.clear()
         return self.finish()
@@ -107,12 +114,10 @@ class Panel:
         width, height = self._room()
         if self._keys:
             width -= self._place_legend(width, height)
-        self.ax.set_title(literal(self._title(self._letters_in(width))), size="small")
+        self.ax.set_title(literal(self._title(self._letters_in(width))), size=self.small)
         for axis, length in ((self.ax.xaxis, width), (self.ax.yaxis, height)):
             # A label may reach a little past the ends of its axis.
-            letters = int(
-                1.25 * self._letters_in(length) * self._font_size / float(axis.label.get_fontsize())
-            )
+            letters = int(1.25 * self._letters_in(length) * self.small / float(axis.label.get_fontsize()))
             label = textwrap.fill(axis.label.get_text(), max(letters, 26), break_on_hyphens=False)
             axis.set_label_text(label)
         return self.ax
@@ -121,13 +126,15 @@ class Panel:
         return pixels * 72 / self.ax.figure.dpi
 
     def _letters_in(self, pixels: float) -> int:
-        return max(int(self._points(pixels) / (_LETTER * self._font_size)), 12)
+        return max(int(self._points(pixels) / (_LETTER * self.small)), 12)
 
     def _room(self) -> tuple[float, float]:
         """The pixels that the axes will keep, at least, if a layout engine makes way for their labels."""
+        if self._is_plain:
+            make_plain(self.ax)
         box = self.ax.bbox
         left, below = (axis.get_tightbbox() or box for axis in (self.ax.yaxis, self.ax.xaxis))
-        title = 2 * _LINE * self._font_size / self._points(1)
+        title = 2 * _LINE * self.small / self._points(1)
         width = np.clip(_CELL * box.width - (box.x0 - left.x0), box.width / 4, box.width)
         height = np.clip(_CELL * box.height - (box.y0 - below.y0) - title, box.height / 4, box.height)
         return width, height
@@ -160,6 +167,8 @@ class Panel:
         )
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(literal(label))
+        if self._is_plain:
+            make_plain(legend)
         return legend.get_window_extent()
 
     def _place_legend(self, width: float, height: float) -> float:
@@ -167,13 +176,13 @@ class Panel:
         count = len(self._keys)
         for size, largest in _LEGEND_SHARES.items():
             for columns in sorted({-(-count // rows) for rows in range(1, count + 1)}, reverse=True):
-                box = self._legend(ncols=columns, fontsize=size)
+                box = self._legend(ncols=columns, fontsize=self.font_size(size))
                 if box.width < width:
                     break
             if box.height < largest * height:
                 self._clear_top(box.height / height)
                 return 0
-        return self._legend(bbox_to_anchor=(1, 1), fontsize="x-small").width
+        return self._legend(bbox_to_anchor=(1, 1), fontsize=self.font_size("x-small")).width
 
     def _clear_top(self, share: float) -> None:
         """Through the data limits, so that axes which are shared still scale to each other's data."""

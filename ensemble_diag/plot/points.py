@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import BoundaryNorm
 
-from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.names import literal, name_ticks, shortened
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.reading import By, Reading
 from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, INK, MARKERS, MOST_GROUPS, ORDERED, dots
@@ -69,7 +69,7 @@ class Points:
         panel.ax.scatter(x, y, color=colours, zorder=2, **dots(len(self)))
         bar = panel.ax.figure.colorbar(scale, ax=panel.ax, fraction=0.05, pad=0.03, aspect=30)
         ticks = range(0, steps, -(-steps // max(panel.lines // 2, 1)))
-        bar.set_ticks(list(ticks), labels=[f"{levels[tick]:g}" for tick in ticks], size="small")
+        name_ticks(bar.ax.yaxis, ticks, [f"{levels[tick]:g}" for tick in ticks], size=panel.small)
         bar.minorticks_off()
         bar.set_label(literal(shortened([self._column])[0]))
         if self._column == "gamma" and (usual := self._numbers[shown] == 1).any():

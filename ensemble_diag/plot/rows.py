@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgb
 from ensemble_diag.analysis.intervals import LEVEL
 from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.analysis.tables import summary
-from ensemble_diag.plot.names import literal, shortened
+from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, Panel
 from ensemble_diag.plot.reading import By, Reading, Result
 from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, GUIDE, INK, MOST_VECTORS, POOLING_COLOURS, dots
@@ -132,8 +132,8 @@ def _rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) ->
     places = np.arange(len(names)) if named else np.argsort(np.argsort(values, kind="stable"))
     y = len(names) - 1 - places
     if named:
-        labels = [literal(name) for name in shortened(names, max(panel.letters * 5 // 9, 16))]
-        panel.ax.set_yticks(y, labels, size="small" if len(names) < 0.75 * panel.lines else "x-small")
+        size = panel.font_size("small" if len(names) < 0.75 * panel.lines else "x-small")
+        name_ticks(panel.ax.yaxis, y, shortened(names, max(panel.letters * 5 // 9, 16)), size=size)
     else:
         panel.y(f"{len(names):,} {order}")
         panel.ax.set_yticks([])

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from ensemble_diag._destinations import check_writable, write_text
+from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.study import Names
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.reporting import SUFFIXES
@@ -63,7 +63,8 @@ def report(
     The path of the page.
     """
     path, resources = _checked_path(path), Resources.checked(n_jobs, memory, client)
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+    notes: list[str] = []
+    with warnings_to(notes.append):
         scope = Scope.of(as_store(store), reference, fit, family, resources)
         found = sections(scope)
     page = _template().render(
@@ -71,7 +72,7 @@ def report(
         subject=preface.subject(scope),
         reading=preface.reading(scope),
         sections=found,
-        notes=_notes(caught),
+        notes=list(dict.fromkeys(notes)),
         method=preface.METHOD,
         version=version("ensemble-diag"),
     )
@@ -87,14 +88,6 @@ def _checked_path(given: PathLike) -> Path:
     if any(map(is_store, (path, *path.resolve().parents))):
         raise ValueError(f"The report's path {str(path)!r} is a store, or inside one. Choose another place.")
     return path
-
-
-def _notes(caught: list[warnings.WarningMessage]) -> list[str]:
-    """The analyses' warnings, once each. Other kinds are not about the data, and are passed on."""
-    for other in caught:
-        if other.category is not UserWarning:
-            warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    return list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
 
 
 def _template() -> jinja2.Template:

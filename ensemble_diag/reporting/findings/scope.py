@@ -122,7 +122,7 @@ class Scope:
     def are_copies(self) -> bool:
         """Whether the models have next to no diversity, so that no number of examples could show a gain."""
         nll = self.scores["nll"].sel(ensemble="all")
-        return bool(nll.sel(pooling="single") - nll.sel(pooling="logit") < _NO_DIVERSITY)
+        return float(nll.sel(pooling="single")) - float(nll.sel(pooling="logit")) < _NO_DIVERSITY
 
     @property
     def skew(self) -> float:
@@ -160,7 +160,9 @@ class Scope:
             Lack.SECOND_MODEL: lambda: self.n_models >= 2,
             Lack.THIRD_MODEL: lambda: self.n_models >= 3,
             Lack.EXAMPLES: lambda: self.fit.n_examples >= FEW,
-            Lack.MISTAKES: lambda: self.calibrated["status"][0].sel(pooling=self.pooling) != "separable",
+            Lack.MISTAKES: lambda: (
+                self.calibrated["status"][0].sel(pooling=self.pooling).item() != "separable"
+            ),
             Lack.TRAIN_COUNTS: lambda: self.store.train_counts is not None,
             Lack.SKEW: lambda: self.skew >= SKEWED,
             Lack.SECOND_SPLIT: lambda: bool(self.other_splits),
