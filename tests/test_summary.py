@@ -3,6 +3,9 @@ from itertools import combinations
 import numpy as np
 import pytest
 import xarray as xr
+from hypothesis import example, given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from scipy.special import softmax
 
 import ensemble_diag as ed
@@ -116,6 +119,24 @@ def test_latex_has_paper_cells_and_keeps_names_as_text(small):
     assert r"net & cal\_pr\_auc & ensembles \\" in latex
     assert r"a\_b\textbar{}\textless{}c\textgreater{}\&50\% & 0.50 $\pm$ 0.35 & 2 \\" in latex
     assert r"A family is models equal in weight\_decay." in latex
+
+
+def _named(name):
+    return summary(xr.Dataset({"nll": ("ensemble", [1.0])}, {"ensemble": [name]}), by="ensemble")
+
+
+@given(st.text("ab1_*~$^`\\|<>&#;[]()!{}", min_size=1))
+@example("__a__")
+@example("~~a~~")
+def test_any_name_is_rendered_from_markdown_as_it_is(name):
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(_named(name).to_markdown())
+    cell = [token for token in tokens if token.type == "inline"][3]
+    assert [(part.type, part.content) for part in cell.children] == [("text", name)]
+
+
+def test_mathematics_and_ligatures_are_kept_out_of_names():
+    assert r"\$x\^2\$ \~a\~ \@b" in _named("$x^2$ ~a~ @b").to_markdown()
+    assert r"a-{}-b ?\textasciigrave{} \string" + '"u c &' in _named('a--b ?` "u\n\nc').to_latex()
 
 
 def test_printing_states_the_family_rule(small):

@@ -25,7 +25,11 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+    | {"`": r"\textasciigrave{}", '"': r'\string"'}  # babel makes a command of the quote
 )
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+# Underscores within a word are never markup, and stay legible.
+_MARKDOWN = re.compile(r"((?<=[^\W_])_+(?=[^\W_]))|[\\`*_<\[&$~^@{]")
 
 
 class Summary(pd.DataFrame):
@@ -94,8 +98,13 @@ def _cell(mean: float, spread: float, digits: int) -> str:
 
 
 def _markdown(text: object) -> str:
-    return re.sub(r"[\\`*<\[&]|\b_|_\b", r"\\\g<0>", " ".join(str(text).split())).replace("|", "&#124;")
+    escaped = _MARKDOWN.sub(lambda match: match[1] or f"\\{match[0]}", _one_line(text))
+    return escaped.replace("|", "&#124;")
 
 
 def _latex(text: object) -> str:
-    return str(text).translate(_LATEX)
+    return _LIGATURE.sub(r"\1{}", _one_line(text).translate(_LATEX))
+
+
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
