@@ -32,11 +32,6 @@ def test_a_killed_jobs_lock_marker_stops_no_run(recipe, tmp_path, monkeypatch, c
         assert train(recipe(training=BRIEF), tmp_path / "zoo").models.index.tolist() == [RUN]
 
 
-def test_a_run_that_is_left_to_a_living_job_is_named(recipe, tmp_path, checkpoint):
-    with checkpoint.lock(), pytest.warns(UserWarning, match=f"Another job has yet to store '{RUN}'"):
-        assert train(recipe(training=BRIEF), tmp_path / "zoo").models.empty
-
-
 def test_a_checkpoint_that_cannot_be_written_is_named_and_the_last_one_stays(checkpoint, monkeypatch):
     checkpoint.save({"epochs": 1})
     monkeypatch.setattr(Path, "write_bytes", refusing(Path.write_bytes, errno.ENOSPC, lambda *_: True))

@@ -148,7 +148,8 @@ def test_a_run_that_another_job_holds_is_left_to_it(recipe, tmp_path):
     def mine(logits, labels, prior):
         if len(labels) == 16 and not inner:  # while the outer job trains
             inner.append(None)
-            inner.append(len(train(path, tmp_path / "zoo", losses=mine).models))
+            with pytest.warns(UserWarning, match="Another job has yet to store 'resnet8-w4-mine-seed0'"):
+                inner.append(len(train(path, tmp_path / "zoo", losses=mine).models))
         return logits.square().mean()
 
     assert len(train(path, tmp_path / "zoo", losses=mine).models) == 1
