@@ -9,6 +9,7 @@ nav:
   - Getting data in:
       - your-predictions.md
       - your-files.md
+      - out-of-fold.md
       - collecting.md
       - training.md
       - datasets.md
@@ -26,6 +27,7 @@ nav:
       - long-tail.md
       - shift.md
       - selection.md
+      - serving.md
   - Showing results:
       - report.md
       - plots.md

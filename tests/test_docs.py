@@ -67,6 +67,16 @@ def run_commands(script):
         assert stop.value.code == 0, line
 
 
+def save_folds(folder):
+    (folder / "folds").mkdir()
+    for name in ("lgbm", "mlp"):
+        oof, test = (pd.read_csv(folder / f"{prefix}_{name}.csv", index_col=0) for prefix in ("oof", "sub"))
+        for fold in range(2):
+            oof[fold::2].to_csv(folder / "folds" / f"oof_{name}_fold{fold}.csv")
+            test.to_csv(folder / "folds" / f"test_{name}_fold{fold}.csv")
+    (0 * test).to_csv(folder / "sample_submission.csv")
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """A folder with the files that the examples name, all from the demo zoo."""
@@ -83,6 +93,7 @@ def files(tmp_path_factory):
         for name, values in zip(["lgbm", "mlp"], logits, strict=False):
             table = pd.DataFrame(values, columns=store.classes).rename_axis("id")
             (table.assign(target=labels) if split == "val" else table).to_csv(folder / f"{prefix}_{name}.csv")
+    save_folds(folder)
     np.savetxt(folder / "votes.csv", np.column_stack([labels, logits[0]]), fmt="%g", delimiter=",")
     with h5py.File(folder / "snapshots.h5", "w") as file:
         file["logits"] = logits[:3]

@@ -47,3 +47,15 @@ def test_the_competition_blend_writes_a_submission_that_beats_each_model(run):
     submission = pd.read_csv("submission.csv", index_col="leaf_id")
     assert (len(submission), submission.columns.tolist()) == (800, ["birch", "maple", "oak"])
     np.testing.assert_allclose(submission.sum(axis=1), 1)
+
+
+def test_fold_files_lead_to_a_submission_and_a_served_row(run):
+    text = run("out_of_fold.py")
+    found = scores(text, "Test log loss")
+    assert found.pop("blend") < min(found.values())
+    assert re.search(r"Customer 01200: class [01], probabilities \[0\.\d+ +0\.\d+ *\]", text)
+    submission, sample = (
+        pd.read_csv(name, dtype=str) for name in ("submission.csv", "sample_submission.csv")
+    )
+    assert submission.columns.tolist() == sample.columns.tolist()
+    assert submission["customer_id"].tolist() == sample["customer_id"].tolist()

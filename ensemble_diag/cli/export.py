@@ -11,6 +11,7 @@ import xarray as xr
 
 from ensemble_diag._destinations import check_writable, replacing
 from ensemble_diag.analysis.tables import widest_shapes
+from ensemble_diag.store.records import ID_NAME
 
 SUFFIXES = (".csv", ".json", ".nc")
 _FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative number is none
@@ -66,6 +67,9 @@ def _rows(result: xr.Dataset) -> pd.DataFrame:
     """
     runs = [_run_of_rows(result, dims) for dims in widest_shapes(result)]
     table = pd.concat(runs, ignore_index=True)
+    id_name = result["example"].attrs.get(ID_NAME) if "example" in result.coords else None
+    if id_name and id_name not in table.columns:  # so that the table joins with the user's own
+        table.insert(table.columns.get_loc("example") + 1, id_name, table["example"])
     labels = [name for name in table.columns if name not in result.data_vars]
     settings = {f"setting_{name}": str(value) for name, value in result.attrs.items()}
     return table[[*labels, *result.data_vars]].assign(**settings)

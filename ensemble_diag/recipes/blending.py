@@ -6,6 +6,8 @@ import numpy as np
 
 from ensemble_diag.scores.zeros import floored_by_row
 
+_TINY = 1e-280  # below this, a sum of probabilities may have lost terms to underflow
+
 
 @dataclass(frozen=True, eq=False)
 class Blend:
@@ -18,17 +20,19 @@ class Blend:
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """(example, class), from (member, example, class) logits in which a zero is -inf."""
         values = logits.astype(np.float64)
-        has_zeros = values.min() == -np.inf
-        if has_zeros or self.pooling == "prob":
-            values -= values.max(-1, keepdims=True)
-            values -= np.log(np.exp(values).sum(-1, keepdims=True))
-        if has_zeros:
+        if values.min() == -np.inf:
             values = floored_by_row(values, self.log_floors)
-        if self.pooling == "prob":
-            top = values.max(0)
-            pooled = top + np.log((self.shares * np.exp(values - top)).sum(0))
-        else:
-            pooled = (self.shares * values).sum(0)
+        pooled = (self.shares * values).sum(0) if self.pooling == "logit" else self._log_mean(values)
         pooled = pooled / self.temperature + self.offsets
         pooled = np.exp(pooled - pooled.max(-1, keepdims=True))
         return np.divide(pooled, pooled.sum(-1, keepdims=True), out=pooled)
+
+    def _log_mean(self, logits: np.ndarray) -> np.ndarray:
+        shifted = logits - logits.max(-1, keepdims=True)
+        odds = np.exp(shifted)
+        shares = self.shares / odds.sum(-1, keepdims=True)
+        mean = (shares * odds).sum(0)
+        if mean.min() > _TINY:
+            return np.log(mean)
+        exact = np.logaddexp.reduce(shifted + np.log(shares), axis=0)
+        return np.log(mean, out=exact, where=mean > _TINY)

@@ -1,6 +1,7 @@
 """Reading the members' new scores as they were read when the recipe was fitted."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +9,17 @@ import numpy as np
 
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.scores.arrays import as_array
-from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
-from ensemble_diag.scores.kinds import are_probabilities, detect_kind, sums_to_one, surely_probabilities
+from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
+from ensemble_diag.scores.kinds import (
+    ENOUGH_ROWS,
+    are_probabilities,
+    detect_kind,
+    sums_to_one,
+    surely_probabilities,
+)
 from ensemble_diag.scores.reading import Reading, in_words
+
+_PLAIN = frozenset((np.ndarray, list, float, np.float32, np.float64))
 
 
 def by_member(scores: Any, members: list[str]) -> list[Any]:
@@ -41,7 +50,7 @@ def check_members(members: list[str], given: Any) -> None:
 
 def is_labelled(scores: Any) -> bool:
     """Whether these carry names or ids of their own, which an array would lose."""
-    return not isinstance(scores, np.ndarray | list | float) and any(
+    return type(scores) not in _PLAIN and any(
         hasattr(scores, mark) for mark in ("columns", "name", "label_ids")
     )
 
@@ -113,41 +122,59 @@ def _are_no_probabilities(values: np.ndarray, reading: Reading) -> bool:
     return bool(fitting.mean() < 0.5)
 
 
-def member_logits(
-    arrays: Sequence[Any],
-    members: list[str],
-    readings: Sequence[Reading | None],
-    kind: str,
-    classes: list[str],
-) -> np.ndarray:
-    """(member, example, class) logits, with -inf for a zero. Members that are alike are converted at once."""
-    groups: dict[object, list[int]] = {}
-    rows = [as_rows(*each, len(classes)) for each in zip(arrays, members, readings, strict=True)]
-    for at, (values, reading) in enumerate(zip(rows, readings, strict=True)):
-        alike = at if reading is None else (reading.kind, reading.columns, reading.rescaled, values.shape)
-        groups.setdefault(alike, []).append(at)
-    logits = np.empty((len(members), len(rows[0]), len(classes)), np.float32)
-    for group in groups.values():
-        names, reading = [repr(members[at]) for at in group], readings[group[0]]
-        _check_shape(rows[group[0]].shape, names[0], len(rows[0]), members[0], classes)
-        values = checked_values(np.array([rows[at] for at in group]), names)
+class ArrayReader:
+    """Turns a recipe's members' arrays into logits. Members that are read alike are converted at once."""
+
+    def __init__(self, members: list[str], readings: Mapping[str, Reading], classes: list[str]) -> None:
+        self._members, self._classes = members, classes
+        groups: dict[object, list[int]] = {}
+        for at, name in enumerate(members):
+            groups.setdefault(replace(readings[name], log_floor=0) if name in readings else at, []).append(at)
+        self._groups = list(groups.values())
+        self._readings, self._quoted = list(map(readings.get, members)), list(map(repr, members))
+
+    def logits(self, arrays: Sequence[Any], kind: str) -> np.ndarray:
+        """(member, example, class), with -inf for a zero."""
+        parts = [part for group in self._groups for part in self._stacks(arrays, group)]
+        if len(parts) == 1:
+            return self._converted(*parts[0], kind)
+        logits = np.empty((len(arrays), parts[0][1].shape[1], len(self._classes)), np.float32)
+        for group, values in parts:
+            if values.shape[1] != logits.shape[1]:
+                raise ValueError(
+                    f"The scores of {self._quoted[group[0]]} have {values.shape[1]:,} rows, but those of "
+                    f"{self._quoted[0]} have {logits.shape[1]:,}. Give every member's scores for the same "
+                    "examples."
+                )
+            logits[group] = self._converted(group, values, kind)
+        return logits
+
+    def _stacks(self, arrays: Sequence[Any], group: list[int]) -> list[tuple[list[int], np.ndarray]]:
+        """One (member, example, column) array if the scores are plain and alike, or else one each."""
+        given = [arrays[at] for at in group]
+        if _PLAIN.issuperset(map(type, given)):
+            with suppress(ValueError):  # whatever is wrong is found again below, and named
+                values = np.array(given)
+                if values.dtype.char in "fd":
+                    return [(group, values.reshape(len(group), *self._rows(values[0], group[0]).shape))]
+        return [([at], self._rows(arrays[at], at)[None]) for at in group]
+
+    def _rows(self, given: Any, at: int) -> np.ndarray:
+        return as_rows(given, self._members[at], self._readings[at], len(self._classes))
+
+    def _converted(self, group: list[int], values: np.ndarray, kind: str) -> np.ndarray:
+        whose, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes
+        if max(values.shape[2], 2) != len(classes):
+            raise ValueError(
+                f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores of "
+                f"{whose[0]} have shape {values.shape[1:]}. Give a row for each example, and a column for "
+                "each class."
+            )
+        values = checked_values(values, whose)
         if kind != "auto" or reading is None:
-            reading = chosen_reading(values[0], reading, kind, names[0], flexible=False)
-        elif not reading.is_probability:
-            for suspect in np.flatnonzero(values.min(axis=(1, 2)) >= 0):
-                chosen_reading(values[suspect], reading, kind, names[suspect], flexible=False)
-        logits[group] = to_logits(values, reading, names)
-    return logits
-
-
-def _check_shape(shape: tuple[int, ...], whose: str, n_rows: int, first: str, classes: list[str]) -> None:
-    if max(shape[1], 2) != len(classes):
-        raise ValueError(
-            f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores of {whose} "
-            f"have shape {shape}. Give a row for each example, and a column for each class."
-        )
-    if shape[0] != n_rows:
-        raise ValueError(
-            f"The scores of {whose} have {shape[0]:,} rows, but those of {first!r} have {n_rows:,}. "
-            "Give every member's scores for the same examples."
-        )
+            reading = chosen_reading(values[0], reading, kind, whose[0], flexible=False)
+        elif not reading.is_probability and (values.shape[2] > 1 or values.shape[1] >= ENOUGH_ROWS):
+            for at, total in enumerate(values[:, 0].sum(-1).tolist()):  # the first row clears most at once
+                if abs(total - 1) <= SLACK or values.shape[2] == 1:
+                    chosen_reading(values[at], reading, kind, whose[at], flexible=False)  # for its warning
+        return to_logits(values, reading, whose)

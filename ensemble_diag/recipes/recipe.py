@@ -13,7 +13,7 @@ import numpy as np
 from ensemble_diag._messages import check_name
 from ensemble_diag.recipes import files, schema
 from ensemble_diag.recipes.blending import Blend
-from ensemble_diag.recipes.inputs import by_member, is_labelled, member_logits
+from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled
 from ensemble_diag.scores.reading import KINDS, LOG_FLOOR, Reading
 
 if TYPE_CHECKING:
@@ -157,9 +157,11 @@ class Recipe:
                 self, dict(zip(self.members, arrays, strict=True)), kind, "test", flexible=False
             )
             return found.to_numpy(), found["class"].to_numpy().tolist()
-        readings = list(map(self.readings.get, self.members))
-        logits = member_logits(arrays, self.members, readings, kind, self.classes)
-        return self._blend.probabilities(logits), self.classes
+        return self._blend.probabilities(self._reader.logits(arrays, kind)), self.classes
+
+    @cached_property
+    def _reader(self) -> ArrayReader:
+        return ArrayReader(self.members, self.readings, self.classes)
 
     @cached_property
     def _blend(self) -> Blend:

@@ -4,6 +4,7 @@ Arrays are (model, example, column), and `whose` has a phrase for each model, su
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -65,14 +66,15 @@ def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[str]) -> np.
 
 
 def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[str]) -> np.ndarray:
-    given = np.divide(values, 100 if reading.kind == "percent" else 1, dtype=np.float64)
+    given = values / np.float64(100) if reading.kind == "percent" else values.astype(np.float64, copy=False)
     if values.shape[-1] == 1:
         if given.min() < -SLACK or given.max() > 1 + SLACK:
             _refuse_range((given < -SLACK) | (given > 1 + SLACK), values, reading, whose)
         given = _in_class_order(1 - given, given, reading)
-    probabilities = np.maximum(given, 0)
+    lowest = given.min()
+    probabilities = np.maximum(given, 0) if lowest < 0 else given
     totals = probabilities.sum(-1, keepdims=True)
-    if given.min() < 0 and (negative := given < -SLACK * np.maximum(totals, 1)).any():
+    if lowest < 0 and (negative := given < -SLACK * np.maximum(totals, 1)).any():
         _refuse_range(negative, values, reading, whose)
     if np.abs(totals - 1).max() > SLACK:
         _check_some_class_is_possible(totals[..., 0] == 0, whose)
@@ -84,8 +86,8 @@ def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[
                 f"{100 if reading.kind == 'percent' else 1}",
                 'To divide each row by its sum, pass kind="probs". If they are logits, pass kind="logits".',
             )
-    probabilities /= totals
-    with np.errstate(divide="ignore"):
+    probabilities = probabilities / totals
+    with nullcontext() if lowest > 0 else np.errstate(divide="ignore"):  # errstate is slow beside one row
         return np.log(probabilities, out=probabilities)
 
 

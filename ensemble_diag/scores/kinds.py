@@ -129,23 +129,22 @@ def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
     positive = rows.min(axis=1) >= -SLACK * total
     if total <= 0 or positive.mean() < _NEARLY_ALL:
         return False
-    distinct = np.unique(rows)
-    rounding = 0.6 * np.sqrt(n_classes) * np.diff(distinct).min() if len(distinct) > 2 else 0
     errors = np.abs(sums - total)
     usual = bool((np.abs(total / _USUAL_SUMS - 1) <= SLACK).any())
     # Logits that only mark one class have one sum too, but few distinct rows, and all of one shape.
-    diverse = len(np.unique(rows, axis=0)) > n_classes or len(np.unique(rows.max(axis=1))) > 10
+    diverse = len(np.unique(rows, axis=0)) > n_classes or np.ptp(rows.max(axis=1)) > 0
     varied = diverse or (usual and (rows > 0).sum(axis=1).max() > 1)
     # Probabilities come near zero. Logits that were shifted above it stay far away, as weak ones do.
     flat = np.median(rows.min(axis=1)) > 0.25 * total / n_classes
+    steps = np.diff(np.unique(rows))
+    rounding = 0.6 * np.sqrt(n_classes) * steps.min() if len(steps) > (0 if flat else 1) else 0
     if len(rows) < ENOUGH_ROWS:
         exact = len(np.unique(rows, axis=0)) > 2 and errors.max() <= 1e-3 * total and not is_whole(rows).all()
         constant = exact or (varied and usual and errors.max() <= max(SLACK * total, rounding))
-    elif flat and not usual and np.median(np.ptp(rows, axis=1)) > 1:
-        rounding *= 1 if is_whole(rows).all() else 3  # float16 has wider steps between larger values
-        constant = varied and np.mean(errors <= max(1e-4 * total, rounding)) >= _NEARLY_ALL
     else:
         constant = varied and np.mean(errors <= max(SLACK * total, rounding)) >= _NEARLY_ALL
+        if flat and not usual:  # any logits have nearly one sum once they are shifted far enough
+            constant = constant and np.median(errors) <= max(0.1 * np.median(np.ptp(rows, axis=1)), rounding)
     if not constant:
         return False
     certain = len(rows) >= ENOUGH_ROWS and diverse and not flat

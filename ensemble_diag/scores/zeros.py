@@ -25,11 +25,11 @@ def restore_zeros(logits: np.ndarray, below: float) -> None:
     logits[logits - _normaliser(logits) < below] = -np.inf
 
 
-def floored_by_row(log_probs: np.ndarray, log_floor: np.ndarray) -> np.ndarray:
+def floored_by_row(logits: np.ndarray, log_floor: np.ndarray) -> np.ndarray:
     """Raise each -inf to a floor that is known already, but never above a real value of its own row."""
-    zero = log_probs == -np.inf
-    least = log_probs.min(-1, keepdims=True, where=~zero, initial=0)
-    return np.where(zero, np.minimum(least, log_floor), log_probs)
+    zero = logits == -np.inf
+    least = logits.min(-1, keepdims=True, where=~zero, initial=np.inf)
+    return np.where(zero, np.minimum(least, _normaliser(logits) + log_floor), logits)
 
 
 def _normaliser(logits: np.ndarray) -> np.ndarray:
