@@ -13,6 +13,7 @@ from ensemble_diag.store.records import FOLDS, Axes, Provenance
 
 _WITH_BACKGROUND = 1001
 _PEERS = 5  # models of the store that a doubtful one is held against
+_FEWEST_SWAPPED = 20  # rows
 _BEYOND_CHANCE = 12  # in nats: chance gives such a result less than once in 160,000 times
 
 
@@ -125,17 +126,15 @@ def _swaps(
     said, meant = np.divmod(cells, len(n_true))
     regular = np.flatnonzero(counts >= 0.6 * np.maximum(n_predicted[said], n_true[meant]))
     regular = regular[np.argsort(-counts[regular], kind="stable")]
-    # Each pair was picked from among all the classes, which costs it that much of its evidence.
-    evidence = [
+    # Columns that are out of order make a cycle: what one class is taken for is itself mistaken.
+    kept = regular[np.isin(meant[regular], said[regular])]
+    evidence = sum(
         n_predicted[said[at]]
         * _divergence(counts[at] / n_predicted[said[at]], n_true[meant[at]] / len(labels))
-        - 2 * math.log(len(n_true))
-        for at in regular
-    ]
-    kept = [at for at, nats in zip(regular, evidence, strict=True) if nats > 0]
-    # Columns that are out of order make a cycle: what one class is taken for is itself mistaken.
-    kept = [at for at in kept if meant[at] in said[kept]]
-    if len(kept) < 2 or sum(evidence) < _BEYOND_CHANCE:
+        - 2 * math.log(len(n_true))  # for having picked the pair from among all the classes
+        for at in kept
+    )
+    if len(kept) < 2 or counts[kept].sum() < _FEWEST_SWAPPED or evidence < _BEYOND_CHANCE:
         return ()
     return tuple(zip(said[kept].tolist(), meant[kept].tolist(), strict=True))
 

@@ -88,7 +88,7 @@ def test_damaged_probabilities_are_never_taken_for_logits_in_silence(
         scores = DAMAGE[name](scores, rng)
     # A few rows of an odd sum are valid logits, and a lone column on a small one is valid as it is.
     odd = scale not in (1, 100, 255) or not np.allclose(scores.sum(1), 1, atol=0.02)
-    assume(scores.max() > 0)
+    assume(scores.max() > 1e-3)  # or rounding has left nothing
     few = n_rows < 30 or not np.ptp(scores.max(1))
     if (few and n_classes > 1 and odd) or (n_classes == 1 and scale * scores.max() <= 1.02):
         scale = 1
