@@ -7,9 +7,9 @@ from scipy.special import log_softmax
 import ensemble_diag as ed
 from benchmarks import baselines
 from benchmarks.timing import machine, median_seconds
-from ensemble_diag.analysis.fitting import Evidence
-from ensemble_diag.analysis.greedy import Paths, greedy
-from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.core.fitting import Evidence
+from ensemble_diag.analysis.core.greedy import Paths, greedy
+from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.engine.predictors import LOGIT
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.store import split_data

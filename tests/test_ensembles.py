@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ensemble_diag.ensembles import Ensembles, binned, families, heterogeneous, sample, subsets
-from ensemble_diag.ensembles.roster import resolve
+from ensemble_diag.ensembles.resolved import resolve
 from ensemble_diag.store import LogitStore
 
 NAMES = ["e0", "e1", "e2", "b0", "b1", "w0"]
@@ -173,12 +173,12 @@ def test_builders_refuse(store, build, message):
         Ensembles([["b0", "e1"]] * 2),
     ],
 )
-def test_every_form_gives_the_same_roster(store, ensembles):
-    roster = resolve(store, ensembles)
-    assert len(set(roster.names)) == 2
-    assert (roster.offsets.tolist(), roster.models.tolist()) == ([0, 2, 4], [1, 3, 1, 3])
-    assert (roster.weights.tolist(), roster.sizes.tolist()) == ([1, 1, 1, 1], [2, 2])
-    assert roster.offsets.dtype == roster.models.dtype == roster.counts.dtype == np.int64
+def test_every_form_gives_the_same_resolved(store, ensembles):
+    resolved = resolve(store, ensembles)
+    assert len(set(resolved.names)) == 2
+    assert (resolved.offsets.tolist(), resolved.models.tolist()) == ([0, 2, 4], [1, 3, 1, 3])
+    assert (resolved.weights.tolist(), resolved.sizes.tolist()) == ([1, 1, 1, 1], [2, 2])
+    assert resolved.offsets.dtype == resolved.models.dtype == resolved.counts.dtype == np.int64
 
 
 lists = st.lists(st.sampled_from(NAMES), min_size=1, max_size=9)
@@ -186,16 +186,16 @@ blends = st.dictionaries(st.sampled_from(NAMES), st.floats(0.01, 100), min_size=
 
 
 @given(st.lists(lists | blends, min_size=1, max_size=6))
-def test_roster_agrees_with_counting_by_hand(store, ensembles):
-    roster = resolve(store, ensembles)
-    members = roster.coords()["members"][1]
+def test_resolved_agrees_with_counting_by_hand(store, ensembles):
+    resolved = resolve(store, ensembles)
+    members = resolved.coords()["members"][1]
     for row, ensemble in enumerate(ensembles):
-        weights, span = Counter(ensemble), slice(*roster.offsets[row : row + 2])
+        weights, span = Counter(ensemble), slice(*resolved.offsets[row : row + 2])
         models = sorted(weights, key=NAMES.index)
-        assert [NAMES[model] for model in roster.models[span]] == models
-        assert roster.weights[span].tolist() == [weights[model] for model in models]
-        assert roster.counts[span].tolist() == [list(ensemble).count(model) for model in models]
-        assert roster.sizes[row] == len(ensemble)
+        assert [NAMES[model] for model in resolved.models[span]] == models
+        assert resolved.weights[span].tolist() == [weights[model] for model in models]
+        assert resolved.counts[span].tolist() == [list(ensemble).count(model) for model in models]
+        assert resolved.sizes[row] == len(ensemble)
         assert json.loads(members[row]) == pytest.approx({m: w / weights.total() for m, w in weights.items()})
 
 

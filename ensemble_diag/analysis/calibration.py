@@ -8,16 +8,16 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
-from ensemble_diag.analysis import folds as folding
-from ensemble_diag.analysis import long_tail
-from ensemble_diag.analysis.fitting import STATUSES, Evidence, fit_temperatures
-from ensemble_diag.analysis.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, Metric, checked_metrics
-from ensemble_diag.analysis.scores import Lineup, member_shares, metric_variables, score
-from ensemble_diag.analysis.study import Names, Study, Variable
+from ensemble_diag.analysis.core import folds as folding
+from ensemble_diag.analysis.core import long_tail
+from ensemble_diag.analysis.core.context import AnalysisContext, Names, Variable
+from ensemble_diag.analysis.core.fitting import STATUSES, Evidence, fit_temperatures
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, Metric, checked_metrics
+from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
 from ensemble_diag.engine.predictors import JOINT, PROB, Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike
 from ensemble_diag.store.records import Logits, Provenance
 
@@ -77,60 +77,68 @@ def calibrate(
     check_name("order", order, ORDERS)
     for option, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
         checked_count(option, value, least)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    chosen = checked_metrics(metrics, study.n_classes)
-    lineup = _lineup(study, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
-    lineup.check_size(study, chosen)
+    context = AnalysisContext(
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+    )
+    chosen = checked_metrics(metrics, context.n_classes)
+    plan = _plan(context, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
+    plan.check_size(context, chosen)
 
-    fitted, labels = folding.fit_split(study.store, fit)
+    fitted, labels = folding.fit_split(context.store, fit)
     cross_fit = (fit is None and fitted.name != "val") if cross_fit is None else cross_fit
-    is_scored = any(split.name == fitted.name for split in study.splits)
+    is_scored = any(split.name == fitted.name for split in context.splits)
     rng = np.random.default_rng(seed)
     cuts = [folding.cut(labels, folds, rng) for _ in range(repeats if cross_fit and is_scored else 0)]
     masks = np.vstack([np.ones(len(labels)), *(~folding.held_out(cut) for cut in cuts)])
-    masks *= _weights(study, fitted, labels, target_prior, is_scored)
+    masks *= _weights(context, fitted, labels, target_prior, is_scored)
 
     own_first = order == "calibrate-then-pool"
-    to_fit = Predictors.alone(lineup.models) if own_first else lineup.everyone
-    betas, statuses = fit_temperatures(Evidence(fitted, labels, masks, study.resources), to_fit)
+    to_fit = Predictors.alone(plan.models) if own_first else plan.everyone
+    betas, statuses = fit_temperatures(Evidence(fitted, labels, masks, context.resources), to_fit)
 
     whole = [_Scaling(betas[:, :1], None, own_first)]
     by_cut = np.split(betas[:, 1:], len(cuts), 1) if cuts else []
     crossed = [_Scaling(own, cut, own_first) for own, cut in zip(by_cut, cuts, strict=True)] or whole
     by_split = [
-        _mean_scores(study, split, lineup, chosen, crossed if split.name == fitted.name else whole)
-        for split in study.splits
+        _mean_scores(context, split, plan, chosen, crossed if split.name == fitted.name else whole)
+        for split in context.splits
     ]
 
-    in_sample = [split.name == fitted.name and not cross_fit for split in study.splits]
-    variables = _fit_variables(lineup, 1 / betas[:, 0], statuses[:, 0], own_first)
-    variables |= {"in_sample": (("split",), np.array(in_sample))} | metric_variables(study, chosen, by_split)
+    in_sample = [split.name == fitted.name and not cross_fit for split in context.splits]
+    variables = _fit_variables(plan, 1 / betas[:, 0], statuses[:, 0], own_first)
+    variables |= {"in_sample": (("split",), np.array(in_sample))} | metric_variables(
+        context, chosen, by_split
+    )
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
-    return study.result(
-        variables, attrs, pooling=lineup.poolings, model=study.roster.meta.index[lineup.models]
+    return context.result(
+        variables, attrs, pooling=plan.poolings, model=context.resolved.meta.index[plan.models]
     )
 
 
-def _lineup(study: Study, poolings: list[str], order: str) -> Lineup:
-    lineup = Lineup.of(study.ensembles, poolings, with_models=True)
+def _plan(context: AnalysisContext, poolings: list[str], order: str) -> ScoringPlan:
+    plan = ScoringPlan.of(context.ensembles, poolings, with_models=True)
     if order != "joint":
-        return lineup
-    codes = lineup.pooled.poolings
-    return replace(lineup, pooled=replace(lineup.pooled, poolings=np.where(codes == PROB, JOINT, codes)))
+        return plan
+    codes = plan.pooled.poolings
+    return replace(plan, pooled=replace(plan.pooled, poolings=np.where(codes == PROB, JOINT, codes)))
 
 
 def _weights(
-    study: Study, fitted: SplitData, labels: np.ndarray, target_prior: long_tail.Prior | None, is_scored: bool
+    context: AnalysisContext,
+    fitted: SplitData,
+    labels: np.ndarray,
+    target_prior: long_tail.Prior | None,
+    is_scored: bool,
 ) -> np.ndarray:
     """The weight of each example in the fit, with a warning of whatever the fit split lacks."""
-    models = study.ensembles.distinct_models
-    lacking = study.roster.meta.index[models[~fitted.present[models]]]
-    if len(lacking) and not is_scored:  # of a scored split, the study has warned
+    models = context.ensembles.distinct_models
+    lacking = context.resolved.meta.index[models[~fitted.present[models]]]
+    if len(lacking) and not is_scored:  # of a scored split, the context has warned
         warn(f"Split {fitted.name!r}, which is fitted on, lacks {listing(lacking)}: their ensembles are NaN.")
     if target_prior is None:
-        long_tail.warn_of_other_mixes(fitted, study.splits)
-    prior = None if target_prior is None else long_tail.checked_prior(target_prior, study.store.classes)
-    return long_tail.example_weights(fitted, labels, prior, study.store.classes)
+        long_tail.warn_of_other_mixes(fitted, context.splits)
+    prior = None if target_prior is None else long_tail.checked_prior(target_prior, context.store.classes)
+    return long_tail.example_weights(fitted, labels, prior, context.store.classes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,26 +149,32 @@ class _Scaling:
     fold_of: np.ndarray | None
     own_first: bool  # whether each model is scaled before pooling
 
-    def scores(self, study: Study, split: SplitData, lineup: Lineup, metrics: Sequence[Metric]) -> Arrays:
+    def scores(
+        self, context: AnalysisContext, split: SplitData, plan: ScoringPlan, metrics: Sequence[Metric]
+    ) -> Arrays:
         present, sources, adjustment = split.present.copy(), list(split.sources), None
-        present[lineup.models] &= np.isfinite(self.betas[: len(lineup.models), 0])
+        present[plan.models] &= np.isfinite(self.betas[: len(plan.models), 0])
         if self.own_first:
-            for model, betas in zip(lineup.models, self.betas.astype(np.float32), strict=True):
+            for model, betas in zip(plan.models, self.betas.astype(np.float32), strict=True):
                 if (source := sources[model]) is not None:
                     sources[model] = _Scaled(source, betas, self.fold_of)
         else:
-            adjustment = Adjustment.scaling(self.betas, study.n_classes, self.fold_of)
+            adjustment = Adjustment.scaling(self.betas, context.n_classes, self.fold_of)
         split = replace(split, present=present, sources=sources)
-        found = score(study, split, split.labels, lineup.models, lineup.pooled, metrics, adjustment)
-        return lineup.arrange(found)
+        found = score(context, split, split.labels, plan.models, plan.pooled, metrics, adjustment)
+        return plan.arrange(found)
 
 
 def _mean_scores(
-    study: Study, split: SplitData, lineup: Lineup, metrics: Sequence[Metric], scalings: Sequence[_Scaling]
+    context: AnalysisContext,
+    split: SplitData,
+    plan: ScoringPlan,
+    metrics: Sequence[Metric],
+    scalings: Sequence[_Scaling],
 ) -> Arrays:
     totals: Arrays = {}
     for scaling in scalings:
-        for name, values in scaling.scores(study, split, lineup, metrics).items():
+        for name, values in scaling.scores(context, split, plan, metrics).items():
             totals[name] = totals.get(name, 0) + values
     return {name: totals.pop(name) / len(scalings) for name in list(totals)}
 
@@ -184,15 +198,15 @@ class _Scaled:
 
 
 def _fit_variables(
-    lineup: Lineup, temperatures: np.ndarray, statuses: np.ndarray, own_first: bool
+    plan: ScoringPlan, temperatures: np.ndarray, statuses: np.ndarray, own_first: bool
 ) -> dict[str, Variable]:
-    count, ensembles = len(lineup.models), lineup.ensembles
-    mean = member_shares(ensembles, lineup.models) @ temperatures[:count]
-    worst = ensembles.over_members(np.maximum, statuses[np.searchsorted(lineup.models, ensembles.models)])
-    temperature = np.repeat(mean[:, None], len(lineup.poolings), 1)
-    status = np.repeat(worst[:, None], len(lineup.poolings), 1)
+    count, ensembles = len(plan.models), plan.ensembles
+    mean = member_shares(ensembles, plan.models) @ temperatures[:count]
+    worst = ensembles.over_members(np.maximum, statuses[np.searchsorted(plan.models, ensembles.models)])
+    temperature = np.repeat(mean[:, None], len(plan.poolings), 1)
+    status = np.repeat(worst[:, None], len(plan.poolings), 1)
     if not own_first:
-        pooled = np.not_equal(lineup.poolings, "single")
+        pooled = np.not_equal(plan.poolings, "single")
         for into, fitted in ((temperature, temperatures), (status, statuses)):
             into[:, pooled] = fitted[count:].reshape(len(ensembles), pooled.sum())
     names = np.array(STATUSES, dtype=object)

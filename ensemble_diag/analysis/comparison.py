@@ -9,15 +9,15 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
-from ensemble_diag.analysis.intervals import LEVEL, Group, intervals
-from ensemble_diag.analysis.metrics import Metric, checked_metrics
-from ensemble_diag.analysis.resampling import Bootstrap
-from ensemble_diag.analysis.scores import POOLING_CODES, member_shares
-from ensemble_diag.analysis.study import Names, Study, check_room, predictors_of, set_apart
+from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room, predictors_of, set_apart
+from ensemble_diag.analysis.core.intervals import LEVEL, Group, intervals
+from ensemble_diag.analysis.core.metrics import Metric, checked_metrics
+from ensemble_diag.analysis.core.resampling import Bootstrap
+from ensemble_diag.analysis.core.scoring import POOLING_CODES, member_shares
 from ensemble_diag.engine.predictors import LOGIT, PROB, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.ensembles.roster import EnsemblesLike, resolve
+from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
 from ensemble_diag.store import StoreLike
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float]
@@ -65,16 +65,16 @@ def compare(
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     if baseline is None and pooling is not None:
         raise ValueError("pooling= goes with baseline=. Leave it out to compare logit with prob.")
-    chosen = _metrics(metrics, pooling, study.n_classes)
-    predictors, differences = _differences(study, baseline, pooling)
-    groups, coords = _groups(study, by)
+    chosen = _metrics(metrics, pooling, context.n_classes)
+    predictors, differences = _differences(context, baseline, pooling)
+    groups, coords = _groups(context, by)
 
     bootstraps = {
-        place: Bootstrap(split, split.labels, chosen, n_boot, seed, study.resources)
-        for place, split in enumerate(study.splits)
+        place: Bootstrap(split, split.labels, chosen, n_boot, seed, context.resources)
+        for place, split in enumerate(context.splits)
         if split.labels is not None
     }
     most_sums = max(group.n_sums for group in groups)  # a group is never cut in parts
@@ -82,7 +82,7 @@ def compare(
         size = most_sums * bootstrap.bytes_each
         check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=_COPIES)
 
-    estimates = np.full((len(study.splits), len(groups), len(chosen), 3), np.nan)
+    estimates = np.full((len(context.splits), len(groups), len(chosen), 3), np.nan)
     for place, bootstrap in bootstraps.items():
         found = estimates[place]
         for number, sums in _sums_by_group(bootstrap, predictors, differences, groups):
@@ -99,7 +99,10 @@ def compare(
 
     coords = set_apart(coords, [*variables, "ensembles"])
     coords["ensembles"] = "group", np.array([len(group.ensembles) for group in groups])
-    coords |= {"split": [split.name for split in study.splits], "metric": [metric.name for metric in chosen]}
+    coords |= {
+        "split": [split.name for split in context.splits],
+        "metric": [metric.name for metric in chosen],
+    }
     attrs = {"comparison": "logit minus prob" if baseline is None else f"{pooling or 'logit'} minus baseline"}
     dims = ("split", "group", "metric")
     return xr.Dataset({name: (dims, values) for name, values in variables.items()}, coords, attrs)
@@ -117,11 +120,13 @@ def _metrics(names: Names, pooling: str | None, n_classes: int) -> list[Metric]:
     return [replace(metric, mean_of=None) for metric in metrics]
 
 
-def _differences(study: Study, baseline: Baseline | None, pooling: str | None) -> tuple[Predictors, Any]:
+def _differences(
+    context: AnalysisContext, baseline: Baseline | None, pooling: str | None
+) -> tuple[Predictors, Any]:
     """What to score, and a sparse (ensemble, predictor) that makes each ensemble's difference of it."""
     from scipy import sparse
 
-    ensembles, each = study.ensembles, sparse.eye_array(len(study.ensembles), format="csr")
+    ensembles, each = context.ensembles, sparse.eye_array(len(context.ensembles), format="csr")
     if baseline is None:
         return ensembles.under([LOGIT]) + ensembles.under([PROB]), sparse.hstack([each, -each], "csr")
     check_name("pooling", pooling := pooling or "logit", POOLING_CODES)
@@ -129,30 +134,32 @@ def _differences(study: Study, baseline: Baseline | None, pooling: str | None) -
         models = ensembles.distinct_models
         others, shares = Predictors.alone(models), member_shares(ensembles, models)
     else:
-        others, shares = _baseline(study, baseline), sparse.csr_array(np.ones((len(ensembles), 1)))
-        if gaps := [split.name for split in study.splits if not split.present[others.models].all()]:
+        others, shares = _baseline(context, baseline), sparse.csr_array(np.ones((len(ensembles), 1)))
+        if gaps := [split.name for split in context.splits if not split.present[others.models].all()]:
             warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")
     return (ensembles + others).under([POOLING_CODES[pooling]]), sparse.hstack([each, -shares], "csr")
 
 
-def _baseline(study: Study, baseline: Baseline) -> Predictors:
+def _baseline(context: AnalysisContext, baseline: Baseline) -> Predictors:
     if isinstance(baseline, str):
-        names = study.roster.names
-        check_name("ensemble or model for baseline=", baseline, ["single", *names, *study.roster.meta.index])
+        names = context.resolved.names
+        check_name(
+            "ensemble or model for baseline=", baseline, ["single", *names, *context.resolved.meta.index]
+        )
         if baseline in names:
-            return study.ensembles.take(np.array([names.index(baseline)]))
+            return context.ensembles.take(np.array([names.index(baseline)]))
         baseline = [baseline]
-    return predictors_of(resolve(study.store, {"baseline": baseline}))
+    return predictors_of(resolve(context.store, {"baseline": baseline}))
 
 
-def _groups(study: Study, by: Names | None) -> tuple[list[Group], dict[str, Any]]:
+def _groups(context: AnalysisContext, by: Names | None) -> tuple[list[Group], dict[str, Any]]:
     """The groups, and the coordinates of their dimension."""
-    table = pd.DataFrame({name: values for name, (_, values) in study.roster.coords().items()})
+    table = pd.DataFrame({name: values for name, (_, values) in context.resolved.coords().items()})
     if by is None:
         table = table.rename(columns={"ensemble": "group"})
         members = list(np.arange(len(table))[:, None])
     else:
-        known = [*map(str, study.roster.meta.columns), "size"]
+        known = [*map(str, context.resolved.meta.columns), "size"]
         chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
         columns = [*(column for column in chosen if column != "size"), "size"]
         number = pd.factorize(pd.MultiIndex.from_frame(table[columns]).to_numpy())[0]
@@ -160,7 +167,7 @@ def _groups(study: Study, by: Names | None) -> tuple[list[Group], dict[str, Any]
         table = table.iloc[[rows[0] for rows in members]][columns]
         table["group"] = ["/".join([*row[:-1], f"size{row[-1]}"]) for row in table.itertuples(index=False)]
     coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
-    return [Group.of(study.ensembles, rows) for rows in members], coords
+    return [Group.of(context.ensembles, rows) for rows in members], coords
 
 
 def _sums_by_group(

@@ -8,16 +8,16 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import checked_names
-from ensemble_diag.analysis.metrics import DEFAULT_POOLINGS
-from ensemble_diag.analysis.scores import Lineup, Scores
-from ensemble_diag.analysis.study import Names, Study
-from ensemble_diag.engine.counting import DOUBT, EXAMPLES, WRONG, errors_among_surest
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.metrics import DEFAULT_POOLINGS
+from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan
 from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.kernels.counting import EXAMPLES, UNCERTAINTY, WRONG, errors_among_surest
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike
 
 _BY_BIN, _BY_FRACTION = ("bin_count", "bin_confidence", "bin_accuracy"), ("risk", "oracle_accuracy")
@@ -58,35 +58,37 @@ def curves(
     shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"fractions= must be numbers from 0 to 1, not {fractions!r}.")
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS))
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS))
     points = len(_BY_BIN) * BINS + len(_BY_FRACTION) * len(shares)
-    study.check_size(len(lineup.poolings) * points, [None], model_values=len(lineup.models) * points)
-    by_split = [_curves_of_split(study, split, lineup, shares) for split in study.splits]
+    context.check_size(len(plan.poolings) * points, [None], model_values=len(plan.models) * points)
+    by_split = [_curves_of_split(context, split, plan, shares) for split in context.splits]
     variables = {
-        name: study.variable([found[name] for found in by_split], ("ensemble", "pooling"), dim)
+        name: context.variable([found[name] for found in by_split], ("ensemble", "pooling"), dim)
         for dim, names in (("bin", _BY_BIN), ("fraction", _BY_FRACTION))
         for name in names
     }
     edges = np.arange(BINS + 1) / BINS
-    result = study.result(
-        variables, {}, pooling=lineup.poolings, bin=range(BINS), fraction=shares.astype(float)
+    result = context.result(
+        variables, {}, pooling=plan.poolings, bin=range(BINS), fraction=shares.astype(float)
     )
     return result.assign_coords(bin_low=("bin", edges[:-1]), bin_high=("bin", edges[1:]))
 
 
-def _curves_of_split(study: Study, split: SplitData, lineup: Lineup, shares: np.ndarray) -> Arrays:
-    everyone = lineup.everyone
+def _curves_of_split(
+    context: AnalysisContext, split: SplitData, plan: ScoringPlan, shares: np.ndarray
+) -> Arrays:
+    everyone = plan.everyone
     lengths = dict.fromkeys(_BY_BIN, BINS) | dict.fromkeys(_BY_FRACTION, len(shares))
     found = {name: np.full((len(everyone), length), np.nan) for name, length in lengths.items()}
     rows = everyone.within(split.present)
     if split.labels is not None and len(rows):
         # The slack is for a product such as 0.29 * 100, which falls just short of 29.
         counts = np.floor(shares * split.n_examples + 1e-9).astype(np.int64)
-        job = Score(split.labels, study.n_classes, Needs.RANKS, None, partial(_sums, counts))
-        for name, values in sweep(split, everyone.take(rows), job, study.resources, split.name).items():
+        job = Score(split.labels, context.n_classes, Needs.RANKS, None, partial(_sums, counts))
+        for name, values in sweep(split, everyone.take(rows), job, context.resources, split.name).items():
             found[name][rows] = values
-    found = lineup.arrange(Scores.parted(found, lineup.models))
+    found = plan.arrange(Scores.parted(found, plan.models))
     with np.errstate(invalid="ignore"):
         return found | {name: found[name] / found["bin_count"] for name in ("bin_confidence", "bin_accuracy")}
 
@@ -100,7 +102,7 @@ def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
     covered, unreviewed = np.split(errors[:, places], 2, axis=1)
     return {
         "bin_count": bins[EXAMPLES],
-        "bin_confidence": bins[EXAMPLES] - bins[DOUBT],
+        "bin_confidence": bins[EXAMPLES] - bins[UNCERTAINTY],
         "bin_accuracy": bins[EXAMPLES] - bins[WRONG],
         "risk": covered / counts,
         "oracle_accuracy": 1 - unreviewed / size,

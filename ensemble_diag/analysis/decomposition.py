@@ -8,14 +8,14 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing, warn
-from ensemble_diag.analysis.metric_names import check_metric_name
-from ensemble_diag.analysis.metrics import METRICS
-from ensemble_diag.analysis.scores import POOLING_CODES, member_shares, score, stand_in_labels
-from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.metric_names import check_metric_name
+from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.scoring import POOLING_CODES, member_shares, score, stand_in_labels
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles import builders
-from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
 
 
@@ -82,29 +82,31 @@ def decompose(
     store, family = as_store(store), family if family is None or isinstance(family, str) else list(family)
     if ensembles is None and store.splits:
         ensembles = builders.families(store, family=family)
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
+    context = AnalysisContext(
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+    )
     families, columns = family_ids(store, family)
-    model_values = _VALUES_PER_MODEL * len(_relatives(study, families))
-    study.check_size(len(poolings), [study.per] * len(TERMS), model_values=model_values)
-    _warn_of_lone_models(study, families)
+    model_values = _VALUES_PER_MODEL * len(_relatives(context, families))
+    context.check_size(len(poolings), [context.per] * len(TERMS), model_values=model_values)
+    _warn_of_lone_models(context, families)
 
     needed = list(dict.fromkeys([*poolings, *(_JENSEN_TERMS.values() if loss == "nll" else ())]))
     by_split = [
-        _decompose_split(study, split, _LOSSES[loss], needed, families, estimator == "jackknife")
-        for split in study.splits
+        _decompose_split(context, split, _LOSSES[loss], needed, families, estimator == "jackknife")
+        for split in context.splits
     ]
     variables = {
-        name: study.variable(
-            [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), study.per
+        name: context.variable(
+            [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), context.per
         )
         for name in _POOLED_TERMS
     }
     if loss == "nll":
         for name, pooling in _JENSEN_TERMS.items():
             gaps = [terms["gap"][:, needed.index(pooling)] for terms in by_split]
-            variables[name] = study.variable(gaps, ("ensemble",), study.per)
+            variables[name] = context.variable(gaps, ("ensemble",), context.per)
     rule = f"models equal in {', '.join(columns)}" if columns else "all models"
-    return study.result(variables, {"loss": loss, "estimator": estimator, "family": rule}, pooling=poolings)
+    return context.result(variables, {"loss": loss, "estimator": estimator, "family": rule}, pooling=poolings)
 
 
 def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
@@ -121,26 +123,26 @@ def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
     return chosen
 
 
-def _relatives(study: Study, families: np.ndarray) -> np.ndarray:
+def _relatives(context: AnalysisContext, families: np.ndarray) -> np.ndarray:
     """The models of every family that has one in some ensemble."""
-    return np.flatnonzero(np.isin(families, families[study.ensembles.distinct_models]))
+    return np.flatnonzero(np.isin(families, families[context.ensembles.distinct_models]))
 
 
-def _warn_of_lone_models(study: Study, families: np.ndarray) -> None:
-    used = study.ensembles.distinct_models
+def _warn_of_lone_models(context: AnalysisContext, families: np.ndarray) -> None:
+    used = context.ensembles.distinct_models
     lone = np.zeros(len(used), bool)
-    for split in study.splits:
+    for split in context.splits:
         lone |= split.present[used] & (np.bincount(families, split.present)[families[used]] == 1)
     if lone.any():
         warn(
             "Bias, variance and residual are NaN for ensembles with a model that is alone in its family: "
-            f"{listing(study.roster.meta.index[used[lone]], most=4)}. Add other seeds, or name fewer columns "
-            "with family= (with none, all models are one family)."
+            f"{listing(context.resolved.meta.index[used[lone]], most=4)}. Add other seeds, or name fewer "
+            "columns with family= (with none, all models are one family)."
         )
 
 
 def _decompose_split(
-    study: Study,
+    context: AnalysisContext,
     split: SplitData,
     loss: _Loss,
     poolings: Sequence[str],
@@ -148,7 +150,7 @@ def _decompose_split(
     jackknife: bool,
 ) -> dict[str, np.ndarray]:
     """Each term as (ensemble, pooling, cell)."""
-    ensembles, models = study.ensembles, _relatives(study, families)
+    ensembles, models = context.ensembles, _relatives(context, families)
     present = models[split.present[models]]
     groups = [present[families[present] == family] for family in np.unique(families[present])]
     groups = [group for group in groups if len(group) > 1]
@@ -156,9 +158,9 @@ def _decompose_split(
     pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings])
     centroids = Predictors.unweighted(groups + left_out).under([POOLING_CODES[loss.centroid]])
 
-    label_free = split.labels is None and bool(loss.convex_under) and study.per != "class"
-    labels = stand_in_labels(study, split) if label_free else split.labels
-    scores = score(study, split, labels, models, pooled + centroids, [METRICS[loss.metric]])
+    label_free = split.labels is None and bool(loss.convex_under) and context.per != "class"
+    labels = stand_in_labels(context, split) if label_free else split.labels
+    scores = score(context, split, labels, models, pooled + centroids, [METRICS[loss.metric]])
     model_loss, losses = scores.by_model[loss.metric], scores.by_predictor[loss.metric]
     if loss.metric == "accuracy":
         model_loss, losses = 1 - model_loss, 1 - losses

@@ -7,17 +7,17 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name
-from ensemble_diag.analysis.metrics import METRICS, Metric
-from ensemble_diag.analysis.scores import Lineup, score, stand_in_labels
-from ensemble_diag.analysis.study import Names, Study
-from ensemble_diag.engine import pairs as counted
-from ensemble_diag.engine.desk import ENTROPY
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.metrics import METRICS, Metric
+from ensemble_diag.analysis.core.scoring import ScoringPlan, score, stand_in_labels
+from ensemble_diag.engine.kernels import pairs as counted
+from ensemble_diag.engine.kernels.scratch import ENTROPY
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.ensembles.roster import EnsemblesLike, Roster
+from ensemble_diag.ensembles.resolved import EnsemblesLike, ResolvedEnsembles
 from ensemble_diag.store import SplitData, StoreLike, as_store
 
 
@@ -103,15 +103,19 @@ def diversity(
     Kuncheva and Whitaker (2003), Measures of Diversity in Classifier Ensembles.
     Theisen et al. (2023), When are Ensembles Really Effective?
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    model_values = len(_SCORED) * len(study.ensembles.distinct_models)
-    study.check_size(1, [study.per] * len(MEASURES), model_values=model_values)
-    by_split = [_diversity_of_split(study, split) for split in study.splits]
+    context = AnalysisContext(
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+    )
+    model_values = len(_SCORED) * len(context.ensembles.distinct_models)
+    context.check_size(1, [context.per] * len(MEASURES), model_values=model_values)
+    by_split = [_diversity_of_split(context, split) for split in context.splits]
     variables = {
-        name: study.variable([found[name] for found in by_split], ("ensemble",), _breakdown(name, study.per))
+        name: context.variable(
+            [found[name] for found in by_split], ("ensemble",), _breakdown(name, context.per)
+        )
         for name in MEASURES
     }
-    return study.result(variables, {})
+    return context.result(variables, {})
 
 
 def pairwise(
@@ -133,22 +137,24 @@ def pairwise(
     check_name("measure", measure, PAIRWISE)
     store = as_store(store)
     names = store.models.index
-    study = Study(store, [names], splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    per = _breakdown(measure, study.per)
-    study.check_size(len(names) ** 2, [per])
+    context = AnalysisContext(
+        store, [names], splits, Resources.checked(n_jobs, memory, client), per, frequency
+    )
+    per = _breakdown(measure, context.per)
+    context.check_size(len(names) ** 2, [per])
     first, second = np.triu_indices(len(names))
     by_split = []
-    for split in study.splits:
-        square = np.empty((len(names), len(names), study.cells(split, per)))
-        for some, table in _pair_tables(study, split, first, second, per):
+    for split in context.splits:
+        square = np.empty((len(names), len(names), context.cells(split, per)))
+        for some, table in _pair_tables(context, split, first, second, per):
             square[first[some], second[some]] = square[second[some], first[some]] = _measure(measure, table)
         by_split.append(square)
-    variable = study.variable(by_split, ("model", "other_model"), per)
-    return study.result({measure: variable}, {}, model=names, other_model=names)
+    variable = context.variable(by_split, ("model", "other_model"), per)
+    return context.result({measure: variable}, {}, model=names, other_model=names)
 
 
 def pair_table(
-    study: Study, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
+    context: AnalysisContext, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
 ) -> PairTable:
     """NaN for a pair that lacks the split, and for what needs labels that are not there."""
     pairs = Predictors.of(
@@ -156,11 +162,11 @@ def pair_table(
     )
     labels = np.zeros(split.n_examples, np.int32) if split.labels is None else split.labels
     cell_of = {None: None, "class": labels, "example": np.arange(split.n_examples)}[per]
-    cells, rows = study.cells(split, per), pairs.within(split.present)
+    cells, rows = context.cells(split, per), pairs.within(split.present)
     counts = np.full((len(pairs), 4, cells), np.nan)
     if len(rows) and (split.labels is not None or per != "class"):
         job = counted.CountPairs(labels, cell_of, cells)
-        counts[rows] = sweep(split, pairs.take(rows), job, study.resources, split.name)["counts"]
+        counts[rows] = sweep(split, pairs.take(rows), job, context.resources, split.name)["counts"]
     if split.labels is None:
         counts[:, counted.FIRST_WRONG :] = np.nan
     sizes = np.array([len(labels)]) if cell_of is None else np.bincount(cell_of, minlength=cells)
@@ -171,12 +177,12 @@ def pair_table(
 
 
 def _pair_tables(
-    study: Study, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
+    context: AnalysisContext, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
 ) -> Iterator[tuple[slice, PairTable]]:
     """As many pairs at a time as memory allows."""
-    step = max(study.resources.memory // (_BYTES_PER_CELL * study.cells(split, per)), 1)
+    step = max(context.resources.memory // (_BYTES_PER_CELL * context.cells(split, per)), 1)
     for some in (slice(start, start + step) for start in range(0, len(first), step)):
-        yield some, pair_table(study, split, first[some], second[some], per)
+        yield some, pair_table(context, split, first[some], second[some], per)
 
 
 def _breakdown(measure: str, per: str | None) -> str | None:
@@ -193,52 +199,57 @@ def _overall(by_cell: np.ndarray, measure: str, per: str | None) -> np.ndarray:
     return by_cell if _breakdown(measure, per) == per else by_cell.mean(-1, keepdims=True)
 
 
-def _diversity_of_split(study: Study, split: SplitData) -> Arrays:
+def _diversity_of_split(context: AnalysisContext, split: SplitData) -> Arrays:
     """Each measure as (ensemble, cell)."""
-    found = _means_over_pairs(study, split)
-    labels = stand_in_labels(study, split) if split.labels is None and study.per != "class" else split.labels
-    lineup = Lineup.of(study.ensembles, ["single", "prob", "vote"])
-    scores = lineup.arrange(score(study, split, labels, lineup.models, lineup.pooled, _SCORED))
+    found = _means_over_pairs(context, split)
+    labels = (
+        stand_in_labels(context, split) if split.labels is None and context.per != "class" else split.labels
+    )
+    plan = ScoringPlan.of(context.ensembles, ["single", "prob", "vote"])
+    scores = plan.arrange(score(context, split, labels, plan.models, plan.pooled, _SCORED))
     member_entropy, pooled_entropy, _ = np.moveaxis(scores["entropy"], 1, 0)
-    member_error, _, vote_error = np.moveaxis(_overall(1 - scores["accuracy"], "error", study.per), 1, 0)
+    member_error, _, vote_error = np.moveaxis(_overall(1 - scores["accuracy"], "error", context.per), 1, 0)
     # Weights that sum to 1 only up to rounding leave faultless members a trace of error.
     member_error = np.where((member_error > 1e-12) & (split.labels is not None), member_error, np.nan)
-    with_replacement = (1 - 1 / study.roster.sizes[:, None]) * found["disagreement"]
+    with_replacement = (1 - 1 / context.resolved.sizes[:, None]) * found["disagreement"]
     return found | {
         "mutual_information": np.maximum(pooled_entropy - member_entropy, 0),
         "improvement_rate": 1 - vote_error / member_error,
-        "disagreement_error_ratio": _overall(with_replacement, "ratio", study.per) / member_error,
+        "disagreement_error_ratio": _overall(with_replacement, "ratio", context.per) / member_error,
     }
 
 
-def _means_over_pairs(study: Study, split: SplitData) -> Arrays:
+def _means_over_pairs(context: AnalysisContext, split: SplitData) -> Arrays:
     """Each pairwise measure as (ensemble, cell), over the pairs for which it is defined."""
-    first, second, times = _member_pairs(study.roster)
-    shapes = {name: (len(study.roster), study.cells(split, _breakdown(name, study.per))) for name in PAIRWISE}
+    first, second, times = _member_pairs(context.resolved)
+    shapes = {
+        name: (len(context.resolved), context.cells(split, _breakdown(name, context.per)))
+        for name in PAIRWISE
+    }
     totals = {name: np.zeros(shape) for name, shape in shapes.items()}
     defined = {name: np.zeros(shape) for name, shape in shapes.items()}
-    for some, table in _pair_tables(study, split, first, second, study.per):
+    for some, table in _pair_tables(context, split, first, second, context.per):
         meetings = times[:, some]
         for name in PAIRWISE:
-            values = _measure(name, PairTable(*(_overall(share, name, study.per) for share in table)))
+            values = _measure(name, PairTable(*(_overall(share, name, context.per) for share in table)))
             totals[name] += meetings @ np.nan_to_num(values)
             defined[name] += meetings @ np.isfinite(values)
-    whole = study.ensembles.over_members(np.logical_and, split.present[study.ensembles.models])
+    whole = context.ensembles.over_members(np.logical_and, split.present[context.ensembles.models])
     with np.errstate(invalid="ignore"):
         return {name: np.where(whole[:, None], totals[name] / defined[name], np.nan) for name in PAIRWISE}
 
 
-def _member_pairs(roster: Roster) -> tuple[np.ndarray, np.ndarray, Any]:
+def _member_pairs(resolved: ResolvedEnsembles) -> tuple[np.ndarray, np.ndarray, Any]:
     """The pairs of models that meet in some ensemble, and a sparse (ensemble, pair) of how often."""
     from scipy.sparse import csr_array
 
-    members, starts = np.repeat(roster.models, roster.counts), np.cumsum(roster.sizes) - roster.sizes
+    members, starts = np.repeat(resolved.models, resolved.counts), np.cumsum(resolved.sizes) - resolved.sizes
     rows, codes = [], []
-    for size in np.unique(roster.sizes):
-        alike = np.flatnonzero(roster.sizes == size)
+    for size in np.unique(resolved.sizes):
+        alike = np.flatnonzero(resolved.sizes == size)
         first, second = (members[starts[alike, None] + place] for place in np.triu_indices(size, 1))
         rows.append(np.repeat(alike, first.shape[1]))
-        codes.append((first * len(roster.meta) + second).ravel())
+        codes.append((first * len(resolved.meta) + second).ravel())
     pairs, columns = np.unique(np.concatenate(codes), return_inverse=True)
-    times = csr_array((np.ones(len(columns)), (np.concatenate(rows), columns)), (len(roster), len(pairs)))
-    return *np.divmod(pairs, len(roster.meta)), times
+    times = csr_array((np.ones(len(columns)), (np.concatenate(rows), columns)), (len(resolved), len(pairs)))
+    return *np.divmod(pairs, len(resolved.meta)), times

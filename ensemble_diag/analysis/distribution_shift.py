@@ -7,15 +7,15 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import checked_names, listing
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.folds import another_split
+from ensemble_diag.analysis.core.metrics import DEFAULT_POOLINGS, METRICS, POOLINGS
+from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
 from ensemble_diag.analysis.disagreement import pair_table
-from ensemble_diag.analysis.folds import another_split
 from ensemble_diag.analysis.lines import least_squares
-from ensemble_diag.analysis.metrics import DEFAULT_POOLINGS, METRICS, POOLINGS
-from ensemble_diag.analysis.scores import Lineup, Scores, score
-from ensemble_diag.analysis.study import Names, Study
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
 
 LEAST_MODELS = 3  # two points always lie on a line
@@ -74,32 +74,32 @@ def shift(
     ----------
     Miller et al. (2021), Accuracy on the Line. Baek et al. (2022), Agreement-on-the-Line.
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
-    known = _reference(study.store, reference)
-    _check_splits(study.store, known, study.splits)
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, POOLINGS))
+    known = _reference(context.store, reference)
+    _check_splits(context.store, known, context.splits)
 
-    base = _rates(study, known, lineup)
-    rates = [base if split.name == known.name else _rates(study, split, lineup) for split in study.splits]
-    of_ensembles = lineup.arrange(deepcopy(base.scores))  # a copy, since arranging empties it
+    base = _rates(context, known, plan)
+    rates = [base if split.name == known.name else _rates(context, split, plan) for split in context.splits]
+    of_ensembles = plan.arrange(deepcopy(base.scores))  # a copy, since arranging empties it
     on_reference = {
         "model_reference_accuracy": ("model", base.scores.by_model["accuracy"][:, 0]),
         "reference_accuracy": (("ensemble", "pooling"), of_ensembles["accuracy"][..., 0]),
     }
     lines = [_lines(base, shifted) for shifted in rates]
     estimates = [
-        _estimates(base, line, split, lineup) for line, split in zip(lines, study.splits, strict=True)
+        _estimates(base, line, split, plan) for line, split in zip(lines, context.splits, strict=True)
     ]
 
     observed = [shifted.scores for shifted in rates]
     by_model = [found.by_model["accuracy"] for found in observed]
-    variables = {"model_accuracy": study.variable(by_model, ("model",), None)}
+    variables = {"model_accuracy": context.variable(by_model, ("model",), None)}
     for name, by_split in {"accuracy": observed, "estimated_accuracy": estimates}.items():
-        arranged = [lineup.arrange(found)["accuracy"] for found in by_split]
-        variables[name] = study.variable(arranged, ("ensemble", "pooling"), None)
+        arranged = [plan.arrange(found)["accuracy"] for found in by_split]
+        variables[name] = context.variable(arranged, ("ensemble", "pooling"), None)
     variables |= {name: (("split",), np.array([line[name] for line in lines])) for name in lines[0]}
-    result = study.result(
-        variables, {"reference": known.name}, pooling=lineup.poolings, model=study.roster.meta.index
+    result = context.result(
+        variables, {"reference": known.name}, pooling=plan.poolings, model=context.resolved.meta.index
     )
     return result.assign_coords(on_reference)
 
@@ -109,7 +109,7 @@ def _lines(base: _Rates, shifted: _Rates) -> dict[str, float]:
     return {f"{name}_{part}": fits[name][part] for name in fits for part in ("slope", "intercept", "r2")}
 
 
-def _estimates(base: _Rates, line: dict[str, float], split: SplitData, lineup: Lineup) -> Scores:
+def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: ScoringPlan) -> Scores:
     """The reference's accuracies, carried along the line of agreement. NaN for what lacks the split."""
     from scipy.special import ndtr
 
@@ -117,7 +117,7 @@ def _estimates(base: _Rates, line: dict[str, float], split: SplitData, lineup: L
         probits = line["agreement_slope"] * base.probit(found["accuracy"]) + line["agreement_intercept"]
         return {"accuracy": np.where(present[:, None], ndtr(probits), np.nan)}
 
-    whole = lineup.pooled.over_members(np.logical_and, split.present[lineup.pooled.models])
+    whole = plan.pooled.over_members(np.logical_and, split.present[plan.pooled.models])
     known = base.scores
     return Scores(known.models, carried(known.by_model, split.present), carried(known.by_predictor, whole))
 
@@ -152,8 +152,8 @@ def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitDat
             )
 
 
-def _rates(study: Study, split: SplitData, lineup: Lineup) -> _Rates:
+def _rates(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> _Rates:
     models = np.arange(len(split.present))
-    scores = score(study, split, split.labels, models, lineup.pooled, [METRICS["accuracy"]])
+    scores = score(context, split, split.labels, models, plan.pooled, [METRICS["accuracy"]])
     first, second = np.triu_indices(len(models), 1)
-    return _Rates(scores, 1 - pair_table(study, split, first, second, None).differ[:, 0], split.n_examples)
+    return _Rates(scores, 1 - pair_table(context, split, first, second, None).differ[:, 0], split.n_examples)

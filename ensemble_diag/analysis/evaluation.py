@@ -6,13 +6,13 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import checked_names
-from ensemble_diag.analysis.long_tail import checked_tau, log_train_prior
-from ensemble_diag.analysis.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, POOLINGS, checked_metrics
-from ensemble_diag.analysis.scores import Lineup, metric_variables, score
-from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.long_tail import checked_tau, log_train_prior
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, POOLINGS, checked_metrics
+from ensemble_diag.analysis.core.scoring import ScoringPlan, metric_variables, score
 from ensemble_diag.engine.predictors import Adjustment
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import StoreLike
 
 
@@ -68,18 +68,20 @@ def evaluate(
     -------
     A variable for each metric, over split, ensemble and pooling.
     """
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency)
-    chosen = checked_metrics(metrics, study.n_classes)
-    lineup = Lineup.of(study.ensembles, checked_names("pooling", poolings, POOLINGS))
-    lineup.check_size(study, chosen)
+    context = AnalysisContext(
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+    )
+    chosen = checked_metrics(metrics, context.n_classes)
+    plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, POOLINGS))
+    plan.check_size(context, chosen)
     adjustment = None
     if tau := checked_tau(tau):
-        ones = np.ones((len(lineup.models) + len(lineup.pooled), 1))
-        adjustment = Adjustment(ones, tau * ones, -log_train_prior(study.store, "tau="))
+        ones = np.ones((len(plan.models) + len(plan.pooled), 1))
+        adjustment = Adjustment(ones, tau * ones, -log_train_prior(context.store, "tau="))
     by_split = [
-        lineup.arrange(score(study, split, split.labels, lineup.models, lineup.pooled, chosen, adjustment))
-        for split in study.splits
+        plan.arrange(score(context, split, split.labels, plan.models, plan.pooled, chosen, adjustment))
+        for split in context.splits
     ]
-    return study.result(
-        metric_variables(study, chosen, by_split), {"tau": tau} if tau else {}, pooling=lineup.poolings
+    return context.result(
+        metric_variables(context, chosen, by_split), {"tau": tau} if tau else {}, pooling=plan.poolings
     )

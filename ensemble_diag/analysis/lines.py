@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name
-from ensemble_diag.analysis.metric_names import check_metric_name
+from ensemble_diag.analysis.core.metric_names import check_metric_name
 
 FIT = ("slope", "intercept", "r2", "mse")
 

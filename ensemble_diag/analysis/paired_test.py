@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag.analysis.study import Names, Study
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import LOGIT, PROB
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.ensembles.roster import EnsemblesLike
+from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import StoreLike
 
 
@@ -32,24 +32,30 @@ def mcnemar(
     """
     from scipy.special import bdtr
 
-    study = Study(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    counts = np.full((3, len(study.splits), len(study.ensembles)), np.nan)
-    for place, split in enumerate(study.splits):
-        rows = study.ensembles.within(split.present)
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    counts = np.full((3, len(context.splits), len(context.ensembles)), np.nan)
+    for place, split in enumerate(context.splits):
+        rows = context.ensembles.within(split.present)
         if split.labels is not None and len(rows):
             job = Score(
-                split.labels, study.n_classes, Needs.GUESSES, None, _only_one_right, run_length=2, copies=2
+                split.labels,
+                context.n_classes,
+                Needs.PREDICTIONS,
+                None,
+                _only_one_right,
+                run_length=2,
+                copies=2,
             )
-            both = study.ensembles.take(rows).under([LOGIT, PROB])
-            found = sweep(split, both, job, study.resources, split.name)
+            both = context.ensembles.take(rows).under([LOGIT, PROB])
+            found = sweep(split, both, job, context.resources, split.name)
             logit, prob = found["logit"], found["prob"]
             p_value = np.minimum(2 * bdtr(np.minimum(logit, prob), logit + prob, 0.5), 1)
             counts[:, place, rows] = logit, prob, p_value
     by_name = zip(("logit_only", "prob_only", "p_value"), counts, strict=True)
-    return study.result({name: (("split", "ensemble"), values) for name, values in by_name}, {})
+    return context.result({name: (("split", "ensemble"), values) for name, values in by_name}, {})
 
 
 def _only_one_right(outcomes: Outcomes) -> Arrays:
-    right = outcomes.guesses == outcomes.labels
+    right = outcomes.predictions == outcomes.labels
     logit, prob = right[0::2], right[1::2]
     return {"logit": np.count_nonzero(logit > prob, axis=1), "prob": np.count_nonzero(prob > logit, axis=1)}

@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.analysis.scores import POOLING_CODES
-from ensemble_diag.analysis.study import example_coords, predictors_of
+from ensemble_diag.analysis.core.context import example_coords, predictors_of
+from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.engine.jobs import Predict
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.ensembles.roster import resolve
+from ensemble_diag.ensembles.resolved import resolve
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.access import chosen_split
 
@@ -56,18 +56,18 @@ def pooled_log_probs(
 ) -> xr.DataArray:
     data = chosen_split(store, split)
     members = store.models.index if members is None else [members] if isinstance(members, str) else members
-    roster = resolve(store, {"members": members})
-    if len(missing := roster.models[~data.present[roster.models]]):
+    resolved = resolve(store, {"members": members})
+    if len(missing := resolved.models[~data.present[resolved.models]]):
         raise ValueError(
-            f"Split {data.name!r} has no predictions of {listing(roster.meta.index[missing])}. "
+            f"Split {data.name!r} has no predictions of {listing(resolved.meta.index[missing])}. "
             "Add them, or leave them out of members=."
         )
-    predictor = predictors_of(roster).under([POOLING_CODES[pooling]])
+    predictor = predictors_of(resolved).under([POOLING_CODES[pooling]])
     log_probs = sweep(data, predictor, Predict(), resources, data.name)["log_probs"][0]
     return xr.DataArray(
         log_probs,
         dims=("example", "class"),
         coords={**example_coords([data]), "class": store.classes},
         name="probability",
-        attrs={"split": data.name, "pooling": pooling, "members": roster.coords()["members"][1][0]},
+        attrs={"split": data.name, "pooling": pooling, "members": resolved.coords()["members"][1][0]},
     )

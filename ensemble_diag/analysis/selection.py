@@ -8,20 +8,20 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import checked_count, checked_names, listing, warn
-from ensemble_diag.analysis import folds as folding
-from ensemble_diag.analysis import long_tail
-from ensemble_diag.analysis.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
-from ensemble_diag.analysis.greedy import Paths, as_cost, best_prefix, greedy, masked_scores
-from ensemble_diag.analysis.metrics import METRICS, Metric, checked_metric
-from ensemble_diag.analysis.scores import POOLING_CODES
-from ensemble_diag.analysis.study import Names
+from ensemble_diag.analysis.core import folds as folding
+from ensemble_diag.analysis.core import long_tail
+from ensemble_diag.analysis.core.context import Names
+from ensemble_diag.analysis.core.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
+from ensemble_diag.analysis.core.greedy import Paths, as_cost, best_prefix, greedy, masked_scores
+from ensemble_diag.analysis.core.metrics import METRICS, Metric, checked_metric
+from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
 from ensemble_diag.store.access import class_labels
-from ensemble_diag.store.provenance import reading_of
+from ensemble_diag.store.ingest.provenance import reading_of
 
 _SMOOTH = ("nll", "brier")
 _FLAWLESS = 1 - 1e-6  # a perfect accuracy, after rounding

@@ -8,7 +8,7 @@ import xarray as xr
 
 from ensemble_diag._messages import checked_names
 from ensemble_diag.analysis.table_text import SPREAD, Summary
-from ensemble_diag.ensembles.roster import MIXED
+from ensemble_diag.ensembles.resolved import MIXED
 
 COUNT = "ensembles"
 SIGNIFICANT = "share_significant"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import typer
 
 from ensemble_diag._messages import warnings_to
-from ensemble_diag.cli import (
+from ensemble_diag.cli.commands import (
     analyses,
     calibration,
     catalogue,

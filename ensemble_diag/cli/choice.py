@@ -11,7 +11,7 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.folds import GIVE_LABELS, labelled_splits
+from ensemble_diag.analysis.core.folds import GIVE_LABELS, labelled_splits
 from ensemble_diag.cli.options import names, names_option
 from ensemble_diag.ensembles.groups import family_advice
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.metrics import DEFAULT_METRICS, METRICS
-from ensemble_diag.store.file_names import find_files
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.store.opening import is_store
+from ensemble_diag.store.readers.files.names import find_files
 
 
 def names_option(description: str, metavar: str = "NAME") -> Any:

@@ -13,7 +13,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, warn
-from ensemble_diag.analysis.folds import GIVE_LABELS
+from ensemble_diag.analysis.core.folds import GIVE_LABELS
 from ensemble_diag.analysis.table_text import Summary
 from ensemble_diag.cli.choice import Choice, Chosen
 from ensemble_diag.cli.display import say
@@ -49,7 +49,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Run:
+class AnalysisRun:
     """An analysis from its input to its output."""
 
     source: Source
@@ -99,7 +99,7 @@ class Found(NamedTuple):
 class Analysis:
     """A run on ensembles."""
 
-    run: Run
+    run: AnalysisRun
     choice: Choice
 
     def open(self, family: list[str] | None = None) -> tuple[ed.LogitStore, Chosen]:

@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag.engine.desk import Tallies
-from ensemble_diag.engine.exact import write_log_probs
-from ensemble_diag.engine.lanes import aligned, pad_examples
+from ensemble_diag.engine.kernels.exact import write_log_probs
+from ensemble_diag.engine.kernels.rescoring import rescore
+from ensemble_diag.engine.kernels.routes import BALLOT
+from ensemble_diag.engine.kernels.scoring import score_narrow, score_wide
+from ensemble_diag.engine.kernels.scratch import Tallies
+from ensemble_diag.engine.kernels.tiles import Block, TileLayout
+from ensemble_diag.engine.kernels.voting import top_classes, vote
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
-from ensemble_diag.engine.rescoring import rescore
-from ensemble_diag.engine.routes import BALLOT
-from ensemble_diag.engine.schedule import Arrays, Batch, Job
-from ensemble_diag.engine.scoring import score_narrow, score_wide
-from ensemble_diag.engine.tiles import Block, Layout
-from ensemble_diag.engine.voting import top_classes, vote
+from ensemble_diag.engine.schedule import Arrays, Batch, SweepJob
+from ensemble_diag.engine.simd.lanes import aligned, pad_examples
 from ensemble_diag.engine.workers import Workers
 
 _SHARE = 2**24  # bytes
 
 
 @dataclass(frozen=True)
-class Score(Job):
+class Score(SweepJob):
     """Score each predictor on every example, and let `finish` reduce the outcomes to results."""
 
     labels: np.ndarray
@@ -43,9 +43,9 @@ class Score(Job):
             return len(self.masks)
         return self.n_classes if self.per == "class" else 1
 
-    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
+    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
         size = 200 + 8 * self.needs.losses * self.cells * (2 * threads + 2)
-        if Needs.GUESSES in self.needs:
+        if Needs.PREDICTIONS in self.needs:
             size += layout.class_type.itemsize * n_examples + 40 * self.n_classes
         if Needs.RANKS in self.needs:
             size += 4 * n_examples + 8 * 6 * BINS * self.cells
@@ -55,7 +55,7 @@ class Score(Job):
 
     def __call__(self, batch: Batch) -> Arrays:
         tallies = _allocate(batch, self.labels, self.needs, self.per, self.cells, self.masks)
-        _touch(batch.workers, tallies.keys, tallies.guesses)
+        _touch(batch.workers, tallies.sort_keys, tallies.predictions)
         if self.per == "example":
             batch.visit(lambda blocks: _score_span(batch, blocks, tallies))
         else:  # spans share the cells, so each keeps sums of its own
@@ -88,7 +88,7 @@ def _allocate(
         np.empty((0, width)) if masks is None else pad_examples(masks.astype(np.float64)),
         np.zeros((count, needs.losses, cells)),
         aligned((count if Needs.RANKS in needs else 0, width), np.int32),
-        aligned((count if Needs.GUESSES in needs else 0, width), batch.layout.class_type),
+        aligned((count if Needs.PREDICTIONS in needs else 0, width), batch.layout.class_type),
     )
 
 
@@ -109,21 +109,23 @@ def _score_span(batch: Batch, blocks: Iterator[Block], tallies: Tallies) -> None
 
 
 def _score_block(batch: Batch, block: Block, tallies: Tallies) -> None:
-    layout, tuning, desk = batch.layout, batch.tuning, batch.desk()
-    for crew in batch.turns(block):
-        if crew.route != BALLOT:
-            if doubts := (score_wide if layout.wide else score_narrow)(
-                layout, block, crew, tuning, desk, tallies
+    layout, adjustment, scratch = batch.layout, batch.adjustment, batch.scratch()
+    for group in batch.turns(block):
+        if group.route != BALLOT:
+            if inexact := (score_wide if layout.wide else score_narrow)(
+                layout, block, group, adjustment, scratch, tallies
             ):
-                rescore(block, crew, tuning, desk.doubts[:doubts], desk.row, tallies)
-        elif len(tallies.guesses):  # a vote has guesses and nothing else; those of one sweep share a tau
-            bias = None if tuning is None else tuning.taus[crew.rows[0], 0] * tuning.tilt
-            ballots = top_classes(block, layout.classes, crew.models, bias)
-            vote(ballots, block.start, block.size, crew, np.zeros(layout.classes), tallies.guesses)
+                rescore(block, group, adjustment, scratch.inexact[:inexact], scratch.row, tallies)
+        elif len(
+            tallies.predictions
+        ):  # a vote has predictions and nothing else; those of one sweep share a tau
+            bias = None if adjustment is None else adjustment.taus[group.rows[0], 0] * adjustment.tilt
+            ballots = top_classes(block, layout.classes, group.models, bias)
+            vote(ballots, block.start, block.size, group, np.zeros(layout.classes), tallies.predictions)
 
 
 @dataclass(frozen=True)
-class Contrast(Job):
+class Contrast(SweepJob):
     """Linear combinations of the predictors' losses, for each example. No predictor's own are kept.
 
     It gives `losses` as (combination, loss, example). A vote has none.
@@ -133,7 +135,7 @@ class Contrast(Job):
     needs: Needs
     coefficients: Any  # sparse, (combination, predictor)
 
-    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
+    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
         return 200 + 8 * self.needs.losses * layout.rows * threads
 
     def __call__(self, batch: Batch) -> Arrays:
@@ -158,10 +160,10 @@ class Contrast(Job):
 
 
 @dataclass(frozen=True)
-class Predict(Job):
+class Predict(SweepJob):
     """Each predictor's log-probabilities, in float64."""
 
-    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
+    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
         return 1  # all that it holds is the result
 
     def __call__(self, batch: Batch) -> Arrays:
@@ -169,8 +171,8 @@ class Predict(Job):
 
         def write(blocks: Iterator[Block]) -> None:
             for block in blocks:
-                for crew in batch.turns(block):
-                    write_log_probs(block, crew, batch.desk().row, out)
+                for group in batch.turns(block):
+                    write_log_probs(block, group, batch.scratch().row, out)
 
         batch.visit(write)
         return {"log_probs": out}

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from ensemble_diag.engine.counting import ORDERED_PAIRS, RISK, count_mistakes, fill_bins, scan_ranks
-from ensemble_diag.engine.desk import BRIER, ENTROPY, NLL, RIGHT, TOP5, Tallies
-from ensemble_diag.engine.keys import last_keys
-from ensemble_diag.engine.lanes import pad_examples
+from ensemble_diag.engine.kernels.counting import ORDERED_PAIRS, RISK, count_mistakes, fill_bins, scan_ranks
+from ensemble_diag.engine.kernels.scratch import BRIER, ENTROPY, NLL, RIGHT, TOP5, Tallies
+from ensemble_diag.engine.kernels.sort_keys import last_keys
+from ensemble_diag.engine.simd.lanes import pad_examples
 from ensemble_diag.engine.workers import Workers
 
 BINS = 15
@@ -22,7 +22,7 @@ _CHUNK = 150_000  # keys that are sorted and scanned in one go, while they are i
 class Needs(Flag):
     """What a metric needs from the kernel."""
 
-    GUESSES = auto()
+    PREDICTIONS = auto()
     NLL = auto()
     BRIER = auto()
     RIGHT = auto()
@@ -63,8 +63,8 @@ class Outcomes:
         return self.tallies.labels[: self.n_examples]
 
     @property
-    def guesses(self) -> np.ndarray:
-        return self.tallies.guesses[:, : self.n_examples]
+    def predictions(self) -> np.ndarray:
+        return self.tallies.predictions[:, : self.n_examples]
 
     @cached_property
     def support(self) -> np.ndarray:
@@ -75,21 +75,22 @@ class Outcomes:
         return self.tallies.sums[:, loss] / counts
 
     def of_examples(self, examples: np.ndarray) -> "Outcomes":
-        """The guesses and keys of a subset or a resample."""
+        """The predictions and keys of a subset or a resample."""
         columns, tallies = pad_examples(examples), self.tallies
         chosen = {
-            name: getattr(tallies, name).take(columns, axis=-1) for name in ("labels", "keys", "guesses")
+            name: getattr(tallies, name).take(columns, axis=-1)
+            for name in ("labels", "sort_keys", "predictions")
         }
         return replace(self, tallies=tallies._replace(**chosen), n_examples=len(examples), per=None)
 
     @cached_property
     def mistakes(self) -> np.ndarray:
         """Two counts for each predictor and class: its examples that were missed, and others taken for it."""
-        guesses, labels = self.tallies.guesses, self.tallies.labels
-        counts = np.zeros((2, len(guesses), self.n_classes), np.int32)
+        predictions, labels = self.tallies.predictions, self.tallies.labels
+        counts = np.zeros((2, len(predictions), self.n_classes), np.int32)
 
         def count(rows: slice) -> None:
-            count_mistakes(guesses[rows], labels, self.n_examples, counts[0, rows], counts[1, rows])
+            count_mistakes(predictions[rows], labels, self.n_examples, counts[0, rows], counts[1, rows])
 
         self._in_chunks(count, 16 * _CHUNK)
         return counts
@@ -111,7 +112,7 @@ class Outcomes:
 
     @cached_property
     def _ranked(self) -> tuple[np.ndarray, np.ndarray]:
-        shape = (len(self.tallies.keys), len(self.ranked_counts))
+        shape = (len(self.tallies.sort_keys), len(self.ranked_counts))
         ranks, bins = np.zeros((*shape, RISK + 1)), np.empty((*shape, BINS, 3))
         bin_ends = last_keys(1 + _EDGE_SLACK - np.arange(BINS)[::-1] / BINS)
 
@@ -125,12 +126,12 @@ class Outcomes:
     def for_sorted_keys(self, use: Callable[[slice, np.ndarray, np.ndarray], None]) -> None:
         """Call `use(rows, keys, bounds)` for chunks of predictors, their keys sorted within each cell."""
         bounds = np.concatenate([[0], np.cumsum(self.ranked_counts)])
-        columns = np.arange(self.tallies.keys.shape[1])
+        columns = np.arange(self.tallies.sort_keys.shape[1])
         if self.per == "class":
             columns[: self.n_examples] = np.argsort(self.labels, kind="stable")
 
         def sort(rows: slice) -> None:
-            chunk = self.tallies.keys[rows]
+            chunk = self.tallies.sort_keys[rows]
             keys = chunk.take(columns, axis=1) if self.per == "class" else chunk.copy()
             for start, stop in pairwise(bounds):
                 keys[:, start:stop].sort()  # NumPy's vectorised sort is far ahead of numba's
@@ -138,14 +139,14 @@ class Outcomes:
 
         self._in_chunks(sort, _CHUNK * min(len(bounds) - 1, 8))
 
-    def ordered_pairs_by_guess(self) -> np.ndarray:
-        """Pairs of a right and a wrong example with the same guess, the right one surer; ties count half."""
-        pairs = np.empty(len(self.guesses))
+    def ordered_pairs_by_prediction(self) -> np.ndarray:
+        """Pairs of a right and a wrong example with one prediction, the right surer; ties count half."""
+        pairs = np.empty(len(self.predictions))
 
         def count(rows: slice) -> None:
             for row in range(len(pairs))[rows]:
-                keys, guesses = self.tallies.keys[row, : self.n_examples], self.guesses[row]
-                parts = [np.sort(keys[guesses == guess]) for guess in range(self.n_classes)]
+                keys, predictions = self.tallies.sort_keys[row, : self.n_examples], self.predictions[row]
+                parts = [np.sort(keys[predictions == prediction]) for prediction in range(self.n_classes)]
                 ranks = np.zeros((1, self.n_classes, RISK + 1))
                 scan_ranks(np.concatenate(parts)[None], np.cumsum([0, *map(len, parts)]), False, ranks)
                 pairs[row] = ranks[..., ORDERED_PAIRS].sum()

@@ -6,16 +6,16 @@ import numpy as np
 
 from ensemble_diag._extras import require
 from ensemble_diag._progress import Progress
+from ensemble_diag.engine.kernels.routes import choose_routes
 from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.read_ahead import Source
 from ensemble_diag.engine.resources import Resources
-from ensemble_diag.engine.routes import choose_routes
-from ensemble_diag.engine.schedule import Arrays, Batch, Job, Plan
-from ensemble_diag.engine.slabs import Source
+from ensemble_diag.engine.schedule import Arrays, Batch, Plan, SweepJob
 from ensemble_diag.engine.workers import Workers
 
 
 def sweep(
-    source: Source, predictors: Predictors, job: Job, resources: Resources, label: str | None = None
+    source: Source, predictors: Predictors, job: SweepJob, resources: Resources, label: str | None = None
 ) -> Arrays:
     """Run a job on all predictors, and join its results. `label` names the progress bar."""
     plan, routes = Plan.make(source, predictors, job, resources), choose_routes(predictors)

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble_diag.engine.desk import Desk
+from ensemble_diag.engine.kernels.adjusting import KernelAdjustment
+from ensemble_diag.engine.kernels.routes import KernelGroup, kernel_groups
+from ensemble_diag.engine.kernels.scratch import Scratch
+from ensemble_diag.engine.kernels.tiles import Block, TileLayout
 from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.read_ahead import ReadAhead, Source
 from ensemble_diag.engine.resources import Resources, readable
-from ensemble_diag.engine.routes import Crew, crews
-from ensemble_diag.engine.slabs import Slabs, Source
-from ensemble_diag.engine.tiles import Block, Layout
-from ensemble_diag.engine.tuning import Tuning
 from ensemble_diag.engine.workers import Workers
 
 Arrays = dict[str, np.ndarray]
@@ -27,11 +27,11 @@ Arrays = dict[str, np.ndarray]
 _SPANS = 64  # enough tasks to keep a large machine's cores level
 _LEAST_SPAN_WORK = 6_000_000  # logits pooled; a smaller task costs more to hand over than to do
 _MOST_KERNEL_WORK = 70_000_000  # the same in one call of a kernel, so that Ctrl-C is heard soon
-_SLAB_BYTES = 24_000_000
+_CHUNK_BYTES = 24_000_000
 _BATCH_SHARE = 0.8  # of the spare memory; the rest is for what no one counts
 
 
-class Job(ABC):
+class SweepJob(ABC):
     """What is done with each batch."""
 
     @property
@@ -50,7 +50,7 @@ class Job(ABC):
         return 1
 
     @abstractmethod
-    def bytes_each(self, layout: Layout, n_examples: int, threads: int) -> int:
+    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
         """The working memory for one predictor."""
 
     @abstractmethod
@@ -72,17 +72,17 @@ class Plan:
     """How one job walks one split."""
 
     source: Source
-    job: Job
-    layout: Layout
+    job: SweepJob
+    layout: TileLayout
     span: int  # examples in a task
-    slab: int  # and in a read
+    chunk: int  # and in a read
     threads: int
     batch: int  # predictors
 
     @classmethod
-    def make(cls, source: Source, predictors: Predictors, job: Job, resources: Resources) -> "Plan":
+    def make(cls, source: Source, predictors: Predictors, job: SweepJob, resources: Resources) -> "Plan":
         models, examples, classes = len(predictors.distinct_models), source.n_examples, source.n_classes
-        layout = Layout.choose(models, classes)
+        layout = TileLayout.choose(models, classes)
         least = max(
             examples / _SPANS, _LEAST_SPAN_WORK / (len(predictors.models) * classes * job.passes), job.cells
         )
@@ -90,7 +90,7 @@ class Plan:
 
         block_bytes = (
             4 * (models + 1) * layout.rows * classes
-        )  # a thread holds its tiles, and two slabs or more
+        )  # a thread holds its tiles, and two chunks or more
         needed = 4 * block_bytes + job.run_length * job.bytes_each(layout, examples, 1)
         if needed > resources.memory:
             raise ValueError(
@@ -98,16 +98,16 @@ class Plan:
                 f"{readable(needed)}, but memory= allows {readable(resources.memory)}. Allow more."
             )
         threads = min(resources.threads, resources.memory // needed)
-        slab_bytes = min(_SLAB_BYTES, resources.memory // (10 * threads))
-        slab_blocks = min(max(slab_bytes // block_bytes, 1), span_blocks)
-        spare = _BATCH_SHARE * (resources.memory - threads * (2 * slab_blocks + 2) * block_bytes)
+        chunk_bytes = min(_CHUNK_BYTES, resources.memory // (10 * threads))
+        chunk_blocks = min(max(chunk_bytes // block_bytes, 1), span_blocks)
+        spare = _BATCH_SHARE * (resources.memory - threads * (2 * chunk_blocks + 2) * block_bytes)
         runs = max(int(spare / job.bytes_each(layout, examples, threads)) // job.run_length, 1)
         return cls(
             source,
             job,
             layout,
             span_blocks * layout.rows,
-            slab_blocks * layout.rows,
+            chunk_blocks * layout.rows,
             threads,
             runs * job.run_length,
         )
@@ -134,9 +134,9 @@ class Batch:
         )
         self.models = predictors.distinct_models
         most_members = _MOST_KERNEL_WORK // (plan.layout.rows * plan.layout.classes * plan.job.passes)
-        self.crews = crews(predictors, routes, self.models, max(most_members, 1))
-        self.tuning = Tuning.of(predictors.adjustment, plan.layout, plan.source.n_examples)
-        self._slabs = Slabs(plan.source, self.models, plan.slab, workers)
+        self.kernel_groups = kernel_groups(predictors, routes, self.models, max(most_members, 1))
+        self.adjustment = KernelAdjustment.of(predictors.adjustment, plan.layout, plan.source.n_examples)
+        self._chunks = ReadAhead(plan.source, self.models, plan.chunk, workers)
         self._spans, self._local = range(0, plan.source.n_examples, plan.span), threading.local()
 
     def __len__(self) -> int:
@@ -157,21 +157,21 @@ class Batch:
         for some in self.workers.map(part, self._spans):
             sums += some
 
-    def turns(self, block: Block) -> Iterator[Crew]:
-        """Each crew, for its turn on a block. Between two turns the sweep can be stopped."""
-        for crew in self.crews:
-            yield crew
-            self.workers.advance(len(crew.rows) * block.size / self.source.n_examples)
+    def turns(self, block: Block) -> Iterator[KernelGroup]:
+        """Each group, for its turn on a block. Between two turns the sweep can be stopped."""
+        for group in self.kernel_groups:
+            yield group
+            self.workers.advance(len(group.rows) * block.size / self.source.n_examples)
 
-    def desk(self) -> Desk:
+    def scratch(self) -> Scratch:
         """The calling thread's scratch space."""
-        if not hasattr(self._local, "desk"):
-            largest = max(len(crew.rows) for crew in self.crews)
-            self._local.desk = Desk.allocate(self.layout, len(self.models), largest)
-        return self._local.desk
+        if not hasattr(self._local, "scratch"):
+            largest = max(len(group.rows) for group in self.kernel_groups)
+            self._local.scratch = Scratch.allocate(self.layout, len(self.models), largest)
+        return self._local.scratch
 
     def _blocks(self, span_start: int) -> Iterator[Block]:
         span_stop, rows = min(span_start + self._spans.step, self._spans.stop), self.layout.rows
-        for slab in self._slabs.over(span_start, span_stop):
-            for start in range(slab.start, slab.stop, rows):
-                yield Block(slab.addresses, start - slab.origin, start, min(rows, slab.stop - start))
+        for chunk in self._chunks.over(span_start, span_stop):
+            for start in range(chunk.start, chunk.stop, rows):
+                yield Block(chunk.addresses, start - chunk.origin, start, min(rows, chunk.stop - start))

@@ -55,21 +55,25 @@ class Options:
     counts: tuple[int, ...] = ()  # what the recipe must leave of each class
 
 
-class Layout(NamedTuple):
+class DataLayout(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
 
 LAYOUTS = {
-    "cifar-pickles": Layout(("batches", "label_key"), ("meta", "names_key", "imbalance", "seed", "counts")),
-    "npy-pair": Layout(("images", "labels")),
-    "cifar-c": Layout(("images", "labels", "severity")),
-    "idx": Layout(("images", "labels")),
-    "class-folders": Layout(("folder",), ("exclude",)),
-    "numbered-folders": Layout(("folder",), ("exclude",)),
-    "wnid-folders": Layout(("folder",), ("exclude",)),
-    "imagenet": Layout(("images", "devkit", "folder")),  # the prepared `folder`, or else the tar and devkit
-    "npz": Layout(("images",)),  # the .npz, which holds the labels too
+    "cifar-pickles": DataLayout(
+        ("batches", "label_key"), ("meta", "names_key", "imbalance", "seed", "counts")
+    ),
+    "npy-pair": DataLayout(("images", "labels")),
+    "cifar-c": DataLayout(("images", "labels", "severity")),
+    "idx": DataLayout(("images", "labels")),
+    "class-folders": DataLayout(("folder",), ("exclude",)),
+    "numbered-folders": DataLayout(("folder",), ("exclude",)),
+    "wnid-folders": DataLayout(("folder",), ("exclude",)),
+    "imagenet": DataLayout(
+        ("images", "devkit", "folder")
+    ),  # the prepared `folder`, or else the tar and devkit
+    "npz": DataLayout(("images",)),  # the .npz, which holds the labels too
 }
 
 

@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing
-from ensemble_diag.analysis.metric_names import check_metric_name
-from ensemble_diag.analysis.metrics import METRICS, POOLINGS
+from ensemble_diag.analysis.core.metric_names import check_metric_name
+from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
 from ensemble_diag.plot.names import shortened
 
 Result: TypeAlias = xr.Dataset | xr.DataArray

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 
-from ensemble_diag.analysis.intervals import LEVEL
-from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.core.intervals import LEVEL
+from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, Panel

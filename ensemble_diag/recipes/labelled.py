@@ -15,14 +15,13 @@ from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
 from ensemble_diag.scores.zeros import restore_zeros
 from ensemble_diag.store import SplitData, StoreLike, as_store
 from ensemble_diag.store.access import chosen_split, names_its_classes
-from ensemble_diag.store.alignment import check_header_only_counts
-from ensemble_diag.store.file_names import PathLike
-from ensemble_diag.store.in_memory import array_predictions
-from ensemble_diag.store.ingest import class_names, ingested
-from ensemble_diag.store.lone_column import named_class
-from ensemble_diag.store.provenance import reading_of, zeros_below
-from ensemble_diag.store.readers import FilePredictions
-from ensemble_diag.store.records import Axes, Predictions, Provenance, id_attributes
+from ensemble_diag.store.ingest.model import class_names, ingested
+from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
+from ensemble_diag.store.readers.arrays import array_predictions
+from ensemble_diag.store.readers.files.predictions import FilePredictions
+from ensemble_diag.store.records import Axes, PathLike, Predictions, Provenance, id_attributes
+from ensemble_diag.store.validation.alignment import check_header_only_counts
+from ensemble_diag.store.validation.lone_column import named_class
 
 if TYPE_CHECKING:
     from ensemble_diag.recipes.recipe import Recipe

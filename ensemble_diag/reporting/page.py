@@ -11,15 +11,15 @@ from markupsafe import Markup, escape
 
 from ensemble_diag._destinations import check_writable, write_text
 from ensemble_diag._messages import warnings_to
-from ensemble_diag.analysis.study import Names
+from ensemble_diag.analysis.core.context import Names
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.reporting import SUFFIXES
 from ensemble_diag.reporting.findings.scope import Scope
 from ensemble_diag.reporting.questions import sections
 from ensemble_diag.reporting.wording import preface
 from ensemble_diag.store import StoreLike, as_store
-from ensemble_diag.store.file_names import PathLike
 from ensemble_diag.store.opening import is_store
+from ensemble_diag.store.records import PathLike
 
 _RANGE = re.compile(r"\([+\N{MINUS SIGN}]?[\d.%]+ to [+\N{MINUS SIGN}]?[\d.%]+\)")
 

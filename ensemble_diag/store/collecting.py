@@ -4,11 +4,11 @@ from itertools import islice
 
 import numpy as np
 
-from ensemble_diag.store.alignment import aligned
-from ensemble_diag.store.door import admit
+from ensemble_diag.store.ingest.admission import admit
 from ensemble_diag.store.logit_store import LogitStore
 from ensemble_diag.store.opening import open_backend
 from ensemble_diag.store.records import Axes, Predictions, Provenance
+from ensemble_diag.store.validation.alignment import aligned
 
 
 def refresh(store: LogitStore) -> None:

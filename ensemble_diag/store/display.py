@@ -5,7 +5,7 @@ from html import escape
 import pandas as pd
 
 from ensemble_diag._messages import counted, listing
-from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.backends.base import Backend
 
 MOST_ROWS = 12
 

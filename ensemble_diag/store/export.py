@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing
-from ensemble_diag.store.in_memory import DIMENSIONS
+from ensemble_diag.store.readers.arrays import DIMENSIONS
 from ensemble_diag.store.records import SplitData, id_attributes
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ensemble_diag.store import disk, drafts
-from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.backends import disk, drafts
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.opening import absolute, names_single_file
+from ensemble_diag.store.records import PathLike
 
 
 def filled_store(path: PathLike, fill: Callable[[LogitStore], None]) -> LogitStore:

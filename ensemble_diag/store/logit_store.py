@@ -10,16 +10,17 @@ from numpy.typing import ArrayLike
 
 from ensemble_diag._messages import check_name, checked_names, suggestion
 from ensemble_diag.store import display, export
-from ensemble_diag.store.axis_order import axis_names
-from ensemble_diag.store.backend import Backend, MemoryBackend
-from ensemble_diag.store.door import admit
-from ensemble_diag.store.estimators import estimator_predictions
-from ensemble_diag.store.file_names import Naming, PathLike
-from ensemble_diag.store.in_memory import array_predictions, with_axes, xarray_arguments
-from ensemble_diag.store.meta import checked_train_counts, model_table
+from ensemble_diag.store.backends.base import Backend, MemoryBackend
+from ensemble_diag.store.ingest.admission import admit
 from ensemble_diag.store.opening import open_backend, save_copy
-from ensemble_diag.store.readers import FilePredictions, Layout
-from ensemble_diag.store.records import Predictions, SplitData
+from ensemble_diag.store.readers.arrays import array_predictions, with_axes, xarray_arguments
+from ensemble_diag.store.readers.estimators import estimator_predictions
+from ensemble_diag.store.readers.files.names import Naming
+from ensemble_diag.store.readers.files.predictions import FilePredictions
+from ensemble_diag.store.readers.layout import FileLayout
+from ensemble_diag.store.records import PathLike, Predictions, SplitData
+from ensemble_diag.store.validation.axis_order import axis_names
+from ensemble_diag.store.validation.meta import checked_train_counts, model_table
 
 
 class LogitStore:
@@ -204,7 +205,7 @@ class LogitStore:
         """
         backend = self._writable_backend()
         shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
-        layout = Layout(key, label_column, id_column, score_columns, axes, header, allow_pickle)
+        layout = FileLayout(key, label_column, id_column, score_columns, axes, header, allow_pickle)
         files = FilePredictions(
             paths, shared, layout, Naming(pattern, models, join, average), train_counts=train_counts
         )

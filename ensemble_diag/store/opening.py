@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ensemble_diag.store import folder, hdf5, single_file
-from ensemble_diag.store.backend import Backend
-from ensemble_diag.store.disk import DamagedFileError
-from ensemble_diag.store.file_names import PathLike
-from ensemble_diag.store.saving import save_file, save_folder
+from ensemble_diag.store.backends import folder, hdf5, single_file
+from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.backends.disk import DamagedFileError
+from ensemble_diag.store.backends.saving import save_file, save_folder
+from ensemble_diag.store.records import PathLike
 
 
 def is_store(path: PathLike) -> bool:

@@ -1,5 +1,6 @@
 """The plain records that the parts of the store pass to each other."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -9,6 +10,7 @@ import numpy as np
 
 Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
+PathLike = str | os.PathLike[str]
 
 COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
 UNSCORED = "unscored"  # in provenance: how many of the labels given by id have no scores

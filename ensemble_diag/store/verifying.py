@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ensemble_diag.store import disk, folder, hdf5, single_file
-from ensemble_diag.store.disk import DamagedFileError
-from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.backends import disk, folder, hdf5, single_file
+from ensemble_diag.store.backends.disk import DamagedFileError
+from ensemble_diag.store.backends.receipts import Receipts
+from ensemble_diag.store.backends.stored_logits import LogitFile, LogitSlice, identity_of
 from ensemble_diag.store.opening import absolute, names_single_file
-from ensemble_diag.store.receipts import Receipts
-from ensemble_diag.store.stored_logits import LogitFile, LogitSlice, identity_of
+from ensemble_diag.store.records import PathLike
 
 _RUNS_AT_ONCE = 64
 

@@ -11,7 +11,7 @@ from ensemble_diag.store.collecting import first_provenances, provenance_of, spl
 from ensemble_diag.store.records import Provenance
 from ensemble_diag.train.checkpoints import difference
 from ensemble_diag.train.images import Decoded, Material
-from ensemble_diag.train.runs import Run
+from ensemble_diag.train.runs import TrainingRun
 
 
 def counts_in_order(store: LogitStore, material: Material) -> np.ndarray:
@@ -47,7 +47,7 @@ def _are_others(data: dict[str, Any], decoded: Decoded) -> bool:
     return name is not None and (decoded.noise > 0 or decoded.images.name not in (None, name))
 
 
-def check_same_settings(store: LogitStore, run: Run, settings: dict[str, Any]) -> None:
+def check_same_settings(store: LogitStore, run: TrainingRun, settings: dict[str, Any]) -> None:
     """Of the run's own models, and of its other seeds, which analyses will take for repeats of it."""
     for model in run.models:
         for provenance in _provenances(store, model):
@@ -65,7 +65,7 @@ def check_same_settings(store: LogitStore, run: Run, settings: dict[str, Any]) -
             return  # the rest were held to this one
 
 
-def _other_seeds(store: LogitStore, run: Run) -> list[str]:
+def _other_seeds(store: LogitStore, run: TrainingRun) -> list[str]:
     meta = store.models.reindex(columns=["architecture", "loss", "gamma"])
     same_gamma = meta["gamma"].isna() if run.gamma is None else meta["gamma"] == run.gamma
     alike = (meta["architecture"] == run.architecture) & (meta["loss"] == run.loss_name) & same_gamma

@@ -18,7 +18,7 @@ from ensemble_diag.train import checks
 from ensemble_diag.train.checkpoints import Checkpoint
 from ensemble_diag.train.feeding import Feeder
 from ensemble_diag.train.loop import DivergedError, Members, fit, score
-from ensemble_diag.train.runs import Run
+from ensemble_diag.train.runs import TrainingRun
 from ensemble_diag.zoo.arithmetic import computing, uses_tf32
 from ensemble_diag.zoo.job import library_versions
 from ensemble_diag.zoo.locks import has_locks
@@ -41,8 +41,8 @@ def raise_failures(outcomes: list[Outcome]) -> None:
 
 
 @dataclass(eq=False)
-class Job:
-    runs: list[Run]
+class TrainingJob:
+    runs: list[TrainingRun]
     feeder: Feeder
     store: LogitStore
     checkpoints: Path
@@ -85,7 +85,7 @@ class Job:
     def is_complete(self) -> bool:
         return not any(map(self._missing, self.runs))
 
-    def _check_store(self, runs: list[Run]) -> None:
+    def _check_store(self, runs: list[TrainingRun]) -> None:
         material = self.feeder.material
         checks.check_same_counts(self.store, material)
         for split, decoded in material.splits.items():
@@ -95,7 +95,7 @@ class Job:
         for run in runs:
             checks.check_same_settings(self.store, run, self._checkpoint(run).settings)
 
-    def _check_checkpoint(self, run: Run) -> None:
+    def _check_checkpoint(self, run: TrainingRun) -> None:
         if not (missing := self._missing(run)):
             return
         state = self._checkpoint(run).load()
@@ -107,11 +107,11 @@ class Job:
                 "with checkpoints=, or choose another store."
             )
 
-    def _missing(self, run: Run) -> list[tuple[str, str]]:
+    def _missing(self, run: TrainingRun) -> list[tuple[str, str]]:
         wanted = ((split, model) for split in self.feeder.material.splits for model in run.models)
         return [(split, model) for split, model in wanted if not storing.holds(self.store, split, model)]
 
-    def _complete(self, run: Run, checkpoint: Checkpoint) -> Outcome:
+    def _complete(self, run: TrainingRun, checkpoint: Checkpoint) -> Outcome:
         if not (missing := self._missing(run)):
             return Outcome(run.name, "already stored")
         try:
@@ -136,7 +136,7 @@ class Job:
         ]
         return Outcome(run.name, f"accuracy {', '.join(accuracies)}" if accuracies else "stored")
 
-    def _fit(self, run: Run, checkpoint: Checkpoint) -> Members:
+    def _fit(self, run: TrainingRun, checkpoint: Checkpoint) -> Members:
         try:
             return fit(run, self.feeder, checkpoint)
         except RuntimeError as error:
@@ -149,7 +149,7 @@ class Job:
         )
         return fit(run, self.feeder, checkpoint, in_turn=True)
 
-    def _keep(self, run: Run, logits: dict[str, np.ndarray], weights: dict[str, str]) -> None:
+    def _keep(self, run: TrainingRun, logits: dict[str, np.ndarray], weights: dict[str, str]) -> None:
         storing.refresh(self.store)  # other jobs may have added to it while this one trained
         self._check_store([run])
         missing = self._missing(run)
@@ -165,7 +165,7 @@ class Job:
             )
             storing.add_predictions(self.store, split, given, overwrite=False)
 
-    def _checkpoint(self, run: Run) -> Checkpoint:
+    def _checkpoint(self, run: TrainingRun) -> Checkpoint:
         training = self.feeder.training
         settings = {
             **asdict(training),
@@ -191,7 +191,7 @@ class Job:
             trained_here=True,
         )
 
-    def _provenance(self, run: Run, split: str, weights: str) -> dict[str, Any]:
+    def _provenance(self, run: TrainingRun, split: str, weights: str) -> dict[str, Any]:
         decoded = self.feeder.material.splits[split]
         mean, std = ((values / 255).tolist() for values in self.feeder.material.statistics)
         return {

@@ -15,7 +15,7 @@ from ensemble_diag.train.checkpoints import Checkpoint
 from ensemble_diag.train.feeding import Feeder
 from ensemble_diag.train.losses import objective, pooled
 from ensemble_diag.train.networks import build
-from ensemble_diag.train.runs import Run
+from ensemble_diag.train.runs import TrainingRun
 from ensemble_diag.train.schema import Training
 
 
@@ -26,7 +26,7 @@ class DivergedError(ValueError):
 class Members(nn.ModuleList):
     """The networks of a run, as one module that gives logits (member, example, class)."""
 
-    def __init__(self, run: Run, n_classes: int, *, in_turn: bool = False) -> None:
+    def __init__(self, run: TrainingRun, n_classes: int, *, in_turn: bool = False) -> None:
         super().__init__()
         self.in_turn = in_turn  # keep no activations, and compute each member's again for its backward pass
         for meta in run.models.values():
@@ -47,7 +47,7 @@ class Members(nn.ModuleList):
             buffer.copy_(values)
 
 
-def fit(run: Run, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bool = False) -> Members:
+def fit(run: TrainingRun, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bool = False) -> Members:
     """The trained networks, carried on from the checkpoint if there is one. This seeds torch's generators."""
     training = feeder.training
     members = Members(run, len(feeder.prior), in_turn=in_turn).to(feeder.device, memory_format=feeder.layout)
@@ -80,7 +80,12 @@ def fit(run: Run, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bool = Fal
 
 
 def _train_epoch(
-    run: Run, members: Members, optimiser: torch.optim.SGD, feeder: Feeder, epoch: int, progress: Progress
+    run: TrainingRun,
+    members: Members,
+    optimiser: torch.optim.SGD,
+    feeder: Feeder,
+    epoch: int,
+    progress: Progress,
 ) -> None:
     # Each epoch has a seed of its own, so a resumed run draws what an unbroken one would.
     torch.manual_seed(int(np.random.SeedSequence([run.seed, epoch]).generate_state(1)[0]))

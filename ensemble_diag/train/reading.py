@@ -12,7 +12,7 @@ from ensemble_diag import manifests
 from ensemble_diag._messages import check_name, suggestion
 from ensemble_diag.manifests.rules import check_choice, check_distinct
 from ensemble_diag.manifests.tables import BadKey, child, converted
-from ensemble_diag.store.meta import checked_name
+from ensemble_diag.store.validation.meta import checked_name
 from ensemble_diag.train.losses import LOSSES
 from ensemble_diag.train.networks import check_architecture
 from ensemble_diag.train.schema import KEEPS, SCHEDULES, Data, Models, Training, TrainingRecipe

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.store.meta import checked_name
+from ensemble_diag.store.validation.meta import checked_name
 from ensemble_diag.train.losses import LOSSES, Loss, named_loss
 from ensemble_diag.train.networks import check_architecture
 from ensemble_diag.train.schema import Models, TrainingRecipe
@@ -16,7 +16,7 @@ Losses = str | Sequence[str | Loss] | Mapping[str, str | Loss] | Loss
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     architecture: str
     loss_name: str
     loss: Loss = field(compare=False)  # its name tells it from others, and a callable may have no hash
@@ -44,7 +44,7 @@ class Run:
 
 def runs_of(
     recipe: TrainingRecipe, *, architectures: str | Sequence[str] | None, losses: Losses | None
-) -> list[Run]:
+) -> list[TrainingRun]:
     """Every run in the recipe's order, with the user's architectures and losses in place of its own."""
     weighted_mean = recipe.training.weighted_mean
     networks = None if architectures is None else _checked_architectures(architectures)
@@ -58,7 +58,7 @@ def runs_of(
         return {name: swapped[name] for name in swapped if (name if name in own else own[0]) in table.losses}
 
     runs = [
-        Run(architecture, name, loss, seed, gamma, table.members or 1)
+        TrainingRun(architecture, name, loss, seed, gamma, table.members or 1)
         for table in recipe.models
         for architecture, (name, loss), gamma, seed in product(
             networks or table.architectures, losses_of(table).items(), table.gammas or [None], table.seeds

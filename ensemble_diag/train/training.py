@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from ensemble_diag.store import LogitStore, open_store
-from ensemble_diag.store.disk import can_write_in
-from ensemble_diag.store.file_names import PathLike
+from ensemble_diag.store.backends.disk import can_write_in
 from ensemble_diag.store.opening import absolute
+from ensemble_diag.store.records import PathLike
 from ensemble_diag.train.feeding import Feeder
 from ensemble_diag.train.images import load_material
-from ensemble_diag.train.job import Job, raise_failures
+from ensemble_diag.train.job import TrainingJob, raise_failures
 from ensemble_diag.train.losses import check_loss
 from ensemble_diag.train.networks import build
 from ensemble_diag.train.reading import read_recipe
 from ensemble_diag.train.runs import Losses, runs_of
-from ensemble_diag.zoo.roster import shard_of
+from ensemble_diag.zoo.model_list import shard_of
 from ensemble_diag.zoo.settings import choose_device
 
 
@@ -91,7 +91,7 @@ def prepare(
     checkpoints: PathLike | None,
     data_root: PathLike | None,
     download: bool,
-) -> Job:
+) -> TrainingJob:
     """A job in which every mistake that can be found without training has been looked for."""
     for what, path in {"recipe": recipe, "store": store, "checkpoints": checkpoints or ""}.items():
         if not isinstance(path, str | os.PathLike):
@@ -116,7 +116,7 @@ def prepare(
             _try_network(architecture, feeder)
 
     opened = open_store(store, mode="a")  # last, so that a mistake creates no store
-    job = Job(runs, feeder, opened, kept, asks_tf32=bool(tf32))
+    job = TrainingJob(runs, feeder, opened, kept, asks_tf32=bool(tf32))
     job.check()
     return job
 

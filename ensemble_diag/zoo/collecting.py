@@ -9,9 +9,9 @@ from ensemble_diag.store import LogitStore, open_store
 from ensemble_diag.store.collecting import refresh
 from ensemble_diag.zoo.batches import open_examples
 from ensemble_diag.zoo.checks import warn_of_mixed_weights
-from ensemble_diag.zoo.job import Job, raise_failures
+from ensemble_diag.zoo.job import CollectionJob, raise_failures
+from ensemble_diag.zoo.model_list import listed_models, shard_of
 from ensemble_diag.zoo.preprocessing import Transform
-from ensemble_diag.zoo.roster import roster, shard_of
 from ensemble_diag.zoo.settings import Settings
 
 
@@ -93,9 +93,9 @@ def collect(
         kind=kind,
         overwrite=overwrite,
     )
-    chosen = shard_of(roster(models, meta=meta, trust_hub=trust_hub, recrop=recrop), shard)
+    chosen = shard_of(listed_models(models, meta=meta, trust_hub=trust_hub, recrop=recrop), shard)
     examples = open_examples(data, root=None if data_root is None else Path(data_root), download=download)
-    job = Job(chosen, examples, split, settings)
+    job = CollectionJob(chosen, examples, split, settings)
     opened = store if isinstance(store, LogitStore) else open_store(store, mode="a")
     refresh(opened)
     job.check(opened)

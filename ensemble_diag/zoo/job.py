@@ -11,13 +11,13 @@ import numpy as np
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store import collecting as storing
-from ensemble_diag.store.meta import checked_name
 from ensemble_diag.store.records import Predictions, Provenance
+from ensemble_diag.store.validation.meta import checked_name
 from ensemble_diag.zoo import checks, preprocessing
 from ensemble_diag.zoo.arithmetic import computing
 from ensemble_diag.zoo.batches import BadDataError, Examples
 from ensemble_diag.zoo.models import Model, architecture_of
-from ensemble_diag.zoo.running import Run, Runner, is_out_of_memory
+from ensemble_diag.zoo.running import ModelRun, Runner, is_out_of_memory
 from ensemble_diag.zoo.settings import Settings
 
 SHARED_BYTES = 2 * 10**9  # no model joins a pass whose weights and logits take this much already
@@ -49,7 +49,7 @@ def raise_failures(outcomes: list[Outcome]) -> None:
 
 
 @dataclass(eq=False)
-class Job:
+class CollectionJob:
     models: list[Model]
     examples: Examples
     split: str
@@ -89,7 +89,7 @@ class Job:
         """Each model's outcome, as soon as it is known."""
         waiting = deque(self.models)
         while waiting:
-            runs: list[Run] = []
+            runs: list[ModelRun] = []
             yield from self._load(store, waiting, runs)
             for outcome in self._pass(store, runs):
                 yield outcome
@@ -104,7 +104,7 @@ class Job:
     def _done(self, store: LogitStore, model: Model) -> bool:
         return not self.settings.overwrite and storing.holds(store, self.split, model.name)
 
-    def _load(self, store: LogitStore, waiting: deque[Model], runs: list[Run]) -> Iterator[Outcome]:
+    def _load(self, store: LogitStore, waiting: deque[Model], runs: list[ModelRun]) -> Iterator[Outcome]:
         """Move the next model into `runs`, with those that can share its pass."""
         held, logits = 0, 4 * (self.examples.size or 0) * (self._n_classes(store) or 1000)
         for model in [other for other in waiting if other.preprocessing == waiting[0].preprocessing]:
@@ -120,9 +120,9 @@ class Job:
             except Exception as error:  # of a download, a file or a stranger's code
                 yield Outcome(model.name, self.split, error=error)
             else:
-                runs.append(Run(model, module))
+                runs.append(ModelRun(model, module))
 
-    def _pass(self, store: LogitStore, runs: list[Run]) -> Iterator[Outcome]:
+    def _pass(self, store: LogitStore, runs: list[ModelRun]) -> Iterator[Outcome]:
         if not runs:
             return
         try:
@@ -135,9 +135,9 @@ class Job:
             if run not in crowded:
                 yield self._keep(store, run, labels, ids)
         for run in crowded:
-            yield from self._pass(store, [Run(run.model, run.module)])
+            yield from self._pass(store, [ModelRun(run.model, run.module)])
 
-    def _forward(self, store: LogitStore, runs: list[Run]) -> tuple[Any, Any]:
+    def _forward(self, store: LogitStore, runs: list[ModelRun]) -> tuple[Any, Any]:
         settings, images, shared = self.settings, self.examples.images, runs[0].model.preprocessing
         top_label = 0 if images is None or images.labels is None else int(images.labels.max())
         runner = Runner(settings.device, settings.half, self._n_classes(store), top_label)
@@ -150,7 +150,7 @@ class Job:
         with computing(settings.device, tf32=settings.tf32):
             return runner.run(runs, batches, self.examples.size)
 
-    def _keep(self, store: LogitStore, run: Run, labels: Any, ids: Any) -> Outcome:
+    def _keep(self, store: LogitStore, run: ModelRun, labels: Any, ids: Any) -> Outcome:
         model = run.model
         if run.error:
             return Outcome(model.name, self.split, error=run.error)
@@ -170,7 +170,7 @@ class Job:
         checks.warn_if_far(model, self.examples.name, accuracy)
         return Outcome(model.name, self.split, accuracy=accuracy)
 
-    def _meta(self, store: LogitStore, run: Run) -> dict[str, Any] | None:
+    def _meta(self, store: LogitStore, run: ModelRun) -> dict[str, Any] | None:
         if run.model.users_meta is not None:
             return run.model.users_meta
         if storing.splits_of(store, run.model.name) and not self.settings.overwrite:

@@ -22,7 +22,7 @@ def is_out_of_memory(error: Exception | None) -> bool:
 
 
 @dataclass(eq=False)
-class Run:
+class ModelRun:
     """A model on its way through the examples. It ends with logits, or with an error."""
 
     model: Model
@@ -52,7 +52,7 @@ class Runner:
     top_label: int = 0
 
     def run(
-        self, runs: list[Run], batches: Iterable[Batch], total: int | None
+        self, runs: list[ModelRun], batches: Iterable[Batch], total: int | None
     ) -> tuple[list[Any] | None, list[Any] | None]:
         """Fill the runs, and return the labels and ids of the batches that they saw."""
         labels, ids = [], []
@@ -73,7 +73,7 @@ class Runner:
                 progress.update(len(batch.inputs))
         return labels or None, ids or None
 
-    def _feed(self, run: Run, inputs: torch.Tensor) -> None:
+    def _feed(self, run: ModelRun, inputs: torch.Tensor) -> None:
         while len(inputs):
             rows = inputs[: run.chunk]
             try:

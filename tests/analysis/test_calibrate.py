@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 
 import ensemble_diag as ed
-from ensemble_diag.analysis import folds
 from ensemble_diag.analysis.calibration import ORDERS
-from ensemble_diag.analysis.fitting import Evidence
-from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.core import folds
+from ensemble_diag.analysis.core.fitting import Evidence
+from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.store import split_data

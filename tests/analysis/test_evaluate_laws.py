@@ -9,8 +9,8 @@ import xarray as xr
 from hypothesis import given
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.metrics import METRICS, POOLINGS
-from ensemble_diag.engine import tiles
+from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
+from ensemble_diag.engine.kernels import tiles
 from tests.zoos import Zoo, assert_close, correlated, undecided, zoos
 
 

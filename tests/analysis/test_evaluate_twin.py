@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.metrics import METRICS, POOLINGS
+from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
 from tests import twin
 from tests.zoos import Zoo, assert_close, correlated, undecided, zoos
 

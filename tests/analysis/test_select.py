@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
-from ensemble_diag.analysis import folds
-from ensemble_diag.analysis.fitting import Evidence
-from ensemble_diag.analysis.greedy import Paths, greedy, masked_scores
-from ensemble_diag.analysis.metrics import METRICS
-from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.core import folds
+from ensemble_diag.analysis.core.fitting import Evidence
+from ensemble_diag.analysis.core.greedy import Paths, greedy, masked_scores
+from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.store import split_data

@@ -1,8 +1,8 @@
 import numpy as np
 from numba import njit
 
-from ensemble_diag.engine.elementary import exp, log
-from ensemble_diag.engine.lanes import LANES, load, store
+from ensemble_diag.engine.simd.elementary import exp, log
+from ensemble_diag.engine.simd.lanes import LANES, load, store
 
 
 def apply(function, values):

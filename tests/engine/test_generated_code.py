@@ -3,10 +3,10 @@ import re
 import numpy as np
 from numba import njit
 
-from ensemble_diag.engine.lanes import store
-from ensemble_diag.engine.pooling import Quad, find_peak
-from ensemble_diag.engine.routes import PRODUCT
-from ensemble_diag.engine.tiles import Layout
+from ensemble_diag.engine.kernels.pooling import Quad, find_peak
+from ensemble_diag.engine.kernels.routes import PRODUCT
+from ensemble_diag.engine.kernels.tiles import TileLayout
+from ensemble_diag.engine.simd.lanes import store
 
 
 def test_the_inner_loop_works_on_whole_vectors():
@@ -20,7 +20,7 @@ def test_the_inner_loop_works_on_whole_vectors():
     tiles[:, 1] = 1
     out = np.empty((6, 16), np.float32)
     quad = Quad((0, 48, 96, 144), (np.float32(0),) * 4, False)
-    peak(Layout(False, 2, 32, 16), quad, tiles, np.zeros(48), out)
+    peak(TileLayout(False, 2, 32, 16), quad, tiles, np.zeros(48), out)
     assert out[:, 0].tolist() == [1, 1, 1 / 16, 1 / 16, 1 / 256, 1 / 16]
 
     [code] = peak.inspect_llvm().values()

@@ -47,7 +47,7 @@ def test_streaming_keeps_to_the_budget_and_gives_the_same_numbers(zoo, analysis)
         xr.testing.assert_identical(result, expected)
 
 
-def test_how_predictors_are_cut_into_crews_changes_no_bit(zoo, monkeypatch):
+def test_how_predictors_are_cut_into_kernel_groups_changes_no_bit(zoo, monkeypatch):
     ensembles = ed.ensembles.subsets(zoo[0], [2, 6])
     expected = ed.evaluate(zoo[0], ensembles, splits="test")
     monkeypatch.setattr(schedule, "_MOST_KERNEL_WORK", 200_000)

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ensemble_diag.store import LogitStore, open_store, split_data, stored_logits
+from ensemble_diag.store import LogitStore, open_store, split_data
+from ensemble_diag.store.backends import stored_logits
 from ensemble_diag.store.filling import filled_store
 from ensemble_diag.store.verifying import examine
 from tests.store.helpers import X, Y, no_folder_renames, refusing

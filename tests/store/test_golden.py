@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from ensemble_diag.store import open_store, split_data
+from ensemble_diag.store.backends.version import VERSION
 from ensemble_diag.store.verifying import examine
-from ensemble_diag.store.version import VERSION
 
 
 def contents(store):

@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from ensemble_diag.store import LogitStore, disk, open_store, split_data
+from ensemble_diag.store import LogitStore, open_store, split_data
+from ensemble_diag.store.backends import disk
 from ensemble_diag.store.opening import is_store
 from tests.store.helpers import X, Y
 

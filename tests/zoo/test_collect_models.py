@@ -153,9 +153,9 @@ def test_hub_code_runs_only_when_it_is_trusted(monkeypatch, tmp_path, images):
 
 
 def test_every_loadable_imagenet_model_resolves_with_a_preprocessing():
-    roster = needs("ensemble_diag.zoo.roster").roster
-    found = roster("imagenet-testbed", meta=None, trust_hub=False, recrop=False)
+    listed_models = needs("ensemble_diag.zoo.model_list").listed_models
+    found = listed_models("imagenet-testbed", meta=None, trust_hub=False, recrop=False)
     assert len(found) == 61
     assert all(model.preprocessing and model.expected["imagenet"] for model in found)
-    (alone,) = roster("torchvision/resnet50.IMAGENET1K_V1", meta=None, trust_hub=False, recrop=False)
+    (alone,) = listed_models("torchvision/resnet50.IMAGENET1K_V1", meta=None, trust_hub=False, recrop=False)
     assert alone.expected["imagenet"] == 0.7613

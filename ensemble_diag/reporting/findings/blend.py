@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._messages import warnings_to
-from ensemble_diag.analysis.folds import cut
-from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.core.folds import cut
+from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.analysis.selection import select
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.schedule import Arrays

@@ -7,8 +7,8 @@ from statistics import NormalDist
 import numpy as np
 import xarray as xr
 
-from ensemble_diag.analysis.intervals import LEVEL
-from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.core.intervals import LEVEL
+from ensemble_diag.analysis.core.metrics import METRICS
 
 FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
 MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02  # of a difference too small to matter

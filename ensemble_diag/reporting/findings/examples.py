@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ensemble_diag.analysis.metrics import METRICS
-from ensemble_diag.analysis.resampling import Bootstrap
-from ensemble_diag.analysis.scores import POOLING_CODES
+from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.resampling import Bootstrap
+from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.reporting.findings.estimates import Change, Changes

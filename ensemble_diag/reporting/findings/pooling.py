@@ -6,7 +6,7 @@ from itertools import combinations
 import xarray as xr
 
 from ensemble_diag.analysis.comparison import compare
-from ensemble_diag.analysis.intervals import LEVEL
+from ensemble_diag.analysis.core.intervals import LEVEL
 from ensemble_diag.reporting.findings.estimates import Change, Changes, Verdict
 from ensemble_diag.reporting.findings.gain import by_group
 from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope

@@ -10,9 +10,9 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.analysis.calibration import calibrate
+from ensemble_diag.analysis.core.context import Names
+from ensemble_diag.analysis.core.folds import fit_split
 from ensemble_diag.analysis.evaluation import evaluate
-from ensemble_diag.analysis.folds import fit_split
-from ensemble_diag.analysis.study import Names
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
 from ensemble_diag.reporting.findings.estimates import FEW

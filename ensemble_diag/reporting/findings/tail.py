@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, train_counts
+from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, train_counts
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.reporting.findings.blend import Blend
 from ensemble_diag.reporting.findings.estimates import Change, Estimate, Verdict

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ensemble_diag.store.axis_order import axis_names
+from ensemble_diag.store.validation.axis_order import axis_names
 
 SCORE_NAMES = (
     *("logits", "logit", "log_probs", "logprobs", "probabilities", "probs", "proba", "prob", "softmax"),
@@ -22,7 +22,7 @@ Column = str | int
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """Each field is the option of `add_files` with that name."""
 
     key: str | int | None = None

@@ -16,7 +16,7 @@ from typing import Any
 from ensemble_diag._extras import require
 from ensemble_diag._messages import warn
 from ensemble_diag.manifests.schema import DataFile, DataManifest
-from ensemble_diag.store.drafts import draft_of
+from ensemble_diag.store.backends.drafts import draft_of
 from ensemble_diag.zoo.data import archives
 from ensemble_diag.zoo.data.arrays import reading
 from ensemble_diag.zoo.locks import has_locks

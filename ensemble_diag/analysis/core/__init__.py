@@ -1,0 +1,1 @@
+"""What the analyses share: their checked arguments, metrics, fits, folds and inference."""

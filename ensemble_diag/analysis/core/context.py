@@ -1,0 +1,153 @@
+"""What every analysis starts from and ends with: checked arguments, and a labelled result."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._machine import usable_memory
+from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import Resources, readable
+from ensemble_diag.ensembles.resolved import EnsemblesLike, ResolvedEnsembles, resolve
+from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
+from ensemble_diag.store.records import id_attributes
+
+Names: TypeAlias = str | Iterable[str]
+Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray]
+
+_ADDED_COORDS = (
+    *("class_train_count", "example_id", "bin_low", "bin_high"),
+    *("reference_accuracy", "model_reference_accuracy"),
+)
+_COPIES = 3  # of a result and of the scores behind it, at most, while it is put together
+
+
+class AnalysisContext:
+    """Some ensembles of one store, on some of its splits."""
+
+    def __init__(
+        self,
+        store: StoreLike,
+        ensembles: EnsemblesLike,
+        splits: Names | None,
+        resources: Resources,
+        per: str | None = None,
+        frequency: str = "thirds",
+    ) -> None:
+        self.store, self.resources = as_store(store), resources
+        if not self.store.splits:
+            raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
+        if per is not None:
+            check_name("breakdown per=", per, ("class", "example", "frequency"))
+        if frequency != "thirds" and per != "frequency":
+            raise ValueError("frequency= says how classes are grouped, so it needs per='frequency'.")
+        self.per = "class" if per == "frequency" else per  # as the engine sees it
+        self._groups = frequency_groups(self.store, frequency) if per == "frequency" else None
+        names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
+        self.splits = [split_data(self.store, name) for name in names]
+        self.resolved = resolve(self.store, ensembles)
+        self.ensembles = predictors_of(self.resolved)
+        self.n_classes = self.splits[0].n_classes
+        self._warn_of_missing_models()
+
+    def _warn_of_missing_models(self) -> None:
+        used = np.bincount(self.resolved.models, minlength=len(self.resolved.meta)) > 0
+        gaps = [
+            f"split {split.name!r} lacks {listing(self.resolved.meta.index[used & ~split.present], most=4)}"
+            for split in self.splits
+            if (used & ~split.present).any()
+        ]
+        if gaps:
+            warn(f"Ensembles are NaN where a member has no predictions: {'; '.join(gaps)}.")
+
+    def cells(self, split: SplitData, per: str | None) -> int:
+        """The length of a breakdown's axis."""
+        return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
+
+    def check_size(
+        self, values_each: int, breakdowns: Sequence[str | None], *, model_values: int = 0
+    ) -> None:
+        """Refuse a result too large to hold: a variable for each breakdown, so many values an ensemble.
+
+        On the way, single models' scores are held, for one split at a time: `model_values` for each cell.
+        """
+        cells = {per: max(self.cells(split, per) for split in self.splits) for per in {self.per, *breakdowns}}
+        values = len(self.splits) * len(self.resolved) * values_each * sum(cells[per] for per in breakdowns)
+        check_room(
+            8 * (values + model_values * cells[self.per]),
+            "Ask for fewer ensembles, models, splits or metrics at a time"
+            + (", or leave out per=." if self.per else "."),
+        )
+
+    def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
+        """Stack the splits' arrays, whose last axis is their cells. Shorter splits are padded with NaN."""
+        values = np.full(
+            (len(by_split), *by_split[0].shape[:-1], max(part.shape[-1] for part in by_split)), np.nan
+        )
+        for into, part in zip(values, by_split, strict=True):
+            into[..., : part.shape[-1]] = part
+        if per and self._groups:
+            values = np.stack([mean_of_defined(values[..., group]) for group in self._groups], -1)
+            per = "frequency"
+        return (("split", *dims, per), values) if per else (("split", *dims), values[..., 0])
+
+    def result(
+        self, variables: Mapping[str, Variable], attrs: Mapping[str, Any], **axes: Iterable[Any]
+    ) -> xr.Dataset:
+        coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
+        coords |= {name: list(values) for name, values in axes.items()}
+        dims = {dim for variable_dims, _ in variables.values() for dim in variable_dims}
+        if "ensemble" in dims:
+            coords |= set_apart(self.resolved.coords(), [*variables, *_ADDED_COORDS])
+        if "class" in dims:
+            coords["class"] = self.store.classes
+            if self.store.train_counts is not None:
+                coords["class_train_count"] = "class", np.array(self.store.train_counts)
+        if "frequency" in dims:
+            coords["frequency"] = list(FREQUENCIES)
+        if "example" in dims:
+            coords |= example_coords(self.splits)
+        # The fast path spares xarray a slow search of each column of text for dates.
+        coords = {
+            name: xr.Variable(given[0], given[1], fastpath=True) if isinstance(given, tuple) else given
+            for name, given in coords.items()
+        }
+        return xr.Dataset(variables, coords, attrs)
+
+
+def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """A meta column with the name of one of the result's own variables becomes meta_NAME."""
+    return {f"meta_{name}" if name in taken else name: values for name, values in coords.items()}
+
+
+def predictors_of(resolved: ResolvedEnsembles) -> Predictors:
+    """Checked ensembles as the engine takes them."""
+    return Predictors.of(resolved.offsets, resolved.models, resolved.weights)
+
+
+def check_room(size: int, advice: str, *, copies: int = _COPIES) -> None:
+    """Refuse scores of so many bytes if the machine cannot hold them. `memory=` does not bound these."""
+    room = usable_memory()
+    if copies * size > room:
+        raise ValueError(
+            f"The result and the scores behind it would take {readable(size)}, and the {readable(room)} of "
+            f"memory that this process may use cannot hold them while they are put together. {advice}"
+        )
+
+
+def example_coords(splits: Sequence[SplitData]) -> dict[str, Any]:
+    """The examples' ids if all splits share them. Otherwise positions, and each split's ids beside them."""
+    ids = [split.example_ids for split in splits]
+    if all(some is not None and np.array_equal(some, np.asarray(ids[0])) for some in ids):
+        return {"example": xr.Variable("example", ids[0], id_attributes(splits[0].provenances()))}
+    longest = max(split.n_examples for split in splits)
+    if all(some is None for some in ids):
+        return {"example": np.arange(longest)}
+    table = np.full((len(splits), longest), "", dtype=object)
+    for row, some in zip(table, ids, strict=True):
+        if some is not None:
+            row[: len(some)] = some.astype(str)
+    return {"example": np.arange(longest), "example_id": (("split", "example"), table)}

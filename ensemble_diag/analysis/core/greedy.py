@@ -1,0 +1,93 @@
+"""Greedy selection with replacement (Caruana et al. 2004), along several paths in the same sweeps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ensemble_diag._progress import Progress
+from ensemble_diag.analysis.core.fitting import Evidence
+from ensemble_diag.analysis.core.metrics import Metric, needs_of
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.outcomes import Outcomes
+from ensemble_diag.engine.predictors import Adjustment, Predictors
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
+
+_ROUNDING = 1e-6  # a longer blend must gain more than this
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Searches side by side. Each has a pooling, a mask of the evidence and perhaps an adjustment."""
+
+    poolings: np.ndarray
+    masks: np.ndarray
+    adjustment: Adjustment | None = None
+
+
+def masked_scores(evidence: Evidence, predictors: Predictors, metrics: Sequence[Metric]) -> Arrays:
+    """Each metric by (predictor, mask). One that is no mean over examples sees only which weights are 0."""
+    finish = partial(_on_masks, metrics, evidence.masks)
+    needs = needs_of(metrics, for_sums=True)
+    job = Score(
+        evidence.labels, evidence.split.n_classes, needs, None, finish, masks=evidence.masks, copies=2
+    )
+    return sweep(evidence.split, predictors, job, evidence.resources)
+
+
+def _on_masks(metrics: Sequence[Metric], masks: np.ndarray, outcomes: Outcomes) -> Arrays:
+    found = {}
+    for metric in metrics:
+        if metric.mean_of is not None:
+            found[metric.name] = outcomes.tallies.sums[:, metric.mean_of] / masks.sum(1)
+        else:
+            found[metric.name] = np.hstack(
+                [metric.formula(outcomes.of_examples(np.flatnonzero(mask))) for mask in masks]
+            )
+    return found
+
+
+def as_cost(metric: Metric, values: np.ndarray) -> np.ndarray:
+    """Lower is better, and what is undefined is worst."""
+    return np.nan_to_num(-values if metric.higher_is_better else values, nan=1e300)
+
+
+def greedy(
+    evidence: Evidence, paths: Paths, metric: Metric, steps: int, most_models: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The model that each path picks at each step, and the cost after it, both by (path, step)."""
+    models = np.flatnonzero(evidence.split.present)
+    picks, costs = np.zeros((len(paths.poolings), steps), np.int64), np.zeros((len(paths.poolings), steps))
+    with Progress("selecting", steps) as progress:
+        for step in range(steps):
+            offers = [_candidates(so_far, models, most_models) for so_far in picks[:, :step]]
+            path_of = np.repeat(np.arange(len(offers)), [len(offer) for offer in offers])
+            adjustment = paths.adjustment and paths.adjustment.take(path_of)
+            candidates = replace(
+                sum(offers[1:], offers[0]), poolings=paths.poolings[path_of], adjustment=adjustment
+            )
+            scores = masked_scores(evidence, candidates, [metric])[metric.name]
+            cost = as_cost(metric, scores[np.arange(len(path_of)), paths.masks[path_of]])
+            for path in range(len(offers)):
+                own = np.flatnonzero(path_of == path)
+                best = own[cost[own].argmin()]
+                picks[path, step] = candidates.models[candidates.offsets[best + 1] - 1]  # the model it adds
+                costs[path, step] = cost[best]
+            progress.update()
+    return picks, costs
+
+
+def _candidates(picks: np.ndarray, models: np.ndarray, most_models: int) -> Predictors:
+    """The blend so far with each model added. It comes last, so the engine pools the others once."""
+    members, counts = np.unique(picks, return_counts=True)
+    models = members if len(members) >= most_models else models
+    table = np.column_stack([np.tile(members, (len(models), 1)), models])
+    weights = np.tile(np.append(counts, 1.0), len(models))
+    return Predictors.of(np.arange(len(models) + 1) * table.shape[1], table.ravel(), weights)
+
+
+def best_prefix(picks: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """The shortest run of first picks with the least cost."""
+    return picks[: np.argmax(costs <= costs.min() + _ROUNDING) + 1]

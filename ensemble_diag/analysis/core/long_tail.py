@@ -1,0 +1,105 @@
+"""Class frequencies: head, medium and tail, logit adjustment, and a target prior."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import check_name, listing, warn
+from ensemble_diag.store import LogitStore, SplitData
+from ensemble_diag.store.validation.meta import in_class_order
+
+Prior: TypeAlias = str | Sequence[float] | np.ndarray | Mapping[str, float]
+
+FREQUENCIES = ("head", "medium", "tail")
+_FAR = 0.15  # total variation between two class mixes, beyond what sampling explains
+
+
+def train_counts(store: LogitStore, needed_for: str) -> np.ndarray:
+    if store.train_counts is None:
+        raise ValueError(
+            f"{needed_for} needs the number of training examples in each class, and the store has none. "
+            "Give train_counts= with the predictions, or set store.train_counts."
+        )
+    return store.train_counts
+
+
+def frequency_groups(store: LogitStore, rule: str) -> list[np.ndarray]:
+    """The classes of the head, the medium group and the tail."""
+    check_name("rule frequency=", rule, ("thirds", "thresholds"))
+    counts = train_counts(store, "per='frequency'")
+    if rule == "thirds":
+        return np.array_split(np.argsort(-counts, kind="stable"), 3)
+    return [np.flatnonzero(group) for group in (counts > 100, (counts >= 20) & (counts <= 100), counts < 20)]
+
+
+def mean_of_defined(values: np.ndarray) -> np.ndarray:
+    """Over the last axis; NaN if nothing is."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, -1) / np.count_nonzero(~np.isnan(values), -1)
+
+
+def log_train_prior(store: LogitStore, needed_for: str) -> np.ndarray:
+    counts = train_counts(store, needed_for)
+    if not counts.all():
+        unseen = listing(np.array(store.classes)[counts == 0])
+        raise ValueError(
+            f"{needed_for} divides by the training counts, which are 0 for {unseen}. Count them as 1."
+        )
+    return np.log(counts / counts.sum())
+
+
+def checked_tau(tau: float) -> float:
+    if not isinstance(tau, Real) or not np.isfinite(tau):
+        raise ValueError(f"tau= must be a number, such as 1 for the full logit adjustment, not {tau!r}.")
+    return float(tau)
+
+
+def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
+    """A class mix that sums to 1, from "uniform", a vector, or a dict by class name."""
+    if isinstance(prior, str):
+        check_name("target_prior", prior, ["uniform"])
+        return np.full(len(classes), 1 / len(classes))
+    by_name = isinstance(prior, Mapping | pd.Series)
+    shares = np.asarray(in_class_order("target_prior", prior, classes) if by_name else prior)
+    is_vector = shares.shape == (len(classes),) and shares.dtype.kind in "fiu"
+    if not is_vector or not (np.isfinite(shares) & (shares > 0)).all():
+        raise ValueError(
+            f"target_prior= must be 'uniform', or a positive number for each of the {len(classes):,} classes."
+        )
+    return shares / shares.sum()
+
+
+def example_weights(
+    split: SplitData, labels: np.ndarray, prior: np.ndarray | None, classes: Sequence[str]
+) -> np.ndarray:
+    """Weights that give the split's classes the prior's mix."""
+    if prior is None:
+        return np.ones(len(labels))
+    support = np.bincount(labels, minlength=len(prior))
+    if not support.all():
+        absent = listing(np.array(classes)[support == 0])
+        warn(f"Split {split.name!r} has no example of {absent}, so that part of target_prior= is left out.")
+    return len(labels) * prior[labels] / support[labels]
+
+
+def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
+    far = [other.name for other in others if _mix_distance(fitted, other) > _FAR]
+    if far:
+        warn(
+            f"The class mix of {fitted.name!r}, which is fitted on, is far from that of {listing(far)}. "
+            "calibrate and select take the mix to aim at as target_prior=, such as 'uniform'."
+        )
+
+
+def _mix_distance(first: SplitData, second: SplitData) -> float:
+    if first.labels is None or second.labels is None:
+        return 0.0
+    counts = np.stack(
+        [np.bincount(labels, minlength=first.n_classes) for labels in (first.labels, second.labels)]
+    )
+    sizes = counts.sum(1)
+    noise = np.sqrt(counts.sum(0) / sizes.sum() * (1 / sizes).sum())
+    return float(np.maximum(np.abs(counts[0] / sizes[0] - counts[1] / sizes[1]) - noise, 0).sum() / 2)

@@ -1,0 +1,141 @@
+"""Metrics of ensembles and of their members on one split, as plain arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag.analysis.core.context import AnalysisContext, Variable
+from ensemble_diag.analysis.core.metrics import Metric, apply_formulas, needs_of
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.predictors import LOGIT, PROB, VOTE, Adjustment, Predictors
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.store import SplitData
+
+POOLING_CODES = {"logit": LOGIT, "prob": PROB, "vote": VOTE}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """By metric name; NaN for whatever the split cannot score."""
+
+    models: np.ndarray  # those that were scored alone, as ascending positions in the store
+    by_model: Arrays  # (one of those models, cell)
+    by_predictor: Arrays  # (predictor, cell)
+
+    @classmethod
+    def parted(cls, found: Arrays, models: np.ndarray) -> "Scores":
+        """From arrays with a row for each of `models`, and then for each predictor."""
+        return cls(
+            models,
+            {name: values[: len(models)] for name, values in found.items()},
+            {name: values[len(models) :] for name, values in found.items()},
+        )
+
+
+def score(
+    context: AnalysisContext,
+    split: SplitData,
+    labels: np.ndarray | None,
+    models: np.ndarray,
+    predictors: Predictors,
+    metrics: Sequence[Metric],
+    adjustment: Adjustment | None = None,
+) -> Scores:
+    """Score some models alone and some predictors, in one sweep. An adjustment has rows for both."""
+    everyone = (Predictors.alone(models) + predictors).adjusted(adjustment)
+    rows = everyone.within(split.present)
+    found = {}
+    if labels is not None and len(rows):
+        per = context.per if any(context.per in metric.per for metric in metrics) else None
+        job = Score(labels, context.n_classes, needs_of(metrics), per, partial(apply_formulas, metrics))
+        found = sweep(split, everyone.take(rows), job, context.resources, split.name)
+
+    complete = {}
+    for metric in metrics:
+        values = complete[metric.name] = np.full(
+            (len(everyone), context.cells(split, metric.breakdown(context.per))), np.nan
+        )
+        values[rows] = found.pop(metric.name, np.nan)
+        if not metric.defined_for_votes:
+            values[everyone.poolings == VOTE] = np.nan
+    return Scores.parted(complete, models)
+
+
+@dataclass(frozen=True)
+class ScoringPlan:
+    """What a sweep must score to give some ensembles under some poolings, `single` among them."""
+
+    ensembles: Predictors
+    poolings: list[str]
+    models: np.ndarray
+    pooled: Predictors
+
+    @classmethod
+    def of(cls, ensembles: Predictors, poolings: list[str], *, with_models: bool = False) -> "ScoringPlan":
+        models = ensembles.distinct_models if with_models or "single" in poolings else ensembles.models[:0]
+        pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings if pooling != "single"])
+        return cls(ensembles, poolings, models, pooled)
+
+    @property
+    def everyone(self) -> Predictors:
+        return Predictors.alone(self.models) + self.pooled
+
+    def check_size(self, context: AnalysisContext, metrics: Sequence[Metric]) -> None:
+        """Refuse metrics that are too large to hold, for the ensembles or for the models behind them."""
+        breakdowns = [metric.breakdown(context.per) for metric in metrics]
+        model_values = len(self.models) * breakdowns.count(context.per)
+        context.check_size(len(self.poolings), breakdowns, model_values=model_values)
+
+    def arrange(self, scores: Scores) -> Arrays:
+        """Each score as (ensemble, pooling, cell). It empties `scores`, so that nothing is held twice."""
+        found = {}
+        shares = member_shares(self.ensembles, scores.models) if "single" in self.poolings else None
+        for name in list(scores.by_predictor):
+            pooled, alone = scores.by_predictor.pop(name), scores.by_model.pop(name)
+            found[name] = pooled.reshape(len(self.ensembles), -1 if len(pooled) else 0, pooled.shape[-1])
+            if shares is not None:
+                found[name] = np.insert(found[name], self.poolings.index("single"), shares @ alone, axis=1)
+        return found
+
+
+def metric_variables(
+    context: AnalysisContext, metrics: Sequence[Metric], by_split: Sequence[Arrays]
+) -> dict[str, Variable]:
+    return {
+        metric.name: context.variable(
+            [found.pop(metric.name) for found in by_split],
+            ("ensemble", "pooling"),
+            metric.breakdown(context.per),
+        )
+        for metric in metrics
+    }
+
+
+def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
+    """The weights as a sparse (ensemble, model), with rows that sum to 1.
+
+    The columns are `models`, which ascend and include every member.
+    """
+    from scipy.sparse import csr_array
+
+    shares = ensembles.weights / np.repeat(ensembles.over_members(np.add, ensembles.weights), ensembles.sizes)
+    columns = np.searchsorted(models, ensembles.models)
+    return csr_array((shares, columns, ensembles.offsets), (len(ensembles), len(models)))
+
+
+def stand_in_labels(context: AnalysisContext, split: SplitData) -> np.ndarray:
+    """For what comes out the same under any labels. A model's own predictions keep the losses small."""
+    job = Score(
+        np.zeros(split.n_examples, np.int32), context.n_classes, Needs.PREDICTIONS, None, _predictions
+    )
+    first_model = Predictors.alone(np.flatnonzero(split.present)[:1])
+    return sweep(split, first_model, job, context.resources)["predictions"][0]
+
+
+def _predictions(outcomes: Outcomes) -> Arrays:
+    return {"predictions": outcomes.predictions}

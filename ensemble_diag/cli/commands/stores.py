@@ -1,0 +1,105 @@
+"""The commands that fill and describe a store."""
+
+from collections.abc import Container
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from typer import Argument, Option
+
+import ensemble_diag as ed
+from ensemble_diag._messages import counted, listing
+from ensemble_diag.cli.display import print_table, say
+from ensemble_diag.cli.options import Reading
+from ensemble_diag.ensembles.groups import as_text
+from ensemble_diag.store import accuracies, split_data
+from ensemble_diag.store.filling import filled_store
+from ensemble_diag.store.ingest.provenance import reading_of
+from ensemble_diag.store.readers.files.names import find_files
+from ensemble_diag.store.records import AVERAGED, FOLDS, Provenance
+
+
+def import_files(
+    store: Annotated[Path, Argument(metavar="STORE", help="A folder, which is created if it is new.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Predictions: a file or a folder a model.")
+    ],
+    reading: Reading,
+    split: Annotated[str, Option(metavar="NAME", help="The split that these predictions are for.")] = "test",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace models that the split has.")] = False,
+) -> None:
+    """Add files of predictions to a store."""
+    if store.is_file():
+        raise ValueError(
+            f"{str(store)!r} is a file. Name the store's folder first, then the files to import."
+        )
+    if "," in split:
+        raise ValueError(f"--split {split!r} names several splits. Import the files of each on their own.")
+    found, before = find_files(files), set[object]()
+
+    def add(opened: ed.LogitStore) -> None:
+        before.update(split_data(opened, split).sources if split in opened.splits else ())
+        opened.add_files(found, split=split, overwrite=overwrite, **reading.options())
+
+    opened = filled_store(store, add)
+    _report_import(opened, split, before)
+    say(f"The store {store} has {counted(len(opened.models), 'model')}, on {listing(opened.splits)}.")
+
+
+def _report_import(store: ed.LogitStore, split: str, before: Container[object]) -> None:
+    """Say how each file was understood, so that a wrong guess is seen at once."""
+    data = split_data(store, split)
+    added = {
+        row: source.provenance for row, source in enumerate(data.sources) if source and source not in before
+    }
+    rows = np.array(list(added), dtype=int)
+    if not added:
+        say("The store has these models already, with the same scores.")
+    for name, known, accuracy in zip(
+        store.models.index[rows], added.values(), accuracies(data, rows), strict=True
+    ):
+        labels = (
+            "no labels" if data.labels is None else f"labels from {known.get('labels_from', 'the store')}"
+        )
+        say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
+        say(f"  {data.n_examples} x {data.n_classes} {_origin(known, store.classes)}, {labels}")
+    say()
+    say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+
+
+def _origin(known: Provenance, classes: list[str]) -> str:
+    reading, file = reading_of(known), Path(known["source"]).name
+    text = f"{reading.kind}{' (rescaled)' if reading.rescaled else ''} from {file}"
+    if (n_files := known.get(AVERAGED) or len(known.get(FOLDS, ()))) > 1:
+        text += f" and {counted(n_files - 1, 'more file')}, {'joined' if FOLDS in known else 'averaged'}"
+    return (
+        f"{text}, one column for class {classes[reading.columns == 'second']!r}"
+        if reading.is_one_column
+        else text
+    )
+
+
+def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
+    """List a store's classes, splits and models."""
+    store = ed.open_store(path)
+    meta = store.models
+    if not len(meta):
+        say(f"The store {path} is empty.")
+        return
+    say(f"Store {path}", style="bold")
+    say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+    say()
+    data = {split: split_data(store, split) for split in store.splits}
+    splits = {
+        "examples": [f"{each.n_examples:,}" for each in data.values()],
+        "labels": ["no" if each.labels is None else "yes" for each in data.values()],
+        "models": [f"{each.present.sum():,}" for each in data.values()],
+    }
+    print_table(pd.DataFrame(splits, index=pd.Index(list(data), name="split")))
+
+    models = pd.DataFrame({column: as_text(values) for column, values in meta.items()}, index=meta.index)
+    lacking = [", ".join(split for split in data if not data[split].present[row]) for row in range(len(meta))]
+    if any(lacking):
+        models.insert(models.shape[1], "lacks", lacking, allow_duplicates=True)
+    print_table(models.rename_axis("model"))

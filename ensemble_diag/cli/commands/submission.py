@@ -1,0 +1,120 @@
+"""The command `predict`: pooled probabilities as a table that is fit to submit."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import pandas as pd
+import xarray as xr
+from typer import Option
+
+import ensemble_diag as ed
+from ensemble_diag._destinations import replacing
+from ensemble_diag._messages import counted, listing, warn
+from ensemble_diag.cli.commands.sample_submission import Sample
+from ensemble_diag.cli.display import print_table, say
+from ensemble_diag.cli.export import check_destination, looks_like_formula, write_csv
+from ensemble_diag.cli.options import Source, given
+from ensemble_diag.recipes import labelled
+from ensemble_diag.store.access import class_labels
+from ensemble_diag.store.records import ID_NAME
+
+_SHOWN_ROWS, _SHOWN_COLUMNS = 5, 6
+
+
+def predict(
+    source: Source,
+    out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="The .csv to write.")],
+    recipe: Annotated[Path | None, Option(metavar="FILE", help="What select --out saved.")] = None,
+    pooling: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Without --recipe, pool all models: logit (the default) or prob."),
+    ] = None,
+    top_class: Annotated[
+        str | None, Option(metavar="COLUMN", help="Write only the likeliest class, in a column of this name.")
+    ] = None,
+    like: Annotated[
+        Path | None, Option(metavar="FILE", help="A sample submission, whose header, ids and order are kept.")
+    ] = None,
+) -> None:
+    """Write a blend's predictions, with your ids and class names.
+
+    With a store, --id-column gives the column of ids another name.
+    """
+    check_destination(out, [*source.inputs(), *filter(None, [like])], [".csv"])
+    if recipe and pooling:
+        raise ValueError("A recipe has its own pooling. Leave out --pooling or --recipe.")
+    splits = source.splits or []
+    if len(splits) > 1:
+        raise ValueError("predict writes one table. Give one --split.")
+    sample = Sample(like) if like else None
+    found, labels, how = _predicted(source, ed.Recipe.load(recipe) if recipe else None, pooling)
+
+    has_ids = ID_NAME in found["example"].attrs
+    probabilities = found.to_pandas().rename_axis(index=_id_name(source, found), columns=None)
+    by_label = probabilities.set_axis(labels or probabilities.columns, axis=1)
+    if sample:
+        table, what = sample.filled(by_label, has_ids=has_ids, top_class=top_class)
+        how = f"{what} from {how}"
+    else:
+        table, how = (
+            _table(by_label.idxmax(axis=1).to_frame(top_class) if top_class else probabilities),
+            f"from {how}",
+        )
+    with replacing(out) as draft:
+        write_csv(table, draft)
+
+    first = table.iloc[:_SHOWN_ROWS, : 1 + _SHOWN_COLUMNS].map(
+        lambda x: f"{x:.4f}" if isinstance(x, float) else x
+    )
+    print_table(first.set_index(first.columns[0]))
+    say(
+        f"Wrote {out}: {len(table):,} rows and {table.shape[1]:,} columns, {how} on split "
+        f"{found.attrs['split']}."
+    )
+    if not has_ids and not sample:
+        say("The predictions have no ids, so the rows are numbered from 0.")
+    texts = [*table.columns, *table.select_dtypes(exclude="number").to_numpy().ravel()]
+    if changed := dict.fromkeys(filter(looks_like_formula, texts)):
+        warn(f"A spreadsheet would run {listing(changed, most=3)}, so each is written after an apostrophe.")
+
+
+def _predicted(
+    source: Source, recipe: ed.Recipe | None, pooling: str | None
+) -> tuple[xr.DataArray, list[str] | None, str]:
+    """The probabilities, the classes as labels spell them if that differs, and the blend in words."""
+    split = next(iter(source.splits or []), None)
+    if source.is_store():
+        source = replace(source, reading=replace(source.reading, id_column=None))
+    if recipe is None:
+        store = source.open()
+        found = ed.predict(store, **given(pooling=pooling, split=split))
+        return (
+            found,
+            class_labels(store),
+            f"{found.attrs['pooling']} pooling of all {len(store.models):,} models",
+        )
+    if source.is_store():
+        found = recipe.predict_proba(source.open(), split=split)
+    else:
+        found = labelled.of_files(recipe, source.paths, split or "test", source.reading.options())
+    labels = recipe.labels if found["class"].to_numpy().tolist() == recipe.classes else None
+    return found, labels, f"the recipe's {counted(len(recipe.members), 'model')}"
+
+
+def _id_name(source: Source, found: xr.DataArray) -> str:
+    """For a store, --id-column outranks the ids' own heading. For files it says where they are."""
+    column = source.reading.id_column
+    asked = None if column is None or re.fullmatch(r"-?\d+", column) else column
+    own = found["example"].attrs.get(ID_NAME)
+    return (asked or own if source.is_store() else own or asked) or "id"
+
+
+def _table(values: pd.DataFrame) -> pd.DataFrame:
+    if values.index.name in values.columns:
+        raise ValueError(
+            f"Two columns would be named {values.index.name!r}. Choose another name with --top-class or, for "
+            "the ids of a store, --id-column."
+        )
+    return values.reset_index()

@@ -1,0 +1,132 @@
+"""Kernels over all of a predictor's examples: its mistakes by class, and what its sorted keys tell."""
+
+import numpy as np
+
+from ensemble_diag.engine.kernels.sort_keys import uncertainty_of
+from ensemble_diag.engine.simd.jit import inline, kernel
+from ensemble_diag.engine.simd.lanes import (
+    LANES,
+    count_flags,
+    doubles,
+    first_flag,
+    flags,
+    floats,
+    ints,
+    lane_numbers,
+    load,
+    maximum,
+    running_total,
+    total,
+    where,
+)
+
+# Sums over the ranked examples, from which the areas follow.
+MISTAKES, ORDERED_PAIRS, LOST_PRECISION, ERROR_PRECISION, RISK = range(5)
+EXAMPLES, WRONG, UNCERTAINTY = range(3)  # what a confidence bin holds
+
+
+@kernel
+def count_mistakes(
+    predictions: np.ndarray, labels: np.ndarray, size: int, missed: np.ndarray, mistaken: np.ndarray
+) -> None:
+    """Count each predictor's mistakes by true class, in `missed`, and by predicted class, in `mistaken`."""
+    for row in range(len(predictions)):
+        for i in range(0, size, LANES):
+            wrong = ints(load(predictions, row * predictions.shape[1] + i)) != load(labels, i)
+            lanes = flags(wrong & (lane_numbers() < size - i))
+            while lanes:
+                example = i + first_flag(lanes)
+                lanes &= lanes - 1
+                missed[row, labels[example]] += 1
+                mistaken[row, predictions[row, example]] += 1
+
+
+@kernel
+def scan_ranks(keys: np.ndarray, bounds: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
+    """Fill `out` (predictor, cell, sum) from keys that are sorted between neighbouring `bounds`."""
+    for row in range(len(keys)):
+        for cell in range(len(bounds) - 1):
+            _scan(keys[row, bounds[cell] : bounds[cell + 1]], with_risk, out[row, cell])
+
+
+@inline
+def _scan(keys: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
+    size, seen, wrong = len(keys), 0, 0  # `wrong` of the `seen` surest examples are mistakes
+    if with_risk:
+        for key in keys:
+            out[MISTAKES] += key & 1
+    pairs = lost = precision = risk = doubles(0.0)
+    while seen < size:
+        if seen + LANES >= size or flags(load(keys, seen) >> 1 == load(keys, seen + 1) >> 1):
+            seen, wrong = _scan_tie_group(keys, seen, wrong, with_risk, out)
+            continue
+        errors = load(keys, seen) & 1
+        is_error = errors == 1
+        ranks, wrongs = lane_numbers() + (seen + 1), running_total(errors) + wrong
+        rank, so_far = floats(ranks), floats(wrongs)
+        before = maximum(rank - 1.0, 1.0)
+        pairs += doubles(where(is_error, ranks - wrongs, 0))
+        lost += doubles(where(is_error, 0.0, so_far * (rank + before) / (rank * before)))
+        if with_risk:
+            from_here = floats(int(out[MISTAKES]) + 1 - wrongs) / floats(size + 1 - ranks)
+            precision += doubles(where(is_error, from_here, 0.0))
+            risk += doubles(so_far / rank)
+        seen, wrong = seen + LANES, wrong + count_flags(flags(is_error))
+    out[MISTAKES] = wrong
+    out[ORDERED_PAIRS] += total(pairs)
+    out[LOST_PRECISION] += total(lost) / 2
+    out[ERROR_PRECISION] += total(precision)
+    out[RISK] += total(risk)
+
+
+@inline
+def _scan_tie_group(
+    keys: np.ndarray, seen: int, wrong: int, with_risk: bool, out: np.ndarray
+) -> tuple[int, int]:
+    """Take the examples that share the next code, as one step."""
+    end, errors = seen, 0
+    while end < len(keys) and keys[end] >> 1 == keys[seen] >> 1:
+        errors += keys[end] & 1
+        end += 1
+    rights = end - seen - errors
+    out[ORDERED_PAIRS] += errors * (seen - wrong + rights / 2)
+    out[LOST_PRECISION] += rights * (wrong / max(seen, 1) + (wrong + errors) / end) / 2
+    if with_risk:
+        out[ERROR_PRECISION] += errors * (out[MISTAKES] - wrong) / (len(keys) - seen)
+        for rank in range(seen + 1, end + 1):
+            out[RISK] += (wrong + errors * (rank - seen) / (end - seen)) / rank
+    return end, wrong + errors
+
+
+@kernel
+def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` (predictor, cell, bin, content) from sorted keys. `last_keys` ends the bins, in turn."""
+    for row in range(len(keys)):
+        for cell in range(len(bounds) - 1):
+            position, stop = bounds[cell], bounds[cell + 1]
+            for place in range(len(last_keys)):
+                start, wrong, uncertainty, taken = position, 0, doubles(0.0), LANES
+                while taken == LANES:
+                    some = load(keys, row * keys.shape[1] + position)
+                    inside = (some <= last_keys[place]) & (lane_numbers() < stop - position)
+                    wrong += count_flags(flags(inside & (some & 1 == 1)))
+                    uncertainty += doubles(where(inside, uncertainty_of(some), 0.0))
+                    taken = count_flags(flags(inside))
+                    position = position + LANES if taken == LANES else position + taken
+                out[row, cell, place, EXAMPLES] = position - start
+                out[row, cell, place, WRONG] = wrong
+                out[row, cell, place, UNCERTAINTY] = total(uncertainty)
+
+
+@kernel
+def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
+    """For rising `counts`, the mistakes among that many surest examples. Tied examples share theirs."""
+    for row in range(len(keys)):
+        start = end = before = errors = 0
+        for place, count in enumerate(counts):
+            while end < count:
+                start, before, errors = end, before + errors, 0
+                while end < size and keys[row, end] >> 1 == keys[row, start] >> 1:
+                    errors += keys[row, end] & 1
+                    end += 1
+            out[row, place] = before + errors * (count - start) / max(end - start, 1)

@@ -1,0 +1,265 @@
+"""The NLL of `softmax(beta * l + tau * tilt)` with its derivatives: one step of many Newton fits at once.
+
+The derivatives are moments of l and tilt under the adjusted probabilities. A predictor may have several
+*fits*, each with its own beta, tau and weights on the examples, and is pooled once for all of them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ensemble_diag.engine.kernels.adjusting import KernelAdjustment, pool_logs, tilted
+from ensemble_diag.engine.kernels.exact import pool_exactly
+from ensemble_diag.engine.kernels.routes import MIXTURE, KernelGroup
+from ensemble_diag.engine.kernels.scratch import Scratch
+from ensemble_diag.engine.kernels.tiles import (
+    NEVER,
+    STRETCH,
+    Block,
+    TileLayout,
+    at_label,
+    by_example,
+    origin_of,
+    prepare,
+    row_max,
+    row_sum,
+    stretch_end,
+    stretches,
+    tile_count,
+)
+from ensemble_diag.engine.schedule import Arrays, Batch, SweepJob
+from ensemble_diag.engine.simd.elementary import exp, log
+from ensemble_diag.engine.simd.jit import NO, YES, ZERO, helper, inline, kernel
+from ensemble_diag.engine.simd.lanes import (
+    LANES,
+    Lanes,
+    doubles,
+    first_flag,
+    first_lane,
+    flags,
+    floats,
+    fma,
+    lane_numbers,
+    load,
+    maximum,
+    minimum,
+    pad_examples,
+    total,
+    where,
+)
+
+
+class Moments(NamedTuple):
+    """For each lane's example. The job gives their weighted sums, in this order."""
+
+    nll: Lanes
+    slope: Lanes  # in beta
+    curvature: Lanes
+    beaten: Lanes  # 1 if a class is ahead of the true one
+    uneven: Lanes  # 1 if the classes differ at all
+    tau_slope: Lanes
+    tau_curvature: Lanes
+    cross: Lanes  # the mixed second derivative
+
+
+_CHUNK = 128  # predictors whose sums stay in cache while narrow tiles take their turns
+_IN_BETA = Moments._fields.index("tau_slope")
+
+
+@dataclass(frozen=True)
+class Differentiate(SweepJob):
+    """Gives (predictor, fit) for each field of `Moments`. The adjustment has a column for each fit."""
+
+    labels: np.ndarray
+    masks: np.ndarray  # (fit, example)
+    in_tau: bool = False
+
+    @property
+    def cells(self) -> int:
+        return len(self.masks)
+
+    @property
+    def passes(self) -> int:
+        return len(self.masks)
+
+    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
+        return 200 + 8 * len(Moments._fields) * self.cells * (2 * threads + 3)
+
+    def __call__(self, batch: Batch) -> Arrays:
+        labels, masks = (
+            pad_examples(self.labels.astype(np.int32)),
+            pad_examples(self.masks.astype(np.float32)),
+        )
+        names = Moments._fields if self.in_tau else Moments._fields[:_IN_BETA]
+        sums = np.zeros((len(batch), self.cells, len(names)))
+
+        def add(blocks: Iterator[Block], some: np.ndarray) -> None:
+            scratch = batch.scratch()
+            for block in blocks:
+                for group in batch.turns(block):
+                    add_moments(batch.layout, block, group, batch.adjustment, labels, masks, scratch, some)
+
+        batch.add_up(add, sums)
+        return dict(zip(names, np.moveaxis(sums, -1, 0), strict=True))
+
+
+@kernel
+def add_moments(
+    layout: TileLayout,
+    block: Block,
+    group: KernelGroup,
+    adjustment: Any,
+    labels: np.ndarray,
+    masks: np.ndarray,
+    scratch: Scratch,
+    sums: np.ndarray,
+) -> None:
+    in_tau, tiles = sums.shape[2] > _IN_BETA, scratch.tiles
+    chunk = len(group.rows) if layout.wide else _CHUNK
+    for first in range(0, len(group.rows), chunk):
+        for tile in range(tile_count(layout, block)):
+            if first == 0:
+                prepare(layout, block, tile, group.models, group.form, group.power, labels, tiles)
+            true_tilt = at_label(layout, adjustment.tilt_tile, ZERO, labels, block.start, tile)
+            for index in range(first, min(first + chunk, len(group.rows))):
+                row, betas, taus = group.rows[index], adjustment.betas, adjustment.taus
+                if group.route != MIXTURE:
+                    lost = flags(
+                        pool_logs(layout, group, index, tiles, tile, scratch.carry, scratch.pooled) > 0.0
+                    )
+                    if lost:
+                        _redo(lost, layout, block, group, index, tile, scratch)
+                    logs = _survey(layout, scratch.pooled, ZERO, labels, block.start, tile)
+                for fit in range(len(masks)):
+                    beta, tau = floats(betas[row, fit]), floats(taus[row, fit])
+                    if (
+                        fit == 0
+                        or betas[row, fit] != betas[row, fit - 1]
+                        or taus[row, fit] != taus[row, fit - 1]
+                    ):
+                        if group.route == MIXTURE:
+                            found = _of_mixture(
+                                layout, block, group, index, tiles, tile, labels, beta, adjustment
+                            )
+                        elif in_tau:
+                            found = _of_row(
+                                YES, layout, scratch.pooled, logs, beta, tau, true_tilt, adjustment
+                            )
+                        else:
+                            found = _of_row(
+                                NO, layout, scratch.pooled, logs, beta, tau, true_tilt, adjustment
+                            )
+                    weights = by_example(layout, masks, fit * masks.shape[1] + block.start, tile)
+                    for moment in range(sums.shape[2]):
+                        term = found[moment] * weights
+                        sums[row, fit, moment] += first_lane(term) if layout.wide else total(term)
+
+
+class _Logs(NamedTuple):
+    """A tile of log-probabilities."""
+
+    at: int
+    top: Lanes
+    true: Lanes  # less the top
+    uneven: Lanes
+
+
+@inline
+def _survey(
+    layout: TileLayout, logs: np.ndarray, at: int, labels: np.ndarray, start: int, tile: int
+) -> _Logs:
+    top, bottom = floats(-np.inf), floats(np.inf)
+    filled = layout.classes if layout.wide else layout.width
+    for i in range(0, layout.width, LANES):
+        value = load(logs, at + i)
+        top, bottom = maximum(value, top), where(lane_numbers() < filled - i, minimum(value, bottom), bottom)
+    top = row_max(layout, top)
+    true = at_label(layout, logs, at, labels, start, tile) - top
+    return _Logs(at, top, true, row_max(layout, floats(bottom < top)))
+
+
+@inline
+def _of_row(
+    in_tau: bool,
+    layout: TileLayout,
+    values: np.ndarray,
+    logs: _Logs,
+    beta: Lanes,
+    tau: Lanes,
+    true_tilt: Lanes,
+    adjustment: KernelAdjustment,
+) -> Moments:
+    mass = sum_l = sum_t = doubles(0.0)
+    sum_ll = sum_tt = sum_lt = floats(0.0)  # these only steer the steps, so float32 will do
+    for stretch in range(stretches(layout)):
+        some_mass = some_l = some_t = floats(0.0)
+        for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
+            gap, tilt = load(values, logs.at + i) - logs.top, load(adjustment.tilt_tile, i)
+            weight = exp(fma(gap, beta, tilted(adjustment, tau, tilt)) if in_tau else gap * beta)
+            weighted = weight * gap
+            some_mass, some_l, sum_ll = some_mass + weight, some_l + weighted, fma(weighted, gap, sum_ll)
+            if in_tau:
+                some_t = fma(weight, tilt, some_t)
+                sum_tt, sum_lt = fma(weight * tilt, tilt, sum_tt), fma(weighted, tilt, sum_lt)
+        mass, sum_l, sum_t = mass + doubles(some_mass), sum_l + doubles(some_l), sum_t + doubles(some_t)
+    normaliser = row_sum(layout, mass)
+    scale = 1.0 / normaliser
+    mean_l, mean_t = row_sum(layout, sum_l) * scale, row_sum(layout, sum_t) * scale
+    return Moments(
+        log(normaliser) - fma(logs.true, beta, tilted(adjustment, tau, true_tilt)),
+        mean_l - logs.true,
+        row_sum(layout, sum_ll) * scale - mean_l * mean_l,
+        floats(logs.true < 0.0),
+        logs.uneven,
+        mean_t - true_tilt,
+        row_sum(layout, sum_tt) * scale - mean_t * mean_t,
+        row_sum(layout, sum_lt) * scale - mean_l * mean_t,
+    )
+
+
+@helper
+def _of_mixture(
+    layout: TileLayout,
+    block: Block,
+    group: KernelGroup,
+    index: int,
+    tiles: np.ndarray,
+    tile: int,
+    labels: np.ndarray,
+    beta: Lanes,
+    adjustment: KernelAdjustment,
+) -> Moments:
+    """Members count by the probability that each gives the true class, kept relative to the best so far."""
+    zero, best = floats(0.0), floats(np.inf)
+    mass = slope = curvature = beaten = uneven = zero
+    for member in range(group.offsets[index], group.offsets[index + 1]):
+        if group.weights[member] > 0:
+            at = origin_of(layout, len(group.models) + 1, tile) + group.slots[member] * (layout.width + LANES)
+            logs = _survey(layout, tiles, at, labels, block.start, tile)
+            own = _of_row(NO, layout, tiles, logs, beta, zero, zero, adjustment)
+            fade, best = exp(minimum(own.nll, best) - best), minimum(own.nll, best)
+            share = exp(best - own.nll) * group.shares[member]
+            mass, slope = fma(mass, fade, share), fma(slope, fade, share * own.slope)
+            curvature = fma(curvature, fade, share * own.curvature - share * own.slope * own.slope)
+            beaten, uneven = maximum(beaten, own.beaten), maximum(uneven, own.uneven)
+    slope = slope / mass
+    return Moments(
+        best - log(mass), slope, fma(slope, slope, curvature / mass), beaten, uneven, zero, zero, zero
+    )
+
+
+@helper
+def _redo(
+    lanes: int, layout: TileLayout, block: Block, group: KernelGroup, index: int, tile: int, scratch: Scratch
+) -> None:
+    """Replace the pooled log-probabilities of the flagged lanes with exact ones."""
+    lanes = 1 if layout.wide else lanes
+    while lanes:
+        lane = first_flag(lanes)
+        lanes &= lanes - 1
+        example = tile if layout.wide else min(tile * LANES + lane, block.size - 1)
+        pool_exactly(block, example, group, index, 1.0, scratch.row)
+        for c in range(layout.classes):
+            scratch.pooled[c if layout.wide else c * LANES + lane] = max(scratch.row.logs[c], NEVER)

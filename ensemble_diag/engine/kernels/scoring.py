@@ -1,0 +1,288 @@
+"""The sweep's kernels: score every predictor of a group on one block of examples.
+
+Both return how many rows of `scratch.inexact` they filled. Those examples are left to `rescoring`.
+numba compiles each apart for calls with and without `adjustment`, and drops the branch that cannot be taken.
+"""
+
+import numpy as np
+
+from ensemble_diag.engine.kernels import scratch as on
+from ensemble_diag.engine.kernels.adjusting import KernelAdjustment, adjust
+from ensemble_diag.engine.kernels.pooling import (
+    READY,
+    Peak,
+    Quad,
+    carry_over,
+    find_peak,
+    last_quad,
+    pooled_value,
+)
+from ensemble_diag.engine.kernels.routes import LOG_SUM, PRODUCT, SUM, KernelGroup
+from ensemble_diag.engine.kernels.scratch import BRIER, ENTROPY, NLL, NOTES, RIGHT, TOP5, Scratch, Tallies
+from ensemble_diag.engine.kernels.sort_keys import key_of
+from ensemble_diag.engine.kernels.tiles import (
+    Block,
+    TileLayout,
+    at_label,
+    origin_of,
+    prepare,
+    row_sum,
+    tile_count,
+)
+from ensemble_diag.engine.simd.elementary import log
+from ensemble_diag.engine.simd.jit import NO, ONE, YES, ZERO, helper, inline, kernel
+from ensemble_diag.engine.simd.lanes import (
+    LANES,
+    Lanes,
+    doubles,
+    first_lane,
+    flags,
+    floats,
+    fma,
+    gather,
+    ints,
+    item,
+    lane_numbers,
+    load,
+    maximum,
+    prefetch,
+    store,
+    total,
+    where,
+)
+
+# Past these limits float32 cannot vouch for a row, which then needs float64.
+_NEAR_TIE = 2.0**-14  # ten times the error of a pooled value
+_LEAST_TOP, _LEAST_REST, _LEAST_TRUE = 1e-12, 1e-25, 1e-14
+
+
+@kernel
+def score_narrow(
+    layout: TileLayout,
+    block: Block,
+    group: KernelGroup,
+    adjustment: KernelAdjustment | None,
+    scratch: Scratch,
+    tallies: Tallies,
+) -> int:
+    layout = TileLayout(NO, layout.classes, layout.width, layout.rows)  # a constant, so tests of it fold
+    inexact, tiles = ZERO, tile_count(layout, block)
+    for tile in range(tiles):
+        prepare(layout, block, tile, group.models, group.form, group.power, tallies.labels, scratch.tiles)
+    for index in range(len(group.rows)):
+        _fetch_outputs(block, item(group.rows, index), tallies.sort_keys, tallies.predictions)
+        _take_notes(layout, block, group, index, ZERO, tiles, adjustment, scratch, tallies)
+        inexact = _score_notes(layout, block, group.rows, index, scratch, tallies, inexact)
+    return inexact
+
+
+@kernel
+def score_wide(
+    layout: TileLayout,
+    block: Block,
+    group: KernelGroup,
+    adjustment: KernelAdjustment | None,
+    scratch: Scratch,
+    tallies: Tallies,
+) -> int:
+    layout = TileLayout(YES, layout.classes, layout.width, layout.rows)
+    inexact = ZERO
+    for tile in range(block.size):
+        prepare(layout, block, tile, group.models, group.form, group.power, tallies.labels, scratch.tiles)
+        for index in range(len(group.rows)):
+            _take_notes(layout, block, group, index, tile, tile + 1, adjustment, scratch, tallies)
+    for index in range(len(group.rows)):
+        inexact = _score_notes(layout, block, group.rows, index, scratch, tallies, inexact)
+    return inexact
+
+
+@inline
+def _fetch_outputs(block: Block, row: int, keys: np.ndarray, predictions: np.ndarray) -> None:
+    """They lie far out in memory, and can arrive while the predictor is pooled."""
+    for i in range(block.start, block.start + block.size, LANES):
+        if len(keys):
+            prefetch(keys, row * keys.shape[1] + i)
+        if len(predictions):
+            prefetch(predictions, row * predictions.shape[1] + i)
+
+
+@inline
+def _take_notes(
+    layout: TileLayout,
+    block: Block,
+    group: KernelGroup,
+    index: int,
+    first: int,
+    last: int,
+    adjustment: KernelAdjustment | None,
+    scratch: Scratch,
+    tallies: Tallies,
+) -> None:
+    """Pool some tiles of one predictor, and note their peaks."""
+    tiles, carry, pooled, losses = scratch.tiles, scratch.carry, scratch.pooled, tallies.sums.shape[1]
+    route, quad = group.route, last_quad(layout, group, index)
+    only_nll = losses == 1 and len(tallies.sort_keys) + len(tallies.predictions) == 0
+    for tile in range(first, last):
+        if adjustment is None and quad.carried and not group.resumes[index]:
+            carry_over(layout, group, index, tiles, tile, carry)
+        at, carried_at = origin_of(layout, len(group.models) + 1, tile), origin_of(layout, ONE, tile)
+        # Each call of find_peak has a constant route, and so becomes a loop of its own with no test inside.
+        if adjustment is not None:
+            adjust(layout, block, group, index, tiles, tile, adjustment, carry, pooled)
+            store(pooled, layout.width, at_label(layout, pooled, ZERO, tallies.labels, block.start, tile))
+            peak = find_peak(READY, layout, quad, pooled, ZERO, carry, carried_at)
+        elif route == SUM and only_nll:  # the probabilities sum to 1, so the true class tells all
+            true, zero = (
+                pooled_value(SUM, quad, tiles, at + layout.width, carry, carried_at + layout.width),
+                floats(0.0),
+            )
+            peak = Peak(true, zero, zero, maximum(1.0 - true, 2 * _LEAST_REST), zero, true)
+        elif route == SUM:
+            peak = find_peak(SUM, layout, quad, tiles, at, carry, carried_at)
+        elif route == PRODUCT:
+            peak = find_peak(PRODUCT, layout, quad, tiles, at, carry, carried_at)
+        else:
+            peak = find_peak(LOG_SUM, layout, quad, tiles, at, carry, carried_at)
+
+        place = (tile * len(group.rows) + index) * NOTES if layout.wide else tile * NOTES * LANES
+        for note in range(len(peak)):
+            _note(layout, scratch.notes, place, note, peak[note])
+        if losses > TOP5:
+            source, start = (tiles, at) if adjustment is None else (pooled, 0)
+            route_of_source = route if adjustment is None else READY
+            _look_again(
+                route_of_source,
+                layout,
+                quad,
+                source,
+                start,
+                carry,
+                carried_at,
+                peak.true,
+                losses,
+                scratch.notes,
+                place,
+            )
+
+
+@inline
+def _note(layout: TileLayout, notes: np.ndarray, place: int, note: int, lanes: Lanes) -> None:
+    if layout.wide:
+        notes[np.uint64(place + note)] = first_lane(lanes)
+    else:
+        store(notes, place + note * LANES, lanes)
+
+
+@helper
+def _look_again(
+    route: int,
+    layout: TileLayout,
+    quad: Quad,
+    tiles: np.ndarray,
+    at: int,
+    carry: np.ndarray,
+    carried_at: int,
+    true: Lanes,
+    losses: int,
+    notes: np.ndarray,
+    place: int,
+) -> None:
+    """A second pass over a tile, for what few metrics need: the true class's rank, and the entropy."""
+    above, below = true * (1 + _NEAR_TIE), true * (1 - _NEAR_TIE)
+    surely, maybe, some = floats(0.0), floats(0.0), doubles(0.0)
+    for i in range(0, layout.width, LANES):
+        value = pooled_value(route, quad, tiles, at + i, carry, carried_at + i)
+        surely, maybe = where(value > above, surely + 1.0, surely), where(value >= below, maybe + 1.0, maybe)
+        if losses > ENTROPY:
+            some += doubles(value * log(maximum(value, _LEAST_REST)))
+    _note(layout, notes, place, on.SURELY_AHEAD, row_sum(layout, doubles(surely)))
+    _note(layout, notes, place, on.MAYBE_AHEAD, row_sum(layout, doubles(maybe)) - 1.0)
+    _note(layout, notes, place, on.SUM_OF_V_LOG_V, row_sum(layout, some))
+
+
+@inline
+def _noted(
+    layout: TileLayout, notes: np.ndarray, predictors: int, index: int, example: int, note: int
+) -> Lanes:
+    if layout.wide:
+        return gather(notes, index * NOTES + note, (lane_numbers() + example) * (predictors * NOTES))
+    return load(notes, example * NOTES + note * LANES)
+
+
+@inline
+def _score_notes(
+    layout: TileLayout,
+    block: Block,
+    rows: np.ndarray,
+    index: int,
+    scratch: Scratch,
+    tallies: Tallies,
+    inexact: int,
+) -> int:
+    """Turn one predictor's notes into its keys, predictions and losses, sixteen examples at a time."""
+    losses, row, wanted = scratch.losses, item(rows, index), tallies.sums.shape[1]
+    for i in range(0, block.size, LANES):
+        page = layout, scratch.notes, len(rows), index, i
+        top, rest, true = _noted(*page, on.TOP), _noted(*page, on.REST), _noted(*page, on.TRUE)
+        prediction = ints(_noted(*page, on.PREDICTION))
+        wrong = prediction != load(tallies.labels, block.start + i)
+        scale = 1.0 / (top + rest)
+        uncertainty, chance = rest * scale, true * scale
+        if len(tallies.sort_keys):
+            store(
+                tallies.sort_keys,
+                row * tallies.sort_keys.shape[1] + block.start + i,
+                key_of(uncertainty, wrong),
+            )
+        if len(tallies.predictions):
+            store(tallies.predictions, row * tallies.predictions.shape[1] + block.start + i, prediction)
+
+        # Whether a rank needs float64 does not depend on the label, so that equal rows keep equal codes.
+        unranked = (
+            (_noted(*page, on.SECOND) > top * (1 - _NEAR_TIE)) | (top < _LEAST_TOP) | (rest < _LEAST_REST)
+        )
+        unscored, real = unranked | (true < _LEAST_TRUE), lane_numbers() < block.size - i
+        if wanted > TOP5:
+            in_top5 = _noted(*page, on.MAYBE_AHEAD) < 5
+            unscored = unscored | (in_top5 ^ (_noted(*page, on.SURELY_AHEAD) < 5))
+            store(losses, TOP5 * layout.rows + i, in_top5 & real & ~unscored)
+        if flags(unscored & real):
+            entry = scratch.inexact[inexact]
+            entry[0], entry[1], entry[2], entry[3] = index, i, flags(unscored & real), flags(unranked)
+            inexact += 1
+
+        # Right and sure, both losses are tiny, and are taken from the uncertainty to keep their digits.
+        counted = real & ~unscored
+        nll = where(chance > 0.999, fma(uncertainty * 0.5, uncertainty, uncertainty), 0.0 - log(chance))
+        last = where(wrong, top, rest)
+        brier = fma(last, last, _noted(*page, on.SQUARES)) * scale * scale
+        store(losses, NLL * layout.rows + i, where(counted, nll, 0.0))
+        store(
+            losses,
+            BRIER * layout.rows + i,
+            where(counted, where(wrong, brier + fma(chance, -2.0, 1.0), brier), 0.0),
+        )
+        if wanted > RIGHT:
+            store(losses, RIGHT * layout.rows + i, counted & ~wrong)
+        if wanted > ENTROPY:
+            entropy = log(top + rest) - _noted(*page, on.SUM_OF_V_LOG_V) * scale
+            store(losses, ENTROPY * layout.rows + i, where(counted, entropy, 0.0))
+    _add_losses(block.start, block.size, losses, tallies.cells, tallies.masks, tallies.sums[row])
+    return inexact
+
+
+@inline
+def _add_losses(
+    start: int, size: int, losses: np.ndarray, cells: np.ndarray, masks: np.ndarray, sums: np.ndarray
+) -> None:
+    for loss in range(len(sums)):
+        if len(cells):
+            for i in range(size):
+                sums[loss, item(cells, start + i)] += losses[loss, i]
+            continue
+        for cell in range(sums.shape[1]):
+            some = doubles(0.0)
+            for i in range(0, size, LANES):
+                value = load(losses, loss * losses.shape[1] + i)
+                some += value * load(masks, cell * masks.shape[1] + start + i) if len(masks) else value
+            sums[loss, cell] += total(some)

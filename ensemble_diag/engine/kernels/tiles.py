@@ -1,0 +1,218 @@
+"""How a block of logits is laid out for the lanes, and prepared once for all its ensembles.
+
+A *tile* is a run of vectors that a kernel walks from first to last. With few classes, each vector holds
+one class of sixteen examples. With many (a *wide* layout), it holds sixteen classes of one example. The
+same loops serve both: a wide tile only needs its lanes combined at the end. One more vector
+follows each tile, with its examples' values at their true classes.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ensemble_diag.engine.simd.elementary import exp
+from ensemble_diag.engine.simd.jit import codes, helper, inline
+from ensemble_diag.engine.simd.lanes import (
+    LANES,
+    Lanes,
+    columns,
+    doubles,
+    floats,
+    floats_at,
+    gather,
+    item,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    minimum,
+    padded,
+    prefetch,
+    splat,
+    store,
+    store_all,
+    total,
+)
+
+LOGS, ROOTS, PROBS = codes(3)  # what a tile holds: z - max z, exp(power * that), or softmax z
+
+NEVER = -1e30  # a log-probability that is finite, so that a weight of 0 can multiply it
+STRETCH = 128 * LANES  # float32 sums restart this often, so their error does not grow with the classes
+
+_CACHE_BYTES = 600_000  # the share of a core's L2 cache that a block's tiles may fill
+_MOST_ROWS = 1024
+
+
+class TileLayout(NamedTuple):
+    wide: bool
+    classes: int
+    width: int  # numbers in one model's tile, without the true classes' vector
+    rows: int  # examples in a block
+
+    @classmethod
+    def choose(cls, models: int, classes: int) -> "TileLayout":
+        rows = _CACHE_BYTES // (4 * models * (classes + 1)) // LANES * LANES
+        if classes > 256 or (classes > 48 and rows == 0):
+            return cls(True, classes, padded(classes), LANES)
+        return cls(False, classes, classes * LANES, min(max(rows, LANES), _MOST_ROWS))
+
+    @property
+    def tiles(self) -> int:
+        """How many a model has at a time. Wide ones are prepared one by one, to stay in cache."""
+        return 1 if self.wide else self.rows // LANES
+
+    @property
+    def class_type(self) -> np.dtype:
+        """The smallest type that holds a class. Each costs a compilation, so a layout has one as a rule."""
+        return np.dtype(np.int32 if self.classes > 2**16 else np.uint16 if self.wide else np.uint8)
+
+    def spread(self, by_class: np.ndarray, fill: float) -> np.ndarray:
+        """A value for each class, as a tile."""
+        values = by_class.astype(np.float32)
+        if self.wide:
+            return np.pad(values, (0, self.width - self.classes), constant_values=fill)
+        return np.repeat(values, LANES)
+
+
+class Block(NamedTuple):
+    """Some neighbouring examples. Their logits stay where they are, in the store or in a chunk."""
+
+    addresses: np.ndarray  # of each model's (example, class) float32 array
+    first: int  # the block's first row in those arrays
+    start: int  # and in the split
+    size: int
+
+
+@inline
+def logits_of(block: Block, classes: int, model: int, example: int) -> Any:
+    """A pointer to one example's logits, which the next examples' follow."""
+    return floats_at(item(block.addresses, model) + 4 * (block.first + example) * classes)
+
+
+@inline
+def origin_of(layout: TileLayout, slots: int, tile: int) -> int:
+    """Where a tile starts for the first of `slots` models. The other models' follow it."""
+    return 0 if layout.wide else tile * slots * (layout.width + LANES)
+
+
+@inline
+def tile_count(layout: TileLayout, block: Block) -> int:
+    return block.size if layout.wide else -(-block.size // LANES)
+
+
+@inline
+def row_max(layout: TileLayout, lanes: Lanes) -> Lanes:
+    return floats(largest(lanes)) if layout.wide else lanes
+
+
+@inline
+def row_sum(layout: TileLayout, lanes: Lanes) -> Lanes:
+    return floats(total(lanes)) if layout.wide else floats(lanes)
+
+
+@inline
+def by_example(layout: TileLayout, values: np.ndarray, start: int, tile: int) -> Lanes:
+    """A value for each lane's example, from an array whose element `start` is the block's first example."""
+    return splat(values, start + tile) if layout.wide else load(values, start + tile * LANES)
+
+
+@inline
+def at_label(
+    layout: TileLayout, values: np.ndarray, at: int, labels: np.ndarray, start: int, tile: int
+) -> Lanes:
+    """Each lane's value at its example's true class, in the tile that begins at `at`."""
+    if layout.wide:
+        return splat(values, at + item(labels, start + tile))
+    return gather(values, at, load(labels, start + tile * LANES) * LANES + lane_numbers())
+
+
+@inline
+def stretches(layout: TileLayout) -> int:
+    return -(-layout.width // STRETCH) if layout.wide else 1
+
+
+@inline
+def stretch_end(layout: TileLayout, stretch: int) -> int:
+    return (stretch + 1) * STRETCH if stretch + 1 < stretches(layout) else layout.width
+
+
+@inline
+def _copy_in(layout: TileLayout, logits: Any, examples: int, tiles: np.ndarray, at: int) -> Lanes:
+    """Copy one model's logits into a tile, and return each lane's row maximum."""
+    classes, top = layout.classes, floats(-np.inf)
+    if layout.wide:
+        store(tiles, at + layout.width - LANES, -np.inf)
+        for c in range(0, classes, LANES):
+            c = c if c + LANES <= classes else classes - LANES  # the last vector overlaps the one before
+            z = load(logits, c)
+            store(tiles, at + c, z)
+            top = maximum(top, z)
+        return floats(largest(top))
+    rows = minimum(lane_numbers(), examples - 1) * classes  # spare lanes repeat the last row
+    for c in range(0, classes, LANES):  # this spills into tiles that are yet to be filled
+        store_all(tiles, at + c * LANES, columns(logits, c, rows, classes - c))
+    for i in range(0, layout.width, LANES):
+        top = maximum(top, load(tiles, at + i))
+    return top
+
+
+@inline
+def exponentiate(
+    layout: TileLayout,
+    tiles: np.ndarray,
+    at: int,
+    top: Lanes,
+    power: Lanes,
+    out: np.ndarray,
+    to: int,
+    upcoming: Any,
+) -> Lanes:
+    """Write exp(power * (z - top)) of one tile to `out`, and return each lane's row sum.
+
+    There is time meanwhile to fetch as much again from `upcoming`.
+    """
+    mass = doubles(0.0)
+    for stretch in range(stretches(layout)):
+        part = floats(0.0)
+        for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
+            prefetch(upcoming, i)
+            value = exp((load(tiles, at + i) - top) * power)
+            store(out, to + i, value)
+            part += value
+        mass += doubles(part)
+    return row_sum(layout, mass)
+
+
+@helper
+def prepare(
+    layout: TileLayout,
+    block: Block,
+    tile: int,
+    models: np.ndarray,
+    form: int,
+    power: float,
+    labels: np.ndarray,
+    tiles: np.ndarray,
+) -> None:
+    """Fill a tile for each of `models`, and then one of ones."""
+    width, example = layout.width, tile if layout.wide else tile * LANES
+    at = origin_of(layout, len(models) + 1, tile)
+    for slot in range(len(models)):
+        logits = logits_of(block, layout.classes, item(models, slot), example)
+        if layout.wide:  # the next model's row is needed next; a narrow tile is over too soon for that
+            upcoming = logits_of(block, layout.classes, item(models, min(slot + 1, len(models) - 1)), example)
+        else:
+            upcoming = logits_of(block, layout.classes, item(models, slot), example + LANES)
+        top = _copy_in(layout, logits, block.size - example, tiles, at)
+        if form == LOGS:
+            for i in range(0, width, LANES):
+                prefetch(upcoming, i)
+                store(tiles, at + i, maximum(load(tiles, at + i) - top, NEVER))
+        else:
+            scale = 1.0 / exponentiate(layout, tiles, at, top, floats(power), tiles, at, upcoming)
+            for i in range(0, width if form == PROBS else 0, LANES):
+                store(tiles, at + i, load(tiles, at + i) * scale)
+        store(tiles, at + width, at_label(layout, tiles, at, labels, block.start, tile))
+        at += width + LANES
+    for i in range(0, width + LANES, LANES):
+        store(tiles, at + i, 1.0)

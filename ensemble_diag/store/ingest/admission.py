@@ -1,0 +1,113 @@
+"""The one way into a store: check every model of a call, and only then let them all in."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag.scores.zeros import floored
+from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.ingest.model import ingested, whose
+from ensemble_diag.store.ingest.plausibility import Findings, examined
+from ensemble_diag.store.ingest.provenance import provenance_of_reading
+from ensemble_diag.store.ingest.review import review
+from ensemble_diag.store.records import Axes, Meta, Predictions
+from ensemble_diag.store.validation.limits import check_limits
+from ensemble_diag.store.validation.meta import checked_meta, checked_name, checked_train_counts
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    """A model that has passed its checks and waits to be published."""
+
+    staged: Any
+    meta: Meta | None
+    findings: Findings
+
+
+def admit(
+    backend: Backend,
+    split: str,
+    models: Iterable[Predictions],
+    *,
+    overwrite: bool = False,
+    train_counts: Any = None,
+    resume: bool = False,
+) -> None:
+    """Add models, reading one at a time. Bad input adds none. `models` may be gone through again.
+
+    With `resume`, a model that is stored already, with the same scores and meta, is passed over.
+    """
+    split = checked_name("split", split)
+    while True:  # it repeats only when another writer fixes one of the five fields of `Axes` first
+        with ExitStack() as staging:
+            entries, axes = _stage_all(backend, split, models, staging, overwrite=overwrite, resume=resume)
+            counts = backend.train_counts if train_counts is None else train_counts
+            if counts is not None:
+                counts = checked_train_counts(counts, axes.classes)
+            review(backend, split, axes, {name: entry.findings for name, entry in entries.items()})
+            if not backend.settle(split, axes):
+                continue
+            for name, entry in entries.items():
+                if not backend.publish(split, name, entry.staged, entry.meta, overwrite):
+                    raise _name_taken(name, split)
+            if train_counts is not None:
+                backend.set_train_counts(counts)
+            return
+
+
+def _stage_all(
+    backend: Backend,
+    split: str,
+    models: Iterable[Predictions],
+    staging: ExitStack,
+    *,
+    overwrite: bool,
+    resume: bool,
+) -> tuple[dict[str, _Entry], Axes]:
+    axes = backend.axes(split)
+    entries: dict[str, _Entry] = {}
+    names: set[str] = set()
+    n_models = len(backend.models)
+    for given in models:
+        name = checked_name("model", given.name)
+        n_models += name not in backend.models
+        check_limits(f"With {name!r}, the store", models=n_models)
+        if name in names:
+            raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
+        names.add(name)
+        taken = not overwrite and backend.has(split, name)
+        if taken and not resume:
+            raise _name_taken(name, split)
+        meta = None if given.meta is None else checked_meta(given.meta, name)
+        found = ingested(given, axes, split)
+        logits, log_floor = floored(found.logits)
+        axes = found.axes
+        if not taken:
+            provenance = provenance_of_reading(found, log_floor)
+            findings = examined(found, logits, provenance, whose(given, split))
+            staged = staging.enter_context(backend.stage(split, name, logits, findings.provenance))
+            entries[name] = _Entry(staged, meta, findings)
+        elif not _is_stored(backend, split, name, logits, meta):
+            raise _name_taken(name, split)
+        del given, found, logits  # make room before the next model is read
+    if not names:
+        raise ValueError("The input is empty: give the scores of at least one model.")
+    return entries, axes
+
+
+def _is_stored(backend: Backend, split: str, name: str, logits: np.ndarray, meta: Meta | None) -> bool:
+    if name not in backend.splits.get(split, ()) or meta not in (None, backend.models[name]):
+        return False
+    stored = np.empty_like(logits)
+    backend.logits(split, name).read_into(0, len(stored), stored)
+    return np.array_equal(stored, logits)
+
+
+def _name_taken(name: str, split: str) -> ValueError:
+    return ValueError(
+        f"The store already has the model {name!r} on split {split!r}. "
+        "Choose another name or split, or pass overwrite=True to replace it."
+    )

@@ -1,0 +1,116 @@
+"""From one model's predictions as they were given, to logits in the order of their split."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ensemble_diag._messages import check_name
+from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
+from ensemble_diag.scores.kinds import detect_kind, sums_to_one
+from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
+from ensemble_diag.store.readers.objects import unwrapped
+from ensemble_diag.store.records import Axes, Predictions
+from ensemble_diag.store.validation.alignment import OtherRowsError, aligned
+from ensemble_diag.store.validation.axis_order import check_columns_are_classes
+from ensemble_diag.store.validation.labels import check_task
+from ensemble_diag.store.validation.limits import check_fits, check_limits
+from ensemble_diag.store.validation.lone_column import named_class, with_classes_of_labels
+
+# Decides how to read checked (example, column) values. Its `columns` is the default for a lone one.
+Chooser = Callable[[np.ndarray, Predictions, str], Reading]
+
+
+@dataclass(frozen=True, eq=False)
+class Ingested:
+    logits: np.ndarray  # in a new array, with -inf for a zero
+    axes: Axes  # with whatever this model is first to bring
+    reading: Reading
+    given: Predictions  # with what its objects held, and without its scores
+    uneven: bool  # declared probabilities whose rows have different sums, or one below 1
+
+
+def whose(given: Predictions, split: str) -> str:
+    """How messages name a model, as in "The scores of 'vgg' (from vgg.csv) on split 'test'"."""
+    source = f" (from {given.provenance['source']})" if "source" in given.provenance else ""
+    return f"{given.name!r}{source} on split {split!r}"
+
+
+def declared_or_detected(values: np.ndarray, given: Predictions, where: str) -> Reading:
+    kind = detect_kind(values, where) if given.kind == "auto" else given.kind
+    return Reading(kind, rescaled=kind == "probs" and values.shape[1] > 1 and not sums_to_one(values).all())
+
+
+def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser = declared_or_detected) -> Ingested:
+    found = _one(given, axes, whose(given, split), choose)
+    if not given.averaged:
+        return found
+    total, axes = _log_probs(found.logits), found.axes
+    for part in given.averaged:
+        where = whose(replace(part, name=given.name), split)
+        try:
+            other = _one(replace(part, name=given.name), axes, where, choose)
+        except OtherRowsError as error:
+            raise ValueError(
+                f"{error} average= is for files that hold the same rows. If each holds its own fold's rows, "
+                "use join= in its place."
+            ) from None
+        if other.reading.kind != found.reading.kind:
+            raise ValueError(
+                f"The scores of {where} were read as {in_words(other.reading.kind)}, but the first fold's as "
+                f"{in_words(found.reading.kind)}. Save them alike, or say what they are with kind=."
+            )
+        total, axes = np.logaddexp(total, _log_probs(other.logits)), other.axes
+    return replace(found, logits=(total - np.log(1 + len(given.averaged))).astype(np.float32), axes=axes)
+
+
+def _log_probs(logits: np.ndarray) -> np.ndarray:
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=np.float64)
+
+
+def _one(given: Predictions, axes: Axes, where: str, choose: Chooser) -> Ingested:
+    check_name("kind", given.kind, KINDS)
+    given = unwrapped(given, where)
+    shape: tuple[int, ...] = getattr(given.scores, "shape", ())
+    if len(shape) == 2:  # before a lazy array is read
+        check_limits(f"The array of {where}", examples=shape[0], classes=shape[1])
+        check_fits(f"The array of {where}", shape)
+    values = checked_values(as_matrix(given.scores, where)[None], [where])[0]
+    given = replace(given, scores=None, averaged=())
+    if given.labels is not None:
+        check_task(given.labels, values.shape[1], where)
+    labels = axes.labels if given.labels is None and given.example_ids is None else given.labels
+    if labels is not None and not given.axes_given and not given.trained_here:
+        check_columns_are_classes(values, labels, where)
+
+    reading = choose(values, given, where)
+    if values.shape[1] > 1:
+        reading = replace(reading, columns="all")
+    else:
+        given, reading = _lone_column(given, reading, axes)
+    logits, axes = aligned(to_logits(values[None], reading, [where])[0], given, axes, where)
+    if reading.is_one_column and class_names(given) == axes.classes[::-1]:
+        reading = reading.turned()
+    return Ingested(logits, axes, reading, given, reading.rescaled and _is_uneven(values))
+
+
+def _lone_column(given: Predictions, reading: Reading, axes: Axes) -> tuple[Predictions, Reading]:
+    if given.classes is None and axes.class_names is None:
+        given = with_classes_of_labels(given)
+    position = named_class(given.column_name, class_names(given) or axes.class_names, given.label_base)
+    if position is not None:
+        return given, replace(reading, columns=COLUMNS[1 + position])
+    return given, reading if reading.is_one_column else replace(reading, columns="second")
+
+
+def class_names(given: Predictions) -> list[str] | None:
+    if given.classes is None:
+        return None
+    names: list[str] = as_array(given.classes, "The class names").astype(str).ravel().tolist()
+    return names
+
+
+def _is_uneven(values: np.ndarray) -> bool:
+    sums = values.sum(axis=1, dtype=np.float64)
+    return bool(sums.max() < 1 or np.ptp(sums) > 2 * SUM_TOLERANCE * sums.max())

@@ -1,0 +1,89 @@
+"""What is said of the new models of a call as a whole, so that one warning covers them all."""
+
+from ensemble_diag._messages import counted, listing, warn
+from ensemble_diag.scores.reading import in_words
+from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.ingest.plausibility import Findings, warn_of_accuracies
+from ensemble_diag.store.ingest.provenance import reading_of
+from ensemble_diag.store.records import UNSCORED, Axes
+from ensemble_diag.store.validation.lone_column import named_class
+
+
+def review(backend: Backend, split: str, axes: Axes, models: dict[str, Findings]) -> None:
+    """Refuse or warn of the new models of one call, before any is published."""
+    _check_lone_columns(backend, axes, models)
+    _warn_of_floors(models, split, axes.shape[0])
+    if uneven := [name for name, found in models.items() if found.uneven]:
+        warn(
+            f"The probabilities of {listing(uneven)} on split {split!r} have rows far from summing to 1. "
+            "Each row was divided by its sum."
+        )
+    if unscored := max((found.provenance.get(UNSCORED, 0) for found in models.values()), default=0):
+        warn(
+            f"{counted(unscored, 'labelled example has', 'labelled examples have')} no scores, so split "
+            f"{split!r} holds only the other {axes.shape[0]:,}. Check that the scores are complete. If they "
+            "are, give only their labels."
+        )
+    _warn_of_other_kinds(backend, split, models)
+    warn_of_accuracies(backend, split, axes, models)
+
+
+def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, Findings]) -> None:
+    """A column headed "prob_cat" that was read before the classes had names may prove to be the first's."""
+    if axes.n_classes != 2 or axes.class_names is None or backend.axes(None).class_names is not None:
+        return
+    known = [(name, found.provenance) for name, found in models.items()]
+    known += [
+        (name, backend.logits(split, name).provenance)
+        for split in backend.splits
+        for name in backend.splits[split]
+    ]
+    for name, provenance in known:
+        heading = provenance.get("column_name")
+        if provenance.get("columns") == "second" and named_class(heading, axes.class_names) == 0:
+            raise ValueError(
+                f"The lone column {heading!r} of {name!r} was taken for the second class, but the classes "
+                f"turn out to be {listing(axes.class_names)}. Read that model with classes=, in a new store "
+                "if it is stored already."
+            )
+
+
+def _warn_of_floors(models: dict[str, Findings], split: str, n_examples: int) -> None:
+    floors = {
+        name: floor for name, found in models.items() if (floor := found.provenance["floor"]) is not None
+    }
+    if not floors:
+        return
+    lowest, highest = f"{min(floors.values()):.3g}", f"{max(floors.values()):.3g}"
+    level = lowest if lowest == highest else f"{lowest} to {highest}"
+    message = (
+        f"Zero probabilities (logits of -inf, or masks) of {listing(floors)} on split {split!r} were raised "
+        f"to a floor of {level}. NLL and logit pooling depend on that floor; save logits if you can."
+    )
+    added = {
+        name: -models[name].true_zeros * models[name].provenance["log_floor"] / n_examples for name in floors
+    }
+    if worst := [name for name in sorted(added, key=added.__getitem__, reverse=True)[:5] if added[name]]:
+        costs = "; ".join(
+            f"{name!r} has {counted(models[name].true_zeros, 'zero')} on the true class, adding "
+            f"{added[name]:.3f} to its NLL"
+            for name in worst
+        )
+        message += f" {costs}. Check that those rows were predicted at all, and not left at 0."
+    warn(message)
+
+
+def _warn_of_other_kinds(backend: Backend, split: str, models: dict[str, Findings]) -> None:
+    changes = {}
+    for name, found in models.items():
+        others = [other for other in backend.splits if other != split and name in backend.splits[other]]
+        if others and found.provenance.get("kind_detected"):
+            now, before = reading_of(found.provenance), reading_of(backend.logits(others[0], name).provenance)
+            if not now.agrees_with(before):
+                changes[name] = in_words(now.kind), in_words(before.kind), others[0]
+    if changes:
+        here, there, other = next(iter(changes.values()))
+        warn(
+            f"The scores of {listing(changes)} were read as {here} on split {split!r}, but as {there} on "
+            f"{other!r}. Say what they are with kind=."
+        )

@@ -1,0 +1,185 @@
+"""Reading objects in memory: one `Predictions` for each model of some arrays or of an xarray Dataset."""
+
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag._messages import listing
+from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.store.readers.objects import is_prediction_output, unwrapped
+from ensemble_diag.store.readers.tables.frames import as_table
+from ensemble_diag.store.records import ID_NAME, Predictions
+from ensemble_diag.store.validation.axis_order import (
+    axis_names,
+    by_example,
+    check_axes,
+    check_models_come_first,
+)
+from ensemble_diag.store.validation.limits import check_limits
+from ensemble_diag.store.validation.meta import is_named, meta_rows, model_names
+
+DIMENSIONS = ("model", "example", "class")
+
+
+def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> list[Predictions]:
+    """Part the scores and meta in `shared` by model. Its other options apply to all."""
+    scores, order = shared.scores, axis_names(axes)
+    if isinstance(scores, Mapping):
+        if models is not None:
+            raise ValueError("The keys of the dict already name the models. Leave out models=.")
+        if "model" in order[1:]:
+            raise ValueError(
+                "The dict has an entry for each model, so axes= needs only the axes of an entry."
+            )
+        models, arrays = list(scores), _by_model(tuple(scores.values()))
+    elif order == ["example", "model"] and as_table(scores) is not None:
+        table = unwrapped(replace(shared, classes=None), "the DataFrame")
+        models = table.classes if models is None else models
+        shared, arrays = replace(table, classes=shared.classes), list(np.transpose(table.scores))
+    elif order:
+        arrays = _along_axes(scores, order)
+    else:
+        arrays = _by_model(scores)
+        check_models_come_first(scores, shared.labels, named=models is not None or shared.meta is not None)
+    if models is None and isinstance(shared.meta, pd.DataFrame) and is_named(shared.meta):
+        models = shared.meta.index
+    names = [f"model{n}" for n in range(len(arrays))] if models is None else model_names(models, len(arrays))
+    _check_row_numbers(arrays, names)
+    return [
+        with_axes(replace(shared, name=name, scores=array, meta=meta), order)
+        for name, array, meta in zip(names, arrays, meta_rows(shared.meta, names), strict=True)
+    ]
+
+
+def with_axes(model: Predictions, order: list[str]) -> Predictions:
+    """One model, with its scores as (example, class) if `axes=` says that they are otherwise."""
+    if not order:
+        return model
+    if [axis for axis in order if axis != "model"] in (["example", "class"], ["example"]):
+        return replace(model, axes_given=True)
+    where = f"The array of {model.name!r}"
+    if (table := as_table(model.scores)) is not None and order[-2:] == ["class", "example"]:
+        return replace(model, scores=table.T, axes_given=True)
+    return replace(model, scores=by_example(as_array(model.scores, where), order, where), axes_given=True)
+
+
+def _along_axes(scores: Any, order: list[str]) -> list[Any]:
+    listed = isinstance(scores, list | tuple)
+    if "model" not in order:  # the axes of one model, or of each of a list
+        several = listed and len(scores) > 0 and np.ndim(scores[0]) == len(order)
+        return list(scores) if several else [scores]
+    if listed and order[0] == "model":
+        return list(scores)
+    values = as_array(scores, "The logits")
+    check_axes(values.shape, order, "The array of logits")
+    check_limits("The input", models=values.shape[order.index("model")])
+    return list(np.moveaxis(values, order.index("model"), 0))
+
+
+def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
+    """A default index gives no ids, so a shuffled one beside it could not be lined up."""
+    tables = {
+        name: table
+        for name, table in zip(names, arrays, strict=True)
+        if isinstance(table, pd.DataFrame | pd.Series)
+    }
+    numbered = {
+        name: table.index.is_monotonic_increasing
+        for name, table in tables.items()
+        if _numbers_rows(table.index)
+    }
+    if len(set(numbered.values())) > 1:
+        shuffled = [name for name, in_order in numbered.items() if not in_order]
+        raise ValueError(
+            f"The index of {listing(shuffled)} numbers the rows in another order than the other tables do. "
+            "Use .sort_index() if the index tells which row is which, or .reset_index(drop=True) if the rows "
+            "already line up."
+        )
+
+
+def _numbers_rows(index: pd.Index) -> bool:
+    return index.dtype.kind in "iu" and index.sort_values().equals(pd.RangeIndex(len(index)))
+
+
+def _by_model(scores: Any) -> list[Any]:
+    expected = "Give a (model, example, class) array, or a list or dict of (example, class) arrays"
+    if isinstance(scores, xr.DataArray | xr.Dataset):
+        raise ValueError(
+            "Pass labelled arrays to LogitStore.from_xarray, which follows their dimension names."
+        )
+    if is_prediction_output(scores):
+        return [scores]
+    if isinstance(scores, list) and scores and isinstance(scores[0], list) and np.ndim(scores[0][:1]) == 1:
+        raise ValueError(
+            f"The logits are a list of lists of numbers. {expected}; for one model, [logits]. "
+            "For one-column binary scores, make each model's column an array."
+        )
+    if hasattr(scores, "shape") and len(scores.shape) != 3:
+        raise ValueError(
+            f"The logits have shape {tuple(scores.shape)}. {expected}; for one model, [logits]. For two "
+            "classes and a column for each model, pass axes='example,model'; for a row, axes='model,example'."
+        )
+    if isinstance(scores, str) or not isinstance(scores, Iterable):
+        raise ValueError(f"The logits are a {type(scores).__name__}. {expected}. Files go to from_files.")
+    if isinstance(scores, Sized):
+        check_limits("The input", models=len(scores))
+    return list(scores)
+
+
+def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
+    """The arguments of `from_arrays` that a labelled array holds."""
+    if not isinstance(given, xr.Dataset | xr.DataArray):
+        raise ValueError(f"Expected an xarray Dataset or DataArray, not a {type(given).__name__}.")
+    dataset = given.to_dataset(name="logits") if isinstance(given, xr.DataArray) else given
+    if "logits" not in dataset:
+        raise ValueError(
+            "The Dataset needs a variable logits(model, example, class), "
+            f"but has {listing(dataset.data_vars) or 'no variables'}."
+        )
+    logits = dataset["logits"]
+    if set(logits.dims) != set(DIMENSIONS):
+        raise ValueError(
+            f"The logits need the dimensions {listing(DIMENSIONS)}, but have {listing(logits.dims)}. "
+            "Use .rename() or .expand_dims()."
+        )
+    along_models = {name: values for name, values in dataset.variables.items() if values.dims == ("model",)}
+    names = along_models.pop("model", None)
+    return {
+        "logits": logits.transpose(*DIMENSIONS).to_numpy(),
+        "axes": DIMENSIONS,
+        "kind": logits.attrs.get("kind", "auto"),
+        "split": dataset.attrs.get("split", "test"),
+        "models": None if names is None else [str(name) for name in names.to_numpy()],
+        "meta": {name: values.to_numpy() for name, values in along_models.items()},
+        "classes": _values(dataset, "class", "class"),
+        "example_ids": _ids(dataset),
+        "train_counts": _values(dataset, "train_counts", "class"),
+        **_labels(dataset),
+    }
+
+
+def _values(dataset: xr.Dataset, name: str, dimension: str) -> np.ndarray | None:
+    if name not in dataset.variables:
+        return None
+    if dataset[name].dims != (dimension,):
+        raise ValueError(f"{name!r} needs the one dimension {dimension!r}, but has {dataset[name].dims}.")
+    return dataset[name].to_numpy()
+
+
+def _ids(dataset: xr.Dataset) -> Any:
+    ids = _values(dataset, "example", "example")
+    name = None if ids is None else dataset["example"].attrs.get(ID_NAME)
+    return pd.Index(ids, name=name) if name else ids
+
+
+def _labels(dataset: xr.Dataset) -> dict[str, Any]:
+    if "labels" not in dataset.variables:
+        return {}
+    if set(dataset["labels"].dims) == {"example", "class"}:
+        return {"labels": dataset["labels"].transpose("example", "class").to_numpy()}
+    base = dataset["labels"].attrs.get("label_base")
+    return {"labels": _values(dataset, "labels", "example"), "label_base": base}

@@ -1,0 +1,1 @@
+"""Finding files, opening them, and telling which part of each is what."""

@@ -1,0 +1,145 @@
+"""The files that go with the scores: labels, example ids, class names and training counts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import listing
+from ensemble_diag.store.readers.files.formats import opened
+from ensemble_diag.store.readers.files.keys import ID_KEYS
+from ensemble_diag.store.readers.layout import CLASS_NAMES, LABEL_NAMES, Column, FileLayout, plain
+from ensemble_diag.store.readers.tables.columns import MISSING, Table, as_numbers, only
+from ensemble_diag.store.readers.tables.text import text_stream
+from ensemble_diag.store.records import Predictions
+
+
+@dataclass(frozen=True, eq=False)
+class LabelsFile:
+    """Labels as a file spells them, with their ids if it has any."""
+
+    file: Path
+    values: np.ndarray
+    ids: pd.Index | None = None
+    may_have_header: bool = False
+    left_out: str = ""  # a line that was not taken for a label, though it may stand for one
+
+    def attached(self, model: Predictions, layout: FileLayout) -> Any:
+        """The labels in the order of a model's rows, or as a Series to be matched by id."""
+        where, values, ids = model.provenance["source"], self.values, self.ids
+        if ids is not None and model.example_ids is not None:
+            scored = ids.astype(str).isin(np.asarray(model.example_ids).astype(str))
+            self._check_numbers(model.classes, scored)
+            labels = pd.Series(list(values), index=ids)
+            is_header = self.may_have_header and not scored[0] and values[0] not in values[1:]
+            return labels.iloc[1:].rename_axis(ids[0]) if is_header else labels
+        if ids is not None and not np.array_equal(ids, np.arange(len(values))):
+            raise ValueError(
+                f"The labels in {self.file} have ids, but the rows of {where} have none to match. "
+                f"If its rows are in the order of that file, pass example_ids={str(self.file)!r}."
+            )
+        surplus = len(values) - len(model.scores)
+        if surplus < 0 and self.left_out:
+            raise ValueError(
+                f"{self.file} has {len(values):,} labels, but {where} has {len(model.scores):,} rows. "
+                f"{self.left_out}. If a label belongs there, put it in."
+            )
+        has_header = self.may_have_header and surplus == 1
+        if has_header and not layout.header:
+            raise ValueError(
+                f"{self.file} has {len(values):,} labels, one more than {where} has rows. If its first line, "
+                f"{str(values[0])!r}, is a header, change it to 'label'. Unless the scores are text with no "
+                "header, header=True does too."
+            )
+        self._check_numbers(model.classes, np.arange(len(values)) >= has_header)
+        return values[int(has_header) :]
+
+    def _check_numbers(self, classes: Any, used: np.ndarray) -> None:
+        """One bad cell makes text of all the numbers, and the first of them would be blamed."""
+        if self.values.dtype.kind != "U" or self.values.ndim > 1:
+            return
+        words = np.isnan(as_numbers(self.values))
+        lower, names = (np.strings.lower(np.asarray(each).astype(str)) for each in (self.values, classes))
+        bad = words & used & (np.isin(self.values, MISSING) if classes is None else ~np.isin(lower, names))
+        if bad.any() and words.mean() < 0.5:
+            raise ValueError(
+                f"{self.file} has {str(self.values[bad][0])!r} in row {bad.argmax():,} (counted from 0), "
+                "among numbers. Mend it, or leave that example out of the labels and the scores."
+            )
+
+
+def read_labels(file: Path, layout: FileLayout) -> LabelsFile:
+    with opened(file, FileLayout(allow_pickle=layout.allow_pickle), scores=False) as contents:
+        if not isinstance(contents, pd.DataFrame):
+            has_ids = any(plain(key) in ID_KEYS for key in contents)
+            ids = pd.Index(_array(file, contents, ID_KEYS).ravel(), name="") if has_ids else None
+            return LabelsFile(file, _array(file, contents, (plain(layout.label_column),), LABEL_NAMES), ids)
+    table = Table(contents, str(file))
+    ids_at = _id_column(table, layout)
+    others = sorted(set(range(len(table.names))) - {ids_at, *table.id_columns()[-1]})
+    found = _if_there(table, layout.label_column) or table.label_columns() or others
+    hot = table.values[:, found]
+    if len(found) > 1 and np.isin(hot, (0, 1)).all() and (hot.sum(axis=1) == 1).all():
+        values = np.array(table.names)[found][hot.argmax(axis=1)] if table.has_header else hot
+        return LabelsFile(file, values, table.ids(ids_at))
+    if len(found) != 1:
+        raise ValueError(
+            f"The labels of {file} {f'could be in {table.show(found)}' if found else 'are missing'}. "
+            "Give it a header, and head the true classes 'label' or choose them with label_column=. "
+            "Multi-label data and regression are not supported."
+        )
+    left_out = [
+        f"Its row {row:,} (counted from 0) is blank or a title" for row in table.frame.attrs.get("blank", [])
+    ]
+    if table.has_header and len(table.names) == 1 and not table.label_columns():
+        left_out.insert(0, f"Its row 0, {table.names[0]!r}, was taken for a header")
+    return LabelsFile(file, table.filled(found[0]), table.ids(ids_at), not table.has_header, *left_out[:1])
+
+
+def read_ids(file: Path, layout: FileLayout) -> Any:
+    with opened(file, FileLayout(allow_pickle=layout.allow_pickle), scores=False) as contents:
+        if not isinstance(contents, pd.DataFrame):
+            return _array(file, contents, ID_KEYS)
+    table = Table(contents, str(file))
+    ids = table.ids(_id_column(table, layout))
+    return table.ids(0) if ids is None else ids
+
+
+def read_list(file: Path, layout: FileLayout) -> np.ndarray:
+    """Class names or counts: an array, or text with one to a line."""
+    if file.suffix.lower() == ".txt":  # a name may hold spaces and commas
+        with text_stream(file) as lines:
+            return np.array([line.strip() for line in lines if line.strip()])
+    with opened(file, FileLayout(header=False, allow_pickle=layout.allow_pickle), scores=False) as contents:
+        if not isinstance(contents, pd.DataFrame):
+            return _array(file, contents, CLASS_NAMES)
+    if min(shape := contents.shape) != 1:
+        raise ValueError(f"{file} has shape {shape}. Give one row or column, with a cell for each class.")
+    return np.array(contents.to_numpy().ravel().tolist())
+
+
+def _array(file: Path, entries: dict[str, Any], *ranks: tuple[str, ...]) -> np.ndarray:
+    named = ([key for key in entries if plain(key.rpartition("/")[2]) in names] for names in ranks)
+    found = next(filter(None, named), list(entries))
+    if len(found) != 1:
+        raise ValueError(
+            f"{file} holds the arrays {listing(found) or 'none'}, where one is needed. "
+            f"Save it alone, or under the name {ranks[-1][0]!r}."
+        )
+    return np.array(entries[found[0]].read(str(file)))
+
+
+def _if_there(table: Table, column: Column | None) -> list[int]:
+    """The column options are first of all for the scores' files, so this file need not have the column."""
+    return [table.position(str(column))] if column not in (None, "") and str(column) in table.names else []
+
+
+def _id_column(table: Table, layout: FileLayout) -> int | None:
+    if len(table.names) == 1:
+        return None
+    found = _if_there(table, layout.id_column) or next(filter(None, table.id_columns()), [])
+    if not found and len(table.names) == 2 and table.cells(0).is_unique and not table.fractional.all():
+        found = [] if 0 in table.label_columns() else [0]
+    return only(found, f"The example ids of {table.where}", table.show(found), "Keep one of them.")
