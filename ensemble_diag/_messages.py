@@ -12,6 +12,34 @@ from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
 _listener: ContextVar[Callable[[str], object] | None] = ContextVar("listener", default=None)
+_as_flag: ContextVar[Callable[[str, object], str | None] | None] = ContextVar("as_flag", default=None)
+
+
+def option(name: str, value: object = ...) -> str:
+    """An option as its user would type it: `per='class'` in Python, and `--per class` in a command.
+
+    Call it when the message is made. A module's constant is built once, for both kinds of user.
+    """
+    if (as_flag := _as_flag.get()) and (flag := as_flag(name, value)):
+        return flag
+    if value is ...:
+        return f"{name}="
+    return f'kind="{value}"' if name == "kind" else f"{name}={value!r}"  # programs match these quotes
+
+
+def advice_for(*, python: str, command: str) -> str:
+    """Whichever suits the user, where the two differ by more than the spelling of an option."""
+    return command if _as_flag.get() else python
+
+
+@contextmanager
+def options_as_flags(as_flag: Callable[[str, object], str | None]) -> Iterator[None]:
+    """Word this thread's messages for a command. `as_flag` gives None for an option that has no flag."""
+    token = _as_flag.set(as_flag)
+    try:
+        yield
+    finally:
+        _as_flag.reset(token)
 
 
 def listing(names: Iterable[object], *, most: int = 12) -> str:
@@ -57,9 +85,9 @@ def checked_names(what: str, names: str | Iterable[str], known: Collection[str])
     return list(dict.fromkeys(map(str, given)))
 
 
-def checked_count(option: str, value: object, least: int = 1) -> int:
+def checked_count(name: str, value: object, least: int = 1) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{option}= must be a whole number of at least {least}, not {value!r}.")
+        raise ValueError(f"{option(name)} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 

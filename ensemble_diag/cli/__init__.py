@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from ensemble_diag._messages import warnings_to
+from ensemble_diag._messages import options_as_flags, warnings_to
 from ensemble_diag.cli.commands import (
     analyses,
     calibration,
@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     complaints = Complaints(typer.main.get_command(app))
     if argv is None:  # the process is ours, so other libraries' warnings become plain lines too
         warnings.showwarning = complaints.warning
-    with warnings_to(complaints.warning):
+    with warnings_to(complaints.warning), options_as_flags(complaints.as_flag):
         try:
             app(argv, prog_name="ensemble-diag")
         except (ValueError, OSError, MemoryError) as error:

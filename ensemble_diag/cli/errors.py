@@ -57,12 +57,24 @@ class Complaints:
             self._write("Error", str(error))
 
     def _write(self, level: str, message: str) -> None:
-        message = _QUOTED_OR_OPTION.sub(self._as_flag, " ".join(message.splitlines()))
+        message = _QUOTED_OR_OPTION.sub(self._rewritten, " ".join(message.splitlines()))
         for call, flag in _CALLS.items():
             message = message.replace(call, flag)
         print(f"{level}: {printable(message)}", file=sys.stderr)
 
-    def _as_flag(self, match: re.Match[str]) -> str:
+    def as_flag(self, name: str, value: object) -> str | None:
+        """Python's option as it is typed here, if any command has it. A value of `...` is left out."""
+        flag = "--" + _RENAMED.get(name, name).replace("_", "-")
+        if flag not in self._flags:
+            return None
+        if value is ... or value is True:
+            return flag
+        if value is False:
+            return f"--no-{flag[2:]}"
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        return f"{flag} {text if text.replace('_', '').isalnum() else repr(text)}"
+
+    def _rewritten(self, match: re.Match[str]) -> str:
         name, value = match["name"] or "", match["value"]
         flag = "--" + _RENAMED.get(name, name).replace("_", "-")
         if flag not in self._flags:
