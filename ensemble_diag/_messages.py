@@ -32,6 +32,14 @@ def advice_for(*, python: str, command: str) -> str:
     return command if _as_flag.get() else python
 
 
+def as_loose_files() -> str:
+    return advice_for(python="with LogitStore.from_files", command="by naming them, as in FOLDER/*.npy")
+
+
+def adding() -> str:
+    return advice_for(python="add or add_files", command="`ensemble-diag import`")
+
+
 @contextmanager
 def options_as_flags(as_flag: Callable[[str, object], str | None]) -> Iterator[None]:
     """Word this thread's messages for a command. `as_flag` gives None for an option that has no flag."""

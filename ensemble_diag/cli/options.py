@@ -8,7 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import ensemble_diag as ed
+from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
+from ensemble_diag.store.default_splits import VAL
 from ensemble_diag.store.opening import is_store
 from ensemble_diag.store.readers.files.names import find_files
 
@@ -166,7 +168,7 @@ class Source:
         if self.is_store():
             if stray := self.reading.options():
                 raise ValueError(
-                    f"{next(iter(stray))}= is for loose files, but {str(self.paths[0])!r} is a store. "
+                    f"{option(next(iter(stray)))} is for loose files, but {str(self.paths[0])!r} is a store. "
                     "Leave the option out, or name the files themselves."
                 )
             return ed.open_store(self.paths[0])
@@ -180,7 +182,7 @@ class Source:
         store = self.open()
         if not self.splits:
             return store
-        return store.sel(split=[*self.splits, *(name for name in store.splits if name == (fit or "val"))])
+        return store.sel(split=[*self.splits, *(name for name in store.splits if name == (fit or VAL))])
 
     def inputs(self) -> Iterator[Path]:
         yield from find_files(self.paths)

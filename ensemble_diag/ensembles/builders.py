@@ -6,7 +6,7 @@ from itertools import chain, combinations
 
 import numpy as np
 
-from ensemble_diag._messages import checked_count, listing, warn
+from ensemble_diag._messages import advice_for, checked_count, listing, option, warn
 from ensemble_diag.ensembles.collection import Ensembles, wrap
 from ensemble_diag.ensembles.groups import Group, accuracy_groups, family_advice, meta_groups, model_table
 from ensemble_diag.ensembles.members import from_blocks
@@ -38,8 +38,9 @@ def subsets(
     """
     store = as_store(store)
     draws = _draws(meta_groups(store, [] if by is None else by), _checked_sizes(store, size))
+    sampling = advice_for(python="sample(store, size, n)", command="--sample N")
     _check_room(
-        draws, math.inf, "Draw some of them with sample(store, size, n), or group the models with by=."
+        draws, math.inf, f"Draw some of them with {sampling}, or group the models with {option('by')}."
     )
     return _drawn(store, draws, _every_subset)
 
@@ -116,10 +117,11 @@ def _checked_sizes(store: LogitStore, size: int | Iterable[int]) -> list[int]:
         sizes.append(checked_count("size", value))
         if sizes[-1] > n_models:
             raise ValueError(
-                f"size={value} is more than the store's {n_models:,} models. Choose a smaller size."
+                f"{option('size', sizes[-1])} is more than the store's {n_models:,} models. Choose a smaller "
+                "size."
             )
     if not sizes:
-        raise ValueError(f"size={size!r} holds no sizes. Give at least one.")
+        raise ValueError(f"{option('size', size)} holds no sizes. Give at least one.")
     return list(dict.fromkeys(sizes))
 
 

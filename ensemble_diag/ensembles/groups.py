@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, listing, warn
+from ensemble_diag._messages import check_name, listing, option, warn
 from ensemble_diag.store import LogitStore, accuracies, family_ids, split_data
 
 
@@ -36,7 +36,7 @@ def meta_groups(store: LogitStore, columns: str | Sequence[str] | None) -> list[
     return [Group("/".join(text[models[0]] or "none" for text in texts), models) for models in positions]
 
 
-def family_advice(store: LogitStore, option: str) -> str:
+def family_advice(store: LogitStore, name: str) -> str:
     """How to come by two families of several models, through the option that names their meta columns."""
     usable = [
         column
@@ -44,8 +44,11 @@ def family_advice(store: LogitStore, option: str) -> str:
         if sum(len(group.models) > 1 for group in meta_groups(store, column)) > 1
     ]
     if usable:
-        return f"Name the meta columns that make a family with {option}=, such as {usable[0]!r}."
-    return "No meta column makes two. Add models, or give them meta, which pattern= reads from file names."
+        return f"Name the meta columns that make a family with {option(name)}, such as {usable[0]!r}."
+    return (
+        f"No meta column makes two. Add models, or give them meta, which {option('pattern')} reads from file "
+        "names."
+    )
 
 
 def accuracy_groups(store: LogitStore, split: str, bins: int, spacing: str) -> list[Group]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.reading import SUM_TOLERANCE, Reading, in_words
 
@@ -57,7 +58,8 @@ def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[str]) -> np.
                 (values > SUM_TOLERANCE).any(-1),
                 whose,
                 f"are declared log-probabilities, but go up to {values.max():.4g}",
-                'Log-probabilities are never positive: if these are logits, pass kind="logits".',
+                "Log-probabilities are never positive: if these are logits, pass "
+                f"{option('kind', 'logits')}.",
             )
         logits = _with_other_class(values, reading) if values.shape[-1] == 1 else values
         if logits.min() == -np.inf:
@@ -84,7 +86,8 @@ def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[
                 whose,
                 f"are declared {in_words(reading.kind)}, but do not sum to "
                 f"{100 if reading.kind == 'percent' else 1}",
-                'To divide each row by its sum, pass kind="probs". If they are logits, pass kind="logits".',
+                f"To divide each row by its sum, pass {option('kind', 'probs')}. If they are logits, pass "
+                f"{option('kind', 'logits')}.",
             )
     probabilities = probabilities / totals
     with nullcontext() if lowest > 0 else np.errstate(divide="ignore"):  # errstate is slow beside one row
@@ -120,9 +123,13 @@ def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[str]) ->
 
 def _refuse_range(outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[str]) -> None:
     own = values[outside.any(axis=(1, 2)).argmax()]
-    advice = 'If they are logits, pass kind="logits".'
+    advice = f"If they are logits, pass {option('kind', 'logits')}."
     if own.shape[1] == 1 and own.max() > 1 and own.min() >= -SLACK * own.max():
-        scaled = 'For percentages pass kind="percent"' if own.max() <= 102 else "Divide them by their scale"
+        scaled = (
+            f"For percentages pass {option('kind', 'percent')}"
+            if own.max() <= 102
+            else "Divide them by their scale"
+        )
         advice = f"{scaled}: one column does not show its scale. {advice}"
     fault = f"are declared {in_words(reading.kind)}, but run from {own.min():.4g} to {own.max():.4g}"
     _refuse(outside.any(-1), whose, f"{fault}, and are out of range", advice)

@@ -5,7 +5,7 @@ Damaged probabilities must never pass for logits in silence, and honest logits m
 
 import numpy as np
 
-from ensemble_diag._messages import warn
+from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import count_rows, is_whole
 from ensemble_diag.scores.conversion import SLACK
 
@@ -13,7 +13,10 @@ ENOUGH_ROWS = 30  # for a pattern in them to be no accident
 _NEARLY_ALL = 0.9
 _SAMPLE = 2000
 _USUAL_SUMS = np.array([100, 255])
-_ASK = 'Say what they are with kind="logits" or kind="probs".'
+
+
+def _ask() -> str:
+    return f"Say what they are with {option('kind', 'logits')} or {option('kind', 'probs')}."
 
 
 def detect_kind(values: np.ndarray, whose: str) -> str:
@@ -29,9 +32,10 @@ def detect_kind(values: np.ndarray, whose: str) -> str:
             return "probs"
         if _never_negative(lowest, highest):
             raise ValueError(
-                f"{what} are ambiguous: all lie in [0, 1], like probabilities, but {count_rows(~fitting)} "
-                f"do not sum to 1. {_ASK} If each column is a model, or each row a class, say so with axes=. "
-                "Multi-label outputs, where several classes may be true at once, are not supported."
+                f"{what} are ambiguous: all lie in [0, 1], like probabilities, but {count_rows(~fitting)} do "
+                f"not sum to 1. {_ask()} If each column is a model, or each row a class, say so with "
+                f"{option('axes')}. Multi-label outputs, where several classes may be true at once, are not "
+                "supported."
             )
     sample = values[:: max(len(values) // _SAMPLE, 1)]
     _check_no_column_counts(sample, what)
@@ -70,26 +74,27 @@ def _of_one_column(column: np.ndarray, what: str) -> str:
         raise ValueError(
             f"{what} are one column of whole numbers: one class, or predicted classes. Scores for at least "
             "two classes are needed. If these are the scores of the second of two classes, say so with "
-            'kind="probs", kind="percent" or kind="logits".'
+            f"{option('kind', 'probs')}, {option('kind', 'percent')} or {option('kind', 'logits')}."
         )
     inside = are_probabilities(column[:, None])
     if inside.all() and (highest > 0 or lowest > -1e-6):
         return "probs"
     if highest <= 0:
         raise ValueError(
-            f"{what} are one column with no positive value, which is ambiguous. "
-            'Say what it is with kind="logits" or kind="log_probs".'
+            f"{what} are one column with no positive value, which is ambiguous. Say what it is with "
+            f"{option('kind', 'logits')} or {option('kind', 'log_probs')}."
         )
     if inside.mean() >= _NEARLY_ALL and len(column) >= ENOUGH_ROWS and np.ptp(column[inside]) > 0.5:
         warn(
             f"{what} were read as log-odds, though they lie in [0, 1] like probabilities, except in "
-            f'{count_rows(~inside)}. Mend those rows, or pass kind="logits" if they are log-odds.'
+            f"{count_rows(~inside)}. Mend those rows, or pass {option('kind', 'logits')} if they are "
+            "log-odds."
         )
     elif _never_negative(lowest, highest):
         warn(
             f"{what} were read as log-odds, though they are never negative and reach {highest:.4g}. If they "
-            'are percentages, pass kind="percent"; on another scale, divide by it. If they are log-odds, '
-            'pass kind="logits".'
+            f"are percentages, pass {option('kind', 'percent')}; on another scale, divide by it. If they are "
+            f"log-odds, pass {option('kind', 'logits')}."
         )
     return "logits"
 
@@ -101,7 +106,8 @@ def _check_no_column_counts(sample: np.ndarray, what: str) -> None:
     if len(sample) >= ENOUGH_ROWS and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
         raise ValueError(
             f"{what} have only whole numbers in column {counts.argmax():,}, as labels or ids would. Leave it "
-            'out (for files, with score_columns=), or pass kind="logits" if it holds scores too.'
+            f"out (for files, with {option('score_columns')}), or pass {option('kind', 'logits')} if it "
+            "holds scores too."
         )
 
 
@@ -115,7 +121,7 @@ def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, what
     ):
         raise ValueError(
             f"{what} look like probabilities, except in {count_rows(~are_probabilities(values))}. Mend those "
-            'rows, or pass kind="logits" if all are logits.'
+            f"rows, or pass {option('kind', 'logits')} if all are logits."
         )
 
 
@@ -152,5 +158,5 @@ def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
         return True
     raise ValueError(
         f"{what} are ambiguous: their rows sum to about {total:.4g} and are not negative, like percentages "
-        f"or counts of votes, but logits can be so too. {_ASK}"
+        f"or counts of votes, but logits can be so too. {_ask()}"
     )

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names, listing
+from ensemble_diag._messages import checked_names
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.records import SplitData
 
@@ -34,15 +34,6 @@ def as_store(given: StoreLike) -> LogitStore:
 def split_data(store: LogitStore, split: str) -> SplitData:
     """One split's labels and sizes, and the means to read its logits in blocks."""
     return store._split_data(split)
-
-
-def chosen_split(store: LogitStore, split: str | None) -> SplitData:
-    """The named split, or else the only one, or `test`."""
-    if split is None:
-        if len(store.splits) > 1 and "test" not in store.splits:
-            raise ValueError(f"Name one of the store's splits with split=: {listing(store.splits)}.")
-        split = store.splits[0] if len(store.splits) == 1 else "test"
-    return split_data(store, split)
 
 
 def class_labels(store: LogitStore) -> list[str] | None:

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from ensemble_diag._messages import check_name, checked_names, suggestion
+from ensemble_diag._messages import check_name, checked_names, option, suggestion
 from ensemble_diag.store import display, export
 from ensemble_diag.store.backends.base import Backend, MemoryBackend
 from ensemble_diag.store.ingest.admission import admit
@@ -145,7 +145,7 @@ class LogitStore:
             The order of the axes, such as "class,example".
         """
         if "model" in (order := axis_names(axes)):
-            raise ValueError(f"add takes one model. Give axes={axes!r} to from_arrays or add_files.")
+            raise ValueError(f"add takes one model. Give {option('axes', axes)} to from_arrays or add_files.")
         given = Predictions(name, logits, kind, labels, label_base, classes, example_ids, meta)
         admit(self._writable_backend(), split, [with_axes(given, order)], overwrite=overwrite)
 

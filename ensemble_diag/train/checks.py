@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store.collecting import first_provenances, provenance_of, splits_of
 from ensemble_diag.store.records import Provenance
@@ -77,7 +77,7 @@ def check_same_weights(store: LogitStore, model: str, weights: str) -> None:
     if any(known.get("weights", weights) != weights for known in _provenances(store, model)):
         raise ValueError(
             f"The store's {model!r} was scored with other weights than this job's checkpoint has. Name the "
-            "folder that has its own with checkpoints=, or choose another store."
+            f"folder that has its own with {option('checkpoints')}, or choose another store."
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from filelock import Timeout
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store import collecting as storing
 from ensemble_diag.store.records import Predictions
@@ -63,7 +63,8 @@ class TrainingJob:
         if not (locking := has_locks(self.checkpoints)):
             warn(
                 f"The file system of {self.checkpoints} has no locks, so this job trains every run that is "
-                "not stored, even if another job is at it. Give jobs that run at once each its own shard=."
+                "not stored, even if another job is at it. Give jobs that run at once each its own "
+                f"{option('shard')}."
             )
         left = []
         for run in self.runs:
@@ -104,7 +105,7 @@ class TrainingJob:
             raise ValueError(
                 f"{run.name!r} is stored but lacks the split {missing[0][0]!r}, and its weights are not in "
                 f"{self.checkpoints}. Training again might give another model. Name the folder that has them "
-                "with checkpoints=, or choose another store."
+                f"with {option('checkpoints')}, or choose another store."
             )
 
     def _missing(self, run: TrainingRun) -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from ensemble_diag._messages import check_name, listing
+from ensemble_diag._messages import check_name, listing, option
 from ensemble_diag.store.validation.meta import checked_name
 from ensemble_diag.train.losses import LOSSES, Loss, named_loss
 from ensemble_diag.train.networks import check_architecture
@@ -73,7 +73,7 @@ def runs_of(
 def _checked_architectures(given: str | Sequence[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(given)
     if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"architectures= takes names, such as ['resnet32'], not {given!r}.")
+        raise ValueError(f"{option('architectures')} takes names, such as ['resnet32'], not {given!r}.")
     for name in names:
         check_architecture(name)
     return names
@@ -86,14 +86,18 @@ def _by_name(given: Losses, weighted_mean: bool) -> dict[str, Loss]:
         listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
         pairs = [(one if isinstance(one, str) else _name_of(one), one) for one in listed]
     if not pairs or len(dict(pairs)) < len(pairs):
-        raise ValueError("losses= needs at least one loss, and a different name for each. Give a dict.")
+        raise ValueError(
+            f"{option('losses')} needs at least one loss, and a different name for each. Give a dict."
+        )
     return {checked_name("loss", name): _loss(name, loss, weighted_mean) for name, loss in pairs}
 
 
 def _name_of(loss: object) -> str:
     name = getattr(loss, "__name__", "")
     if not name.isidentifier():
-        raise ValueError(f"The loss {loss!r} has no name. Give losses= a dict of name to function.")
+        raise ValueError(
+            f"The loss {loss!r} has no name. Give {option('losses')} a dict of name to function."
+        )
     return name
 
 

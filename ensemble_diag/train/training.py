@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ensemble_diag._messages import option
 from ensemble_diag.store import LogitStore, open_store
 from ensemble_diag.store.backends.disk import can_write_in
 from ensemble_diag.store.opening import absolute
@@ -99,8 +100,8 @@ def prepare(
     kept = absolute(checkpoints or f"{absolute(store)}-checkpoints")
     if not can_write_in(kept):
         raise ValueError(
-            f"Checkpoints cannot be kept in {kept}: a file is in the way, or you may not write there. "
-            "Name another folder with checkpoints=."
+            f"Checkpoints cannot be kept in {kept}: a file is in the way, or you may not write there. Name "
+            f"another folder with {option('checkpoints')}."
         )
     read = read_recipe(recipe)
     runs = shard_of(runs_of(read, architectures=architectures, losses=losses), shard)

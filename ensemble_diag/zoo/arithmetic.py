@@ -7,14 +7,17 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 
 from ensemble_diag._machine import usable_cores
-from ensemble_diag._messages import warn
+from ensemble_diag._messages import option, warn
 
 _HAVE_TF32 = ("cuda",)
 
 
 def uses_tf32(asked: bool, device: torch.device) -> bool:
     if asked and device.type not in _HAVE_TF32:
-        warn(f"tf32=True has no effect on the device {str(device)!r}, which computes in full float32.")
+        warn(
+            f"{option('tf32', True)} has no effect on the device {str(device)!r}, which computes in full "
+            "float32."
+        )
         return False
     return bool(asked)
 

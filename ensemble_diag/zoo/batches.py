@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.zoo.data import ImageSet, open_images
 from ensemble_diag.zoo.preprocessing import Transform
 from ensemble_diag.zoo.workers import can_fork, default_workers, on_threads, pickling_fault
@@ -90,7 +90,7 @@ class Examples:
             raise BadDataError(
                 "A worker process ended. Here each worker imports your script again, so the script needs an "
                 "`if __name__ == '__main__':` guard, and a data set's class must be in a file, not in a "
-                "notebook. Mend that, or pass workers=0."
+                f"notebook. Mend that, or pass {option('workers', 0)}."
             ) from error
 
     def _helpers(
@@ -107,7 +107,8 @@ class Examples:
             if self.images is None:  # the user's own reading may not be safe on threads
                 warn(
                     "Worker processes cannot be forked here, so the Dataset is read by this one alone. If "
-                    "that is slow, put the script under `if __name__ == '__main__':` and pass workers=."
+                    "that is slow, put the script under `if __name__ == '__main__':` and pass "
+                    f"{option('workers')}."
                 )
             return 0, count if self.raw else 0
         count = like.num_workers if asked is None else asked

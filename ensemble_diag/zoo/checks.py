@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.store import LogitStore
 from ensemble_diag.store.collecting import first_provenances, provenance_of, splits_of
 from ensemble_diag.zoo.batches import Examples
@@ -19,13 +19,14 @@ def check_same_data(store: LogitStore, split: str, examples: Examples) -> None:
         if data.get("noise") or (examples.name and data.get("name") not in (None, examples.name)):
             what = "images with added noise" if data.get("noise") else repr(data["name"])
             raise ValueError(
-                f"The split {split!r} holds {what}, not {examples.name or source!r}. Choose another split=."
+                f"The split {split!r} holds {what}, not {examples.name or source!r}. Choose another "
+                f"{option('split')}."
             )
     paths = [data["data"] for data in held if "data" in data]
     if paths and source not in paths and examples.images and not examples.name:
         warn(  # no error, since the same images have other paths on other machines
             f"The split {split!r} was made from {paths[0]!r}, and this job reads {source!r}. Unless these "
-            "are the same images, stop it and choose another split=."
+            f"are the same images, stop it and choose another {option('split')}."
         )
 
 
@@ -37,7 +38,8 @@ def check_same_model(store: LogitStore, split: str, model: Model, now: dict[str,
             if field in earlier and earlier[field] != now[field]:
                 raise ValueError(
                     f"The store has {model.name!r} on split {held!r} with {field} {earlier[field]}, but this "
-                    f"job has {now[field]}. Choose another name or store, or pass overwrite=True."
+                    f"job has {now[field]}. Choose another name or store, or pass "
+                    f"{option('overwrite', True)}."
                 )
 
 
@@ -50,8 +52,8 @@ def warn_of_mixed_weights(store: LogitStore, models: list[Model]) -> None:
         }
         if stale := [split for split, held in weights.items() if held != model.weights]:
             warn(
-                f"The logits of {model.name!r} on {listing(stale)} still come from other weights. "
-                "Collect those splits again too, with overwrite=True."
+                f"The logits of {model.name!r} on {listing(stale)} still come from other weights. Collect "
+                f"those splits again too, with {option('overwrite', True)}."
             )
 
 
@@ -70,5 +72,6 @@ def warn_if_far(model: Model, data: str | None, accuracy: float | None) -> None:
         )
     warn(
         f"{model.name!r} has accuracy {accuracy:.4f} on {data}, where {expected:.4f} is expected. Likely "
-        f"causes: {causes}. Its logits are stored; once the cause is mended, run it with overwrite=True."
+        f"causes: {causes}. Its logits are stored; once the cause is mended, run it with "
+        f"{option('overwrite', True)}."
     )

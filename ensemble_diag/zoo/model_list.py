@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ensemble_diag import manifests
-from ensemble_diag._messages import listing, suggestion
+from ensemble_diag._messages import listing, option, suggestion
 from ensemble_diag.store.validation.meta import checked_meta, checked_name, meta_rows
 from ensemble_diag.zoo import preprocessing
 from ensemble_diag.zoo.models import FORMS, Model, from_module, from_spec
@@ -45,7 +45,7 @@ def shard_of(items: list[Item], shard: str | None) -> list[Item]:
         return items
     match = re.fullmatch(r"(\d+)/(\d+)", str(shard))
     if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise ValueError(f"shard= must be I/N with I from 1 to N, such as '2/4', not {shard!r}.")
+        raise ValueError(f"{option('shard')} must be I/N with I from 1 to N, such as '2/4', not {shard!r}.")
     return items[int(match[1]) - 1 :: int(match[2])]
 
 

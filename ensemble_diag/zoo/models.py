@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ensemble_diag._extras import require
-from ensemble_diag._messages import check_name
+from ensemble_diag._messages import check_name, option
 from ensemble_diag.zoo import preprocessing
 from ensemble_diag.zoo.networks import CifarResNet, load_checkpoint
 from ensemble_diag.zoo.preprocessing import Preprocessing
@@ -116,8 +116,8 @@ def _from_hub(path: str, trusted: bool) -> Model:
     repository, _, entry = path.rpartition("/")
     if not trusted:
         raise ValueError(
-            f"Loading {spec!r} downloads the GitHub repository {repository} and runs its code. "
-            "If you trust it, pass trust_hub=True."
+            f"Loading {spec!r} downloads the GitHub repository {repository} and runs its code. If you trust "
+            f"it, pass {option('trust_hub', True)}."
         )
     load = partial(torch.hub.load, repository, entry, pretrained=True, trust_repo=True, verbose=False)
     return Model(spec, load, {"architecture": entry, "weights": repository}, spec, spec, kind="auto")

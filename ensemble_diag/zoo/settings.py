@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from ensemble_diag._messages import check_name, checked_count
+from ensemble_diag._messages import check_name, checked_count, option
 from ensemble_diag.scores.reading import KINDS
 from ensemble_diag.zoo.arithmetic import uses_tf32
 from ensemble_diag.zoo.preprocessing import Preprocessing, from_user
@@ -63,6 +63,7 @@ def choose_device(asked: str | torch.device | None) -> torch.device:
         torch.zeros(1, device=asked).cpu()
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise ValueError(
-            f"torch cannot use the device {str(asked)!r} here. Leave device= out to take the best there is."
+            f"torch cannot use the device {str(asked)!r} here. Leave {option('device')} out to take the best "
+            "there is."
         ) from error
     return torch.device(asked)

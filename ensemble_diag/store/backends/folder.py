@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ensemble_diag._messages import as_loose_files
 from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store.backends import disk, hdf5
 from ensemble_diag.store.backends.base import Backend
@@ -34,7 +35,7 @@ def check_format(path: Path) -> None:
     if not looks_like_store(path):
         raise ValueError(
             f"{path} is not a store: a store is a folder with a store.json, or a .h5 or .nc file. Read loose "
-            "files with LogitStore.from_files, and start a new store in a new or empty folder."
+            f"files {as_loose_files()}, and start a new store in a new or empty folder."
         )
     with disk.parsing(path / "store.json") as content:
         stated = json.loads(content)

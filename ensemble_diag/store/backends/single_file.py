@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import h5py
 import numpy as np
 
+from ensemble_diag._messages import as_loose_files
 from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store.backends import disk, hdf5
 from ensemble_diag.store.backends.base import Backend
@@ -27,7 +28,7 @@ def check_format(path: Path) -> None:
         ours = states_format(file)
         version = int(file.attrs["version"]) if ours else None
     if not ours:
-        raise ValueError(f"{path} is an HDF5 file, but not a store. Read it with LogitStore.from_files.")
+        raise ValueError(f"{path} is an HDF5 file, but not a store. Read it {as_loose_files()}.")
     check_version(path, version)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ensemble_diag._messages import option
 from ensemble_diag.scores.zeros import floored
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.model import ingested, whose
@@ -108,6 +109,6 @@ def _is_stored(backend: Backend, split: str, name: str, logits: np.ndarray, meta
 
 def _name_taken(name: str, split: str) -> ValueError:
     return ValueError(
-        f"The store already has the model {name!r} on split {split!r}. "
-        "Choose another name or split, or pass overwrite=True to replace it."
+        f"The store already has the model {name!r} on split {split!r}. Choose another name or split, or pass "
+        f"{option('overwrite', True)} to replace it."
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ensemble_diag._messages import check_name
+from ensemble_diag._messages import check_name, option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
 from ensemble_diag.scores.kinds import detect_kind, sums_to_one
@@ -53,13 +53,14 @@ def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser = decla
             other = _one(replace(part, name=given.name), axes, where, choose)
         except OtherRowsError as error:
             raise ValueError(
-                f"{error} average= is for files that hold the same rows. If each holds its own fold's rows, "
-                "use join= in its place."
+                f"{error} {option('average')} is for files that hold the same rows. If each holds its own "
+                f"fold's rows, use {option('join')} in its place."
             ) from None
         if other.reading.kind != found.reading.kind:
             raise ValueError(
                 f"The scores of {where} were read as {in_words(other.reading.kind)}, but the first fold's as "
-                f"{in_words(found.reading.kind)}. Save them alike, or say what they are with kind=."
+                f"{in_words(found.reading.kind)}. Save them alike, or say what they are with "
+                f"{option('kind')}."
             )
         total, axes = np.logaddexp(total, _log_probs(other.logits)), other.axes
     return replace(found, logits=(total - np.log(1 + len(given.averaged))).astype(np.float32), axes=axes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.model import Ingested
 from ensemble_diag.store.ingest.provenance import reading_of
@@ -39,8 +39,8 @@ def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose:
     if n_classes == _WITH_BACKGROUND and shifted > max(5 * accuracy, 0.2):
         raise ValueError(
             f"The scores of {whose} have 1,001 columns, and match the labels only when column 0 is left out "
-            f"(accuracy {shifted:.3f}, against {accuracy:.3f}). It is TensorFlow's background class: "
-            "give scores[:, 1:], or for files score_columns='1-1000'."
+            f"(accuracy {shifted:.3f}, against {accuracy:.3f}). It is TensorFlow's background class: give "
+            f"scores[:, 1:], or for files {option('score_columns', '1-1000')}."
         )
     counts = [np.bincount(classes, minlength=n_classes) for classes in (predicted, labels)]
     return Findings(
@@ -93,8 +93,9 @@ def _warn_of_order(models: dict[str, Findings], split: str, axes: Axes, n_models
     causes = (
         "The lone column may be for the other class: head it with its class's name, as in 'prob_0'"
         if reading_of(first.provenance).is_one_column
-        else "The columns may be in another order than the labels count them (name them with classes=), the "
-        "labels may count from 1 (label_base=1), or the scores may be losses or distances"
+        else "The columns may be in another order than the labels count them (name them with "
+        f"{option('classes')}), the labels may count from 1 ({option('label_base', 1)}), or the scores "
+        "may be losses or distances"
     )
     warn(
         f"On split {split!r}, {who} {state}: {suspects[0]!r} has accuracy "

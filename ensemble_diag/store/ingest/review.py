@@ -1,6 +1,6 @@
 """What is said of the new models of a call as a whole, so that one warning covers them all."""
 
-from ensemble_diag._messages import counted, listing, warn
+from ensemble_diag._messages import counted, listing, option, warn
 from ensemble_diag.scores.reading import in_words
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.plausibility import Findings, warn_of_accuracies
@@ -43,8 +43,8 @@ def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, Findings
         if provenance.get("columns") == "second" and named_class(heading, axes.class_names) == 0:
             raise ValueError(
                 f"The lone column {heading!r} of {name!r} was taken for the second class, but the classes "
-                f"turn out to be {listing(axes.class_names)}. Read that model with classes=, in a new store "
-                "if it is stored already."
+                f"turn out to be {listing(axes.class_names)}. Read that model with {option('classes')}, in a "
+                "new store if it is stored already."
             )
 
 
@@ -85,5 +85,5 @@ def _warn_of_other_kinds(backend: Backend, split: str, models: dict[str, Finding
         here, there, other = next(iter(changes.values()))
         warn(
             f"The scores of {listing(changes)} were read as {here} on split {split!r}, but as {there} on "
-            f"{other!r}. Say what they are with kind=."
+            f"{other!r}. Say what they are with {option('kind')}."
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.readers.objects import is_prediction_output, unwrapped
 from ensemble_diag.store.readers.tables.frames import as_table
@@ -30,10 +30,10 @@ def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> lis
     scores, order = shared.scores, axis_names(axes)
     if isinstance(scores, Mapping):
         if models is not None:
-            raise ValueError("The keys of the dict already name the models. Leave out models=.")
+            raise ValueError(f"The keys of the dict already name the models. Leave out {option('models')}.")
         if "model" in order[1:]:
             raise ValueError(
-                "The dict has an entry for each model, so axes= needs only the axes of an entry."
+                f"The dict has an entry for each model, so {option('axes')} needs only the axes of an entry."
             )
         models, arrays = list(scores), _by_model(tuple(scores.values()))
     elif order == ["example", "model"] and as_table(scores) is not None:
@@ -121,7 +121,8 @@ def _by_model(scores: Any) -> list[Any]:
     if hasattr(scores, "shape") and len(scores.shape) != 3:
         raise ValueError(
             f"The logits have shape {tuple(scores.shape)}. {expected}; for one model, [logits]. For two "
-            "classes and a column for each model, pass axes='example,model'; for a row, axes='model,example'."
+            f"classes and a column for each model, pass {option('axes', 'example,model')}; for a row, "
+            f"{option('axes', 'model,example')}."
         )
     if isinstance(scores, str) or not isinstance(scores, Iterable):
         raise ValueError(f"The logits are a {type(scores).__name__}. {expected}. Files go to from_files.")

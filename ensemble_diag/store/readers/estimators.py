@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.readers.tables.frames import index_ids
 from ensemble_diag.store.records import Predictions
@@ -32,7 +32,7 @@ def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> 
     """`shared.scores` holds the inputs X. Its other options apply to every estimator."""
     if isinstance(estimators, Mapping):
         if models is not None:
-            raise ValueError("The keys of the dict already name the models. Leave out models=.")
+            raise ValueError(f"The keys of the dict already name the models. Leave out {option('models')}.")
         models, estimators = list(estimators), list(estimators.values())
     classifiers = _classifiers(estimators, shared.scores)
     names = _default_names(classifiers) if models is None else model_names(models, len(classifiers))
@@ -47,8 +47,8 @@ def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> 
         columns = classes.get_indexer(classifier.classes)
         if (columns < 0).any():
             raise ValueError(
-                f"{name!r} predicts {listing(classifier.classes[columns < 0])}, but classes= does not. "
-                "List every class, as the estimators' classes_ have them."
+                f"{name!r} predicts {listing(classifier.classes[columns < 0])}, but {option('classes')} does "
+                "not. List every class, as the estimators' classes_ have them."
             )
         found = classifier.probabilities()
         scores = np.zeros((len(found), len(classes)))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.store.readers.tables.frames import in_pandas, index_ids, with_ids
 from ensemble_diag.store.readers.tables.roles import frame_predictions
@@ -47,7 +48,8 @@ def _from_prediction_output(given: Predictions, whose: str) -> Predictions:
         different = (stated - (given.label_base or 0) != labels).reshape(len(stated), -1).any(axis=1)
         if different.any():
             raise ValueError(
-                f"The label_ids of {whose} differ from labels= in {count_rows(different)}. If the rows are "
-                "in another order, give example_ids=; to use labels= as they are, pass only .predictions."
+                f"The label_ids of {whose} differ from {option('labels')} in {count_rows(different)}. If the "
+                f"rows are in another order, give {option('example_ids')}; to use {option('labels')} as they "
+                "are, pass only .predictions."
             )
     return replace(given, scores=scores)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
 from ensemble_diag.store.records import COUNTING_HEADER, Axes, Predictions, Provenance
 from ensemble_diag.store.validation.labels import checked_labels
@@ -47,7 +47,7 @@ def check_header_only_counts(provenance: Provenance, classes: list[str], whose: 
         raise ValueError(
             f"The columns of {whose} are headed 0, 1, 2, ..., and the classes are {listing(classes)}, so the "
             "header could give names or positions. Say which class each column is, from the left, with "
-            "classes=; or give an array with no header, in the order of the classes."
+            f"{option('classes')}; or give an array with no header, in the order of the classes."
         )
 
 
@@ -67,8 +67,8 @@ def _checked_classes(given: Any, n_columns: int, whose: str) -> list[str]:
     names = as_array(given, f"The class names of {whose}")
     if names.shape != (n_columns,):
         raise ValueError(
-            f"The scores of {whose} have {n_columns:,} columns, but classes= has shape {names.shape}. "
-            "Give a list with one name for each column."
+            f"The scores of {whose} have {n_columns:,} columns, but {option('classes')} has shape "
+            f"{names.shape}. Give a list with one name for each column."
         )
     index = pd.Index(names.astype(str))
     if not index.is_unique:
@@ -119,7 +119,11 @@ def _match_columns(
             "All models of a store share one set of classes."
         )
     if axes.n_classes not in (None, n_columns):
-        advice = " If each row is a class, pass axes='class,example'." if n_columns == axes.n_examples else ""
+        advice = (
+            f" If each row is a class, pass {option('axes', 'class,example')}."
+            if n_columns == axes.n_examples
+            else ""
+        )
         raise ValueError(
             f"The scores of {whose} have {n_columns:,} columns, but the store has {axes.n_classes:,} "
             "classes. Scores are (example, class), and all models of a store share one set of "
@@ -175,8 +179,9 @@ def _match_labels(axes: Axes, labels: np.ndarray, matched_by_id: bool, whose: st
         advice = (
             "Rows were matched by id, so either the ids or the labels are wrong."
             if matched_by_id
-            else "If the rows are in another order, as after a shuffling loader, give example_ids= with "
-            "every model. If they are other examples, add them as a new split."
+            else "If the rows are in another order, as after a shuffling loader, give "
+            f"{option('example_ids')} with every model. If they are other examples, add them as a new "
+            "split."
         )
         raise OtherRowsError(
             f"The labels of {whose} differ from the split's in {count_rows(different)}. {advice}"

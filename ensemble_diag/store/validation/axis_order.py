@@ -7,11 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import warn
+from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.kinds import ENOUGH_ROWS, sums_to_one
 
-_ASK = "Name the axes in order, as in axes='example,class,model' or axes='example,model,class'."
+
+def _ask() -> str:
+    return (
+        f"Name the axes in order, as in {option('axes', 'example,class,model')} or "
+        f"{option('axes', 'example,model,class')}."
+    )
 
 
 def axis_names(axes: str | Sequence[str] | None) -> list[str]:
@@ -23,7 +28,7 @@ def axis_names(axes: str | Sequence[str] | None) -> list[str]:
     known = unique <= {"model", "batch", "example", "class"} and not {"model", "batch"} <= unique
     if not known or "example" not in unique or len(unique) < len(names):
         raise ValueError(
-            f"axes= names each axis of the scores once, in order, as in 'model,example,class', "
+            f"{option('axes')} names each axis of the scores once, in order, as in 'model,example,class', "
             f"'example,model' or 'batch,example,class'. It cannot be {axes!r}."
         )
     return names
@@ -31,7 +36,7 @@ def axis_names(axes: str | Sequence[str] | None) -> list[str]:
 
 def check_axes(shape: tuple[int, ...], axes: list[str], where: str) -> None:
     if axes and len(axes) != len(shape):
-        raise ValueError(f"{where} has shape {shape}, but axes= names {len(axes)} axes.")
+        raise ValueError(f"{where} has shape {shape}, but {option('axes')} names {len(axes)} axes.")
 
 
 def by_example(values: np.ndarray, axes: list[str], where: str) -> np.ndarray:
@@ -52,18 +57,18 @@ def check_models_come_first(stack: Any, labels: Any, *, named: bool) -> None:
     start = f"The logits have shape {shape}, which is read as (model, example, class)"
     n_labels = len(labels) if hasattr(labels, "__len__") else None
     if n_labels != shape[1] and n_labels in shape:
-        raise ValueError(f"{start}, but there are {n_labels:,} labels. {_ASK}")
+        raise ValueError(f"{start}, but there are {n_labels:,} labels. {_ask()}")
     for axis in (0, 1):
         corner = as_array(stack[:, :8, :8] if axis == 0 else stack[:8, :, :8], "The logits")
         if corner.dtype.kind != "f" or min(corner.shape) < 2 or corner.min() < 0 or not np.ptp(corner):
             continue
         along_last = sums_to_one(as_array(stack[:8, :8], "The logits")).all()
         if sums_to_one(np.moveaxis(corner, axis, -1)).all() and not along_last:
-            raise ValueError(f"{start}, but they sum to 1 along axis {axis}, as classes do. {_ASK}")
+            raise ValueError(f"{start}, but they sum to 1 along axis {axis}, as classes do. {_ask()}")
     if labels is None and not named and shape[0] >= ENOUGH_ROWS and shape[0] > shape[1]:
         warn(
-            f"{start}: more models than examples. {_ASK} If that reading is right, say so with "
-            "axes='model,example,class'."
+            f"{start}: more models than examples. {_ask()} If that reading is right, say so with "
+            f"{option('axes', 'model,example,class')}."
         )
 
 
@@ -86,7 +91,7 @@ def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str) -> No
         raise ValueError(
             f"The scores of {whose} have {values.shape[1]:,} columns, which all rise with the same one of "
             "two labels, as if each were a model. If so, give the array to from_arrays or from_files with "
-            "axes='example,model'. If each is a class, pass axes='example,class'."
+            f"{option('axes', 'example,model')}. If each is a class, pass {option('axes', 'example,class')}."
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import suggestion
+from ensemble_diag._messages import option, suggestion
 from ensemble_diag.scores.arrays import as_array, count_rows, is_whole
 
 _IGNORED = -100  # in torch and Hugging Face
@@ -70,7 +70,11 @@ def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None
             f"but have shape {labels.shape} and type {labels.dtype}."
         )
     if len(labels) != n_rows:
-        advice = " If each row is a class, pass axes='class,example'." if len(labels) == len(classes) else ""
+        advice = (
+            f" If each row is a class, pass {option('axes', 'class,example')}."
+            if len(labels) == len(classes)
+            else ""
+        )
         raise ValueError(
             f"The scores of {whose} have {n_rows:,} rows, but there are {len(labels):,} labels. "
             f"Give one label for each row, with examples along the first axis of the scores.{advice}"
@@ -109,7 +113,7 @@ def _from_names(labels: np.ndarray, classes: list[str], what: str) -> np.ndarray
             )
         raise ValueError(
             f"{what} hold {name!r} (row {unknown.argmax():,}), which is not a class. "
-            f"{suggestion(name, classes)} classes= names the columns of the scores, in order."
+            f"{suggestion(name, classes)} {option('classes')} names the columns of the scores, in order."
         )
     return positions
 
@@ -141,8 +145,8 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
         return labels.astype(np.int64) - first
     if not outside.any() and (by_name != labels).any():
         raise ValueError(
-            f"{what} are ambiguous: the classes are named by numbers, so a label could be a name or a "
-            "column position. For names pass labels.astype(str); for positions pass label_base=0."
+            f"{what} are ambiguous: the classes are named by numbers, so a label could be a name or a column "
+            f"position. For names pass labels.astype(str); for positions pass {option('label_base', 0)}."
         )
     return by_name
 
@@ -150,8 +154,9 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
 def _unlabelled(mark: object, what: str) -> ValueError:
     return ValueError(
         f"{what} are all {mark}, so the split is unlabelled, as public test sets often are. Add the scores "
-        "without labels: leave out labels=, ignore a file's own with label_column='', and of a trainer's "
-        "output pass only .predictions. Predictions and diversity need none."
+        f"without labels: leave out {option('labels')}, ignore a file's own with "
+        f"{option('label_column', '')}, and of a trainer's output pass only .predictions. Predictions and "
+        "diversity need none."
     )
 
 
@@ -169,8 +174,8 @@ def _out_of_range(
 ) -> ValueError:
     if base != 1 and labels.min() >= 1 and labels.max() == n_classes:
         return ValueError(
-            f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, "
-            f"for {n_classes} classes. If they count from 1, pass label_base=1."
+            f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, for {n_classes} "
+            f"classes. If they count from 1, pass {option('label_base', 1)}."
         )
     if (ignored := labels == _IGNORED).any():
         return ValueError(

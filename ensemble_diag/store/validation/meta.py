@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, listing
+from ensemble_diag._messages import check_name, listing, option
 from ensemble_diag.scores.arrays import as_array, frozen, is_whole
 from ensemble_diag.store.records import Meta
 
@@ -124,11 +124,11 @@ def counts_by_name(counts: Any, classes: Any) -> Any:
     return dict(zip(names, checked_train_counts(counts, names), strict=True))
 
 
-def in_class_order(option: str, given: Mapping[Any, Any] | pd.Series, classes: Sequence[str]) -> list[Any]:
+def in_class_order(what: str, given: Mapping[Any, Any] | pd.Series, classes: Sequence[str]) -> list[Any]:
     """The values of a dict by class name."""
     by_name, known = {str(name): value for name, value in given.items()}, dict.fromkeys(classes)
     for name in by_name:
         check_name("class", name, known)
     if missing := [name for name in classes if name not in by_name]:
-        raise ValueError(f"{option}= has nothing for {listing(missing)}. Give a number for each class.")
+        raise ValueError(f"{option(what)} has nothing for {listing(missing)}. Give a number for each class.")
     return [by_name[name] for name in classes]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.store.readers.files.formats import opened
 from ensemble_diag.store.readers.files.keys import ID_KEYS
 from ensemble_diag.store.readers.layout import CLASS_NAMES, LABEL_NAMES, Column, FileLayout, plain
@@ -37,8 +37,8 @@ class LabelsFile:
             return labels.iloc[1:].rename_axis(ids[0]) if is_header else labels
         if ids is not None and not np.array_equal(ids, np.arange(len(values))):
             raise ValueError(
-                f"The labels in {self.file} have ids, but the rows of {where} have none to match. "
-                f"If its rows are in the order of that file, pass example_ids={str(self.file)!r}."
+                f"The labels in {self.file} have ids, but the rows of {where} have none to match. If its "
+                f"rows are in the order of that file, pass {option('example_ids', str(self.file))}."
             )
         surplus = len(values) - len(model.scores)
         if surplus < 0 and self.left_out:
@@ -51,7 +51,7 @@ class LabelsFile:
             raise ValueError(
                 f"{self.file} has {len(values):,} labels, one more than {where} has rows. If its first line, "
                 f"{str(values[0])!r}, is a header, change it to 'label'. Unless the scores are text with no "
-                "header, header=True does too."
+                f"header, {option('header', True)} does too."
             )
         self._check_numbers(model.classes, np.arange(len(values)) >= has_header)
         return values[int(has_header) :]
@@ -86,8 +86,8 @@ def read_labels(file: Path, layout: FileLayout) -> LabelsFile:
         return LabelsFile(file, values, table.ids(ids_at))
     if len(found) != 1:
         raise ValueError(
-            f"The labels of {file} {f'could be in {table.show(found)}' if found else 'are missing'}. "
-            "Give it a header, and head the true classes 'label' or choose them with label_column=. "
+            f"The labels of {file} {f'could be in {table.show(found)}' if found else 'are missing'}. Give it "
+            f"a header, and head the true classes 'label' or choose them with {option('label_column')}. "
             "Multi-label data and regression are not supported."
         )
     left_out = [

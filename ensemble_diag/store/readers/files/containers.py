@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.readers.files.entries import Entry
 from ensemble_diag.store.readers.files.keys import Keys
@@ -95,7 +96,7 @@ class _Scores:
         if not self.axes and len(self.shape) > 2:
             raise ValueError(
                 f"{self.where} has shape {self.shape}, which does not tell models from examples. Name its "
-                "axes in order, as in axes='model,example,class', 'example,class,model' or "
+                f"axes in order, as in {option('axes', 'model,example,class')}, 'example,class,model' or "
                 "'batch,example,class'."
             )
         sizes = self.sizes
@@ -105,7 +106,8 @@ class _Scores:
         if self.entry.kind in "iubU" and self.entry.is_column:
             raise ValueError(
                 f"{self.where} holds one class for each example, not a score for each class. If these are "
-                "the true classes, pass the file as labels=. Predicted classes alone cannot be pooled."
+                f"the true classes, pass the file as {option('labels')}. Predicted classes alone cannot be "
+                "pooled."
             )
 
     def read(self, array: Any, place: int) -> np.ndarray:
@@ -152,5 +154,6 @@ def _check_pieces_are_batches(scores: _Scores, labels: Entry | None, n_labels: i
     if n_labels != scores.entry.shape[0]:
         raise ValueError(
             f"{scores.where} is a list of {len(pieces):,} arrays of shape {pieces[0].shape}. If each is a "
-            "batch, pass axes='batch,example,class'. If each is a model, pass axes='model,example,class'."
+            f"batch, pass {option('axes', 'batch,example,class')}. If each is a model, pass "
+            f"{option('axes', 'model,example,class')}."
         )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import as_loose_files, listing, option
 from ensemble_diag.store.readers.files.formats import is_data_file
 from ensemble_diag.store.readers.files.keys import ID_KEYS
 from ensemble_diag.store.readers.files.names import stem
@@ -25,9 +25,9 @@ def scores_file(path: Path, layout: FileLayout) -> tuple[Path, FileLayout]:
         found = [file for file in free if _is_named(file, SCORE_NAMES)] or free
     if len(found) != 1:
         raise ValueError(
-            f"{path} is a folder, but not a store, and it is not clear which file has one model's scores: "
-            f"it holds {listing(file.name for file in files) or 'no data files'}. If each file is a model, "
-            "read them with LogitStore.from_files. If the folder is one model, name its file with key=."
+            f"{path} is a folder, but not a store, and it is not clear which file has one model's scores: it "
+            f"holds {listing(file.name for file in files) or 'no data files'}. If each file is a model, "
+            f"read them {as_loose_files()}. If the folder is one model, name its file with {option('key')}."
         )
     return found[0], layout
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.conversion import as_matrix, checked_values
 from ensemble_diag.scores.kinds import are_probabilities, surely_probabilities
@@ -23,8 +23,8 @@ def fold_advice(files: list[Path], naming: Naming) -> str:
     field = "" if naming.pattern is None or "{fold}" in naming.pattern else " and put {fold} in the pattern"
     return (
         f"The files {listing(alike, most=3)} look like folds. If each holds its own fold's rows, pass "
-        f"join='fold'{field}; if all hold the same rows, average='fold'. To keep them as separate models, "
-        "name them with models=."
+        f"{option('join', 'fold')}{field}; if all hold the same rows, {option('average', 'fold')}. To keep "
+        f"them as separate models, name them with {option('models')}."
     )
 
 
@@ -118,10 +118,17 @@ def _ids(parts: list[Predictions], scores: list[np.ndarray], files: list[str]) -
         return None  # pandas' own index, which starts again in each file
     repeated = listing(index[index.duplicated()].unique(), most=3)
     if (index.value_counts() == len(parts)).all():
-        advice = "If each is a fold's model on the same rows, use average= in place of join=."
+        advice = (
+            f"If each is a fold's model on the same rows, use {option('average')} in place of "
+            f"{option('join')}."
+        )
     else:
         advice = (
             "Out of fold, each example is in one file. For repeated cross-validation, join each repeat alone."
         )
-    numbered = " If the ids only number each file's rows, ignore them with id_column=''." if counting else ""
+    numbered = (
+        f" If the ids only number each file's rows, ignore them with {option('id_column', '')}."
+        if counting
+        else ""
+    )
     raise ValueError(f"The folds {listing(files, most=3)} repeat the ids {repeated}. {advice}{numbered}")

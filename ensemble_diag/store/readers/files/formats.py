@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._extras import require
+from ensemble_diag._messages import option
 from ensemble_diag.store.readers.files.entries import Entry, flattened
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.tables.frames import as_table
@@ -159,8 +160,8 @@ def _objects(loaded: Any, layout: FileLayout) -> Contents:
 def _check_pickle_allowed(subject: str, layout: FileLayout) -> None:
     if not layout.allow_pickle:
         raise ValueError(
-            f"{subject} is a pickle, and loading a pickle can run any code that its author put in it. "
-            "If you trust the file, pass allow_pickle=True."
+            f"{subject} is a pickle, and loading a pickle can run any code that its author put in it. If you "
+            f"trust the file, pass {option('allow_pickle', True)}."
         )
 
 

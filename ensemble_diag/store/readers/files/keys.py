@@ -4,7 +4,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ensemble_diag._messages import listing, suggestion
+from ensemble_diag._messages import listing, option, suggestion
 from ensemble_diag.store.readers.files.entries import Entry
 from ensemble_diag.store.readers.layout import (
     CLASS_NAMES,
@@ -51,13 +51,17 @@ class Keys:
         found = self._beside(scores, LABEL_NAMES)
         if not found and _is_unnamed(scores):
             found = [key for key in self._siblings(scores) if _is_unnamed(key) and self._may_be_labels(key)]
-        return only(found, f"The labels of {self.file}", listing(found), "Choose with label_column=.")
+        return only(
+            found, f"The labels of {self.file}", listing(found), f"Choose with {option('label_column')}."
+        )
 
     def ids(self, scores: str, chosen: Column | None) -> str | None:
         if chosen is not None:
             return self._chosen(scores, chosen)
         found = [key for key in self._beside(scores, ID_KEYS) if self.entries[key].is_column]
-        return only(found, f"The example ids of {self.file}", listing(found), "Choose with id_column=.")
+        return only(
+            found, f"The example ids of {self.file}", listing(found), f"Choose with {option('id_column')}."
+        )
 
     def classes(self, scores: str) -> str | None:
         return next(iter(self._beside(scores, CLASS_NAMES)), None)
@@ -79,7 +83,8 @@ class Keys:
         shapes = ", ".join(f"{key!r} {self.entries[key].shape}" for key in keys[:12])
         raise ValueError(
             f"It is not clear which array of {self.file} holds the scores: it has {shapes}. Choose one, as "
-            f"in key={(found or keys)[-1]!r}, or make a model of each with a *, as in key='*'."
+            f"in {option('key', (found or keys)[-1])}, or make a model of each with a *, as in "
+            f"{option('key', '*')}."
         )
 
     def _has_other_role(self, key: str) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.store.records import PathLike
 
 _FOLD_WORDS = "k?fold|cv"
@@ -64,16 +64,17 @@ class Naming:
     def __post_init__(self) -> None:
         if self.join is not None and self.average is not None:
             raise ValueError(
-                "join= is for files with different rows, and average= for files with the same. Give one."
+                f"{option('join')} is for files with different rows, and {option('average')} for files with "
+                "the same. Give one."
             )
         field = self.fold_field
         if field is not None and (not isinstance(field, str) or not field.isidentifier() or field == "model"):
             raise ValueError(
-                f"{self.option}= names the field in which files differ, such as 'fold', not {field!r}."
+                f"{option(self.option)} names the field in which files differ, such as 'fold', not {field!r}."
             )
         if field and self.pattern is not None and f"{{{field}}}" not in self.pattern:
             raise ValueError(
-                f"{self.option}={field!r} names a field that the pattern {self.pattern!r} lacks. "
+                f"{option(self.option, field)} names a field that the pattern {self.pattern!r} lacks. "
                 f"Put it in, as in '{{model}}_{field}{{{field}}}'."
             )
 
@@ -104,7 +105,7 @@ class Naming:
             if fold in source.files:
                 raise ValueError(
                     f"The files {listing([source.files[fold], file])} are both fold {fold} of {name!r}. "
-                    "Leave one out, or tell them apart with {model} in pattern=."
+                    f"Leave one out, or tell them apart with {{model}} in {option('pattern')}."
                 )
             source.files[fold] = file
         return [Source(each.name, each.meta, _by_fold(each.files)) for each in sources.values()]
@@ -120,7 +121,7 @@ class Naming:
         if match is None and self.pattern is None:
             raise ValueError(
                 f"The name of {file} has no numbered {field}. Say where it is, as in "
-                f"pattern='{{model}}_{{{field}}}'."
+                f"{option('pattern', '{model}_{' + str(field) + '}')}."
             )
         if match is None:
             raise ValueError(

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.store.readers.files.companions import LabelsFile, read_ids, read_labels, read_list
 from ensemble_diag.store.readers.files.containers import container_predictions, member_names
 from ensemble_diag.store.readers.files.folders import files_beside, scores_file
@@ -47,9 +47,9 @@ class FilePredictions:
     ) -> None:
         options = vars(shared) | {"train_counts": train_counts}
         self.companions = {
-            option: _one_file(options[option], option)
-            for option in _READERS
-            if isinstance(options[option], str | os.PathLike)
+            name: _one_file(options[name], name)
+            for name in _READERS
+            if isinstance(options[name], str | os.PathLike)
         }
         found = find_files(paths)  # a glob such as "*.npy" finds the labels too
         files = [path for path in found if not any(map(path.samefile, self.companions.values()))] or found[:1]
@@ -148,10 +148,10 @@ class FilePredictions:
     def _for_scores(self, layout: FileLayout, contents: Contents) -> FileLayout:
         """The options without any column name that is meant for the file of labels or of ids instead."""
         present = {str(name).rpartition("/")[2].lower() for name in contents}
-        for option, companion in (("label_column", "labels"), ("id_column", "example_ids")):
-            name = str(getattr(layout, option)).rpartition("/")[2].lower()
+        for field, companion in (("label_column", "labels"), ("id_column", "example_ids")):
+            name = str(getattr(layout, field)).rpartition("/")[2].lower()
             if companion in self.companions and name not in present and name.strip("-0123456789"):
-                layout = replace(layout, **{option: None})  # type: ignore[arg-type]
+                layout = replace(layout, **{field: None})  # type: ignore[arg-type]
         return layout
 
     def _names_and_meta(self, meta: Any) -> list[dict[str, Any]]:
@@ -195,7 +195,8 @@ def _table_models(file: Path, frame: pd.DataFrame, layout: FileLayout) -> dict[s
     axes = layout.axis_names
     if layout.key is not None or len(axes) > 2:
         raise ValueError(
-            f"{file} is a table, with two axes. Leave out key=, and give axes= two names or none."
+            f"{file} is a table, with two axes. Leave out {option('key')}, and give {option('axes')} two "
+            "names or none."
         )
     model = table_predictions(frame, str(file), layout)
     model = replace(model, provenance={"source": str(file), **model.provenance})
@@ -229,7 +230,7 @@ def _completed(model: Predictions, shared: Predictions, layout: FileLayout) -> P
 
 
 def _read_companions(files: dict[str, Path], layout: FileLayout) -> dict[str, Any]:
-    return {option: _READERS[option](file, layout) for option, file in files.items()}
+    return {name: _READERS[name](file, layout) for name, file in files.items()}
 
 
 def _count(labels: Any) -> int | None:
@@ -244,16 +245,18 @@ def _check_names_differ(names: list[str], sources: list[Source], fold_advice: st
                 min(each.files.values()) for each, other in zip(sources, names, strict=True) if other == name
             ]
             advice = fold_advice or (
-                "Name them with models=, or by their folders with a pattern such as "
+                f"Name them with {option('models')}, or by their folders with a pattern such as "
                 f"'{{model}}/{files[0].stem}'."
             )
             raise ValueError(f"The files {listing(files)} would all be the model {name!r}. {advice}")
 
 
-def _one_file(path: PathLike, option: str) -> Path:
+def _one_file(path: PathLike, name: str) -> Path:
     first, *others = find_files(path)
     if others:
-        raise ValueError(f"{option}= names one file, but {str(path)!r} matches {listing([first, *others])}.")
+        raise ValueError(
+            f"{option(name)} names one file, but {str(path)!r} matches {listing([first, *others])}."
+        )
     if first.is_dir():
-        raise ValueError(f"{option}= names one file, but {first} is a folder.")
+        raise ValueError(f"{option(name)} names one file, but {first} is a folder.")
     return first

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing, suggestion
+from ensemble_diag._messages import listing, option, suggestion
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.reading import SUM_TOLERANCE
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, Column, plain
@@ -128,8 +128,8 @@ class Table:
             raise ValueError(
                 f"{self.where} has {'NaN or an empty cell' if pd.isna(cell) is True else repr(cell)} in "
                 f"{self.show([at])}, row {row:,} (counted from 0), where a score should be. Mend that row, "
-                "or name the scores with score_columns=, and any labels and ids with label_column= and "
-                "id_column=."
+                f"or name the scores with {option('score_columns')}, and any labels and ids with "
+                f"{option('label_column')} and {option('id_column')}."
             )
         return values
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.store.readers.tables.frames import cell_array, id_name, only_counts, with_ids
 from ensemble_diag.store.records import Predictions
@@ -83,8 +83,8 @@ def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, An
             return as_array(found.scores, f"The scores of {where}")[:, order], given
     if np.isin(np.strings.lower(own), np.strings.lower(wanted)).any():
         raise ValueError(
-            f"{where} names its classes {listing(own)}, but classes= has {listing(wanted)}. "
-            "Give the same names in any order, or a new name for every column."
+            f"{where} names its classes {listing(own)}, but {option('classes')} has {listing(wanted)}. Give "
+            "the same names in any order, or a new name for every column."
         )
     return found.scores, given
 
@@ -95,8 +95,9 @@ def _one_set_of_ids(own: Any, given: Any, where: str) -> Any:
     texts = [_texts(ids, f"The example ids of {where}") for ids in (own, given)]
     if not np.array_equal(np.sort(texts[0]), np.sort(texts[1])):
         raise ValueError(
-            f"{where} has ids of its own ({listing(texts[0], most=3)}), which are not those of example_ids=. "
-            "Leave that option out, or drop its own ids (for files, with id_column='')."
+            f"{where} has ids of its own ({listing(texts[0], most=3)}), which are not those of "
+            f"{option('example_ids')}. Leave that option out, or drop its own ids (for files, with "
+            f"{option('id_column', '')})."
         )
     return own
 
@@ -108,7 +109,7 @@ def _check_labels_agree(found: Predictions, given: Any, where: str) -> None:
     own, other = (pd.factorize(labels)[0] for labels in flat)
     if len(own) == len(other) and (own != other).any():
         raise ValueError(
-            f"{where} has labels of its own, in {found.provenance['labels_from']}, which disagree "
-            f"with labels= in {count_rows(own != other)}. Its rows may be in another order. "
-            "Leave out labels=, or drop its own (for files, with label_column='')."
+            f"{where} has labels of its own, in {found.provenance['labels_from']}, which disagree with "
+            f"{option('labels')} in {count_rows(own != other)}. Its rows may be in another order. Leave out "
+            f"{option('labels')}, or drop its own (for files, with {option('label_column', '')})."
         )

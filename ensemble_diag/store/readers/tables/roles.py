@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import warn
+from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.conversion import SLACK
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, SCORE_NAMES, FileLayout
@@ -41,7 +41,7 @@ def frame_predictions(frame: pd.DataFrame, given: Predictions) -> Predictions:
     except ValueError as error:
         advice = (
             " Those options are for files. In memory, drop the other columns, or pass the scores as an "
-            "array, with classes=, labels= and example_ids=."
+            f"array, with {option('classes')}, {option('labels')} and {option('example_ids')}."
         )
         raise ValueError(f"{error}{advice if '=' in str(error) else ''}") from None
     if given.example_ids is not None and not any(Table(frame, where).id_columns()):
@@ -73,8 +73,8 @@ def _roles(table: Table, layout: FileLayout, scores: list[int]) -> tuple[int | N
     labels, ids = (None if name is None or name == "" else table.position(name) for name in given)
     if both := [at for at in scores if at in (labels, ids)]:
         raise ValueError(
-            f"score_columns= takes in {table.show(both)} of {table.where}, which has another role. "
-            "Give each column one role."
+            f"{option('score_columns')} takes in {table.show(both)} of {table.where}, which has another "
+            "role. Give each column one role."
         )
     taken = {*scores, labels, ids}
     label_like = [at for at in table.label_columns() if at not in taken]
@@ -83,11 +83,17 @@ def _roles(table: Table, layout: FileLayout, scores: list[int]) -> tuple[int | N
     likeliest = next(filter(None, id_like), first)
     if layout.label_column is None:
         labels = only(
-            label_like, f"The labels of {table.where}", table.show(label_like), "Choose with label_column=."
+            label_like,
+            f"The labels of {table.where}",
+            table.show(label_like),
+            f"Choose with {option('label_column')}.",
         )
     if layout.id_column is None:
         ids = only(
-            likeliest, f"The example ids of {table.where}", table.show(likeliest), "Choose with id_column=."
+            likeliest,
+            f"The example ids of {table.where}",
+            table.show(likeliest),
+            f"Choose with {option('id_column')}.",
         )
     unwanted = [at for at in table.named((*_PREDICTED, *_BOOKKEEPING)) if not table.fractional[at]]
     known = taken.union(label_like, likeliest, unwanted, *id_like)
@@ -114,10 +120,15 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
     if shares and ((table.has_header and not suspect.any()) or (whole.all() and values.max() == 1)):
         return spare
     if whole.all():
-        advice = f"pass score_columns={ranges(spare)!r}" if spare else "name them with score_columns="
+        advice = (
+            f"pass {option('score_columns', ranges(spare))}"
+            if spare
+            else f"name them with {option('score_columns')}"
+        )
         raise ValueError(
             f"{table.where} has no column of fractions, so it seems to hold no scores. Pass a file of true "
-            f'classes as labels=. If whole numbers are the scores, {advice}; votes also need kind="probs".'
+            f"classes as {option('labels')}. If whole numbers are the scores, {advice}; votes also need "
+            f"{option('kind', 'probs')}."
         )
     _check_task(table, spare, values[:, whole])
     prefixes = np.array([_prefix(table.names[at]) for at in spare])
@@ -133,15 +144,16 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
             raise ValueError(
                 f"It is not clear which columns of {table.where} are scores: it has {reason} in "
                 f"{table.show(np.compress(odd, spare).tolist())}. Name the scores, as in "
-                f"score_columns={ranges(np.compress(~odd | odd.all(), spare).tolist())!r} (counted from 0; "
-                f"{ranges(spare)!r} if all are), any labels with label_column=, and any ids with id_column=."
+                f"{option('score_columns', ranges(np.compress(~odd | odd.all(), spare).tolist()))} (counted "
+                f"from 0; {ranges(spare)!r} if all are), any labels with {option('label_column')}, and any "
+                f"ids with {option('id_column')}."
             )
     if not any(prefixes) and (odd := _out_of_place(table, spare)):
         likely = ranges(sorted(set(spare) - set(odd)))
         warn(
             f"{table.where} has columns of scores, and {table.show(odd)} beside them. All were taken for "
-            f"classes. If that is wrong, leave the others out (for files, with score_columns={likely!r}); "
-            "regression is not supported."
+            "classes. If that is wrong, leave the others out (for files, with "
+            f"{option('score_columns', likely)}); regression is not supported."
         )
     return spare
 
@@ -192,8 +204,8 @@ def _check_not_top_class(table: Table, fractional: list[int]) -> None:
         raise ValueError(
             f"{table.where} seems to hold only the top class and its confidence ({name!r}), from which the "
             "other classes' scores cannot be rebuilt. Save a score for every class. If there are two classes "
-            f"and that column is always for the second, pass score_columns={name!r}. "
-            "Regression is not supported."
+            f"and that column is always for the second, pass {option('score_columns', name)}. Regression is "
+            "not supported."
         )
 
 
@@ -209,7 +221,7 @@ def _check_task(table: Table, spare: list[int], whole: np.ndarray) -> None:
         return
     raise ValueError(
         f"{table.where} seems to be from {task}. That is not supported: each example needs one true class. "
-        "If it does hold the scores of classes, name them with score_columns=."
+        f"If it does hold the scores of classes, name them with {option('score_columns')}."
     )
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ensemble_diag._messages import option
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, plain
 from ensemble_diag.store.readers.tables.columns import MISSING, has_role
 
@@ -69,7 +70,9 @@ def _read(stream: Any, file: Path, header: bool | None, spelled: set[str], score
     first = [""] * (len(first) == usual - 1 and not any(map(_is_fraction, first))) + first  # R's row names
     named = _is_header(first, body, file, scores) if header is None else header
     if named and not body:
-        raise ValueError(f"{file} has a header, but no rows under it. If that is a row, pass header=False.")
+        raise ValueError(
+            f"{file} has a header, but no rows under it. If that is a row, pass {option('header', False)}."
+        )
     start, width = list(rows)[named], len(body[0] if named else first)
     if separator == " " and usual == 1:  # in a lone column, a space parts nothing
         separator, width = "\x1f", 1
@@ -191,7 +194,8 @@ def _is_header(first: Row, body: list[Row], file: Path, scores: bool) -> bool:
         unclear = distinct and bool(over_fractions)
     if unclear and scores:
         raise ValueError(
-            f"The first row of {file}, {', '.join(first[:12])!r}, could be class names or scores. "
-            "Pass header=True if it names the columns, or header=False if it is an example."
+            f"The first row of {file}, {', '.join(first[:12])!r}, could be class names or scores. Pass "
+            f"{option('header', True)} if it names the columns, or {option('header', False)} if it is an "
+            "example."
         )
     return False
