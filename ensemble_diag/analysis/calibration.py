@@ -19,6 +19,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import SplitData, StoreLike
+from ensemble_diag.store.default_splits import VAL, fit_split
 from ensemble_diag.store.records import Logits, Provenance
 
 ORDERS = ("pool-then-calibrate", "calibrate-then-pool", "joint")
@@ -84,8 +85,8 @@ def calibrate(
     plan = _plan(context, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
     plan.check_size(context, chosen)
 
-    fitted, labels = folding.fit_split(context.store, fit)
-    cross_fit = (fit is None and fitted.name != "val") if cross_fit is None else cross_fit
+    fitted, labels = fit_split(context.store, fit)
+    cross_fit = (fit is None and fitted.name != VAL) if cross_fit is None else cross_fit
     is_scored = any(split.name == fitted.name for split in context.splits)
     rng = np.random.default_rng(seed)
     cuts = [folding.cut(labels, folds, rng) for _ in range(repeats if cross_fit and is_scored else 0)]

@@ -10,15 +10,17 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room, predictors_of, set_apart
-from ensemble_diag.analysis.core.intervals import LEVEL, Group, intervals
+from ensemble_diag.analysis.core.inference import Evidence, interval, verdict
 from ensemble_diag.analysis.core.metrics import Metric, checked_metrics
 from ensemble_diag.analysis.core.resampling import Bootstrap
 from ensemble_diag.analysis.core.scoring import POOLING_CODES, member_shares
+from ensemble_diag.analysis.core.seed_noise import Group
+from ensemble_diag.analysis.paired_test import only_one_right
 from ensemble_diag.engine.predictors import LOGIT, PROB, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
-from ensemble_diag.store import StoreLike
+from ensemble_diag.store import SplitData, StoreLike
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float]
 
@@ -82,18 +84,24 @@ def compare(
         size = most_sums * bootstrap.bytes_each
         check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=_COPIES)
 
-    estimates = np.full((len(context.splits), len(groups), len(chosen), 3), np.nan)
+    names = [metric.name for metric in chosen]
+    estimates = np.full((len(context.splits), len(groups), len(chosen), len(Evidence._fields)), np.nan)
     for place, bootstrap in bootstraps.items():
         found = estimates[place]
         for number, sums in _sums_by_group(bootstrap, predictors, differences, groups):
             found[number] = [groups[number].estimate(metric, sums[metric.name]) for metric in chosen]
+        if pooling == "vote" and "accuracy" in names:
+            counts = _discordant_votes(context, bootstrap.split, predictors, differences, groups)
+            found[:, names.index("accuracy"), -1] = counts
         if bootstrap.split.n_examples == 1:  # every resample is the same, which is no sign of certainty
             found[..., 1] = np.nan
 
-    variables = intervals(estimates)
-    first_wins = (variables["difference"] > 0) == np.array([metric.higher_is_better for metric in chosen])
-    winner = np.where(first_wins, *(("logit", "prob") if baseline is None else ("better", "worse")))
-    variables["verdict"] = np.where(variables["p_value"] < LEVEL, winner, "inconclusive").astype(object)
+    sizes = np.array([split.n_examples for split in context.splits])[:, None, None]
+    variables = interval(Evidence(*np.moveaxis(estimates, -1, 0)), names, sizes)
+    sides = ("logit", "prob") if baseline is None else ("better", "worse")
+    rising = np.array([metric.higher_is_better for metric in chosen])
+    verdicts = verdict(variables["ci_low"], variables["ci_high"], rising, (*sides, "inconclusive"))
+    variables["verdict"] = verdicts.astype(object)
     over_seeds = np.array([[group.holds is not None] for group in groups])
     variables["seed_noise"] = over_seeds & np.isfinite(variables["ci_low"])
 
@@ -101,7 +109,7 @@ def compare(
     coords["ensembles"] = "group", np.array([len(group.ensembles) for group in groups])
     coords |= {
         "split": [split.name for split in context.splits],
-        "metric": [metric.name for metric in chosen],
+        "metric": names,
     }
     attrs = {"comparison": "logit minus prob" if baseline is None else f"{pooling or 'logit'} minus baseline"}
     dims = ("split", "group", "metric")
@@ -168,6 +176,20 @@ def _groups(context: AnalysisContext, by: Names | None) -> tuple[list[Group], di
         table["group"] = ["/".join([*row[:-1], f"size{row[-1]}"]) for row in table.itertuples(index=False)]
     coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
     return [Group.of(context.ensembles, rows) for rows in members], coords
+
+
+def _discordant_votes(
+    context: AnalysisContext, split: SplitData, predictors: Predictors, differences: Any, groups: list[Group]
+) -> np.ndarray:
+    """For each group that is one pair of votes, what its resamples do not tell. NaN for the others."""
+    counts, scorable = np.full(len(groups), np.nan), predictors.within(split.present)
+    sides = {number: differences[group.ensembles].indices for number, group in enumerate(groups)}
+    if pairs := {
+        number: two for number, two in sides.items() if len(two) == 2 == np.isin(two, scorable).sum()
+    }:
+        both = predictors.take(np.concatenate([*pairs.values()]))
+        counts[[*pairs]] = only_one_right(context, split, both).sum(0)
+    return counts
 
 
 def _sums_by_group(

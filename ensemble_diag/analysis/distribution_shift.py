@@ -8,7 +8,6 @@ import xarray as xr
 
 from ensemble_diag._messages import checked_names, listing
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
-from ensemble_diag.analysis.core.folds import another_split
 from ensemble_diag.analysis.core.metrics import DEFAULT_POOLINGS, METRICS, POOLINGS
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
 from ensemble_diag.analysis.disagreement import pair_table
@@ -17,6 +16,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
+from ensemble_diag.store.default_splits import TEST, reference_split
 
 LEAST_MODELS = 3  # two points always lie on a line
 GOOD_LINE = 0.95  # the R2 above which Baek et al. (2022) trust an estimate
@@ -51,7 +51,7 @@ def shift(
     ensembles: EnsemblesLike = None,
     *,
     splits: Names | None = None,
-    reference: str = "test",
+    reference: str = TEST,
     poolings: Names = DEFAULT_POOLINGS,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
@@ -76,7 +76,7 @@ def shift(
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, POOLINGS))
-    known = _reference(context.store, reference)
+    known = reference_split(context.store, reference)
     _check_splits(context.store, known, context.splits)
 
     base = _rates(context, known, plan)
@@ -120,15 +120,6 @@ def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: Sco
     whole = plan.pooled.over_members(np.logical_and, split.present[plan.pooled.models])
     known = base.scores
     return Scores(known.models, carried(known.by_model, split.present), carried(known.by_predictor, whole))
-
-
-def _reference(store: LogitStore, name: str) -> SplitData:
-    if name == "test" and name not in store.splits:  # the default, so no misspelling
-        raise ValueError(f"There is no split 'test' to start from. {another_split(store, 'reference')}")
-    reference = split_data(store, name)
-    if reference.labels is None:
-        raise ValueError(f"The reference split {name!r} has no labels. {another_split(store, 'reference')}")
-    return reference
 
 
 def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitData]) -> None:

@@ -14,7 +14,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.resolved import resolve
 from ensemble_diag.store import LogitStore, StoreLike, as_store
-from ensemble_diag.store.access import chosen_split
+from ensemble_diag.store.default_splits import chosen_split
 
 
 def predict(

@@ -21,6 +21,7 @@ from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
 from ensemble_diag.store.access import class_labels
+from ensemble_diag.store.default_splits import fit_split
 from ensemble_diag.store.ingest.provenance import reading_of
 
 _SMOOTH = ("nll", "brier")
@@ -90,7 +91,7 @@ def select(
     checked_count("max_models", 1 if max_models is None else max_models, 1)
     poolings = checked_names("pooling", poolings, ("logit", "prob"))
     store, resources = as_store(store), Resources.checked(n_jobs, memory, client)
-    split, labels = folding.fit_split(store, fit)
+    split, labels = fit_split(store, fit)
     goal, prior = _goal(store, metric, target_prior)
     tilt = _tilt(store, prior)
     _warn_before_fitting(store, split, prior)

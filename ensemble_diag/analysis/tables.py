@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import checked_names
+from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.table_text import SPREAD, Summary
 from ensemble_diag.ensembles.resolved import MIXED
 
@@ -53,7 +54,8 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
         keys, group_of = _groups(dataset, by)
         if "p_value" in dataset and len(keys) < len(group_of):
             p_value = dataset["p_value"]
-            dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: (p_value < 0.05).where(p_value >= 0)})
+            significant = (p_value < LEVEL).where(p_value >= 0)
+            dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: significant})
         shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
         table = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
     table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))

@@ -11,9 +11,9 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.folds import GIVE_LABELS, labelled_splits
 from ensemble_diag.cli.options import names, names_option
 from ensemble_diag.ensembles.groups import family_advice
+from ensemble_diag.store.default_splits import GIVE_LABELS, first_to_fit, labelled_splits
 
 _DRAWS_FROM_A_BIN = 100
 
@@ -107,7 +107,7 @@ class Choice:
     def _binned(self, store: ed.LogitStore, bins: int) -> Chosen:
         if not (labelled := labelled_splits(store)):
             raise ValueError(f"--bins needs a split with labels, and there is none. {GIVE_LABELS}")
-        split = min(labelled, key=lambda name: (name != "val", name != "test"))
+        split = first_to_fit(labelled)
         n = _DRAWS_FROM_A_BIN if self.sample is None else self.sample
         drawn = ed.ensembles.binned(store, self._sizes(), bins=bins, n=n, split=split, seed=self.seed)
         kinds = tuple(name.partition("/")[0] for name in drawn.names)

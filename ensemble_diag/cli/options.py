@@ -11,6 +11,7 @@ import ensemble_diag as ed
 from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.store.default_splits import VAL
+from ensemble_diag.cli.picking import picked
 from ensemble_diag.store.opening import is_store
 from ensemble_diag.store.readers.files.names import find_files
 
@@ -133,7 +134,9 @@ class Reading:
     )
     models: Annotated[
         list[str] | None,
-        Option("--model", metavar="NAME", help="Names the models, in the order of the files."),
+        Option(
+            "--model", metavar="NAME", help="Names the files' models, in order. For a store's, as --only."
+        ),
     ] = None
     classes: Annotated[Path | None, Option(metavar="FILE", help="The class names, one to a line.")] = None
     example_ids: Annotated[Path | None, Option(metavar="FILE", help="The id of each row.")] = None
@@ -159,16 +162,35 @@ class Source:
     split: Annotated[
         list[str] | None, names_option("A store's splits to use (default: all), or the files' split.")
     ] = None
+    only: Annotated[list[str] | None, names_option("Use only these models.")] = None
+    where: Annotated[
+        list[str] | None,
+        names_option("Use only models with this meta, as in seed=0 or loss=erm,focal.", "COLUMN=VALUE"),
+    ] = None
 
     @property
     def splits(self) -> list[str] | None:
         return names(self.split)
 
+    @property
+    def picks_models(self) -> bool:
+        return bool(self._only or self.where)
+
+    @property
+    def _only(self) -> list[str]:
+        """A store's models have their names, so there --model picks them."""
+        models = self.reading.models if self.reading.models and self.is_store() else []
+        return [*(self.only or []), *models]
+
     def open(self) -> ed.LogitStore:
+        store = self._open_whole()
+        return picked(store, self._only, self.where or []) if self.picks_models else store
+
+    def _open_whole(self) -> ed.LogitStore:
         if self.is_store():
-            if stray := self.reading.options():
+            if stray := [name for name in self.reading.options() if name != "models"]:
                 raise ValueError(
-                    f"{option(next(iter(stray)))} is for loose files, but {str(self.paths[0])!r} is a store. "
+                    f"{option(stray[0])} is for loose files, but {str(self.paths[0])!r} is a store. "
                     "Leave the option out, or name the files themselves."
                 )
             return ed.open_store(self.paths[0])

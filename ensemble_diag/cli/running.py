@@ -13,13 +13,13 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, warn
-from ensemble_diag.analysis.core.folds import GIVE_LABELS
 from ensemble_diag.analysis.table_text import Summary
 from ensemble_diag.cli.choice import Choice, Chosen
 from ensemble_diag.cli.display import say
 from ensemble_diag.cli.export import check_destination, write_result
 from ensemble_diag.cli.options import Source, given
 from ensemble_diag.store import split_data
+from ensemble_diag.store.default_splits import GIVE_LABELS
 
 
 @dataclass(frozen=True)

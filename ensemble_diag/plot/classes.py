@@ -62,7 +62,7 @@ def class_diversity(
 
 def _read(reading: Reading, names: list[str], split: str | None, by: By) -> list[str]:
     reading.keep(*names)
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.span("ensemble", "class")
     if _is_ranked(reading):
         reading.data = reading.data.isel({"class": np.argsort(-reading["class_train_count"], kind="stable")})

@@ -20,7 +20,7 @@ def reliability(
     """
     reading = Reading(result, "reliability", "ed.curves(store)")
     reading.keep("bin_confidence", "bin_accuracy", "bin_count")
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.pick("ensemble", ensemble, "all")
     reading.span("pooling", "bin")
 
@@ -52,7 +52,7 @@ def risk_coverage(
     """
     reading = Reading(result, "risk_coverage", "ed.curves(store)")
     reading.keep("risk")
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.pick("ensemble", ensemble, "all")
     reading.span("pooling", "fraction")
 

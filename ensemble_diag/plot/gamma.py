@@ -40,7 +40,7 @@ def gamma_curve(
     """
     reading = Reading(result, "gamma_curve", "ed.evaluate(store) on models with the meta column gamma")
     label, bounds = reading.keep_metric(metric)
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.span("ensemble", "pooling")
     if "gamma" not in reading.data.coords or np.isnan(numbers_in(reading["gamma"])).all():
         raise reading.refusal("In this one, no ensemble's members share a gamma.")

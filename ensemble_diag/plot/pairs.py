@@ -24,7 +24,7 @@ def heat_map(result: Result, *, split: str | None = None, ax: Axes | None = None
     """
     reading = Reading(result, "heat_map", "ed.pairwise(store)")
     measure = reading.keep_one("pairwise measure", None, list(_MEASURES))
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.span("model", "other_model")
     rows, columns = reading.labels("model"), reading.labels("other_model")
     values = np.where(np.equal.outer(rows, columns), np.nan, reading[measure])

@@ -11,6 +11,7 @@ from ensemble_diag.plot.names import shortened
 from ensemble_diag.plot.panel import SHARE, Panel
 from ensemble_diag.plot.reading import Reading, Result
 from ensemble_diag.plot.style import INK, POOLING_COLOURS, dots
+from ensemble_diag.store.default_splits import first_shifted
 
 _LINES = {"accuracy": "-", "agreement": "--"}
 _MARKERS = {"logit": "s", "prob": "^", "vote": "D"}
@@ -47,8 +48,7 @@ def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None =
     fits = [f"{line}_{part}" for line in _LINES for part in ("slope", "intercept", "r2")]
     reading.keep("model_accuracy", "accuracy", "estimated_accuracy", "reference_accuracy", *fits)
     reference = reading.data.attrs.get("reference", "the reference")
-    others = sorted(reading.labels("split"), key=lambda name: (name == reference, name == "val"))
-    split = reading.pick("split", split, others[0] if others else "", stated=False)
+    split = reading.pick("split", split, first_shifted(reading.labels("split"), reference), stated=False)
     whole = reading.data
     model_x, model_y = (
         np.atleast_1d(reading[name]) for name in ("model_reference_accuracy", "model_accuracy")

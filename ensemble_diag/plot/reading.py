@@ -11,6 +11,7 @@ from ensemble_diag._messages import check_name, checked_names, listing
 from ensemble_diag.analysis.core.metric_names import check_metric_name
 from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
 from ensemble_diag.plot.names import shortened
+from ensemble_diag.store.default_splits import first_to_score
 
 Result: TypeAlias = xr.Dataset | xr.DataArray
 By: TypeAlias = str | Sequence[str] | None
@@ -85,6 +86,9 @@ class Reading:
         if stated:
             self.facts.append(f"{dim}: {shortened([name], 32)[0]}")
         return name
+
+    def pick_split(self, name: str | None) -> str:
+        return self.pick("split", name, first_to_score(self.labels("split")))
 
     def span(self, *dims: str) -> None:
         """Give every variable just these dimensions, in this order, even those that `.sel` has squeezed."""

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 
-from ensemble_diag.analysis.core.intervals import LEVEL
+from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.names import name_ticks, shortened
@@ -41,7 +41,7 @@ def decomposition(
     """
     reading = Reading(result, "decomposition", "ed.decompose(store)")
     reading.keep(*_TERMS)
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     pooling = reading.pick("pooling", pooling, "prob")
     reading.span("ensemble")
     reading.drop_undefined("ensemble", "ensemble_loss")
@@ -95,7 +95,7 @@ def intervals(
     reading = Reading(result, "intervals", "ed.compare(store)")
     reading.keep("difference", "ci_low", "ci_high", "verdict", "seed_noise")
     metric = reading.pick("metric", metric, "accuracy", stated=False)
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.span("group")
     reading.drop_undefined("group", "difference")
 

@@ -26,7 +26,7 @@ def pooling_scatter(
     """
     reading = Reading(result, "pooling_scatter", "ed.evaluate(store, poolings=['logit', 'prob'])")
     label, bounds = reading.keep_metric(metric)
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     if not {"logit", "prob"} <= set(reading.labels("pooling")):
         raise reading.refusal("This one does not have both poolings.")
     reading.data = reading.data["value"].sel(pooling=["logit", "prob"]).to_dataset("pooling")
@@ -61,7 +61,7 @@ def tradeoff(
     """
     reading = Reading(result, "tradeoff", "ed.decompose(store)")
     reading.keep("gap", "member_loss")
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     pooling = reading.pick("pooling", pooling, "prob")
     points = Points(reading, "gap", "member_loss", by)
 
@@ -92,7 +92,7 @@ def gap_scatter(
     """
     reading = Reading(result, "gap_scatter", "ed.decompose(store).assign(ed.diversity(store))")
     reading.keep("disagreement", "gap")
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     pooling = reading.pick("pooling", pooling, "prob")
     points = Points(reading, "disagreement", "gap", by)
 

@@ -24,7 +24,7 @@ def size_curve(
     """
     reading = Reading(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
     label, bounds = reading.keep_metric(metric)
-    reading.pick("split", split, "test")
+    reading.pick_split(split)
     reading.span("ensemble", "pooling")
     reading.drop_undefined("ensemble", "value")
     groups = reading.group(by)

@@ -14,7 +14,8 @@ from ensemble_diag.recipes.inputs import as_rows, check_members, chosen_reading,
 from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
 from ensemble_diag.scores.zeros import restore_zeros
 from ensemble_diag.store import SplitData, StoreLike, as_store
-from ensemble_diag.store.access import chosen_split, names_its_classes
+from ensemble_diag.store.access import names_its_classes
+from ensemble_diag.store.default_splits import chosen_split
 from ensemble_diag.store.ingest.model import class_names, ingested
 from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
 from ensemble_diag.store.readers.arrays import array_predictions

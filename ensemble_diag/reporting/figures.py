@@ -8,12 +8,12 @@ from ensemble_diag import plot
 from ensemble_diag.analysis.confidence import curves
 from ensemble_diag.analysis.decomposition import decompose
 from ensemble_diag.analysis.disagreement import diversity, pairwise
-from ensemble_diag.reporting.findings.estimates import FEW
-from ensemble_diag.reporting.findings.gain import Gain
-from ensemble_diag.reporting.findings.other_splits import OtherSplits
-from ensemble_diag.reporting.findings.pooling import Pooling
-from ensemble_diag.reporting.findings.scope import Scope
-from ensemble_diag.reporting.findings.size import Size
+from ensemble_diag.analysis.findings.estimates import FEW
+from ensemble_diag.analysis.findings.gain import Gain
+from ensemble_diag.analysis.findings.other_splits import OtherSplits
+from ensemble_diag.analysis.findings.pooling import Pooling
+from ensemble_diag.analysis.findings.scope import Scope
+from ensemble_diag.analysis.findings.size import Size
 from ensemble_diag.reporting.images import Image, drawn
 from ensemble_diag.reporting.wording import phrases as say
 

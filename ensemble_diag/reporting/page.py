@@ -12,9 +12,8 @@ from markupsafe import Markup, escape
 from ensemble_diag._destinations import check_writable, write_text
 from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.core.context import Names
-from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.analysis.findings.scope import DEFAULT_MEMORY, Scope
 from ensemble_diag.reporting import SUFFIXES
-from ensemble_diag.reporting.findings.scope import Scope
 from ensemble_diag.reporting.questions import sections
 from ensemble_diag.reporting.wording import preface
 from ensemble_diag.store import StoreLike, as_store
@@ -62,10 +61,10 @@ def report(
     -------
     The path of the page.
     """
-    path, resources = _checked_path(path), Resources.checked(n_jobs, memory, client)
+    path = _checked_path(path)
     notes: list[str] = []
     with warnings_to(notes.append):
-        scope = Scope.of(as_store(store), reference, fit, family, resources)
+        scope = Scope.of(as_store(store), reference, fit, family, n_jobs=n_jobs, memory=memory, client=client)
         found = sections(scope)
     page = _template().render(
         title=title,

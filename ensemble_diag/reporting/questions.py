@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ensemble_diag.analysis.findings import blend, calibration, gain, other_splits, pooling, size, tail
+from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.reporting import figures
-from ensemble_diag.reporting.findings import blend, calibration, gain, other_splits, pooling, size, tail
-from ensemble_diag.reporting.findings.scope import Lack, Scope
 from ensemble_diag.reporting.images import Image
 from ensemble_diag.reporting.wording import blend as blend_words
 from ensemble_diag.reporting.wording import calibration as calibration_words

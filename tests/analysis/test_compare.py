@@ -67,7 +67,10 @@ def test_differences_and_their_variance_match_the_twin(zoo):
         scale = max(logit[metric].max(), 1)
         assert_close(got["difference"] / scale, difference.mean() / scale, metric)
         margin = 1.959964 * difference.std() / np.sqrt(len(difference)) if len(difference) > 1 else np.nan
-        assert_close((got["ci_high"] - got["difference"]) / scale, margin / scale, metric)
+        if metric.endswith("accuracy"):
+            margin = np.maximum(margin, 3 / len(difference))
+        far_end = got["ci_high" if difference.mean() > 0 else "ci_low"]  # the exact test may move the other
+        assert_close(abs(far_end - got["difference"]) / scale, margin / scale, metric)
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "nll", "brier"])

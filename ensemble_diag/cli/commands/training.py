@@ -12,6 +12,7 @@ from ensemble_diag._messages import counted, listing
 from ensemble_diag.cli.commands.loss_files import named_losses
 from ensemble_diag.cli.display import print_summary, say
 from ensemble_diag.cli.options import names, names_option
+from ensemble_diag.store.default_splits import first_to_score
 
 if TYPE_CHECKING:
     from ensemble_diag.train.job import TrainingJob
@@ -74,7 +75,7 @@ def _print_main_table(job: "TrainingJob") -> None:
     labelled = [name for name, split in splits.items() if split.images.labels is not None]
     if not labelled or not job.is_complete():
         return
-    split = "test" if "test" in labelled else labelled[0]
+    split = first_to_score(labelled)
     families: dict[object, list[str]] = {}
     for run in job.runs:
         family = (run.architecture, run.loss_name) if run.gamma is None else run.name

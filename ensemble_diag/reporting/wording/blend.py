@@ -2,9 +2,9 @@
 
 import shlex
 
-from ensemble_diag.reporting.findings.blend import Blend
-from ensemble_diag.reporting.findings.estimates import Verdict
-from ensemble_diag.reporting.findings.scope import MEASURES, SKEWED, Scope, is_balanced
+from ensemble_diag.analysis.findings.blend import Blend
+from ensemble_diag.analysis.findings.estimates import Verdict
+from ensemble_diag.analysis.findings.scope import MEASURES, SKEWED, Scope, is_balanced
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 

@@ -1,8 +1,8 @@
 """Should it be calibrated?"""
 
-from ensemble_diag.reporting.findings.calibration import Calibration, Scaling
-from ensemble_diag.reporting.findings.estimates import Verdict
-from ensemble_diag.reporting.findings.scope import POOLINGS, Scope
+from ensemble_diag.analysis.findings.calibration import Calibration, Scaling
+from ensemble_diag.analysis.findings.estimates import Verdict
+from ensemble_diag.analysis.findings.scope import POOLINGS, Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 

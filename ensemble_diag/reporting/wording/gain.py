@@ -1,8 +1,8 @@
 """What does ensembling gain?"""
 
-from ensemble_diag.reporting.findings.estimates import Changes, Verdict
-from ensemble_diag.reporting.findings.gain import Gain, LoneModel, UnlabelledGain
-from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope
+from ensemble_diag.analysis.findings.estimates import Changes, Verdict
+from ensemble_diag.analysis.findings.gain import Gain, LoneModel, UnlabelledGain
+from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table, unanswered
 

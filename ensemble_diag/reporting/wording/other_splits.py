@@ -4,9 +4,9 @@ import math
 
 from ensemble_diag._messages import counted
 from ensemble_diag.analysis.distribution_shift import GOOD_LINE, is_trusted
-from ensemble_diag.reporting.findings.estimates import Verdict
-from ensemble_diag.reporting.findings.other_splits import Estimated, Measured, OtherSplits
-from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.analysis.findings.estimates import Verdict
+from ensemble_diag.analysis.findings.other_splits import Estimated, Measured, OtherSplits
+from ensemble_diag.analysis.findings.scope import Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 from ensemble_diag.store import SplitData

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from ensemble_diag._messages import counted
-from ensemble_diag.reporting.findings.estimates import Change, Estimate, Verdict
-from ensemble_diag.reporting.findings.scope import MOST_FAMILIES, Scope
+from ensemble_diag.analysis.findings.estimates import Change, Estimate, Verdict
+from ensemble_diag.analysis.findings.scope import MOST_FAMILIES, Scope
 from ensemble_diag.reporting.wording.sections import Cell
 
 METRICS = {"accuracy": "accuracy", "nll": "NLL", "brier": "Brier score"}

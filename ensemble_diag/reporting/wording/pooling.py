@@ -2,9 +2,9 @@
 
 import math
 
-from ensemble_diag.reporting.findings.estimates import Changes, Verdict
-from ensemble_diag.reporting.findings.pooling import Pooling, winner, wins
-from ensemble_diag.reporting.findings.scope import MEASURES, MOST_FAMILIES, POOLINGS, Scope
+from ensemble_diag.analysis.findings.estimates import Changes, Verdict
+from ensemble_diag.analysis.findings.pooling import Pooling, winner, wins
+from ensemble_diag.analysis.findings.scope import MEASURES, MOST_FAMILIES, POOLINGS, Scope
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 

@@ -1,8 +1,8 @@
 """What the page is about, and how its numbers are to be read."""
 
 from ensemble_diag._messages import counted
-from ensemble_diag.reporting.findings.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
-from ensemble_diag.reporting.findings.scope import Scope
+from ensemble_diag.analysis.findings.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
+from ensemble_diag.analysis.findings.scope import Scope
 from ensemble_diag.reporting.wording import phrases as say
 
 METHOD = {

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ensemble_diag.reporting.findings.estimates import FEW
-from ensemble_diag.reporting.findings.scope import SKEWED, Lack
+from ensemble_diag.analysis.findings.estimates import FEW
+from ensemble_diag.analysis.findings.scope import SKEWED, Lack
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """How many members are enough?"""
 
-from ensemble_diag.reporting.findings.estimates import SHARE_OF_LOSS, Verdict
-from ensemble_diag.reporting.findings.scope import Scope
-from ensemble_diag.reporting.findings.size import ENOUGH, Size
+from ensemble_diag.analysis.findings.estimates import SHARE_OF_LOSS, Verdict
+from ensemble_diag.analysis.findings.scope import Scope
+from ensemble_diag.analysis.findings.size import ENOUGH, Size
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 

@@ -1,9 +1,9 @@
 """How do the rare classes fare?"""
 
 from ensemble_diag._messages import counted
-from ensemble_diag.reporting.findings.estimates import Change, Verdict
-from ensemble_diag.reporting.findings.scope import Scope
-from ensemble_diag.reporting.findings.tail import Band, Tail
+from ensemble_diag.analysis.findings.estimates import Change, Verdict
+from ensemble_diag.analysis.findings.scope import Scope
+from ensemble_diag.analysis.findings.tail import Band, Tail
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 

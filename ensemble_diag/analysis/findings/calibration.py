@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ensemble_diag.analysis.evaluation import evaluate
-from ensemble_diag.reporting.findings.estimates import Change
-from ensemble_diag.reporting.findings.scope import POOLINGS, Lack, Scope
+from ensemble_diag.analysis.findings.estimates import Change
+from ensemble_diag.analysis.findings.scope import POOLINGS, Lack, Scope
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,17 @@
-"""Numbers with 95% intervals, and what an interval allows one to say."""
+"""The report's numbers with their intervals, and whether a difference is large enough to matter."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from statistics import NormalDist
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag.analysis.core.intervals import LEVEL
+from ensemble_diag.analysis.core import inference
 from ensemble_diag.analysis.core.metrics import METRICS
 
 FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
 MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02  # of a difference too small to matter
 _LEAST_MARGIN = 0.001
-_Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 
 
 class Verdict(Enum):
@@ -32,20 +30,13 @@ class Estimate:
     high: float
 
     @classmethod
-    def of_mean(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
-        mean = float(np.average(values, weights=weights))
-        shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
-        reach = _Z * float(np.linalg.norm(shares * (values - mean))) if len(values) >= FEW else np.nan
-        return cls(mean, mean - reach, mean + reach)
+    def of_mean(cls, values: np.ndarray) -> "Estimate":
+        evidence = inference.Evidence(*inference.mean_and_variance(values))
+        return cls(*_shown(inference.interval(evidence, "", len(values)), len(values)))
 
     @classmethod
     def of_rate(cls, right: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
-        """Wilson's interval, which stays honest at 0 and 1, and on few examples."""
-        rate = float(np.average(right, weights=weights))
-        size = len(right) if weights is None else weights.sum() ** 2 / (weights**2).sum()
-        pull = _Z**2 / size
-        centre, reach = rate + pull / 2, np.sqrt(pull * abs(rate * (1 - rate)) + pull**2 / 4)
-        return cls(rate, (centre - reach) / (1 + pull), (centre + reach) / (1 + pull))
+        return cls(*inference.rate_interval(right, weights))
 
 
 @dataclass(frozen=True)
@@ -60,15 +51,19 @@ class Change(Estimate):
         cls, metric: str, after: np.ndarray, before: np.ndarray, weights: np.ndarray | None = None
     ) -> "Change":
         """From both predictors' values on the same examples."""
-        mean = Estimate.of_mean(after - before, weights)
-        level = float(np.average(before, weights=weights))
-        return cls._around(mean.value, mean.high - mean.value, metric, level, len(after))
+        differences = after - before
+        is_even = weights is None or np.ptp(weights) == 0
+        evidence = inference.Evidence(
+            *inference.mean_and_variance(differences, weights),
+            discordant=inference.discordant_rows(metric, differences) if is_even else np.nan,
+        )
+        found = inference.interval(evidence, metric, len(after))
+        return cls(*_shown(found, len(after)), metric, float(np.average(before, weights=weights)))
 
     @classmethod
     def compared(cls, cell: xr.Dataset, before: float, n_examples: int) -> "Change":
         """From one cell of what `compare` gives."""
-        value = cell["difference"].item()
-        return cls._around(value, cell["ci_high"].item() - value, cell["metric"].item(), before, n_examples)
+        return cls(*_shown(cell, n_examples), cell["metric"].item(), before)
 
     @classmethod
     def between(cls, after: Estimate, before: Estimate) -> "Change":
@@ -77,14 +72,6 @@ class Change(Estimate):
         low = value - np.hypot(after.value - after.low, before.high - before.value)
         high = value + np.hypot(after.high - after.value, before.value - before.low)
         return cls(value, low, high, "accuracy", before.value)
-
-    @classmethod
-    def _around(cls, value: float, reach: float, metric: str, before: float, n_examples: int) -> "Change":
-        if n_examples < FEW:
-            reach = np.nan
-        elif metric == "accuracy":  # the rule of three: seeing no difference is no proof of none
-            reach = max(reach, 3 / n_examples)
-        return cls(value, value - reach, value + reach, metric, before)
 
     @property
     def after(self) -> float:
@@ -101,10 +88,13 @@ class Change(Estimate):
     def verdict(self) -> Verdict:
         if -self.margin < self.low and self.high < self.margin:
             return Verdict.NEGLIGIBLE
-        if self.low > 0 or self.high < 0:
-            is_better = (self.value > 0) == METRICS[self.metric].higher_is_better
-            return Verdict.BETTER if is_better else Verdict.WORSE
-        return Verdict.UNCLEAR
+        words = Verdict.BETTER, Verdict.WORSE, Verdict.UNCLEAR
+        return inference.verdict(self.low, self.high, METRICS[self.metric].higher_is_better, words).item()
 
 
 Changes = dict[str, Change]  # by metric
+
+
+def _shown(found: xr.Dataset | dict[str, np.ndarray], n_examples: int) -> tuple[float, float, float]:
+    value, low, high = (found[name].item() for name in ("difference", "ci_low", "ci_high"))
+    return (value, low, high) if n_examples >= FEW else (value, np.nan, np.nan)

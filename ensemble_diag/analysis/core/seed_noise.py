@@ -1,18 +1,15 @@
-"""The 95% interval of a group's mean difference, over examples and over seeds."""
+"""The variance of a group's mean difference, over examples and over the seeds of its models."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ensemble_diag.analysis.core.inference import NORMAL, Evidence, discordant_rows
 from ensemble_diag.analysis.core.metrics import Metric
 from ensemble_diag.analysis.core.resampling import value_and_variance
 from ensemble_diag.analysis.core.scoring import member_shares
 from ensemble_diag.engine.predictors import Predictors
-
-LEVEL = 0.05
-_ROUNDING = 1e-6  # a smaller difference is the kernels' own, and is given as 0
-_NORMAL = 1e9  # degrees of freedom at which Student's distribution is the normal one
 
 
 @dataclass(frozen=True)
@@ -41,33 +38,18 @@ class Group:
         everyone = sparse.coo_array(np.ones((1, len(self.ensembles))))
         return everyone if self.holds is None else sparse.vstack([everyone, self.holds])
 
-    def estimate(self, metric: Metric, sums: np.ndarray) -> tuple[float, float, float]:
-        """From the samples of those sums: the mean difference, its variance and the degrees of freedom."""
-        difference, variance = value_and_variance(metric, sums[0] / len(self.ensembles))
+    def estimate(self, metric: Metric, sums: np.ndarray) -> Evidence:
+        """From the samples of those sums."""
+        samples = sums[0] / len(self.ensembles)
+        difference, variance = value_and_variance(metric, samples)
+        discordant = np.nan if metric.mean_of is None else discordant_rows(metric.name, samples)
         if self.holds is None:
-            return float(difference), float(variance), _NORMAL
+            return Evidence(difference, variance, NORMAL, discordant)
         without = (sums[0] - sums[1:]) / (len(self.ensembles) - self.holds.sum(1))[:, None]
         spread, noise = value_and_variance(metric, without - without.mean(0))
         models = len(without)
         # The plain jackknife would count the examples' noise a second time.
         over_seeds = np.maximum((models - 1) / models * np.sum(spread**2 - noise), 0)
         variance = variance + over_seeds
-        freedom = (models - 1) * (variance / over_seeds) ** 2 if over_seeds > 0 else _NORMAL
-        return float(difference), float(variance), min(freedom, _NORMAL)
-
-
-def intervals(estimates: np.ndarray) -> dict[str, np.ndarray]:
-    """`estimates` holds what `Group.estimate` returns, along its last axis."""
-    from scipy.special import stdtr, stdtrit
-
-    difference, variance, freedom = np.moveaxis(estimates, -1, 0)
-    difference = np.where(np.abs(difference) < _ROUNDING, 0, difference)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        p_value = 2 * stdtr(freedom, -np.abs(difference) / np.sqrt(variance))
-    margin = stdtrit(freedom, 1 - LEVEL / 2) * np.sqrt(variance)
-    return {
-        "difference": difference,
-        "ci_low": difference - margin,
-        "ci_high": difference + margin,
-        "p_value": np.where(difference == 0, 1, p_value),
-    }
+        freedom = (models - 1) * (variance / over_seeds) ** 2 if over_seeds > 0 else NORMAL
+        return Evidence(difference, variance, min(freedom, NORMAL), discordant)

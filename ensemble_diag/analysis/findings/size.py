@@ -9,15 +9,15 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag.analysis.evaluation import evaluate
-from ensemble_diag.reporting.findings.estimates import SHARE_OF_LOSS, Change, Changes
-from ensemble_diag.reporting.findings.examples import (
+from ensemble_diag.analysis.findings.estimates import SHARE_OF_LOSS, Change, Changes
+from ensemble_diag.analysis.findings.examples import (
     changes,
     ensemble_scores,
     mean_scores,
     member_scores,
     pooled,
 )
-from ensemble_diag.reporting.findings.scope import Lack, Scope
+from ensemble_diag.analysis.findings.scope import Lack, Scope
 
 ENOUGH = 0.9  # of the fall in NLL from one model to all
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)

@@ -6,10 +6,10 @@ from itertools import combinations
 import xarray as xr
 
 from ensemble_diag.analysis.comparison import compare
-from ensemble_diag.analysis.core.intervals import LEVEL
-from ensemble_diag.reporting.findings.estimates import Change, Changes, Verdict
-from ensemble_diag.reporting.findings.gain import by_group
-from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope
+from ensemble_diag.analysis.core.inference import LEVEL
+from ensemble_diag.analysis.findings.estimates import Change, Changes, Verdict
+from ensemble_diag.analysis.findings.gain import by_group
+from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 
 _MOST_SEEDS = 10  # of a family, that are left out in turn
 _WINNERS = {Verdict.BETTER: "logit", Verdict.WORSE: "prob"}

@@ -6,9 +6,9 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag.analysis.distribution_shift import LEAST_MODELS, shift
-from ensemble_diag.reporting.findings.estimates import Change, Estimate
-from ensemble_diag.reporting.findings.examples import ensemble_scores, member_scores
-from ensemble_diag.reporting.findings.scope import Lack, Scope
+from ensemble_diag.analysis.findings.estimates import Change, Estimate
+from ensemble_diag.analysis.findings.examples import ensemble_scores, member_scores
+from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.store import SplitData, split_data
 
 

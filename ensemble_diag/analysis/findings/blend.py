@@ -8,13 +8,13 @@ import numpy as np
 from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.core.folds import cut
 from ensemble_diag.analysis.core.scoring import POOLING_CODES
+from ensemble_diag.analysis.findings.estimates import FEW, Changes
+from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
+from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.analysis.selection import select
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.recipes import Recipe
-from ensemble_diag.reporting.findings.estimates import FEW, Changes
-from ensemble_diag.reporting.findings.examples import changes, ensemble_scores, mean_scores
-from ensemble_diag.reporting.findings.scope import Lack, Scope
 from ensemble_diag.store import LogitStore
 
 _LONG_SEARCH = 10**8  # logits in the fit split, above which the search takes fewer steps

@@ -11,12 +11,13 @@ import xarray as xr
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.core.context import Names
-from ensemble_diag.analysis.core.folds import fit_split
 from ensemble_diag.analysis.evaluation import evaluate
+from ensemble_diag.analysis.findings.estimates import FEW
+from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
-from ensemble_diag.reporting.findings.estimates import FEW
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
+from ensemble_diag.store.default_splits import VAL, first_to_report, fit_split
 
 MEASURES = ("accuracy", "nll", "brier")
 POOLINGS = ("logit", "prob")
@@ -56,14 +57,15 @@ class Scope:
         reference: str | None,
         fit: str | None,
         family: Names | None,
-        resources: Resources,
+        **machine: Any,
     ) -> "Scope":
+        resources = Resources.checked(**machine)
         if not store.splits:
             raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
         if fit is not None:
             fit_split(store, fit)
         _, columns = family_ids(store, family if family is None or isinstance(family, str) else list(family))
-        scored = split_data(store, _default_reference(store, fit) if reference is None else reference)
+        scored = split_data(store, first_to_report(store, fit) if reference is None else reference)
         left_out = store.models.index[~scored.present].tolist()
         if left_out:
             warn(f"Left out, for lack of predictions on {scored.name!r}: {listing(left_out)}.")
@@ -182,15 +184,6 @@ def is_balanced(split: SplitData) -> bool:
     return bool(np.maximum(np.abs(shares - 1 / split.n_classes) - noise, 0).sum() / 2 < _UNEVEN)
 
 
-def _default_reference(store: LogitStore, fit: str | None) -> str:
-    """A split with labels if there is one: `test` first, and the split to fit on last."""
-
-    def rank(name: str) -> tuple[bool, ...]:
-        return split_data(store, name).labels is None, name == (fit or "val"), name != "test"
-
-    return min(store.splits, key=rank)
-
-
 def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> SplitData:
     if fit is not None:
         split, _ = fit_split(store, fit)
@@ -200,7 +193,7 @@ def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> Spli
                 "Add their predictions, or leave those models out."
             )
         return split
-    if "val" not in store.splits or (split := split_data(store, "val")).labels is None:
+    if VAL not in store.splits or (split := split_data(store, VAL)).labels is None:
         return reference
     if not split.present.all():
         warn(f"Nothing is fitted on 'val', which lacks {listing(store.models.index[~split.present])}.")

@@ -7,10 +7,10 @@ import numpy as np
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.resampling import Bootstrap
 from ensemble_diag.analysis.core.scoring import POOLING_CODES
+from ensemble_diag.analysis.findings.estimates import Change, Changes
+from ensemble_diag.analysis.findings.scope import MEASURES, Scope
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.reporting.findings.estimates import Change, Changes
-from ensemble_diag.reporting.findings.scope import MEASURES, Scope
 from ensemble_diag.store import SplitData
 
 

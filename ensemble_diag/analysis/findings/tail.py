@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, train_counts
+from ensemble_diag.analysis.findings.blend import Blend
+from ensemble_diag.analysis.findings.estimates import Change, Estimate, Verdict
+from ensemble_diag.analysis.findings.examples import ensemble_scores, mean_scores, member_scores, pooled
+from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.engine.schedule import Arrays
-from ensemble_diag.reporting.findings.blend import Blend
-from ensemble_diag.reporting.findings.estimates import Change, Estimate, Verdict
-from ensemble_diag.reporting.findings.examples import ensemble_scores, mean_scores, member_scores, pooled
-from ensemble_diag.reporting.findings.scope import Lack, Scope
 
 
 @dataclass(frozen=True)

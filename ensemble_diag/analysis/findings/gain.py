@@ -8,10 +8,10 @@ import xarray as xr
 from ensemble_diag.analysis.comparison import compare
 from ensemble_diag.analysis.decomposition import decompose
 from ensemble_diag.analysis.evaluation import evaluate
+from ensemble_diag.analysis.findings.estimates import Change, Changes, Estimate
+from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
+from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.reporting.findings.estimates import Change, Changes, Estimate
-from ensemble_diag.reporting.findings.examples import changes, ensemble_scores, mean_scores
-from ensemble_diag.reporting.findings.scope import MEASURES, Lack, Scope
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The numbers behind each answer of the report. Nothing here is public."""

@@ -1,1 +1,0 @@
-"""The numbers behind each answer. A module's `find` gives them, or what the store lacks for them."""
