@@ -50,8 +50,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Run the command on `argv`, by default the program's arguments, and exit with its status."""
+def program() -> typer.Typer:
     app = typer.Typer(
         help="Diagnose classifier ensembles from their saved predictions. Start with: ensemble-diag demo",
         no_args_is_help=True,
@@ -62,7 +61,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     for name, function in _COMMANDS.items():
         app.command(name)(flattened(function))
+    return app
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command on `argv`, by default the program's arguments, and exit with its status."""
+    app = program()
     complaints = Complaints(typer.main.get_command(app))
     if argv is None:  # the process is ours, so other libraries' warnings become plain lines too
         warnings.showwarning = complaints.warning

@@ -10,8 +10,8 @@ from typer import Argument, Option
 import ensemble_diag as ed
 from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
-from ensemble_diag.store.default_splits import VAL
 from ensemble_diag.cli.picking import picked
+from ensemble_diag.store.default_splits import VAL
 from ensemble_diag.store.opening import is_store
 from ensemble_diag.store.readers.files.names import find_files
 

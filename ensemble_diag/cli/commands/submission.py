@@ -90,11 +90,18 @@ def _predicted(
     if recipe is None:
         store = source.open()
         found = ed.predict(store, **given(pooling=pooling, split=split))
-        return (
-            found,
-            class_labels(store),
-            f"{found.attrs['pooling']} pooling of all {len(store.models):,} models",
+        n_models = len(store.models)
+        models = (
+            f"the {counted(n_models, 'picked model')}" if source.picks_models else f"all {n_models:,} models"
         )
+        return found, class_labels(store), f"{found.attrs['pooling']} pooling of {models}"
+    if source.picks_models:
+        kept = source.open().models.index
+        if lacking := [name for name in recipe.members if name not in kept]:
+            raise ValueError(
+                f"The recipe needs {listing(lacking)}, which the picked models do not include. A recipe "
+                "names its own models, so leave out --only and --where."
+            )
     if source.is_store():
         found = recipe.predict_proba(source.open(), split=split)
     else:
