@@ -121,6 +121,21 @@ def test_latex_has_paper_cells_and_keeps_names_as_text(small):
     assert r"A family is models equal in weight\_decay." in latex
 
 
+def test_tables_say_that_f1_is_the_macro_one():
+    result = xr.Dataset({"f1": ("ensemble", [0.25, 0.75])}, {"ensemble": ["a", "b"]})
+    by_metric = xr.Dataset({"difference": ("metric", [0.1, 0.2])}, {"metric": ["nll", "f1"]})
+    for table in (summary(result), summary(by_metric)):
+        for text in (table.note, repr(table), table.to_markdown(), table._repr_html_()):
+            assert "f1 is the macro F1" in text
+        assert "f1 (macro) &" in table.to_latex()
+        assert table.to_latex().startswith(r"\begin{tabular}")
+    assert list(summary(result).as_text()) == ["f1", "ensembles"]
+    assert "ensembles" not in summary(result).to_latex(columns=["f1"])
+    by_class = result.expand_dims({"class": ["cat", "dog"]})
+    for other in (by_class, by_class.sel({"class": "cat"}), result.rename(f1="binary_f1")):
+        assert "macro" not in summary(other).note + summary(other).to_latex()
+
+
 def _named(name):
     return summary(xr.Dataset({"nll": ("ensemble", [1.0])}, {"ensemble": [name]}), by="ensemble")
 

@@ -13,6 +13,8 @@ from ensemble_diag._destinations import replacing, write_text
 
 SPREAD = "{}_std"  # the column beside a mean
 
+MACRO_F1 = "f1 is the macro F1: the mean over classes."
+
 _NOTES = {
     ("loss", "estimator", "family"): "Loss: {loss}. Estimator: {estimator}. A family is {family}.",
     ("fit", "order"): "Temperatures were fitted on split {fit!r}. Order: {order}.",
@@ -41,8 +43,7 @@ class Summary(pd.DataFrame):
     @property
     def note(self) -> str:
         """The settings without which the numbers could be misread, such as the family rule; or empty."""
-        notes = (note for needed, note in _NOTES.items() if self.attrs.keys() >= set(needed))
-        return " ".join(note.format_map(self.attrs) for note in notes)
+        return " ".join(self._settings() + [MACRO_F1] * ("f1" in self.attrs))
 
     def as_text(self, *, digits: int = 4) -> pd.DataFrame:
         """The same rows, with one column of text for each variable."""
@@ -65,9 +66,14 @@ class Summary(pd.DataFrame):
         return None
 
     def to_latex(self, buf: Any = None, *, digits: int = 4, **options: Any) -> str | None:
-        """As pandas' method, with `digits` decimals, all text escaped, and the note as the caption."""
-        defaults = {"index": False, "caption": _latex(self.note) or None}
+        """As pandas' method, with `digits` decimals, all text escaped, and the settings as the caption."""
+        defaults = {"index": False, "caption": _latex(" ".join(self._settings())) or None}
         table, options = self._flat(digits, _latex), defaults | options | {"escape": False}
+        if "f1" in self.attrs:  # said in place: a caption would make a float of a bare tabular
+            said = {"f1": "f1 (macro)"}
+            table = table.rename(columns=said).replace({"metric": said})
+            if options.get("columns") is not None:
+                options["columns"] = [said.get(name, name) for name in options["columns"]]
         if buf is None or hasattr(buf, "write"):
             return table.to_latex(buf, **options)
         with replacing(Path(buf).expanduser()) as draft:
@@ -79,6 +85,11 @@ class Summary(pd.DataFrame):
     def _repr_html_(self) -> str | None:
         page = super()._repr_html_()
         return page and f"{page}<p>{html.escape(self.note)}</p>"
+
+    def _settings(self) -> list[str]:
+        return [
+            note.format_map(self.attrs) for keys, note in _NOTES.items() if self.attrs.keys() >= set(keys)
+        ]
 
     def _cells(self, name: str, digits: int) -> list[str]:
         if self[name].dtype.kind != "f":

@@ -59,8 +59,14 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
         shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
         table = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
     table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))
-    table.attrs = dict(dataset.attrs)
+    table.attrs = dict(dataset.attrs) | ({"f1": "macro"} if _has_macro_f1(dataset) else {})
     return table
+
+
+def _has_macro_f1(dataset: xr.Dataset) -> bool:
+    """As a variable, or as the metric of some rows. Broken down by class, it is each class's own."""
+    names = [*dataset.data_vars, *np.ravel(dataset.coords.get("metric", [])), dataset.attrs.get("x")]
+    return "f1" in names and "class" not in dataset.coords
 
 
 def widest_shapes(result: xr.Dataset) -> list[tuple[Hashable, ...]]:

@@ -162,3 +162,10 @@ def test_each_bin_gets_its_own_verdict(run, store):
 def test_bad_options_get_one_plain_line(run, store, line, message):
     [complaint] = run(f"{line} s.h5", status=1).err.splitlines()
     assert message in complaint
+
+
+@pytest.mark.parametrize("command", ["evaluate", "calibrate", "compare --n-boot 5"])
+def test_a_table_of_f1_says_that_it_is_the_macro_one(run, store, command):
+    printed = run(f"{command} s.h5 --split test --metric f1").out
+    assert "f1 is the macro F1" in " ".join(printed.split())
+    assert "macro" not in run(f"{command} s.h5 --split test --metric nll").out

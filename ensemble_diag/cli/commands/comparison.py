@@ -7,6 +7,7 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
+from ensemble_diag.analysis.table_text import MACRO_F1
 from ensemble_diag.analysis.tables import SIGNIFICANT
 from ensemble_diag.cli.choice import Chosen
 from ensemble_diag.cli.display import p_text, print_by_split, print_summary, say
@@ -51,6 +52,8 @@ def compare(
             f"A difference is {result.attrs['comparison']}"
             + (f" ({', '.join(members)})." if members else ".")
         )
+        if "f1" in result["metric"]:
+            say(MACRO_F1)
         _say_what_is_covered(result["seed_noise"].any(["split", "metric"]), chosen)
         if result["seed_noise"].any() and not choice.by:
             say("If a group's models differ in more than their seed, that widens its interval too.")
