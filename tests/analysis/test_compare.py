@@ -34,7 +34,7 @@ def by_example(members, pooling, metric):
     return twin.per_example(twin.pool(LOGITS[members], np.ones(len(members)), pooling), LABELS)[metric]
 
 
-def interval(group, differences, resampled):
+def interval(group, differences, resampled, least_reach=0):
     """The definition, from each ensemble's difference and (ensemble, resample) of the same."""
     models = sorted(set().union(*group))
     without = np.array([[model not in members for members in group] for model in models], float)
@@ -46,7 +46,7 @@ def interval(group, differences, resampled):
         seeds = max(0, (len(models) - 1) / len(models) * terms.sum())
     variance = resampled.mean(0).var(ddof=1) + seeds
     law = stats.t((len(models) - 1) * (variance / seeds) ** 2) if seeds else stats.norm()
-    mean, error = np.mean(differences), np.sqrt(variance)
+    mean, error = np.mean(differences), max(np.sqrt(variance), least_reach / law.ppf(0.975))
     return [mean, *(mean + law.ppf([0.025, 0.975]) * error), 2 * law.sf(abs(mean) / error)]
 
 
@@ -78,7 +78,7 @@ def test_differences_and_their_variance_match_the_twin(zoo):
 def test_the_exact_variance_is_the_limit_of_drawing(store, metric, group):
     each = np.array([by_example(m, "logit", metric) - by_example(m, "prob", metric) for m in group])
     draws = np.random.default_rng(0).multinomial(120, np.full(120, 1 / 120), 20_000) / 120
-    expected = interval(group, each.mean(1), each @ draws.T)
+    expected = interval(group, each.mean(1), each @ draws.T, 3 / 120 * (metric == "accuracy"))
     result = ed.compare(store, group, by=[], metrics=metric)
     np.testing.assert_allclose(numbers(result)[:3], expected[:3], atol=0.01 * (expected[2] - expected[1]))
     np.testing.assert_allclose(result["p_value"], expected[3], atol=0.01)

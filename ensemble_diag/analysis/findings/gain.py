@@ -7,11 +7,11 @@ import xarray as xr
 
 from ensemble_diag.analysis.comparison import compare
 from ensemble_diag.analysis.decomposition import decompose
-from ensemble_diag.analysis.evaluation import evaluate
 from ensemble_diag.analysis.findings.estimates import Change, Changes, Estimate
 from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
 from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.store import accuracies
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,8 @@ def find(scope: Scope) -> Gain | UnlabelledGain | LoneModel | Lack:
         return LoneModel(Estimate.of_rate(everyone["accuracy"]), Estimate.of_mean(everyone["nll"]))
 
     comparison = compare(scope.store, scope.groups, baseline="single", pooling=scope.pooling, **scope.options)
-    alone = np.arange(scope.n_models)[:, None]
-    fitted = evaluate(
-        scope.store, alone, splits=scope.fit.name, metrics="accuracy", poolings="prob", **scope.machine
-    )
-    best = int(fitted["accuracy"].values.argmax())
-    over_best = changes(everyone, mean_scores(scope, Predictors.alone(alone[best])))
+    best = int(accuracies(scope.fit, np.arange(scope.n_models)).argmax())
+    over_best = changes(everyone, mean_scores(scope, Predictors.alone(np.array([best]))))
     return Gain(by_group(scope, comparison, "single"), scope.store.models.index[best], over_best, comparison)
 
 
@@ -56,16 +52,14 @@ def by_group(scope: Scope, comparison: xr.Dataset, before: str) -> dict[str, Cha
     """A comparison of groups with their own scores under the pooling `before`."""
     cells, levels = comparison.isel(split=0), scope.scores.sel(pooling=before)
     return {
-        group: {
-            name: Change.compared(
-                cells.sel(group=group, metric=name),
-                levels[name].sel(ensemble=group).item(),
-                scope.reference.n_examples,
-            )
-            for name in MEASURES
-        }
+        group: compared(scope, cells.sel(group=group), levels.sel(ensemble=group))
         for group in comparison["group"].values
     }
+
+
+def compared(scope: Scope, cells: xr.Dataset, before: xr.Dataset) -> Changes:
+    size = scope.reference.n_examples
+    return {name: Change.compared(cells.sel(metric=name), before[name].item(), size) for name in MEASURES}
 
 
 def _unlabelled(scope: Scope) -> UnlabelledGain:

@@ -8,8 +8,8 @@ import xarray as xr
 from ensemble_diag.analysis.comparison import compare
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.findings.estimates import Change, Changes, Verdict
-from ensemble_diag.analysis.findings.gain import by_group
-from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
+from ensemble_diag.analysis.findings.gain import by_group, compared
+from ensemble_diag.analysis.findings.scope import Lack, Scope
 
 _MOST_SEEDS = 10  # of a family, that are left out in turn
 _WINNERS = {Verdict.BETTER: "logit", Verdict.WORSE: "prob"}
@@ -54,7 +54,7 @@ def find(scope: Scope) -> Pooling | Lack:
     calibrated = None
     if not scope.lack(Lack.EXAMPLES, Lack.MISTAKES):
         calibrated = Change.paired("nll", *scope.calibrated["nll"].values[0])
-    return Pooling(differences, diversity, dependency, calibrated, _retrained(scope, differences), comparison)
+    return Pooling(differences, diversity, dependency, calibrated, _retrained(scope), comparison)
 
 
 def winner(change: Change) -> str | None:
@@ -70,18 +70,13 @@ def wins(changes: Changes) -> dict[str, list[str]]:
     return found
 
 
-def _retrained(scope: Scope, differences: dict[str, Changes]) -> dict[str, Retrained]:
+def _retrained(scope: Scope) -> dict[str, Retrained]:
     """Only within a family are the models draws from one way of training."""
     found = {}
     for name, members in [*scope.shown.items()][1 if scope.family else 0 :]:
         if len(seeds := list(members)[:_MOST_SEEDS]) >= 3:
             subsets = list(combinations(seeds, len(seeds) - 1))
             cells = compare(scope.store, subsets, by=[], **scope.options).isel(split=0, group=0)
-            changes = {
-                metric: Change.compared(
-                    cells.sel(metric=metric), differences[name][metric].before, scope.reference.n_examples
-                )
-                for metric in MEASURES
-            }
-            found[name] = Retrained(len(seeds) - 1, changes)
+            before = scope.scores.sel(pooling="prob", ensemble=name)
+            found[name] = Retrained(len(seeds) - 1, compared(scope, cells, before))
     return found
