@@ -42,7 +42,7 @@ def zoos(draw, classes=(2, 3, 5, 6, 10, 17, 100, 257, 1000), scales=(0.01, 0.3, 
     models = draw(st.sampled_from([size for size in (4, 2, 3, 5, 1, 8, 9, 19) if size >= least]))
     examples, seed = draw(st.sampled_from([37, 16, 1, 2, 15, 17, 83])), draw(st.integers(0, 2**16))
     logits, labels = correlated(models, examples, draw(st.sampled_from(classes)), seed)
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, 1])  # with the labels' own stream, each label would pick one row
     if draw(st.booleans()):  # classes tie
         logits = np.round(logits)
     if draw(st.booleans()):  # examples tie, some with other labels

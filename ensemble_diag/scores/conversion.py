@@ -18,7 +18,8 @@ SLACK = SUM_TOLERANCE + 1e-6  # so that a sum of exactly 0.98 passes in float32 
 
 # What people write for -inf to mask a class. Other values this low are real, as naive Bayes gives them.
 _LEAST_FLOAT16 = -65504.0
-_MASKS = np.array([_LEAST_FLOAT16, -(2.0**31), -(2.0**32), *-(10.0 ** np.arange(9, 31))], np.float32)
+_MASKS = np.array([_LEAST_FLOAT16, -(2.0**31), -(2.0**32), *-(10.0 ** np.arange(9, 39))], np.float32)
+_LEAST_BFLOAT16 = -3.38e38  # rounded up; the least float32 and float64 lie below it
 
 
 def as_matrix(given: Any, whose: str) -> np.ndarray:
@@ -44,7 +45,7 @@ def checked_values(values: np.ndarray, whose: Sequence[str]) -> np.ndarray:
     if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # false for NaN too
         return values
     _check_numbers(values, whose, "Predict those examples again, or leave them out for every model.")
-    masked = (values <= _MASKS[-1]) | np.isin(np.maximum(values, -LARGEST).astype(np.float32), _MASKS)
+    masked = (values <= _LEAST_BFLOAT16) | np.isin(np.maximum(values, -LARGEST).astype(np.float32), _MASKS)
     return np.where(masked, -np.inf, values)
 
 

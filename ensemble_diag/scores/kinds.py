@@ -142,15 +142,14 @@ def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
     varied = diverse or (usual and (rows > 0).sum(axis=1).max() > 1)
     # Probabilities come near zero. Logits that were shifted above it stay far away, as weak ones do.
     flat = np.median(rows.min(axis=1)) > 0.25 * total / n_classes
-    steps = np.diff(np.unique(rows))
-    rounding = 0.6 * np.sqrt(n_classes) * steps.min() if len(steps) > (0 if flat else 1) else 0
+    rounding = 0.65 * np.sqrt(n_classes) * _rounding_step(rows, fewest=1 if flat else 2)
     if len(rows) < ENOUGH_ROWS:
         exact = len(np.unique(rows, axis=0)) > 2 and errors.max() <= 1e-3 * total and not is_whole(rows).all()
         constant = exact or (varied and usual and errors.max() <= max(SLACK * total, rounding))
     else:
         constant = varied and np.mean(errors <= max(SLACK * total, rounding)) >= _NEARLY_ALL
         if flat and not usual:  # any logits have nearly one sum once they are shifted far enough
-            constant = constant and np.median(errors) <= max(0.1 * np.median(np.ptp(rows, axis=1)), rounding)
+            constant = constant and np.median(errors) <= max(0.1 * np.ptp(rows, axis=1).mean(), rounding)
     if not constant:
         return False
     certain = len(rows) >= ENOUGH_ROWS and diverse and not flat
@@ -160,3 +159,10 @@ def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
         f"{what} are ambiguous: their rows sum to about {total:.4g} and are not negative, like percentages "
         f"or counts of votes, but logits can be so too. {_ask()}"
     )
+
+
+def _rounding_step(rows: np.ndarray, fewest: int) -> float:
+    """The spacing of the grid that the values lie on, up to a little noise. 0 if there is none."""
+    gaps = np.diff(np.unique(rows))
+    steps = gaps[gaps > 1e-3 * gaps.max(initial=0)]
+    return float(steps.min()) if len(steps) >= fewest else 0

@@ -89,7 +89,7 @@ def test_damaged_probabilities_are_never_taken_for_logits_in_silence(
     # A few rows of an odd sum are valid logits, and a lone column on a small one is valid as it is.
     odd = scale not in (1, 100, 255) or not np.allclose(scores.sum(1), 1, atol=0.02)
     assume(scores.max() > 1e-3)  # or rounding has left nothing
-    few = n_rows < 30 or not np.ptp(scores.max(1))
+    few = n_rows < 30 or np.ptp(scores.max(1)) < 1e-4
     if (few and n_classes > 1 and odd) or (n_classes == 1 and scale * scores.max() <= 1.02):
         scale = 1
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -139,7 +139,7 @@ def test_logits_of_one_sum_are_never_taken_for_probabilities(real):
 
 
 @pytest.mark.parametrize(
-    "mask", [-np.inf, np.finfo(np.float32).min, np.finfo(float).min, -65504, -1e9, -1e30]
+    "mask", [-np.inf, np.finfo(np.float32).min, np.finfo(float).min, -65504, -1e9, -1e30, -1e38, -3.39e38]
 )
 def test_a_masked_class_is_a_zero(real, mask):
     logits = real.Z[0].astype(float)
