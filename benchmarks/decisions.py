@@ -10,8 +10,8 @@ from benchmarks.timing import machine, median_seconds
 from ensemble_diag.analysis.core.fitting import Evidence
 from ensemble_diag.analysis.core.greedy import Paths, greedy
 from ensemble_diag.analysis.core.metrics import METRICS
-from ensemble_diag.engine.predictors import LOGIT
 from ensemble_diag.engine.resources import Resources
+from ensemble_diag.poolings import LOGIT
 from ensemble_diag.store import split_data
 
 MODELS, EXAMPLES, CLASSES, ENSEMBLES, STEPS = 137, 10_000, 10, 2_000, 25

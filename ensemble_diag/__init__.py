@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.calibration import calibrate
     from ensemble_diag.analysis.comparison import compare
     from ensemble_diag.analysis.confidence import curves
+    from ensemble_diag.analysis.core.user_metric import Metric
     from ensemble_diag.analysis.decomposition import decompose
     from ensemble_diag.analysis.disagreement import diversity, pairwise
     from ensemble_diag.analysis.distribution_shift import shift
@@ -20,6 +21,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.tables import summary
     from ensemble_diag.demo import demo_store
     from ensemble_diag.ensembles import Ensembles
+    from ensemble_diag.poolings import Pooling
     from ensemble_diag.recipes import Recipe
     from ensemble_diag.reporting.page import report
     from ensemble_diag.store import LogitStore, open_store
@@ -28,6 +30,8 @@ __version__ = _metadata.version("ensemble-diag")
 __all__ = [
     "Ensembles",
     "LogitStore",
+    "Metric",
+    "Pooling",
     "Recipe",
     "calibrate",
     "compare",
@@ -54,6 +58,8 @@ _ON_FIRST_USE = {
     "Ensembles": "ensembles",
     "LogitStore": "store",
     "open_store": "store",
+    "Metric": "analysis.core.user_metric",
+    "Pooling": "poolings",
     "demo_store": "demo",
     "summary": "analysis.tables",
     "calibrate": "analysis.calibration",

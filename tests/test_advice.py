@@ -15,6 +15,9 @@ MEANT = {
     "roc_auc": ["auc", "auroc", "AUC", "roc_auc_score"],
     "balanced_accuracy": ["uar", "recall_macro", "balanced_accuracy_score"],
     "accuracy": ["acc", "top1", "f1_micro"],
+    "average_precision": ["pr_auc", "average_precision_score", "AUPRC"],
+    "mcc": ["matthews_corrcoef", "MCC"],
+    "quadratic_kappa": ["qwk"],
     "f1": ["macro_f1", "f1_score"],
     "brier": ["brier_score", "neg_brier_score"],
 }
@@ -45,7 +48,7 @@ def three():
 
 @pytest.mark.parametrize("ours", MEANT)
 def test_every_taker_of_a_metric_names_the_one_meant(binary, ours):
-    scores = ed.evaluate(binary, ed.ensembles.subsets(binary, 2), metrics="all")
+    scores = ed.evaluate(binary, ed.ensembles.subsets(binary, 2), metrics=["all", *MEANT])
     verdicts = ed.compare(binary, metrics=list(MEANT), n_boot=100)
     for call in (
         lambda name: ed.evaluate(binary, metrics=["ece", name]),
@@ -69,18 +72,18 @@ def test_a_loss_is_named(three, theirs, ours):
     assert ed.decompose(three, loss=ours).attrs["loss"] == ours
 
 
-@pytest.mark.parametrize("name", ["pr_auc", "average_precision", "average_precision_score", "AUPRC"])
-def test_average_precision_is_not_passed_off_as_another_metric(binary, name):
-    message = refusal(ed.evaluate, binary, metrics=name)
-    assert "not offered yet; 'cal_pr_auc' is another thing" in message
+def test_a_metric_that_is_not_built_in_is_not_passed_off_as_another(binary):
+    message = refusal(ed.evaluate, binary, metrics="f1_weighted")
+    assert "ed.Metric takes any function" in message
     assert "Did you mean" not in message
 
 
 def test_a_metric_that_the_call_would_refuse_is_named_but_not_offered(three):
-    message = refusal(ed.evaluate, three, metrics="auc")
-    assert "called 'roc_auc'. It is for two classes. The store has 3." in message
-    assert "'roc_auc'" not in message.partition("The choices")[2]
-    ed.evaluate(three, metrics=re.search(r"ask for (\w+)", message)[1])
+    message = refusal(ed.evaluate, three, metrics="sensitivity")
+    assert "called 'recall'. It is that of the second of two classes. The store has 3." in message
+    assert "'recall'" not in message.partition("The choices")[2]
+    assert "precision is for two classes" in refusal(ed.evaluate, three, metrics="precision")
+    ed.evaluate(three, metrics=re.search(r"recalls is '(\w+)", message)[1])
     assert "called 'f1'" in refusal(ed.decompose, three, loss="macro_f1")
     message = refusal(ed.plot.size_curve, ed.evaluate(three, metrics="ece"), metric="log_loss")
     assert message.endswith("called 'nll'. Compute the result with it. The choices are 'ece'.")

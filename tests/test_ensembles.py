@@ -176,9 +176,17 @@ def test_builders_refuse(store, build, message):
 def test_every_form_gives_the_same_resolved(store, ensembles):
     resolved = resolve(store, ensembles)
     assert len(set(resolved.names)) == 2
-    assert (resolved.offsets.tolist(), resolved.models.tolist()) == ([0, 2, 4], [1, 3, 1, 3])
-    assert (resolved.weights.tolist(), resolved.sizes.tolist()) == ([1, 1, 1, 1], [2, 2])
-    assert resolved.offsets.dtype == resolved.models.dtype == resolved.counts.dtype == np.int64
+    assert (resolved.predictors.offsets.tolist(), resolved.predictors.models.tolist()) == (
+        [0, 2, 4],
+        [1, 3, 1, 3],
+    )
+    assert (resolved.predictors.weights.tolist(), resolved.sizes.tolist()) == ([1, 1, 1, 1], [2, 2])
+    assert (
+        resolved.predictors.offsets.dtype
+        == resolved.predictors.models.dtype
+        == resolved.counts.dtype
+        == np.int64
+    )
 
 
 lists = st.lists(st.sampled_from(NAMES), min_size=1, max_size=9)
@@ -190,10 +198,10 @@ def test_resolved_agrees_with_counting_by_hand(store, ensembles):
     resolved = resolve(store, ensembles)
     members = resolved.coords()["members"][1]
     for row, ensemble in enumerate(ensembles):
-        weights, span = Counter(ensemble), slice(*resolved.offsets[row : row + 2])
+        weights, span = Counter(ensemble), slice(*resolved.predictors.offsets[row : row + 2])
         models = sorted(weights, key=NAMES.index)
-        assert [NAMES[model] for model in resolved.models[span]] == models
-        assert resolved.weights[span].tolist() == [weights[model] for model in models]
+        assert [NAMES[model] for model in resolved.predictors.models[span]] == models
+        assert resolved.predictors.weights[span].tolist() == [weights[model] for model in models]
         assert resolved.counts[span].tolist() == [list(ensemble).count(model) for model in models]
         assert resolved.sizes[row] == len(ensemble)
         assert json.loads(members[row]) == pytest.approx({m: w / weights.total() for m, w in weights.items()})

@@ -1,10 +1,21 @@
 """The definitions in plain float64 NumPy, one ensemble at a time. The kernels are held to these."""
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp
+from scipy.special import log_softmax, logsumexp, softmax
 
-RANKING = ("cal_roc_auc", "cal_pr_auc", "error_ap", "aurc", "roc_auc")
-COUNTING = ("accuracy", "balanced_accuracy", "f1")
+AREAS = ("roc_auc", "average_precision")
+RANKING = ("cal_roc_auc", "cal_pr_auc", "error_ap", "aurc", *AREAS)
+COUNTING = (
+    "accuracy",
+    "balanced_accuracy",
+    "f1",
+    "mcc",
+    "kappa",
+    "quadratic_kappa",
+    "precision",
+    "recall",
+    "binary_f1",
+)
 
 
 def pool(logits, weights, pooling):
@@ -12,7 +23,13 @@ def pool(logits, weights, pooling):
     logits, weights = np.asarray(logits, float), np.asarray(weights, float)[:, None, None]
     if pooling == "logit" or len(logits) == 1:
         return log_softmax((weights * logits).sum(0) / weights.sum(), -1)
-    return logsumexp(log_softmax(logits, -1) + np.log(weights / weights.sum()), 0)
+    if pooling == "median":  # of whole weights
+        return log_softmax(
+            np.log(np.median(np.repeat(softmax(logits, -1), weights.ravel().astype(int), 0), 0)), -1
+        )
+    alpha = 1 if pooling == "prob" else float(pooling.removeprefix("power(").removesuffix(")"))
+    pooled = logsumexp(alpha * log_softmax(logits, -1) + np.log(weights / weights.sum()), 0)
+    return pooled if alpha == 1 else log_softmax(pooled / alpha, -1)
 
 
 def vote(logits, weights):
@@ -52,7 +69,19 @@ def f1_by_class(guesses, labels, classes):
 
 
 def counting_metrics(guesses, labels, classes):
-    return {
+    others = np.meshgrid(guesses, labels)  # every guess against every label, as chance would pair them
+    spread = np.sqrt(np.mean(guesses != guesses[:, None]) * np.mean(labels != labels[:, None]))
+    chance = np.mean(others[0] != others[1])
+    hits = np.sum((guesses == 1) & (labels == 1))
+    of_positives = {
+        "precision": hits / max(np.sum(guesses == 1), 1),
+        "recall": ratio(hits, np.sum(labels == 1)),
+        "binary_f1": ratio(2 * hits, np.sum(guesses == 1) + np.sum(labels == 1)),
+    }
+    return (of_positives if classes == 2 else {}) | {
+        "mcc": (chance - np.mean(guesses != labels)) / spread if spread else 0,
+        "kappa": 1 - ratio(np.mean(guesses != labels), chance),
+        "quadratic_kappa": 1 - ratio(np.mean((guesses - labels) ** 2), np.mean((others[0] - others[1]) ** 2)),
         "accuracy": np.mean(guesses == labels),
         "balanced_accuracy": np.mean([np.mean(guesses[labels == c] == c) for c in np.unique(labels)]),
         "f1": np.nanmean(f1_by_class(guesses, labels, classes)),
@@ -95,9 +124,24 @@ def metrics(log_probs, labels):
         precision, recall = precision_and_recall(~right, -scores)
         found["error_ap"] = np.diff(recall) @ precision[1:]
     found["aurc"] = risks(right, scores).mean()
-    if log_probs.shape[1] == 2:
-        found["roc_auc"] = area_under_roc(labels == 1, log_probs[:, 1] - log_probs[:, 0])
-    return found
+    return found | areas(log_probs, labels)
+
+
+def log_odds(log_probs, classes):
+    return np.stack([log_probs[:, c] - logsumexp(np.delete(log_probs, c, 1), 1) for c in classes], 1)
+
+
+def areas(log_probs, labels):
+    classes = [1] if log_probs.shape[1] == 2 else np.unique(labels)
+    each = []
+    for c, scores in zip(classes, log_odds(log_probs, classes).T, strict=True):
+        if log_probs.shape[1] > 2:
+            scores = scores.round(10)  # equal odds that were summed in another order
+        precision, recall = (
+            precision_and_recall(labels == c, scores) if c in labels else ([1, np.nan], [0, 1])
+        )
+        each.append((area_under_roc(labels == c, scores), np.diff(recall) @ precision[1:]))
+    return dict(zip(AREAS, np.mean(each, 0), strict=True))
 
 
 def evaluate(logits, weights, labels, pooling):

@@ -6,7 +6,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
+from ensemble_diag.analysis.core.metrics import METRICS
 from tests import twin
+
+POOLINGS = ("single", "logit", "prob", "vote")
 
 
 @dataclass
@@ -51,6 +54,10 @@ def zoos(draw, classes=(2, 3, 5, 6, 10, 17, 100, 257, 1000), scales=(0.01, 0.3, 
     return Zoo(logits * np.float32(draw(st.sampled_from(scales))), labels, weights[draw(st.integers(0, 2))])
 
 
+def every_metric(zoo):
+    return [name for name, metric in METRICS.items() if zoo.logits.shape[2] == 2 or not metric.only_for_two]
+
+
 def undecided(zoo, pooling):
     """The metrics that rounding may turn: a confidence on a bin's edge, or unequal rows that all but tie."""
     if pooling == "vote":
@@ -78,6 +85,11 @@ def undecided_rows(log_probs, zoo, summed_exactly=False):
     scores = np.sort(twin.sureness(log_probs)[distinct])
     if (np.diff(scores) < 5e-7 * np.maximum(scores[1:], 1)).any():
         found |= set(twin.RANKING)
+    if log_probs.shape[1] > 2:  # odds tie within rounding, and stop where a probability underflows
+        odds = np.sort(twin.log_odds(log_probs[distinct], np.unique(zoo.labels)), axis=0)
+        gaps = np.diff(odds, axis=0)
+        if ((gaps > 1e-12) & (gaps < 2e-6 * (2 + np.abs(odds[1:])))).any() or np.abs(odds).max() > 700:
+            found |= set(twin.AREAS)
     return found
 
 

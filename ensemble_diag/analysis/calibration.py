@@ -7,17 +7,28 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
+from ensemble_diag._messages import check_name, checked_count, listing, option, warn
 from ensemble_diag.analysis.core import folds as folding
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, Variable
 from ensemble_diag.analysis.core.fitting import STATUSES, Evidence, fit_temperatures
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, Metric, checked_metrics
+from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec
 from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
-from ensemble_diag.engine.predictors import JOINT, PROB, Adjustment, Predictors
+from ensemble_diag.engine.jobs import Arrays
+from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import (
+    DEFAULT_POOLINGS,
+    JOINT,
+    LOGIT,
+    PROB,
+    SINGLE,
+    Pooling,
+    Poolings,
+    checked_poolings,
+)
 from ensemble_diag.store import SplitData, StoreLike
 from ensemble_diag.store.default_splits import VAL, fit_split
 from ensemble_diag.store.records import Logits, Provenance
@@ -32,8 +43,8 @@ def calibrate(
     splits: Names | None = None,
     fit: str | None = None,
     order: str = "pool-then-calibrate",
-    metrics: Names = DEFAULT_METRICS,
-    poolings: Names = DEFAULT_POOLINGS,
+    metrics: Metrics = DEFAULT_METRICS,
+    poolings: Poolings = DEFAULT_POOLINGS,
     target_prior: long_tail.Prior | None = None,
     cross_fit: bool | None = None,
     folds: int = 5,
@@ -76,14 +87,15 @@ def calibrate(
     Rahaman and Thiery (2021), Uncertainty Quantification and Deep Ensembles.
     """
     check_name("order", order, ORDERS)
-    for option, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
-        checked_count(option, value, least)
+    for name, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
+        checked_count(name, value, least)
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
     chosen = checked_metrics(metrics, context.n_classes)
-    plan = _plan(context, checked_names("pooling", poolings, DEFAULT_POOLINGS), order)
+    plan = _plan(context, checked_poolings(poolings, also=[SINGLE]), order)
     plan.check_size(context, chosen)
+    context.try_out(chosen, plan.poolings)
 
     fitted, labels = fit_split(context.store, fit)
     cross_fit = (fit is None and fitted.name != VAL) if cross_fit is None else cross_fit
@@ -112,16 +124,23 @@ def calibrate(
     )
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
     return context.result(
-        variables, attrs, pooling=plan.poolings, model=context.resolved.meta.index[plan.models]
+        variables, attrs, pooling=plan.names, model=context.resolved.meta.index[plan.models]
     )
 
 
-def _plan(context: AnalysisContext, poolings: list[str], order: str) -> ScoringPlan:
+def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> ScoringPlan:
     plan = ScoringPlan.of(context.ensembles, poolings, with_models=True)
     if order != "joint":
         return plan
-    codes = plan.pooled.poolings
-    return replace(plan, pooled=replace(plan.pooled, poolings=np.where(codes == PROB, JOINT, codes)))
+    if others := [
+        each.name for each in poolings if each is not SINGLE and each.code not in (LOGIT.code, PROB.code)
+    ]:
+        raise ValueError(
+            f"{option('order', 'joint')} is for logit and prob pooling, not {listing(others)}. "
+            f"Use {option('order', 'calibrate-then-pool')}, or leave the order out."
+        )
+    joint = np.where(plan.pooled.codes == PROB.code, np.array(JOINT), plan.pooled.poolings)
+    return replace(plan, pooled=replace(plan.pooled, poolings=joint))
 
 
 def _weights(
@@ -151,7 +170,7 @@ class _Scaling:
     own_first: bool  # whether each model is scaled before pooling
 
     def scores(
-        self, context: AnalysisContext, split: SplitData, plan: ScoringPlan, metrics: Sequence[Metric]
+        self, context: AnalysisContext, split: SplitData, plan: ScoringPlan, metrics: Sequence[MetricSpec]
     ) -> Arrays:
         present, sources, adjustment = split.present.copy(), list(split.sources), None
         present[plan.models] &= np.isfinite(self.betas[: len(plan.models), 0])
@@ -170,7 +189,7 @@ def _mean_scores(
     context: AnalysisContext,
     split: SplitData,
     plan: ScoringPlan,
-    metrics: Sequence[Metric],
+    metrics: Sequence[MetricSpec],
     scalings: Sequence[_Scaling],
 ) -> Arrays:
     totals: Arrays = {}
@@ -207,7 +226,7 @@ def _fit_variables(
     temperature = np.repeat(mean[:, None], len(plan.poolings), 1)
     status = np.repeat(worst[:, None], len(plan.poolings), 1)
     if not own_first:
-        pooled = np.not_equal(plan.poolings, "single")
+        pooled = np.not_equal(plan.names, SINGLE.name)
         for into, fitted in ((temperature, temperatures), (status, statuses)):
             into[:, pooled] = fitted[count:].reshape(len(ensembles), pooled.sum())
     names = np.array(STATUSES, dtype=object)

@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_count, checked_names, listing, warn
-from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room, predictors_of, set_apart
+from ensemble_diag._messages import check_name, checked_count, checked_names, listing, option, warn
+from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room, set_apart
 from ensemble_diag.analysis.core.inference import Evidence, interval, verdict
-from ensemble_diag.analysis.core.metrics import Metric, checked_metrics
+from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
+from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.resampling import Bootstrap
-from ensemble_diag.analysis.core.scoring import POOLING_CODES, member_shares
+from ensemble_diag.analysis.core.scoring import member_shares
 from ensemble_diag.analysis.core.seed_noise import Group
 from ensemble_diag.analysis.paired_test import only_one_right
-from ensemble_diag.engine.predictors import LOGIT, PROB, Predictors
+from ensemble_diag.engine.jobs import Arrays
+from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
+from ensemble_diag.poolings import VOTE, Pooling, PoolingLike, Poolings, checked_pooling, checked_poolings
 from ensemble_diag.store import SplitData, StoreLike
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float]
@@ -33,9 +35,10 @@ def compare(
     *,
     splits: Names | None = None,
     by: Names | None = None,
-    metrics: Names = ("accuracy", "nll", "brier"),
+    metrics: Metrics = ("accuracy", "nll", "brier"),
     baseline: Baseline | None = None,
-    pooling: str | None = None,
+    pooling: PoolingLike | None = None,
+    poolings: Poolings | None = None,
     n_boot: int = 1000,
     seed: int = 0,
     n_jobs: int | None = None,
@@ -54,6 +57,8 @@ def compare(
     baseline, pooling
         Compare the ensembles, under `pooling` (by default ``logit``), with this one: the name of one of
         them or of a model, members, or weights. ``"single"`` compares each with the mean of its members.
+    poolings
+        Without a baseline, the two that are compared: by default ``logit`` minus ``prob``.
     n_boot, seed
         Resamples of the examples. A metric that is a mean over examples needs none: its bootstrap
         variance is computed exactly.
@@ -61,17 +66,17 @@ def compare(
     Returns
     -------
     ``difference``, ``ci_low``, ``ci_high``, ``p_value`` and ``verdict`` by split, group and metric. The
-    verdict is ``logit`` or ``prob`` (with a baseline, ``better`` or ``worse``) or ``inconclusive``.
+    verdict is the better pooling (with a baseline, ``better`` or ``worse``) or ``inconclusive``.
     ``seed_noise`` is true where the interval also covers retraining the group's models, which needs several
     ensembles and no model that is in them all. A named baseline is held fixed.
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    if baseline is None and pooling is not None:
-        raise ValueError("pooling= goes with baseline=. Leave it out to compare logit with prob.")
-    chosen = _metrics(metrics, pooling, context.n_classes)
-    predictors, differences = _differences(context, baseline, pooling)
+    used = _poolings(baseline, pooling, poolings)
+    chosen = _metrics(metrics, used, context.n_classes)
+    context.try_out(chosen, used)
+    predictors, differences = _differences(context, baseline, used)
     groups, coords = _groups(context, by)
 
     bootstraps = {
@@ -90,15 +95,16 @@ def compare(
         found = estimates[place]
         for number, sums in _sums_by_group(bootstrap, predictors, differences, groups):
             found[number] = [groups[number].estimate(metric, sums[metric.name]) for metric in chosen]
-        if pooling == "vote" and "accuracy" in names:
+        if VOTE in used and "accuracy" in names:
             counts = _discordant_votes(context, bootstrap.split, predictors, differences, groups)
             found[:, names.index("accuracy"), -1] = counts
         if bootstrap.split.n_examples == 1:  # every resample is the same, which is no sign of certainty
             found[..., 1] = np.nan
 
     sizes = np.array([split.n_examples for split in context.splits])[:, None, None]
-    variables = interval(Evidence(*np.moveaxis(estimates, -1, 0)), names, sizes)
-    sides = ("logit", "prob") if baseline is None else ("better", "worse")
+    rates = ["" if metric.own else metric.name for metric in chosen]
+    variables = interval(Evidence(*np.moveaxis(estimates, -1, 0)), rates, sizes)
+    sides = (used[0].name, used[1].name) if baseline is None else ("better", "worse")
     rising = np.array([metric.higher_is_better for metric in chosen])
     verdicts = verdict(variables["ci_low"], variables["ci_high"], rising, (*sides, "inconclusive"))
     variables["verdict"] = verdicts.astype(object)
@@ -110,54 +116,87 @@ def compare(
     coords |= {
         "split": [split.name for split in context.splits],
         "metric": names,
+        "higher_is_better": ("metric", rising.astype(np.int8)),
     }
-    attrs = {"comparison": "logit minus prob" if baseline is None else f"{pooling or 'logit'} minus baseline"}
+    attrs: dict[str, Any] = {
+        "comparison": f"{used[0].name} minus {used[1].name if baseline is None else 'baseline'}"
+    }
+    if baseline is None:
+        attrs["poolings"] = list(sides)
     dims = ("split", "group", "metric")
     return xr.Dataset({name: (dims, values) for name, values in variables.items()}, coords, attrs)
 
 
-def _metrics(names: Names, pooling: str | None, n_classes: int) -> list[Metric]:
+def _poolings(
+    baseline: Baseline | None, pooling: PoolingLike | None, poolings: Poolings | None
+) -> list[Pooling]:
+    """The two that are compared, or the one under which ensembles meet a baseline."""
+    if baseline is not None:
+        if poolings is not None:
+            raise ValueError(f"With {option('baseline')}, name one pooling, as {option('pooling')}.")
+        return [checked_pooling(pooling or "logit", also=[VOTE])]
+    if pooling is not None:
+        raise ValueError(
+            f"{option('pooling')} goes with {option('baseline')}. Leave it out to compare logit with "
+            f"prob, or "
+            "name two poolings."
+        )
+    pair = checked_poolings(("logit", "prob") if poolings is None else poolings, also=[VOTE])
+    if len(pair) != 2:
+        raise ValueError(
+            f"Name two different poolings to compare, not {listing(each.name for each in pair)}."
+        )
+    return pair
+
+
+def _metrics(names: Metrics, poolings: list[Pooling], n_classes: int) -> list[MetricSpec]:
     metrics = checked_metrics(names, n_classes)
-    if pooling != "vote":
+    if VOTE not in poolings:
         return metrics
     if lacking := [metric.name for metric in metrics if not metric.defined_for_votes]:
         raise ValueError(
-            f"A vote has no probabilities, so no {listing(lacking)}. Ask for metrics='accuracy'."
+            f"A vote has no probabilities, so no {listing(lacking)}. Ask for {option('metrics', 'accuracy')}."
         )
     # The kernel keeps no value by example for a vote, so even its accuracy is resampled.
     return [replace(metric, mean_of=None) for metric in metrics]
 
 
 def _differences(
-    context: AnalysisContext, baseline: Baseline | None, pooling: str | None
+    context: AnalysisContext, baseline: Baseline | None, poolings: list[Pooling]
 ) -> tuple[Predictors, Any]:
     """What to score, and a sparse (ensemble, predictor) that makes each ensemble's difference of it."""
     from scipy import sparse
 
     ensembles, each = context.ensembles, sparse.eye_array(len(context.ensembles), format="csr")
     if baseline is None:
-        return ensembles.under([LOGIT]) + ensembles.under([PROB]), sparse.hstack([each, -each], "csr")
-    check_name("pooling", pooling := pooling or "logit", POOLING_CODES)
+        return ensembles.under(poolings[:1]) + ensembles.under(poolings[1:]), sparse.hstack(
+            [each, -each], "csr"
+        )
     if isinstance(baseline, str) and baseline == "single":
         models = ensembles.distinct_models
         others, shares = Predictors.alone(models), member_shares(ensembles, models)
     else:
-        others, shares = _baseline(context, baseline), sparse.csr_array(np.ones((len(ensembles), 1)))
+        others, shares = (
+            _baseline(context, baseline).under(poolings),
+            sparse.csr_array(np.ones((len(ensembles), 1))),
+        )
         if gaps := [split.name for split in context.splits if not split.present[others.models].all()]:
             warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")
-    return (ensembles + others).under([POOLING_CODES[pooling]]), sparse.hstack([each, -shares], "csr")
+    return ensembles.under(poolings) + others, sparse.hstack([each, -shares], "csr")
 
 
 def _baseline(context: AnalysisContext, baseline: Baseline) -> Predictors:
     if isinstance(baseline, str):
         names = context.resolved.names
         check_name(
-            "ensemble or model for baseline=", baseline, ["single", *names, *context.resolved.meta.index]
+            f"ensemble or model for {option('baseline')}",
+            baseline,
+            ["single", *names, *context.resolved.meta.index],
         )
         if baseline in names:
             return context.ensembles.take(np.array([names.index(baseline)]))
         baseline = [baseline]
-    return predictors_of(resolve(context.store, {"baseline": baseline}))
+    return resolve(context.store, {"baseline": baseline}).predictors
 
 
 def _groups(context: AnalysisContext, by: Names | None) -> tuple[list[Group], dict[str, Any]]:

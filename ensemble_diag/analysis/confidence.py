@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names
+from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
-from ensemble_diag.analysis.core.metrics import DEFAULT_POOLINGS
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan
-from ensemble_diag.engine.jobs import Score
-from ensemble_diag.engine.kernels.counting import EXAMPLES, UNCERTAINTY, WRONG, errors_among_surest
+from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.engine.tallies import EXAMPLES, UNCERTAINTY, WRONG
 from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import DEFAULT_POOLINGS, SINGLE, Poolings, checked_poolings
 from ensemble_diag.store import SplitData, StoreLike
 
 _BY_BIN, _BY_FRACTION = ("bin_count", "bin_confidence", "bin_accuracy"), ("risk", "oracle_accuracy")
@@ -28,7 +27,7 @@ def curves(
     ensembles: EnsemblesLike = None,
     *,
     splits: Names | None = None,
-    poolings: Names = DEFAULT_POOLINGS,
+    poolings: Poolings = DEFAULT_POOLINGS,
     fractions: Sequence[float] | np.ndarray | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
@@ -57,9 +56,10 @@ def curves(
     """
     shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
-        raise ValueError(f"fractions= must be numbers from 0 to 1, not {fractions!r}.")
+        raise ValueError(f"{option('fractions')} must be numbers from 0 to 1, not {fractions!r}.")
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, DEFAULT_POOLINGS))
+    plan = ScoringPlan.of(context.ensembles, checked_poolings(poolings, also=[SINGLE]))
+    context.try_out([], plan.poolings)
     points = len(_BY_BIN) * BINS + len(_BY_FRACTION) * len(shares)
     context.check_size(len(plan.poolings) * points, [None], model_values=len(plan.models) * points)
     by_split = [_curves_of_split(context, split, plan, shares) for split in context.splits]
@@ -69,9 +69,7 @@ def curves(
         for name in names
     }
     edges = np.arange(BINS + 1) / BINS
-    result = context.result(
-        variables, {}, pooling=plan.poolings, bin=range(BINS), fraction=shares.astype(float)
-    )
+    result = context.result(variables, {}, pooling=plan.names, bin=range(BINS), fraction=shares.astype(float))
     return result.assign_coords(bin_low=("bin", edges[:-1]), bin_high=("bin", edges[1:]))
 
 
@@ -98,7 +96,9 @@ def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
     size, bins = outcomes.n_examples, outcomes.bins[:, :, 0]
     kept, places = np.unique(np.concatenate([counts, size - counts]), return_inverse=True)
     errors = np.empty((len(bins[0]), len(kept)))
-    outcomes.for_sorted_keys(lambda rows, keys, _: errors_among_surest(keys, size, kept, errors[rows]))
+    outcomes.for_sorted_keys(
+        lambda rows, keys, _: outcomes.scans.errors_among_surest(keys, size, kept, errors[rows])
+    )
     covered, unreviewed = np.split(errors[:, places], 2, axis=1)
     return {
         "bin_count": bins[EXAMPLES],

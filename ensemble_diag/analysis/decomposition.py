@@ -7,32 +7,33 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag._messages import check_name, listing, option, warn
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.metric_names import check_metric_name
 from ensemble_diag.analysis.core.metrics import METRICS
-from ensemble_diag.analysis.core.scoring import POOLING_CODES, member_shares, score, stand_in_labels
+from ensemble_diag.analysis.core.scoring import member_shares, score, stand_in_labels
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles import builders
 from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings, checked_poolings
 from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
 
 
 @dataclass(frozen=True)
 class _Loss:
     metric: str
-    centroid: str  # the pooling of a family that has its bias
-    convex_under: tuple[str, ...]  # the poolings whose gap cannot be negative
+    centroid: Pooling  # the pooling of a family that has its bias
+    convex_under: tuple[Pooling, ...]  # the poolings whose gap cannot be negative
 
 
 _LOSSES = {
-    "nll": _Loss("nll", "logit", ("logit", "prob")),
-    "brier": _Loss("brier", "prob", ("prob",)),
-    "zero_one": _Loss("accuracy", "vote", ()),
+    "nll": _Loss("nll", LOGIT, (LOGIT, PROB)),
+    "brier": _Loss("brier", PROB, (PROB,)),
+    "zero_one": _Loss("accuracy", VOTE, ()),
 }
 _POOLED_TERMS = ("member_loss", "ensemble_loss", "gap", "bias", "variance", "residual")
-_JENSEN_TERMS = {"diversity": "logit", "dependency": "prob"}
+_JENSEN_TERMS = {"diversity": LOGIT, "dependency": PROB}
 TERMS = (*_POOLED_TERMS, *_JENSEN_TERMS)
 _VALUES_PER_MODEL = 3  # its loss, the jackknife's centroid without it, and its family's terms
 
@@ -43,7 +44,7 @@ def decompose(
     *,
     splits: Names | None = None,
     loss: str = "nll",
-    poolings: Names = ("logit", "prob"),
+    poolings: Poolings = ("logit", "prob"),
     family: Names | None = None,
     estimator: str = "plugin",
     per: str | None = None,
@@ -66,7 +67,7 @@ def decompose(
     loss
         ``nll``, ``brier`` or ``zero_one``.
     poolings
-        ``logit`` and ``prob``; for ``zero_one`` also ``vote``.
+        Any but ``single`` and ``vote``; for ``zero_one`` also ``vote``.
     family
         The meta columns in which the models of a family are equal. By default all but ``seed``;
         ``[]`` makes the whole store one family. The default ensembles are these families, and all models.
@@ -78,7 +79,7 @@ def decompose(
     Wood et al. (2023), A Unified Theory of Diversity in Ensemble Learning, JMLR 24.
     Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
     """
-    poolings = _check_options(loss, poolings, estimator)
+    chosen = _check_options(loss, poolings, estimator)
     store, family = as_store(store), family if family is None or isinstance(family, str) else list(family)
     if ensembles is None and store.splits:
         ensembles = builders.families(store, family=family)
@@ -87,17 +88,18 @@ def decompose(
     )
     families, columns = family_ids(store, family)
     model_values = _VALUES_PER_MODEL * len(_relatives(context, families))
-    context.check_size(len(poolings), [context.per] * len(TERMS), model_values=model_values)
+    context.check_size(len(chosen), [context.per] * len(TERMS), model_values=model_values)
+    context.try_out([], chosen)
     _warn_of_lone_models(context, families)
 
-    needed = list(dict.fromkeys([*poolings, *(_JENSEN_TERMS.values() if loss == "nll" else ())]))
+    needed = list(dict.fromkeys([*chosen, *(_JENSEN_TERMS.values() if loss == "nll" else ())]))
     by_split = [
         _decompose_split(context, split, _LOSSES[loss], needed, families, estimator == "jackknife")
         for split in context.splits
     ]
     variables = {
         name: context.variable(
-            [terms[name][:, : len(poolings)] for terms in by_split], ("ensemble", "pooling"), context.per
+            [terms[name][:, : len(chosen)] for terms in by_split], ("ensemble", "pooling"), context.per
         )
         for name in _POOLED_TERMS
     }
@@ -106,20 +108,28 @@ def decompose(
             gaps = [terms["gap"][:, needed.index(pooling)] for terms in by_split]
             variables[name] = context.variable(gaps, ("ensemble",), context.per)
     rule = f"models equal in {', '.join(columns)}" if columns else "all models"
-    return context.result(variables, {"loss": loss, "estimator": estimator, "family": rule}, pooling=poolings)
+    return context.result(
+        variables,
+        {"loss": loss, "estimator": estimator, "family": rule},
+        pooling=[each.name for each in chosen],
+    )
 
 
-def _check_options(loss: str, poolings: Names, estimator: str) -> list[str]:
+def _check_options(loss: str, poolings: Poolings, estimator: str) -> list[Pooling]:
     check_metric_name("loss", loss, _LOSSES, if_lacking="It has no decomposition.")
     check_name("estimator", estimator, ("plugin", "jackknife"))
-    chosen = checked_names("pooling", poolings, POOLING_CODES)
-    if "vote" in chosen and loss != "zero_one":
-        plugin = " with estimator='plugin'" if estimator == "jackknife" else ""
+    chosen = checked_poolings(poolings, also=[VOTE])
+    if VOTE in chosen and loss != "zero_one":
+        plugin = f" with {option('estimator', 'plugin')}" if estimator == "jackknife" else ""
         raise ValueError(
-            f"A vote has no probabilities, so no {loss}. Use loss='zero_one'{plugin}, or another pooling."
+            f"A vote has no probabilities, so no {loss}. Use {option('loss', 'zero_one')}{plugin}, or "
+            f"another pooling."
         )
     if estimator == "jackknife" and loss == "zero_one":
-        raise ValueError("The jackknife is not defined for loss='zero_one'. Use estimator='plugin'.")
+        raise ValueError(
+            f"The jackknife is not defined for {option('loss', 'zero_one')}. Use "
+            f"{option('estimator', 'plugin')}."
+        )
     return chosen
 
 
@@ -137,7 +147,7 @@ def _warn_of_lone_models(context: AnalysisContext, families: np.ndarray) -> None
         warn(
             "Bias, variance and residual are NaN for ensembles with a model that is alone in its family: "
             f"{listing(context.resolved.meta.index[used[lone]], most=4)}. Add other seeds, or name fewer "
-            "columns with family= (with none, all models are one family)."
+            f"columns with {option('family')} (with none, all models are one family)."
         )
 
 
@@ -145,7 +155,7 @@ def _decompose_split(
     context: AnalysisContext,
     split: SplitData,
     loss: _Loss,
-    poolings: Sequence[str],
+    poolings: Sequence[Pooling],
     families: np.ndarray,
     jackknife: bool,
 ) -> dict[str, np.ndarray]:
@@ -155,8 +165,8 @@ def _decompose_split(
     groups = [present[families[present] == family] for family in np.unique(families[present])]
     groups = [group for group in groups if len(group) > 1]
     left_out = [np.delete(group, i) for group in groups for i in range(len(group))] if jackknife else []
-    pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings])
-    centroids = Predictors.unweighted(groups + left_out).under([POOLING_CODES[loss.centroid]])
+    pooled = ensembles.under(poolings)
+    centroids = Predictors.unweighted(groups + left_out).under([loss.centroid])
 
     label_free = split.labels is None and bool(loss.convex_under) and context.per != "class"
     labels = stand_in_labels(context, split) if label_free else split.labels
@@ -181,7 +191,7 @@ def _decompose_split(
         "residual": (shares @ (model_loss - family_loss))[:, None],
     }
     if label_free:
-        gap = np.where(np.equal(poolings, loss.centroid)[:, None], terms["gap"], np.nan)
+        gap = np.where([[pooling.code == loss.centroid.code] for pooling in poolings], terms["gap"], np.nan)
         terms = dict.fromkeys(terms, np.array(np.nan)) | {"gap": gap, "variance": terms["variance"]}
     return {name: np.broadcast_to(values, ensemble_loss.shape) for name, values in terms.items()}
 

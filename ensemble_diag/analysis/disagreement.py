@@ -8,16 +8,16 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
-from ensemble_diag.analysis.core.metrics import METRICS, Metric
+from ensemble_diag.analysis.core.metrics import METRICS, summed
 from ensemble_diag.analysis.core.scoring import ScoringPlan, score, stand_in_labels
-from ensemble_diag.engine.kernels import pairs as counted
-from ensemble_diag.engine.kernels.scratch import ENTROPY
-from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.jobs import Arrays, CountPairs
+from ensemble_diag.engine.outcomes import Needs
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.engine.tallies import ENTROPY, FIRST_WRONG
 from ensemble_diag.ensembles.resolved import EnsemblesLike, ResolvedEnsembles
+from ensemble_diag.poolings import PROB, SINGLE, VOTE
 from ensemble_diag.store import SplitData, StoreLike, as_store
 
 
@@ -69,13 +69,7 @@ _BY_EXAMPLE = ("disagreement", "mutual_information", "double_fault")
 _BYTES_PER_CELL = 160  # of a pair's counts, its table and what a formula makes of it
 
 
-def _entropy(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(ENTROPY)
-
-
-_ENTROPY = Metric(
-    "entropy", "entropy (nats)", False, (0, np.inf), Needs.ENTROPY, ("class", "example"), _entropy
-)
+_ENTROPY = summed("entropy", "entropy (nats)", False, np.inf, Needs.ENTROPY, ENTROPY)
 _SCORED = (_ENTROPY, METRICS["accuracy"])  # of each member, and of each pooling
 
 
@@ -165,10 +159,10 @@ def pair_table(
     cells, rows = context.cells(split, per), pairs.within(split.present)
     counts = np.full((len(pairs), 4, cells), np.nan)
     if len(rows) and (split.labels is not None or per != "class"):
-        job = counted.CountPairs(labels, cell_of, cells)
+        job = CountPairs(labels, cell_of, cells)
         counts[rows] = sweep(split, pairs.take(rows), job, context.resources, split.name)["counts"]
     if split.labels is None:
-        counts[:, counted.FIRST_WRONG :] = np.nan
+        counts[:, FIRST_WRONG:] = np.nan
     sizes = np.array([len(labels)]) if cell_of is None else np.bincount(cell_of, minlength=cells)
     differ, first_wrong, second_wrong, both = np.moveaxis(counts, 1, 0)
     table = differ, sizes - first_wrong - second_wrong + both, second_wrong - both, first_wrong - both, both
@@ -205,7 +199,7 @@ def _diversity_of_split(context: AnalysisContext, split: SplitData) -> Arrays:
     labels = (
         stand_in_labels(context, split) if split.labels is None and context.per != "class" else split.labels
     )
-    plan = ScoringPlan.of(context.ensembles, ["single", "prob", "vote"])
+    plan = ScoringPlan.of(context.ensembles, [SINGLE, PROB, VOTE])
     scores = plan.arrange(score(context, split, labels, plan.models, plan.pooled, _SCORED))
     member_entropy, pooled_entropy, _ = np.moveaxis(scores["entropy"], 1, 0)
     member_error, _, vote_error = np.moveaxis(_overall(1 - scores["accuracy"], "error", context.per), 1, 0)
@@ -243,7 +237,10 @@ def _member_pairs(resolved: ResolvedEnsembles) -> tuple[np.ndarray, np.ndarray, 
     """The pairs of models that meet in some ensemble, and a sparse (ensemble, pair) of how often."""
     from scipy.sparse import csr_array
 
-    members, starts = np.repeat(resolved.models, resolved.counts), np.cumsum(resolved.sizes) - resolved.sizes
+    members, starts = (
+        np.repeat(resolved.predictors.models, resolved.counts),
+        np.cumsum(resolved.sizes) - resolved.sizes,
+    )
     rows, codes = [], []
     for size in np.unique(resolved.sizes):
         alike = np.flatnonzero(resolved.sizes == size)

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names, listing
+from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
-from ensemble_diag.analysis.core.metrics import DEFAULT_POOLINGS, METRICS, POOLINGS
+from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
 from ensemble_diag.analysis.disagreement import pair_table
 from ensemble_diag.analysis.lines import least_squares
+from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import DEFAULT_POOLINGS, SINGLE, VOTE, Poolings, checked_poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
 from ensemble_diag.store.default_splits import TEST, reference_split
 
@@ -52,7 +53,7 @@ def shift(
     *,
     splits: Names | None = None,
     reference: str = TEST,
-    poolings: Names = DEFAULT_POOLINGS,
+    poolings: Poolings = DEFAULT_POOLINGS,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -75,7 +76,8 @@ def shift(
     Miller et al. (2021), Accuracy on the Line. Baek et al. (2022), Agreement-on-the-Line.
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, POOLINGS))
+    plan = ScoringPlan.of(context.ensembles, checked_poolings(poolings, also=(SINGLE, VOTE)))
+    context.try_out([], plan.poolings)
     known = reference_split(context.store, reference)
     _check_splits(context.store, known, context.splits)
 
@@ -99,7 +101,7 @@ def shift(
         variables[name] = context.variable(arranged, ("ensemble", "pooling"), None)
     variables |= {name: (("split",), np.array([line[name] for line in lines])) for name in lines[0]}
     result = context.result(
-        variables, {"reference": known.name}, pooling=plan.poolings, model=context.resolved.meta.index
+        variables, {"reference": known.name}, pooling=plan.names, model=context.resolved.meta.index
     )
     return result.assign_coords(on_reference)
 
@@ -129,7 +131,7 @@ def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitDat
     def advice(otherwise: str) -> str:
         others = [name for name in store.splits if name != reference.name]
         usable = [name for name in others if shared(split_data(store, name)) >= LEAST_MODELS]
-        return f"Name some of {listing(usable)} with splits=." if usable else otherwise
+        return f"Name some of {listing(usable)} with {option('splits')}." if usable else otherwise
 
     shifted = [split for split in splits if split.name != reference.name]
     if not shifted:

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names
+from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.long_tail import checked_tau, log_train_prior
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, DEFAULT_POOLINGS, POOLINGS, checked_metrics
+from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS
 from ensemble_diag.analysis.core.scoring import ScoringPlan, metric_variables, score
 from ensemble_diag.engine.predictors import Adjustment
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import DEFAULT_POOLINGS, SINGLE, VOTE, Poolings, checked_poolings
 from ensemble_diag.store import StoreLike
 
 
@@ -21,8 +23,8 @@ def evaluate(
     ensembles: EnsemblesLike = None,
     *,
     splits: Names | None = None,
-    metrics: Names = DEFAULT_METRICS,
-    poolings: Names = DEFAULT_POOLINGS,
+    metrics: Metrics = DEFAULT_METRICS,
+    poolings: Poolings = DEFAULT_POOLINGS,
     per: str | None = None,
     frequency: str = "thirds",
     tau: float = 0,
@@ -35,7 +37,7 @@ def evaluate(
     With logits :math:`z_m` and weights :math:`w_m`, ``logit`` predicts
     :math:`\operatorname{softmax}(\sum_m w_m z_m)` and ``prob`` predicts
     :math:`\sum_m w_m \operatorname{softmax}(z_m)`. ``vote`` takes the class with the most weight, and has
-    only accuracy, balanced_accuracy and f1. ``single`` is the mean of the members' own metrics.
+    only the metrics of the confusion matrix. ``single`` is the mean of the members' own metrics.
 
     Parameters
     ----------
@@ -47,9 +49,9 @@ def evaluate(
     splits
         By default all of them. A split without labels gives NaN.
     metrics
-        Names, or ``"all"``.
+        Names, ``"all"``, or `Metric` objects.
     poolings
-        Any of ``single``, ``logit``, ``prob`` and ``vote``.
+        Any of ``single``, ``logit``, ``prob``, ``median`` and ``vote``, or `Pooling` objects.
     per
         ``"class"`` or ``"example"`` adds that dimension to the metrics for which it has a meaning.
         ``"frequency"`` averages the classes' values over the head, the medium classes and the tail.
@@ -72,16 +74,17 @@ def evaluate(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
     chosen = checked_metrics(metrics, context.n_classes)
-    plan = ScoringPlan.of(context.ensembles, checked_names("pooling", poolings, POOLINGS))
+    plan = ScoringPlan.of(context.ensembles, checked_poolings(poolings, also=(SINGLE, VOTE)))
     plan.check_size(context, chosen)
+    context.try_out(chosen, plan.poolings)
     adjustment = None
     if tau := checked_tau(tau):
         ones = np.ones((len(plan.models) + len(plan.pooled), 1))
-        adjustment = Adjustment(ones, tau * ones, -log_train_prior(context.store, "tau="))
-    by_split = [
-        plan.arrange(score(context, split, split.labels, plan.models, plan.pooled, chosen, adjustment))
-        for split in context.splits
-    ]
+        adjustment = Adjustment(ones, tau * ones, -log_train_prior(context.store, option("tau")))
+    by_split = []
+    for split in context.splits:
+        scores = score(context, split, split.labels, plan.models, plan.pooled, chosen, adjustment)
+        by_split.append(plan.arrange(scores))
     return context.result(
-        metric_variables(context, chosen, by_split), {"tau": tau} if tau else {}, pooling=plan.poolings
+        metric_variables(context, chosen, by_split), {"tau": tau} if tau else {}, pooling=plan.names
     )

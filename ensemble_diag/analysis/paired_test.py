@@ -7,13 +7,13 @@ import xarray as xr
 
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.inference import exact_p_value
-from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
-from ensemble_diag.engine.predictors import LOGIT, PROB, Predictors
+from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import LOGIT, PROB
 from ensemble_diag.store import SplitData, StoreLike
 
 

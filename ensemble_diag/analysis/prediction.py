@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name, listing
-from ensemble_diag.analysis.core.context import example_coords, predictors_of
-from ensemble_diag.analysis.core.scoring import POOLING_CODES
+from ensemble_diag._messages import listing, option
+from ensemble_diag.analysis.core.context import example_coords
+from ensemble_diag.analysis.core.trial import try_poolings
 from ensemble_diag.engine.jobs import Predict
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.resolved import resolve
+from ensemble_diag.poolings import Pooling, PoolingLike, checked_pooling
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.default_splits import chosen_split
 
@@ -21,7 +22,7 @@ def predict(
     store: StoreLike,
     members: str | Iterable[str | int] | Mapping[str, float] | None = None,
     *,
-    pooling: str = "logit",
+    pooling: PoolingLike = "logit",
     split: str | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
@@ -35,7 +36,7 @@ def predict(
     members
         Names or positions, or a dict of name to weight. By default every model of the store.
     pooling
-        ``logit`` or ``prob``.
+        ``logit``, ``prob``, ``median`` or a `Pooling`.
     split
         By default ``test``, or the only split.
 
@@ -44,30 +45,31 @@ def predict(
     Float64 probabilities over example and class, with the examples' ids and the classes' names.
     """
     if pooling in ("single", "vote"):
-        raise ValueError(f"pooling={pooling!r} has no pooled probabilities. Use 'logit' or 'prob'.")
-    check_name("pooling", pooling, ("logit", "prob"))
-    logs = pooled_log_probs(as_store(store), members, pooling, split, Resources.checked(n_jobs, memory))
+        raise ValueError(f"{option('pooling', pooling)} has no pooled probabilities. Use 'logit' or 'prob'.")
+    chosen = checked_pooling(pooling)
+    logs = pooled_log_probs(as_store(store), members, chosen, split, Resources.checked(n_jobs, memory))
     np.exp(logs.values, out=logs.values)
     return logs
 
 
 def pooled_log_probs(
-    store: LogitStore, members: Any, pooling: str, split: str | None, resources: Resources
+    store: LogitStore, members: Any, pooling: Pooling, split: str | None, resources: Resources
 ) -> xr.DataArray:
     data = chosen_split(store, split)
     members = store.models.index if members is None else [members] if isinstance(members, str) else members
     resolved = resolve(store, {"members": members})
-    if len(missing := resolved.models[~data.present[resolved.models]]):
+    if len(missing := resolved.predictors.models[~data.present[resolved.predictors.models]]):
         raise ValueError(
             f"Split {data.name!r} has no predictions of {listing(resolved.meta.index[missing])}. "
-            "Add them, or leave them out of members=."
+            f"Add them, or leave them out of {option('members')}."
         )
-    predictor = predictors_of(resolved).under([POOLING_CODES[pooling]])
+    try_poolings(data, resolved.predictors, [pooling])
+    predictor = resolved.predictors.under([pooling])
     log_probs = sweep(data, predictor, Predict(), resources, data.name)["log_probs"][0]
     return xr.DataArray(
         log_probs,
         dims=("example", "class"),
         coords={**example_coords([data]), "class": store.classes},
         name="probability",
-        attrs={"split": data.name, "pooling": pooling, "members": resolved.coords()["members"][1][0]},
+        attrs={"split": data.name, "pooling": pooling.name, "members": resolved.coords()["members"][1][0]},
     )

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import checked_count, checked_names, listing, warn
+from ensemble_diag._messages import checked_count, listing, option, warn
 from ensemble_diag.analysis.core import folds as folding
 from ensemble_diag.analysis.core import long_tail
-from ensemble_diag.analysis.core.context import Names
 from ensemble_diag.analysis.core.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
 from ensemble_diag.analysis.core.greedy import Paths, as_cost, best_prefix, greedy, masked_scores
-from ensemble_diag.analysis.core.metrics import METRICS, Metric, checked_metric
-from ensemble_diag.analysis.core.scoring import POOLING_CODES
+from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric
+from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
+from ensemble_diag.analysis.core.trial import try_metrics, try_poolings
+from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.poolings import PROB, Pooling, Poolings, checked_poolings, is_built_in
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store, split_data
 from ensemble_diag.store.access import class_labels
@@ -33,20 +34,20 @@ _STANDARD_ERRORS = 2  # by which a noisy search must beat the equal blend
 class _Plan:
     """One way to make a recipe, carried out on each mask: on all examples first, then without each fold."""
 
-    pooling: str
+    pooling: Pooling
     blends: Predictors
 
     @classmethod
-    def of(cls, pooling: str, members: Iterable[np.ndarray]) -> "_Plan":
-        return cls(pooling, Predictors.unweighted(list(members)).under([POOLING_CODES[pooling]]))
+    def of(cls, pooling: Pooling, members: Iterable[np.ndarray]) -> "_Plan":
+        return cls(pooling, Predictors.unweighted(list(members)).under([pooling]))
 
 
 def select(
     store: StoreLike,
     *,
-    metric: str = "nll",
+    metric: MetricLike = "nll",
     fit: str | None = None,
-    poolings: Names = ("logit", "prob"),
+    poolings: Poolings = ("logit", "prob"),
     steps: int = 25,
     max_models: int | None = None,
     target_prior: long_tail.Prior | None = None,
@@ -67,11 +68,11 @@ def select(
     store, n_jobs, memory, client
         As for :func:`evaluate`.
     metric
-        What the blend is chosen for.
+        What the blend is chosen for: a name, or a `Metric`.
     fit
         The only split that is scored. By default ``val``, else ``test`` or the only labelled one.
     poolings
-        Those to try, of ``logit`` and ``prob``.
+        Those to try. A recipe with a `Pooling` of your own can be applied, but not saved.
     steps, max_models
         Each step adds one model, perhaps again; the best run of first steps is kept. `max_models` limits
         the number of different models.
@@ -86,14 +87,16 @@ def select(
     Caruana et al. (2004), Ensemble Selection from Libraries of Models.
     Menon et al. (2021), Long-Tail Learning via Logit Adjustment.
     """
-    for option, value, least in (("steps", steps, 1), ("folds", folds, 2), ("seed", seed, 0)):
-        checked_count(option, value, least)
+    for name, value, least in (("steps", steps, 1), ("folds", folds, 2), ("seed", seed, 0)):
+        checked_count(name, value, least)
     checked_count("max_models", 1 if max_models is None else max_models, 1)
-    poolings = checked_names("pooling", poolings, ("logit", "prob"))
+    tried = checked_poolings(poolings)
     store, resources = as_store(store), Resources.checked(n_jobs, memory, client)
     split, labels = fit_split(store, fit)
     goal, prior = _goal(store, metric, target_prior)
     tilt = _tilt(store, prior)
+    try_poolings(split, Predictors.unweighted([np.flatnonzero(split.present)]), tried)
+    try_metrics([split], [goal], resources)
     _warn_before_fitting(store, split, prior)
 
     weights = long_tail.example_weights(split, labels, prior, store.classes)
@@ -102,31 +105,38 @@ def select(
     unseen = replace(seen, masks=held_out * weights)
     ranked = _ranked_models(seen, goal)
 
-    equal = [_Plan.of(pooling, np.sort(ranked[:, :max_models])) for pooling in poolings]
+    equal = [_Plan.of(pooling, np.sort(ranked[:, :max_models])) for pooling in tried]
     searched = _search(seen, equal, goal, tilt, steps, max_models or ranked.shape[1])
     plans = _fitted(seen, [*equal, *searched], tilt)
     held = [_held_out(unseen, plan.blends, goal) for plan in plans]
     best = _choose(held, len(equal), goal, unseen, guarded=prior is not None or goal.name not in _SMOOTH)
-    scores = _score_table(unseen, held[best], ranked, goal).rename(columns={goal.name: metric})
+    scores = _score_table(unseen, held[best], ranked, goal)
+    if isinstance(metric, str):
+        scores = scores.rename(columns={goal.name: metric})
     return _recipe(store, plans[best], scores, split)
 
 
 def _goal(
-    store: LogitStore, metric: str, target_prior: long_tail.Prior | None
-) -> tuple[Metric, np.ndarray | None]:
+    store: LogitStore, metric: MetricLike, target_prior: long_tail.Prior | None
+) -> tuple[MetricSpec, np.ndarray | None]:
     """The metric as the search scores it, and the class mix under which it does."""
-    goal = METRICS[checked_metric(metric, len(store.classes))]
+    goal = checked_metric(metric, len(store.classes))
+    if goal.own and goal.name in ("accuracy", *_SMOOTH):
+        raise ValueError(
+            f"A recipe's scores have a column {goal.name!r} already. Give your metric another name."
+        )
     if metric == "balanced_accuracy":
         goal, target_prior = METRICS["accuracy"], "uniform" if target_prior is None else target_prior
     prior = None if target_prior is None else long_tail.checked_prior(target_prior, store.classes)
     if metric == "balanced_accuracy" and prior is not None and not np.allclose(prior, prior[0]):
         raise ValueError(
-            "balanced_accuracy is accuracy under a uniform target_prior=. For another, use metric='accuracy'."
+            f"balanced_accuracy is accuracy under a uniform {option('target_prior')}. For another, use "
+            f"{option('metric', 'accuracy')}."
         )
     if prior is not None and goal.mean_of is None:
         means = [name for name, each in METRICS.items() if each.mean_of is not None]
         raise ValueError(
-            f"target_prior= reweights examples, and {metric} is not a mean over them. "
+            f"{option('target_prior')} reweights examples, and {goal.name} is not a mean over them. "
             f"Use one of {listing(means)}."
         )
     return goal, prior
@@ -148,11 +158,12 @@ def _warn_before_fitting(store: LogitStore, split: SplitData, prior: np.ndarray 
         long_tail.warn_of_other_mixes(split, [split_data(store, name) for name in store.splits])
     elif store.train_counts is None:
         warn(
-            "The store has no train_counts=, so the recipe has no logit adjustment towards the target prior."
+            f"The store has no {option('train_counts')}, so the recipe has no logit adjustment towards the "
+            "target prior."
         )
 
 
-def _ranked_models(seen: Evidence, goal: Metric) -> np.ndarray:
+def _ranked_models(seen: Evidence, goal: MetricSpec) -> np.ndarray:
     """(mask, rank): the models from the best down."""
     models = np.flatnonzero(seen.split.present)
     cost = as_cost(goal, masked_scores(seen, Predictors.alone(models), [goal])[goal.name])
@@ -160,7 +171,7 @@ def _ranked_models(seen: Evidence, goal: Metric) -> np.ndarray:
 
 
 def _search(
-    seen: Evidence, equal: Sequence[_Plan], goal: Metric, tilt: np.ndarray | None, steps: int, most: int
+    seen: Evidence, equal: Sequence[_Plan], goal: MetricSpec, tilt: np.ndarray | None, steps: int, most: int
 ) -> list[_Plan]:
     """A greedy plan for each pooling. On a long tail it runs with the equal blend's adjustment already in
     place, or it would only seek the least skewed model."""
@@ -206,11 +217,11 @@ def _fit(seen: Evidence, blends: Predictors, tilt: np.ndarray | None) -> Adjustm
     return Adjustment(betas / excess, taus / excess, tilt)
 
 
-def _held_out(unseen: Evidence, blends: Predictors, goal: Metric) -> Arrays:
+def _held_out(unseen: Evidence, blends: Predictors, goal: MetricSpec) -> Arrays:
     """The goal and the usual metrics on each fold, of the blend that was made without it."""
-    metrics = [METRICS[name] for name in dict.fromkeys([goal.name, "accuracy", *_SMOOTH])]
-    scores = masked_scores(unseen, blends.take(np.arange(1, len(blends))), metrics)
-    return {name: np.diagonal(values) for name, values in scores.items()}
+    metrics = [goal, *(METRICS[name] for name in ("accuracy", *_SMOOTH) if name != goal.name)]
+    folds = np.arange(len(blends) - 1)
+    return masked_scores(unseen, blends.take(folds + 1), metrics, folds)
 
 
 def _mean(unseen: Evidence, by_fold: np.ndarray) -> float:
@@ -218,7 +229,7 @@ def _mean(unseen: Evidence, by_fold: np.ndarray) -> float:
     return float(np.average(by_fold[defined], weights=mass[defined])) if defined.any() else np.nan
 
 
-def _choose(held: Sequence[Arrays], equal: int, goal: Metric, unseen: Evidence, *, guarded: bool) -> int:
+def _choose(held: Sequence[Arrays], equal: int, goal: MetricSpec, unseen: Evidence, *, guarded: bool) -> int:
     """The best of the plans, the first `equal` of which blend equally."""
     costs = as_cost(goal, np.array([_mean(unseen, scores[goal.name]) for scores in held]))
     searched = equal + int(costs[equal:].argmin())
@@ -231,12 +242,12 @@ def _choose(held: Sequence[Arrays], equal: int, goal: Metric, unseen: Evidence, 
     return searched if costs[plain] - costs[searched] > _STANDARD_ERRORS * error else plain
 
 
-def _score_table(unseen: Evidence, chosen: Arrays, ranked: np.ndarray, goal: Metric) -> pd.DataFrame:
+def _score_table(unseen: Evidence, chosen: Arrays, ranked: np.ndarray, goal: MetricSpec) -> pd.DataFrame:
     """The recipe's held-out scores, beside those of two rivals that are not adjusted."""
     rows = {
         "recipe": chosen,
         "best single model": _held_out(unseen, Predictors.alone(ranked[:, 0]), goal),
-        "plain average": _held_out(unseen, _Plan.of("prob", np.sort(ranked)).blends, goal),
+        "plain average": _held_out(unseen, _Plan.of(PROB, np.sort(ranked)).blends, goal),
     }
     means = [{name: _mean(unseen, by_fold) for name, by_fold in row.items()} for row in rows.values()]
     return pd.DataFrame(means, list(rows))
@@ -250,7 +261,7 @@ def _recipe(store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: SplitData
     return Recipe(
         members=members,
         weights=(counts / counts.sum()).tolist(),
-        pooling=plan.pooling,
+        pooling=plan.pooling.name if is_built_in(plan.pooling) else plan.pooling,
         temperature=1 / blend.adjustment.betas.item(),
         tau=blend.adjustment.taus.item(),
         classes=store.classes,

@@ -1,27 +1,56 @@
-"""The jobs that a sweep runs on each batch."""
+"""The jobs that a sweep runs on each batch, whichever path the batch is on."""
 
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
-from operator import iadd
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ensemble_diag.engine.kernels.exact import write_log_probs
-from ensemble_diag.engine.kernels.rescoring import rescore
-from ensemble_diag.engine.kernels.routes import BALLOT
-from ensemble_diag.engine.kernels.scoring import score_narrow, score_wide
-from ensemble_diag.engine.kernels.scratch import Tallies
-from ensemble_diag.engine.kernels.tiles import Block, TileLayout
-from ensemble_diag.engine.kernels.voting import top_classes, vote
+from ensemble_diag.engine.batch import Batch, BlockShape
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
-from ensemble_diag.engine.schedule import Arrays, Batch, SweepJob
-from ensemble_diag.engine.simd.lanes import aligned, pad_examples
+from ensemble_diag.engine.padding import aligned, pad_examples
+from ensemble_diag.engine.read_ahead import Block
+from ensemble_diag.engine.tallies import IN_BETA, MOMENTS, Tallies
 from ensemble_diag.engine.workers import Workers
 
+Arrays = dict[str, np.ndarray]
+
 _SHARE = 2**24  # bytes
+
+
+class SweepJob(ABC):
+    """What is done with each batch."""
+
+    run_length = 1  # runs of this many predictors, counted from the first, stay in one batch
+
+    @property
+    def cells(self) -> int:
+        """How many sums of each kind a task keeps for a predictor."""
+        return 1
+
+    @property
+    def passes(self) -> int:
+        """How often a pooled block is gone over."""
+        return 1
+
+    @property
+    def has_kernel(self) -> bool:
+        return True
+
+    @abstractmethod
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
+        """The working memory for one predictor."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Arrays:
+        """Results with a row for each predictor, or for each run of them."""
+
+    def keep(self, result: Arrays, results: list[Arrays]) -> None:
+        """Put a batch's result with the others, which are joined at the end."""
+        results.append(result)
 
 
 @dataclass(frozen=True)
@@ -43,12 +72,18 @@ class Score(SweepJob):
             return len(self.masks)
         return self.n_classes if self.per == "class" else 1
 
-    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
+    @property
+    def has_kernel(self) -> bool:
+        return Needs.PROBABILITIES not in self.needs
+
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         size = 200 + 8 * self.needs.losses * self.cells * (2 * threads + 2)
         if Needs.PREDICTIONS in self.needs:
-            size += layout.class_type.itemsize * n_examples + 40 * self.n_classes
+            size += block.class_type.itemsize * n_examples + 100 * self.n_classes
         if Needs.RANKS in self.needs:
             size += 4 * n_examples + 8 * 6 * BINS * self.cells
+        if Needs.PROBABILITIES in self.needs:  # and the copy that a metric's function is given
+            size += 2 * 8 * n_examples * self.n_classes
         if self.per == "example":
             size += 8 * (2 * self.needs.losses + 2) * n_examples
         return size * self.copies
@@ -56,16 +91,20 @@ class Score(SweepJob):
     def __call__(self, batch: Batch) -> Arrays:
         tallies = _allocate(batch, self.labels, self.needs, self.per, self.cells, self.masks)
         _touch(batch.workers, tallies.sort_keys, tallies.predictions)
-        if self.per == "example":
-            batch.visit(lambda blocks: _score_span(batch, blocks, tallies))
-        else:  # spans share the cells, so each keeps sums of its own
-            batch.add_up(
-                lambda blocks, sums: _score_span(batch, blocks, tallies._replace(sums=sums)), tallies.sums
-            )
+        walk = batch.visit if self.per == "example" else batch.add_up  # otherwise spans share the cells
+        walk(partial(batch.score, tallies), tallies.sums)
+        outcomes = Outcomes(
+            tallies,
+            batch.rows,
+            len(self.labels),
+            self.n_classes,
+            self.per,
+            self.needs,
+            batch.scans,
+            batch.workers,
+        )
         with np.errstate(invalid="ignore", divide="ignore"):  # what is undefined is 0/0
-            return self.finish(
-                Outcomes(tallies, len(self.labels), self.n_classes, self.per, self.needs, batch.workers)
-            )
+            return self.finish(outcomes)
 
 
 def _allocate(
@@ -88,7 +127,8 @@ def _allocate(
         np.empty((0, width)) if masks is None else pad_examples(masks.astype(np.float64)),
         np.zeros((count, needs.losses, cells)),
         aligned((count if Needs.RANKS in needs else 0, width), np.int32),
-        aligned((count if Needs.PREDICTIONS in needs else 0, width), batch.layout.class_type),
+        aligned((count if Needs.PREDICTIONS in needs else 0, width), batch.block.class_type),
+        np.empty((count if Needs.PROBABILITIES in needs else 0, len(labels), batch.source.n_classes)),
     )
 
 
@@ -103,27 +143,6 @@ def _touch(workers: Workers, *arrays: np.ndarray) -> None:
     workers.run(lambda share: share.fill(0), shares)
 
 
-def _score_span(batch: Batch, blocks: Iterator[Block], tallies: Tallies) -> None:
-    for block in blocks:
-        _score_block(batch, block, tallies)
-
-
-def _score_block(batch: Batch, block: Block, tallies: Tallies) -> None:
-    layout, adjustment, scratch = batch.layout, batch.adjustment, batch.scratch()
-    for group in batch.turns(block):
-        if group.route != BALLOT:
-            if inexact := (score_wide if layout.wide else score_narrow)(
-                layout, block, group, adjustment, scratch, tallies
-            ):
-                rescore(block, group, adjustment, scratch.inexact[:inexact], scratch.row, tallies)
-        elif len(
-            tallies.predictions
-        ):  # a vote has predictions and nothing else; those of one sweep share a tau
-            bias = None if adjustment is None else adjustment.taus[group.rows[0], 0] * adjustment.tilt
-            ballots = top_classes(block, layout.classes, group.models, bias)
-            vote(ballots, block.start, block.size, group, np.zeros(layout.classes), tallies.predictions)
-
-
 @dataclass(frozen=True)
 class Contrast(SweepJob):
     """Linear combinations of the predictors' losses, for each example. No predictor's own are kept.
@@ -135,44 +154,94 @@ class Contrast(SweepJob):
     needs: Needs
     coefficients: Any  # sparse, (combination, predictor)
 
-    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
-        return 200 + 8 * self.needs.losses * layout.rows * threads
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
+        return 200 + 8 * self.needs.losses * block.rows * threads
 
     def __call__(self, batch: Batch) -> Arrays:
-        layout, losses = batch.layout, self.needs.losses
         coefficients = self.coefficients[:, batch.rows].tocsc()  # each predictor's losses are read once
-        out = np.empty((coefficients.shape[0], losses, len(self.labels)))
+
+        def combine(block: Block, out: np.ndarray) -> None:
+            tallies = _allocate(batch, self.labels[block.examples], self.needs, "example")
+            batch.score(tallies, block._replace(start=0), tallies.sums)
+            combined = coefficients @ tallies.sums.reshape(len(batch), -1)
+            out[..., block.examples] = combined.reshape(*out.shape[:2], -1)
+
+        losses = np.empty((coefficients.shape[0], self.needs.losses, len(self.labels)))
+        batch.visit(combine, losses)
+        return {"losses": losses}
+
+    def keep(self, result: Arrays, results: list[Arrays]) -> None:
+        if results:
+            results[0]["losses"] += result["losses"]
+        else:
+            results.append(result)
+
+
+@dataclass(frozen=True)
+class Differentiate(SweepJob):
+    """The NLL of `softmax(beta * l + tau * tilt)` with its derivatives: one step of many Newton fits at once.
+
+    It gives (predictor, fit) for each of `MOMENTS`. A fit has its own column of the adjustment, and its own
+    weights on the examples; a predictor is pooled once for all its fits.
+    """
+
+    labels: np.ndarray
+    masks: np.ndarray  # (fit, example)
+    in_tau: bool = False
+
+    @property
+    def cells(self) -> int:
+        return len(self.masks)
+
+    @property
+    def passes(self) -> int:
+        return len(self.masks)
+
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
+        return 200 + 8 * len(MOMENTS) * self.cells * (2 * threads + 3)
+
+    def __call__(self, batch: Batch) -> Arrays:
+        labels, masks = (
+            pad_examples(self.labels.astype(np.int32)),
+            pad_examples(self.masks.astype(np.float32)),
+        )
+        names = MOMENTS if self.in_tau else MOMENTS[:IN_BETA]
+        sums = np.zeros((len(batch), self.cells, len(names)))
+        batch.add_up(partial(batch.add_moments, labels, masks), sums)
+        return dict(zip(names, np.moveaxis(sums, -1, 0), strict=True))
+
+
+@dataclass(frozen=True)
+class CountPairs(SweepJob):
+    """Each predictor is a pair of models. Gives `counts` as (pair, count, cell)."""
+
+    labels: np.ndarray
+    cell_of: np.ndarray | None  # by example
+    n_cells: int
+
+    @property
+    def cells(self) -> int:
+        return self.n_cells
+
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
+        return 200 + 16 * self.cells * (2 * threads + 2)
+
+    def __call__(self, batch: Batch) -> Arrays:
         labels = pad_examples(self.labels.astype(np.int32))
-
-        def combine(blocks: Iterator[Block]) -> None:
-            tallies = _allocate(batch, labels[: layout.rows], self.needs, "example")
-            for block in blocks:
-                tallies.sums.fill(0)
-                _score_block(batch, block._replace(start=0), tallies._replace(labels=labels[block.start :]))
-                combined = (coefficients @ tallies.sums.reshape(len(batch), -1)).reshape(*out.shape[:2], -1)
-                out[..., block.start : block.start + block.size] = combined[..., : block.size]
-
-        batch.visit(combine)
-        return {"losses": out}
-
-    def joined(self, results: Iterable[Arrays]) -> Arrays:
-        return {"losses": reduce(iadd, (result["losses"] for result in results))}
+        cells = labels[:0] if self.cell_of is None else self.cell_of.astype(np.int32)
+        counts = np.zeros((len(batch), 4, self.cells), np.int32)
+        batch.add_up(partial(batch.count_pairs, labels, cells), counts)
+        return {"counts": counts}
 
 
 @dataclass(frozen=True)
 class Predict(SweepJob):
     """Each predictor's log-probabilities, in float64."""
 
-    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         return 1  # all that it holds is the result
 
     def __call__(self, batch: Batch) -> Arrays:
         out = np.empty((len(batch), batch.source.n_examples, batch.source.n_classes))
-
-        def write(blocks: Iterator[Block]) -> None:
-            for block in blocks:
-                for group in batch.turns(block):
-                    write_log_probs(block, group, batch.scratch().row, out)
-
-        batch.visit(write)
+        batch.visit(batch.write_log_probs, out)
         return {"log_probs": out}

@@ -5,13 +5,25 @@ from dataclasses import dataclass, replace
 from enum import Flag, auto
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from ensemble_diag.engine.kernels.counting import ORDERED_PAIRS, RISK, count_mistakes, fill_bins, scan_ranks
-from ensemble_diag.engine.kernels.scratch import BRIER, ENTROPY, NLL, RIGHT, TOP5, Tallies
-from ensemble_diag.engine.kernels.sort_keys import last_keys
-from ensemble_diag.engine.simd.lanes import pad_examples
+from ensemble_diag.engine.batch import Scans
+from ensemble_diag.engine.padding import pad_examples
+from ensemble_diag.engine.tallies import (
+    BRIER,
+    ENTROPY,
+    MISSED,
+    MISTAKEN,
+    NLL,
+    RIGHT,
+    RISK,
+    SQUARED_DISTANCE,
+    TOP5,
+    Tallies,
+    last_keys,
+)
 from ensemble_diag.engine.workers import Workers
 
 BINS = 15
@@ -20,7 +32,7 @@ _CHUNK = 150_000  # keys that are sorted and scanned in one go, while they are i
 
 
 class Needs(Flag):
-    """What a metric needs from the kernel."""
+    """What a metric needs from a sweep."""
 
     PREDICTIONS = auto()
     NLL = auto()
@@ -30,10 +42,11 @@ class Needs(Flag):
     ENTROPY = auto()
     RANKS = auto()
     RISK = auto()  # the part of the scan of ranks that few metrics use
+    PROBABILITIES = auto()  # all of them, which no kernel gives
 
     @property
     def losses(self) -> int:
-        """How many of the kernel's sums are kept."""
+        """How many of the sums are kept."""
         last = {
             Needs.ENTROPY: ENTROPY,
             Needs.TOP5: TOP5,
@@ -44,15 +57,32 @@ class Needs(Flag):
         return next((int(loss) + 1 for need, loss in last.items() if need in self), 0)
 
 
+class Counts(NamedTuple):
+    """What metrics use of the confusion matrix. The last axis is the class, and the others broadcast."""
+
+    hits: np.ndarray
+    support: np.ndarray  # examples that have the class as their label
+    predicted: np.ndarray  # and as their prediction
+    squared_distance: np.ndarray  # between the places of label and prediction, summed by label
+
+    @property
+    def shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the labels, and of the predictions."""
+        true, predicted = (each / each.sum(-1, keepdims=True) for each in (self.support, self.predicted))
+        return true, predicted
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """Arrays have a row for each predictor, then an axis of cells: one, or one for each class or example."""
 
     tallies: Tallies
+    rows: np.ndarray  # the predictors' places in the whole sweep
     n_examples: int
     n_classes: int
     per: str | None
     needs: Needs
+    scans: Scans
     workers: Workers
 
     def __len__(self) -> int:
@@ -75,25 +105,34 @@ class Outcomes:
         return self.tallies.sums[:, loss] / counts
 
     def of_examples(self, examples: np.ndarray) -> "Outcomes":
-        """The predictions and keys of a subset or a resample."""
+        """The predictions, sort keys and probabilities of a subset or a resample."""
         columns, tallies = pad_examples(examples), self.tallies
         chosen = {
             name: getattr(tallies, name).take(columns, axis=-1)
             for name in ("labels", "sort_keys", "predictions")
         }
+        chosen["probabilities"] = tallies.probabilities.take(examples, axis=1)
         return replace(self, tallies=tallies._replace(**chosen), n_examples=len(examples), per=None)
 
+    def of_predictors(self, places: np.ndarray) -> "Outcomes":
+        arrays = {
+            name: getattr(self.tallies, name)
+            for name in ("sums", "sort_keys", "predictions", "probabilities")
+        }
+        chosen = {name: array[places] for name, array in arrays.items() if len(array)}
+        return replace(self, tallies=self.tallies._replace(**chosen), rows=self.rows[places])
+
     @cached_property
-    def mistakes(self) -> np.ndarray:
-        """Two counts for each predictor and class: its examples that were missed, and others taken for it."""
+    def counts(self) -> Counts:
         predictions, labels = self.tallies.predictions, self.tallies.labels
-        counts = np.zeros((2, len(predictions), self.n_classes), np.int32)
+        mistakes = np.zeros((len(predictions), 3, self.n_classes))
 
         def count(rows: slice) -> None:
-            count_mistakes(predictions[rows], labels, self.n_examples, counts[0, rows], counts[1, rows])
+            self.scans.count_mistakes(predictions[rows], labels, self.n_examples, mistakes[rows])
 
         self._in_chunks(count, 16 * _CHUNK)
-        return counts
+        hits = self.support - mistakes[:, MISSED]
+        return Counts(hits, self.support, hits + mistakes[:, MISTAKEN], mistakes[:, SQUARED_DISTANCE])
 
     @cached_property
     def ranked_counts(self) -> np.ndarray:
@@ -102,7 +141,7 @@ class Outcomes:
 
     @property
     def ranks(self) -> np.ndarray:
-        """(sum, predictor, cell), as `counting.scan_ranks` gives them."""
+        """(sum, predictor, cell), as `Scans.scan_ranks` gives them."""
         return np.moveaxis(self._ranked[0], -1, 0)
 
     @property
@@ -117,8 +156,8 @@ class Outcomes:
         bin_ends = last_keys(1 + _EDGE_SLACK - np.arange(BINS)[::-1] / BINS)
 
         def scan(rows: slice, keys: np.ndarray, bounds: np.ndarray) -> None:
-            scan_ranks(keys, bounds, Needs.RISK in self.needs, ranks[rows])
-            fill_bins(keys, bounds, bin_ends, bins[rows])
+            self.scans.scan_ranks(keys, bounds, Needs.RISK in self.needs, ranks[rows])
+            self.scans.fill_bins(keys, bounds, bin_ends, bins[rows])
 
         self.for_sorted_keys(scan)
         return ranks, bins
@@ -139,20 +178,10 @@ class Outcomes:
 
         self._in_chunks(sort, _CHUNK * min(len(bounds) - 1, 8))
 
-    def ordered_pairs_by_prediction(self) -> np.ndarray:
-        """Pairs of a right and a wrong example with one prediction, the right surer; ties count half."""
-        pairs = np.empty(len(self.predictions))
-
-        def count(rows: slice) -> None:
-            for row in range(len(pairs))[rows]:
-                keys, predictions = self.tallies.sort_keys[row, : self.n_examples], self.predictions[row]
-                parts = [np.sort(keys[predictions == prediction]) for prediction in range(self.n_classes)]
-                ranks = np.zeros((1, self.n_classes, RISK + 1))
-                scan_ranks(np.concatenate(parts)[None], np.cumsum([0, *map(len, parts)]), False, ranks)
-                pairs[row] = ranks[..., ORDERED_PAIRS].sum()
-
-        self._in_chunks(count, _CHUNK)
-        return pairs
+    def order_of_second_class(self, row: int) -> np.ndarray:
+        """Of two classes: a number for each example that rises with the probability of the second."""
+        sureness = 2.0**31 - (self.tallies.sort_keys[row, : self.n_examples] >> 1)
+        return sureness * (2.0 * self.predictions[row] - 1)
 
     def _in_chunks(self, work: Callable[[slice], None], chunk_size: int) -> None:
         step = max(chunk_size // self.n_examples, 1)

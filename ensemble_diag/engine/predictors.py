@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-LOGIT, PROB, VOTE, JOINT = range(4)  # JOINT is PROB with its temperature applied to each member
+from ensemble_diag.poolings import LOGIT, Pooling
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ class Predictors:
     offsets: np.ndarray
     models: np.ndarray
     weights: np.ndarray
-    poolings: np.ndarray
+    poolings: np.ndarray  # of `Pooling` objects
     adjustment: Adjustment | None = None
 
     @classmethod
     def of(cls, offsets: np.ndarray, models: np.ndarray, weights: np.ndarray) -> "Predictors":
-        return cls(offsets, models, weights, np.full(len(offsets) - 1, LOGIT))
+        return cls(offsets, models, weights, np.full(len(offsets) - 1, LOGIT, object))
 
     @classmethod
     def unweighted(cls, groups: Sequence[np.ndarray]) -> "Predictors":
@@ -53,10 +54,10 @@ class Predictors:
         """Each model by itself."""
         return cls.of(np.arange(len(models) + 1), models, np.ones(len(models)))
 
-    def under(self, poolings: Sequence[int]) -> "Predictors":
+    def under(self, poolings: Sequence[Pooling]) -> "Predictors":
         """Every ensemble under every pooling; an ensemble's poolings stand next to each other."""
         repeated = self.take(np.repeat(np.arange(len(self)), len(poolings)))
-        return replace(repeated, poolings=np.tile(np.array(poolings, np.int64), len(self)))
+        return replace(repeated, poolings=np.tile(np.array(poolings, object), len(self)))
 
     def __len__(self) -> int:
         return len(self.poolings)
@@ -82,9 +83,36 @@ class Predictors:
     def adjusted(self, adjustment: Adjustment | None) -> "Predictors":
         return replace(self, adjustment=adjustment)
 
+    def merged(self) -> "Predictors":
+        """With each predictor's models ascending, and a repeated one listed once, with its weights added."""
+        return self.merged_with_counts()[0]
+
+    def merged_with_counts(self) -> tuple["Predictors", np.ndarray]:
+        span = self.models.max(initial=0) + 1
+        keys = np.repeat(np.arange(len(self)), self.sizes) * span + self.models
+        order = np.argsort(keys, kind="stable")
+        firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+        rows, models = np.divmod(keys[order[firsts]], span)
+        offsets, weights = (
+            np.searchsorted(rows, np.arange(len(self) + 1)),
+            np.add.reduceat(self.weights[order], firsts),
+        )
+        return replace(self, offsets=offsets, models=models, weights=weights), np.diff(
+            firsts, append=len(keys)
+        )
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        return np.array([pooling.code for pooling in self.poolings], np.int64)
+
     @property
     def sizes(self) -> np.ndarray:
         return np.diff(self.offsets)
+
+    @property
+    def shares(self) -> np.ndarray:
+        """The weights, summing to 1 in each predictor."""
+        return self.weights / np.repeat(self.over_members(np.add, self.weights), self.sizes)
 
     @property
     def distinct_models(self) -> np.ndarray:

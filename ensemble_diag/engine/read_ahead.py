@@ -1,4 +1,4 @@
-"""Getting logits to the kernels: in place if they are in memory, else a chunk at a time, read ahead."""
+"""Getting logits to a batch: in place if they are in memory, else a chunk at a time, read ahead."""
 
 import threading
 from collections.abc import Iterator
@@ -22,24 +22,37 @@ class Source(Protocol):
     def read(self, models: np.ndarray, start: int, stop: int, out: np.ndarray) -> None: ...
 
 
-class Chunk(NamedTuple):
-    addresses: np.ndarray  # of each model's (example, class) float32 array
-    origin: int  # the example in those arrays' first row
-    start: int
-    stop: int
+class Block(NamedTuple):
+    """Some neighbouring examples. Their logits stay where they are, in the store or in a buffer."""
+
+    arrays: list[np.ndarray] | np.ndarray  # each model's (example, class) float32 array
+    addresses: np.ndarray  # of those arrays
+    first: int  # the block's first row in them
+    start: int  # and in the split
+    size: int
+
+    @property
+    def examples(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    def parts(self, rows: int) -> Iterator["Block"]:
+        for done in range(0, self.size, rows):
+            yield Block(
+                self.arrays, self.addresses, self.first + done, self.start + done, min(rows, self.size - done)
+            )
 
 
 class ReadAhead:
     def __init__(self, source: Source, models: np.ndarray, rows: int, workers: Workers) -> None:
         self._source, self._models, self._rows, self._workers = source, models, rows, workers
-        self._resident = source.resident(models)  # held here, so that the addresses stay good
+        self._resident = source.resident(models)
         self._addresses = np.array([array.ctypes.data for array in self._resident or ()], np.int64)
         self._local = threading.local()
 
-    def over(self, start: int, stop: int) -> Iterator[Chunk]:
+    def over(self, start: int, stop: int) -> Iterator[Block]:
         """Each chunk is good until the next is asked for, which is being read meanwhile."""
         if self._resident is not None:
-            yield Chunk(self._addresses, 0, start, stop)
+            yield Block(self._resident, self._addresses, start, start, stop - start)
             return
         if not hasattr(self._local, "buffers"):
             self._local.buffers = np.empty(
@@ -53,7 +66,9 @@ class ReadAhead:
             chunk = ahead.result()
         yield chunk
 
-    def _read(self, start: int, limit: int, buffer: np.ndarray) -> Chunk:
+    def _read(self, start: int, limit: int, buffer: np.ndarray) -> Block:
         stop = min(start + self._rows, limit)
         self._source.read(self._models, start, stop, buffer)
-        return Chunk(buffer.ctypes.data + buffer.strides[0] * np.arange(len(buffer)), start, start, stop)
+        return Block(
+            buffer, buffer.ctypes.data + buffer.strides[0] * np.arange(len(buffer)), 0, start, stop - start
+        )

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-import numba
-
 from ensemble_diag._machine import usable_cores, usable_memory
+from ensemble_diag._messages import option
 
 DEFAULT_MEMORY = "1GB"
 _UNITS = {
@@ -36,7 +35,8 @@ class Resources:
     ) -> "Resources":
         if client is not None and not hasattr(client, "wait_for_workers"):
             raise ValueError(
-                f"client= must be a dask.distributed.Client, not {client!r}. Make one with Client(address)."
+                f"{option('client')} must be a dask.distributed.Client, not {client!r}. Make one with "
+                f"Client(address)."
             )
         budget = _bytes(memory)
         if client is None and memory == DEFAULT_MEMORY:
@@ -46,17 +46,21 @@ class Resources:
 
 def _threads(n_jobs: int | None) -> int:
     if n_jobs is None or n_jobs == -1:
-        most: int = numba.config.NUMBA_NUM_THREADS
-        return most if "NUMBA_NUM_THREADS" in os.environ else min(most, usable_cores())
+        stated = os.environ.get("NUMBA_NUM_THREADS", "").strip()
+        return max(int(stated), 1) if stated.isdigit() else usable_cores()
     if not isinstance(n_jobs, Integral) or n_jobs < 1:
-        raise ValueError(f"n_jobs= must be a number of threads, or -1 for every core, not {n_jobs!r}.")
+        raise ValueError(
+            f"{option('n_jobs')} must be a number of threads, or -1 for every core, not {n_jobs!r}."
+        )
     return int(n_jobs)
 
 
 def _bytes(memory: int | str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([kmgt]i?)?b?", str(memory).strip().lower())
     if not match or float(match[1]) == 0:
-        raise ValueError(f"memory= must be a size such as '500MB', or a number of bytes, not {memory!r}.")
+        raise ValueError(
+            f"{option('memory')} must be a size such as '500MB', or a number of bytes, not {memory!r}."
+        )
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.ensembles.builders import families
 from ensemble_diag.ensembles.collection import Ensembles, member_table
 from ensemble_diag.ensembles.groups import as_text, model_table
@@ -23,12 +24,10 @@ MIXED = "mixed"
 
 @dataclass(frozen=True, eq=False)
 class ResolvedEnsembles:
-    """Checked ensembles as compressed rows: those of ensemble e lie at `offsets[e]:offsets[e + 1]`."""
+    """Checked ensembles, with what a result says of them."""
 
     names: list[str]
-    offsets: np.ndarray
-    models: np.ndarray  # positions in `meta`, strictly ascending within an ensemble
-    weights: np.ndarray  # positive, and not normalised, so that sums of repeats stay exact
+    predictors: Predictors  # its models are positions in `meta`, strictly ascending within an ensemble
     counts: np.ndarray  # how often each model was listed
     sizes: np.ndarray  # members of each ensemble, with repeats
     meta: pd.DataFrame  # the store's table of models
@@ -47,20 +46,22 @@ class ResolvedEnsembles:
         return {name: ("ensemble", values) for name, values in columns.items()}
 
     def _members_as_json(self) -> list[str]:
-        totals = np.add.reduceat(self.weights, self.offsets[:-1])
-        share_codes, shares = pd.factorize(self.weights / np.repeat(totals, np.diff(self.offsets)))
+        share_codes, shares = pd.factorize(self.predictors.shares)
         # A sweep holds few distinct pairs of model and share, so each is written only once.
-        pair_codes, pairs = pd.factorize(share_codes * len(self.meta) + self.models)
+        pair_codes, pairs = pd.factorize(share_codes * len(self.meta) + self.predictors.models)
         quoted = [json.dumps(name, ensure_ascii=False) for name in self.meta.index.tolist()]
         pair_shares, pair_models = shares[pairs // len(self.meta)].tolist(), (pairs % len(self.meta)).tolist()
         written = [f"{quoted[model]}: {share}" for model, share in zip(pair_models, pair_shares, strict=True)]
         entries = np.array(written, dtype=object)[pair_codes].tolist()
-        return [f"{{{', '.join(entries[start:stop])}}}" for start, stop in pairwise(self.offsets.tolist())]
+        return [
+            f"{{{', '.join(entries[start:stop])}}}"
+            for start, stop in pairwise(self.predictors.offsets.tolist())
+        ]
 
     def _shared_value(self, column: pd.Series) -> np.ndarray:
         codes, values = pd.factorize(as_text(column))
-        lowest = np.minimum.reduceat(codes[self.models], self.offsets[:-1])
-        highest = np.maximum.reduceat(codes[self.models], self.offsets[:-1])
+        members = codes[self.predictors.models]
+        lowest, highest = (self.predictors.over_members(end, members) for end in (np.minimum, np.maximum))
         return np.where(lowest == highest, values[lowest], MIXED)
 
 
@@ -69,22 +70,7 @@ def resolve(store: LogitStore, ensembles: EnsemblesLike) -> ResolvedEnsembles:
     meta = model_table(store)
     known = meta.index.tolist()
     table = member_table(families(store) if ensembles is None else ensembles, known)
-    rows = np.repeat(np.arange(len(table.names)), np.diff(table.offsets))
-
-    # One sort by (ensemble, model) orders the members and brings repeats together.
     kept = table.weights > 0
-    keys = (rows * len(known) + table.positions_in(known))[kept]
-    order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    rows, models = np.divmod(keys[order[firsts]], len(known))
-    offsets = np.append(np.flatnonzero(np.diff(rows, prepend=-1)), len(rows))
-    counts = np.diff(firsts, append=len(keys))
-    return ResolvedEnsembles(
-        names=list(table.names),
-        offsets=offsets,
-        models=models,
-        weights=np.add.reduceat(table.weights[kept][order], firsts),
-        counts=counts,
-        sizes=np.add.reduceat(counts, offsets[:-1]),
-        meta=meta,
-    )
+    offsets, models = np.append(0, np.cumsum(kept))[table.offsets], table.positions_in(known)[kept]
+    predictors, counts = Predictors.of(offsets, models, table.weights[kept]).merged_with_counts()
+    return ResolvedEnsembles(list(table.names), predictors, counts, np.diff(offsets), meta)

@@ -11,9 +11,9 @@ import ensemble_diag as ed
 from ensemble_diag.analysis.calibration import ORDERS
 from ensemble_diag.analysis.core import folds
 from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
+from ensemble_diag.poolings import POOLINGS
 from ensemble_diag.store import split_data
 from tests import twin
 from tests import twin_calibration as plain
@@ -44,7 +44,7 @@ def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
     evidence = Evidence(split_data(zoo.store(), "test"), zoo.labels, masks, Resources.checked())
     blend = Predictors.of(np.array([0, models]), np.arange(models), zoo.weights)
     adjustment = Adjustment(np.array([[beta, 1.0]]), np.array([[tau, 0.5]]), tilt)
-    found = evidence.moments(blend.under([POOLING_CODES[pooling]]), adjustment, in_tau=True)
+    found = evidence.moments(blend.under([POOLINGS[pooling]]), adjustment, in_tau=True)
     log_probs = twin.pool(zoo.logits, zoo.weights, pooling)
     for fit, point in enumerate([(beta, tau), (1, 0.5)]):
         expected = plain.moments(log_probs, zoo.labels, masks[fit], *point, tilt)

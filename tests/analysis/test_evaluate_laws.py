@@ -9,13 +9,13 @@ import xarray as xr
 from hypothesis import given
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
+from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.engine.kernels import tiles
-from tests.zoos import Zoo, assert_close, correlated, undecided, zoos
+from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
 
 
 def scores(zoo):
-    return ed.evaluate(zoo.store(), zoo.ensemble(), metrics="all", poolings=POOLINGS)
+    return ed.evaluate(zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=POOLINGS)
 
 
 def assert_same_scores(zoo, other):
@@ -55,7 +55,7 @@ def test_copies_of_a_model_score_as_that_model(zoo):
 
 @given(zoos())
 def test_one_model_scores_the_same_under_every_pooling(zoo):
-    result = ed.evaluate(zoo.store(), [[0]], metrics="all", poolings=POOLINGS)
+    result = ed.evaluate(zoo.store(), [[0]], metrics=every_metric(zoo), poolings=POOLINGS)
     for name in result:
         poolings = POOLINGS if METRICS[name].defined_for_votes else POOLINGS[:3]
         assert len(np.unique(result[name].sel(pooling=list(poolings)))) == 1, name
@@ -71,7 +71,7 @@ def test_metrics_stay_in_their_range(zoo):
 @pytest.mark.parametrize("name", METRICS)
 def test_a_metric_points_the_way_it_says(name):
     # The good model is sure when right and unsure of its few mistakes; the bad one errs more, and surely.
-    classes, examples = 2 if name == "roc_auc" else 10, np.arange(100)
+    classes, examples = 2 if name == "roc_auc" or METRICS[name].only_for_two else 10, np.arange(100)
     labels = examples % 2
     truth = np.eye(classes)[labels]
     good = truth * np.where(examples < 10, -0.1, 9)[:, None]
@@ -109,8 +109,8 @@ def test_memory_and_the_disk_do_not_change_a_bit(sweep, tmp_path):
 def test_the_shape_of_blocks_is_irrelevant(monkeypatch, wide, rows):
     zoo = Zoo(*correlated(5, 301, 21, scale=3), np.ones(5))
     expected = scores(zoo)
-    layout = tiles.Layout(wide, 21, 32 if wide else 21 * 16, rows)
-    monkeypatch.setattr(tiles.Layout, "choose", lambda *shape: layout)
+    layout = tiles.TileLayout(wide, 21, 32 if wide else 21 * 16, rows)
+    monkeypatch.setattr(tiles.TileLayout, "choose", lambda *shape: layout)
     xr.testing.assert_allclose(scores(zoo), expected, atol=1e-6)
 
 

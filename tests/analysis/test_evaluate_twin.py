@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
+from ensemble_diag.analysis.core.metrics import METRICS
 from tests import twin
-from tests.zoos import Zoo, assert_close, correlated, undecided, zoos
+from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
 
 
 def assert_matches_twin(zoo, copies=1):
-    result = ed.evaluate(zoo.store(), zoo.ensemble(copies), metrics="all", poolings=POOLINGS)
+    result = ed.evaluate(zoo.store(), zoo.ensemble(copies), metrics=every_metric(zoo), poolings=POOLINGS)
     for pooling in POOLINGS:
         expected = twin.evaluate(zoo.logits, zoo.weights, zoo.labels, pooling)
         for name in set(result) - undecided(zoo, pooling):
@@ -35,7 +35,7 @@ def test_large_shapes_match_the_twin(models, examples, classes):
     labels[0] = classes - 1
     logits[:, 0, -1] = 30
     zoo = Zoo(logits, labels, np.ones(models))
-    result = ed.evaluate(zoo.store(), metrics="all", poolings=["logit", "prob"])
+    result = ed.evaluate(zoo.store(), metrics=every_metric(zoo), poolings=["logit", "prob"])
     for pooling in ["logit", "prob"]:
         for name, expected in twin.evaluate(logits, zoo.weights, labels, pooling).items():
             assert_close(result[name].sel(pooling=pooling), expected, f"{name}, {pooling}")

@@ -51,6 +51,13 @@ def test_other_sweeps_give_the_local_bits(client, zoo, analysis):
     xr.testing.assert_identical(analysis(*zoo, client=client), expected)
 
 
+def test_users_functions_run_on_the_workers(client, zoo):
+    own = ed.Metric(lambda labels, probs: probs[:, 0].mean(), higher_is_better=True, name="first")
+    bold = ed.Pooling(lambda log_probs, weights: log_probs.max(0), name="max")
+    options = {"metrics": [own, "nll"], "poolings": ["single", "prob", "median", bold, "vote"]}
+    xr.testing.assert_identical(ed.evaluate(*zoo, **options, client=client), ed.evaluate(*zoo, **options))
+
+
 def test_compare_and_select_give_the_local_numbers(client, zoo):
     options = {"by": [], "metrics": ["nll", "f1"], "n_boot": 20}
     expected = ed.compare(*zoo, **options).drop_vars("verdict")

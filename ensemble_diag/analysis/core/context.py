@@ -7,16 +7,18 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._machine import usable_memory
-from ensemble_diag._messages import check_name, checked_names, listing, warn
+from ensemble_diag._messages import adding, check_name, checked_names, listing, option, warn
 from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
-from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.analysis.core.metrics import MetricSpec
+from ensemble_diag.analysis.core.trial import try_metrics, try_poolings
 from ensemble_diag.engine.resources import Resources, readable
-from ensemble_diag.ensembles.resolved import EnsemblesLike, ResolvedEnsembles, resolve
+from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
+from ensemble_diag.poolings import Pooling
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
 from ensemble_diag.store.records import id_attributes
 
 Names: TypeAlias = str | Iterable[str]
-Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray]
+Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray] | tuple[tuple[str, ...], np.ndarray, dict[str, Any]]
 
 _ADDED_COORDS = (
     *("class_train_count", "example_id", "bin_low", "bin_high"),
@@ -39,22 +41,25 @@ class AnalysisContext:
     ) -> None:
         self.store, self.resources = as_store(store), resources
         if not self.store.splits:
-            raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
+            raise ValueError(f"The store holds no predictions yet. Add some with {adding()}.")
         if per is not None:
-            check_name("breakdown per=", per, ("class", "example", "frequency"))
+            check_name(f"breakdown {option('per')}", per, ("class", "example", "frequency"))
         if frequency != "thirds" and per != "frequency":
-            raise ValueError("frequency= says how classes are grouped, so it needs per='frequency'.")
+            raise ValueError(
+                f"{option('frequency')} says how classes are grouped, so it needs "
+                f"{option('per', 'frequency')}."
+            )
         self.per = "class" if per == "frequency" else per  # as the engine sees it
         self._groups = frequency_groups(self.store, frequency) if per == "frequency" else None
         names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
         self.splits = [split_data(self.store, name) for name in names]
         self.resolved = resolve(self.store, ensembles)
-        self.ensembles = predictors_of(self.resolved)
+        self.ensembles = self.resolved.predictors
         self.n_classes = self.splits[0].n_classes
         self._warn_of_missing_models()
 
     def _warn_of_missing_models(self) -> None:
-        used = np.bincount(self.resolved.models, minlength=len(self.resolved.meta)) > 0
+        used = np.bincount(self.ensembles.models, minlength=len(self.resolved.meta)) > 0
         gaps = [
             f"split {split.name!r} lacks {listing(self.resolved.meta.index[used & ~split.present], most=4)}"
             for split in self.splits
@@ -62,6 +67,11 @@ class AnalysisContext:
         ]
         if gaps:
             warn(f"Ensembles are NaN where a member has no predictions: {'; '.join(gaps)}.")
+
+    def try_out(self, metrics: Sequence[MetricSpec], poolings: Iterable[Pooling]) -> None:
+        """Run users' own functions once, before the long work."""
+        try_poolings(self.splits[0], self.ensembles, poolings)
+        try_metrics(self.splits, metrics, self.resources)
 
     def cells(self, split: SplitData, per: str | None) -> int:
         """The length of a breakdown's axis."""
@@ -79,7 +89,7 @@ class AnalysisContext:
         check_room(
             8 * (values + model_values * cells[self.per]),
             "Ask for fewer ensembles, models, splits or metrics at a time"
-            + (", or leave out per=." if self.per else "."),
+            + (f", or leave out {option('per')}." if self.per else "."),
         )
 
     def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
@@ -99,7 +109,7 @@ class AnalysisContext:
     ) -> xr.Dataset:
         coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
         coords |= {name: list(values) for name, values in axes.items()}
-        dims = {dim for variable_dims, _ in variables.values() for dim in variable_dims}
+        dims = {dim for variable in variables.values() for dim in variable[0]}
         if "ensemble" in dims:
             coords |= set_apart(self.resolved.coords(), [*variables, *_ADDED_COORDS])
         if "class" in dims:
@@ -121,11 +131,6 @@ class AnalysisContext:
 def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
     """A meta column with the name of one of the result's own variables becomes meta_NAME."""
     return {f"meta_{name}" if name in taken else name: values for name, values in coords.items()}
-
-
-def predictors_of(resolved: ResolvedEnsembles) -> Predictors:
-    """Checked ensembles as the engine takes them."""
-    return Predictors.of(resolved.offsets, resolved.models, resolved.weights)
 
 
 def check_room(size: int, advice: str, *, copies: int = _COPIES) -> None:

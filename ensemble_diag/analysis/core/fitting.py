@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ensemble_diag.engine.kernels.moments import Differentiate
-from ensemble_diag.engine.predictors import JOINT, Adjustment, Predictors
+from ensemble_diag.engine.jobs import Arrays, Differentiate
+from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.poolings import JOINT
 from ensemble_diag.store import SplitData
 
 STATUSES = ("converged", "at_bound", "separable", "flat", "missing")  # from the best to the worst
@@ -58,7 +58,7 @@ def fit_temperatures(evidence: Evidence, predictors: Predictors) -> tuple[np.nda
 
 def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
     search = _Search((len(predictors), len(evidence.masks)))
-    joint = np.flatnonzero((predictors.poolings == JOINT) & (predictors.sizes > 1))
+    joint = np.flatnonzero((predictors.codes == JOINT.code) & (predictors.sizes > 1))
     convex = np.setdiff1d(np.arange(len(predictors)), joint)
     if len(evidence.labels) >= _WORTH_A_TRIAL and len(convex):
         search.beta[convex] = _trial(evidence, predictors.take(convex))

@@ -8,12 +8,11 @@ import numpy as np
 
 from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.metrics import Metric, needs_of
-from ensemble_diag.engine.jobs import Score
+from ensemble_diag.analysis.core.metrics import MetricSpec, by_path, needs_of
+from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Outcomes
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
 
 _ROUNDING = 1e-6  # a longer blend must gain more than this
 
@@ -27,35 +26,47 @@ class Paths:
     adjustment: Adjustment | None = None
 
 
-def masked_scores(evidence: Evidence, predictors: Predictors, metrics: Sequence[Metric]) -> Arrays:
-    """Each metric by (predictor, mask). One that is no mean over examples sees only which weights are 0."""
-    finish = partial(_on_masks, metrics, evidence.masks)
-    needs = needs_of(metrics, for_sums=True)
-    job = Score(
-        evidence.labels, evidence.split.n_classes, needs, None, finish, masks=evidence.masks, copies=2
-    )
-    return sweep(evidence.split, predictors, job, evidence.resources)
+def masked_scores(
+    evidence: Evidence, predictors: Predictors, metrics: Sequence[MetricSpec], own: np.ndarray | None = None
+) -> Arrays:
+    """Each metric by (predictor, mask), or with `own` by predictor, on that mask of each.
+
+    One that is no mean over examples sees only which weights are 0.
+    """
+    found: Arrays = {}
+    for lot in by_path(metrics):
+        finish, needs = partial(_on_masks, lot, evidence.masks, own), needs_of(lot, for_sums=True)
+        job = Score(
+            evidence.labels, evidence.split.n_classes, needs, None, finish, masks=evidence.masks, copies=2
+        )
+        found |= sweep(evidence.split, predictors, job, evidence.resources)
+    rows = np.arange(len(predictors))
+    return {metric.name: found[metric.name][... if own is None else (rows, own)] for metric in metrics}
 
 
-def _on_masks(metrics: Sequence[Metric], masks: np.ndarray, outcomes: Outcomes) -> Arrays:
-    found = {}
+def _on_masks(
+    metrics: Sequence[MetricSpec], masks: np.ndarray, own: np.ndarray | None, outcomes: Outcomes
+) -> Arrays:
+    found = {metric.name: np.full((len(outcomes), len(masks)), np.nan) for metric in metrics}
     for metric in metrics:
         if metric.mean_of is not None:
             found[metric.name] = outcomes.tallies.sums[:, metric.mean_of] / masks.sum(1)
-        else:
-            found[metric.name] = np.hstack(
-                [metric.formula(outcomes.of_examples(np.flatnonzero(mask))) for mask in masks]
-            )
+            continue
+        for place, mask in enumerate(masks):
+            rows = np.arange(len(outcomes)) if own is None else np.flatnonzero(own[outcomes.rows] == place)
+            if len(rows):
+                part = outcomes.of_predictors(rows).of_examples(np.flatnonzero(mask))
+                found[metric.name][rows, place] = metric.formula(part)[:, 0]
     return found
 
 
-def as_cost(metric: Metric, values: np.ndarray) -> np.ndarray:
+def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
     """Lower is better, and what is undefined is worst."""
     return np.nan_to_num(-values if metric.higher_is_better else values, nan=1e300)
 
 
 def greedy(
-    evidence: Evidence, paths: Paths, metric: Metric, steps: int, most_models: int
+    evidence: Evidence, paths: Paths, metric: MetricSpec, steps: int, most_models: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The model that each path picks at each step, and the cost after it, both by (path, step)."""
     models = np.flatnonzero(evidence.split.present)
@@ -68,8 +79,8 @@ def greedy(
             candidates = replace(
                 sum(offers[1:], offers[0]), poolings=paths.poolings[path_of], adjustment=adjustment
             )
-            scores = masked_scores(evidence, candidates, [metric])[metric.name]
-            cost = as_cost(metric, scores[np.arange(len(path_of)), paths.masks[path_of]])
+            scores = masked_scores(evidence, candidates, [metric], paths.masks[path_of])
+            cost = as_cost(metric, scores[metric.name])
             for path in range(len(offers)):
                 own = np.flatnonzero(path_of == path)
                 best = own[cost[own].argmin()]

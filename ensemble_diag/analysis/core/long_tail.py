@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, listing, warn
+from ensemble_diag._messages import advice_for, check_name, listing, option, warn
 from ensemble_diag.store import LogitStore, SplitData
 from ensemble_diag.store.validation.meta import in_class_order
 
@@ -19,17 +19,21 @@ _FAR = 0.15  # total variation between two class mixes, beyond what sampling exp
 
 def train_counts(store: LogitStore, needed_for: str) -> np.ndarray:
     if store.train_counts is None:
+        later = advice_for(
+            python=", or set store.train_counts",
+            command="; a store takes them through `ensemble-diag import`, with --overwrite",
+        )
         raise ValueError(
             f"{needed_for} needs the number of training examples in each class, and the store has none. "
-            "Give train_counts= with the predictions, or set store.train_counts."
+            f"Give {option('train_counts')} with the predictions{later}."
         )
     return store.train_counts
 
 
 def frequency_groups(store: LogitStore, rule: str) -> list[np.ndarray]:
     """The classes of the head, the medium group and the tail."""
-    check_name("rule frequency=", rule, ("thirds", "thresholds"))
-    counts = train_counts(store, "per='frequency'")
+    check_name(f"rule {option('frequency')}", rule, ("thirds", "thresholds"))
+    counts = train_counts(store, option("per", "frequency"))
     if rule == "thirds":
         return np.array_split(np.argsort(-counts, kind="stable"), 3)
     return [np.flatnonzero(group) for group in (counts > 100, (counts >= 20) & (counts <= 100), counts < 20)]
@@ -53,7 +57,9 @@ def log_train_prior(store: LogitStore, needed_for: str) -> np.ndarray:
 
 def checked_tau(tau: float) -> float:
     if not isinstance(tau, Real) or not np.isfinite(tau):
-        raise ValueError(f"tau= must be a number, such as 1 for the full logit adjustment, not {tau!r}.")
+        raise ValueError(
+            f"{option('tau')} must be a number, such as 1 for the full logit adjustment, not {tau!r}."
+        )
     return float(tau)
 
 
@@ -67,7 +73,8 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
     is_vector = shares.shape == (len(classes),) and shares.dtype.kind in "fiu"
     if not is_vector or not (np.isfinite(shares) & (shares > 0)).all():
         raise ValueError(
-            f"target_prior= must be 'uniform', or a positive number for each of the {len(classes):,} classes."
+            f"{option('target_prior')} must be 'uniform', or a positive number for each of the "
+            f"{len(classes):,} classes."
         )
     return shares / shares.sum()
 
@@ -81,7 +88,10 @@ def example_weights(
     support = np.bincount(labels, minlength=len(prior))
     if not support.all():
         absent = listing(np.array(classes)[support == 0])
-        warn(f"Split {split.name!r} has no example of {absent}, so that part of target_prior= is left out.")
+        warn(
+            f"Split {split.name!r} has no example of {absent}, so that part of {option('target_prior')} is "
+            f"left out."
+        )
     return len(labels) * prior[labels] / support[labels]
 
 
@@ -90,7 +100,7 @@ def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
     if far:
         warn(
             f"The class mix of {fitted.name!r}, which is fitted on, is far from that of {listing(far)}. "
-            "calibrate and select take the mix to aim at as target_prior=, such as 'uniform'."
+            f"calibrate and select take the mix to aim at as {option('target_prior')}, such as 'uniform'."
         )
 
 

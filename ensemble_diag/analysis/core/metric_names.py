@@ -1,11 +1,19 @@
-"""What other libraries and papers call the metrics, so that a refusal can name the one meant."""
+"""From what users ask for to metrics. A refusal knows what others call them, and names the one meant."""
 
 import difflib
 import re
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
-from ensemble_diag._messages import listing
+from ensemble_diag._messages import listing, option
+from ensemble_diag._user_functions import chosen_once
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS, MetricSpec
+from ensemble_diag.analysis.core.user_metric import Metric
+
+MetricLike: TypeAlias = str | Metric
+Metrics: TypeAlias = MetricLike | Iterable[MetricLike]
+
+_ALL = (*DEFAULT_METRICS, "top5_accuracy", "error_ap", "aurc")  # and roc_auc for two classes. It never grows
 
 
 class _Meaning(NamedTuple):
@@ -23,7 +31,9 @@ _MEANINGS = (
         "balanced_accuracy balanced_acc bal_acc bacc uar macro_recall recall_macro mean_recall "
         "unweighted_average_recall macro_accuracy mean_per_class_accuracy",
     ),
-    _Meaning(("balanced_accuracy",), "recall sensitivity", "It is the mean of the classes' recalls."),
+    _Meaning(("recall",), "recall sensitivity tpr", "It is that of the second of two classes."),
+    _Meaning(("precision",), "precision ppv", "It is that of the second of two classes."),
+    _Meaning(("binary_f1",), "binary_f1 f1_binary positive_f1 f1_positive f1_pos dice"),
     _Meaning(("top5_accuracy",), "top5_accuracy top5 top5_acc acc5 top_k_accuracy"),
     _Meaning(("f1",), "f1 macro_f1 f1_macro f f_measure", "It is the macro average."),
     _Meaning(
@@ -33,15 +43,45 @@ _MEANINGS = (
     ),
     _Meaning(("brier",), "brier mse squared_error mean_squared_error", "It is summed over the classes."),
     _Meaning(("ece",), "ece calibration_error expected_calibration_error"),
-    _Meaning(("roc_auc",), "roc_auc auc auroc auc_roc roc roc_auc_ovr roc_auc_ovo", "It is for two classes."),
+    _Meaning(("roc_auc",), "roc_auc auc auroc auc_roc roc roc_auc_ovr macro_auc"),
+    _Meaning(("average_precision",), "pr_auc auc_pr aupr auprc average_precision avg_precision ap map"),
+    _Meaning(("mcc",), "mcc matthews matthews_corrcoef matthews_correlation phi"),
+    _Meaning(("kappa",), "kappa cohen_kappa cohens_kappa"),
+    _Meaning(("quadratic_kappa",), "quadratic_kappa qwk quadratic_weighted_kappa weighted_kappa"),
     _Meaning(
         (),
-        "pr_auc auc_pr aupr auprc average_precision avg_precision ap map",
-        "The positive class's average precision is not offered yet; 'cal_pr_auc' is another thing, which "
-        "measures how well confidence separates right from wrong.",
+        "specificity weighted_f1 f1_weighted roc_auc_ovo macro_precision precision_macro fbeta jaccard",
+        "It is not built in; in Python, ed.Metric takes any function.",
     ),
-    _Meaning((), "precision specificity mcc matthews_corrcoef weighted_f1 f1_weighted", "It is not offered."),
 )
+
+
+def checked_metric(given: Any, n_classes: int, *others: str) -> MetricSpec:
+    """From a `Metric`, or the name of one that so many classes have. A refusal also lists `others`."""
+    if isinstance(given, Metric):
+        return MetricSpec.of(given)
+    if callable(given):
+        raise ValueError(f"Wrap the function {given!r} as ed.Metric(function, higher_is_better=...).")
+    known = [name for name, metric in METRICS.items() if n_classes == 2 or not metric.only_for_two]
+    instead = (
+        f"The store has {n_classes:,}. The mean of the classes' recalls is 'balanced_accuracy', and of their "
+        f"F1 scores 'f1'; {option('per', 'class')} gives each class's 'accuracy' (its recall) and 'f1'."
+    )
+    if isinstance(given, str) and given in METRICS and given not in known:
+        raise ValueError(f"{given} is for two classes. {instead}")
+    check_metric_name("metric", given, [*known, *others], if_lacking=instead)
+    return METRICS[given].for_classes(n_classes)
+
+
+def checked_metrics(given: Metrics, n_classes: int) -> list[MetricSpec]:
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not listed:
+        raise ValueError(f"Name at least one metric. The choices are {listing(METRICS, most=len(METRICS))}.")
+    if "all" in listed:
+        every = [name for name in METRICS if name in _ALL or (name == "roc_auc" and n_classes == 2)]
+        listed = [*every, *(each for each in listed if each != "all")]
+    checked = [checked_metric(each, n_classes, "all") for each in listed]
+    return chosen_once("metric", list({metric.own or metric.name: metric for metric in checked}.values()))
 
 
 def check_metric_name(what: str, name: object, known: Collection[str], *, if_lacking: str = "") -> None:
@@ -49,7 +89,7 @@ def check_metric_name(what: str, name: object, known: Collection[str], *, if_lac
     if isinstance(name, str) and name in known:
         return
     shown = str(name) if isinstance(name, str) else name  # NumPy's strings have a noisy repr
-    choices = f"The choices are {listing(known, most=20)}." if known else "There are none to choose from."
+    choices = f"The choices are {listing(known, most=30)}." if known else "There are none to choose from."
     parts = (f"There is no {what} {shown!r}.", *_offer(str(name), known, if_lacking), choices)
     raise ValueError(" ".join(filter(None, parts)))
 

@@ -1,29 +1,29 @@
 """Every metric, declared once: its label, its direction, its range, what it needs and its formula.
 
 A formula takes the outcomes of a batch and gives (predictor, cell). What is undefined comes out as 0/0.
+To add a metric, write its function and put a row in `METRICS`.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from math import inf
 from operator import or_
 
 import numpy as np
 
-from ensemble_diag._messages import checked_names
-from ensemble_diag.analysis.core.metric_names import check_metric_name
-from ensemble_diag.engine.kernels import counting
-from ensemble_diag.engine.kernels import scratch as scratch
-from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.analysis.core.areas import mean_area, precision_area, roc_area
+from ensemble_diag.analysis.core.user_metric import Metric, of_each_predictor
+from ensemble_diag.engine import tallies
+from ensemble_diag.engine.outcomes import Counts, Needs, Outcomes
 
 POOLINGS = ("single", "logit", "prob", "vote")
-DEFAULT_POOLINGS = ("single", "logit", "prob")
 DEFAULT_METRICS = ("accuracy", "balanced_accuracy", "f1", "nll", "brier", "ece", "cal_roc_auc", "cal_pr_auc")
+_CLASS, _BOTH = ("class",), ("class", "example")
 
 
 @dataclass(frozen=True)
-class Metric:
+class MetricSpec:
     name: str
     label: str  # on an axis, with its unit
     higher_is_better: bool
@@ -32,6 +32,26 @@ class Metric:
     per: tuple[str, ...]  # the breakdowns for which it has a meaning
     formula: Callable[[Outcomes], np.ndarray]
     mean_of: int | None = None  # the kernel's value for each example, if the metric is its mean
+    needs_for_two: Needs | None = None  # where two classes need less
+    only_for_two: bool = False
+    own: Metric | None = None  # a user's
+
+    @classmethod
+    def of(cls, metric: Metric) -> "MetricSpec":
+        """From a function of labels and probabilities."""
+        described = metric.name, metric.label or metric.name, bool(metric.higher_is_better), (-inf, inf)
+        return cls(*described, Needs.PROBABILITIES, (), partial(of_each_predictor, metric), own=metric)
+
+    @classmethod
+    def counted(
+        cls, name: str, label: str, lowest: float, function: Callable[[Counts], np.ndarray], two: bool = False
+    ) -> "MetricSpec":
+        """From a function of the confusion matrix's counts, which is at best 1. It runs on the kernels."""
+        formula = partial(_of_counts, function)
+        return cls(name, label, True, (lowest, 1), Needs.PREDICTIONS, (), formula, only_for_two=two)
+
+    def for_classes(self, count: int) -> "MetricSpec":
+        return replace(self, needs=self.needs_for_two) if count == 2 and self.needs_for_two else self
 
     def breakdown(self, per: str | None) -> str | None:
         return per if per in self.per else None
@@ -39,123 +59,154 @@ class Metric:
     @property
     def needs_for_sums(self) -> Needs:
         """What it needs when a job sums `mean_of` in place of calling the formula."""
-        return Needs.RIGHT if self.mean_of == scratch.RIGHT else self.needs
+        return Needs.RIGHT if self.mean_of == tallies.RIGHT else self.needs
 
     @property
     def defined_for_votes(self) -> bool:
         return self.needs == Needs.PREDICTIONS
 
+    @property
+    def attrs(self) -> dict[str, str | int]:
+        """What a result keeps, so that tables and plots need no more. NetCDF has no booleans."""
+        return {"label": self.label, "higher_is_better": int(self.higher_is_better)}
+
+
+def _of_counts(function: Callable[[Counts], np.ndarray], outcomes: Outcomes) -> np.ndarray:
+    return function(outcomes.counts)[:, None]
+
 
 def accuracy(outcomes: Outcomes) -> np.ndarray:
     if outcomes.per == "example":
         return (outcomes.predictions == outcomes.labels).astype(float)
-    if outcomes.per == "class":
-        return _hits(outcomes) / outcomes.support
-    return _hits(outcomes).sum(1, keepdims=True) / outcomes.n_examples
+    hits, support = outcomes.counts.hits, outcomes.support
+    return hits / support if outcomes.per == "class" else hits.sum(1, keepdims=True) / support.sum()
 
 
-def balanced_accuracy(outcomes: Outcomes) -> np.ndarray:
-    return np.nanmean(_hits(outcomes) / outcomes.support, 1, keepdims=True)
-
-
-def top5_accuracy(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(scratch.TOP5)
+def balanced_accuracy(counts: Counts) -> np.ndarray:
+    return np.nanmean(counts.hits / counts.support, -1)
 
 
 def f1(outcomes: Outcomes) -> np.ndarray:
-    twice_hits = 2.0 * _hits(outcomes)
-    by_class = twice_hits / (twice_hits + outcomes.mistakes.sum(0))
+    by_class = _f1_by_class(outcomes.counts)
     return by_class if outcomes.per == "class" else np.nanmean(by_class, 1, keepdims=True)
 
 
-def nll(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(scratch.NLL)
+def _f1_by_class(counts: Counts) -> np.ndarray:
+    return 2 * counts.hits / (counts.support + counts.predicted)
 
 
-def brier(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.mean(scratch.BRIER)
+def binary_f1(counts: Counts) -> np.ndarray:
+    return _f1_by_class(counts)[..., 1]
+
+
+def precision(counts: Counts) -> np.ndarray:
+    """0 where no example is called positive, so that such a member leaves a mean defined."""
+    return np.nan_to_num(counts.hits[..., 1] / counts.predicted[..., 1])
+
+
+def recall(counts: Counts) -> np.ndarray:
+    return counts.hits[..., 1] / counts.support[..., 1]
+
+
+def mcc(counts: Counts) -> np.ndarray:
+    """0 where all labels, or all predictions, are one class."""
+    true, predicted = counts.shares
+    spread = (true * (1 - true)).sum(-1) * (predicted * (1 - predicted)).sum(-1)
+    return np.where(spread > 0, _beyond_chance(counts) / np.sqrt(spread), 0)
+
+
+def kappa(counts: Counts) -> np.ndarray:
+    true, predicted = counts.shares
+    return _beyond_chance(counts) / (1 - (true * predicted).sum(-1))
+
+
+def _beyond_chance(counts: Counts) -> np.ndarray:
+    true, predicted = counts.shares
+    return counts.hits.sum(-1) / counts.support.sum(-1) - (true * predicted).sum(-1)
+
+
+def quadratic_kappa(counts: Counts) -> np.ndarray:
+    places, (true, predicted) = np.arange(counts.hits.shape[-1]), counts.shares
+    centre, other = ((shares * places).sum(-1, keepdims=True) for shares in (true, predicted))
+    variances = (true * (places - centre) ** 2 + predicted * (places - other) ** 2).sum(-1)
+    by_chance = variances + (centre - other)[..., 0] ** 2
+    return 1 - counts.squared_distance.sum(-1) / counts.support.sum(-1) / by_chance
+
+
+def mean_of(loss: int, outcomes: Outcomes) -> np.ndarray:
+    return outcomes.mean(loss)
 
 
 def ece(outcomes: Outcomes) -> np.ndarray:
-    excess = outcomes.bins[counting.UNCERTAINTY] - outcomes.bins[counting.WRONG]  # equals right - confidence
+    excess = outcomes.bins[tallies.UNCERTAINTY] - outcomes.bins[tallies.WRONG]  # equals right - confidence
     return np.abs(excess).sum(-1) / outcomes.ranked_counts
 
 
 def cal_roc_auc(outcomes: Outcomes) -> np.ndarray:
-    wrong = outcomes.ranks[counting.MISTAKES]
-    return outcomes.ranks[counting.ORDERED_PAIRS] / (wrong * (outcomes.ranked_counts - wrong))
+    wrong = outcomes.ranks[tallies.MISTAKES]
+    return outcomes.ranks[tallies.ORDERED_PAIRS] / (wrong * (outcomes.ranked_counts - wrong))
 
 
 def cal_pr_auc(outcomes: Outcomes) -> np.ndarray:
-    right = outcomes.ranked_counts - outcomes.ranks[counting.MISTAKES]
-    return 1 - outcomes.ranks[counting.LOST_PRECISION] / right
+    right = outcomes.ranked_counts - outcomes.ranks[tallies.MISTAKES]
+    return 1 - outcomes.ranks[tallies.LOST_PRECISION] / right
 
 
 def error_ap(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.ranks[counting.ERROR_PRECISION] / outcomes.ranks[counting.MISTAKES]
+    return outcomes.ranks[tallies.ERROR_PRECISION] / outcomes.ranks[tallies.MISTAKES]
 
 
 def aurc(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.ranks[counting.RISK] / outcomes.ranked_counts
+    return outcomes.ranks[tallies.RISK] / outcomes.ranked_counts
 
 
-def roc_auc(outcomes: Outcomes) -> np.ndarray:
-    # Two examples with different predictions are in order exactly when both predictions are right.
-    ordered = outcomes.ordered_pairs_by_prediction() + _hits(outcomes).prod(1)
-    return ordered[:, None] / outcomes.support.prod()
+def summed(name: str, label: str, rises: bool, most: float, needs: Needs, loss: int) -> MetricSpec:
+    """The mean over examples of a value that both paths add up."""
+    return MetricSpec(name, label, rises, (0, most), needs, _BOTH, partial(mean_of, loss), loss)
 
 
-def _hits(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.support - outcomes.mistakes[0]
+def _area(name: str, label: str, area: Callable[..., float]) -> MetricSpec:
+    formula, for_two = partial(mean_area, area), Needs.RANKS | Needs.PREDICTIONS
+    return MetricSpec(name, label, True, (0, 1), Needs.PROBABILITIES, (), formula, needs_for_two=for_two)
 
 
-_CLASS, _BOTH = ("class",), ("class", "example")
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", "accuracy", True, (0, 1), Needs.PREDICTIONS, _BOTH, accuracy, scratch.RIGHT),
-        Metric(
-            "balanced_accuracy", "balanced accuracy", True, (0, 1), Needs.PREDICTIONS, (), balanced_accuracy
-        ),
-        Metric(
-            "top5_accuracy", "top-5 accuracy", True, (0, 1), Needs.TOP5, _BOTH, top5_accuracy, scratch.TOP5
-        ),
-        Metric("f1", "macro F1", True, (0, 1), Needs.PREDICTIONS, _CLASS, f1),
-        Metric("nll", "NLL (nats)", False, (0, inf), Needs.NLL, _BOTH, nll, scratch.NLL),
-        Metric("brier", "Brier score", False, (0, 2), Needs.BRIER, _BOTH, brier, scratch.BRIER),
-        Metric("ece", "ECE", False, (0, 1), Needs.RANKS, _CLASS, ece),
-        Metric("cal_roc_auc", "calibration ROC AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
-        Metric("cal_pr_auc", "calibration PR AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
-        Metric("error_ap", "error AP", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
-        Metric("aurc", "AURC", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
-        Metric("roc_auc", "ROC AUC", True, (0, 1), Needs.RANKS | Needs.PREDICTIONS, (), roc_auc),
+        MetricSpec("accuracy", "accuracy", True, (0, 1), Needs.PREDICTIONS, _BOTH, accuracy, tallies.RIGHT),
+        MetricSpec.counted("balanced_accuracy", "balanced accuracy", 0, balanced_accuracy),
+        summed("top5_accuracy", "top-5 accuracy", True, 1, Needs.TOP5, tallies.TOP5),
+        MetricSpec("f1", "macro F1", True, (0, 1), Needs.PREDICTIONS, _CLASS, f1),
+        summed("nll", "NLL (nats)", False, inf, Needs.NLL, tallies.NLL),
+        summed("brier", "Brier score", False, 2, Needs.BRIER, tallies.BRIER),
+        MetricSpec("ece", "ECE", False, (0, 1), Needs.RANKS, _CLASS, ece),
+        MetricSpec("cal_roc_auc", "calibration ROC AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
+        MetricSpec("cal_pr_auc", "calibration PR AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
+        MetricSpec("error_ap", "error AP", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
+        MetricSpec("aurc", "AURC", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
+        _area("roc_auc", "ROC AUC", roc_area),
+        _area("average_precision", "average precision", precision_area),
+        MetricSpec.counted("mcc", "MCC", -1, mcc),
+        MetricSpec.counted("kappa", "Cohen's kappa", -1, kappa),
+        MetricSpec.counted("quadratic_kappa", "quadratic kappa", -1, quadratic_kappa),
+        MetricSpec.counted("precision", "precision", 0, precision, two=True),
+        MetricSpec.counted("recall", "recall", 0, recall, two=True),
+        MetricSpec.counted("binary_f1", "F1 of the positive class", 0, binary_f1, two=True),
     )
 }
 
 
-def checked_metric(name: str, n_classes: int, *others: str) -> str:
-    """The name of a metric that so many classes have, or one of `others`."""
-    instead = "For how well confidence separates right from wrong, ask for cal_roc_auc."
-    if name == "roc_auc" and n_classes > 2:
-        raise ValueError(f"roc_auc is for two classes, and the store has {n_classes:,}. {instead}")
-    known = [*(each for each in METRICS if each != "roc_auc" or n_classes <= 2), *others]
-    check_metric_name("metric", name, known, if_lacking=f"The store has {n_classes:,}. {instead}")
-    return name
-
-
-def checked_metrics(names: str | Iterable[str], n_classes: int) -> list[Metric]:
-    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    chosen = checked_names(
-        "metric", [checked_metric(name, n_classes, "all") for name in given], [*METRICS, "all"]
-    )
-    if "all" in chosen:
-        chosen = [name for name in METRICS if name != "roc_auc" or n_classes == 2]
-    return [METRICS[name] for name in chosen]
-
-
-def needs_of(metrics: Iterable[Metric], *, for_sums: bool = False) -> Needs:
+def needs_of(metrics: Iterable[MetricSpec], *, for_sums: bool = False) -> Needs:
     return reduce(or_, (metric.needs_for_sums if for_sums else metric.needs for metric in metrics))
 
 
-def apply_formulas(metrics: Iterable[Metric], outcomes: Outcomes) -> dict[str, np.ndarray]:
+def by_path(metrics: Iterable[MetricSpec]) -> list[list[MetricSpec]]:
+    """Those that kernels serve, and the rest. Each lot gets a sweep, so that one does not slow the other."""
+    lots: dict[bool, list[MetricSpec]] = {}
+    for metric in metrics:
+        lots.setdefault(Needs.PROBABILITIES in metric.needs, []).append(metric)
+    return list(lots.values())
+
+
+def apply_formulas(metrics: Iterable[MetricSpec], outcomes: Outcomes) -> dict[str, np.ndarray]:
     return {metric.name: metric.formula(outcomes) for metric in metrics}

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._progress import Progress
-from ensemble_diag.analysis.core.metrics import Metric, needs_of
-from ensemble_diag.engine.jobs import Contrast, Score
+from ensemble_diag.analysis.core.metrics import MetricSpec, by_path, needs_of
+from ensemble_diag.engine.jobs import Arrays, Contrast, Score
 from ensemble_diag.engine.outcomes import Outcomes
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
 from ensemble_diag.store import SplitData
 
 
@@ -28,7 +27,7 @@ class Bootstrap:
 
     split: SplitData
     labels: np.ndarray
-    metrics: Sequence[Metric]
+    metrics: Sequence[MetricSpec]
     n_boot: int
     seed: int
     resources: Resources
@@ -47,7 +46,7 @@ class Bootstrap:
             contrast = Contrast(self.labels, needs_of(means, for_sums=True), coefficients)
             losses = sweep(self.split, predictors, contrast, self.resources, self.split.name)["losses"]
             found |= {metric.name: losses[:, metric.mean_of] for metric in means}
-        if others := [metric for metric in self.metrics if metric.mean_of is None]:
+        for others in by_path(metric for metric in self.metrics if metric.mean_of is None):
             redraw = partial(_redraw, others, self.n_boot, self.seed)
             job = Score(self.labels, self.split.n_classes, needs_of(others), None, redraw, copies=2)
             drawn = sweep(self.split, predictors, job, self.resources, self.split.name)
@@ -55,7 +54,7 @@ class Bootstrap:
         return found
 
 
-def value_and_variance(metric: Metric, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def value_and_variance(metric: MetricSpec, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Along the last axis of what `Bootstrap.samples` gives, or of a linear combination of it."""
     if metric.mean_of is not None:
         return samples.mean(-1), samples.var(-1) / samples.shape[-1]
@@ -63,7 +62,7 @@ def value_and_variance(metric: Metric, samples: np.ndarray) -> tuple[np.ndarray,
     return samples[..., 0], np.ma.filled(drawn.var(-1, ddof=1), np.nan)
 
 
-def _redraw(metrics: Sequence[Metric], n_boot: int, seed: int, outcomes: Outcomes) -> Arrays:
+def _redraw(metrics: Sequence[MetricSpec], n_boot: int, seed: int, outcomes: Outcomes) -> Arrays:
     """Every batch makes the same draws, which is what pairs them."""
     rng, size = np.random.default_rng(seed), outcomes.n_examples
     found = {metric.name: np.empty((len(outcomes), n_boot + 1)) for metric in metrics}

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag.analysis.core.context import AnalysisContext, Variable
-from ensemble_diag.analysis.core.metrics import Metric, apply_formulas, needs_of
-from ensemble_diag.engine.jobs import Score
+from ensemble_diag.analysis.core.metrics import MetricSpec, apply_formulas, by_path, needs_of
+from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
-from ensemble_diag.engine.predictors import LOGIT, PROB, VOTE, Adjustment, Predictors
+from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.poolings import SINGLE, VOTE, Pooling
 from ensemble_diag.store import SplitData
-
-POOLING_CODES = {"logit": LOGIT, "prob": PROB, "vote": VOTE}
 
 
 @dataclass(frozen=True)
@@ -43,17 +41,18 @@ def score(
     labels: np.ndarray | None,
     models: np.ndarray,
     predictors: Predictors,
-    metrics: Sequence[Metric],
+    metrics: Sequence[MetricSpec],
     adjustment: Adjustment | None = None,
 ) -> Scores:
     """Score some models alone and some predictors, in one sweep. An adjustment has rows for both."""
     everyone = (Predictors.alone(models) + predictors).adjusted(adjustment)
     rows = everyone.within(split.present)
-    found = {}
-    if labels is not None and len(rows):
-        per = context.per if any(context.per in metric.per for metric in metrics) else None
-        job = Score(labels, context.n_classes, needs_of(metrics), per, partial(apply_formulas, metrics))
-        found = sweep(split, everyone.take(rows), job, context.resources, split.name)
+    found: Arrays = {}
+    for lot in by_path(metrics) if labels is not None and len(rows) else ():
+        assert labels is not None
+        per = context.per if any(context.per in metric.per for metric in lot) else None
+        job = Score(labels, context.n_classes, needs_of(lot), per, partial(apply_formulas, lot))
+        found |= sweep(split, everyone.take(rows), job, context.resources, split.name)
 
     complete = {}
     for metric in metrics:
@@ -62,7 +61,7 @@ def score(
         )
         values[rows] = found.pop(metric.name, np.nan)
         if not metric.defined_for_votes:
-            values[everyone.poolings == VOTE] = np.nan
+            values[everyone.codes == VOTE.code] = np.nan
     return Scores.parted(complete, models)
 
 
@@ -71,21 +70,27 @@ class ScoringPlan:
     """What a sweep must score to give some ensembles under some poolings, `single` among them."""
 
     ensembles: Predictors
-    poolings: list[str]
+    poolings: list[Pooling]
     models: np.ndarray
     pooled: Predictors
 
     @classmethod
-    def of(cls, ensembles: Predictors, poolings: list[str], *, with_models: bool = False) -> "ScoringPlan":
-        models = ensembles.distinct_models if with_models or "single" in poolings else ensembles.models[:0]
-        pooled = ensembles.under([POOLING_CODES[pooling] for pooling in poolings if pooling != "single"])
+    def of(
+        cls, ensembles: Predictors, poolings: list[Pooling], *, with_models: bool = False
+    ) -> "ScoringPlan":
+        models = ensembles.distinct_models if with_models or SINGLE in poolings else ensembles.models[:0]
+        pooled = ensembles.under([pooling for pooling in poolings if pooling is not SINGLE])
         return cls(ensembles, poolings, models, pooled)
+
+    @property
+    def names(self) -> list[str]:
+        return [pooling.name for pooling in self.poolings]
 
     @property
     def everyone(self) -> Predictors:
         return Predictors.alone(self.models) + self.pooled
 
-    def check_size(self, context: AnalysisContext, metrics: Sequence[Metric]) -> None:
+    def check_size(self, context: AnalysisContext, metrics: Sequence[MetricSpec]) -> None:
         """Refuse metrics that are too large to hold, for the ensembles or for the models behind them."""
         breakdowns = [metric.breakdown(context.per) for metric in metrics]
         model_values = len(self.models) * breakdowns.count(context.per)
@@ -94,26 +99,24 @@ class ScoringPlan:
     def arrange(self, scores: Scores) -> Arrays:
         """Each score as (ensemble, pooling, cell). It empties `scores`, so that nothing is held twice."""
         found = {}
-        shares = member_shares(self.ensembles, scores.models) if "single" in self.poolings else None
+        shares = member_shares(self.ensembles, scores.models) if SINGLE in self.poolings else None
         for name in list(scores.by_predictor):
             pooled, alone = scores.by_predictor.pop(name), scores.by_model.pop(name)
             found[name] = pooled.reshape(len(self.ensembles), -1 if len(pooled) else 0, pooled.shape[-1])
             if shares is not None:
-                found[name] = np.insert(found[name], self.poolings.index("single"), shares @ alone, axis=1)
+                found[name] = np.insert(found[name], self.poolings.index(SINGLE), shares @ alone, axis=1)
         return found
 
 
 def metric_variables(
-    context: AnalysisContext, metrics: Sequence[Metric], by_split: Sequence[Arrays]
+    context: AnalysisContext, metrics: Sequence[MetricSpec], by_split: Sequence[Arrays]
 ) -> dict[str, Variable]:
-    return {
-        metric.name: context.variable(
-            [found.pop(metric.name) for found in by_split],
-            ("ensemble", "pooling"),
-            metric.breakdown(context.per),
-        )
-        for metric in metrics
-    }
+    variables: dict[str, Variable] = {}
+    for metric in metrics:
+        arrays = [found.pop(metric.name) for found in by_split]
+        variable = context.variable(arrays, ("ensemble", "pooling"), metric.breakdown(context.per))
+        variables[metric.name] = variable[0], variable[1], metric.attrs
+    return variables
 
 
 def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
@@ -123,9 +126,8 @@ def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
     """
     from scipy.sparse import csr_array
 
-    shares = ensembles.weights / np.repeat(ensembles.over_members(np.add, ensembles.weights), ensembles.sizes)
     columns = np.searchsorted(models, ensembles.models)
-    return csr_array((shares, columns, ensembles.offsets), (len(ensembles), len(models)))
+    return csr_array((ensembles.shares, columns, ensembles.offsets), (len(ensembles), len(models)))
 
 
 def stand_in_labels(context: AnalysisContext, split: SplitData) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag.analysis.core.inference import NORMAL, Evidence, discordant_rows
-from ensemble_diag.analysis.core.metrics import Metric
+from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.resampling import value_and_variance
 from ensemble_diag.analysis.core.scoring import member_shares
 from ensemble_diag.engine.predictors import Predictors
@@ -38,7 +38,7 @@ class Group:
         everyone = sparse.coo_array(np.ones((1, len(self.ensembles))))
         return everyone if self.holds is None else sparse.vstack([everyone, self.holds])
 
-    def estimate(self, metric: Metric, sums: np.ndarray) -> Evidence:
+    def estimate(self, metric: MetricSpec, sums: np.ndarray) -> Evidence:
         """From the samples of those sums."""
         samples = sums[0] / len(self.ensembles)
         difference, variance = value_and_variance(metric, samples)

@@ -7,13 +7,13 @@ import numpy as np
 
 from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.core.folds import cut
-from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.analysis.findings.estimates import FEW, Changes
 from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
 from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.analysis.selection import select
+from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Adjustment, Predictors
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.poolings import checked_pooling
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.store import LogitStore
 
@@ -47,7 +47,7 @@ def _scores(scope: Scope, recipe: Recipe) -> Arrays:
     blend = Predictors.of(np.array([0, len(models)]), models, np.array(recipe.weights))
     beta, tau = np.array([[1 / recipe.temperature]]), np.array([[recipe.tau]])
     adjustment = Adjustment(beta, tau, -np.array(recipe.log_prior_ratio))
-    return mean_scores(scope, blend.under([POOLING_CODES[recipe.pooling]]).adjusted(adjustment))
+    return mean_scores(scope, blend.under([checked_pooling(recipe.pooling)]).adjusted(adjustment))
 
 
 def _cross_fitted(scope: Scope, options: dict[str, Any]) -> Arrays:

@@ -6,11 +6,11 @@ import numpy as np
 
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.resampling import Bootstrap
-from ensemble_diag.analysis.core.scoring import POOLING_CODES
 from ensemble_diag.analysis.findings.estimates import Change, Changes
 from ensemble_diag.analysis.findings.scope import MEASURES, Scope
+from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.poolings import checked_pooling
 from ensemble_diag.store import SplitData
 
 
@@ -26,7 +26,7 @@ def mean_scores(scope: Scope, predictors: Predictors, split: SplitData | None = 
 
 
 def pooled(groups: Sequence[np.ndarray], pooling: str) -> Predictors:
-    return Predictors.unweighted(groups).under([POOLING_CODES[pooling]])
+    return Predictors.unweighted(groups).under([checked_pooling(pooling)])
 
 
 def ensemble_scores(scope: Scope, pooling: str, split: SplitData | None = None) -> Arrays:

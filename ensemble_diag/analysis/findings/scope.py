@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import adding, listing, option, warn
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.core.context import Names
 from ensemble_diag.analysis.evaluation import evaluate
@@ -61,7 +61,7 @@ class Scope:
     ) -> "Scope":
         resources = Resources.checked(**machine)
         if not store.splits:
-            raise ValueError("The store holds no predictions yet. Add some with add or add_files.")
+            raise ValueError(f"The store holds no predictions yet. Add some with {adding()}.")
         if fit is not None:
             fit_split(store, fit)
         _, columns = family_ids(store, family if family is None or isinstance(family, str) else list(family))
@@ -189,7 +189,8 @@ def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> Spli
         split, _ = fit_split(store, fit)
         if not split.present.all():
             raise ValueError(
-                f"Split {fit!r}, which fit= names, lacks {listing(store.models.index[~split.present])}. "
+                f"Split {fit!r}, which {option('fit')} names, lacks "
+                f"{listing(store.models.index[~split.present])}. "
                 "Add their predictions, or leave those models out."
             )
         return split

@@ -9,7 +9,7 @@ from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import Change, Estimate, Verdict
 from ensemble_diag.analysis.findings.examples import ensemble_scores, mean_scores, member_scores, pooled
 from ensemble_diag.analysis.findings.scope import Lack, Scope
-from ensemble_diag.engine.schedule import Arrays
+from ensemble_diag.engine.jobs import Arrays
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Kernels over all of a predictor's examples: its mistakes by class, and what its sorted keys tell."""
+"""`batch.Scans` as kernels."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ensemble_diag.engine.simd.lanes import (
     flags,
     floats,
     ints,
+    item,
     lane_numbers,
     load,
     maximum,
@@ -19,17 +20,23 @@ from ensemble_diag.engine.simd.lanes import (
     total,
     where,
 )
-
-# Sums over the ranked examples, from which the areas follow.
-MISTAKES, ORDERED_PAIRS, LOST_PRECISION, ERROR_PRECISION, RISK = range(5)
-EXAMPLES, WRONG, UNCERTAINTY = range(3)  # what a confidence bin holds
+from ensemble_diag.engine.tallies import (
+    ERROR_PRECISION,
+    EXAMPLES,
+    LOST_PRECISION,
+    MISSED,
+    MISTAKEN,
+    MISTAKES,
+    ORDERED_PAIRS,
+    RISK,
+    SQUARED_DISTANCE,
+    UNCERTAINTY,
+    WRONG,
+)
 
 
 @kernel
-def count_mistakes(
-    predictions: np.ndarray, labels: np.ndarray, size: int, missed: np.ndarray, mistaken: np.ndarray
-) -> None:
-    """Count each predictor's mistakes by true class, in `missed`, and by predicted class, in `mistaken`."""
+def count_mistakes(predictions: np.ndarray, labels: np.ndarray, size: int, out: np.ndarray) -> None:
     for row in range(len(predictions)):
         for i in range(0, size, LANES):
             wrong = ints(load(predictions, row * predictions.shape[1] + i)) != load(labels, i)
@@ -37,13 +44,17 @@ def count_mistakes(
             while lanes:
                 example = i + first_flag(lanes)
                 lanes &= lanes - 1
-                missed[row, labels[example]] += 1
-                mistaken[row, predictions[row, example]] += 1
+                true, taken = (
+                    np.uint64(item(labels, example)),
+                    np.uint64(predictions[row, np.uint64(example)]),
+                )
+                out[row, MISSED, true] += 1
+                out[row, MISTAKEN, taken] += 1
+                out[row, SQUARED_DISTANCE, true] += (float(true) - float(taken)) ** 2
 
 
 @kernel
 def scan_ranks(keys: np.ndarray, bounds: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
-    """Fill `out` (predictor, cell, sum) from keys that are sorted between neighbouring `bounds`."""
     for row in range(len(keys)):
         for cell in range(len(bounds) - 1):
             _scan(keys[row, bounds[cell] : bounds[cell + 1]], with_risk, out[row, cell])
@@ -100,7 +111,6 @@ def _scan_tie_group(
 
 @kernel
 def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: np.ndarray) -> None:
-    """Fill `out` (predictor, cell, bin, content) from sorted keys. `last_keys` ends the bins, in turn."""
     for row in range(len(keys)):
         for cell in range(len(bounds) - 1):
             position, stop = bounds[cell], bounds[cell + 1]
@@ -120,7 +130,6 @@ def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: 
 
 @kernel
 def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
-    """For rising `counts`, the mistakes among that many surest examples. Tied examples share theirs."""
     for row in range(len(keys)):
         start = end = before = errors = 0
         for place, count in enumerate(counts):

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ensemble_diag._pooling_codes import JOINT_CODE, LOGIT_CODE
 from ensemble_diag.engine.kernels.routes import KernelGroup
 from ensemble_diag.engine.kernels.tiles import Block, logits_of
-from ensemble_diag.engine.predictors import JOINT, LOGIT
 from ensemble_diag.engine.simd.jit import helper, kernel
+from ensemble_diag.engine.tallies import PROBABILITY_TIE
 
-_ROUNDING = 4e-15  # sums of probabilities this close are one sum taken in two orders
 _SMALLEST = 1e-290
 
 
@@ -85,14 +85,14 @@ def _pool_probs(block: Block, example: int, group: KernelGroup, index: int, beta
 def pool_exactly(block: Block, example: int, group: KernelGroup, index: int, beta: float, row: Row) -> float:
     """Fill `row.logs` at the temperature 1 / beta, and return the distance within which two of them tie."""
     tie = 0.0
-    if group.poolings[index] == LOGIT or group.weights[group.offsets[index] + 1] == 0:
+    if group.poolings[index] == LOGIT_CODE or group.weights[group.offsets[index] + 1] == 0:
         _pool_logits(block, example, group, index, row)
-    elif group.poolings[index] == JOINT:
+    elif group.poolings[index] == JOINT_CODE:
         _pool_probs(block, example, group, index, beta, row)
-        return _ROUNDING
+        return PROBABILITY_TIE
     else:
         _pool_probs(block, example, group, index, 1.0, row)
-        tie = _ROUNDING
+        tie = PROBABILITY_TIE
     for c in range(len(row.logs)):
         row.logs[c] *= beta
     return tie * beta

@@ -1,11 +1,5 @@
-"""The NLL of `softmax(beta * l + tau * tilt)` with its derivatives: one step of many Newton fits at once.
+"""The kernel of `jobs.Differentiate`. Derivatives are moments of l and tilt under the adjusted softmax."""
 
-The derivatives are moments of l and tilt under the adjusted probabilities. A predictor may have several
-*fits*, each with its own beta, tau and weights on the examples, and is pooled once for all of them.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +23,6 @@ from ensemble_diag.engine.kernels.tiles import (
     stretches,
     tile_count,
 )
-from ensemble_diag.engine.schedule import Arrays, Batch, SweepJob
 from ensemble_diag.engine.simd.elementary import exp, log
 from ensemble_diag.engine.simd.jit import NO, YES, ZERO, helper, inline, kernel
 from ensemble_diag.engine.simd.lanes import (
@@ -45,64 +38,26 @@ from ensemble_diag.engine.simd.lanes import (
     load,
     maximum,
     minimum,
-    pad_examples,
     total,
     where,
 )
+from ensemble_diag.engine.tallies import IN_BETA
 
 
 class Moments(NamedTuple):
-    """For each lane's example. The job gives their weighted sums, in this order."""
+    """`tallies.MOMENTS`, in their order, for each lane's example."""
 
     nll: Lanes
-    slope: Lanes  # in beta
+    slope: Lanes
     curvature: Lanes
-    beaten: Lanes  # 1 if a class is ahead of the true one
-    uneven: Lanes  # 1 if the classes differ at all
+    beaten: Lanes
+    uneven: Lanes
     tau_slope: Lanes
     tau_curvature: Lanes
-    cross: Lanes  # the mixed second derivative
+    cross: Lanes
 
 
 _CHUNK = 128  # predictors whose sums stay in cache while narrow tiles take their turns
-_IN_BETA = Moments._fields.index("tau_slope")
-
-
-@dataclass(frozen=True)
-class Differentiate(SweepJob):
-    """Gives (predictor, fit) for each field of `Moments`. The adjustment has a column for each fit."""
-
-    labels: np.ndarray
-    masks: np.ndarray  # (fit, example)
-    in_tau: bool = False
-
-    @property
-    def cells(self) -> int:
-        return len(self.masks)
-
-    @property
-    def passes(self) -> int:
-        return len(self.masks)
-
-    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
-        return 200 + 8 * len(Moments._fields) * self.cells * (2 * threads + 3)
-
-    def __call__(self, batch: Batch) -> Arrays:
-        labels, masks = (
-            pad_examples(self.labels.astype(np.int32)),
-            pad_examples(self.masks.astype(np.float32)),
-        )
-        names = Moments._fields if self.in_tau else Moments._fields[:_IN_BETA]
-        sums = np.zeros((len(batch), self.cells, len(names)))
-
-        def add(blocks: Iterator[Block], some: np.ndarray) -> None:
-            scratch = batch.scratch()
-            for block in blocks:
-                for group in batch.turns(block):
-                    add_moments(batch.layout, block, group, batch.adjustment, labels, masks, scratch, some)
-
-        batch.add_up(add, sums)
-        return dict(zip(names, np.moveaxis(sums, -1, 0), strict=True))
 
 
 @kernel
@@ -116,7 +71,7 @@ def add_moments(
     scratch: Scratch,
     sums: np.ndarray,
 ) -> None:
-    in_tau, tiles = sums.shape[2] > _IN_BETA, scratch.tiles
+    in_tau, tiles = sums.shape[2] > IN_BETA, scratch.tiles
     chunk = len(group.rows) if layout.wide else _CHUNK
     for first in range(0, len(group.rows), chunk):
         for tile in range(tile_count(layout, block)):

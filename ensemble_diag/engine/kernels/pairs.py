@@ -1,13 +1,7 @@
 """How pairs of models agree, and err together."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import numpy as np
 
-from ensemble_diag.engine.kernels.tiles import Block, TileLayout
-from ensemble_diag.engine.kernels.voting import top_classes
-from ensemble_diag.engine.schedule import Arrays, Batch, SweepJob
 from ensemble_diag.engine.simd.jit import inline, kernel
 from ensemble_diag.engine.simd.lanes import (
     LANES,
@@ -16,41 +10,8 @@ from ensemble_diag.engine.simd.lanes import (
     flags,
     lane_numbers,
     load,
-    pad_examples,
 )
-
-DIFFER, FIRST_WRONG, SECOND_WRONG, BOTH_WRONG = range(4)
-
-
-@dataclass(frozen=True)
-class CountPairs(SweepJob):
-    """Each predictor is a pair of models. Gives `counts` as (pair, count, cell)."""
-
-    labels: np.ndarray
-    cell_of: np.ndarray | None  # by example
-    n_cells: int
-
-    @property
-    def cells(self) -> int:
-        return self.n_cells
-
-    def bytes_each(self, layout: TileLayout, n_examples: int, threads: int) -> int:
-        return 200 + 16 * self.cells * (2 * threads + 2)
-
-    def __call__(self, batch: Batch) -> Arrays:
-        pairs = np.searchsorted(batch.models, batch.predictors.models).reshape(-1, 2)
-        labels = pad_examples(self.labels.astype(np.int32))
-        cells = labels[:0] if self.cell_of is None else self.cell_of.astype(np.int32)
-        counts = np.zeros((len(pairs), 4, self.cells), np.int32)
-
-        def add(blocks: Iterator[Block], some: np.ndarray) -> None:
-            for block in blocks:
-                predictions = top_classes(block, batch.layout.classes, np.arange(len(batch.models)))
-                count_pairs(predictions, block.start, block.size, pairs, labels, cells, some)
-                batch.workers.advance(len(pairs) * block.size / len(self.labels))
-
-        batch.add_up(add, counts)
-        return {"counts": counts}
+from ensemble_diag.engine.tallies import BOTH_WRONG, DIFFER, FIRST_WRONG, SECOND_WRONG
 
 
 @kernel

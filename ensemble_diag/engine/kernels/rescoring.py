@@ -5,11 +5,11 @@ import numpy as np
 from ensemble_diag.engine.kernels.adjusting import KernelAdjustment, adjust_exactly
 from ensemble_diag.engine.kernels.exact import Row, judge
 from ensemble_diag.engine.kernels.routes import KernelGroup
-from ensemble_diag.engine.kernels.scratch import Tallies
 from ensemble_diag.engine.kernels.sort_keys import key_of_sureness
 from ensemble_diag.engine.kernels.tiles import Block
 from ensemble_diag.engine.simd.jit import kernel
 from ensemble_diag.engine.simd.lanes import LANES
+from ensemble_diag.engine.tallies import Tallies
 
 
 @kernel

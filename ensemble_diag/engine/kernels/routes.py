@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ensemble_diag._pooling_codes import JOINT_CODE, LOGIT_CODE, PROB_CODE, VOTE_CODE
 from ensemble_diag.engine.kernels.tiles import LOGS, PROBS, ROOTS
-from ensemble_diag.engine.predictors import JOINT, LOGIT, VOTE, Predictors
-from ensemble_diag.engine.simd.jit import codes
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.tallies import codes
 
 # SUM: prob pooling, a weighted sum of probabilities.
 # PRODUCT: logit pooling with equal weights, a product of M-th roots with no exp.
@@ -20,6 +21,7 @@ SUM, PRODUCT, LOG_SUM, MIXTURE, BALLOT = codes(5)
 
 QUAD = 4  # members are pooled this many at a time
 _MOST_FACTORS = 16  # a longer product gathers too much rounding
+_ROUTES = {LOGIT_CODE: LOG_SUM, PROB_CODE: SUM, VOTE_CODE: BALLOT, JOINT_CODE: MIXTURE}
 _FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, BALLOT: LOGS, MIXTURE: LOGS}
 
 
@@ -41,13 +43,13 @@ class KernelGroup(NamedTuple):
 
 def choose_routes(predictors: Predictors) -> np.ndarray:
     """A route for each predictor. Chosen once for a whole sweep, so batches cannot change a result."""
-    sizes, weights = predictors.sizes, predictors.weights
+    sizes, weights, poolings = predictors.sizes, predictors.weights, predictors.codes
+    routes = np.array([_ROUTES[code] for code in poolings.tolist()])
+    alone = (sizes == 1) & (routes != BALLOT)  # one way under every pooling, so that they agree to the bit
     if predictors.adjustment:
-        votes, plain = predictors.poolings == VOTE, (predictors.poolings == LOGIT) | (sizes == 1)
-        return np.select([votes, plain, predictors.poolings == JOINT], [BALLOT, LOG_SUM, MIXTURE], SUM)
-    # One model goes the same way under both poolings, so that they agree to the bit.
-    logit = (predictors.poolings == LOGIT) & (sizes > 1)
-    routes = np.select([predictors.poolings == VOTE, logit], [BALLOT, LOG_SUM], SUM)
+        return np.where(alone, LOG_SUM, routes)
+    routes[alone | (routes == MIXTURE)] = SUM
+    logit = routes == LOG_SUM
     equal = predictors.over_members(np.minimum, weights) == predictors.over_members(np.maximum, weights)
     for size in np.unique(sizes[logit & equal & (sizes <= _MOST_FACTORS)]):
         alike = logit & equal & (sizes == size)
@@ -97,7 +99,7 @@ def _group(
         power,
         np.searchsorted(read_models, models),
         rows,
-        predictors.poolings,
+        predictors.codes,
         _resumes(offsets, slots, shares),
         offsets,
         slots,

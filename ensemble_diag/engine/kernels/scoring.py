@@ -18,7 +18,7 @@ from ensemble_diag.engine.kernels.pooling import (
     pooled_value,
 )
 from ensemble_diag.engine.kernels.routes import LOG_SUM, PRODUCT, SUM, KernelGroup
-from ensemble_diag.engine.kernels.scratch import BRIER, ENTROPY, NLL, NOTES, RIGHT, TOP5, Scratch, Tallies
+from ensemble_diag.engine.kernels.scratch import NOTES, Scratch
 from ensemble_diag.engine.kernels.sort_keys import key_of
 from ensemble_diag.engine.kernels.tiles import (
     Block,
@@ -50,6 +50,7 @@ from ensemble_diag.engine.simd.lanes import (
     total,
     where,
 )
+from ensemble_diag.engine.tallies import BRIER, ENTROPY, NLL, RIGHT, TOP5, Tallies
 
 # Past these limits float32 cannot vouch for a row, which then needs float64.
 _NEAR_TIE = 2.0**-14  # ten times the error of a pooled value

@@ -1,4 +1,4 @@
-"""The arrays that kernels write to: a sweep's tallies, and each thread's scratch space."""
+"""Each thread's scratch space."""
 
 from typing import NamedTuple
 
@@ -6,27 +6,11 @@ import numpy as np
 
 from ensemble_diag.engine.kernels.exact import Row
 from ensemble_diag.engine.kernels.tiles import TileLayout
-from ensemble_diag.engine.simd.jit import codes
 from ensemble_diag.engine.simd.lanes import LANES, aligned
-
-LOSSES = 5
-NLL, BRIER, RIGHT, TOP5, ENTROPY = codes(LOSSES)  # what is summed over examples; a job takes the first few
+from ensemble_diag.engine.tallies import LOSSES, codes
 
 NOTES = 9
 TOP, PREDICTION, SECOND, REST, SQUARES, TRUE, SURELY_AHEAD, MAYBE_AHEAD, SUM_OF_V_LOG_V = codes(NOTES)
-
-
-class Tallies(NamedTuple):
-    """Where scores go. An array with no rows is not wanted."""
-
-    labels: np.ndarray  # by example, padded
-    cells: np.ndarray  # by example: the cell that its losses are added to
-    masks: (
-        np.ndarray
-    )  # (cell, example), padded: instead, its weight in each cell. With neither, there is one cell
-    sums: np.ndarray  # (predictor, loss, cell)
-    sort_keys: np.ndarray  # (predictor, example), padded
-    predictions: np.ndarray  # the same
 
 
 class Scratch(NamedTuple):

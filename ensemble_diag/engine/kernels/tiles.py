@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ensemble_diag.engine.simd.elementary import exp
-from ensemble_diag.engine.simd.jit import codes, helper, inline
+from ensemble_diag.engine.simd.jit import helper, inline
 from ensemble_diag.engine.simd.lanes import (
     LANES,
     Lanes,
@@ -33,6 +33,7 @@ from ensemble_diag.engine.simd.lanes import (
     store_all,
     total,
 )
+from ensemble_diag.engine.tallies import codes
 
 LOGS, ROOTS, PROBS = codes(3)  # what a tile holds: z - max z, exp(power * that), or softmax z
 
@@ -75,7 +76,7 @@ class TileLayout(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some neighbouring examples. Their logits stay where they are, in the store or in a chunk."""
+    """A `read_ahead.Block` as kernels take it."""
 
     addresses: np.ndarray  # of each model's (example, class) float32 array
     first: int  # the block's first row in those arrays

@@ -20,8 +20,7 @@ from ensemble_diag.engine.simd.lanes import (
     store,
     where,
 )
-
-_TIE = 1e-12  # weights such as 0.1 + 0.2 and 0.3 tie
+from ensemble_diag.engine.tallies import VOTE_TIE
 
 
 def top_classes(block: Block, classes: int, models: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
@@ -82,7 +81,7 @@ def _count(
         most = max(most, support[choice])
     for member in range(first, last):
         choice = ballots[group.slots[member], example]
-        if support[choice] >= most * (1 - _TIE):
+        if support[choice] >= most * (1 - VOTE_TIE):
             winner = min(winner, choice)
         support[choice] = 0.0
     return winner

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 
+from ensemble_diag.engine.tallies import codes
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they run without reference counts, whose atomic updates would cost more
@@ -17,7 +19,12 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 # numba's cache notices a change in a kernel's own file, but not in the files of the helpers it calls.
 # So the cache's name covers all the code that kernels are compiled from.
 _ENGINE = Path(__file__).parents[1]
-COMPILED_SOURCES = sorted(path for folder in ("simd", "kernels") for path in (_ENGINE / folder).rglob("*.py"))
+COMPILED_SOURCES = [
+    *sorted(path for folder in ("simd", "kernels") for path in (_ENGINE / folder).rglob("*.py")),
+    _ENGINE / "padding.py",
+    _ENGINE / "tallies.py",
+    _ENGINE.parent / "_pooling_codes.py",
+]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in COMPILED_SOURCES))
 
 
@@ -38,11 +45,6 @@ def helper(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """A helper that is merged into its callers, so that its constant arguments fold away."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-
-
-def codes(count: int) -> list[Any]:
-    """Constants to tell cases apart. For each plain int, numba would compile a helper anew."""
-    return list(np.arange(count))
 
 
 ZERO, ONE = codes(2)

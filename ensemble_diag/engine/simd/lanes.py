@@ -8,20 +8,18 @@ Arrays are addressed by flat position, whatever their shape. They must be C-cont
 bounds-checked.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 
+from ensemble_diag.engine.padding import LANES, aligned, pad_examples, padded
 from ensemble_diag.engine.simd.vector_type import (
     DOUBLES,
     FLOATS,
     INDEX,
     INTS,
-    LANES,
     MASK,
     Emitter,
     Vector,
@@ -29,31 +27,9 @@ from ensemble_diag.engine.simd.vector_type import (
     operation,
 )
 
-__all__ = ["LANES"]
+__all__ = ["LANES", "aligned", "pad_examples", "padded"]
 
 Lanes: TypeAlias = Any  # for annotations: the values exist only in compiled code
-_ALIGNMENT = 64  # bytes; a vector that straddles two cache lines costs two loads
-
-
-def padded(count: int) -> int:
-    """`count` rounded up to whole vectors."""
-    return -(-count // LANES) * LANES
-
-
-def pad_examples(values: np.ndarray) -> np.ndarray:
-    """Zeros after the last axis, so that a vector can start at any example, or just past the last."""
-    count = values.shape[-1]
-    longer = np.zeros((*values.shape[:-1], padded(count) + LANES), values.dtype)
-    longer[..., :count] = values
-    return longer
-
-
-def aligned(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array of zeros that starts on a cache line."""
-    size = math.prod((shape,) if isinstance(shape, int) else shape) * np.dtype(dtype).itemsize
-    spare = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -spare.ctypes.data % _ALIGNMENT
-    return spare[start : start + size].view(dtype).reshape(shape)
 
 
 def _conversion(kind: Vector) -> Callable[..., Any]:

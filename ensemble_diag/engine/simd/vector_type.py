@@ -9,7 +9,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-LANES = 16
+from ensemble_diag.engine.padding import LANES
+
 INDEX = ir.IntType(32)
 
 

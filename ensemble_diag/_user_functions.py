@@ -1,0 +1,54 @@
+"""What a user's metric and a user's pooling have in common: a name, and errors that give it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Named = TypeVar("Named", bound=_Named)
+
+
+def checked_function_name(what: str, function: Any, name: Any) -> str:
+    """The name that was given, or else the function's own. `what` is "metric" or "pooling"."""
+    if not callable(function):
+        raise ValueError(f"A {what} needs a function, not {function!r}.")
+    if name == "" or name is None:
+        own = getattr(function, "__name__", "")
+        return own if own.isidentifier() else f"own_{what}"
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or "/" in name:
+        raise ValueError(f"A {what}'s name must be printable text without a slash, not {name!r}.")
+    return name
+
+
+def chosen_once(what: str, listed: list[Named]) -> list[Named]:
+    """Without repeats. Results go by name, so two different ones cannot share a name."""
+    by_name: dict[str, Named] = {}
+    for each in listed:
+        if by_name.setdefault(each.name, each) is not each:
+            raise ValueError(f"Two {what}s are named {each.name!r}. Give yours a name of its own.")
+    return list(by_name.values())
+
+
+def called(subject: str, function: Callable[..., Any], *arguments: np.ndarray) -> np.ndarray:
+    """The function's result as float64."""
+    try:
+        result = function(*arguments)
+    except MemoryError:
+        raise
+    except Exception as error:
+        shapes = " and ".join(str(argument.shape) for argument in arguments)
+        raise ValueError(
+            f"{subject} raised {type(error).__name__} on arrays of shape {shapes}: {error}"
+        ) from error
+    try:
+        if (array := np.asarray(result)).dtype.kind in "fiub":
+            return array.astype(np.float64, copy=False)
+    except (ValueError, TypeError):
+        pass
+    raise ValueError(f"{subject} must give real numbers, but gave {result!r:.80}.")

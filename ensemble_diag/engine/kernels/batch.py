@@ -1,0 +1,88 @@
+"""The tuned path: each block goes to the kernels, a group of like predictors at a time."""
+
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from ensemble_diag.engine.batch import Batch, BlockShape, Walk
+from ensemble_diag.engine.kernels import counting, exact, moments, pairs, routes, tiles
+from ensemble_diag.engine.kernels.adjusting import KernelAdjustment
+from ensemble_diag.engine.kernels.rescoring import rescore
+from ensemble_diag.engine.kernels.routes import BALLOT, KernelGroup, kernel_groups
+from ensemble_diag.engine.kernels.scoring import score_narrow, score_wide
+from ensemble_diag.engine.kernels.scratch import Scratch
+from ensemble_diag.engine.kernels.tiles import TileLayout
+from ensemble_diag.engine.kernels.voting import top_classes, vote
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.read_ahead import Block
+from ensemble_diag.engine.tallies import Tallies
+from ensemble_diag.engine.workers import Workers
+
+_MOST_KERNEL_WORK = 70_000_000  # logits pooled in one call of a kernel, so that Ctrl-C is heard soon
+
+
+class TunedBatch(Batch):
+    scans = counting
+    choose_routes = staticmethod(routes.choose_routes)
+
+    def __init__(
+        self, walk: Walk, rows: np.ndarray, predictors: Predictors, routes: np.ndarray, workers: Workers
+    ) -> None:
+        super().__init__(walk, rows, predictors, routes, workers)
+        self._layout = layout = TileLayout.choose(walk.block.models, walk.source.n_classes)
+        most_members = _MOST_KERNEL_WORK // (layout.rows * layout.classes * walk.passes)
+        self._groups = kernel_groups(predictors, routes, self.models, max(most_members, 1))
+        self._adjustment = KernelAdjustment.of(predictors.adjustment, layout, walk.source.n_examples)
+        self._local = threading.local()
+
+    @staticmethod
+    def block_shape(models: int, examples: int, classes: int) -> BlockShape:
+        layout = TileLayout.choose(models, classes)
+        return BlockShape(models, layout.rows, 8 * (models + 1) * layout.rows * classes, layout.class_type)
+
+    def score(self, tallies: Tallies, block: Block, sums: np.ndarray) -> None:
+        layout, adjustment, scratch = self._layout, self._adjustment, self._scratch()
+        tallies, at, kernel = (
+            tallies._replace(sums=sums),
+            _addressed(block),
+            score_wide if layout.wide else score_narrow,
+        )
+        for group in self._turns(block):
+            if group.route != BALLOT:
+                if inexact := kernel(layout, at, group, adjustment, scratch, tallies):
+                    rescore(at, group, adjustment, scratch.inexact[:inexact], scratch.row, tallies)
+            elif len(tallies.predictions):  # a vote has nothing else; those of one sweep share a tau
+                bias = None if adjustment is None else adjustment.taus[group.rows[0], 0] * adjustment.tilt
+                ballots = top_classes(at, layout.classes, group.models, bias)
+                vote(ballots, block.start, block.size, group, np.zeros(layout.classes), tallies.predictions)
+
+    def add_moments(self, labels: np.ndarray, masks: np.ndarray, block: Block, sums: np.ndarray) -> None:
+        at, scratch = _addressed(block), self._scratch()
+        for group in self._turns(block):
+            moments.add_moments(self._layout, at, group, self._adjustment, labels, masks, scratch, sums)
+
+    def count_pairs(self, labels: np.ndarray, cells: np.ndarray, block: Block, counts: np.ndarray) -> None:
+        predictions = top_classes(_addressed(block), self._layout.classes, np.arange(len(self.models)))
+        pairs.count_pairs(predictions, block.start, block.size, self.pairs, labels, cells, counts)
+        self.advance(len(self), block)
+
+    def write_log_probs(self, block: Block, out: np.ndarray) -> None:
+        for group in self._turns(block):
+            exact.write_log_probs(_addressed(block), group, self._scratch().row, out)
+
+    def _turns(self, block: Block) -> Iterator[KernelGroup]:
+        for group in self._groups:
+            yield group
+            self.advance(len(group.rows), block)
+
+    def _scratch(self) -> Scratch:
+        """The calling thread's own."""
+        if not hasattr(self._local, "scratch"):
+            largest = max(len(group.rows) for group in self._groups)
+            self._local.scratch = Scratch.allocate(self._layout, len(self.models), largest)
+        return self._local.scratch
+
+
+def _addressed(block: Block) -> tiles.Block:
+    return tiles.Block(block.addresses, block.first, block.start, block.size)
