@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp, softmax
 
 AREAS = ("roc_auc", "average_precision")
+MOST_FOR_AREAS = 17  # classes; the twin is slow on more
 RANKING = ("cal_roc_auc", "cal_pr_auc", "error_ap", "aurc", *AREAS)
 COUNTING = (
     "accuracy",
@@ -124,7 +125,7 @@ def metrics(log_probs, labels):
         precision, recall = precision_and_recall(~right, -scores)
         found["error_ap"] = np.diff(recall) @ precision[1:]
     found["aurc"] = risks(right, scores).mean()
-    return found | areas(log_probs, labels)
+    return found | (areas(log_probs, labels) if log_probs.shape[1] <= MOST_FOR_AREAS else {})
 
 
 def log_odds(log_probs, classes):

@@ -55,7 +55,9 @@ def zoos(draw, classes=(2, 3, 5, 6, 10, 17, 100, 257, 1000), scales=(0.01, 0.3, 
 
 
 def every_metric(zoo):
-    return [name for name, metric in METRICS.items() if zoo.logits.shape[2] == 2 or not metric.only_for_two]
+    classes = zoo.logits.shape[2]
+    names = [name for name, metric in METRICS.items() if classes == 2 or not metric.only_for_two]
+    return [name for name in names if classes <= twin.MOST_FOR_AREAS or name not in twin.AREAS]
 
 
 def undecided(zoo, pooling):
@@ -85,7 +87,9 @@ def undecided_rows(log_probs, zoo, summed_exactly=False):
     scores = np.sort(twin.sureness(log_probs)[distinct])
     if (np.diff(scores) < 5e-7 * np.maximum(scores[1:], 1)).any():
         found |= set(twin.RANKING)
-    if log_probs.shape[1] > 2:  # odds tie within rounding, and stop where a probability underflows
+    if (
+        2 < log_probs.shape[1] <= twin.MOST_FOR_AREAS
+    ):  # odds tie within rounding, and stop where a probability underflows
         odds = np.sort(twin.log_odds(log_probs[distinct], np.unique(zoo.labels)), axis=0)
         gaps = np.diff(odds, axis=0)
         if ((gaps > 1e-12) & (gaps < 2e-6 * (2 + np.abs(odds[1:])))).any() or np.abs(odds).max() > 700:

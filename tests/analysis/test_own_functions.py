@@ -42,9 +42,9 @@ def by_scikit_learn(labels, probs):
 @pytest.mark.parametrize("two_classes", [False, True])
 @pytest.mark.parametrize("pooling", ["logit", "prob", "median"])
 def test_named_metrics_agree_with_scikit_learn_on_real_predictions(data, two_classes, pooling):
-    from tests.reference_values import resnets
-
-    logits, labels = resnets(data)
+    folder = data / "cifar10-resnet18" / "test"
+    logits = np.array([np.load(path) for path in sorted(folder.glob("resnet18-*.npy"))])
+    labels = np.load(folder / "labels.npy")
     if two_classes:  # cat against dog
         logits, labels = (
             logits[:, np.isin(labels, (3, 5))][..., [3, 5]],
@@ -56,6 +56,7 @@ def test_named_metrics_agree_with_scikit_learn_on_real_predictions(data, two_cla
     assert {name: result[name].item() for name in result} == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Zero probabilities")
 @pytest.mark.parametrize("classes", [2, 4])
 def test_the_equal_probabilities_of_a_forest_stay_tied(classes):
     rng = np.random.default_rng(0)

@@ -137,7 +137,7 @@ class GeneralBatch(Batch):
 def _add(
     sums: np.ndarray, rows: np.ndarray, values: np.ndarray, cells: np.ndarray, masks: np.ndarray | None = None
 ) -> None:
-    """Add (predictor, example) values to (predictor, cell) sums: by each cell's mask, by cell, or all to one."""
+    """Add (predictor, example) values to (predictor, cell) sums: by masks, by cell, or all to one."""
     if masks is not None and len(masks):
         for cell, mask in enumerate(masks):
             sums[rows, cell] += (np.where(mask > 0, values, 0) * mask).sum(axis=1)  # a loss may be infinite

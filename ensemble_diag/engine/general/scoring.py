@@ -1,7 +1,6 @@
 """What follows from (example, class) log-scores: predictions, losses, sort keys, and moments for a fit."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -81,8 +80,8 @@ def moments(
         return (odds * values).sum(axis=-1, keepdims=True) / mass
 
     slope = mean(leads)
-    beaten, behind = leads.max(axis=-1, keepdims=True) > 0, leads.min(axis=-1, keepdims=True) < 0
-    found: list[Any] = [top + np.log(mass), slope, mean((leads - slope) ** 2), beaten, beaten | behind]
+    beaten, behind = (np.max(side, axis=-1, keepdims=True) > 0 for side in (leads, -leads))
+    found = [top + np.log(mass), slope, mean((leads - slope) ** 2), beaten, beaten | behind]
     if tilts is not None:
         tau_slope = mean(tilts)
         found += [tau_slope, mean((tilts - tau_slope) ** 2), mean((tilts - tau_slope) * (leads - slope))]
