@@ -11,6 +11,7 @@ import ensemble_diag as ed
 from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.cli.picking import picked
+from ensemble_diag.scores.declaring import OTHERS, Kind
 from ensemble_diag.store.default_splits import VAL
 from ensemble_diag.store.opening import is_store
 from ensemble_diag.store.readers.files.names import find_files
@@ -98,8 +99,12 @@ class Reading:
         str | None, Option(help="Reads meta columns out of file names, as in '{loss}-seed{seed}'.")
     ] = None
     kind: Annotated[
-        str | None,
-        Option(help="What the files hold: logits, probs, log_probs, percent or auto (the default)."),
+        list[str] | None,
+        Option(
+            metavar="[MODEL=]KIND",
+            help="What the files hold: logits, probs, log_probs, percent or auto (the default). Repeat it "
+            "for models of different kinds.",
+        ),
     ] = None
     label_base: Annotated[int | None, Option(help="1 if the labels count from 1.")] = None
     key: Annotated[
@@ -145,9 +150,14 @@ class Reading:
     ] = None
 
     def options(self) -> dict[str, Any]:
-        return given(
-            **asdict(self) | {"models": names(self.models), "allow_pickle": self.allow_pickle or None}
-        )
+        parsed = {"models": names(self.models), "allow_pickle": self.allow_pickle or None, "kind": self._kind}
+        return given(**asdict(self) | parsed)
+
+    @property
+    def _kind(self) -> Kind | None:
+        parts = (text.rpartition("=") for text in self.kind or [])
+        kinds = {name or OTHERS: kind for name, _, kind in parts}
+        return kinds if set(kinds) - {OTHERS} else kinds.get(OTHERS)
 
 
 @dataclass(frozen=True)

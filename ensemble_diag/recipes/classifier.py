@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from ensemble_diag._messages import listing
 from ensemble_diag.recipes.inputs import check_members
 from ensemble_diag.scores.conversion import checked_values, to_logits
+from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.reading import Reading
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def _logits(self, name: str, X: Any) -> np.ndarray:
-        estimator, whose = self.estimators[name], [repr(name)]
+        estimator, whose = self.estimators[name], [Whose(repr(name))]
         margins = self._gives_margins(name)
         scores = np.asarray(estimator.decision_function(X) if margins else estimator.predict_proba(X), float)
         values = checked_values(scores.reshape(1, len(scores), -1), whose)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.scores.arrays import as_array
-from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
+from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, have_other_totals, to_logits
+from ensemble_diag.scores.declaring import OTHERS, Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.kinds import (
     ENOUGH_ROWS,
     are_probabilities,
@@ -40,11 +41,11 @@ def by_member(scores: Any, members: list[str]) -> list[Any]:
     return list(scores)
 
 
-def check_members(members: list[str], given: Any) -> None:
+def check_members(members: list[str], given: Any, how: str = "") -> None:
     if missing := [name for name in members if name not in given]:
         raise ValueError(
             f"The recipe needs the scores of {listing(missing)}, and has {listing(given) or 'none'}. "
-            "Give each model the name that it had when the recipe was made."
+            f"Give each model the name that it had when the recipe was made{how}."
         )
 
 
@@ -76,8 +77,8 @@ def as_rows(
 
 
 def _is_one_example(values: np.ndarray, name: str, reading: Reading | None, n_classes: int) -> bool:
-    if n_classes > 2 or (reading and reading.columns):
-        return not (reading and reading.is_one_column)
+    if expected := n_columns(reading, n_classes):
+        return expected > 1
     if values.size != 2 or values.dtype.kind not in "fiub":
         return False
     if values.min() >= 0 and sums_to_one(values):
@@ -89,37 +90,80 @@ def _is_one_example(values: np.ndarray, name: str, reading: Reading | None, n_cl
     return False
 
 
+def warn_if_overruled(kind: Kind, readings: Mapping[str, Reading]) -> None:
+    """One kind for all is seldom right for members that gave different kinds at the fit."""
+    named = kind if isinstance(kind, Mapping) else {}
+    shared = kind_of(kind, OTHERS)
+    if shared == "auto":
+        return
+    rest = {name: reading for name, reading in readings.items() if name not in named}
+    overruled = [name for name, reading in rest.items() if not _is_read_alike(reading, shared)]
+    if overruled and not all(_is_read_alike(each, rest[overruled[0]].kind) for each in rest.values()):
+        warn(
+            f"{option('kind', shared)} is for every member, so it overrules the kind that the recipe "
+            f"remembers for {listing(overruled)} ({in_words(rest[overruled[0]].kind)}), where others gave "
+            "another. Name only the models whose kind has changed, as in "
+            f"{for_model(overruled[0], shared)}."
+        )
+
+
+def _is_read_alike(reading: Reading, kind: str) -> bool:
+    return (
+        kind == reading.kind
+        if reading.is_one_column
+        else reading.is_probability == Reading(kind).is_probability
+    )
+
+
 def chosen_reading(
-    values: np.ndarray, remembered: Reading | None, kind: str, whose: str, *, flexible: bool
+    values: np.ndarray, remembered: Reading | None, kind: str, whose: Whose, *, flexible: bool
 ) -> Reading:
     """How to read checked (example, column) values: as declared, or else as remembered.
 
-    If `flexible`, scores that are plainly of another kind are read as that, with a warning.
+    If `flexible`, scores that cannot well be of the remembered kind are read as what they are, with a
+    warning. A lone column within [0, 1] can be of any kind, so it never is.
     """
     if kind != "auto" or remembered is None:
         kind = detect_kind(values, whose) if kind == "auto" else kind
-        return replace(remembered or Reading(kind), kind=kind, rescaled=True)
-    if not remembered.is_probability and surely_probabilities(values):
-        found = "probs"
+        return replace(remembered or Reading(kind), kind=kind, rescaled=True, row_total=None)
+    lone = values.shape[1] == 1
+    if (
+        remembered.kind != "probs"
+        and (lone or not remembered.is_probability)
+        and surely_probabilities(values)
+    ):
+        found, flexible = "probs", flexible and not lone
     elif flexible and _are_no_probabilities(values, remembered):
         found = detect_kind(values, whose)
     else:
         return remembered
-    read_as = found if flexible else remembered.kind
-    if found != remembered.kind:
-        warn(
-            f"The scores of {whose} look like {in_words(found)}, but the recipe was fitted on "
-            f"{in_words(remembered.kind)}. They were read as {in_words(read_as)}. Say what they are with "
-            "kind=."
-        )
-    return replace(remembered, kind=read_as, rescaled=True)
+    if found == remembered.kind:
+        return remembered
+    warn(
+        f"The scores of {whose} look like {in_words(found)}, but the recipe was fitted on "
+        f"{in_words(remembered.kind)}. They were read as {in_words(found if flexible else remembered.kind)}. "
+        f"If they are {in_words(found)}, pass {whose.kind(found)}; if not, {whose.kind(remembered.kind)}."
+    )
+    return replace(remembered, kind=found, rescaled=True, row_total=None) if flexible else remembered
 
 
 def _are_no_probabilities(values: np.ndarray, reading: Reading) -> bool:
     if reading.kind != "probs" or len(values) < 2:
         return False
-    fitting = values.min(axis=1) >= 0 if reading.rescaled else are_probabilities(values)
+    if values.shape[1] == 1 and values.min() >= -SLACK:  # they could be percentages as well as log-odds
+        return False
+    if reading.rescaled:
+        fitting = (values.min(axis=1) >= 0) & ~have_other_totals(values, reading)
+    else:
+        fitting = are_probabilities(values)
     return bool(fitting.mean() < 0.5)
+
+
+def n_columns(reading: Reading | None, n_classes: int) -> int | None:
+    """How many columns of scores a member gives, if that is known."""
+    if reading and reading.is_one_column:
+        return 1
+    return n_classes if n_classes > 2 or (reading and reading.columns) else None
 
 
 class ArrayReader:
@@ -131,11 +175,13 @@ class ArrayReader:
         for at, name in enumerate(members):
             groups.setdefault(replace(readings[name], log_floor=0) if name in readings else at, []).append(at)
         self._groups = list(groups.values())
-        self._readings, self._quoted = list(map(readings.get, members)), list(map(repr, members))
+        self._readings = list(map(readings.get, members))
+        self._quoted = [Whose(repr(name), name if len(members) > 1 else None) for name in members]
 
-    def logits(self, arrays: Sequence[Any], kind: str) -> np.ndarray:
+    def logits(self, arrays: Sequence[Any], kind: Kind) -> np.ndarray:
         """(member, example, class), with -inf for a zero."""
-        parts = [part for group in self._groups for part in self._stacks(arrays, group)]
+        groups = self._groups if isinstance(kind, str) else [[at] for at in range(len(arrays))]
+        parts = [part for group in groups for part in self._stacks(arrays, group)]
         if len(parts) == 1:
             return self._converted(*parts[0], kind)
         logits = np.empty((len(arrays), parts[0][1].shape[1], len(self._classes)), np.float32)
@@ -162,7 +208,7 @@ class ArrayReader:
     def _rows(self, given: Any, at: int) -> np.ndarray:
         return as_rows(given, self._members[at], self._readings[at], len(self._classes))
 
-    def _converted(self, group: list[int], values: np.ndarray, kind: str) -> np.ndarray:
+    def _converted(self, group: list[int], values: np.ndarray, kinds: Kind) -> np.ndarray:
         whose, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes
         if max(values.shape[2], 2) != len(classes):
             raise ValueError(
@@ -171,9 +217,10 @@ class ArrayReader:
                 "each class."
             )
         values = checked_values(values, whose)
+        kind = kinds if isinstance(kinds, str) else kind_of(kinds, self._members[group[0]])
         if kind != "auto" or reading is None:
             reading = chosen_reading(values[0], reading, kind, whose[0], flexible=False)
-        elif not reading.is_probability and (values.shape[2] > 1 or values.shape[1] >= ENOUGH_ROWS):
+        elif (values.shape[1] >= ENOUGH_ROWS) if values.shape[2] == 1 else not reading.is_probability:
             for at, total in enumerate(values[:, 0].sum(-1).tolist()):  # the first row clears most at once
                 if abs(total - 1) <= SLACK or values.shape[2] == 1:
                     chosen_reading(values[at], reading, kind, whose[at], flexible=False)  # for its warning

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import listing, warn
-from ensemble_diag.recipes.inputs import as_rows, check_members, chosen_reading, is_labelled
+from ensemble_diag._messages import listing, option, warn
+from ensemble_diag.recipes.inputs import (
+    as_rows,
+    check_members,
+    chosen_reading,
+    is_labelled,
+    n_columns,
+    warn_if_overruled,
+)
+from ensemble_diag.scores.declaring import Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
 from ensemble_diag.scores.zeros import restore_zeros
 from ensemble_diag.store import SplitData, StoreLike, as_store
@@ -31,12 +40,20 @@ _VALUES_PER_BLOCK = 1 << 21
 
 
 def of_objects(
-    recipe: "Recipe", given: Mapping[str, Any], kind: str, split: str, *, flexible: bool
+    recipe: "Recipe", given: Mapping[str, Any], kind: Kind, split: str, *, flexible: bool
 ) -> xr.DataArray:
     """From the arrays, tables or Series of exactly the members."""
     scores = {name: _shaped(recipe, name, each, flexible) for name, each in given.items()}
-    models = array_predictions(Predictions(None, scores, kind), None)
+    kinds, widths = {name: kind_of(kind, name) for name in scores}, _widths(recipe)
+    models = [
+        replace(model, n_columns=widths[model.name])
+        for model in array_predictions(Predictions(None, scores, kinds), None)
+    ]
     return of_predictions(recipe, models, split, flexible=flexible)
+
+
+def _widths(recipe: "Recipe") -> dict[str, int | None]:
+    return {name: n_columns(recipe.readings.get(name), len(recipe.classes)) for name in recipe.members}
 
 
 def _shaped(recipe: "Recipe", name: str, scores: Any, flexible: bool) -> Any:
@@ -71,10 +88,14 @@ def of_predictions(
     return _labelled(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
 
 
-def _reading(recipe: "Recipe", flexible: bool, values: np.ndarray, given: Predictions, whose: str) -> Reading:
+def _reading(
+    recipe: "Recipe", flexible: bool, values: np.ndarray, given: Predictions, whose: Whose
+) -> Reading:
     names = class_names(given)
     _columns(recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {})
-    reading = chosen_reading(values, recipe.readings.get(given.name), given.kind, whose, flexible=flexible)
+    reading = chosen_reading(
+        values, recipe.readings.get(given.name), given.own_kind, whose, flexible=flexible
+    )
     turned = reading.is_one_column and names == recipe.classes[::-1]
     return reading.turned() if turned else reading
 
@@ -83,8 +104,10 @@ def of_files(
     recipe: "Recipe", paths: Iterable[PathLike], split: str, options: dict[str, Any]
 ) -> xr.DataArray:
     """From files, read with the options of `from_files`. Those of other models are left alone."""
-    files = FilePredictions.of(paths, options, only=recipe.members)
-    check_members(recipe.members, files.names)
+    files = FilePredictions.of(paths, options, only=_widths(recipe))
+    how = f", with the {option('pattern')} that it was imported with, or with {option('models')}"
+    check_members(recipe.members, files.names, how)
+    warn_if_overruled(files.shared.kind, recipe.readings)
     with files.advising():
         return of_predictions(recipe, files, split, flexible=True)
 
@@ -132,7 +155,8 @@ def _warn_of_other_kinds(recipe: "Recipe", provenances: dict[str, Provenance], d
         if fitted and provenance.get("kind_detected") and not found.agrees_with(fitted):
             warn(
                 f"The scores of {name!r} on split {data.name!r} were read as {in_words(found.kind)}, but the "
-                f"recipe was fitted on {in_words(fitted.kind)}. If that is wrong, add them again with kind=."
+                f"recipe was fitted on {in_words(fitted.kind)}. If that is wrong, add them again with "
+                f"{for_model(name, fitted.kind)}."
             )
 
 

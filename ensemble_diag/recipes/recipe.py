@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ensemble_diag._messages import check_name
 from ensemble_diag.recipes import files, schema
 from ensemble_diag.recipes.blending import Blend
-from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled
-from ensemble_diag.scores.reading import KINDS, LOG_FLOOR, Reading
+from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled, warn_if_overruled
+from ensemble_diag.scores.declaring import Kind, check_kind
+from ensemble_diag.scores.reading import LOG_FLOOR, Reading
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
     from ensemble_diag.recipes.classifier import RecipeClassifier
     from ensemble_diag.store import StoreLike
+
+_SHOWN_MEMBERS = 30
 
 
 class _Table:
@@ -66,7 +68,7 @@ class Recipe:
     def __post_init__(self) -> None:
         schema.check_blend(vars(self))
 
-    def apply(self, scores: Any, *, kind: str = "auto") -> np.ndarray:
+    def apply(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
         """Probabilities, with a row for each example and a column for each of `classes`.
 
         A row's result depends on that row alone. A bad row is a `ValueError` that names its model.
@@ -77,11 +79,12 @@ class Recipe:
             A dict of model name to scores, in which other models are ignored, or a stack in the order of
             `members`. An array's columns are in the order of `classes`; a table's are matched by name.
         kind
-            What all the scores are, if not what each member gave when the recipe was fitted.
+            A dict of model name to kind, for members that give another kind than they did at the fit; or one
+            kind for all.
         """
         return self._applied(scores, kind)[0]
 
-    def predict(self, scores: Any, *, kind: str = "auto") -> np.ndarray:
+    def predict(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
         """The name of each example's likeliest class. It takes what `apply` takes."""
         probabilities, classes = self._applied(scores, kind)
         return np.asarray(self.labels if self.labels and classes == self.classes else classes)[
@@ -89,18 +92,18 @@ class Recipe:
         ]
 
     def predict_proba(
-        self, scores: StoreLike | Mapping[str, Any], *, kind: str = "auto", split: str | None = None
+        self, scores: StoreLike | Mapping[str, Any], *, kind: Kind = "auto", split: str | None = None
     ) -> xr.DataArray:
         """Probabilities with example ids and class names, from a store or a dict of model name to scores.
 
         Unlike `apply`, it reads scores that are plainly of another kind than at the fit as that kind, with a
-        warning.
+        warning. A lone column within [0, 1] is always read as it was at the fit.
         """
         import xarray as xr
 
         from ensemble_diag.recipes import labelled
 
-        check_name("kind", kind, KINDS)
+        self._check_kind(kind, scores)
         if isinstance(scores, xr.Dataset) or not isinstance(scores, Mapping):
             return labelled.of_store(self, scores, split)
         given = dict(zip(self.members, by_member(scores, self.members), strict=True))
@@ -118,8 +121,7 @@ class Recipe:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as JSON. An earlier file is replaced only by a complete one."""
         content = {name: vars(self)[name] for name in files.FIELDS}
-        if not isinstance(table := content["scores"], Mapping):
-            content["scores"] = table.astype(object).where(table.notna(), None).to_dict("index")
+        content["scores"] = self._score_rows()
         readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
         if readings or self.labels:
             content |= {"readings": readings, "labels": self.labels}
@@ -136,17 +138,35 @@ class Recipe:
         return cls(**content, readings=readings)
 
     def __repr__(self) -> str:
-        import pandas as pd
-
-        weights = pd.Series(self.weights, self.members).to_string(float_format="{:.3f}".format, max_rows=30)
+        weights = [[name, f"{weight:.3f}"] for name, weight in zip(self.members, self.weights, strict=True)]
+        if len(weights) > _SHOWN_MEMBERS:
+            weights[_SHOWN_MEMBERS:] = [[f"and {len(weights) - _SHOWN_MEMBERS:,} more", ""]]
+        rows = self._score_rows()
+        metrics = list(dict.fromkeys(metric for row in rows.values() for metric in row))
+        scores = [
+            [name, *("NaN" if row.get(metric) is None else f"{row[metric]:.4f}" for metric in metrics)]
+            for name, row in rows.items()
+        ]
         return (
             f"Recipe: {self.pooling} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}\n"
-            f"{weights}\n\n"
-            f"Cross-fitted on {self.fit!r}:\n{self.scores.to_string(float_format='{:.4f}'.format)}"
+            f"{_aligned(weights)}\n\nCross-fitted on {self.fit!r}:\n{_aligned([['', *metrics], *scores])}"
         )
 
-    def _applied(self, scores: Any, kind: str) -> tuple[np.ndarray, list[str]]:
-        check_name("kind", kind, KINDS)
+    def _score_rows(self) -> Mapping[Any, Any]:
+        table = vars(self)["scores"]
+        if not isinstance(table, Mapping):
+            table = table.astype(object).where(table.notna(), None).to_dict("index")
+        rows: Mapping[Any, Any] = table
+        return rows
+
+    def _check_kind(self, kind: Kind, scores: Any) -> None:
+        """A dict of kinds may name the other models of a dict of scores, which are ignored."""
+        check_kind(kind, dict.fromkeys([*self.members, *(scores if isinstance(scores, Mapping) else ())]))
+        warn_if_overruled(kind, self.readings)
+
+    def _applied(self, scores: Any, kind: Kind) -> tuple[np.ndarray, list[str]]:
+        if kind != "auto":
+            self._check_kind(kind, scores)
         arrays = by_member(scores, self.members)
         if hasattr(scores, "columns"):  # a column for each model: its heading names no class
             arrays = [np.asarray(column)[:, None] for column in arrays]
@@ -176,3 +196,12 @@ class Recipe:
             self.temperature,
             -self.tau * np.array(self.log_prior_ratio, dtype=float),
         )
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    """Names to the left, and numbers to the right."""
+    first, *widths = (max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([str(name).ljust(first), *map(str.rjust, map(str, cells), widths)]).rstrip()
+        for name, *cells in rows
+    )

@@ -46,6 +46,7 @@ _LIST = _Value(
 _OBJECT = _Value("an object", lambda value: isinstance(value, Mapping))
 _NATS = _number("a number between -1e6 and 1e6", -_LARGEST, _LARGEST)
 _ANY_NUMBER = _number("a number", -1e300, 1e300)
+_POSITIVE = _number("positive", 1e-300, 1e300)
 _SCORE = _Value(
     "a number or null", lambda value: value is None or isinstance(value, float) or _ANY_NUMBER.accepts(value)
 )
@@ -65,6 +66,7 @@ _READING = {
     "columns": _one_of(*COLUMNS, None),
     "rescaled": _Value("true or false", lambda value: isinstance(value, bool)),
     "log_floor": _number("a negative number", -1e39, -1e-100),
+    "row_total": _Value("null or positive", lambda value: value is None or _POSITIVE.accepts(value)),
 }
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array, count_rows
-from ensemble_diag.scores.reading import SUM_TOLERANCE, Reading, in_words
+from ensemble_diag.scores.declaring import Whose
+from ensemble_diag.scores.reading import SUM_TOLERANCE, TOTAL_TOLERANCE, Reading, in_words
 
 LARGEST = float(np.finfo(np.float32).max)
 SLACK = SUM_TOLERANCE + 1e-6  # so that a sum of exactly 0.98 passes in float32 too
@@ -40,7 +40,7 @@ def as_matrix(given: Any, whose: str) -> np.ndarray:
     return values.reshape(len(values), -1).astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
-def checked_values(values: np.ndarray, whose: Sequence[str]) -> np.ndarray:
+def checked_values(values: np.ndarray, whose: Sequence[str | Whose]) -> np.ndarray:
     """The scores with masks as -inf, once they are known to hold no NaN or +inf."""
     if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # false for NaN too
         return values
@@ -49,18 +49,19 @@ def checked_values(values: np.ndarray, whose: Sequence[str]) -> np.ndarray:
     return np.where(masked, -np.inf, values)
 
 
-def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[str]) -> np.ndarray:
+def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> np.ndarray:
     """Logits for every class, in a new array, from what `checked_values` gave."""
     if reading.is_probability:
         logits = _log_of_probabilities(values, reading, whose)
     else:
         if reading.kind == "log_probs" and values.max() > SUM_TOLERANCE:
+            positive = (values > SUM_TOLERANCE).any(-1)
             _refuse(
-                (values > SUM_TOLERANCE).any(-1),
+                positive,
                 whose,
                 f"are declared log-probabilities, but go up to {values.max():.4g}",
                 "Log-probabilities are never positive: if these are logits, pass "
-                f"{option('kind', 'logits')}.",
+                f"{whose[_first(positive)].kind('logits')}.",
             )
         logits = _with_other_class(values, reading) if values.shape[-1] == 1 else values
         if logits.min() == -np.inf:
@@ -68,7 +69,7 @@ def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[str]) -> np.
     return np.array(logits, dtype=np.float32, order="C")
 
 
-def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[str]) -> np.ndarray:
+def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> np.ndarray:
     given = values / np.float64(100) if reading.kind == "percent" else values.astype(np.float64, copy=False)
     if values.shape[-1] == 1:
         if given.min() < -SLACK or given.max() > 1 + SLACK:
@@ -81,18 +82,27 @@ def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[
         _refuse_range(negative, values, reading, whose)
     if np.abs(totals - 1).max() > SLACK:
         _check_some_class_is_possible(totals[..., 0] == 0, whose)
-        if not reading.rescaled:
+        if (odd := have_other_totals(given, reading)).any():
+            own, total = whose[_first(odd)], reading.row_total or (100 if reading.kind == "percent" else 1)
             _refuse(
-                np.abs(given.sum(-1) - 1) > SLACK,
+                odd,
                 whose,
-                f"are declared {in_words(reading.kind)}, but do not sum to "
-                f"{100 if reading.kind == 'percent' else 1}",
-                f"To divide each row by its sum, pass {option('kind', 'probs')}. If they are logits, pass "
-                f"{option('kind', 'logits')}.",
+                f"are declared {in_words(reading.kind)}, but do not sum to {total:.4g}",
+                f"To divide each row by its sum, pass {own.kind('probs')}. If they are logits, pass "
+                f"{own.kind('logits')}.",
             )
     probabilities = probabilities / totals
     with nullcontext() if lowest > 0 else np.errstate(divide="ignore"):  # errstate is slow beside one row
         return np.log(probabilities, out=probabilities)
+
+
+def have_other_totals(shares: np.ndarray, reading: Reading) -> np.ndarray:
+    """Which rows sum neither to 1 nor to what the reading allows."""
+    sums = shares.sum(-1)
+    odd: np.ndarray = np.abs(sums - 1) > SLACK
+    if reading.row_total is None:
+        return odd & (not reading.rescaled)
+    return odd & (np.abs(sums / reading.row_total - 1) > TOTAL_TOLERANCE)
 
 
 def _with_other_class(column: np.ndarray, reading: Reading) -> np.ndarray:
@@ -106,14 +116,14 @@ def _in_class_order(other: np.ndarray, own: np.ndarray, reading: Reading) -> np.
     return np.concatenate([own, other] if reading.columns == "first" else [other, own], axis=-1)
 
 
-def _check_numbers(values: np.ndarray, whose: Sequence[str], advice: str) -> None:
+def _check_numbers(values: np.ndarray, whose: Sequence[str | Whose], advice: str) -> None:
     rows = values.reshape(*values.shape[:2], -1)
     _refuse(np.isnan(rows).any(-1), whose, "hold NaN", advice)
     _refuse(np.isposinf(rows).any(-1), whose, "hold +inf", advice)
     _refuse((rows > LARGEST).any(-1), whose, "hold numbers too large for float32", advice)
 
 
-def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[str]) -> None:
+def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[Whose]) -> None:
     _refuse(
         hopeless,
         whose,
@@ -122,12 +132,12 @@ def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[str]) ->
     )
 
 
-def _refuse_range(outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[str]) -> None:
-    own = values[outside.any(axis=(1, 2)).argmax()]
-    advice = f"If they are logits, pass {option('kind', 'logits')}."
+def _refuse_range(outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> None:
+    at = _first(outside.any(-1))
+    own, advice = values[at], f"If they are logits, pass {whose[at].kind('logits')}."
     if own.shape[1] == 1 and own.max() > 1 and own.min() >= -SLACK * own.max():
         scaled = (
-            f"For percentages pass {option('kind', 'percent')}"
+            f"For percentages pass {whose[at].kind('percent')}"
             if own.max() <= 102
             else "Divide them by their scale"
         )
@@ -136,7 +146,12 @@ def _refuse_range(outside: np.ndarray, values: np.ndarray, reading: Reading, who
     _refuse(outside.any(-1), whose, f"{fault}, and are out of range", advice)
 
 
-def _refuse(faulty: Any, whose: Sequence[str], fault: str, advice: str) -> None:
+def _first(faulty: Any) -> int:
+    """The first model that has a faulty row."""
+    return int(faulty.any(-1).argmax())
+
+
+def _refuse(faulty: Any, whose: Sequence[str | Whose], fault: str, advice: str) -> None:
     """Name the first model that has a faulty row, if any has."""
     for rows, name in zip(faulty, whose, strict=True):
         if rows.any():

@@ -8,6 +8,7 @@ import numpy as np
 from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import count_rows, is_whole
 from ensemble_diag.scores.conversion import SLACK
+from ensemble_diag.scores.declaring import Whose
 
 ENOUGH_ROWS = 30  # for a pattern in them to be no accident
 _NEARLY_ALL = 0.9
@@ -15,15 +16,14 @@ _SAMPLE = 2000
 _USUAL_SUMS = np.array([100, 255])
 
 
-def _ask() -> str:
-    return f"Say what they are with {option('kind', 'logits')} or {option('kind', 'probs')}."
+def _ask(whose: Whose) -> str:
+    return f"Say what they are with {option('kind', 'logits')} or {whose.kind('probs')}."
 
 
-def detect_kind(values: np.ndarray, whose: str) -> str:
+def detect_kind(values: np.ndarray, whose: Whose) -> str:
     """The kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
-    what = f"The scores of {whose}"
     if values.shape[1] == 1:
-        return _of_one_column(values[:, 0], what)
+        return _of_one_column(values[:, 0], whose)
     lowest, highest = float(values.min()), float(values.max())
     if lowest >= -SLACK and highest <= 1 + SLACK:
         fitting = sums_to_one(values)
@@ -32,15 +32,15 @@ def detect_kind(values: np.ndarray, whose: str) -> str:
             return "probs"
         if _never_negative(lowest, highest):
             raise ValueError(
-                f"{what} are ambiguous: all lie in [0, 1], like probabilities, but {count_rows(~fitting)} do "
-                f"not sum to 1. {_ask()} If each column is a model, or each row a class, say so with "
-                f"{option('axes')}. Multi-label outputs, where several classes may be true at once, are not "
-                "supported."
+                f"The scores of {whose} are ambiguous: all lie in [0, 1], like probabilities, but "
+                f"{count_rows(~fitting)} do not sum to 1. {_ask(whose)} If each column is a model, or each "
+                f"row a class, say so with {option('axes')}. Multi-label outputs, where several classes may "
+                "be true at once, are not supported."
             )
     sample = values[:: max(len(values) // _SAMPLE, 1)]
-    _check_no_column_counts(sample, what)
-    _check_not_mostly_probabilities(values, sample, what)
-    return "probs" if _are_scaled_probabilities(sample, what) else "logits"
+    _check_no_column_counts(sample, whose)
+    _check_not_mostly_probabilities(values, sample, whose)
+    return "probs" if _are_scaled_probabilities(sample, whose) else "logits"
 
 
 def sums_to_one(values: np.ndarray) -> np.ndarray:
@@ -68,50 +68,50 @@ def _never_negative(lowest: float, highest: float) -> bool:
     return lowest >= -SLACK * highest
 
 
-def _of_one_column(column: np.ndarray, what: str) -> str:
+def _of_one_column(column: np.ndarray, whose: Whose) -> str:
     lowest, highest = float(column.min()), float(column.max())
     if is_whole(column).all():
         raise ValueError(
-            f"{what} are one column of whole numbers: one class, or predicted classes. Scores for at least "
-            "two classes are needed. If these are the scores of the second of two classes, say so with "
-            f"{option('kind', 'probs')}, {option('kind', 'percent')} or {option('kind', 'logits')}."
+            f"The scores of {whose} are one column of whole numbers: one class, or predicted classes. Scores "
+            "for at least two classes are needed. If these are the scores of the second of two classes, say "
+            f"so with {option('kind', 'probs')}, {option('kind', 'percent')} or {whose.kind('logits')}."
         )
     inside = are_probabilities(column[:, None])
     if inside.all() and (highest > 0 or lowest > -1e-6):
         return "probs"
     if highest <= 0:
         raise ValueError(
-            f"{what} are one column with no positive value, which is ambiguous. Say what it is with "
-            f"{option('kind', 'logits')} or {option('kind', 'log_probs')}."
+            f"The scores of {whose} are one column with no positive value, which is ambiguous. Say what it "
+            f"is with {option('kind', 'logits')} or {whose.kind('log_probs')}."
         )
     if inside.mean() >= _NEARLY_ALL and len(column) >= ENOUGH_ROWS and np.ptp(column[inside]) > 0.5:
         warn(
-            f"{what} were read as log-odds, though they lie in [0, 1] like probabilities, except in "
-            f"{count_rows(~inside)}. Mend those rows, or pass {option('kind', 'logits')} if they are "
+            f"The scores of {whose} were read as log-odds, though they lie in [0, 1] like probabilities, "
+            f"except in {count_rows(~inside)}. Mend those rows, or pass {whose.kind('logits')} if they are "
             "log-odds."
         )
     elif _never_negative(lowest, highest):
         warn(
-            f"{what} were read as log-odds, though they are never negative and reach {highest:.4g}. If they "
-            f"are percentages, pass {option('kind', 'percent')}; on another scale, divide by it. If they are "
-            f"log-odds, pass {option('kind', 'logits')}."
+            f"The scores of {whose} were read as log-odds, though they are never negative and reach "
+            f"{highest:.4g}. If they are percentages, pass {whose.kind('percent')}; on another scale, divide "
+            f"by it. If they are log-odds, pass {whose.kind('logits')}."
         )
     return "logits"
 
 
-def _check_no_column_counts(sample: np.ndarray, what: str) -> None:
+def _check_no_column_counts(sample: np.ndarray, whose: Whose) -> None:
     """Labels or ids that were stacked beside the scores would pass for one more class."""
     whole = is_whole(sample)
     counts = whole.all(axis=0) & (sample != sample[0]).any(axis=0)
     if len(sample) >= ENOUGH_ROWS and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
         raise ValueError(
-            f"{what} have only whole numbers in column {counts.argmax():,}, as labels or ids would. Leave it "
-            f"out (for files, with {option('score_columns')}), or pass {option('kind', 'logits')} if it "
-            "holds scores too."
+            f"The scores of {whose} have only whole numbers in column {counts.argmax():,}, as labels or ids "
+            f"would. Leave it out (for files, with {option('id_column')}, {option('label_column')} or "
+            f"{option('score_columns')}), or pass {whose.kind('logits')} if it holds scores too."
         )
 
 
-def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, what: str) -> None:
+def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whose: Whose) -> None:
     """Small whole logits, such as 1 and 0, often sum to 1, so they count for less than fractions do."""
     fitting = are_probabilities(sample)
     telling = fitting & ~is_whole(sample).all(axis=1)
@@ -120,12 +120,13 @@ def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, what
         many and fitting.mean() >= _NEARLY_ALL
     ):
         raise ValueError(
-            f"{what} look like probabilities, except in {count_rows(~are_probabilities(values))}. Mend those "
-            f"rows, or pass {option('kind', 'logits')} if all are logits."
+            f"The scores of {whose} look like probabilities, except in "
+            f"{count_rows(~are_probabilities(values))}. Mend those rows, or pass {whose.kind('logits')} if "
+            "all are logits."
         )
 
 
-def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
+def _are_scaled_probabilities(sample: np.ndarray, whose: Whose) -> bool:
     """Whether the rows are shares of one total, such as 100. It raises where they may be shifted logits."""
     rows = sample[sample.any(axis=1) & np.isfinite(sample).all(axis=1)].astype(np.float64)
     if not len(rows):
@@ -156,8 +157,8 @@ def _are_scaled_probabilities(sample: np.ndarray, what: str) -> bool:
     if certain and positive.all() and errors.max() <= SLACK * total:
         return True
     raise ValueError(
-        f"{what} are ambiguous: their rows sum to about {total:.4g} and are not negative, like percentages "
-        f"or counts of votes, but logits can be so too. {_ask()}"
+        f"The scores of {whose} are ambiguous: their rows sum to about {total:.4g} and are not negative, "
+        f"like percentages or counts of votes, but logits can be so too. {_ask(whose)}"
     )
 
 

@@ -7,6 +7,7 @@ KINDS = ("auto", "logits", "probs", "log_probs", "percent")
 COLUMNS = ("all", "first", "second")
 LOG_FLOOR = math.log(1e-12)
 SUM_TOLERANCE = 0.02  # rounded text and float16 are probabilities only roughly
+TOTAL_TOLERANCE = 0.05  # of a row total; wider than the sums of rows that count as having one
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Reading:
     columns: str | None = None  # "all" the classes, or only the "first" or "second" of two; None if unknown
     rescaled: bool = False  # probabilities whose rows need not sum to 1
     log_floor: float = LOG_FLOOR  # what a zero is raised to
+    row_total: float | None = None  # what rescaled rows sum to, if they share one sum
 
     @property
     def is_one_column(self) -> bool:

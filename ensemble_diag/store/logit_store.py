@@ -9,6 +9,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from ensemble_diag._messages import check_name, checked_names, option, suggestion
+from ensemble_diag.scores.declaring import Kind, check_kind
 from ensemble_diag.store import display, export
 from ensemble_diag.store.backends.base import Backend, MemoryBackend
 from ensemble_diag.store.ingest.admission import admit
@@ -47,7 +48,7 @@ class LogitStore:
         logits: ArrayLike | Mapping[str, ArrayLike],
         labels: ArrayLike | None = None,
         *,
-        kind: str = "auto",
+        kind: Kind = "auto",
         split: str = "test",
         models: Sequence[str] | None = None,
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
@@ -61,7 +62,7 @@ class LogitStore:
 
         `meta` is a DataFrame or a dict of columns, with a row for each model. `axes` gives another order,
         such as "example,class,model"; "example,model" is two classes, with a column for each model.
-        See `add` for the rest.
+        `kind` may be a dict of model name to kind, with "*" for the others. See `add` for the rest.
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
@@ -146,6 +147,7 @@ class LogitStore:
         """
         if "model" in (order := axis_names(axes)):
             raise ValueError(f"add takes one model. Give {option('axes', axes)} to from_arrays or add_files.")
+        check_kind(kind, [name])
         given = Predictions(name, logits, kind, labels, label_base, classes, example_ids, meta)
         admit(self._writable_backend(), split, [with_axes(given, order)], overwrite=overwrite)
 
@@ -156,7 +158,7 @@ class LogitStore:
         split: str,
         labels: PathLike | ArrayLike | None = None,
         pattern: str | None = None,
-        kind: str = "auto",
+        kind: Kind = "auto",
         models: Sequence[str] | None = None,
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
         classes: PathLike | ArrayLike | None = None,

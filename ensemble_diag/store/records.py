@@ -8,12 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ensemble_diag.scores.declaring import Kind, kind_of
+
 Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
 PathLike = str | os.PathLike[str]
 
 COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
 UNSCORED = "unscored"  # in provenance: how many of the labels given by id have no scores
+GIVEN_LABELS = "the labels given"  # in provenance, as "labels_from": they came from no file
 ID_NAME = "id_name"  # in provenance: the heading of the ids, as the user spelled it
 FOLDS = "folds"  # in provenance: the name and the number of rows of each file that was joined
 AVERAGED = "averaged"  # in provenance: how many files were averaged
@@ -30,7 +33,7 @@ class Predictions:
 
     name: Any
     scores: Any
-    kind: str = "auto"
+    kind: Kind = "auto"
     labels: Any = None
     label_base: int | None = None
     classes: Any = None
@@ -40,7 +43,13 @@ class Predictions:
     trained_here: bool = False  # then a poor accuracy is no sign of rows or columns out of order
     column_name: str | None = None  # the heading of a lone column of scores, which may name its class
     axes_given: bool = False  # then the user has vouched for what the rows and columns are
+    among_others: bool = False  # whether the call has other models
+    n_columns: int | None = None  # of scores, where a recipe knows how many to expect
     averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
+
+    @property
+    def own_kind(self) -> str:
+        return kind_of(self.kind, self.name)
 
 
 @dataclass(frozen=True, eq=False)

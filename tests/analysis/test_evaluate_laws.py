@@ -43,7 +43,7 @@ def test_the_order_of_members_is_irrelevant(zoo):
 @given(zoos(scales=(0.3, 1, 3, 30)))
 def test_a_constant_added_to_a_row_is_irrelevant(zoo):
     zoo.logits = np.round(zoo.logits * 1024) / 1024  # so that float32 holds the shifted logits exactly
-    shifts = np.random.default_rng(0).integers(-2000, 2000, (*zoo.logits.shape[:2], 1))
+    shifts = np.random.default_rng([0, 2]).integers(-2000, 2000, (*zoo.logits.shape[:2], 1))
     assert_same_scores(zoo, Zoo(zoo.logits + shifts, zoo.labels, zoo.weights))
 
 

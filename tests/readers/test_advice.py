@@ -41,7 +41,9 @@ CASES = [
     scores_alone("whole", TABLE.assign(age=np.arange(12)), "score_columns='1-3'", score_columns="1-3"),
     scores_alone("summary", TABLE.assign(loss=0.5), "score_columns='1-3'", score_columns="1-3"),
     scores_alone("fractions for names", NUMBERED, "header=True", header=True),
-    scores_alone("unknown ids", TABLE.rename(columns={"id": "n"}), "id_column=", id_column="n"),
+    scores_alone(
+        "unknown ids", TABLE.assign(id=np.arange(12)).rename(columns={"id": "n"}), "id_column=", id_column="n"
+    ),
     scores_alone(
         "unknown labels", TABLE.rename(columns={"label": "pet"}), "label_column=", label_column="pet"
     ),

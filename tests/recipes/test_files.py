@@ -9,7 +9,7 @@ import pytest
 import ensemble_diag as ed
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "recipe-2" / "recipe.json"
-READING = {"kind": "probs", "columns": "all", "rescaled": False, "log_floor": -30}
+READING = {"kind": "probs", "columns": "all", "rescaled": False, "log_floor": -30, "row_total": None}
 
 
 @pytest.mark.parametrize(

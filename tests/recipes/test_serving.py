@@ -274,6 +274,7 @@ before = set(sys.modules)
 import ensemble_diag as ed
 recipe = ed.Recipe.load({str(GOLDEN / "recipe-2" / "recipe.json")!r})
 print(*recipe.predict([[0.2, 0.8], 97, 2.5]))
+assert "réseau" in repr(recipe)
 recipe.save({str(tmp_path / "again.json")!r})
 print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
 """

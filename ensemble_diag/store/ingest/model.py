@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ensemble_diag._messages import check_name, option
+from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
+from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.kinds import detect_kind, sums_to_one
-from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
+from ensemble_diag.scores.reading import COLUMNS, SUM_TOLERANCE, Reading, in_words
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
 from ensemble_diag.store.validation.alignment import OtherRowsError, aligned
@@ -19,7 +20,7 @@ from ensemble_diag.store.validation.limits import check_fits, check_limits
 from ensemble_diag.store.validation.lone_column import named_class, with_classes_of_labels
 
 # Decides how to read checked (example, column) values. Its `columns` is the default for a lone one.
-Chooser = Callable[[np.ndarray, Predictions, str], Reading]
+Chooser = Callable[[np.ndarray, Predictions, Whose], Reading]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +38,24 @@ def whose(given: Predictions, split: str) -> str:
     return f"{given.name!r}{source} on split {split!r}"
 
 
-def declared_or_detected(values: np.ndarray, given: Predictions, where: str) -> Reading:
-    kind = detect_kind(values, where) if given.kind == "auto" else given.kind
-    return Reading(kind, rescaled=kind == "probs" and values.shape[1] > 1 and not sums_to_one(values).all())
+def declared_or_detected(values: np.ndarray, given: Predictions, where: Whose) -> Reading:
+    kind = _detected(values, given, where) if given.own_kind == "auto" else given.own_kind
+    if kind != "probs" or values.shape[1] == 1 or sums_to_one(values).all():
+        return Reading(kind)
+    sums = values.sum(axis=1, dtype=np.float64)
+    is_even = sums.min() > 0 and np.ptp(sums) <= 2 * SUM_TOLERANCE * sums.max()
+    return Reading(kind, rescaled=True, row_total=float(f"{np.median(sums):.4g}") if is_even else None)
+
+
+def _detected(values: np.ndarray, given: Predictions, where: Whose) -> str:
+    if given.axes_given and given.among_others and values.shape[1] == 1 and np.isin(values, (0, 1)).all():
+        warn(
+            f"The scores of {where} are all 0 or 1, and were read as probabilities. If they are the true "
+            f"classes, give them as {option('labels')} or {option('label_column')}. If they are a model's, "
+            f"pass {where.kind('probs')}."
+        )
+        return "probs"
+    return detect_kind(values, where)
 
 
 def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser = declared_or_detected) -> Ingested:
@@ -71,7 +87,6 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
 
 
 def _one(given: Predictions, axes: Axes, where: str, choose: Chooser) -> Ingested:
-    check_name("kind", given.kind, KINDS)
     given = unwrapped(given, where)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
     if len(shape) == 2:  # before a lazy array is read
@@ -83,17 +98,18 @@ def _one(given: Predictions, axes: Axes, where: str, choose: Chooser) -> Ingeste
         check_task(given.labels, values.shape[1], where)
     labels = axes.labels if given.labels is None and given.example_ids is None else given.labels
     if labels is not None and not given.axes_given and not given.trained_here:
-        check_columns_are_classes(values, labels, where)
+        check_columns_are_classes(values, labels, where, logits=given.own_kind == "logits")
 
-    reading = choose(values, given, where)
+    asking = Whose(where, given.name if given.among_others else None)
+    reading = choose(values, given, asking)
     if values.shape[1] > 1:
         reading = replace(reading, columns="all")
     else:
         given, reading = _lone_column(given, reading, axes)
-    logits, axes = aligned(to_logits(values[None], reading, [where])[0], given, axes, where)
+    logits, axes = aligned(to_logits(values[None], reading, [asking])[0], given, axes, where)
     if reading.is_one_column and class_names(given) == axes.classes[::-1]:
         reading = reading.turned()
-    return Ingested(logits, axes, reading, given, reading.rescaled and _is_uneven(values))
+    return Ingested(logits, axes, reading, given, reading.rescaled and (reading.row_total or 0) < 1)
 
 
 def _lone_column(given: Predictions, reading: Reading, axes: Axes) -> tuple[Predictions, Reading]:
@@ -110,8 +126,3 @@ def class_names(given: Predictions) -> list[str] | None:
         return None
     names: list[str] = as_array(given.classes, "The class names").astype(str).ravel().tolist()
     return names
-
-
-def _is_uneven(values: np.ndarray) -> bool:
-    sums = values.sum(axis=1, dtype=np.float64)
-    return bool(sums.max() < 1 or np.ptp(sums) > 2 * SUM_TOLERANCE * sums.max())

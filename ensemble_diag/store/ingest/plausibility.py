@@ -12,6 +12,7 @@ from ensemble_diag.store.ingest.provenance import reading_of
 from ensemble_diag.store.records import FOLDS, Axes, Provenance
 
 _WITH_BACKGROUND = 1001
+_OTHER_CLASS = "The lone column may be for the other class: head it with its class's name, as in 'prob_0'"
 _PEERS = 5  # models of the store that a doubtful one is held against
 _FEWEST_SWAPPED = 20  # rows
 _BEYOND_CHANCE = 12  # in nats: chance gives such a result less than once in 160,000 times
@@ -72,10 +73,12 @@ def _warn_of_chance(backend: Backend, split: str, models: dict[str, Findings], n
         name for name in doubtful if good and _gain(records[name]) < (max(good) - records[name]["chance"]) / 6
     ]
     if doubtful:
+        lone = reading_of(records[doubtful[0]]).is_one_column
         warn(
             f"On split {split!r}, the accuracy of {listing(doubtful)} is at chance level or below "
             f"({records[doubtful[0]]['accuracy']:.3f}), while another model reaches {max(good):.3f}. "
-            "The rows may be in another order than the labels (a shuffling loader?), or the columns may be."
+            "The rows may be in another order than the labels (a shuffling loader?)"
+            f"{'. ' + _OTHER_CLASS if lone else ', or the columns may be'}."
         )
     return doubtful
 
@@ -91,7 +94,7 @@ def _warn_of_order(models: dict[str, Findings], split: str, axes: Axes, n_models
     state = "is below chance" if below else "mixes up classes in a regular way"
     pairs = [f"{axes.classes[said]!r} for {axes.classes[meant]!r}" for said, meant in first.swaps[:3]]
     causes = (
-        "The lone column may be for the other class: head it with its class's name, as in 'prob_0'"
+        _OTHER_CLASS
         if reading_of(first.provenance).is_one_column
         else "The columns may be in another order than the labels count them (name them with "
         f"{option('classes')}), the labels may count from 1 ({option('label_base', 1)}), or the scores "

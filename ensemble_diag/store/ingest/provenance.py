@@ -17,7 +17,8 @@ def provenance_of_reading(found: Ingested, log_floor: float | None) -> Provenanc
     optional = {
         "log_floor": log_floor,
         "rescaled": reading.rescaled or None,
-        "kind_detected": given.kind == "auto" or None,
+        "row_total": reading.row_total,
+        "kind_detected": given.own_kind == "auto" or None,
         "first_label": None if given.labels is None else _first_label(given),
         "column_name": given.column_name if reading.is_one_column else None,
     }
@@ -44,6 +45,7 @@ def reading_of(provenance: Provenance) -> Reading:
         provenance.get("columns"),
         provenance.get("rescaled", False),
         LOG_FLOOR if log_floor is None else log_floor,
+        provenance.get("row_total"),
     )
 
 

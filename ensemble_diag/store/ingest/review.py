@@ -1,11 +1,13 @@
 """What is said of the new models of a call as a whole, so that one warning covers them all."""
 
 from ensemble_diag._messages import counted, listing, option, warn
+from ensemble_diag.scores.declaring import for_model
+from ensemble_diag.scores.kinds import ENOUGH_ROWS
 from ensemble_diag.scores.reading import in_words
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.plausibility import Findings, warn_of_accuracies
 from ensemble_diag.store.ingest.provenance import reading_of
-from ensemble_diag.store.records import UNSCORED, Axes
+from ensemble_diag.store.records import GIVEN_LABELS, UNSCORED, Axes
 from ensemble_diag.store.validation.lone_column import named_class
 
 
@@ -25,6 +27,7 @@ def review(backend: Backend, split: str, axes: Axes, models: dict[str, Findings]
             "are, give only their labels."
         )
     _warn_of_other_kinds(backend, split, models)
+    _warn_of_one_label(backend, split, axes, models)
     warn_of_accuracies(backend, split, axes, models)
 
 
@@ -46,6 +49,20 @@ def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, Findings
                 f"turn out to be {listing(axes.class_names)}. Read that model with {option('classes')}, in a "
                 "new store if it is stored already."
             )
+
+
+def _warn_of_one_label(backend: Backend, split: str, axes: Axes, models: dict[str, Findings]) -> None:
+    """A file's labels that never vary are likely placeholders, as a sample submission has."""
+    labels = axes.labels
+    if labels is None or len(labels) < ENOUGH_ROWS or labels.min() != labels.max():
+        return
+    origins = {found.provenance.get("labels_from", "") for found in models.values()} - {"", GIVEN_LABELS}
+    if origins and backend.axes(split).labels is None:
+        warn(
+            f"All {len(labels):,} labels of split {split!r}, from {min(origins)}, are the class "
+            f"{axes.classes[labels[0]]!r}. If they are placeholders, leave out {option('labels')}, or a "
+            f"table's own with {option('label_column', '')}."
+        )
 
 
 def _warn_of_floors(models: dict[str, Findings], split: str, n_examples: int) -> None:
@@ -80,10 +97,10 @@ def _warn_of_other_kinds(backend: Backend, split: str, models: dict[str, Finding
         if others and found.provenance.get("kind_detected"):
             now, before = reading_of(found.provenance), reading_of(backend.logits(others[0], name).provenance)
             if not now.agrees_with(before):
-                changes[name] = in_words(now.kind), in_words(before.kind), others[0]
+                changes[name] = now.kind, before.kind, others[0]
     if changes:
-        here, there, other = next(iter(changes.values()))
+        name, (here, there, other) = next(iter(changes.items()))
         warn(
-            f"The scores of {listing(changes)} were read as {here} on split {split!r}, but as {there} on "
-            f"{other!r}. Say what they are with {option('kind')}."
+            f"The scores of {listing(changes)} were read as {in_words(here)} on split {split!r}, but as "
+            f"{in_words(there)} on {other!r}. Say what they are, as in {for_model(name, there)}."
         )

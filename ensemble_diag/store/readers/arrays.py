@@ -10,6 +10,8 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.scores.declaring import check_kind
+from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.objects import is_prediction_output, unwrapped
 from ensemble_diag.store.readers.tables.frames import as_table
 from ensemble_diag.store.records import ID_NAME, Predictions
@@ -37,7 +39,7 @@ def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> lis
             )
         models, arrays = list(scores), _by_model(tuple(scores.values()))
     elif order == ["example", "model"] and as_table(scores) is not None:
-        table = unwrapped(replace(shared, classes=None), "the DataFrame")
+        table = unwrapped(replace(shared, classes=None), "the DataFrame", FileLayout(axes=order))
         models = table.classes if models is None else models
         shared, arrays = replace(table, classes=shared.classes), list(np.transpose(table.scores))
     elif order:
@@ -49,6 +51,8 @@ def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> lis
         models = shared.meta.index
     names = [f"model{n}" for n in range(len(arrays))] if models is None else model_names(models, len(arrays))
     _check_row_numbers(arrays, names)
+    check_kind(shared.kind, names)
+    shared = replace(shared, among_others=len(names) > 1)
     return [
         with_axes(replace(shared, name=name, scores=array, meta=meta), order)
         for name, array, meta in zip(names, arrays, meta_rows(shared.meta, names), strict=True)

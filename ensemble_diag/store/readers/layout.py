@@ -43,5 +43,5 @@ class FileLayout:
 
 
 def plain(name: object) -> str:
-    """A name as the lists above spell it: "True Label" is "true_label"."""
-    return re.sub(r"[\W_]+", "_", str(name).lower()).strip("_")
+    """A name as the lists above spell it: "True Label" is "true_label", and "RowId" is "row_id"."""
+    return re.sub(r"[\W_]+|(?<=[a-z\d])(?=I[dD]s?$)", "_", str(name)).lower().strip("_")

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array, count_rows
+from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.tables.frames import in_pandas, index_ids, with_ids
 from ensemble_diag.store.readers.tables.roles import frame_predictions
 from ensemble_diag.store.records import Predictions
@@ -17,14 +18,14 @@ def is_prediction_output(given: Any) -> bool:
     return isinstance(given, tuple) and hasattr(given, "predictions") and hasattr(given, "label_ids")
 
 
-def unwrapped(given: Predictions, whose: str) -> Predictions:
+def unwrapped(given: Predictions, whose: str, layout: FileLayout | None = None) -> Predictions:
     """The same predictions, with whatever their objects know moved into fields of its own."""
     if is_prediction_output(given.scores):
         given = _from_prediction_output(given, whose)
     fields = ("scores", "labels", "example_ids")
     given = replace(given, **{field: in_pandas(getattr(given, field)) for field in fields})
     if isinstance(given.scores, pd.DataFrame):
-        given = frame_predictions(given.scores, given)
+        given = frame_predictions(given.scores, given, layout or FileLayout())
     elif isinstance(given.scores, pd.Series):
         given = _from_series(given.scores, given)
     return with_ids(given)

@@ -14,8 +14,8 @@ from ensemble_diag.scores.kinds import ENOUGH_ROWS, sums_to_one
 
 def _ask() -> str:
     return (
-        f"Name the axes in order, as in {option('axes', 'example,class,model')} or "
-        f"{option('axes', 'example,model,class')}."
+        f"Name the axes in order, as in {option('axes', 'example,class,model')}, "
+        f"{option('axes', 'example,model,class')} or {option('axes', 'model,class,example')}."
     )
 
 
@@ -72,8 +72,11 @@ def check_models_come_first(stack: Any, labels: Any, *, named: bool) -> None:
         )
 
 
-def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str) -> None:
-    """With two classes, one column falls as the other rises. Columns that rise together are models."""
+def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str, *, logits: bool) -> None:
+    """With two classes, one column falls as the other rises. Columns that rise together are models.
+
+    Rows of `logits` may be shifted by anything, so for scores that are declared so it is only a warning.
+    """
     labels = as_array(labels, f"The labels of {whose}").ravel()
     if values.shape[1] < 2 or len(labels) != len(values) or len(values) < ENOUGH_ROWS:
         return
@@ -88,11 +91,14 @@ def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str) -> No
     # A row's shift may follow its label too, but then a difference of two columns tells the classes better.
     apart = abs(_separation(sample[:, [leads.argmax()]] - sample[:, [leads.argmin()]], codes == 1).item())
     if together > 4 and leads.min() > -2 and np.median(leads) > 3 and together > apart:
-        raise ValueError(
+        doubt = (
             f"The scores of {whose} have {values.shape[1]:,} columns, which all rise with the same one of "
             "two labels, as if each were a model. If so, give the array to from_arrays or from_files with "
             f"{option('axes', 'example,model')}. If each is a class, pass {option('axes', 'example,class')}."
         )
+        if not logits:
+            raise ValueError(doubt)
+        warn(doubt)
 
 
 def _separation(columns: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -96,8 +96,8 @@ class _Scores:
         if not self.axes and len(self.shape) > 2:
             raise ValueError(
                 f"{self.where} has shape {self.shape}, which does not tell models from examples. Name its "
-                f"axes in order, as in {option('axes', 'model,example,class')}, 'example,class,model' or "
-                "'batch,example,class'."
+                f"axes in order, as in {option('axes', 'model,example,class')}, 'example,class,model', "
+                "'model,class,example' or 'batch,example,class'."
             )
         sizes = self.sizes
         n_examples = sizes.get("example", 0) * sizes.get("batch", 1)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing, option, warn
+from ensemble_diag.scores.declaring import check_kind
 from ensemble_diag.store.readers.files.companions import LabelsFile, read_ids, read_labels, read_list
 from ensemble_diag.store.readers.files.containers import container_predictions, member_names
 from ensemble_diag.store.readers.files.folders import files_beside, scores_file
@@ -21,7 +22,7 @@ from ensemble_diag.store.readers.files.names import Naming, Source, find_files
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.tables.combining import combined, typed_labels
 from ensemble_diag.store.readers.tables.roles import table_predictions
-from ensemble_diag.store.records import AVERAGED, COUNTING_HEADER, PathLike, Predictions
+from ensemble_diag.store.records import AVERAGED, COUNTING_HEADER, GIVEN_LABELS, PathLike, Predictions
 from ensemble_diag.store.validation.alignment import OtherRowsError
 from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import counts_by_name, meta_rows, model_names
@@ -32,7 +33,7 @@ _READERS = {"labels": read_labels, "example_ids": read_ids, "classes": read_list
 class FilePredictions:
     """The models in some files or folders. `shared` holds the options that apply to all of them.
 
-    With `only`, the files of other models are not read.
+    With `only`, the files of other models are not read. It gives each model's number of columns, if known.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class FilePredictions:
         naming: Naming,
         *,
         train_counts: Any = None,
-        only: Collection[str] | None = None,
+        only: Mapping[str, int | None] | None = None,
     ) -> None:
         options = vars(shared) | {"train_counts": train_counts}
         self.companions = {
@@ -61,10 +62,14 @@ class FilePredictions:
         self.missing_folds = missing_folds(self.sources, naming)
         if naming.average and self.missing_folds:
             warn(f"{self.missing_folds} It is the average of those that it has.")
+        self._found_elsewhere: dict[str, bool] = {}
         self.members = self._names_and_meta(shared.meta)
+        check_kind(shared.kind, dict.fromkeys([*self.names, *(only or ())]))
         loaded = _read_companions(self.companions, layout)
         self.train_counts = typed_labels(loaded.pop("train_counts", train_counts), None, None)
-        self.shared = replace(shared, axes_given=bool(layout.axis_names), **loaded)
+        self.shared = replace(
+            shared, axes_given=bool(layout.axis_names), among_others=len(self.names) > 1, **loaded
+        )
         self.train_counts = counts_by_name(self.train_counts, self.shared.classes)
 
     @classmethod
@@ -72,7 +77,7 @@ class FilePredictions:
         cls,
         paths: PathLike | Iterable[PathLike],
         options: dict[str, Any],
-        only: Collection[str] | None = None,
+        only: Mapping[str, int | None] | None = None,
     ) -> Self:
         """From the options of `add_files`, by name."""
         shared, layout, naming = (
@@ -106,7 +111,8 @@ class FilePredictions:
         for source, members in zip(self.sources, self.members, strict=True):
             if self.only is not None and not any(name in self.only for name in members):
                 continue
-            readers = {fold: self._read(file) for fold, file in source.files.items()}
+            n_columns = self.only.get(next(iter(members))) if self.only and not self.layout.axes else None
+            readers = {fold: self._read(file, n_columns) for fold, file in source.files.items()}
             for name, meta in members.items():
                 model = self._whole({fold: next(reader) for fold, reader in readers.items()})
                 if unchecked and model.example_ids is None:
@@ -124,13 +130,13 @@ class FilePredictions:
         counted = {AVERAGED: len(by_fold)} if self.naming.average else {}
         return replace(first, averaged=tuple(others), provenance=first.provenance | counted)
 
-    def _read(self, path: Path) -> Iterator[Predictions]:
+    def _read(self, path: Path, n_columns: int | None) -> Iterator[Predictions]:
         file, layout = scores_file(path, self.layout)
         own = self._kept_beside(path, file, layout)
         with opened(file, layout) as contents:
             layout = self._for_scores(layout, contents)
             if isinstance(contents, pd.DataFrame):
-                models: Iterable[Predictions] = _table_models(file, contents, layout).values()
+                models: Iterable[Predictions] = _table_models(file, contents, layout, n_columns).values()
             else:
                 n_labels = _count(own.labels) or _count(self.shared.labels)
                 models = container_predictions(file, contents, layout, n_labels)
@@ -146,13 +152,24 @@ class FilePredictions:
         return Predictions(None, None, **loaded)
 
     def _for_scores(self, layout: FileLayout, contents: Contents) -> FileLayout:
-        """The options without any column name that is meant for the file of labels or of ids instead."""
-        present = {str(name).rpartition("/")[2].lower() for name in contents}
+        """The options without any column name that is meant for other files instead."""
         for field, companion in (("label_column", "labels"), ("id_column", "example_ids")):
-            name = str(getattr(layout, field)).rpartition("/")[2].lower()
-            if companion in self.companions and name not in present and name.strip("-0123456789"):
+            column = getattr(layout, field)
+            if column in (None, "") or _has(contents, column):
+                continue
+            if (companion in self.companions and not _is_position(column)) or self._some_file_has(column):
                 layout = replace(layout, **{field: None})  # type: ignore[arg-type]
         return layout
+
+    def _some_file_has(self, column: Any) -> bool:
+        def has(path: Path) -> bool:
+            with opened(*scores_file(path, self.layout)) as contents:
+                return _has(contents, column)
+
+        if column not in self._found_elsewhere:
+            paths = (path for source in self.sources for path in source.files.values())
+            self._found_elsewhere[column] = any(map(has, paths))
+        return self._found_elsewhere[column]
 
     def _names_and_meta(self, meta: Any) -> list[dict[str, Any]]:
         """For each source, the name and the meta of each model in it."""
@@ -190,7 +207,20 @@ class FilePredictions:
         )
 
 
-def _table_models(file: Path, frame: pd.DataFrame, layout: FileLayout) -> dict[str, Predictions]:
+def _has(contents: Contents, column: Any) -> bool:
+    if isinstance(contents, pd.DataFrame) and _is_position(column):
+        return True
+    wanted, *present = (str(name).rpartition("/")[2].lower() for name in (column, *contents))
+    return wanted in present
+
+
+def _is_position(column: Any) -> bool:
+    return str(column).lstrip("-").isdigit()
+
+
+def _table_models(
+    file: Path, frame: pd.DataFrame, layout: FileLayout, n_columns: int | None = None
+) -> dict[str, Predictions]:
     """A table's one model, or with "example,model" the model of each column, under its heading."""
     axes = layout.axis_names
     if layout.key is not None or len(axes) > 2:
@@ -198,7 +228,7 @@ def _table_models(file: Path, frame: pd.DataFrame, layout: FileLayout) -> dict[s
             f"{file} is a table, with two axes. Leave out {option('key')}, and give {option('axes')} two "
             "names or none."
         )
-    model = table_predictions(frame, str(file), layout)
+    model = table_predictions(frame, str(file), layout, n_columns)
     model = replace(model, provenance={"source": str(file), **model.provenance})
     if axes[1:] == ["example"]:  # the table's ids name what its rows are, and its header counts the examples
         across = Predictions(None, np.transpose(model.scores), provenance={"source": str(file)})
@@ -220,7 +250,7 @@ def _joined(model: Predictions, given: Predictions, layout: FileLayout) -> Predi
             given, labels=labels.attached(unlabelled, layout), provenance={"labels_from": labels.file.name}
         )
     elif labels is not None:
-        given = replace(given, provenance={"labels_from": "the labels given"})
+        given = replace(given, provenance={"labels_from": GIVEN_LABELS})
     return combined(model, given, where)
 
 

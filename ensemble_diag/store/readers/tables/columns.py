@@ -46,6 +46,11 @@ class Table:
     def cells(self, at: int) -> pd.Series:
         return self.frame.iloc[:, at]
 
+    def has_decimals(self, at: int) -> bool:
+        """Whether a column is written as scores are, such as 0.0, even if its numbers are whole."""
+        cells = self.cells(at)
+        return bool(self.numeric[at] and (cells.dtype.kind == "f" or re.search("[.,]", str(cells.iloc[0]))))
+
     def position(self, column: Column) -> int:
         """Text is a name if a column has it, in any letter case. Otherwise a number counts from 0."""
         if isinstance(column, str):

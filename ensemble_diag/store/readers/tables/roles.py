@@ -10,6 +10,7 @@ import pandas as pd
 from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.conversion import SLACK
+from ensemble_diag.scores.kinds import ENOUGH_ROWS
 from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, SCORE_NAMES, FileLayout
 from ensemble_diag.store.readers.tables.columns import Table, look_computed, only, ranges
 from ensemble_diag.store.readers.tables.combining import combined
@@ -33,11 +34,11 @@ _PREFIX = re.compile(
 )
 
 
-def frame_predictions(frame: pd.DataFrame, given: Predictions) -> Predictions:
+def frame_predictions(frame: pd.DataFrame, given: Predictions, layout: FileLayout) -> Predictions:
     """`given` with a DataFrame's scores, and the class names, ids and labels that it holds."""
     where = "The DataFrame" if given.name is None else f"The DataFrame of {given.name!r}"
     try:
-        found = table_predictions(frame, where, FileLayout())
+        found = table_predictions(frame, where, layout, given.n_columns)
     except ValueError as error:
         advice = (
             " Those options are for files. In memory, drop the other columns, or pass the scores as an "
@@ -51,11 +52,17 @@ def frame_predictions(frame: pd.DataFrame, given: Predictions) -> Predictions:
     return combined(found, given if only_counts(frame.index) else labels_along(given, frame.index), where)
 
 
-def table_predictions(frame: pd.DataFrame, where: str, layout: FileLayout) -> Predictions:
+def table_predictions(
+    frame: pd.DataFrame, where: str, layout: FileLayout, n_columns: int | None = None
+) -> Predictions:
+    """`n_columns` is how many columns of scores to expect, if that is known."""
     table = Table(frame, where)
     chosen = [] if layout.score_columns is None else table.positions(layout.score_columns)
     labels_at, ids_at, spare = _roles(table, layout, chosen)
-    columns = chosen or _score_columns(table, spare)
+    if not chosen and n_columns:
+        chosen = _expected_columns(table, layout, spare, n_columns)
+        labels_at = None if labels_at in chosen else labels_at
+    columns = chosen or _score_columns(table, spare, of_models="model" in layout.axis_names)
     ids = None if layout.id_column == "" else table.ids(ids_at)
     provenance: Provenance = {} if labels_at is None else {"labels_from": table.show([labels_at])}
     labels = None if labels_at is None else table.filled(labels_at)
@@ -102,12 +109,25 @@ def _roles(table: Table, layout: FileLayout, scores: list[int]) -> tuple[int | N
 
 def _starts_with_ids(table: Table) -> bool:
     cells = table.cells(0)
-    if table.numeric[0] or not isinstance(cells.iloc[0], str):
+    if not isinstance(cells.iloc[0], str):
         return False
+    if table.numeric[0]:  # no score is written 007
+        return bool(cells.is_unique and cells.str.isdigit().all() and cells.str.match(r"0\d").any())
     return bool(cells.is_unique and not cells.str.fullmatch(r"\W*\d*[.,]\d+(e.?\d+)?\W*", case=False).any())
 
 
-def _score_columns(table: Table, spare: list[int]) -> list[int]:
+def _expected_columns(table: Table, layout: FileLayout, spare: list[int], n_columns: int) -> list[int]:
+    """The scores, where their number settles it. In a few rows they may all be whole, as 0.0 is."""
+    if len(spare) < n_columns:  # then a "target" or "pred" of 0.0 was taken for a class
+        names = (*_PREDICTED, *(LABEL_NAMES if layout.label_column is None else ()))
+        spare = sorted({*spare, *filter(table.has_decimals, table.named(names))})
+    if len(spare) != n_columns or not table.numeric[spare].all():
+        return []
+    whole = ~table.fractional[spare]
+    return spare if whole.all() or (whole.any() and len(table.frame) < ENOUGH_ROWS) else []
+
+
+def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[int]:
     """The columns left over, if there is no doubt that all of them are scores."""
     if lists := [at for at in table.named(SCORE_NAMES) if at in spare and _holds_lists(table, at)]:
         return [at for at in lists if table.plain[at] == "logits"] or lists
@@ -115,8 +135,14 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
     values, names = table.matrix(spare), np.array(table.plain, dtype=object)[spare]
     masked = (values == values[0]).all(axis=0) & (values[0] <= -1e4)
     whole, summary = ~table.fractional[spare] & ~masked, np.isin(names, _SUMMARIES)
+    if of_models and not whole.all():
+        whole &= ~np.isin(values, (0, 1)).all(axis=0)  # a tree is sure of every row
     shares, dispensable = _shares(values)
     suspect = dispensable & (whole | summary)
+    if len(values) < ENOUGH_ROWS:  # so few rows may all give a class 0.0
+        suspect[suspect] = [
+            table.plain[at] in _SUMMARIES or not table.has_decimals(at) for at in np.compress(suspect, spare)
+        ]
     if shares and ((table.has_header and not suspect.any()) or (whole.all() and values.max() == 1)):
         return spare
     if whole.all():
@@ -128,7 +154,7 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
         raise ValueError(
             f"{table.where} has no column of fractions, so it seems to hold no scores. Pass a file of true "
             f"classes as {option('labels')}. If whole numbers are the scores, {advice}; votes also need "
-            f"{option('kind', 'probs')}."
+            f"{option('kind', 'probs')}. Name any ids with {option('id_column')}."
         )
     _check_task(table, spare, values[:, whole])
     prefixes = np.array([_prefix(table.names[at]) for at in spare])
@@ -153,7 +179,8 @@ def _score_columns(table: Table, spare: list[int]) -> list[int]:
         warn(
             f"{table.where} has columns of scores, and {table.show(odd)} beside them. All were taken for "
             "classes. If that is wrong, leave the others out (for files, with "
-            f"{option('score_columns', likely)}); regression is not supported."
+            f"{option('score_columns', likely)}, or {option('id_column')} for ids); regression is not "
+            "supported."
         )
     return spare
 
