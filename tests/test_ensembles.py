@@ -209,7 +209,7 @@ def test_resolved_agrees_with_counting_by_hand(store, ensembles):
 
 def test_ensembles_follow_names_into_a_view(store):
     view = store.sel(loss="balanced")
-    assert resolve(view, families(store)[1:2]).models.tolist() == [0, 1]
+    assert resolve(view, families(store)[1:2]).predictors.models.tolist() == [0, 1]
     with pytest.raises(ValueError, match="'erm' names the model 'e0'"):
         resolve(view, families(store))
 

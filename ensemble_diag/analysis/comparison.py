@@ -111,7 +111,7 @@ def compare(
     over_seeds = np.array([[group.holds is not None] for group in groups])
     variables["seed_noise"] = over_seeds & np.isfinite(variables["ci_low"])
 
-    coords = set_apart(coords, [*variables, "ensembles"])
+    coords = set_apart(coords, [*variables, "ensembles", "higher_is_better"])
     coords["ensembles"] = "group", np.array([len(group.ensembles) for group in groups])
     coords |= {
         "split": [split.name for split in context.splits],

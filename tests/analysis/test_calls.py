@@ -93,7 +93,7 @@ def test_a_split_without_labels_is_nan():
         (ed.evaluate, {"splits": "tset"}, "Did you mean 'test'"),
         (ed.evaluate, {"metrics": ["NLL"]}, "Did you mean 'nll'"),
         (ed.evaluate, {"metrics": []}, "at least one metric"),
-        (ed.evaluate, {"metrics": "roc_auc"}, "two classes"),
+        (ed.evaluate, {"metrics": "recall"}, "two classes"),
         (ed.evaluate, {"poolings": "logits"}, "Did you mean 'logit'"),
         (ed.evaluate, {"per": "classes"}, "Did you mean 'class'"),
         (ed.evaluate, {"n_jobs": 0}, "n_jobs="),
