@@ -6,13 +6,17 @@ ALL_EXTRAS := torch,parquet,dask,test
 TESTS ?= tests
 PYTEST := pytest -n auto --dist loadgroup
 
-.PHONY: demo test install-tools install-all test-all test-lowest test-wheel lint docs bench clean
+.PHONY: demo test test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench clean
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/ensemble-diag demo -o demo-report.html
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/$(PYTEST) $(TESTS)
+
+# These kernels are compiled anew each time and run only briefly, so they are not optimised.
+test-checked: $(VENV)/.has-test
+	ENSEMBLE_DIAG_CHECKED=1 NUMBA_OPT=0 $(VENV)/bin/pytest tests/engine/test_checked.py
 
 # One install is quicker than the four that the targets would each make.
 install-tools: $(VENV)/.has-test,lint,docs,packaging

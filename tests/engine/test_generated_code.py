@@ -25,3 +25,4 @@ def test_the_inner_loop_works_on_whole_vectors():
 
     [code] = peak.inspect_llvm().values()
     assert set(re.findall(r"= fmul (\S+(?: x \S+)?) ", code)) == {"<16 x float>"}
+    assert "reach outside" not in code  # the checked mode's message

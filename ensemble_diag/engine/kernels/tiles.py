@@ -86,8 +86,9 @@ class Block(NamedTuple):
 
 @inline
 def logits_of(block: Block, classes: int, model: int, example: int) -> Any:
-    """A pointer to one example's logits, which the next examples' follow."""
-    return floats_at(item(block.addresses, model) + 4 * (block.first + example) * classes)
+    """A pointer to one example's logits, which the next examples' follow as far as the block's end."""
+    address = item(block.addresses, model) + 4 * (block.first + example) * classes
+    return floats_at(address, (block.size - example) * classes)
 
 
 @inline

@@ -4,8 +4,8 @@ Arithmetic on `Lanes` compiles to LLVM's vector instructions, which become one A
 AVX2 or four of NEON. So a kernel is vectorised because it says so, not because an optimiser agreed, and
 its running state stays in registers. A scalar operand is spread over the lanes in their own type.
 
-Arrays are addressed by flat position, whatever their shape. They must be C-contiguous, and nothing is
-bounds-checked.
+Arrays are addressed by flat position, whatever their shape. They must be C-contiguous. Bounds are checked
+only where ENSEMBLE_DIAG_CHECKED=1, and then a miss raises IndexError.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,14 @@ from llvmlite import ir
 from numba import types
 
 from ensemble_diag.engine.padding import LANES, aligned, pad_examples, padded
+from ensemble_diag.engine.simd.jit import CHECKED
 from ensemble_diag.engine.simd.vector_type import (
     DOUBLES,
     FLOATS,
     INDEX,
     INTS,
     MASK,
+    SPAN,
     Emitter,
     Vector,
     first_vector,
@@ -74,7 +76,7 @@ def _store(code: Emitter) -> Any:
 
 
 def _store_all(code: Emitter) -> Any:
-    start = code.vector_address(code.kinds[2].dtype)
+    start = code.vector_address(code.kinds[2].dtype, LANES * code.kinds[2].count)
     for place in range(code.kinds[2].count):
         vector = code.builder.extract_value(code.operands[2], place)
         code.builder.store(vector, code.builder.gep(start, [INDEX(place)]), align=1)
@@ -83,9 +85,9 @@ def _store_all(code: Emitter) -> Any:
 
 def _gather(code: Emitter) -> Any:
     """Lane by lane: on some processors the gather instruction is far slower."""
-    start, value = code.address(), code.llvm(code.result)(None)
+    value = code.llvm(code.result)(None)
     for lane in map(INDEX, range(LANES)):
-        element = code.builder.gep(start, [code.builder.extract_element(code.operands[2], lane)])
+        element = code.address(offset=code.builder.extract_element(code.operands[2], lane))
         value = code.builder.insert_element(value, code.builder.load(element), lane)
     return value
 
@@ -96,11 +98,10 @@ def _transpose(code: Emitter) -> Any:
         code.operands[2],
         code.compare("<", INTS, order(list(range(LANES))), code.operand(3, INTS)),
     )
-    rows = []
+    rows, count = [], code.operand(3, INTS)
+    count = builder.extract_element(code.combine("<", INTS, count, order([LANES] * LANES)), INDEX(0))
     for lane in map(INDEX, range(LANES)):
-        row = builder.bitcast(
-            builder.gep(code.address(), [builder.extract_element(offsets, lane)]), vector.as_pointer()
-        )
+        row = code.vector_address(FLOATS, count, builder.extract_element(offsets, lane))
         rows.append(
             code.call(f"llvm.masked.load.v{LANES}f32.p0", vector, row, INDEX(4), wanted, vector(None))
         )
@@ -112,11 +113,21 @@ def _transpose(code: Emitter) -> Any:
 
 
 def _prefetch(code: Emitter) -> Any:
-    address = code.builder.bitcast(code.address(), ir.IntType(8).as_pointer())
+    address = code.builder.bitcast(code.address(count=0), ir.IntType(8).as_pointer())
     code.call(
         "llvm.prefetch.p0", ir.VoidType(), address, INDEX(0), INDEX(2), INDEX(1)
     )  # data, to read, into L2
     return code.context.get_dummy_value()
+
+
+def _floats_at(code: Emitter) -> Any:
+    builder = code.builder
+    start = builder.inttoptr(code.operands[0], ir.FloatType().as_pointer())
+    if not CHECKED:
+        return start
+    span = code.context.make_helper(builder, SPAN)
+    span.data, span.nitems = start, code.context.cast(builder, code.operands[1], code.kinds[1], types.intp)
+    return span._getvalue()
 
 
 def _where(code: Emitter) -> Any:
@@ -156,10 +167,8 @@ columns = operation(lambda array, position, row_offsets, count: types.UniTuple(F
 store_all = operation(lambda array, position, vectors: types.none, _store_all)
 item = operation(lambda array, position: array.dtype, lambda code: code.builder.load(code.address()))
 prefetch = operation(lambda array, position: types.none, _prefetch)  # harmless at any address
-floats_at = operation(
-    lambda address: types.CPointer(types.float32),
-    lambda code: code.builder.inttoptr(code.operands[0], code.llvm(code.result)),
-)
+# A pointer to `count` numbers. Only the checked mode keeps the count.
+floats_at = operation(lambda address, count: SPAN if CHECKED else types.CPointer(types.float32), _floats_at)
 
 where = operation(lambda mask, then, otherwise: first_vector(then, otherwise), _where)
 minimum, maximum = map(_extreme, "<>")

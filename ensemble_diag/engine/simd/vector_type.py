@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ensemble_diag.engine.padding import LANES
+from ensemble_diag.engine.simd.jit import CHECKED
 
 INDEX = ir.IntType(32)
 
@@ -27,6 +28,19 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), LANES))
 
 
+class Span(types.Type):
+    """A float32 pointer that knows how many numbers follow. numba would let no helper return an array."""
+
+    dtype = types.float32
+
+
+@register_model(Span)
+class _SpanModel(models.StructModel):
+    def __init__(self, manager: Any, span: Span) -> None:
+        super().__init__(manager, span, [("data", types.CPointer(span.dtype)), ("nitems", types.intp)])
+
+
+SPAN = Span("Span")
 MASK, INTS = Vector(types.boolean), Vector(types.int32)
 FLOATS, DOUBLES = Vector(types.float32), Vector(types.float64)
 
@@ -64,17 +78,36 @@ class Emitter:
         """The lanes in another order; a position past the last lane gives zero."""
         return self.builder.shuffle_vector(value, value.type(None), self.llvm(INTS)(order))
 
-    def address(self) -> Any:
-        """The address of element `operands[1]` of the array or pointer `operands[0]`."""
-        start = self.operands[0]
-        if isinstance(self.kinds[0], types.Array):
-            start = self.context.make_array(self.kinds[0])(self.context, self.builder, start).data
-        return self.builder.gep(
-            start, [self.context.cast(self.builder, self.operands[1], self.kinds[1], types.intp)]
-        )
+    def address(self, count: Any = 1, offset: Any = None) -> Any:
+        """Of element `operands[1]`, plus any `offset`, of the array or pointer `operands[0]`.
 
-    def vector_address(self, kind: Vector) -> Any:
-        return self.builder.bitcast(self.address(), self.llvm(kind).as_pointer())
+        `count` is how many elements will be read or written from there.
+        """
+        start, builder = self.operands[0], self.builder
+        position = self.context.cast(builder, self.operands[1], self.kinds[1], types.intp)
+        if isinstance(self.kinds[0], types.Array | Span):
+            array = self.context.make_helper(builder, self.kinds[0], start)
+            start = array.data
+            if CHECKED:
+                self._check(array, position, count, offset)
+        start = builder.gep(start, [position])
+        return start if offset is None else builder.gep(start, [offset])
+
+    def vector_address(self, kind: Vector, count: Any = LANES, offset: Any = None) -> Any:
+        return self.builder.bitcast(self.address(count, offset), self.llvm(kind).as_pointer())
+
+    def _check(self, array: Any, position: Any, count: Any, offset: Any) -> None:
+        builder, whole = self.builder, position.type
+        first = position if offset is None else builder.add(position, builder.sext(offset, whole))
+        count = whole(count) if isinstance(count, int) else builder.sext(count, whole)
+        outside = builder.or_(
+            builder.icmp_signed("<", first, whole(0)),
+            builder.icmp_signed(">", builder.add(first, count), array.nitems),
+        )
+        where = self.context.fndesc.qualname
+        with cgutils.if_unlikely(builder, builder.and_(outside, builder.icmp_signed(">", count, whole(0)))):
+            message = f"In {where}, lanes reach outside an array of {self.kinds[0].dtype}."
+            self.context.call_conv.return_user_exc(builder, IndexError, (message,))
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -142,3 +175,10 @@ _define(
     lambda code: code.builder.not_(code.operands[0]),
     [(Vector,)],
 )
+if CHECKED:
+    _define(
+        operator.getitem,
+        lambda span, position: span.dtype if span == SPAN else None,
+        lambda code: code.builder.load(code.address()),
+        [(Span, types.Integer)],
+    )
