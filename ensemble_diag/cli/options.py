@@ -11,6 +11,7 @@ import ensemble_diag as ed
 from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.cli.picking import picked
+from ensemble_diag.poolings import POOLINGS
 from ensemble_diag.scores.declaring import OTHERS, Kind
 from ensemble_diag.store.default_splits import VAL
 from ensemble_diag.store.opening import is_store
@@ -45,8 +46,9 @@ def class_mix(text: str | None) -> str | list[float] | None:
 
 
 Metrics = Annotated[list[str] | None, names_option(f"From {', '.join(METRICS)}; or all.")]
-Poolings = Annotated[list[str] | None, names_option("From single, logit, prob, vote.")]
-SoftPoolings = Annotated[list[str] | None, names_option("From single, logit, prob.")]
+POOLED = f"{', '.join(POOLINGS)}, or a power mean such as 'power(0.5)'"
+Poolings = Annotated[list[str] | None, names_option(f"From single, vote, {POOLED}.")]
+SoftPoolings = Annotated[list[str] | None, names_option(f"From single, {POOLED}.")]
 Loss = Annotated[str | None, Option(metavar="NAME", help="nll (the default), brier or zero_one.")]
 Family = Annotated[
     list[str] | None,

@@ -11,7 +11,7 @@ from ensemble_diag.analysis.table_text import MACRO_F1
 from ensemble_diag.analysis.tables import SIGNIFICANT
 from ensemble_diag.cli.choice import Chosen
 from ensemble_diag.cli.display import p_text, print_by_split, print_summary, say
-from ensemble_diag.cli.options import Metrics, names, names_option
+from ensemble_diag.cli.options import POOLED, Metrics, names, names_option
 from ensemble_diag.cli.running import Analysis
 
 
@@ -22,13 +22,17 @@ def compare(
         list[str] | None, names_option("Compare with an ensemble, a model, several models pooled, or single.")
     ] = None,
     pooling: Annotated[
-        str | None, Option(metavar="NAME", help="With --baseline: logit (the default), prob or vote.")
+        list[str] | None,
+        names_option(
+            f"The two to compare (default: logit,prob), or with --baseline one (default: logit). "
+            f"From vote, {POOLED}."
+        ),
     ] = None,
     n_boot: Annotated[
         int | None, Option(metavar="N", help="Resamples of the examples (default: 1000).")
     ] = None,
 ) -> None:
-    """Compare logit with prob pooling, or with a baseline.
+    """Compare two poolings, or ensembles with a baseline.
 
     With --size, the subsets of one size and group are judged together, and the interval covers retraining.
     """
@@ -37,7 +41,7 @@ def compare(
     options = run.options(
         metrics=names(metric),
         baseline=members[0] if members and len(members) == 1 else members,
-        pooling=pooling,
+        **_pooling_options(names(pooling), has_baseline=baseline is not None),
         n_boot=n_boot,
         seed=choice.seed,
     )
@@ -58,6 +62,18 @@ def compare(
         if result["seed_noise"].any() and not choice.by:
             say("If a group's models differ in more than their seed, that widens its interval too.")
     run.warn_of_missing_labels(store)
+
+
+def _pooling_options(poolings: list[str] | None, *, has_baseline: bool) -> dict[str, Any]:
+    if poolings is None:
+        return {}
+    if len(poolings) != (1 if has_baseline else 2):
+        raise ValueError(
+            f"--pooling takes two names to compare, as in median,prob, or one with --baseline, but has "
+            f"{len(poolings)}. Leave it out to compare "
+            + ("under logit pooling." if has_baseline else "logit with prob.")
+        )
+    return {"pooling": poolings[0]} if has_baseline else {"poolings": poolings}
 
 
 def _compare_each_kind(store: ed.LogitStore, chosen: Chosen, options: dict[str, Any]) -> xr.Dataset:

@@ -8,16 +8,17 @@ from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag._messages import check_name
-from ensemble_diag.analysis.core.metrics import POOLINGS
 from ensemble_diag.analysis.decomposition import TERMS
 from ensemble_diag.analysis.disagreement import MEASURES
 from ensemble_diag.analysis.distribution_shift import GOOD_LINE, is_trusted
 from ensemble_diag.cli.display import number_text, print_by_split, print_summary, print_table, say
 from ensemble_diag.cli.options import Family, Loss, Metrics, Poolings, names
 from ensemble_diag.cli.running import Analysis
+from ensemble_diag.poolings import POOLINGS, SINGLE, VOTE, alpha_of
 from ensemble_diag.store import split_data
 
 _FEW_POINTS = 5
+_POOLINGS = (SINGLE.name, *POOLINGS, VOTE.name)
 
 
 def scatter_fit(
@@ -39,7 +40,7 @@ def scatter_fit(
     run = analysis.run
     store, chosen = analysis.open(names(family))
     parts = []
-    if x in POOLINGS:
+    if _is_pooling(x):
         parts.append(
             ed.evaluate(store, chosen.ensembles, **run.options(metrics=names(metric), poolings=[x, y]))
         )
@@ -67,12 +68,17 @@ def scatter_fit(
     run.warn_of_missing_labels(store)
 
 
+def _is_pooling(name: str) -> bool:
+    return name in _POOLINGS or alpha_of(name) is not None
+
+
 def _check_axes(x: str, y: str, *, metric: object, of_decompose: object) -> None:
     for name in (x, y):
-        check_name("pooling or variable", name, (*POOLINGS, *TERMS, *MEASURES))
-    if (x in POOLINGS) != (y in POOLINGS):
+        if not _is_pooling(name):
+            check_name("pooling or variable", name, (*_POOLINGS, "power(0.5)", *TERMS, *MEASURES))
+    if _is_pooling(x) != _is_pooling(y):
         raise ValueError(f"--x and --y must be two poolings or two variables, but are {x!r} and {y!r}.")
-    if metric and x not in POOLINGS:
+    if metric and not _is_pooling(x):
         raise ValueError("--metric is for a line of one pooling on another. Leave it out.")
     if of_decompose and not {x, y} & {*TERMS}:
         raise ValueError("--loss and --family are for an --x or --y from decompose. Leave them out.")
