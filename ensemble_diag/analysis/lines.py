@@ -3,8 +3,11 @@
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name
+from ensemble_diag._messages import check_name, option
 from ensemble_diag.analysis.core.metric_names import check_metric_name
+from ensemble_diag.analysis.core.user_metric import Metric
+from ensemble_diag.analysis.descriptions import name_of
+from ensemble_diag.poolings import Pooling
 
 FIT = ("slope", "intercept", "r2", "mse")
 
@@ -24,7 +27,9 @@ def least_squares(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
     return fit
 
 
-def scatter_fit(result: xr.Dataset, *, x: str = "prob", y: str = "logit") -> xr.Dataset:
+def scatter_fit(
+    result: xr.Dataset, *, x: str | Pooling | Metric = "prob", y: str | Pooling | Metric = "logit"
+) -> xr.Dataset:
     """Fit a line through a point for each ensemble: by default, each metric under logit against prob.
 
     Parameters
@@ -32,7 +37,8 @@ def scatter_fit(result: xr.Dataset, *, x: str = "prob", y: str = "logit") -> xr.
     result
         What an analysis returned, or several merged.
     x, y
-        Two poolings, or two variables of the result, such as ``disagreement`` and ``dependency``.
+        Two poolings, or two variables of the result, such as ``disagreement`` and ``dependency``. A
+        `Pooling` or a `Metric` may stand in place of its name.
 
     Returns
     -------
@@ -46,10 +52,14 @@ def scatter_fit(result: xr.Dataset, *, x: str = "prob", y: str = "logit") -> xr.
     fits = [_fit_over_ensembles(*pair).expand_dims(metric=[name]) for name, pair in points.items()]
     alike = xr.broadcast(*fits, exclude=["metric"])
     joined = xr.concat(alike, "metric", join="exact", coords="minimal", compat="override")
-    return joined.transpose("split", "metric", ..., missing_dims="ignore").assign_attrs(x=x, y=y)
+    return joined.transpose("split", "metric", ..., missing_dims="ignore").assign_attrs(
+        x=name_of(x), y=name_of(y)
+    )
 
 
-def _points(result: xr.Dataset, x: str, y: str) -> dict[str, tuple[xr.DataArray, xr.DataArray]]:
+def _points(
+    result: xr.Dataset, *given: str | Pooling | Metric
+) -> dict[str, tuple[xr.DataArray, xr.DataArray]]:
     """The x and y of each line, by the name of its metric."""
     numeric = {
         str(name): values
@@ -57,12 +67,21 @@ def _points(result: xr.Dataset, x: str, y: str) -> dict[str, tuple[xr.DataArray,
         if values.dtype.kind == "f" and "ensemble" in values.dims
     }
     pooled = {name: values for name, values in numeric.items() if "pooling" in values.dims}
-    if x in numeric or y in numeric or not pooled:
-        for option, name in (("x", x), ("y", y)):
-            check_metric_name(f"variable for {option}= named", name, numeric)
+    poolings = result["pooling"].values.tolist() if pooled else []
+    x, y = names = [name_of(each) for each in given]
+    # A user's metric and a user's pooling may share a name.
+    if any(isinstance(each, Metric | Pooling) for each in given):
+        of_poolings = not any(isinstance(each, Metric) for each in given)
+    else:
+        of_poolings = all(name in poolings for name in names) or not any(
+            name in list(numeric) for name in names
+        )
+    if not (pooled and of_poolings):
+        for axis, name in zip("xy", names, strict=True):
+            check_metric_name(f"variable for {option(axis)} named", name, numeric)
         return {y: (numeric[x], numeric[y])}
-    for option, name in (("x", x), ("y", y)):
-        check_name(f"pooling for {option}= named", name, result["pooling"].values.tolist())
+    for axis, name in zip("xy", names, strict=True):
+        check_name(f"pooling for {option(axis)} named", name, poolings)
     return {
         name: (values.sel(pooling=x, drop=True), values.sel(pooling=y, drop=True))
         for name, values in pooled.items()

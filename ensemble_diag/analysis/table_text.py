@@ -12,6 +12,7 @@ import pandas as pd
 from ensemble_diag._destinations import replacing, write_text
 
 SPREAD = "{}_std"  # the column beside a mean
+DIRECTIONS = "directions"  # the attribute that says which way each of a user's metrics is better
 
 MACRO_F1 = "f1 is the macro F1: the mean over classes."
 
@@ -43,7 +44,8 @@ class Summary(pd.DataFrame):
     @property
     def note(self) -> str:
         """The settings without which the numbers could be misread, such as the family rule; or empty."""
-        return " ".join(self._settings() + [MACRO_F1] * ("f1" in self.attrs))
+        directions = [f"For {name}, {words}." for name, words in self.attrs.get(DIRECTIONS, {}).items()]
+        return " ".join(self._settings() + [MACRO_F1] * ("f1" in self.attrs) + directions)
 
     def as_text(self, *, digits: int = 4) -> pd.DataFrame:
         """The same rows, with one column of text for each variable."""

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import checked_names
+from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.core.inference import LEVEL
-from ensemble_diag.analysis.table_text import SPREAD, Summary
+from ensemble_diag.analysis.descriptions import metrics_in
+from ensemble_diag.analysis.table_text import DIRECTIONS, SPREAD, Summary
 from ensemble_diag.ensembles.resolved import MIXED
 
 COUNT = "ensembles"
@@ -47,19 +48,25 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     `scatter_fit` have no ensembles to average, and give their own rows.
     """
     dataset = _as_dataset(result)
+    metrics = metrics_in(dataset)
     if "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
         table = _own_rows(dataset, by)
     else:
         _check_ensembles(dataset)
+        _check_columns(dataset)
         keys, group_of = _groups(dataset, by)
-        if "p_value" in dataset and len(keys) < len(group_of):
+        if "p_value" in dataset and "p_value" not in metrics and len(keys) < len(group_of):
             p_value = dataset["p_value"]
             significant = (p_value < LEVEL).where(p_value >= 0)
             dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: significant})
         shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
         table = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
     table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))
-    table.attrs = dict(dataset.attrs) | ({"f1": "macro"} if _has_macro_f1(dataset) else {})
+    table.attrs = dict(dataset.attrs)
+    if _has_macro_f1(dataset) and ("f1" not in metrics or metrics["f1"].is_built_in):
+        table.attrs["f1"] = "macro"
+    if directions := {name: metric.direction for name, metric in metrics.items() if metric.direction}:
+        table.attrs[DIRECTIONS] = directions
     return table
 
 
@@ -98,9 +105,21 @@ def _check_ensembles(result: xr.Dataset) -> None:
         raise ValueError(f"This result has no ensembles to average over. {advice}")
 
 
+def _check_columns(result: xr.Dataset) -> None:
+    """A metric is named by its user, and must not be overwritten by a column that the table adds."""
+    added = {COUNT, *map(SPREAD.format, result.data_vars)}
+    if taken := [name for name in result.data_vars if name in added]:
+        raise ValueError(
+            f"The table needs the name {taken[0]!r} for a column of its own. Give that variable another, "
+            f"with result.rename({{{taken[0]!r}: ...}})."
+        )
+
+
 def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
     if by:
-        raise ValueError("This result has no ensembles to group, so leave out by=. compare takes its own.")
+        raise ValueError(
+            f"This result has no ensembles to group, so leave out {option('by')}. compare takes its own."
+        )
     dims = widest_shapes(dataset)[0]
     return dataset.to_dataframe(dim_order=dims)[list(dataset.data_vars)]
 

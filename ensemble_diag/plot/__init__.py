@@ -1,13 +1,15 @@
 """Figures of results. Each function draws one panel on `ax`, or on a new figure, and returns the Axes.
 
 `split`, `metric`, `pooling` and `ensemble` pick one of several, and the title says which. `by` names
-coordinates of the ensembles, such as meta columns, whose values are drawn apart.
+coordinates of the ensembles, such as meta columns, whose values are drawn apart. A `Metric` or a
+`Pooling` may stand in place of its name.
 """
 
 from ensemble_diag.plot.classes import class_disagreement, class_diversity
 from ensemble_diag.plot.confidence import reliability, risk_coverage
 from ensemble_diag.plot.gamma import gamma_curve
 from ensemble_diag.plot.pairs import heat_map
+from ensemble_diag.plot.power import power_curve
 from ensemble_diag.plot.probit import accuracy_line
 from ensemble_diag.plot.rows import decomposition, intervals
 from ensemble_diag.plot.scatters import gap_scatter, pooling_scatter, tradeoff
@@ -23,6 +25,7 @@ __all__ = [
     "heat_map",
     "intervals",
     "pooling_scatter",
+    "power_curve",
     "reliability",
     "risk_coverage",
     "size_curve",

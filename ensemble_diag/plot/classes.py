@@ -10,7 +10,7 @@ from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.reading import By, Reading, Result
-from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, MOST_GROUPS, dots, group_line, pooling_line
+from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, MOST_GROUPS, dots, group_line
 
 _MOST_JOINED = 40  # through more classes, a line is a scribble
 _MOST_DOTTED = 3  # the dots of more groups would bury their lines
@@ -54,8 +54,8 @@ def class_diversity(
     if not groups:
         return panel.empty()
     for name, pooling in (("diversity", "logit"), ("dependency", "prob")):
-        _draw(panel, reading, name, [pooling_line(pooling)] * len(groups))
-        panel.line_key(f"{name} ({pooling})", **pooling_line(pooling))
+        _draw(panel, reading, name, [reading.looks.line(pooling)] * len(groups))
+        panel.line_key(f"{name} ({pooling})", **reading.looks.line(pooling))
     panel.group_keys(groups)
     return panel.finish()
 

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 from ensemble_diag.plot.panel import SHARE, Panel
 from ensemble_diag.plot.reading import Reading, Result
-from ensemble_diag.plot.style import GUIDE, POOLING_COLOURS, pooling_line
+from ensemble_diag.plot.style import GUIDE
 
 _LEAST_JOINED = 10  # examples; the accuracy of fewer is mostly noise
 
@@ -29,14 +29,14 @@ def reliability(
     panel.y("accuracy", SHARE)
     if not (poolings := reading.poolings("bin_accuracy")):
         return panel.empty()
-    for pooling in poolings:
+    for pooling, label in poolings.items():
         bins = reading.data.sel(pooling=pooling)
         filled = ~np.isnan(bins.to_dataarray().values).any(0)
         x, y, counts = (bins[name].values[filled] for name in ("bin_confidence", "bin_accuracy", "bin_count"))
         joined = counts >= _LEAST_JOINED
-        panel.key(panel.ax.plot(x[joined], y[joined], **pooling_line(pooling))[0], pooling)
+        panel.key(panel.ax.plot(x[joined], y[joined], **reading.looks.line(pooling))[0], label)
         areas = 7 + 120 * counts / counts.sum()
-        panel.ax.scatter(x, y, areas, color=POOLING_COLOURS[pooling], alpha=0.7, linewidths=0, zorder=2)
+        panel.ax.scatter(x, y, areas, color=reading.looks.colour(pooling), alpha=0.7, linewidths=0, zorder=2)
     least = np.nanmin(reading["bin_confidence"])
     panel.ax.plot([min(least, 0.5), 1], [min(least, 0.5), 1], **GUIDE)
     panel.facts.append("dot area: share of examples")
@@ -62,11 +62,11 @@ def risk_coverage(
     if not (poolings := reading.poolings("risk")):
         return panel.empty()
     marker = "o" if len(reading["fraction"]) < 20 else ""
-    for pooling in poolings:
+    for pooling, label in poolings.items():
         risk = reading.data["risk"].sel(pooling=pooling).values
         (line,) = panel.ax.plot(
-            reading["fraction"], risk, marker=marker, markersize=3.5, **pooling_line(pooling)
+            reading["fraction"], risk, marker=marker, markersize=3.5, **reading.looks.line(pooling)
         )
-        panel.key(line, pooling)
+        panel.key(line, label)
     panel.ax.update_datalim([(0, 0), (1, 0)])
     return panel.finish()

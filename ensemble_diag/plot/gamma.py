@@ -11,8 +11,9 @@ from ensemble_diag._messages import listing
 from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.points import numbers_in
-from ensemble_diag.plot.reading import Reading, Result
+from ensemble_diag.plot.reading import MetricLike, Reading, Result
 from ensemble_diag.plot.style import GROUP_COLOURS, POOLING_COLOURS
+from ensemble_diag.poolings import PoolingLike
 
 _RECIPE = ("architecture", "loss")  # what runs must share to be repeats of one experiment
 
@@ -26,9 +27,9 @@ class _Estimate(NamedTuple):
 def gamma_curve(
     result: Result,
     *,
-    metric: str | None = None,
+    metric: MetricLike | None = None,
     split: str | None = None,
-    pooling: str | None = None,
+    pooling: PoolingLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A metric of `evaluate` against the meta column ``gamma``: the mean ± 2 standard errors over runs.
@@ -39,7 +40,7 @@ def gamma_curve(
     default ``prob``. After Figs. 2 and 5 of Abe et al. (2022).
     """
     reading = Reading(result, "gamma_curve", "ed.evaluate(store) on models with the meta column gamma")
-    label, bounds = reading.keep_metric(metric)
+    described = reading.keep_metric(metric)
     reading.pick_split(split)
     reading.span("ensemble", "pooling")
     if "gamma" not in reading.data.coords or np.isnan(numbers_in(reading["gamma"])).all():
@@ -50,10 +51,10 @@ def gamma_curve(
 
     panel = Panel(reading, ax)
     panel.x("gamma (weight of member loss)")
-    panel.y(label, bounds)
+    panel.y(described.label, described.range)
     if joint.sel(pooling=pooling).isnull().all():
         return panel.empty()
-    colour = POOLING_COLOURS[pooling]
+    colour = reading.looks.colour(pooling)
     _curve(panel, joint.sel(pooling=pooling), colour)
     usual = joint[joint["gamma"].values == 1]
     _band(panel, usual.sel(pooling=pooling), "gamma = 1", color=colour, linestyle="--")

@@ -91,7 +91,15 @@ class Panel:
             if name:
                 self.line_key(name, color=colours[number] if colours else INK, **group_line(number))
 
-    def spread(self, x: np.ndarray, mean: np.ndarray, sd: np.ndarray, colour: str, groups: int) -> None:
+    def spread(
+        self,
+        x: np.ndarray,
+        mean: np.ndarray,
+        sd: np.ndarray,
+        colour: str,
+        groups: int,
+        fact: str = "mean ± SD of ensembles",
+    ) -> None:
         """A band of one standard deviation, or a bar where a point has no neighbour to make one with."""
         has = np.pad(np.isfinite(sd), 1)
         lone = has[1:-1] & ~has[:-2] & ~has[2:]
@@ -100,7 +108,7 @@ class Panel:
         if lone.any():
             self.ax.vlines(x[lone], (mean - sd)[lone], (mean + sd)[lone], color=colour, alpha=0.5)
         if has.any():
-            self.facts.append("mean ± SD of ensembles")
+            self.facts.append(fact)
 
     def empty(self, reason: str = NO_VALUES) -> Axes:
         text = textwrap.fill(reason, self.letters * 4 // 5)

@@ -10,11 +10,10 @@ from scipy.special import ndtr, ndtri
 from ensemble_diag.plot.names import shortened
 from ensemble_diag.plot.panel import SHARE, Panel
 from ensemble_diag.plot.reading import Reading, Result
-from ensemble_diag.plot.style import INK, POOLING_COLOURS, dots
+from ensemble_diag.plot.style import INK, PoolingLooks, dots
 from ensemble_diag.store.default_splits import first_shifted
 
 _LINES = {"accuracy": "-", "agreement": "--"}
-_MARKERS = {"logit": "s", "prob": "^", "vote": "D"}
 _EDGE = 1e-4  # keeps an accuracy of 0 or 1 on the page
 
 
@@ -72,10 +71,11 @@ def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None =
     if estimated and not poolings:
         return panel.empty("There is no line: the pairs of models all agree equally, or lack the split.")
     if not estimated:
-        _marks(panel, "single", model_x, model_y, hollow=False)
+        _marks(panel, reading.looks, "single", "single", model_x, model_y, hollow=False)
     for pooling in poolings if estimated else [one for one in poolings if one != "single"]:
         own = reading.data.sel(pooling=pooling)
-        _marks(panel, pooling, own["reference_accuracy"].values, own[name].values, hollow=estimated)
+        x, y = own["reference_accuracy"].values, own[name].values
+        _marks(panel, reading.looks, pooling, poolings[pooling], x, y, hollow=estimated)
 
     left, right = _probit(panel.ax.dataLim.intervalx)
     x = _share(np.linspace(left, right))
@@ -88,12 +88,14 @@ def accuracy_line(result: Result, *, split: str | None = None, ax: Axes | None =
     return panel.finish()
 
 
-def _marks(panel: Panel, pooling: str, x: np.ndarray, y: np.ndarray, *, hollow: bool) -> None:
-    colour, marker = POOLING_COLOURS[pooling], _MARKERS.get(pooling, "o")
+def _marks(
+    panel: Panel, looks: PoolingLooks, pooling: str, label: str, x: np.ndarray, y: np.ndarray, *, hollow: bool
+) -> None:
+    colour, marker = looks.colour(pooling), looks.marker(pooling)
     face = "none" if hollow else colour
     style = dots(len(x), linewidths=0.8 * hollow, zorder=1.5 if pooling == "single" else 1)
     panel.ax.scatter(x, y, facecolors=face, edgecolors=colour, marker=marker, **style)
-    panel.line_key(pooling, color=colour, marker=marker, markersize=4.5, markerfacecolor=face, linestyle="")
+    panel.line_key(label, color=colour, marker=marker, markersize=4.5, markerfacecolor=face, linestyle="")
 
 
 def _probit(share: Any) -> np.ndarray:

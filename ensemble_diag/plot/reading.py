@@ -9,12 +9,17 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_names, listing
 from ensemble_diag.analysis.core.metric_names import check_metric_name
-from ensemble_diag.analysis.core.metrics import METRICS, POOLINGS
+from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.user_metric import Metric
+from ensemble_diag.analysis.descriptions import Description, described, metrics_in, name_of
 from ensemble_diag.plot.names import shortened
+from ensemble_diag.plot.style import POOLING_COLOURS, PoolingLooks
+from ensemble_diag.poolings import PoolingLike
 from ensemble_diag.store.default_splits import first_to_score
 
 Result: TypeAlias = xr.Dataset | xr.DataArray
 By: TypeAlias = str | Sequence[str] | None
+MetricLike: TypeAlias = str | Metric
 
 _BREAKDOWNS = ("class", "frequency", "example")
 _LOSS_LABELS = {"nll": METRICS["nll"].label, "brier": METRICS["brier"].label, "zero_one": "error rate"}
@@ -31,6 +36,7 @@ class Reading:
             raise ValueError(f"{self._wanted}, not a {type(result).__name__}.")
         self.data = self._whole = result
         self.facts: list[str] = []
+        self.looks = PoolingLooks(self.labels("pooling"))
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.data[name].values
@@ -57,34 +63,51 @@ class Reading:
         self.keep(name)
         return name
 
-    def keep_metric(self, metric: str | None) -> tuple[str, tuple[float, float]]:
-        """Keep one metric, as the variable `value`. Gives its label and its range."""
-        if "accuracy" in self.data.data_vars:
+    def keep_metric(self, metric: MetricLike | None) -> Description:
+        """Keep one metric, as the variable `value`."""
+        held = metrics_in(self.data)
+        if "accuracy" in held and "error" not in self.data.variables:
             self.data = self.data.assign(error=1 - self.data["accuracy"])
-        metric = self.keep_one("metric", metric, [*METRICS, "error"])
-        self.data = self.data.rename({metric: "value"})
+            held["error"] = Description("error rate", False, (0, 1), is_built_in=True)
+        name = name_of(metric)
+        if isinstance(name, str) and name in self.data.data_vars and self.data[name].dtype.kind == "f":
+            # Arithmetic on a result can lose its attributes.
+            said = {"higher_is_better": metric.higher_is_better} if isinstance(metric, Metric) else {}
+            held.setdefault(name, described(name, said))
+        name = self.keep_one("metric", name, list(held))
+        self.data = self.data.rename({name: "value"})
+        self.facts += filter(None, [held[name].direction])
         if "order" in self.data.attrs:
             self.facts.append("calibrated")
         if "tau" in self.data.attrs:
             self.facts.append(f"tau = {self.data.attrs['tau']:g}")
-        return ("error rate", (0, 1)) if metric == "error" else (METRICS[metric].label, METRICS[metric].range)
+        return held[name]
 
     def labels(self, dim: str) -> list[str]:
         """The labels along a dimension, or the one that `.sel` has left of it."""
         return [str(label) for label in np.atleast_1d(self[dim])] if dim in self.data.coords else []
 
-    def pick(self, dim: str, name: str | None, default: str, *, stated: bool = True) -> str:
+    def pick(
+        self, dim: str, name: MetricLike | PoolingLike | None, default: str, *, stated: bool = True
+    ) -> str:
         """Narrow to `name`, or else to `default` or the first there is. Empty if the label was dropped."""
         known = self.labels(dim)
         if name is None:
             if not known:
                 return ""
             name = default if default in known else known[0]
-        _check_held(dim, name, known)
+        chosen = self.held(dim, name)
         if dim in self.data.dims:
-            self.data = self.data.isel({dim: known.index(name)})
+            self.data = self.data.isel({dim: known.index(chosen)})
         if stated:
-            self.facts.append(f"{dim}: {shortened([name], 32)[0]}")
+            self.facts.append(f"{dim}: {shortened([chosen], 32)[0]}")
+        return chosen
+
+    def held(self, dim: str, given: MetricLike | PoolingLike) -> str:
+        """Its label along `dim`."""
+        known = self.labels(dim)
+        name = given if isinstance(given, str) and given in known else name_of(given)
+        _check_held(dim, name, known)
         return name
 
     def pick_split(self, name: str | None) -> str:
@@ -117,11 +140,13 @@ class Reading:
             self.facts.append(f"{np.count_nonzero(~defined):,} of {len(defined):,} {dim}s left out as NaN")
         self.data = self.data.isel({dim: defined})
 
-    def poolings(self, name: str) -> list[str]:
-        """Those under which a variable has values, in the usual order."""
+    def poolings(self, name: str) -> dict[str, str]:
+        """Those under which a variable has values, the usual ones first, each with its name in a legend."""
         held = self.labels("pooling")
         defined = self.data[name].notnull()
-        return [one for one in POOLINGS if one in held and defined.sel(pooling=one).values.any()]
+        ordered = dict.fromkeys(one for one in (*POOLING_COLOURS, *held) if one in held)
+        shown = [one for one in ordered if defined.sel(pooling=one).values.any()]
+        return dict(zip(shown, shortened(shown), strict=True))
 
     def columns(self, by: By) -> list[str]:
         if by is None or (isinstance(by, list | tuple) and not by):

@@ -9,17 +9,16 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 
 from ensemble_diag.analysis.core.inference import LEVEL
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.descriptions import metrics_in
 from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, Panel
-from ensemble_diag.plot.reading import By, Reading, Result
-from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, GUIDE, INK, MOST_VECTORS, POOLING_COLOURS, dots
+from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
+from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, GUIDE, INK, MOST_VECTORS, PoolingLooks, dots
+from ensemble_diag.poolings import PoolingLike
 
 _TERMS = ("bias", "variance", "residual", "gap", "member_loss", "ensemble_loss")
 _VERDICTS = {
-    "logit": ("logit is better", POOLING_COLOURS["logit"]),
-    "prob": ("prob is better", POOLING_COLOURS["prob"]),
     "better": ("better", GROUP_COLOURS[0]),
     "worse": ("worse", GROUP_COLOURS[1]),
     "inconclusive": ("inconclusive", INK),
@@ -30,7 +29,7 @@ def decomposition(
     result: Result,
     *,
     split: str | None = None,
-    pooling: str | None = None,
+    pooling: PoolingLike | None = None,
     by: By = "ensemble",
     ax: Axes | None = None,
 ) -> Axes:
@@ -71,7 +70,7 @@ def decomposition(
             thin,
             GROUP_COLOURS[0],
         ),
-        ("gap", members, loss, lower, POOLING_COLOURS.get(pooling, INK)),
+        ("gap", members, loss, lower, reading.looks.colour(pooling)),
     ]
     for name, start, stop, (below, above), colour in steps:
         corners = np.array([(start, y + below), (stop, y + below), (stop, y + above), (start, y + above)])
@@ -86,7 +85,7 @@ def decomposition(
 
 
 def intervals(
-    result: Result, *, metric: str | None = None, split: str | None = None, ax: Axes | None = None
+    result: Result, *, metric: MetricLike | None = None, split: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """Each difference of `compare` with its 95% interval, in the colour of its verdict.
 
@@ -100,13 +99,17 @@ def intervals(
     reading.drop_undefined("group", "difference")
 
     panel = Panel(reading, ax)
-    label = METRICS[metric].label if metric else "difference"
+    label = "difference"
+    if metric:
+        described = metrics_in(reading.data)[metric]
+        label = described.label
+        panel.facts += filter(None, [described.direction])
     panel.x(f"{label}, {reading.data.attrs.get('comparison', 'difference')}")
     difference, retrained = reading["difference"], reading["seed_noise"].astype(bool)
     if not len(difference):
         return panel.empty()
     y, named = _rows(panel, reading.labels("group"), difference, "groups, by difference")
-    for verdict, (name, colour) in _VERDICTS.items():
+    for verdict, (name, colour) in _verdicts(reading).items():
         if not (own := reading["verdict"] == verdict).any():
             continue
         # Crowded bars run together, and must be pale for their centres to show.
@@ -124,6 +127,17 @@ def intervals(
     if retrained.any() and not retrained.all():
         panel.line_key("also over retraining", color=INK, marker="s", markersize=4, linestyle="")
     return panel.finish()
+
+
+def _verdicts(reading: Reading) -> dict[str, tuple[str, str]]:
+    """The words and the colour of each. Where two poolings are compared, a verdict names the better one."""
+    said = np.ravel(reading.data.attrs.get("poolings", ["logit", "prob"])).tolist()
+    poolings = [name for name in dict.fromkeys([*said, *reading["verdict"]]) if name not in _VERDICTS]
+    looks = PoolingLooks(poolings)
+    return {
+        name: (f"{short} is better", looks.colour(name))
+        for name, short in zip(poolings, shortened(poolings), strict=True)
+    } | _VERDICTS
 
 
 def _rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) -> tuple[np.ndarray, bool]:

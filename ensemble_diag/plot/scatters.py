@@ -1,40 +1,47 @@
 """`pooling_scatter`, `tradeoff` and `gap_scatter`: a point for each ensemble."""
 
 import numpy as np
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from ensemble_diag._messages import listing
 from ensemble_diag.analysis.lines import least_squares
+from ensemble_diag.plot.names import shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.points import Points
-from ensemble_diag.plot.reading import By, Reading, Result
-from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, GUIDE, INK, POOLING_COLOURS
+from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
+from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, GUIDE, INK
+from ensemble_diag.poolings import PoolingLike
 
 
 def pooling_scatter(
     result: Result,
     *,
-    metric: str | None = None,
+    metric: MetricLike | None = None,
     split: str | None = None,
+    x: PoolingLike | None = None,
+    y: PoolingLike | None = None,
     by: By = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A metric of `evaluate` under logit pooling against prob pooling, with the identity and a fitted line.
+    """A metric of `evaluate` under the pooling `y` against `x`, with the identity and a fitted line.
 
-    The legend gives the mean squared distance to the identity and the line, as `scatter_fit` does.
+    They are by default ``logit`` and ``prob``, or else the result's only two beside ``single``. The legend
+    gives the mean squared distance to the identity and the line, as `scatter_fit` does.
     ``metric="error"`` is 1 - accuracy. After Figs. 4 and 5 of Buchanan et al. (2023).
     """
     reading = Reading(result, "pooling_scatter", "ed.evaluate(store, poolings=['logit', 'prob'])")
-    label, bounds = reading.keep_metric(metric)
+    described = reading.keep_metric(metric)
     reading.pick_split(split)
-    if not {"logit", "prob"} <= set(reading.labels("pooling")):
-        raise reading.refusal("This one does not have both poolings.")
-    reading.data = reading.data["value"].sel(pooling=["logit", "prob"]).to_dataset("pooling")
-    points = Points(reading, "prob", "logit", by)
+    pair = _two_poolings(reading, x, y)
+    along_x, along_y = (reading.data["value"].sel(pooling=name, drop=True) for name in pair)
+    reading.data = xr.Dataset({"along x": along_x, "along y": along_y})
+    points = Points(reading, "along x", "along y", by)
 
     panel = Panel(reading, ax)
-    panel.x(f"{label}, prob pooling", bounds)
-    panel.y(f"{label}, logit pooling", bounds)
+    for set_axis, name in zip((panel.x, panel.y), shortened(pair), strict=True):
+        set_axis(f"{described.label}, {name} pooling", described.range)
     if not points:
         return panel.empty()
     points.draw(panel, GROUP_COLOURS[0])
@@ -50,7 +57,7 @@ def tradeoff(
     result: Result,
     *,
     split: str | None = None,
-    pooling: str | None = None,
+    pooling: PoolingLike | None = None,
     by: By = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -70,7 +77,7 @@ def tradeoff(
     panel.y(f"mean member {reading.loss_label}", POSITIVE)
     if not points:
         return panel.empty()
-    points.draw(panel, POOLING_COLOURS.get(pooling, INK))
+    points.draw(panel, reading.looks.colour(pooling))
     panel.line_key("equal ensemble loss", color=FAINT, linewidth=0.8)
     panel.ax.margins(x=0.12, y=0.08)
     panel.finish()
@@ -82,7 +89,7 @@ def gap_scatter(
     result: Result,
     *,
     split: str | None = None,
-    pooling: str | None = None,
+    pooling: PoolingLike | None = None,
     by: By = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -101,9 +108,26 @@ def gap_scatter(
     panel.y(f"gap in {reading.loss_label}")
     if not points:
         return panel.empty()
-    points.draw(panel, POOLING_COLOURS.get(pooling, INK))
+    points.draw(panel, reading.looks.colour(pooling))
     _fitted_line(panel, points)
     return panel.finish()
+
+
+def _two_poolings(reading: Reading, x: PoolingLike | None, y: PoolingLike | None) -> tuple[str, str]:
+    named = {
+        axis: reading.held("pooling", given) for axis, given in (("x", x), ("y", y)) if given is not None
+    }
+    free = [name for name in reading.labels("pooling") if name not in ("single", *named.values())]
+    for axis, usual in (("x", "prob"), ("y", "logit")):
+        if axis not in named and usual in free:
+            named[axis] = free.pop(free.index(usual))
+    if lacking := [axis for axis in "yx" if axis not in named]:
+        if len(free) != len(lacking):
+            held = reading.labels("pooling")
+            advice = f" Choose two of {listing(held)} with x= and y=." if len(held) > 1 else ""
+            raise reading.refusal(f"This one does not have both poolings.{advice}")
+        named |= zip(lacking, free, strict=True)
+    return named["x"], named["y"]
 
 
 def _fitted_line(panel: Panel, points: Points) -> None:

@@ -5,14 +5,14 @@ from matplotlib.ticker import MaxNLocator
 
 from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.panel import Panel
-from ensemble_diag.plot.reading import By, Reading, Result
-from ensemble_diag.plot.style import MOST_GROUPS, POOLING_COLOURS, group_line, pooling_line
+from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
+from ensemble_diag.plot.style import MOST_GROUPS, group_line
 
 
 def size_curve(
     result: Result,
     *,
-    metric: str | None = None,
+    metric: MetricLike | None = None,
     split: str | None = None,
     by: By = None,
     ax: Axes | None = None,
@@ -23,7 +23,7 @@ def size_curve(
     gives them. After Fig. 1 of Buchanan et al. (2023).
     """
     reading = Reading(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
-    label, bounds = reading.keep_metric(metric)
+    described = reading.keep_metric(metric)
     reading.pick_split(split)
     reading.span("ensemble", "pooling")
     reading.drop_undefined("ensemble", "value")
@@ -31,18 +31,18 @@ def size_curve(
 
     panel = Panel(reading, ax)
     panel.x("ensemble size (members)")
-    panel.y(label, bounds)
+    panel.y(described.label, described.range)
     if not groups:
         return panel.empty()
-    for pooling in reading.poolings("value"):
+    for pooling, name in reading.poolings("value").items():
         table = summary(reading.data.sel(pooling=pooling), by=["group", "size"]).reset_index()
         for number, rows in table.sort_values("size").groupby("group"):
-            size, mean, sd = (rows[name].to_numpy() for name in ("size", "value", "value_std"))
-            style = pooling_line(pooling) | group_line(number)
+            size, mean, sd = (rows[column].to_numpy() for column in ("size", "value", "value_std"))
+            style = reading.looks.line(pooling) | group_line(number)
             panel.ax.plot(size, mean, **style, markevery=max(len(size) // 15, 1))
             if number < MOST_GROUPS:
-                panel.spread(size, mean, sd, POOLING_COLOURS[pooling], min(len(groups), MOST_GROUPS))
-        panel.line_key(pooling, **pooling_line(pooling))
+                panel.spread(size, mean, sd, style["color"], min(len(groups), MOST_GROUPS))
+        panel.line_key(name, **reading.looks.line(pooling))
     panel.group_keys(groups)
     panel.ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     return panel.finish()

@@ -33,6 +33,7 @@ def results_of(store, ensembles):
     return {
         "size_curve": scores,
         "pooling_scatter": scores,
+        "power_curve": scores,
         "class_disagreement": ed.diversity(store, ensembles, per="class"),
         "class_diversity": ed.decompose(store, ensembles, per="class"),
         "tradeoff": terms,

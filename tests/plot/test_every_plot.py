@@ -20,6 +20,7 @@ BY_GROUP = [
     "class_disagreement",
     "class_diversity",
     "pooling_scatter",
+    "power_curve",
     "tradeoff",
     "gap_scatter",
 ]
@@ -140,7 +141,7 @@ def test_names_appear_as_typed(awkward, plot):
     by = {"by": "loss"} if plot in BY_GROUP and plot != "class_diversity" else {}
     figure = draw(plot, awkward[plot], split="$y$", **by).figure
     figure.savefig(io.BytesIO(), format="png", dpi=30)
-    assert {*AWKWARD, "$y$"} <= {word for text in svg_texts(figure) for word in re.split("[ ;]", text)}
+    assert {*AWKWARD, "$y$"} <= {word for text in svg_texts(figure) for word in re.split("[ ;:]", text)}
 
 
 def test_names_appear_as_typed_in_titles_and_axis_labels(awkward):
