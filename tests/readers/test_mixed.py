@@ -33,7 +33,7 @@ def test_each_model_has_its_own_kind():
     for build in (lambda **kind: make(MIXED, **kind), lambda **kind: read(files, **kind)):
         with pytest.warns(UserWarning, match=r"kind={'forest': 'percent'}"):
             build()
-        with pytest.raises(ValueError, match="kind={'svm': 'logits'}"):
+        with pytest.raises(ValueError, match=r"kind={'svm': 'logits'}"):
             build(kind="percent")
         with pytest.raises(ValueError, match="Did you mean 'forest'"):
             build(kind={"forrest": "percent"})

@@ -42,7 +42,7 @@ def test_one_member_of_a_mixed_recipe_changes_its_kind(tmp_path):
         with pytest.warns(UserWarning, match=r"overrules .* for 'a' .*kind={'a': 'logits'}"):
             call()
     for call in routes(recipe, scores, tmp_path, kind={"A": "probs"}):
-        with pytest.raises(ValueError, match="no model here. Did you mean 'a'"):
+        with pytest.raises(ValueError, match=r"no model here. Did you mean 'a'"):
             call()
 
 

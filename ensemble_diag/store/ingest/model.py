@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ensemble_diag._messages import option, warn
+from ensemble_diag._messages import check_name, option, warn
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.kinds import detect_kind, sums_to_one
-from ensemble_diag.scores.reading import COLUMNS, SUM_TOLERANCE, Reading, in_words
+from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
 from ensemble_diag.store.validation.alignment import OtherRowsError, aligned
@@ -87,6 +87,7 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
 
 
 def _one(given: Predictions, axes: Axes, where: str, choose: Chooser) -> Ingested:
+    check_name("kind", given.own_kind, KINDS)
     given = unwrapped(given, where)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
     if len(shape) == 2:  # before a lazy array is read
