@@ -4,15 +4,22 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ensemble_diag._messages import listing, option
+from ensemble_diag._messages import advice_for, listing, option
 from ensemble_diag.store.access import split_data
 from ensemble_diag.store.logit_store import LogitStore
 from ensemble_diag.store.records import SplitData
 
 TEST, VAL = "test", "val"
-GIVE_LABELS = (
-    "Give labels= with the predictions; a store takes them through add or add_files, with overwrite=True."
+GIVE_LABELS = (  # for commands
+    "Give --labels with the predictions; a store takes them through `ensemble-diag import`, with --overwrite."
 )
+
+
+def _give_labels() -> str:
+    python = (
+        "Give labels= with the predictions; a store takes them through add or add_files, with overwrite=True."
+    )
+    return advice_for(python=python, command=GIVE_LABELS)
 
 
 def first_to_score(names: Iterable[str]) -> str:
@@ -61,7 +68,7 @@ def labelled_splits(store: LogitStore) -> list[str]:
 def another_split(store: LogitStore, chooser: str) -> str:
     """What to do about a split without labels, which the option `chooser` names."""
     labelled = labelled_splits(store)
-    return f"Name one of {listing(labelled)} with {option(chooser)}." if labelled else GIVE_LABELS
+    return f"Name one of {listing(labelled)} with {option(chooser)}." if labelled else _give_labels()
 
 
 def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray]:
@@ -80,4 +87,4 @@ def _default_fit(store: LogitStore) -> str:
         return first_to_score(labelled)
     if labelled:
         raise ValueError(f"There is no split 'val' to fit on. {another_split(store, 'fit')}")
-    raise ValueError(f"Fitting needs a split with labels, and the store has none. {GIVE_LABELS}")
+    raise ValueError(f"Fitting needs a split with labels, and the store has none. {_give_labels()}")
