@@ -1,6 +1,5 @@
 """Errors and warnings as single plain lines, in the words of the command line."""
 
-import re
 import sys
 from typing import Any
 
@@ -19,24 +18,10 @@ _RENAMED = {
     "fractions": "fraction",
     "shuffles": "heterogeneous",
 }
-_CALLS = {
-    "sample(store, size, n)": "--sample N",
-    "add or add_files": "`ensemble-diag import`",
-    "store.save(path)": "`ensemble-diag import`",
-    ", or set store.train_counts": "; a store takes them through `ensemble-diag import`, with --overwrite",
-    "store.models": "`ensemble-diag info`",
-    "with LogitStore.from_files": "by naming them, as in FOLDER/*.npy",
-}
-
-# Quoted text is the user's own, and is matched first so that it stays as it is.
-_QUOTED_OR_OPTION = re.compile(
-    r"""(?<!\w)'[^']*' | (?<![^\s(`]) (?P<name>\w+)= (?P<value> '[^']*' | "[^"]*" | \[\] | \w+ )?""",
-    re.VERBOSE,
-)
 
 
 class Complaints:
-    """Writes to standard error, with Python's option names (`kind=`) shown as the program's flags."""
+    """Writes to standard error, and knows the program's flag for each of Python's options."""
 
     def __init__(self, program: Any) -> None:
         commands = program.commands.values()
@@ -57,10 +42,7 @@ class Complaints:
             self._write("Error", str(error))
 
     def _write(self, level: str, message: str) -> None:
-        message = _QUOTED_OR_OPTION.sub(self._rewritten, " ".join(message.splitlines()))
-        for call, flag in _CALLS.items():
-            message = message.replace(call, flag)
-        print(f"{level}: {printable(message)}", file=sys.stderr)
+        print(f"{level}: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
 
     def as_flag(self, name: str, value: object) -> str | None:
         """Python's option as it is typed here, if any command has it. A value of `...` is left out."""
@@ -73,14 +55,3 @@ class Complaints:
             return f"--no-{flag[2:]}"
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         return f"{flag} {text if text.replace('_', '').isalnum() else repr(text)}"
-
-    def _rewritten(self, match: re.Match[str]) -> str:
-        name, value = match["name"] or "", match["value"]
-        flag = "--" + _RENAMED.get(name, name).replace("_", "-")
-        if flag not in self._flags:
-            return match[0]
-        if value in (None, "True"):
-            return flag
-        if value == "False":
-            return f"--no-{flag[2:]}"
-        return f"{flag} ''" if value == "[]" else f"{flag} " + re.sub(r"""^['"](\w+)['"]$""", r"\1", value)
