@@ -24,12 +24,19 @@ def complaints():
     return Complaints(typer.main.get_command(program()))
 
 
+def is_for_python(node):
+    """The argument `python` of `advice_for`, or a variable of that name that is made for it."""
+    if isinstance(node, ast.Assign):
+        return [ast.unparse(target) for target in node.targets] == ["python"]
+    return isinstance(node, ast.keyword) and node.arg == "python"
+
+
 def literals(node):
     """All but docstrings and the text for Python's users. A message may be built far from its `raise`."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         yield node
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    if not is_docstring and not (isinstance(node, ast.keyword) and node.arg == "python"):
+    if not is_docstring and not is_for_python(node):
         for child in ast.iter_child_nodes(node):
             yield from literals(child)
 
