@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.calibration import calibrate
     from ensemble_diag.analysis.comparison import compare
     from ensemble_diag.analysis.confidence import curves
+    from ensemble_diag.analysis.contribution import contributions
     from ensemble_diag.analysis.core.user_metric import Metric
     from ensemble_diag.analysis.decomposition import decompose
     from ensemble_diag.analysis.disagreement import diversity, pairwise
@@ -17,6 +18,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.lines import scatter_fit
     from ensemble_diag.analysis.paired_test import mcnemar
     from ensemble_diag.analysis.prediction import predict
+    from ensemble_diag.analysis.ranking import leaderboard
     from ensemble_diag.analysis.selection import select
     from ensemble_diag.analysis.tables import summary
     from ensemble_diag.demo import demo_store
@@ -35,12 +37,14 @@ __all__ = [
     "Recipe",
     "calibrate",
     "compare",
+    "contributions",
     "curves",
     "decompose",
     "demo_store",
     "diversity",
     "ensembles",
     "evaluate",
+    "leaderboard",
     "mcnemar",
     "open_store",
     "pairwise",
@@ -64,6 +68,8 @@ _ON_FIRST_USE = {
     "summary": "analysis.tables",
     "calibrate": "analysis.calibration",
     "compare": "analysis.comparison",
+    "contributions": "analysis.contribution",
+    "leaderboard": "analysis.ranking",
     "curves": "analysis.confidence",
     "decompose": "analysis.decomposition",
     "diversity": "analysis.disagreement",

@@ -35,16 +35,20 @@ def chosen_once(what: str, listed: list[Named]) -> list[Named]:
     return list(by_name.values())
 
 
-def called(subject: str, function: Callable[..., Any], *arguments: np.ndarray) -> np.ndarray:
+def called(
+    subject: str, function: Callable[..., Any], *arguments: np.ndarray, **options: np.ndarray
+) -> np.ndarray:
     """The function's result as float64."""
     try:
-        result = function(*arguments)
+        result = function(*arguments, **options)
     except MemoryError:
         raise
     except Exception as error:
         shapes = " and ".join(str(argument.shape) for argument in arguments)
+        weighted = " The split is weighted, so it must take the keyword sample_weight." if options else ""
         raise ValueError(
-            f"{subject} raised {type(error).__name__} on arrays of shape {shapes}: {error}"
+            f"{subject} raised {type(error).__name__} on arrays of shape {shapes}: {error}."
+            + (weighted if isinstance(error, TypeError) else "")
         ) from error
     try:
         if (array := np.asarray(result)).dtype.kind in "fiub":

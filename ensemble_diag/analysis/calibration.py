@@ -11,6 +11,7 @@ from ensemble_diag._messages import check_name, checked_count, listing, option, 
 from ensemble_diag.analysis.core import folds as folding
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, Variable
+from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.fitting import STATUSES, Evidence, fit_temperatures
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec
@@ -72,7 +73,7 @@ def calibrate(
         ``"uniform"``, or a share for each class: the mix to which the fit split is reweighted for fitting.
     cross_fit, folds, repeats, seed
         Whether each fold of the fit split is scored at the T fitted on its other folds, and over how many
-        random cuts that is averaged.
+        random cuts that is averaged. A split with folds of its own is cut by those.
 
     Returns
     -------
@@ -100,10 +101,10 @@ def calibrate(
     fitted, labels = fit_split(context.store, fit)
     cross_fit = (fit is None and fitted.name != VAL) if cross_fit is None else cross_fit
     is_scored = any(split.name == fitted.name for split in context.splits)
-    rng = np.random.default_rng(seed)
-    cuts = [folding.cut(labels, folds, rng) for _ in range(repeats if cross_fit and is_scored else 0)]
+    folded = folding.folds_of(fitted, folds, repeats, seed) if cross_fit and is_scored else None
+    cuts = folded.cuts if folded else []
     masks = np.vstack([np.ones(len(labels)), *(~folding.held_out(cut) for cut in cuts)])
-    masks *= _weights(context, fitted, labels, target_prior, is_scored)
+    masks *= _weights(context, fitted, target_prior, is_scored)
 
     own_first = order == "calibrate-then-pool"
     to_fit = Predictors.alone(plan.models) if own_first else plan.everyone
@@ -123,6 +124,7 @@ def calibrate(
         context, chosen, by_split
     )
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
+    attrs |= described([*context.splits, fitted]) | ({"folds": folded.described} if folded else {})
     return context.result(
         variables, attrs, pooling=plan.names, model=context.resolved.meta.index[plan.models]
     )
@@ -146,7 +148,6 @@ def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> Scor
 def _weights(
     context: AnalysisContext,
     fitted: SplitData,
-    labels: np.ndarray,
     target_prior: long_tail.Prior | None,
     is_scored: bool,
 ) -> np.ndarray:
@@ -158,7 +159,7 @@ def _weights(
     if target_prior is None:
         long_tail.warn_of_other_mixes(fitted, context.splits)
     prior = None if target_prior is None else long_tail.checked_prior(target_prior, context.store.classes)
-    return long_tail.example_weights(fitted, labels, prior, context.store.classes)
+    return long_tail.example_weights(fitted, prior, context.store.classes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,32 +1,29 @@
 """`compare`: is a difference real?"""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_count, checked_names, listing, option, warn
-from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room, set_apart
-from ensemble_diag.analysis.core.inference import Evidence, interval, verdict
-from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
-from ensemble_diag.analysis.core.metrics import MetricSpec
-from ensemble_diag.analysis.core.resampling import Bootstrap
+from ensemble_diag._messages import check_name, checked_count, listing, option, warn
+from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.design import described
+from ensemble_diag.analysis.core.grouping import grouped
+from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, verdict
+from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics, under_poolings
+from ensemble_diag.analysis.core.sampling import Sampler
 from ensemble_diag.analysis.core.scoring import member_shares
-from ensemble_diag.analysis.core.seed_noise import Group
-from ensemble_diag.analysis.paired_test import only_one_right
-from ensemble_diag.engine.jobs import Arrays
+from ensemble_diag.analysis.core.seed_noise import Mean, check_sums, sums_of_means
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
 from ensemble_diag.poolings import VOTE, Pooling, PoolingLike, Poolings, checked_pooling, checked_poolings
-from ensemble_diag.store import SplitData, StoreLike
+from ensemble_diag.store import StoreLike
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float]
 
-_COPIES = 4  # of a sweep's samples, at most, while batches are added up and a variance is taken
+_NAMES = ["difference", "ci_low", "ci_high", "p_value", "verdict", "seed_noise", "higher_is_better"]
 
 
 def compare(
@@ -39,6 +36,7 @@ def compare(
     baseline: Baseline | None = None,
     pooling: PoolingLike | None = None,
     poolings: Poolings | None = None,
+    correction: str | None = None,
     n_boot: int = 1000,
     seed: int = 0,
     n_jobs: int | None = None,
@@ -59,9 +57,11 @@ def compare(
         them or of a model, members, or weights. ``"single"`` compares each with the mean of its members.
     poolings
         Without a baseline, the two that are compared: by default ``logit`` minus ``prob``.
+    correction
+        ``"holm"`` adjusts the p-values, and so the verdicts, for all of a split's groups and metrics. The
+        intervals stay those of one comparison.
     n_boot, seed
-        Resamples of the examples. A metric that is a mean over examples needs none: its bootstrap
-        variance is computed exactly.
+        Resamples of the examples, or of their groups, for the few metrics whose variance has no formula.
 
     Returns
     -------
@@ -74,57 +74,60 @@ def compare(
     checked_count("seed", seed, 0)
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     used = _poolings(baseline, pooling, poolings)
-    chosen = _metrics(metrics, used, context.n_classes)
-    context.try_out(chosen, used)
+    chosen = under_poolings(checked_metrics(metrics, context.n_classes), used)
+    if correction is not None:
+        check_name("correction", correction, ["holm"])
     predictors, differences = _differences(context, baseline, used)
-    groups, coords = _groups(context, by)
+    means, coords = grouped(context, by, _NAMES)
+    samplers = [Sampler(split, chosen, context.resources, n_boot, seed) for split in context.splits]
+    for sampler in samplers:
+        check_sums(sampler, means)
+    context.try_out(chosen, used)
 
-    bootstraps = {
-        place: Bootstrap(split, split.labels, chosen, n_boot, seed, context.resources)
-        for place, split in enumerate(context.splits)
-        if split.labels is not None
-    }
-    most_sums = max(group.n_sums for group in groups)  # a group is never cut in parts
-    for bootstrap in bootstraps.values():
-        size = most_sums * bootstrap.bytes_each
-        check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=_COPIES)
-
-    names = [metric.name for metric in chosen]
-    estimates = np.full((len(context.splits), len(groups), len(chosen), len(Evidence._fields)), np.nan)
-    for place, bootstrap in bootstraps.items():
-        found = estimates[place]
-        for number, sums in _sums_by_group(bootstrap, predictors, differences, groups):
-            found[number] = [groups[number].estimate(metric, sums[metric.name]) for metric in chosen]
-        if VOTE in used and "accuracy" in names:
-            counts = _discordant_votes(context, bootstrap.split, predictors, differences, groups)
-            found[:, names.index("accuracy"), -1] = counts
-        if bootstrap.split.n_examples == 1:  # every resample is the same, which is no sign of certainty
-            found[..., 1] = np.nan
-
-    sizes = np.array([split.n_examples for split in context.splits])[:, None, None]
-    rates = ["" if metric.own else metric.name for metric in chosen]
-    variables = interval(Evidence(*np.moveaxis(estimates, -1, 0)), rates, sizes)
+    evidence = np.array([_evidence(sampler, predictors, differences, means) for sampler in samplers])
+    sizes = np.array([sampler.design.effective_size for sampler in samplers])[:, None, None]
+    variables = interval(
+        Evidence(*np.moveaxis(evidence, -1, 0)), [metric.is_rate for metric in chosen], sizes
+    )
     sides = (used[0].name, used[1].name) if baseline is None else ("better", "worse")
     rising = np.array([metric.higher_is_better for metric in chosen])
-    verdicts = verdict(variables["ci_low"], variables["ci_high"], rising, (*sides, "inconclusive"))
-    variables["verdict"] = verdicts.astype(object)
-    over_seeds = np.array([[group.holds is not None] for group in groups])
-    variables["seed_noise"] = over_seeds & np.isfinite(variables["ci_low"])
+    verdicts = verdict(variables["ci_low"], variables["ci_high"], rising, (*sides, "inconclusive")).astype(
+        object
+    )
+    if correction:
+        variables["p_value"] = np.array([holm(of_split) for of_split in variables["p_value"]])
+        verdicts[variables["p_value"] >= LEVEL] = "inconclusive"
+    over_seeds = np.array([[mean.holds is not None] for mean in means])
+    variables |= {"verdict": verdicts, "seed_noise": over_seeds & np.isfinite(variables["ci_low"])}
 
-    coords = set_apart(coords, [*variables, "ensembles", "higher_is_better"])
-    coords["ensembles"] = "group", np.array([len(group.ensembles) for group in groups])
     coords |= {
         "split": [split.name for split in context.splits],
-        "metric": names,
+        "metric": [metric.name for metric in chosen],
         "higher_is_better": ("metric", rising.astype(np.int8)),
     }
     attrs: dict[str, Any] = {
         "comparison": f"{used[0].name} minus {used[1].name if baseline is None else 'baseline'}"
     }
-    if baseline is None:
-        attrs["poolings"] = list(sides)
+    attrs |= {"poolings": list(sides)} if baseline is None else {}
+    attrs |= ({"correction": correction} if correction else {}) | described(context.splits)
     dims = ("split", "group", "metric")
     return xr.Dataset({name: (dims, values) for name, values in variables.items()}, coords, attrs)
+
+
+def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means: list[Mean]) -> np.ndarray:
+    """As (mean, metric, field of `Evidence`)."""
+    found = np.full((len(means), len(sampler.metrics), len(Evidence._fields)), np.nan)
+    if sampler.split.labels is None:
+        return found
+    for number, sums in sums_of_means(sampler, predictors, differences, means):
+        for place, metric in enumerate(sampler.metrics):
+            mean, own = means[number], sums[metric.name]
+            evidence = Evidence.of(mean.samples(own), sampler.design, is_rate=metric.is_rate)
+            if mean.holds is not None:  # the spread holds the examples' noise, which is counted already
+                spread = mean.spread(own)
+                evidence = evidence.plus(np.maximum(spread.variance - spread.noise, 0), spread.freedom)
+            found[number, place] = evidence
+    return found
 
 
 def _poolings(
@@ -147,18 +150,6 @@ def _poolings(
             f"Name two different poolings to compare, not {listing(each.name for each in pair)}."
         )
     return pair
-
-
-def _metrics(names: Metrics, poolings: list[Pooling], n_classes: int) -> list[MetricSpec]:
-    metrics = checked_metrics(names, n_classes)
-    if VOTE not in poolings:
-        return metrics
-    if lacking := [metric.name for metric in metrics if not metric.defined_for_votes]:
-        raise ValueError(
-            f"A vote has no probabilities, so no {listing(lacking)}. Ask for {option('metrics', 'accuracy')}."
-        )
-    # The kernel keeps no value by example for a vote, so even its accuracy is resampled.
-    return [replace(metric, mean_of=None) for metric in metrics]
 
 
 def _differences(
@@ -197,58 +188,3 @@ def _baseline(context: AnalysisContext, baseline: Baseline) -> Predictors:
             return context.ensembles.take(np.array([names.index(baseline)]))
         baseline = [baseline]
     return resolve(context.store, {"baseline": baseline}).predictors
-
-
-def _groups(context: AnalysisContext, by: Names | None) -> tuple[list[Group], dict[str, Any]]:
-    """The groups, and the coordinates of their dimension."""
-    table = pd.DataFrame({name: values for name, (_, values) in context.resolved.coords().items()})
-    if by is None:
-        table = table.rename(columns={"ensemble": "group"})
-        members = list(np.arange(len(table))[:, None])
-    else:
-        known = [*map(str, context.resolved.meta.columns), "size"]
-        chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
-        columns = [*(column for column in chosen if column != "size"), "size"]
-        number = pd.factorize(pd.MultiIndex.from_frame(table[columns]).to_numpy())[0]
-        members = np.split(np.argsort(number, kind="stable"), np.cumsum(np.bincount(number))[:-1])
-        table = table.iloc[[rows[0] for rows in members]][columns]
-        table["group"] = ["/".join([*row[:-1], f"size{row[-1]}"]) for row in table.itertuples(index=False)]
-    coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
-    return [Group.of(context.ensembles, rows) for rows in members], coords
-
-
-def _discordant_votes(
-    context: AnalysisContext, split: SplitData, predictors: Predictors, differences: Any, groups: list[Group]
-) -> np.ndarray:
-    """For each group that is one pair of votes, what its resamples do not tell. NaN for the others."""
-    counts, scorable = np.full(len(groups), np.nan), predictors.within(split.present)
-    sides = {number: differences[group.ensembles].indices for number, group in enumerate(groups)}
-    if pairs := {
-        number: two for number, two in sides.items() if len(two) == 2 == np.isin(two, scorable).sum()
-    }:
-        both = predictors.take(np.concatenate([*pairs.values()]))
-        counts[[*pairs]] = only_one_right(context, split, both).sum(0)
-    return counts
-
-
-def _sums_by_group(
-    bootstrap: Bootstrap, predictors: Predictors, differences: Any, groups: list[Group]
-) -> Iterator[tuple[int, Arrays]]:
-    """Each group that the split can score, with the samples of its sums. A sweep takes as many as fit."""
-    from scipy import sparse
-
-    absent = np.ones(len(predictors))
-    absent[predictors.within(bootstrap.split.present)] = 0
-    lacks = abs(differences) @ absent
-    numbers = np.flatnonzero([not lacks[group.ensembles].any() for group in groups])
-    room = max(bootstrap.resources.memory // (_COPIES * bootstrap.bytes_each), 1)
-    chunk_of = np.cumsum([groups[number].n_sums for number in numbers]) // room
-    for chunk in (numbers[chunk_of == each] for each in np.unique(chunk_of)):
-        summands = sparse.block_diag([groups[number].summands() for number in chunk], "csr")
-        own = differences[np.concatenate([groups[number].ensembles for number in chunk])]
-        used = np.unique(own.indices)
-        samples = bootstrap.samples(predictors.take(used), summands @ own[:, used])
-        stop = 0
-        for number in chunk:
-            start, stop = stop, stop + groups[number].n_sums
-            yield number, {name: values[start:stop] for name, values in samples.items()}

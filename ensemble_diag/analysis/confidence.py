@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import option
-from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.context import AnalysisContext, Names, examples_of
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
@@ -81,9 +81,10 @@ def _curves_of_split(
     found = {name: np.full((len(everyone), length), np.nan) for name, length in lengths.items()}
     rows = everyone.within(split.present)
     if split.labels is not None and len(rows):
+        examples = examples_of(split)
         # The slack is for a product such as 0.29 * 100, which falls just short of 29.
-        counts = np.floor(shares * split.n_examples + 1e-9).astype(np.int64)
-        job = Score(split.labels, context.n_classes, Needs.RANKS, None, partial(_sums, counts))
+        counts = np.floor(shares * examples.n_places + 1e-9).astype(np.int64)
+        job = Score(examples, Needs.RANKS, partial(_sums, counts))
         for name, values in sweep(split, everyone.take(rows), job, context.resources, split.name).items():
             found[name][rows] = values
     found = plan.arrange(Scores.parted(found, plan.models))
@@ -93,11 +94,12 @@ def _curves_of_split(
 
 def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
     """The curves, with each bin's confidence and accuracy still as sums."""
-    size, bins = outcomes.n_examples, outcomes.bins[:, :, 0]
+    examples = outcomes.examples
+    size, bins = round(examples.n_places), outcomes.bins[:, :, 0] * examples.unit
     kept, places = np.unique(np.concatenate([counts, size - counts]), return_inverse=True)
     errors = np.empty((len(bins[0]), len(kept)))
     outcomes.for_sorted_keys(
-        lambda rows, keys, _: outcomes.scans.errors_among_surest(keys, size, kept, errors[rows])
+        lambda rows, keys, _: outcomes.scans.errors_among_surest(keys, len(examples), kept, errors[rows])
     )
     covered, unreviewed = np.split(errors[:, places], 2, axis=1)
     return {

@@ -155,19 +155,19 @@ def pair_table(
         2 * np.arange(len(first) + 1), np.stack([first, second], 1).ravel(), np.ones(2 * len(first))
     )
     labels = np.zeros(split.n_examples, np.int32) if split.labels is None else split.labels
-    cell_of = {None: None, "class": labels, "example": np.arange(split.n_examples)}[per]
-    cells, rows = context.cells(split, per), pairs.within(split.present)
-    counts = np.full((len(pairs), 4, cells), np.nan)
-    if len(rows) and (split.labels is not None or per != "class"):
-        job = CountPairs(labels, cell_of, cells)
-        counts[rows] = sweep(split, pairs.take(rows), job, context.resources, split.name)["counts"]
+    examples, rows = context.examples(split, labels, per), pairs.within(split.present)
+    counts, sizes = np.full((len(pairs), 4, context.cells(split, per)), np.nan), np.ones(1)
+    if examples is not None and len(rows) and (split.labels is not None or per != "class"):
+        counts[rows] = sweep(split, pairs.take(rows), CountPairs(examples), context.resources, split.name)[
+            "counts"
+        ]
+        sizes = examples.mass
     if split.labels is None:
         counts[:, FIRST_WRONG:] = np.nan
-    sizes = np.array([len(labels)]) if cell_of is None else np.bincount(cell_of, minlength=cells)
     differ, first_wrong, second_wrong, both = np.moveaxis(counts, 1, 0)
     table = differ, sizes - first_wrong - second_wrong + both, second_wrong - both, first_wrong - both, both
-    with np.errstate(invalid="ignore"):
-        return PairTable(*(count / sizes for count in table))
+    with np.errstate(invalid="ignore"):  # differences of weights leave a trace where there is no example
+        return PairTable(*(np.where(count < 1e-13 * sizes, 0, count) / sizes for count in table))
 
 
 def _pair_tables(
@@ -188,9 +188,11 @@ def _measure(name: str, table: PairTable) -> np.ndarray:
         return PAIRWISE[name](table)
 
 
-def _overall(by_cell: np.ndarray, measure: str, per: str | None) -> np.ndarray:
+def _overall(by_cell: np.ndarray, measure: str, per: str | None, split: SplitData) -> np.ndarray:
     """The mean over examples, for a measure that one example does not have."""
-    return by_cell if _breakdown(measure, per) == per else by_cell.mean(-1, keepdims=True)
+    return (
+        by_cell if _breakdown(measure, per) == per else np.average(by_cell, -1, split.weights, keepdims=True)
+    )
 
 
 def _diversity_of_split(context: AnalysisContext, split: SplitData) -> Arrays:
@@ -202,14 +204,16 @@ def _diversity_of_split(context: AnalysisContext, split: SplitData) -> Arrays:
     plan = ScoringPlan.of(context.ensembles, [SINGLE, PROB, VOTE])
     scores = plan.arrange(score(context, split, labels, plan.models, plan.pooled, _SCORED))
     member_entropy, pooled_entropy, _ = np.moveaxis(scores["entropy"], 1, 0)
-    member_error, _, vote_error = np.moveaxis(_overall(1 - scores["accuracy"], "error", context.per), 1, 0)
+    member_error, _, vote_error = np.moveaxis(
+        _overall(1 - scores["accuracy"], "error", context.per, split), 1, 0
+    )
     # Weights that sum to 1 only up to rounding leave faultless members a trace of error.
     member_error = np.where((member_error > 1e-12) & (split.labels is not None), member_error, np.nan)
     with_replacement = (1 - 1 / context.resolved.sizes[:, None]) * found["disagreement"]
     return found | {
         "mutual_information": np.maximum(pooled_entropy - member_entropy, 0),
         "improvement_rate": 1 - vote_error / member_error,
-        "disagreement_error_ratio": _overall(with_replacement, "ratio", context.per) / member_error,
+        "disagreement_error_ratio": _overall(with_replacement, "ratio", context.per, split) / member_error,
     }
 
 
@@ -225,7 +229,9 @@ def _means_over_pairs(context: AnalysisContext, split: SplitData) -> Arrays:
     for some, table in _pair_tables(context, split, first, second, context.per):
         meetings = times[:, some]
         for name in PAIRWISE:
-            values = _measure(name, PairTable(*(_overall(share, name, context.per) for share in table)))
+            values = _measure(
+                name, PairTable(*(_overall(share, name, context.per, split) for share in table))
+            )
             totals[name] += meetings @ np.nan_to_num(values)
             defined[name] += meetings @ np.isfinite(values)
     whole = context.ensembles.over_members(np.logical_and, split.present[context.ensembles.models])

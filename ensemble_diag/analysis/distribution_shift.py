@@ -8,10 +8,12 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
 from ensemble_diag.analysis.disagreement import pair_table
 from ensemble_diag.analysis.lines import least_squares
+from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.resolved import EnsemblesLike
@@ -32,7 +34,7 @@ class _Rates(NamedTuple):
 
     scores: Scores
     agreement: np.ndarray  # by pair of models
-    n_examples: int
+    n_examples: float  # counted with their repeats
 
     def probit(self, rates: np.ndarray) -> np.ndarray:
         from scipy.special import ndtri
@@ -101,7 +103,10 @@ def shift(
         variables[name] = context.variable(arranged, ("ensemble", "pooling"), None)
     variables |= {name: (("split",), np.array([line[name] for line in lines])) for name in lines[0]}
     result = context.result(
-        variables, {"reference": known.name}, pooling=plan.names, model=context.resolved.meta.index
+        variables,
+        {"reference": known.name} | described([known, *context.splits]),
+        pooling=plan.names,
+        model=context.resolved.meta.index,
     )
     return result.assign_coords(on_reference)
 
@@ -149,4 +154,5 @@ def _rates(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> _Ra
     models = np.arange(len(split.present))
     scores = score(context, split, split.labels, models, plan.pooled, [METRICS["accuracy"]])
     first, second = np.triu_indices(len(models), 1)
-    return _Rates(scores, 1 - pair_table(context, split, first, second, None).differ[:, 0], split.n_examples)
+    size = Examples(np.zeros(split.n_examples, int), 1, split.weights).n_places
+    return _Rates(scores, 1 - pair_table(context, split, first, second, None).differ[:, 0], size)

@@ -1,6 +1,5 @@
 """`predict`: one ensemble's pooled probabilities."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from ensemble_diag.analysis.core.trial import try_poolings
 from ensemble_diag.engine.jobs import Predict
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.ensembles.resolved import resolve
+from ensemble_diag.ensembles.resolved import Members, one_ensemble, resolve
 from ensemble_diag.poolings import Pooling, PoolingLike, checked_pooling
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.default_splits import chosen_split
@@ -20,7 +19,7 @@ from ensemble_diag.store.default_splits import chosen_split
 
 def predict(
     store: StoreLike,
-    members: str | Iterable[str | int] | Mapping[str, float] | None = None,
+    members: Members = None,
     *,
     pooling: PoolingLike = "logit",
     split: str | None = None,
@@ -56,8 +55,7 @@ def pooled_log_probs(
     store: LogitStore, members: Any, pooling: Pooling, split: str | None, resources: Resources
 ) -> xr.DataArray:
     data = chosen_split(store, split)
-    members = store.models.index if members is None else [members] if isinstance(members, str) else members
-    resolved = resolve(store, {"members": members})
+    resolved = resolve(store, one_ensemble(store, members))
     if len(missing := resolved.predictors.models[~data.present[resolved.predictors.models]]):
         raise ValueError(
             f"Split {data.name!r} has no predictions of {listing(resolved.meta.index[missing])}. "

@@ -80,7 +80,7 @@ def select(
         ``"uniform"``, or a share for each class: the mix that the recipe is meant for. With training counts
         it also brings a fitted ``tau``. It is uniform by default for ``balanced_accuracy``.
     folds, seed
-        Of the cross-fitting.
+        Of the cross-fitting. A split with folds of its own is cut by those, and no fold splits a group.
 
     References
     ----------
@@ -99,8 +99,9 @@ def select(
     try_metrics([split], [goal], resources)
     _warn_before_fitting(store, split, prior)
 
-    weights = long_tail.example_weights(split, labels, prior, store.classes)
-    held_out = folding.held_out(folding.cut(labels, folds, np.random.default_rng(seed)))
+    weights = long_tail.example_weights(split, prior, store.classes)
+    folded = folding.folds_of(split, folds, 1, seed)
+    held_out = folding.held_out(folded.cuts[0])
     seen = Evidence(split, labels, np.vstack([np.ones(len(labels)), ~held_out]) * weights, resources)
     unseen = replace(seen, masks=held_out * weights)
     ranked = _ranked_models(seen, goal)
@@ -113,7 +114,7 @@ def select(
     scores = _score_table(unseen, held[best], ranked, goal)
     if isinstance(metric, str):
         scores = scores.rename(columns={goal.name: metric})
-    return _recipe(store, plans[best], scores, split)
+    return _recipe(store, plans[best], scores, split, folded)
 
 
 def _goal(
@@ -253,7 +254,9 @@ def _score_table(unseen: Evidence, chosen: Arrays, ranked: np.ndarray, goal: Met
     return pd.DataFrame(means, list(rows))
 
 
-def _recipe(store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: SplitData) -> Recipe:
+def _recipe(
+    store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: SplitData, folded: folding.Folds
+) -> Recipe:
     blend = plan.blends.take(np.array([0]))
     assert blend.adjustment is not None
     models, counts = np.unique(blend.models, return_counts=True)
@@ -270,4 +273,5 @@ def _recipe(store: LogitStore, plan: _Plan, scores: pd.DataFrame, fit: SplitData
         scores=scores,
         readings={name: reading_of(fit.provenance(at)) for name, at in zip(members, models, strict=True)},
         labels=class_labels(store),
+        note=f"Scored on {folded.described}{'' if fit.weights is None else ', with sample weights'}.",
     )

@@ -33,8 +33,10 @@ class Walk(NamedTuple):
 class Scans(Protocol):
     """Counts over all of a predictor's examples. `keys` are sorted between neighbouring `bounds`."""
 
-    def count_mistakes(self, predictions: np.ndarray, labels: np.ndarray, size: int, out: np.ndarray) -> None:
-        """Add to `out` (predictor, sum, class)."""
+    def count_mistakes(
+        self, predictions: np.ndarray, labels: np.ndarray, weights: np.ndarray, size: int, out: np.ndarray
+    ) -> None:
+        """Add to `out` (predictor, sum, class). `weights` is empty if there are none."""
 
     def scan_ranks(self, keys: np.ndarray, bounds: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
         """Fill `out` (predictor, cell, sum)."""
@@ -86,8 +88,8 @@ class Batch(ABC):
         """Add to `sums` (predictor, fit, moment). `masks` is (fit, example), and both inputs are padded."""
 
     @abstractmethod
-    def count_pairs(self, labels: np.ndarray, cells: np.ndarray, block: Block, counts: np.ndarray) -> None:
-        """Each predictor is a pair of models. Add to `counts` (pair, count, cell)."""
+    def count_pairs(self, tallies: Tallies, block: Block, counts: np.ndarray) -> None:
+        """Each predictor is a pair of models. Add to `counts` (pair, count, cell), by the tallies' cells."""
 
     @abstractmethod
     def write_log_probs(self, block: Block, out: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag.engine.batch import Batch, BlockShape
+from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.padding import aligned, pad_examples
 from ensemble_diag.engine.read_ahead import Block
@@ -25,6 +26,7 @@ class SweepJob(ABC):
     """What is done with each batch."""
 
     run_length = 1  # runs of this many predictors, counted from the first, stay in one batch
+    adds_up = False  # whether the batches' results are added, not joined
 
     @property
     def cells(self) -> int:
@@ -49,28 +51,31 @@ class SweepJob(ABC):
         """Results with a row for each predictor, or for each run of them."""
 
     def keep(self, result: Arrays, results: list[Arrays]) -> None:
-        """Put a batch's result with the others, which are joined at the end."""
-        results.append(result)
+        """Put a batch's result with the others."""
+        if self.adds_up and results:
+            for name, values in result.items():
+                results[0][name] += values
+        else:
+            results.append(result)
 
 
 @dataclass(frozen=True)
 class Score(SweepJob):
     """Score each predictor on every example, and let `finish` reduce the outcomes to results."""
 
-    labels: np.ndarray
-    n_classes: int
+    examples: Examples
     needs: Needs
-    per: str | None
     finish: Callable[[Outcomes], Arrays]
     run_length: int = 1  # predictors that `finish` reduces to one row
-    masks: np.ndarray | None = None  # (cell, example): weights, for weighted sums in place of `per`
+    masks: np.ndarray | None = None  # (cell, example): for sums with these weights, in place of the examples'
     copies: int = 1  # of the outcomes, that `finish` holds at once
+    adds_up: bool = False
 
     @property
     def cells(self) -> int:
         if self.masks is not None:
             return len(self.masks)
-        return self.n_classes if self.per == "class" else 1
+        return 1 if self.examples.per == "example" else self.examples.n_cells
 
     @property
     def has_kernel(self) -> bool:
@@ -79,56 +84,38 @@ class Score(SweepJob):
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         size = 200 + 8 * self.needs.losses * self.cells * (2 * threads + 2)
         if Needs.PREDICTIONS in self.needs:
-            size += block.class_type.itemsize * n_examples + 100 * self.n_classes
+            size += block.class_type.itemsize * n_examples + 100 * self.examples.n_classes
         if Needs.RANKS in self.needs:
             size += 4 * n_examples + 8 * 6 * BINS * self.cells
         if Needs.PROBABILITIES in self.needs:  # and the copy that a metric's function is given
-            size += 2 * 8 * n_examples * self.n_classes
-        if self.per == "example":
+            size += 2 * 8 * n_examples * self.examples.n_classes
+        if self.examples.per == "example":
             size += 8 * (2 * self.needs.losses + 2) * n_examples
         return size * self.copies
 
     def __call__(self, batch: Batch) -> Arrays:
-        tallies = _allocate(batch, self.labels, self.needs, self.per, self.cells, self.masks)
+        tallies = _allocate(batch, self.examples, self.needs, self.masks)
         _touch(batch.workers, tallies.sort_keys, tallies.predictions)
-        walk = batch.visit if self.per == "example" else batch.add_up  # otherwise spans share the cells
+        walk = batch.visit if self.examples.per == "example" else batch.add_up  # or spans share the cells
         walk(partial(batch.score, tallies), tallies.sums)
-        outcomes = Outcomes(
-            tallies,
-            batch.rows,
-            len(self.labels),
-            self.n_classes,
-            self.per,
-            self.needs,
-            batch.scans,
-            batch.workers,
-        )
+        outcomes = Outcomes(tallies, batch.rows, self.examples, self.needs, batch.scans, batch.workers)
         with np.errstate(invalid="ignore", divide="ignore"):  # what is undefined is 0/0
             return self.finish(outcomes)
 
 
-def _allocate(
-    batch: Batch,
-    labels: np.ndarray,
-    needs: Needs,
-    per: str | None,
-    cells: int = 1,
-    masks: np.ndarray | None = None,
-) -> Tallies:
-    count, padded = len(batch), pad_examples(labels.astype(np.int32))
-    width = len(padded)
-    if per == "example":
-        cells, cell_of = len(labels), np.arange(len(labels), dtype=np.int32)
-    else:
-        cell_of = padded if per == "class" else padded[:0]
+def _allocate(batch: Batch, examples: Examples, needs: Needs, masks: np.ndarray | None = None) -> Tallies:
+    count, labels = len(batch), pad_examples(examples.labels.astype(np.int32))
+    width, cells = len(labels), examples.n_cells if masks is None else len(masks)
+    if masks is None and examples.weights_in_cells is not None:
+        masks = examples.weights_in_cells[None]
     return Tallies(
-        padded,
-        cell_of,
+        labels,
+        examples.cell_of,
         np.empty((0, width)) if masks is None else pad_examples(masks.astype(np.float64)),
         np.zeros((count, needs.losses, cells)),
         aligned((count if Needs.RANKS in needs else 0, width), np.int32),
         aligned((count if Needs.PREDICTIONS in needs else 0, width), batch.block.class_type),
-        np.empty((count if Needs.PROBABILITIES in needs else 0, len(labels), batch.source.n_classes)),
+        np.empty((count if Needs.PROBABILITIES in needs else 0, len(examples), examples.n_classes)),
     )
 
 
@@ -150,9 +137,11 @@ class Contrast(SweepJob):
     It gives `losses` as (combination, loss, example). A vote has none.
     """
 
-    labels: np.ndarray
+    examples: Examples
     needs: Needs
     coefficients: Any  # sparse, (combination, predictor)
+
+    adds_up = True
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         return 200 + 8 * self.needs.losses * block.rows * threads
@@ -161,20 +150,14 @@ class Contrast(SweepJob):
         coefficients = self.coefficients[:, batch.rows].tocsc()  # each predictor's losses are read once
 
         def combine(block: Block, out: np.ndarray) -> None:
-            tallies = _allocate(batch, self.labels[block.examples], self.needs, "example")
+            tallies = _allocate(batch, self.examples.take(block.examples).each_alone(), self.needs)
             batch.score(tallies, block._replace(start=0), tallies.sums)
             combined = coefficients @ tallies.sums.reshape(len(batch), -1)
             out[..., block.examples] = combined.reshape(*out.shape[:2], -1)
 
-        losses = np.empty((coefficients.shape[0], self.needs.losses, len(self.labels)))
+        losses = np.empty((coefficients.shape[0], self.needs.losses, len(self.examples)))
         batch.visit(combine, losses)
         return {"losses": losses}
-
-    def keep(self, result: Arrays, results: list[Arrays]) -> None:
-        if results:
-            results[0]["losses"] += result["losses"]
-        else:
-            results.append(result)
 
 
 @dataclass(frozen=True)
@@ -215,22 +198,18 @@ class Differentiate(SweepJob):
 class CountPairs(SweepJob):
     """Each predictor is a pair of models. Gives `counts` as (pair, count, cell)."""
 
-    labels: np.ndarray
-    cell_of: np.ndarray | None  # by example
-    n_cells: int
+    examples: Examples
 
     @property
     def cells(self) -> int:
-        return self.n_cells
+        return self.examples.n_cells
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
-        return 200 + 16 * self.cells * (2 * threads + 2)
+        return 200 + 32 * self.cells * (2 * threads + 2)
 
     def __call__(self, batch: Batch) -> Arrays:
-        labels = pad_examples(self.labels.astype(np.int32))
-        cells = labels[:0] if self.cell_of is None else self.cell_of.astype(np.int32)
-        counts = np.zeros((len(batch), 4, self.cells), np.int32)
-        batch.add_up(partial(batch.count_pairs, labels, cells), counts)
+        counts = np.zeros((len(batch), 4, self.cells))
+        batch.add_up(partial(batch.count_pairs, _allocate(batch, self.examples, Needs(0))), counts)
         return {"counts": counts}
 
 

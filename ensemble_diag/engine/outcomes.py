@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble_diag.engine.batch import Scans
+from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.padding import pad_examples
 from ensemble_diag.engine.tallies import (
     BRIER,
@@ -23,6 +24,7 @@ from ensemble_diag.engine.tallies import (
     TOP5,
     Tallies,
     last_keys,
+    weighted_keys,
 )
 from ensemble_diag.engine.workers import Workers
 
@@ -74,13 +76,11 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Arrays have a row for each predictor, then an axis of cells: one, or one for each class or example."""
+    """Arrays have a row for each predictor, then an axis of the cells of `examples`."""
 
     tallies: Tallies
     rows: np.ndarray  # the predictors' places in the whole sweep
-    n_examples: int
-    n_classes: int
-    per: str | None
+    examples: Examples
     needs: Needs
     scans: Scans
     workers: Workers
@@ -89,30 +89,21 @@ class Outcomes:
         return len(self.tallies.sums)
 
     @property
-    def labels(self) -> np.ndarray:
-        return self.tallies.labels[: self.n_examples]
-
-    @property
     def predictions(self) -> np.ndarray:
-        return self.tallies.predictions[:, : self.n_examples]
-
-    @cached_property
-    def support(self) -> np.ndarray:
-        return np.bincount(self.labels, minlength=self.n_classes)
+        return self.tallies.predictions[:, : len(self.examples)]
 
     def mean(self, loss: int) -> np.ndarray:
-        counts = {None: self.n_examples, "class": self.support, "example": 1}[self.per]
-        return self.tallies.sums[:, loss] / counts
+        return self.tallies.sums[:, loss] / self.examples.mass
 
-    def of_examples(self, examples: np.ndarray) -> "Outcomes":
+    def of_examples(self, rows: np.ndarray) -> "Outcomes":
         """The predictions, sort keys and probabilities of a subset or a resample."""
-        columns, tallies = pad_examples(examples), self.tallies
+        columns, tallies = pad_examples(rows), self.tallies
         chosen = {
             name: getattr(tallies, name).take(columns, axis=-1)
             for name in ("labels", "sort_keys", "predictions")
         }
-        chosen["probabilities"] = tallies.probabilities.take(examples, axis=1)
-        return replace(self, tallies=tallies._replace(**chosen), n_examples=len(examples), per=None)
+        chosen["probabilities"] = tallies.probabilities.take(rows, axis=1)
+        return replace(self, tallies=tallies._replace(**chosen), examples=self.examples.take(rows))
 
     def of_predictors(self, places: np.ndarray) -> "Outcomes":
         arrays = {
@@ -124,20 +115,24 @@ class Outcomes:
 
     @cached_property
     def counts(self) -> Counts:
-        predictions, labels = self.tallies.predictions, self.tallies.labels
-        mistakes = np.zeros((len(predictions), 3, self.n_classes))
+        predictions, labels, examples = self.tallies.predictions, self.tallies.labels, self.examples
+        weights = np.empty(0) if examples.weights is None else np.array(examples.weights, float)
+        mistakes = np.zeros((len(predictions), 3, examples.n_classes))
 
         def count(rows: slice) -> None:
-            self.scans.count_mistakes(predictions[rows], labels, self.n_examples, mistakes[rows])
+            self.scans.count_mistakes(predictions[rows], labels, weights, len(examples), mistakes[rows])
 
         self._in_chunks(count, 16 * _CHUNK)
-        hits = self.support - mistakes[:, MISSED]
-        return Counts(hits, self.support, hits + mistakes[:, MISTAKEN], mistakes[:, SQUARED_DISTANCE])
+        hits = examples.support - mistakes[:, MISSED]
+        return Counts(hits, examples.support, hits + mistakes[:, MISTAKEN], mistakes[:, SQUARED_DISTANCE])
 
     @cached_property
-    def ranked_counts(self) -> np.ndarray:
-        """How many examples are ranked together in each cell. A single example has no ranking."""
-        return self.support if self.per == "class" else np.array([self.n_examples])
+    def _bounds(self) -> np.ndarray:
+        """Of the runs of examples that are ranked together. Only classes are ranked apart."""
+        examples = self.examples
+        if examples.per != "class":
+            return np.array([0, len(examples)])
+        return np.append(0, np.bincount(examples.labels, minlength=examples.n_classes).cumsum())
 
     @property
     def ranks(self) -> np.ndarray:
@@ -146,12 +141,12 @@ class Outcomes:
 
     @property
     def bins(self) -> np.ndarray:
-        """(content, predictor, cell, bin), from the least confident bin up."""
+        """(content, predictor, cell, bin), from the least confident bin up. Weights are in `unit`s."""
         return np.moveaxis(self._ranked[1][:, :, ::-1], -1, 0)
 
     @cached_property
     def _ranked(self) -> tuple[np.ndarray, np.ndarray]:
-        shape = (len(self.tallies.sort_keys), len(self.ranked_counts))
+        shape = (len(self.tallies.sort_keys), len(self._bounds) - 1)
         ranks, bins = np.zeros((*shape, RISK + 1)), np.empty((*shape, BINS, 3))
         bin_ends = last_keys(1 + _EDGE_SLACK - np.arange(BINS)[::-1] / BINS)
 
@@ -164,25 +159,27 @@ class Outcomes:
 
     def for_sorted_keys(self, use: Callable[[slice, np.ndarray, np.ndarray], None]) -> None:
         """Call `use(rows, keys, bounds)` for chunks of predictors, their keys sorted within each cell."""
-        bounds = np.concatenate([[0], np.cumsum(self.ranked_counts)])
-        columns = np.arange(self.tallies.sort_keys.shape[1])
-        if self.per == "class":
-            columns[: self.n_examples] = np.argsort(self.labels, kind="stable")
+        examples, bounds, by_class = self.examples, self._bounds, self.examples.per == "class"
+        columns, weights = np.arange(self.tallies.sort_keys.shape[1]), None
+        if by_class:
+            columns[: len(examples)] = np.argsort(examples.labels, kind="stable")
+        if examples.weights is not None:
+            weights = pad_examples((examples.weights / examples.unit).astype(np.float32))[columns]
 
         def sort(rows: slice) -> None:
-            chunk = self.tallies.sort_keys[rows]
-            keys = chunk.take(columns, axis=1) if self.per == "class" else chunk.copy()
+            keys = self.tallies.sort_keys[rows]
+            keys = keys.take(columns, axis=1) if by_class else keys
+            keys = keys.copy() if weights is None else weighted_keys(keys, weights)
             for start, stop in pairwise(bounds):
                 keys[:, start:stop].sort()  # NumPy's vectorised sort is far ahead of numba's
             use(rows, keys, bounds)
 
         self._in_chunks(sort, _CHUNK * min(len(bounds) - 1, 8))
 
-    def order_of_second_class(self, row: int) -> np.ndarray:
-        """Of two classes: a number for each example that rises with the probability of the second."""
-        sureness = 2.0**31 - (self.tallies.sort_keys[row, : self.n_examples] >> 1)
-        return sureness * (2.0 * self.predictions[row] - 1)
+    def order_of_confidence(self, row: int) -> np.ndarray:
+        """A positive number for each example, which rises with one predictor's confidence."""
+        return 2.0**31 - (self.tallies.sort_keys[row, : len(self.examples)] >> 1)
 
     def _in_chunks(self, work: Callable[[slice], None], chunk_size: int) -> None:
-        step = max(chunk_size // self.n_examples, 1)
+        step = max(chunk_size // len(self.examples), 1)
         self.workers.run(work, [slice(start, start + step) for start in range(0, len(self), step)])

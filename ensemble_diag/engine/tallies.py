@@ -15,7 +15,7 @@ LOSSES = 5
 NLL, BRIER, RIGHT, TOP5, ENTROPY = codes(LOSSES)  # what is summed over examples; a job takes the first few
 
 # Sums over the ranked examples, from which the areas follow.
-MISTAKES, ORDERED_PAIRS, LOST_PRECISION, ERROR_PRECISION, RISK = range(5)
+RIGHTS, MISTAKES, ORDERED_PAIRS, LOST_PRECISION, ERROR_PRECISION, RISK = range(6)
 EXAMPLES, WRONG, UNCERTAINTY = range(3)  # what a confidence bin holds
 MISSED, MISTAKEN, SQUARED_DISTANCE = range(3)  # sums over mistakes: by label, by prediction, and by label
 DIFFER, FIRST_WRONG, SECOND_WRONG, BOTH_WRONG = range(4)  # what is counted for a pair of models
@@ -34,7 +34,7 @@ class Tallies(NamedTuple):
 
     labels: np.ndarray  # by example, padded
     cells: np.ndarray  # by example: the cell that its losses are added to
-    masks: np.ndarray  # (cell, example), padded: or its weight in each cell. With neither, there is one cell
+    masks: np.ndarray  # (mask, example), padded: its weight there. With no `cells`, each mask has a cell
     sums: np.ndarray  # (predictor, loss, cell)
     sort_keys: np.ndarray  # (predictor, example), padded
     predictions: np.ndarray  # the same
@@ -49,6 +49,24 @@ TINY = 2.0**-100
 TINY_CODE = int(np.float32(TINY).view(np.int32))
 TINY_SURENESS = -math.log(TINY)
 TINY_SURENESS_BITS = int(np.float32(TINY_SURENESS).view(np.int32))
+
+
+def weighted_keys(keys: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each key above the bits of its example's float32 weight, so that a sort takes the weights along."""
+    packed = np.left_shift(keys, 32, dtype=np.int64)
+    packed |= weights.view(np.int32).astype(np.int64)
+    return packed
+
+
+def carry_weights(keys: np.ndarray) -> bool:
+    return keys.dtype == np.int64
+
+
+def unpacked(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Plain keys and their weights, from keys of either kind."""
+    if not carry_weights(keys):
+        return keys, np.ones(keys.shape)
+    return (keys >> 32).astype(np.int32), keys.astype(np.int32).view(np.float32).astype(float)
 
 
 def last_keys(uncertainties: np.ndarray) -> np.ndarray:

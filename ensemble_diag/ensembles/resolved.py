@@ -18,6 +18,7 @@ from ensemble_diag.store import LogitStore
 EnsemblesLike: TypeAlias = (
     Ensembles | np.ndarray | Iterable[Iterable[Any]] | Mapping[str, Iterable[Any]] | None
 )
+Members: TypeAlias = str | Iterable[str | int] | Mapping[str, float] | None
 
 MIXED = "mixed"
 
@@ -63,6 +64,17 @@ class ResolvedEnsembles:
         members = codes[self.predictors.models]
         lowest, highest = (self.predictors.over_members(end, members) for end in (np.minimum, np.maximum))
         return np.where(lowest == highest, values[lowest], MIXED)
+
+
+def one_ensemble(store: LogitStore, members: Members) -> EnsemblesLike:
+    """None stands for all the store's models."""
+    return {
+        "members": store.models.index
+        if members is None
+        else [members]
+        if isinstance(members, str)
+        else members
+    }
 
 
 def resolve(store: LogitStore, ensembles: EnsemblesLike) -> ResolvedEnsembles:

@@ -7,10 +7,13 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._machine import usable_memory
-from ensemble_diag._messages import adding, check_name, checked_names, listing, option, warn
+from ensemble_diag._messages import adding, checked_names, listing, option, warn
+from ensemble_diag.analysis.core.columns import BREAKDOWNS, Column
+from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
 from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.trial import try_metrics, try_poolings
+from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.resources import Resources, readable
 from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
 from ensemble_diag.poolings import Pooling
@@ -42,17 +45,16 @@ class AnalysisContext:
         self.store, self.resources = as_store(store), resources
         if not self.store.splits:
             raise ValueError(f"The store holds no predictions yet. Add some with {adding()}.")
-        if per is not None:
-            check_name(f"breakdown {option('per')}", per, ("class", "example", "frequency"))
         if frequency != "thirds" and per != "frequency":
             raise ValueError(
                 f"{option('frequency')} says how classes are grouped, so it needs "
                 f"{option('per', 'frequency')}."
             )
-        self.per = "class" if per == "frequency" else per  # as the engine sees it
-        self._groups = frequency_groups(self.store, frequency) if per == "frequency" else None
         names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
         self.splits = [split_data(self.store, name) for name in names]
+        self._bands = frequency_groups(self.store, frequency) if per == "frequency" else None
+        self._column = None if per is None or per in BREAKDOWNS else Column.of(self.splits, per)
+        self.per = "column" if self._column else "class" if self._bands else per  # as the engine sees it
         self.resolved = resolve(self.store, ensembles)
         self.ensembles = self.resolved.predictors
         self.n_classes = self.splits[0].n_classes
@@ -75,7 +77,17 @@ class AnalysisContext:
 
     def cells(self, split: SplitData, per: str | None) -> int:
         """The length of a breakdown's axis."""
+        if per == "column" and self._column:
+            return len(self._column.values)
         return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
+
+    def examples(self, split: SplitData, labels: np.ndarray, per: str | None) -> Examples | None:
+        """The split's examples under a breakdown, or None if it lacks the column."""
+        if per != "column" or not self._column:
+            return Examples(labels, self.n_classes, split.weights, per)
+        if (cells := self._column.cells.get(split.name)) is None:
+            return None
+        return Examples(labels, self.n_classes, split.weights, per, cells, len(self._column.values))
 
     def check_size(
         self, values_each: int, breakdowns: Sequence[str | None], *, model_values: int = 0
@@ -99,8 +111,8 @@ class AnalysisContext:
         )
         for into, part in zip(values, by_split, strict=True):
             into[..., : part.shape[-1]] = part
-        if per and self._groups:
-            values = np.stack([mean_of_defined(values[..., group]) for group in self._groups], -1)
+        if per and self._bands:
+            values = np.stack([mean_of_defined(values[..., group]) for group in self._bands], -1)
             per = "frequency"
         return (("split", *dims, per), values) if per else (("split", *dims), values[..., 0])
 
@@ -110,8 +122,17 @@ class AnalysisContext:
         coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
         coords |= {name: list(values) for name, values in axes.items()}
         dims = {dim for variable in variables.values() for dim in variable[0]}
+        taken = [*variables, *_ADDED_COORDS]
+        if self._column and "column" in dims:
+            name = self._column.name
+            name = f"example_{name}" if name in {*taken, *dims, "size", "members"} - {"column"} else name
+            coords[name], taken = self._column.values, [*taken, name]
+            variables = {
+                key: (tuple(name if dim == "column" else dim for dim in variable[0]), *variable[1:])  # type: ignore[misc]
+                for key, variable in variables.items()
+            }
         if "ensemble" in dims:
-            coords |= set_apart(self.resolved.coords(), [*variables, *_ADDED_COORDS])
+            coords |= set_apart(self.resolved.coords(), taken)
         if "class" in dims:
             coords["class"] = self.store.classes
             if self.store.train_counts is not None:
@@ -125,7 +146,13 @@ class AnalysisContext:
             name: xr.Variable(given[0], given[1], fastpath=True) if isinstance(given, tuple) else given
             for name, given in coords.items()
         }
-        return xr.Dataset(variables, coords, attrs)
+        return xr.Dataset(variables, coords, {**described(self.splits), **attrs})
+
+
+def examples_of(split: SplitData) -> Examples:
+    """Of a labelled split, with no breakdown."""
+    assert split.labels is not None
+    return Examples(split.labels, split.n_classes, split.weights)
 
 
 def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:

@@ -1,18 +1,109 @@
-"""Folds: which examples a fit may see."""
+"""Folds: which examples a fit may see. None splits a group, and each has some weight."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
+from ensemble_diag._messages import counted, option, warn
+from ensemble_diag.analysis.core.design import Design
+from ensemble_diag.store import SplitData
 
-def cut(labels: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+DEFAULT_FOLDS = 5
+_MOST_OWN = 50  # each fold is a fit of its own, so more than these are dealt into fewer
+
+
+@dataclass(frozen=True)
+class Folds:
+    cuts: list[np.ndarray]  # each gives every example a fold, counting from 0
+    described: str
+
+
+def folds_of(split: SplitData, folds: int, repeats: int, seed: int) -> Folds:
+    """The split's own, if it has some, or else `repeats` random cuts."""
+    own = _own_folds(split)
+    if own is not None and (count := int(own.max()) + 1) <= _MOST_OWN:
+        if folds not in (count, DEFAULT_FOLDS) or repeats > 1:
+            warn(
+                f"Split {split.name!r} has {count} folds of its own, which are used once, whatever "
+                f"{option('folds')} and {option('repeats')} say."
+            )
+        return Folds([np.maximum(own, 0)], f"the split's own {count} folds")
+    if own is None and split.folds is not None:
+        warn(f"All of split {split.name!r} is in one fold, so new folds are cut.")
+    rng, design = np.random.default_rng(seed), Design.of(split)
+    cuts = [cut(split, folds, rng) for _ in range(repeats)]
+    described = f"{int(cuts[0].max()) + 1} random folds"
+    if own is not None:
+        described += f" that keep the split's own {count:,} whole"
+    elif design.groups is not None:
+        described += f" that keep {counted(design.n_units, 'group')} whole"
+    return Folds(cuts, described)
+
+
+def cut(split: SplitData, folds: int, rng: np.random.Generator) -> np.ndarray:
     """A fold for each example. Each class is dealt out evenly, so that few folds miss a rare one."""
-    if len(labels) < 2:
-        raise ValueError("Cross-fitting needs at least two examples, and the split to fit on has one.")
-    shuffled = rng.permutation(len(labels))
-    fold_of = np.empty(len(labels), np.int32)
-    fold_of[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(labels)) % folds
+    labels, design = split.labels, Design.of(split)
+    assert labels is not None
+    if design.n_units < 2:
+        unit = "example" if design.groups is None else "group"
+        raise ValueError(f"Cross-fitting needs at least two {unit}s, and the split to fit on has one.")
+    if (own := _own_folds(split)) is not None:
+        return _deal(own, labels, design.shares, folds, rng)
+    if design.groups is not None:
+        return _deal(design.unit_of, labels, design.shares, folds, rng)
+    shuffled, fold_of = rng.permutation(np.flatnonzero(design.shares > 0)), np.zeros(len(labels), np.int32)
+    fold_of[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(shuffled)) % folds
     return fold_of
 
 
 def held_out(fold_of: np.ndarray) -> np.ndarray:
     """(fold, example): whether the example is in that fold."""
     return fold_of == np.arange(fold_of.max() + 1)[:, None]
+
+
+def _own_folds(split: SplitData) -> np.ndarray | None:
+    """As `Design.unit_of`, if two or more have any weight."""
+    if split.folds is None:
+        return None
+    if split.groups is not None:
+        some_fold = np.zeros(split.groups.max() + 1, split.folds.dtype)
+        some_fold[split.groups] = split.folds
+        if len(astray := np.flatnonzero(some_fold[split.groups] != split.folds)):
+            first = split.columns["groups"][astray[0]]
+            raise ValueError(
+                f"The folds of split {split.name!r} cut through "
+                f"{counted(len(set(split.groups[astray])), 'group')}, "
+                f"such as {str(first)!r}, so a fit would see the groups that it is scored on. Annotate "
+                f"the split "
+                "with folds that keep each group whole; its groups will do as folds."
+            )
+    own = Design(split.n_examples, split.weights, split.folds).unit_of.astype(np.int32)
+    return own if own.max() > 0 else None
+
+
+def _deal(
+    unit_of: np.ndarray, labels: np.ndarray, shares: np.ndarray, folds: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Each unit in turn, the heavier first, goes to the fold that has the least of its classes so far."""
+    from scipy.sparse import csr_array
+
+    rows = np.flatnonzero(unit_of >= 0)
+    of_class = shares[rows] / np.bincount(labels, shares)[labels[rows]]
+    table, mass = (
+        csr_array((of_class, (unit_of[rows], labels[rows]))),
+        np.bincount(unit_of[rows], shares[rows]),
+    )
+    folds = min(folds, len(mass))
+    filled, totals, fold_of = (
+        np.zeros((folds, table.shape[1])),
+        np.zeros(folds),
+        np.zeros(len(mass) + 1, np.int32),
+    )
+    for turn, unit in enumerate(np.argsort(-mass * rng.uniform(0.5, 1, len(mass)))):
+        span = slice(table.indptr[unit], table.indptr[unit + 1])
+        classes, amounts = table.indices[span], table.data[span]
+        overlap = filled[:, classes] @ amounts / table.shape[1] + totals * mass[unit]
+        fold = fold_of[unit] = turn if turn < folds else overlap.argmin()
+        filled[fold, classes] += amounts
+        totals[fold] += mass[unit]
+    return fold_of[unit_of]

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ensemble_diag._progress import Progress
+from ensemble_diag.analysis.core.context import examples_of
 from ensemble_diag.analysis.core.fitting import Evidence
 from ensemble_diag.analysis.core.metrics import MetricSpec, by_path, needs_of
 from ensemble_diag.engine.jobs import Arrays, Score
@@ -31,14 +32,12 @@ def masked_scores(
 ) -> Arrays:
     """Each metric by (predictor, mask), or with `own` by predictor, on that mask of each.
 
-    One that is no mean over examples sees only which weights are 0.
+    One that is no mean over examples takes the examples that a mask does not zero, with the split's weights.
     """
     found: Arrays = {}
     for lot in by_path(metrics):
         finish, needs = partial(_on_masks, lot, evidence.masks, own), needs_of(lot, for_sums=True)
-        job = Score(
-            evidence.labels, evidence.split.n_classes, needs, None, finish, masks=evidence.masks, copies=2
-        )
+        job = Score(examples_of(evidence.split), needs, finish, masks=evidence.masks, copies=2)
         found |= sweep(evidence.split, predictors, job, evidence.resources)
     rows = np.arange(len(predictors))
     return {metric.name: found[metric.name][... if own is None else (rows, own)] for metric in metrics}

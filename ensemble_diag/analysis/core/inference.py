@@ -1,41 +1,48 @@
-"""The level, the interval, the p-value and the verdict, for `compare`, `mcnemar` and the report alike.
+"""The level, the interval, the p-value and the verdict, for every analysis and the report alike.
 
-An interval excludes zero exactly where its p-value is below the level.
+An interval excludes zero exactly where its p-value, before any correction, is below the level.
 """
 
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ensemble_diag.analysis.core.design import NORMAL, Design, value_and_variance
+
 LEVEL = 0.05
-NORMAL = 1e9  # degrees of freedom at which Student's distribution is the normal one
 RATES = ("accuracy", "top5_accuracy")  # each example is right or wrong
-_Z = NormalDist().inv_cdf(1 - LEVEL / 2)
 _ROUNDING = 1e-6  # a smaller difference is the kernels' own, and is given as 0
 
 
 class Evidence(NamedTuple):
-    """What is known of a difference. Each field is a number, or all are arrays of one shape."""
+    """What is known of a difference. Each field is a number, or all are arrays that broadcast."""
 
     difference: Any
     variance: Any
     freedom: Any = NORMAL
     discordant: Any = np.nan  # examples that just one of two predictors gets right, where that has a meaning
 
+    @classmethod
+    def of(cls, samples: np.ndarray, design: Design, *, is_rate: bool = False) -> "Evidence":
+        """From one estimate's samples, over the examples alone."""
+        evidence = cls(*value_and_variance(samples), design.freedom)
+        if is_rate and design.is_simple:
+            differences = samples[0] + design.n_examples * samples[1:]
+            if (
+                np.abs(differences - np.rint(differences)).max() < _ROUNDING
+            ):  # so it is of just two predictors
+                return evidence._replace(discordant=float(np.count_nonzero(np.rint(differences))))
+        return evidence
 
-def mean_and_variance(values: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
-    """The mean over examples, and its variance when they are drawn again."""
-    shares = np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
-    mean = float(np.average(values, weights=weights))
-    return mean, float(np.sum((shares * (values - mean)) ** 2))
-
-
-def discordant_rows(metric: str, differences: np.ndarray) -> float:
-    """From a difference on each example. NaN unless it is that of a rate between just two predictors."""
-    is_pair = metric in RATES and np.abs(differences - np.rint(differences)).max() < _ROUNDING
-    return float(np.count_nonzero(np.rint(differences))) if is_pair else np.nan
+    def plus(self, variance: Any, freedom: Any) -> "Evidence":
+        """With another, independent source of variance. The degrees of freedom are Satterthwaite's."""
+        total = self.variance + variance
+        with np.errstate(invalid="ignore", divide="ignore"):
+            both = np.divide(total**2, self.variance**2 / self.freedom + variance**2 / freedom)
+        return self._replace(
+            variance=total, freedom=np.where(variance > 0, np.minimum(both, NORMAL), self.freedom)
+        )
 
 
 def exact_p_value(first_only: np.ndarray, second_only: np.ndarray) -> np.ndarray:
@@ -45,26 +52,27 @@ def exact_p_value(first_only: np.ndarray, second_only: np.ndarray) -> np.ndarray
     return np.minimum(2 * betainc(*_beta_shape(first_only, second_only), 0.5), 1)
 
 
-def interval(evidence: Evidence, metric: ArrayLike, n_examples: ArrayLike) -> dict[str, np.ndarray]:
-    """`difference`, `ci_low`, `ci_high` and `p_value`. Metrics' names and sizes broadcast with `evidence`."""
+def interval(evidence: Evidence, is_rate: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
+    """`difference`, `ci_low`, `ci_high` and `p_value`. `size` is the design's effective size."""
     from scipy.special import betaincinv, stdtr, stdtrit
 
     difference, variance, freedom, discordant = evidence
-    quantile, n_examples = stdtrit(freedom, 1 - LEVEL / 2), np.asarray(n_examples)
+    quantile, size = stdtrit(freedom, 1 - LEVEL / 2), np.asarray(size)
     # The rule of three: seeing no difference in a rate is no proof of none.
-    error = np.maximum(np.sqrt(variance), np.isin(metric, RATES) * 3 / n_examples / quantile)
-    lead = np.rint(np.abs(difference) * n_examples)
+    error = np.maximum(np.sqrt(variance), np.asarray(is_rate) * 3 / size / quantile)
+    lead = np.rint(np.abs(difference) * size)
     difference = np.where(np.abs(difference) < _ROUNDING, 0, difference)
-    size, reach = np.abs(difference), quantile * error
+    gap, reach = np.abs(difference), quantile * error
     with np.errstate(invalid="ignore", divide="ignore"):
-        p_value = np.where(size == 0, 1, 2 * stdtr(freedom, -size / error))
+        p_value = np.where(gap == 0, 1, 2 * stdtr(freedom, -gap / error))
 
     # A few discordant examples are far from normal. Where the exact test overrules the verdict, the
     # interval reaches back to the end of Clopper and Pearson's, which is past zero.
     counts = (discordant + lead) / 2, (discordant - lead) / 2
     exact = exact_p_value(*counts)
-    exact_end = (2 * betaincinv(*_beta_shape(*counts), LEVEL / 2) - 1) * discordant / n_examples
-    back = np.where((p_value < LEVEL) & (exact >= LEVEL), size - exact_end, reach)
+    overruled = (p_value < LEVEL) & (exact >= LEVEL)
+    exact_end = 2 * betaincinv(*_beta_shape(*counts), np.where(overruled, LEVEL / 2, np.nan)) - 1
+    back = np.where(overruled, gap - exact_end * discordant / size, reach)
     return {
         "difference": difference,
         "ci_low": difference - np.where(difference > 0, back, reach),
@@ -73,13 +81,28 @@ def interval(evidence: Evidence, metric: ArrayLike, n_examples: ArrayLike) -> di
     }
 
 
-def rate_interval(right: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float, float]:
-    """A rate and the ends of Wilson's interval, which stays honest at 0 and 1, and on few examples."""
-    rate = float(np.average(right, weights=weights))
-    size = len(right) if weights is None else weights.sum() ** 2 / (weights**2).sum()
-    pull = _Z**2 / size
-    centre, reach = rate + pull / 2, np.sqrt(pull * abs(rate * (1 - rate)) + pull**2 / 4)
-    return rate, (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+def rate_interval(evidence: Evidence, size: float) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of Wilson's interval for a rate, which stays honest at 0 and 1, and on few examples.
+
+    With groups, weights or seeds it takes as many examples as would give the same variance (Korn and
+    Graubard 1998), but no more than the effective `size`.
+    """
+    from scipy.special import stdtrit
+
+    rate = np.clip(evidence.difference, 0, 1)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        inverse_size = np.where(evidence.variance < _ROUNDING**2, 0, evidence.variance / (rate * (1 - rate)))
+    pull = stdtrit(evidence.freedom, 1 - LEVEL / 2) ** 2 * np.maximum(inverse_size, 1 / size)
+    centre, reach = rate + pull / 2, np.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
+    return (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+
+
+def holm(p_values: np.ndarray) -> np.ndarray:
+    """Holm's adjustment over the whole array, so that any false verdict is as rare as the level."""
+    flat, adjusted = p_values.ravel(), np.full(p_values.size, np.nan)
+    order = np.argsort(flat)[: np.count_nonzero(~np.isnan(flat))]
+    adjusted[order] = np.minimum(np.maximum.accumulate(flat[order] * np.arange(len(order), 0, -1)), 1)
+    return adjusted.reshape(p_values.shape)
 
 
 def verdict(low: Any, high: Any, higher_is_better: Any, words: tuple[Any, Any, Any]) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import advice_for, check_name, listing, option, warn
+from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.store import LogitStore, SplitData
 from ensemble_diag.store.validation.meta import in_class_order
 
@@ -79,20 +80,27 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
     return shares / shares.sum()
 
 
-def example_weights(
-    split: SplitData, labels: np.ndarray, prior: np.ndarray | None, classes: Sequence[str]
-) -> np.ndarray:
-    """Weights that give the split's classes the prior's mix."""
+def example_weights(split: SplitData, prior: np.ndarray | None, classes: Sequence[str]) -> np.ndarray:
+    """The split's weights, multiplied so that they give its classes the prior's mix."""
+    labels, weights = split.labels, Design.of(split).shares * split.n_examples
+    assert labels is not None
     if prior is None:
-        return np.ones(len(labels))
-    support = np.bincount(labels, minlength=len(prior))
+        return np.ones(len(labels)) if split.weights is None else weights
+    support = np.bincount(labels, weights, len(prior))
     if not support.all():
         absent = listing(np.array(classes)[support == 0])
         warn(
             f"Split {split.name!r} has no example of {absent}, so that part of {option('target_prior')} is "
             f"left out."
         )
-    return len(labels) * prior[labels] / support[labels]
+    return weights * len(labels) * prior[labels] / np.where(support > 0, support, 1)[labels]
+
+
+def class_mix(split: SplitData) -> tuple[np.ndarray, float]:
+    """Each class's share of a labelled split's weight, and the effective number of examples behind them."""
+    assert split.labels is not None
+    design = Design.of(split)
+    return np.bincount(split.labels, design.shares, split.n_classes), design.effective_size
 
 
 def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
@@ -107,9 +115,6 @@ def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
 def _mix_distance(first: SplitData, second: SplitData) -> float:
     if first.labels is None or second.labels is None:
         return 0.0
-    counts = np.stack(
-        [np.bincount(labels, minlength=first.n_classes) for labels in (first.labels, second.labels)]
-    )
-    sizes = counts.sum(1)
-    noise = np.sqrt(counts.sum(0) / sizes.sum() * (1 / sizes).sum())
-    return float(np.maximum(np.abs(counts[0] / sizes[0] - counts[1] / sizes[1]) - noise, 0).sum() / 2)
+    (mix, size), (other_mix, other_size) = class_mix(first), class_mix(second)
+    noise = np.sqrt(mix / other_size + other_mix / size)
+    return float(np.maximum(np.abs(mix - other_mix) - noise, 0).sum() / 2)

@@ -3,12 +3,14 @@
 import difflib
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag._user_functions import chosen_once
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS, MetricSpec
 from ensemble_diag.analysis.core.user_metric import Metric
+from ensemble_diag.poolings import VOTE, Pooling
 
 MetricLike: TypeAlias = str | Metric
 Metrics: TypeAlias = MetricLike | Iterable[MetricLike]
@@ -82,6 +84,17 @@ def checked_metrics(given: Metrics, n_classes: int) -> list[MetricSpec]:
         listed = [*every, *(each for each in listed if each != "all")]
     checked = [checked_metric(each, n_classes, "all") for each in listed]
     return chosen_once("metric", list({metric.own or metric.name: metric for metric in checked}.values()))
+
+
+def under_poolings(metrics: list[MetricSpec], poolings: list[Pooling]) -> list[MetricSpec]:
+    """The metrics as they are sampled for an interval, which must be defined under these poolings."""
+    if VOTE not in poolings:
+        return metrics
+    if lacking := [metric.name for metric in metrics if not metric.defined_for_votes]:
+        raise ValueError(
+            f"A vote has no probabilities, so no {listing(lacking)}. Ask for the metric 'accuracy'."
+        )
+    return [replace(metric, mean_of=None) for metric in metrics]  # no path sums a vote's losses
 
 
 def check_metric_name(what: str, name: object, known: Collection[str], *, if_lacking: str = "") -> None:

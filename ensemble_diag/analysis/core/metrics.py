@@ -13,12 +13,14 @@ from operator import or_
 import numpy as np
 
 from ensemble_diag.analysis.core.areas import mean_area, precision_area, roc_area
+from ensemble_diag.analysis.core.influence import on_accuracy, on_cal_roc_auc, on_counts, on_roc_auc
 from ensemble_diag.analysis.core.user_metric import Metric, of_each_predictor
 from ensemble_diag.engine import tallies
 from ensemble_diag.engine.outcomes import Counts, Needs, Outcomes
 
 POOLINGS = ("single", "logit", "prob", "vote")
 DEFAULT_METRICS = ("accuracy", "balanced_accuracy", "f1", "nll", "brier", "ece", "cal_roc_auc", "cal_pr_auc")
+_MOST_FOR_DELTA = 100  # classes; its work grows with their square, and soon passes that of resampling
 _CLASS, _BOTH = ("class",), ("class", "example")
 
 
@@ -35,6 +37,8 @@ class MetricSpec:
     needs_for_two: Needs | None = None  # where two classes need less
     only_for_two: bool = False
     own: Metric | None = None  # a user's
+    influence: Callable[[Outcomes, int], np.ndarray] | None = None  # without it, intervals need resampling
+    is_rate: bool = False  # each example is right or wrong
 
     @classmethod
     def of(cls, metric: Metric) -> "MetricSpec":
@@ -48,13 +52,25 @@ class MetricSpec:
     ) -> "MetricSpec":
         """From a function of the confusion matrix's counts, which is at best 1. It runs on the kernels."""
         formula = partial(_of_counts, function)
-        return cls(name, label, True, (lowest, 1), Needs.PREDICTIONS, (), formula, only_for_two=two)
+        return cls(
+            name,
+            label,
+            True,
+            (lowest, 1),
+            Needs.PREDICTIONS,
+            (),
+            formula,
+            only_for_two=two,
+            influence=partial(on_counts, function),
+        )
 
     def for_classes(self, count: int) -> "MetricSpec":
+        if count > _MOST_FOR_DELTA and self.needs == Needs.PREDICTIONS and not self.is_rate:
+            return replace(self, influence=None)
         return replace(self, needs=self.needs_for_two) if count == 2 and self.needs_for_two else self
 
     def breakdown(self, per: str | None) -> str | None:
-        return per if per in self.per else None
+        return per if per in self.per or per == "column" else None
 
     @property
     def needs_for_sums(self) -> Needs:
@@ -76,10 +92,11 @@ def _of_counts(function: Callable[[Counts], np.ndarray], outcomes: Outcomes) -> 
 
 
 def accuracy(outcomes: Outcomes) -> np.ndarray:
-    if outcomes.per == "example":
-        return (outcomes.predictions == outcomes.labels).astype(float)
-    hits, support = outcomes.counts.hits, outcomes.support
-    return hits / support if outcomes.per == "class" else hits.sum(1, keepdims=True) / support.sum()
+    examples = outcomes.examples
+    if examples.per == "example":
+        return (outcomes.predictions == examples.labels).astype(float)
+    hits, support = outcomes.counts.hits, examples.support
+    return hits / support if examples.per == "class" else hits.sum(1, keepdims=True) / support.sum()
 
 
 def balanced_accuracy(counts: Counts) -> np.ndarray:
@@ -87,8 +104,13 @@ def balanced_accuracy(counts: Counts) -> np.ndarray:
 
 
 def f1(outcomes: Outcomes) -> np.ndarray:
-    by_class = _f1_by_class(outcomes.counts)
-    return by_class if outcomes.per == "class" else np.nanmean(by_class, 1, keepdims=True)
+    return (
+        _f1_by_class(outcomes.counts) if outcomes.examples.per == "class" else _of_counts(macro_f1, outcomes)
+    )
+
+
+def macro_f1(counts: Counts) -> np.ndarray:
+    return np.nanmean(_f1_by_class(counts), -1)
 
 
 def _f1_by_class(counts: Counts) -> np.ndarray:
@@ -139,17 +161,16 @@ def mean_of(loss: int, outcomes: Outcomes) -> np.ndarray:
 
 def ece(outcomes: Outcomes) -> np.ndarray:
     excess = outcomes.bins[tallies.UNCERTAINTY] - outcomes.bins[tallies.WRONG]  # equals right - confidence
-    return np.abs(excess).sum(-1) / outcomes.ranked_counts
+    return np.abs(excess).sum(-1) / outcomes.bins[tallies.EXAMPLES].sum(-1)
 
 
 def cal_roc_auc(outcomes: Outcomes) -> np.ndarray:
-    wrong = outcomes.ranks[tallies.MISTAKES]
-    return outcomes.ranks[tallies.ORDERED_PAIRS] / (wrong * (outcomes.ranked_counts - wrong))
+    ranks = outcomes.ranks
+    return ranks[tallies.ORDERED_PAIRS] / (ranks[tallies.RIGHTS] * ranks[tallies.MISTAKES])
 
 
 def cal_pr_auc(outcomes: Outcomes) -> np.ndarray:
-    right = outcomes.ranked_counts - outcomes.ranks[tallies.MISTAKES]
-    return 1 - outcomes.ranks[tallies.LOST_PRECISION] / right
+    return 1 - outcomes.ranks[tallies.LOST_PRECISION] / outcomes.ranks[tallies.RIGHTS]
 
 
 def error_ap(outcomes: Outcomes) -> np.ndarray:
@@ -157,12 +178,23 @@ def error_ap(outcomes: Outcomes) -> np.ndarray:
 
 
 def aurc(outcomes: Outcomes) -> np.ndarray:
-    return outcomes.ranks[tallies.RISK] / outcomes.ranked_counts
+    ranks = outcomes.ranks
+    return ranks[tallies.RISK] / (ranks[tallies.RIGHTS] + ranks[tallies.MISTAKES])
 
 
 def summed(name: str, label: str, rises: bool, most: float, needs: Needs, loss: int) -> MetricSpec:
     """The mean over examples of a value that both paths add up."""
-    return MetricSpec(name, label, rises, (0, most), needs, _BOTH, partial(mean_of, loss), loss)
+    return MetricSpec(
+        name,
+        label,
+        rises,
+        (0, most),
+        needs,
+        _BOTH,
+        partial(mean_of, loss),
+        loss,
+        is_rate=loss == tallies.TOP5,
+    )
 
 
 def _area(name: str, label: str, area: Callable[..., float]) -> MetricSpec:
@@ -173,18 +205,47 @@ def _area(name: str, label: str, area: Callable[..., float]) -> MetricSpec:
 METRICS = {
     metric.name: metric
     for metric in (
-        MetricSpec("accuracy", "accuracy", True, (0, 1), Needs.PREDICTIONS, _BOTH, accuracy, tallies.RIGHT),
+        MetricSpec(
+            "accuracy",
+            "accuracy",
+            True,
+            (0, 1),
+            Needs.PREDICTIONS,
+            _BOTH,
+            accuracy,
+            tallies.RIGHT,
+            influence=on_accuracy,
+            is_rate=True,
+        ),
         MetricSpec.counted("balanced_accuracy", "balanced accuracy", 0, balanced_accuracy),
         summed("top5_accuracy", "top-5 accuracy", True, 1, Needs.TOP5, tallies.TOP5),
-        MetricSpec("f1", "macro F1", True, (0, 1), Needs.PREDICTIONS, _CLASS, f1),
+        MetricSpec(
+            "f1",
+            "macro F1",
+            True,
+            (0, 1),
+            Needs.PREDICTIONS,
+            _CLASS,
+            f1,
+            influence=partial(on_counts, macro_f1),
+        ),
         summed("nll", "NLL (nats)", False, inf, Needs.NLL, tallies.NLL),
         summed("brier", "Brier score", False, 2, Needs.BRIER, tallies.BRIER),
         MetricSpec("ece", "ECE", False, (0, 1), Needs.RANKS, _CLASS, ece),
-        MetricSpec("cal_roc_auc", "calibration ROC AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_roc_auc),
+        MetricSpec(
+            "cal_roc_auc",
+            "calibration ROC AUC",
+            True,
+            (0, 1),
+            Needs.RANKS,
+            _CLASS,
+            cal_roc_auc,
+            influence=on_cal_roc_auc,
+        ),
         MetricSpec("cal_pr_auc", "calibration PR AUC", True, (0, 1), Needs.RANKS, _CLASS, cal_pr_auc),
         MetricSpec("error_ap", "error AP", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
         MetricSpec("aurc", "AURC", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
-        _area("roc_auc", "ROC AUC", roc_area),
+        replace(_area("roc_auc", "ROC AUC", roc_area), influence=on_roc_auc),
         _area("average_precision", "average precision", precision_area),
         MetricSpec.counted("mcc", "MCC", -1, mcc),
         MetricSpec.counted("kappa", "Cohen's kappa", -1, kappa),
@@ -209,4 +270,15 @@ def by_path(metrics: Iterable[MetricSpec]) -> list[list[MetricSpec]]:
 
 
 def apply_formulas(metrics: Iterable[MetricSpec], outcomes: Outcomes) -> dict[str, np.ndarray]:
-    return {metric.name: metric.formula(outcomes) for metric in metrics}
+    """By a column's values, what the sweep has not summed is computed on each value's examples in turn."""
+    examples, metrics = outcomes.examples, list(metrics)
+    apart = [metric for metric in metrics if examples.per == "column" and not metric.needs.losses]
+    found = {metric.name: metric.formula(outcomes) for metric in metrics if metric not in apart}
+    found |= {metric.name: np.full((len(outcomes), examples.n_cells), np.nan) for metric in apart}
+    if apart:
+        order = np.argsort(examples.cell_of, kind="stable")
+        for cell, rows in enumerate(np.split(order, np.bincount(examples.cell_of).cumsum()[:-1])):
+            if examples.mass[cell] > 0:
+                for name, values in apply_formulas(apart, outcomes.of_examples(rows)).items():
+                    found[name][:, cell] = values[:, 0]
+    return found

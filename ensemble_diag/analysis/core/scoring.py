@@ -9,6 +9,7 @@ import numpy as np
 
 from ensemble_diag.analysis.core.context import AnalysisContext, Variable
 from ensemble_diag.analysis.core.metrics import MetricSpec, apply_formulas, by_path, needs_of
+from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import Adjustment, Predictors
@@ -48,11 +49,12 @@ def score(
     everyone = (Predictors.alone(models) + predictors).adjusted(adjustment)
     rows = everyone.within(split.present)
     found: Arrays = {}
-    for lot in by_path(metrics) if labels is not None and len(rows) else ():
-        assert labels is not None
-        per = context.per if any(context.per in metric.per for metric in lot) else None
-        job = Score(labels, context.n_classes, needs_of(lot), per, partial(apply_formulas, lot))
-        found |= sweep(split, everyone.take(rows), job, context.resources, split.name)
+    for lot in by_path(metrics):
+        per = context.per if any(metric.breakdown(context.per) for metric in lot) else None
+        examples = None if labels is None else context.examples(split, labels, per)
+        if examples is not None and len(rows):
+            job = Score(examples, needs_of(lot), partial(apply_formulas, lot), copies=1 + (per == "column"))
+            found |= sweep(split, everyone.take(rows), job, context.resources, split.name)
 
     complete = {}
     for metric in metrics:
@@ -133,7 +135,7 @@ def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
 def stand_in_labels(context: AnalysisContext, split: SplitData) -> np.ndarray:
     """For what comes out the same under any labels. A model's own predictions keep the losses small."""
     job = Score(
-        np.zeros(split.n_examples, np.int32), context.n_classes, Needs.PREDICTIONS, None, _predictions
+        Examples(np.zeros(split.n_examples, np.int32), context.n_classes), Needs.PREDICTIONS, _predictions
     )
     first_model = Predictors.alone(np.flatnonzero(split.present)[:1])
     return sweep(split, first_model, job, context.resources)["predictions"][0]

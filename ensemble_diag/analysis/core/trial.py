@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ensemble_diag.analysis.core.metrics import MetricSpec, apply_formulas, needs_of
+from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.general.pooling import log_softmax, softmax
 from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.predictors import Predictors
@@ -22,7 +23,11 @@ def try_metrics(splits: Iterable[SplitData], metrics: Sequence[MetricSpec], reso
         return
     for split in splits:
         if split.labels is not None and split.present.any():
-            job = Score(split.labels, split.n_classes, needs_of(own), None, partial(apply_formulas, own))
+            job = Score(
+                Examples(split.labels, split.n_classes, split.weights),
+                needs_of(own),
+                partial(apply_formulas, own),
+            )
             first = Predictors.alone(np.flatnonzero(split.present)[:1])
             sweep(split, first, job, replace(resources, client=None))
 

@@ -52,11 +52,13 @@ class Metric:
 def of_each_predictor(metric: Metric, outcomes: Outcomes) -> np.ndarray:
     """The function's value as (predictor, 1). It is given copies, which it may change."""
     subject, found = f"The metric {metric.name!r}", np.full((len(outcomes), 1), np.nan)
+    labels, weights = outcomes.examples.labels, outcomes.examples.weights
     for row, probabilities in enumerate(outcomes.tallies.probabilities):
         if np.isnan(probabilities[0, 0]):  # a vote
             continue
-        value = called(subject, metric.function, outcomes.labels.astype(np.int64), probabilities.copy())
-        if value.size != 1 or (value.ndim and outcomes.n_examples == 1):
+        options = {} if weights is None else {"sample_weight": weights.copy()}
+        value = called(subject, metric.function, labels.astype(np.int64), probabilities.copy(), **options)
+        if value.size != 1:
             raise ValueError(
                 f"{subject} gave shape {value.shape}, but must give one number. For a value of each example, "
                 "return their mean."

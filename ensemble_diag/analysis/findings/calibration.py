@@ -20,7 +20,7 @@ Calibration = dict[tuple[str, str], Scaling]  # by group and pooling
 
 
 def find(scope: Scope) -> Calibration | Lack:
-    if lack := scope.lack(Lack.LABELS, Lack.EXAMPLES, Lack.MISTAKES):
+    if lack := scope.lack(Lack.LABELS, Lack.EXAMPLES, Lack.GROUPS, Lack.MISTAKES):
         return lack
     plain = evaluate(
         scope.store, scope.shown, metrics=["nll", "ece"], poolings=POOLINGS, per="example", **scope.options
@@ -32,7 +32,7 @@ def find(scope: Scope) -> Calibration | Lack:
             found[group, pooling] = Scaling(
                 after["temperature"].item(),
                 after["status"].item(),
-                Change.paired("nll", after["nll"].values, before["nll"].values),
+                Change.paired("nll", after["nll"].values, before["nll"].values, scope.design),
                 before["ece"].item(),
                 after["ece"].item(),
             )

@@ -7,7 +7,9 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag.analysis.core import inference
+from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.seed_noise import Spread
 
 FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
 MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02  # of a difference too small to matter
@@ -30,13 +32,17 @@ class Estimate:
     high: float
 
     @classmethod
-    def of_mean(cls, values: np.ndarray) -> "Estimate":
-        evidence = inference.Evidence(*inference.mean_and_variance(values))
-        return cls(*_shown(inference.interval(evidence, "", len(values)), len(values)))
+    def of_mean(cls, values: np.ndarray, design: Design) -> "Estimate":
+        evidence = inference.Evidence.of(design.samples_of_mean(values), design)
+        return cls(*_shown(inference.interval(evidence, False, design.effective_size), len(values)))
 
     @classmethod
-    def of_rate(cls, right: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
-        return cls(*inference.rate_interval(right, weights))
+    def of_rate(cls, right: np.ndarray, design: Design) -> "Estimate":
+        evidence = inference.Evidence.of(design.samples_of_mean(right), design)
+        if design.groups is None:  # one example is enough for Wilson's interval
+            evidence = evidence._replace(variance=np.nan_to_num(evidence.variance))
+        low, high = inference.rate_interval(evidence, design.effective_size)
+        return cls(float(evidence.difference), float(low), float(high))
 
 
 @dataclass(frozen=True)
@@ -48,17 +54,15 @@ class Change(Estimate):
 
     @classmethod
     def paired(
-        cls, metric: str, after: np.ndarray, before: np.ndarray, weights: np.ndarray | None = None
+        cls, metric: str, after: np.ndarray, before: np.ndarray, design: Design, drawn: Spread | None = None
     ) -> "Change":
-        """From both predictors' values on the same examples."""
-        differences = after - before
-        is_even = weights is None or np.ptp(weights) == 0
-        evidence = inference.Evidence(
-            *inference.mean_and_variance(differences, weights),
-            discordant=inference.discordant_rows(metric, differences) if is_even else np.nan,
-        )
-        found = inference.interval(evidence, metric, len(after))
-        return cls(*_shown(found, len(after)), metric, float(np.average(before, weights=weights)))
+        """From both predictors' values on the same examples. `drawn` is that of sampled subsets."""
+        is_rate = METRICS[metric].is_rate
+        evidence = inference.Evidence.of(design.samples_of_mean(after - before), design, is_rate=is_rate)
+        if drawn:
+            evidence = evidence.plus(drawn.variance, drawn.freedom)
+        found = inference.interval(evidence, is_rate, design.effective_size)
+        return cls(*_shown(found, len(after)), metric, float(np.average(before, weights=design.weights)))
 
     @classmethod
     def compared(cls, cell: xr.Dataset, before: float, n_examples: int) -> "Change":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ensemble_diag.analysis.core.metrics import METRICS
-from ensemble_diag.analysis.core.resampling import Bootstrap
+from ensemble_diag.analysis.core.sampling import Sampler
 from ensemble_diag.analysis.findings.estimates import Change, Changes
 from ensemble_diag.analysis.findings.scope import MEASURES, Scope
 from ensemble_diag.engine.jobs import Arrays
@@ -19,9 +19,8 @@ def mean_scores(scope: Scope, predictors: Predictors, split: SplitData | None = 
     from scipy import sparse
 
     split = split or scope.reference
-    assert split.labels is not None
-    bootstrap = Bootstrap(split, split.labels, [METRICS[name] for name in MEASURES], 0, 0, scope.resources)
-    sums = bootstrap.samples(predictors, sparse.csr_array(np.ones((1, len(predictors)))))
+    sampler = Sampler(split, [METRICS[name] for name in MEASURES], scope.resources)
+    sums = sampler.by_example(predictors, sparse.csr_array(np.ones((1, len(predictors)))))
     return {name: values[0] / len(predictors) for name, values in sums.items()}
 
 
@@ -40,5 +39,5 @@ def member_scores(scope: Scope, split: SplitData | None = None) -> Arrays:
     return mean_scores(scope, Predictors.alone(np.flatnonzero(split.present)), split)
 
 
-def changes(after: Arrays, before: Arrays) -> Changes:
-    return {name: Change.paired(name, after[name], before[name]) for name in MEASURES}
+def changes(scope: Scope, after: Arrays, before: Arrays) -> Changes:
+    return {name: Change.paired(name, after[name], before[name], scope.design) for name in MEASURES}

@@ -40,11 +40,14 @@ def find(scope: Scope) -> Gain | UnlabelledGain | LoneModel | Lack:
         return scope.lack(Lack.SECOND_MODEL) or _unlabelled(scope)
     everyone = ensemble_scores(scope, scope.pooling)
     if scope.lack(Lack.SECOND_MODEL):
-        return LoneModel(Estimate.of_rate(everyone["accuracy"]), Estimate.of_mean(everyone["nll"]))
+        return LoneModel(
+            Estimate.of_rate(everyone["accuracy"], scope.design),
+            Estimate.of_mean(everyone["nll"], scope.design),
+        )
 
     comparison = compare(scope.store, scope.groups, baseline="single", pooling=scope.pooling, **scope.options)
     best = int(accuracies(scope.fit, np.arange(scope.n_models)).argmax())
-    over_best = changes(everyone, mean_scores(scope, Predictors.alone(np.array([best]))))
+    over_best = changes(scope, everyone, mean_scores(scope, Predictors.alone(np.array([best]))))
     return Gain(by_group(scope, comparison, "single"), scope.store.models.index[best], over_best, comparison)
 
 
@@ -64,4 +67,4 @@ def compared(scope: Scope, cells: xr.Dataset, before: xr.Dataset) -> Changes:
 
 def _unlabelled(scope: Scope) -> UnlabelledGain:
     result = decompose(scope.store, scope.groups[:1], family=[], per="example", **scope.options)
-    return UnlabelledGain(Estimate.of_mean(result["diversity"].values.ravel()))
+    return UnlabelledGain(Estimate.of_mean(result["diversity"].values.ravel(), scope.design))

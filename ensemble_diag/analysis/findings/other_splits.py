@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xarray as xr
 
+from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.distribution_shift import LEAST_MODELS, shift
 from ensemble_diag.analysis.findings.estimates import Change, Estimate
 from ensemble_diag.analysis.findings.examples import ensemble_scores, member_scores
@@ -49,14 +50,15 @@ def find(scope: Scope) -> OtherSplits | Lack:
 
 def _measured(scope: Scope, split: SplitData) -> Measured:
     right = {name: ensemble_scores(scope, name, split)["accuracy"] for name in ("logit", "prob")}
-    accuracy = Estimate.of_rate(right[scope.pooling])
+    design = Design.of(split)
+    accuracy = Estimate.of_rate(right[scope.pooling], design)
     at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
     return Measured(
         split,
         accuracy,
-        Change.between(accuracy, Estimate.of_rate(at_home["accuracy"])),
-        Change.paired("accuracy", right[scope.pooling], member_scores(scope, split)["accuracy"]),
-        Change.paired("accuracy", right["logit"], right["prob"]),
+        Change.between(accuracy, Estimate.of_rate(at_home["accuracy"], scope.design)),
+        Change.paired("accuracy", right[scope.pooling], member_scores(scope, split)["accuracy"], design),
+        Change.paired("accuracy", right["logit"], right["prob"], design),
     )
 
 

@@ -52,8 +52,9 @@ def find(scope: Scope) -> Pooling | Lack:
     nll = scope.scores["nll"].to_pandas()
     diversity, dependency = ((nll["single"] - nll[name]).clip(0).to_dict() for name in ("logit", "prob"))
     calibrated = None
-    if not scope.lack(Lack.EXAMPLES, Lack.MISTAKES):
-        calibrated = Change.paired("nll", *scope.calibrated["nll"].values[0])
+    if not scope.lack(Lack.EXAMPLES, Lack.GROUPS, Lack.MISTAKES):
+        logit, prob = scope.calibrated["nll"].values[0]
+        calibrated = Change.paired("nll", logit, prob, scope.design)
     return Pooling(differences, diversity, dependency, calibrated, _retrained(scope), comparison)
 
 

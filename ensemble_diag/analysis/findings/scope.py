@@ -11,6 +11,8 @@ import xarray as xr
 from ensemble_diag._messages import adding, listing, option, warn
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.core.context import Names
+from ensemble_diag.analysis.core.design import Design
+from ensemble_diag.analysis.core.long_tail import class_mix
 from ensemble_diag.analysis.evaluation import evaluate
 from ensemble_diag.analysis.findings.estimates import FEW
 from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
@@ -22,6 +24,7 @@ from ensemble_diag.store.default_splits import VAL, first_to_report, fit_split
 MEASURES = ("accuracy", "nll", "brier")
 POOLINGS = ("logit", "prob")
 MOST_FAMILIES = 6  # in tables and figures
+FEW_GROUPS = 4  # with fewer, a half of them cannot be cross-fitted
 SKEWED = 2  # the commonest class's training count over the rarest's, from which there is a tail
 _NO_DIVERSITY = 1e-6  # nats, about what float32 rounding leaves
 _UNEVEN = 0.05  # total variation from equal shares, beyond what sampling explains
@@ -34,6 +37,7 @@ class Lack(Enum):
     SECOND_MODEL = auto()
     THIRD_MODEL = auto()
     EXAMPLES = auto()
+    GROUPS = auto()
     MISTAKES = auto()
     TRAIN_COUNTS = auto()
     SKEW = auto()
@@ -79,6 +83,10 @@ class Scope:
     @property
     def n_models(self) -> int:
         return len(self.reference.present)
+
+    @cached_property
+    def design(self) -> Design:
+        return Design.of(self.reference)
 
     @property
     def has_own_fit(self) -> bool:
@@ -162,6 +170,9 @@ class Scope:
             Lack.SECOND_MODEL: lambda: self.n_models >= 2,
             Lack.THIRD_MODEL: lambda: self.n_models >= 3,
             Lack.EXAMPLES: lambda: self.fit.n_examples >= FEW,
+            Lack.GROUPS: lambda: (
+                (design := Design.of(self.fit)).n_units >= (FEW_GROUPS if design.groups is not None else 0)
+            ),
             Lack.MISTAKES: lambda: (
                 self.calibrated["status"][0].sel(pooling=self.pooling).item() != "separable"
             ),
@@ -179,8 +190,8 @@ class Scope:
 def is_balanced(split: SplitData) -> bool:
     if split.labels is None:
         return False
-    shares = np.bincount(split.labels, minlength=split.n_classes) / split.n_examples
-    noise = 2 * np.sqrt(1 / split.n_classes / split.n_examples)
+    shares, size = class_mix(split)
+    noise = 2 * np.sqrt(1 / split.n_classes / size)
     return bool(np.maximum(np.abs(shares - 1 / split.n_classes) - noise, 0).sum() / 2 < _UNEVEN)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ensemble_diag.analysis.core.seed_noise import of_sampled_subsets
 from ensemble_diag.analysis.evaluation import evaluate
 from ensemble_diag.analysis.findings.estimates import SHARE_OF_LOSS, Change, Changes
 from ensemble_diag.analysis.findings.examples import (
@@ -17,7 +18,7 @@ from ensemble_diag.analysis.findings.examples import (
     member_scores,
     pooled,
 )
-from ensemble_diag.analysis.findings.scope import Lack, Scope
+from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 
 ENOUGH = 0.9  # of the fall in NLL from one model to all
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
@@ -47,7 +48,7 @@ def find(scope: Scope) -> Size | Lack:
         scope.store,
         [members for size in sizes for members in draws[size]],
         splits=[scope.fit.name, scope.reference.name],
-        metrics=["accuracy", "nll"],
+        metrics=MEASURES,
         **scope.machine,
     )
     nll = _means(result, scope.fit.name, scope.pooling)["nll"]
@@ -55,13 +56,20 @@ def find(scope: Scope) -> Size | Lack:
     enough = int((excess <= max((1 - ENOUGH) * excess[1], SHARE_OF_LOSS * nll[scope.n_models])).idxmax())
 
     everyone = ensemble_scores(scope, scope.pooling)
-    fewer, before_last = (mean_scores(scope, pooled(draws[n], scope.pooling)) for n in (enough, sizes[-2]))
+
+    def from_all(size: int, name: str, sign: int) -> Change:
+        scores = result[name].sel(split=scope.reference.name, pooling=scope.pooling)
+        drawn = of_sampled_subsets(draws[size], scores.values[result["size"].values == size], scope.n_models)
+        after, before = (by_size[size][name], everyone[name])[::sign]
+        return Change.paired(name, after, before, scope.design, drawn)
+
+    by_size = {size: mean_scores(scope, pooled(draws[size], scope.pooling)) for size in {enough, sizes[-2]}}
     return Size(
         enough,
         _means(result, scope.reference.name, scope.pooling),
-        changes(everyone, member_scores(scope))["nll"],
-        changes(fewer, everyone),
-        changes(everyone, before_last)["nll"],
+        changes(scope, everyone, member_scores(scope))["nll"],
+        {name: from_all(enough, name, 1) for name in MEASURES},
+        from_all(sizes[-2], "nll", -1),
         result.sel(split=[scope.reference.name]),
     )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, train_counts
+from ensemble_diag.analysis.core.long_tail import FREQUENCIES, class_mix, frequency_groups, train_counts
 from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import Change, Estimate, Verdict
 from ensemble_diag.analysis.findings.examples import ensemble_scores, mean_scores, member_scores, pooled
@@ -44,7 +44,7 @@ def find(scope: Scope, blend: Blend | Lack) -> Tail | Lack:
     assert labels is not None
     thirds = [classes for classes in frequency_groups(store, "thirds") if len(classes)]
     names = FREQUENCIES if len(thirds) == 3 else ("head", "tail")
-    support = np.bincount(labels, minlength=scope.reference.n_classes)
+    support, _ = class_mix(scope.reference)
     if not (support[thirds[0]].any() and support[thirds[-1]].any()):
         return Lack.TAIL_EXAMPLES
 
@@ -55,19 +55,19 @@ def find(scope: Scope, blend: Blend | Lack) -> Tail | Lack:
     }
 
     def band(classes: np.ndarray) -> Band:
-        rows = np.isin(labels, classes)
-        weights = 1 / support[labels[rows]]
+        rows = np.isin(labels, classes) & (scope.design.shares > 0)
+        design = scope.design.take(rows, 1 / support[labels[rows]])
 
         def change(after: Arrays, before: Arrays) -> Change:
-            return Change.paired("accuracy", after["accuracy"][rows], before["accuracy"][rows], weights)
+            return Change.paired("accuracy", after["accuracy"][rows], before["accuracy"][rows], design)
 
         return Band(
             [store.classes[position] for position in classes],
             train_counts(store, "The tail")[classes],
-            Estimate.of_rate(everyone["accuracy"][rows], weights),
+            Estimate.of_rate(everyone["accuracy"][rows], design),
             change(everyone, members),
             change(blend.held_out, everyone) if isinstance(blend, Blend) else None,
-            {name: Estimate.of_rate(own["accuracy"][rows], weights) for name, own in families.items()},
+            {name: Estimate.of_rate(own["accuracy"][rows], design) for name, own in families.items()},
         )
 
     bands = {name: band(some) for name, some in zip(names, thirds, strict=True) if support[some].any()}

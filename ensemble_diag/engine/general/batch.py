@@ -59,13 +59,7 @@ class GeneralBatch(Batch):
             if len(tallies.sort_keys):
                 tallies.sort_keys[rows, block.examples] = scored.sort_keys().reshape(shape)
             for loss, values in enumerate(scored.losses(sums.shape[1])):
-                _add(
-                    sums[:, loss],
-                    rows,
-                    values.reshape(shape),
-                    tallies.cells[block.examples],
-                    tallies.masks[:, block.examples],
-                )
+                _add(sums[:, loss], rows, values.reshape(shape), tallies, block)
 
     def add_moments(self, labels: np.ndarray, masks: np.ndarray, block: Block, sums: np.ndarray) -> None:
         members, adjustment = Members(block), self.predictors.adjustment
@@ -85,9 +79,9 @@ class GeneralBatch(Batch):
                     (np.reshape(found, (len(found), -1, block.size)) * mask).sum(axis=2).T
                 )
 
-    def count_pairs(self, labels: np.ndarray, cells: np.ndarray, block: Block, counts: np.ndarray) -> None:
+    def count_pairs(self, tallies: Tallies, block: Block, counts: np.ndarray) -> None:
         predictions = Members(block).logits.argmax(axis=2)
-        wrong = predictions != labels[block.examples]
+        wrong = predictions != tallies.labels[block.examples]
         for start in range(0, len(self), self._most):
             rows = np.arange(start, min(start + self._most, len(self)))
             first, second = self.pairs[rows].T
@@ -98,7 +92,7 @@ class GeneralBatch(Batch):
                 wrong[first] & wrong[second],
             )
             for kind, values in enumerate(kinds):
-                _add(counts[:, kind], rows, values, cells[block.examples])
+                _add(counts[:, kind], rows, values, tallies, block)
             self.advance(len(rows), block)
 
     def write_log_probs(self, block: Block, out: np.ndarray) -> None:
@@ -134,14 +128,12 @@ class GeneralBatch(Batch):
         return 0.0 if adjustment is None else adjustment.taus[alike.rows[0], 0] * adjustment.tilt
 
 
-def _add(
-    sums: np.ndarray, rows: np.ndarray, values: np.ndarray, cells: np.ndarray, masks: np.ndarray | None = None
-) -> None:
-    """Add (predictor, example) values to (predictor, cell) sums: by masks, by cell, or all to one."""
-    if masks is not None and len(masks):
-        for cell, mask in enumerate(masks):
-            sums[rows, cell] += (np.where(mask > 0, values, 0) * mask).sum(axis=1)  # a loss may be infinite
-    elif len(cells):
-        np.add.at(sums, (rows[:, None], cells), values.astype(sums.dtype))
-    else:
-        sums[rows, 0] += values.sum(axis=1)
+def _add(sums: np.ndarray, rows: np.ndarray, values: np.ndarray, tallies: Tallies, block: Block) -> None:
+    """Add a block's (predictor, example) values to (predictor, cell) sums."""
+    masks, cells = tallies.masks[:, block.examples], tallies.cells[block.examples]
+    weighted = (np.where(mask > 0, values, 0) * mask for mask in masks)  # a loss may be infinite
+    for place, terms in enumerate(weighted if len(masks) else [values]):
+        if len(cells):
+            np.add.at(sums, (rows[:, None], cells), terms.astype(float))
+        else:
+            sums[rows, place] += terms.sum(axis=1)

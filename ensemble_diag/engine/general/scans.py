@@ -1,4 +1,4 @@
-"""`batch.Scans` in NumPy, a predictor at a time."""
+"""`batch.Scans` in NumPy, a predictor at a time. Keys may carry weights."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -8,41 +8,49 @@ import numpy as np
 from ensemble_diag.engine import tallies
 
 
-def count_mistakes(predictions: np.ndarray, labels: np.ndarray, size: int, out: np.ndarray) -> None:
+def count_mistakes(
+    predictions: np.ndarray, labels: np.ndarray, weights: np.ndarray, size: int, out: np.ndarray
+) -> None:
     for own, sums in zip(predictions[:, :size], out, strict=True):
         wrong = np.flatnonzero(own != labels[:size])
-        true, taken = labels[wrong], own[wrong]
-        sums[tallies.MISSED] = np.bincount(true, minlength=out.shape[2])
-        sums[tallies.MISTAKEN] = np.bincount(taken, minlength=out.shape[2])
-        sums[tallies.SQUARED_DISTANCE] = np.bincount(true, (true - 1.0 * taken) ** 2, out.shape[2])
+        true, taken, mass = labels[wrong], own[wrong], weights[wrong] if len(weights) else np.ones(len(wrong))
+        sums[tallies.MISSED] = np.bincount(true, mass, out.shape[2])
+        sums[tallies.MISTAKEN] = np.bincount(taken, mass, out.shape[2])
+        sums[tallies.SQUARED_DISTANCE] = np.bincount(true, mass * (true - 1.0 * taken) ** 2, out.shape[2])
 
 
 def scan_ranks(keys: np.ndarray, bounds: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
     for ranked, sums in _cells(keys, bounds, out):
-        seen, wrong = _steps(ranked)
-        errors, before = np.diff(wrong), wrong[:-1]
-        rights, error_rate = np.diff(seen) - errors, wrong / np.maximum(seen, 1)
-        sums[tallies.MISTAKES] = wrong[-1]
-        sums[tallies.ORDERED_PAIRS] = np.sum(errors * (seen[:-1] - before + rights / 2))
-        sums[tallies.LOST_PRECISION] = np.sum(rights * (error_rate[:-1] + error_rate[1:])) / 2
+        hits, errors = _steps(ranked)
+        right, wrong = _so_far(hits), _so_far(errors)
+        seen = right + wrong
+        error_rate = np.append(0, wrong[1:] / seen[1:])
+        sums[tallies.RIGHTS], sums[tallies.MISTAKES] = right[-1], wrong[-1]
+        sums[tallies.ORDERED_PAIRS] = np.sum(errors * (right[:-1] + hits / 2))
+        sums[tallies.LOST_PRECISION] = np.sum(hits * (error_rate[:-1] + error_rate[1:])) / 2
         if with_risk:
-            ranks = np.arange(1, len(ranked) + 1)
-            sums[tallies.ERROR_PRECISION] = np.sum(errors * (wrong[-1] - before) / (len(ranked) - seen[:-1]))
-            sums[tallies.RISK] = np.sum(np.interp(ranks, seen, wrong) / ranks)
+            from scipy.special import digamma
+
+            steps, backwards = hits + errors, errors[::-1]
+            sums[tallies.ERROR_PRECISION] = np.sum(backwards * backwards.cumsum() / steps[::-1].cumsum())
+            inverses = np.diff(digamma(seen + 1))  # the sum of 1 / rank over each step
+            sums[tallies.RISK] = np.sum(errors + (wrong[:-1] - errors * seen[:-1] / steps) * inverses)
 
 
 def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: np.ndarray) -> None:
-    for ranked, bins in _cells(keys, bounds, out):
+    for packed, bins in _cells(keys, bounds, out):
+        ranked, weights = tallies.unpacked(packed)
         bin_of, codes = np.searchsorted(last_keys, ranked), ranked >> 1
         uncertainty = np.where(codes > tallies.TINY_CODE, codes, 0).view(np.float32)
-        contents = {tallies.EXAMPLES: None, tallies.WRONG: ranked & 1, tallies.UNCERTAINTY: uncertainty}
+        contents = {tallies.EXAMPLES: 1, tallies.WRONG: ranked & 1, tallies.UNCERTAINTY: uncertainty}
         for content, values in contents.items():
-            bins[:, content] = np.bincount(bin_of, values, len(last_keys))
+            bins[:, content] = np.bincount(bin_of, weights * values, len(last_keys))
 
 
 def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
     for row, ranked in enumerate(keys[:, :size]):
-        out[row] = np.interp(counts, *_steps(ranked))
+        hits, errors = _steps(ranked)
+        out[row] = np.interp(counts, _so_far(hits + errors), _so_far(errors))
 
 
 def _cells(keys: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -51,8 +59,13 @@ def _cells(keys: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> Iterator[tu
             yield own[start:stop], out[row, cell]
 
 
-def _steps(ranked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """How many examples and mistakes have been seen at the start, and after each group of tied examples."""
-    codes = ranked >> 1
-    ends = np.flatnonzero(np.append(codes[1:] != codes[:-1], len(ranked) > 0))
-    return np.append(0, ends + 1), np.append(0, np.cumsum(ranked & 1)[ends])
+def _steps(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights of the right and of the wrong examples in each group of tied ones that has any."""
+    ranked, weights = tallies.unpacked(packed)
+    starts = np.flatnonzero(np.diff(ranked >> 1, prepend=(ranked[:1] >> 1) - 1))
+    hits, errors = (np.add.reduceat(weights * (ranked & 1 == wrong), starts) for wrong in (0, 1))
+    return hits[hits + errors > 0], errors[hits + errors > 0]
+
+
+def _so_far(steps: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(steps))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ensemble_diag.engine.batch import Batch, BlockShape, Walk
-from ensemble_diag.engine.kernels import counting, exact, moments, pairs, routes, tiles
+from ensemble_diag.engine.kernels import exact, moments, pairs, routes, scans, tiles
 from ensemble_diag.engine.kernels.adjusting import KernelAdjustment
 from ensemble_diag.engine.kernels.rescoring import rescore
 from ensemble_diag.engine.kernels.routes import BALLOT, KernelGroup, kernel_groups
@@ -23,7 +23,7 @@ _MOST_KERNEL_WORK = 70_000_000  # logits pooled in one call of a kernel, so that
 
 
 class TunedBatch(Batch):
-    scans = counting
+    scans = scans
     choose_routes = staticmethod(routes.choose_routes)
 
     def __init__(
@@ -62,9 +62,18 @@ class TunedBatch(Batch):
         for group in self._turns(block):
             moments.add_moments(self._layout, at, group, self._adjustment, labels, masks, scratch, sums)
 
-    def count_pairs(self, labels: np.ndarray, cells: np.ndarray, block: Block, counts: np.ndarray) -> None:
+    def count_pairs(self, tallies: Tallies, block: Block, counts: np.ndarray) -> None:
         predictions = top_classes(_addressed(block), self._layout.classes, np.arange(len(self.models)))
-        pairs.count_pairs(predictions, block.start, block.size, self.pairs, labels, cells, counts)
+        pairs.count_pairs(
+            predictions,
+            block.start,
+            block.size,
+            self.pairs,
+            tallies.labels,
+            tallies.cells,
+            tallies.masks,
+            counts,
+        )
         self.advance(len(self), block)
 
     def write_log_probs(self, block: Block, out: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""`batch.Scans` as kernels."""
+"""Kernels that count over all of a predictor's examples."""
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from ensemble_diag.engine.tallies import (
     MISTAKEN,
     MISTAKES,
     ORDERED_PAIRS,
+    RIGHTS,
     RISK,
     SQUARED_DISTANCE,
     UNCERTAINTY,
@@ -36,7 +37,9 @@ from ensemble_diag.engine.tallies import (
 
 
 @kernel
-def count_mistakes(predictions: np.ndarray, labels: np.ndarray, size: int, out: np.ndarray) -> None:
+def count_mistakes(
+    predictions: np.ndarray, labels: np.ndarray, weights: np.ndarray, size: int, out: np.ndarray
+) -> None:
     for row in range(len(predictions)):
         for i in range(0, size, LANES):
             wrong = ints(load(predictions, row * predictions.shape[1] + i)) != load(labels, i)
@@ -48,9 +51,10 @@ def count_mistakes(predictions: np.ndarray, labels: np.ndarray, size: int, out: 
                     np.uint64(item(labels, example)),
                     np.uint64(predictions[row, np.uint64(example)]),
                 )
-                out[row, MISSED, true] += 1
-                out[row, MISTAKEN, taken] += 1
-                out[row, SQUARED_DISTANCE, true] += (float(true) - float(taken)) ** 2
+                weight = item(weights, example) if len(weights) else 1.0
+                out[row, MISSED, true] += weight
+                out[row, MISTAKEN, taken] += weight
+                out[row, SQUARED_DISTANCE, true] += weight * (float(true) - float(taken)) ** 2
 
 
 @kernel
@@ -83,7 +87,7 @@ def _scan(keys: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
             precision += doubles(where(is_error, from_here, 0.0))
             risk += doubles(so_far / rank)
         seen, wrong = seen + LANES, wrong + count_flags(flags(is_error))
-    out[MISTAKES] = wrong
+    out[RIGHTS], out[MISTAKES] = size - wrong, wrong
     out[ORDERED_PAIRS] += total(pairs)
     out[LOST_PRECISION] += total(lost) / 2
     out[ERROR_PRECISION] += total(precision)

@@ -33,10 +33,9 @@ def rescore(
         wrong = verdict.prediction != label
         losses = verdict.nll, verdict.brier, 1.0 - wrong, 1.0 * (verdict.ahead < 5), verdict.entropy
         for loss in range(sums.shape[1]):
-            for cell in range(len(masks)):
-                sums[row, loss, cell] += losses[loss] * masks[cell, example]
-            if not len(masks):
-                sums[row, loss, cells[example] if len(cells) else 0] += losses[loss]
+            for mask in range(max(len(masks), 1)):
+                weight = masks[mask, example] if len(masks) else 1.0
+                sums[row, loss, cells[example] if len(cells) else mask] += losses[loss] * weight
         if flagged[3] >> lane & 1 and len(tallies.sort_keys):
             tallies.sort_keys[row, example] = key_of_sureness(verdict.sureness, wrong)
         if len(tallies.predictions):

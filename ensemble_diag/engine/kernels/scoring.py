@@ -279,7 +279,8 @@ def _add_losses(
     for loss in range(len(sums)):
         if len(cells):
             for i in range(size):
-                sums[loss, item(cells, start + i)] += losses[loss, i]
+                weight = item(masks, start + i) if len(masks) else 1.0
+                sums[loss, item(cells, start + i)] += losses[loss, i] * weight
             continue
         for cell in range(sums.shape[1]):
             some = doubles(0.0)

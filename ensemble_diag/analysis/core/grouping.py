@@ -1,0 +1,39 @@
+"""The `group` dimension of a result: which ensembles are averaged, and what they are called."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import checked_names
+from ensemble_diag.analysis.core.context import AnalysisContext, Names, set_apart
+from ensemble_diag.analysis.core.seed_noise import Mean
+
+
+def grouped(
+    context: AnalysisContext, by: Names | None, taken: list[str], *, always_size: bool = True
+) -> tuple[list[Mean], dict[str, Any]]:
+    """Each ensemble alone, or those of one size that share the columns `by`; and their coordinates.
+
+    `taken` are the result's other names. Without `always_size`, a name has the size only if sizes differ.
+    """
+    table = pd.DataFrame({name: values for name, (_, values) in context.resolved.coords().items()})
+    if by is None:
+        table = table.rename(columns={"ensemble": "group"})
+        members = list(np.arange(len(table))[:, None])
+    else:
+        known = [*map(str, context.resolved.meta.columns), "size"]
+        chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
+        columns = [*(column for column in chosen if column != "size"), "size"]
+        number = pd.factorize(pd.MultiIndex.from_frame(table[columns]).to_numpy())[0]
+        members = np.split(np.argsort(number, kind="stable"), np.cumsum(np.bincount(number))[:-1])
+        table = table.iloc[[rows[0] for rows in members]][columns]
+        with_size = always_size or len(columns) == 1 or table["size"].nunique() > 1
+        table["group"] = [
+            "/".join([*row[:-1], f"size{row[-1]}"] if with_size else row[:-1])
+            for row in table.itertuples(index=False)
+        ]
+    coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
+    coords = set_apart(coords, [*taken, "ensembles"])
+    coords["ensembles"] = "group", np.array([len(rows) for rows in members])
+    return [Mean.of(context.ensembles, rows) for rows in members], coords

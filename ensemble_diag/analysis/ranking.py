@@ -1,0 +1,160 @@
+"""`leaderboard`: which models really differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import checked_count
+from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room
+from ensemble_diag.analysis.core.design import Design, described, value_and_variance
+from ensemble_diag.analysis.core.grouping import grouped
+from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, rate_interval
+from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
+from ensemble_diag.analysis.core.metrics import MetricSpec
+from ensemble_diag.analysis.core.sampling import Sampler
+from ensemble_diag.analysis.core.seed_noise import Mean, Spread, check_sums, sums_of_means
+from ensemble_diag.engine.jobs import Arrays
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.ensembles.resolved import EnsemblesLike
+from ensemble_diag.poolings import VOTE, PoolingLike, checked_pooling
+from ensemble_diag.store import StoreLike, as_store
+
+_NUMBERS = ("score", "ci_low", "ci_high", "rank", "difference", "p_value")
+_BYTES_PER_PAIR = 250
+
+
+def leaderboard(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    by: Names | None = None,
+    metric: MetricLike = "nll",
+    pooling: PoolingLike = "logit",
+    splits: Names | None = None,
+    n_boot: int = 1000,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> xr.Dataset:
+    """Rank models, or ensembles, and mark those that cannot be told from the leader.
+
+    Parameters
+    ----------
+    store, splits, n_boot, seed, n_jobs, memory, client
+        As for :func:`compare`.
+    ensembles, pooling
+        What is ranked, and how it is pooled. By default each model alone.
+    by
+        Meta columns. A row is then the mean of those that share them, such as the seeds of a method.
+    metric
+        A name, or a `Metric`.
+
+    Returns
+    -------
+    By split and group: ``score`` with its 95% interval, ``ci_low`` to ``ci_high``; ``rank``, from 1;
+    ``difference``, the score minus the leader's; its paired ``p_value``, adjusted by Holm's method over all
+    pairs of rows, since the same data picked the leader; and ``tied``, true unless that is below 0.05.
+    ``seed_noise`` is true where these also cover retraining.
+
+    References
+    ----------
+    Hillis (2007), A comparison of denominator degrees of freedom methods for multiple observer ROC analysis.
+    """
+    from scipy import sparse
+
+    checked_count("n_boot", n_boot, 2)
+    checked_count("seed", seed, 0)
+    store, used = as_store(store), checked_pooling(pooling, also=[VOTE])
+    if ensembles is None and store.splits:
+        ensembles = {name: [name] for name in store.models.index}
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    [goal] = under_poolings([checked_metric(metric, context.n_classes)], [used])
+    means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
+    samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
+    for sampler in samplers:
+        check_sums(sampler, means)
+        size = len(means) * (2 * sampler.bytes_each + _BYTES_PER_PAIR * len(means) // 2)
+        check_room(size, "Rank fewer models, or their families.", copies=1)
+    context.try_out([goal], [used])
+
+    predictors, each = context.ensembles.under([used]), sparse.eye_array(len(context.ensembles), format="csr")
+    by_split = [_board(sampler, predictors, each, means) for sampler in samplers]
+    found = {name: np.array([board[name] for board in by_split]) for name in _NUMBERS}
+    found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
+    found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
+    attrs = {"metric": goal.name, "pooling": used.name} | described(context.splits)
+    variables = {
+        name: (("split", "group"), values, goal.attrs if name == "score" else {})
+        for name, values in found.items()
+    }
+    return xr.Dataset(variables, coords | {"split": [split.name for split in context.splits]}, attrs)
+
+
+def _board(sampler: Sampler, predictors: Predictors, each: Any, means: Sequence[Mean]) -> Arrays:
+    [metric], board = sampler.metrics, {name: np.full(len(means), np.nan) for name in _NUMBERS}
+    rows, samples, spreads = [], [], []
+    for number, sums in (
+        sums_of_means(sampler, predictors, each, means) if sampler.split.labels is not None else ()
+    ):
+        if not np.isnan(sums[metric.name][0, 0]):
+            rows.append(number)
+            samples.append(means[number].samples(sums[metric.name]))
+            spreads.append(means[number].spread(sums[metric.name]))
+    if rows:
+        alone = np.array([len(means[row].ensembles) == 1 for row in rows])
+        with np.errstate(invalid="ignore"):  # a score may be infinite
+            found = _ranked(metric, sampler.design, np.array(samples), np.array(spreads, float), alone)
+        for name, values in found.items():
+            board[name][rows] = values
+    return board
+
+
+def _ranked(
+    metric: MetricSpec, design: Design, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray
+) -> Arrays:
+    """`spreads` has a `Spread` in each row. `alone` marks the rows that are one predictor, not a mean."""
+    scores, variances = value_and_variance(samples)
+    own = _over_seeds(Evidence(scores, variances, design.freedom), Spread(*spreads.T))
+    if metric.is_rate:
+        low, high = rate_interval(own, design.effective_size)
+    else:
+        ends = interval(own, False, design.effective_size)
+        low, high = (np.clip(ends[name], *metric.range) for name in ("ci_low", "ci_high"))
+
+    costs = -scores if metric.higher_is_better else scores
+    leader, (first, second) = costs.argmin(), np.triu_indices(len(scores), 1)
+    # Measured from the leader's, the deviations of like models lose no digits to what they share.
+    relative = samples[:, 1:] - np.nan_to_num(samples[leader, 1:])
+    products = relative @ relative.T
+    variance = np.maximum(products[first, first] + products[second, second] - 2 * products[first, second], 0)
+    pairs = Evidence(scores[first] - scores[second], variance, design.freedom)
+    if metric.is_rate and design.is_simple:
+        discordant = np.rint(design.n_examples * (design.n_examples * variance + pairs.difference**2))
+        pairs = pairs._replace(discordant=np.where(alone[first] & alone[second], discordant, np.nan))
+    pairs = _over_seeds(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
+    p_values = np.ones(products.shape)
+    p_values[first, second] = p_values[second, first] = holm(
+        interval(pairs, metric.is_rate, design.effective_size)["p_value"]
+    )
+    return {
+        "score": scores,
+        "ci_low": low,
+        "ci_high": high,
+        "rank": 1 + np.searchsorted(np.sort(costs), costs - 1e-12),
+        "difference": scores - scores[leader],
+        "p_value": p_values[leader],
+    }
+
+
+def _over_seeds(evidence: Evidence, *spreads: Spread) -> Evidence:
+    """Hillis's form. The spreads count whole, so one that is low by chance claims no more freedom for it."""
+    evidence = evidence._replace(
+        variance=np.maximum(evidence.variance - sum(each.noise for each in spreads), 0)
+    )
+    for spread in spreads:
+        evidence = evidence.plus(spread.variance, spread.freedom)
+    return evidence
