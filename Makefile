@@ -50,6 +50,7 @@ docs: $(VENV)/.has-docs
 bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.sweep
 	$(FULL_VENV)/bin/python -m benchmarks.growth
+	$(FULL_VENV)/bin/python -m benchmarks.general
 	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.store
 	$(FULL_VENV)/bin/python -m benchmarks.serving

@@ -49,7 +49,7 @@ SETTINGS = {
 
 
 def draw(rng: np.random.Generator, setting: Setting, noises: np.ndarray) -> tuple[np.ndarray, dict]:
-    """Margins (model, example), and the labels with what `annotate` takes. `noises` has one for each model."""
+    """Margins (model, example), and the labels with what `annotate` takes."""
     sizes = np.exp(rng.uniform(*np.log(setting.sizes), setting.groups)).round().astype(int)
     groups = np.repeat(np.arange(setting.groups), sizes) if setting.groups else np.arange(setting.examples)
     count = groups[-1] + 1
@@ -67,7 +67,9 @@ def noises_of(rng: np.random.Generator, setting: Setting) -> np.ndarray:
     return 0.8 * rng.lognormal(0, 0.2, setting.models) if setting.ensembles else np.array([0.7, 0.8])
 
 
-def scores(margins: np.ndarray, labels: np.ndarray, sample_weight: np.ndarray | None = None, **_: object) -> np.ndarray:
+def scores(
+    margins: np.ndarray, labels: np.ndarray, sample_weight: np.ndarray | None = None, **_: object
+) -> np.ndarray:
     right, options = (margins > 0) == labels, {"sample_weight": sample_weight}
     return np.array(
         [
@@ -88,11 +90,17 @@ def truth(rng: np.random.Generator, setting: Setting, rounds: int) -> np.ndarray
         size = len(setting.ensembles[0]) if setting.ensembles else 2
         margins, columns = draw(rng, large, noises_of(rng, setting)[:size])
         alone = [scores(own, **columns) for own in margins]
-        found.append(scores(margins.mean(0), **columns) - np.mean(alone, 0) if setting.ensembles else alone[0] - alone[1])
+        found.append(
+            scores(margins.mean(0), **columns) - np.mean(alone, 0)
+            if setting.ensembles
+            else alone[0] - alone[1]
+        )
     return np.mean(found, 0)
 
 
-def store_of(margins: np.ndarray, labels: np.ndarray, meta: dict | None = None, **columns: np.ndarray) -> ed.LogitStore:
+def store_of(
+    margins: np.ndarray, labels: np.ndarray, meta: dict | None = None, **columns: np.ndarray
+) -> ed.LogitStore:
     store = ed.LogitStore.from_arrays(np.stack([0 * margins, margins], -1), labels, kind="logits", meta=meta)
     if columns:
         store.annotate("test", **columns)
@@ -129,13 +137,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1_000)
     trials = parser.parse_args().trials
-    boards = {"equal, seeds alike": (0.0,), "equal, seeds 5% apart": (0.05,), "equal, seeds 20% apart": (0.2,)}
+    boards = {
+        "equal, seeds alike": (0.0,),
+        "equal, seeds 5% apart": (0.05,),
+        "equal, seeds 20% apart": (0.2,),
+    }
     boards["one with 50% more noise, seeds 5% apart"] = (0.05, 1.5)
     with ProcessPoolExecutor(initializer=warnings.simplefilter, initargs=["error"]) as pool:
         covered = {name: pool.submit(coverage, setting, trials) for name, setting in SETTINGS.items()}
         called = {name: pool.submit(losers, trials, *options) for name, options in boards.items()}
         for runs in (covered, called):
-            print(pd.DataFrame({name: run.result() for name, run in runs.items()}).T.to_markdown(floatfmt=".1%"), "\n")
+            print(
+                pd.DataFrame({name: run.result() for name, run in runs.items()}).T.to_markdown(
+                    floatfmt=".1%"
+                ),
+                "\n",
+            )
 
 
 if __name__ == "__main__":

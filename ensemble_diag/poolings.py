@@ -71,6 +71,17 @@ PoolingLike: TypeAlias = str | Pooling
 Poolings: TypeAlias = PoolingLike | Iterable[PoolingLike]
 
 
+def softmax(scores: np.ndarray) -> np.ndarray:
+    odds = scores - scores.max(axis=-1, keepdims=True)
+    np.exp(odds, out=odds)
+    return np.divide(odds, odds.sum(axis=-1, keepdims=True), out=odds)
+
+
+def log_softmax(scores: np.ndarray) -> np.ndarray:
+    gaps = scores - scores.max(axis=-1, keepdims=True)
+    return gaps - np.log(np.exp(gaps).sum(axis=-1, keepdims=True))
+
+
 def _power_mean(alpha: float, log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
     shares = weights[:, None, None]
     if alpha == 0:

@@ -261,6 +261,8 @@ def _recipe(
     assert blend.adjustment is not None
     models, counts = np.unique(blend.models, return_counts=True)
     members = store.models.index[models].tolist()
+    is_annotated = any(each is not None for each in (fit.weights, fit.groups, fit.folds))
+    weighted = "" if fit.weights is None else ", with sample weights"
     return Recipe(
         members=members,
         weights=(counts / counts.sum()).tolist(),
@@ -273,5 +275,5 @@ def _recipe(
         scores=scores,
         readings={name: reading_of(fit.provenance(at)) for name, at in zip(members, models, strict=True)},
         labels=class_labels(store),
-        note=f"Scored on {folded.described}{'' if fit.weights is None else ', with sample weights'}.",
+        note=f"Scored on {folded.described}{weighted}." if is_annotated else "",
     )

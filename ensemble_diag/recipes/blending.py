@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax, pooled_by
 from ensemble_diag.scores.zeros import floored_by_row
 
 _TINY = 1e-280  # below this, a sum of probabilities may have lost terms to underflow
@@ -11,7 +12,7 @@ _TINY = 1e-280  # below this, a sum of probabilities may have lost terms to unde
 
 @dataclass(frozen=True, eq=False)
 class Blend:
-    pooling: str
+    pooling: Pooling
     shares: np.ndarray  # (member, 1, 1), summing to 1
     log_floors: np.ndarray  # likewise
     temperature: float
@@ -22,10 +23,16 @@ class Blend:
         values = logits.astype(np.float64)
         if values.min() == -np.inf:
             values = floored_by_row(values, self.log_floors)
-        pooled = (self.shares * values).sum(0) if self.pooling == "logit" else self._log_mean(values)
-        pooled = pooled / self.temperature + self.offsets
+        pooled = self._pooled(values) / self.temperature + self.offsets
         pooled = np.exp(pooled - pooled.max(-1, keepdims=True))
         return np.divide(pooled, pooled.sum(-1, keepdims=True), out=pooled)
+
+    def _pooled(self, logits: np.ndarray) -> np.ndarray:
+        if self.pooling.code == LOGIT.code:
+            return (self.shares * logits).sum(0)
+        if self.pooling.code == PROB.code:
+            return self._log_mean(logits)
+        return pooled_by(self.pooling, log_softmax(logits), self.shares.ravel())
 
     def _log_mean(self, logits: np.ndarray) -> np.ndarray:
         shifted = logits - logits.max(-1, keepdims=True)

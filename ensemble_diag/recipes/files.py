@@ -75,6 +75,7 @@ def _fields(content: dict[str, Any]) -> dict[str, Any]:
     names = [*FIELDS, "readings", "labels"] if content["version"] > 1 else FIELDS
     schema.check_keys(content, names, "it")
     fields: dict[str, Any] = {"readings": {}, "labels": None, **{name: content[name] for name in names}}
+    fields["note"] = content.get("note", "")
     schema.check_blend(fields)
     schema.check_scores(content["scores"])
     schema.check_readings(fields["readings"], content["members"])

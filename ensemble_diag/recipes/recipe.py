@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, checked_pooling, is_built_in
 from ensemble_diag.recipes import files, schema
 from ensemble_diag.recipes.blending import Blend
 from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled, warn_if_overruled
@@ -50,12 +51,13 @@ class Recipe:
     each class's training frequency over its share of the target prior. `scores` is a DataFrame of
     cross-fitted scores on the split `fit`, beside those of the best single model and the plain average.
     `readings` says how each member's scores were read there, so that new ones are read alike. `labels`
-    is what `predict` calls classes that have no names, if their labels did not count from 0.
+    is what `predict` calls classes that have no names, if their labels did not count from 0. `note` says
+    what else to know of how it was made.
     """
 
     members: list[str]
     weights: list[float]
-    pooling: str
+    pooling: str | Pooling
     temperature: float
     tau: float
     classes: list[str]
@@ -64,6 +66,7 @@ class Recipe:
     scores: _Table = _Table()
     readings: Mapping[str, Reading] = field(default_factory=dict)
     labels: list[str] | None = None
+    note: str = ""
 
     def __post_init__(self) -> None:
         schema.check_blend(vars(self))
@@ -121,9 +124,17 @@ class Recipe:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as JSON. An earlier file is replaced only by a complete one."""
         content = {name: vars(self)[name] for name in files.FIELDS}
-        content["scores"] = self._score_rows()
+        if not is_built_in(pooling := self._blend.pooling):
+            raise ValueError(
+                f"A recipe with your own pooling {pooling.name!r} cannot be saved, since its file holds "
+                f"no code. "
+                "Apply it in this program, or select with named poolings."
+            )
+        content |= {"pooling": pooling.name, "scores": self._score_rows()} | (
+            {"note": self.note} if self.note else {}
+        )
         readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
-        if readings or self.labels:
+        if readings or self.labels or pooling not in (LOGIT, PROB):
             content |= {"readings": readings, "labels": self.labels}
         files.write(content, path)
 
@@ -148,8 +159,10 @@ class Recipe:
             for name, row in rows.items()
         ]
         return (
-            f"Recipe: {self.pooling} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}\n"
+            f"Recipe: {self._blend.pooling.name} pooling, temperature {self.temperature:.3f}, tau "
+            f"{self.tau:.3f}\n"
             f"{_aligned(weights)}\n\nCross-fitted on {self.fit!r}:\n{_aligned([['', *metrics], *scores])}"
+            + (f"\n{self.note}" if self.note else "")
         )
 
     def _score_rows(self) -> Mapping[Any, Any]:
@@ -190,7 +203,7 @@ class Recipe:
             self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
         ]
         return Blend(
-            self.pooling,
+            checked_pooling(self.pooling),
             (weights / weights.sum())[:, None, None],
             np.array(floors)[:, None, None],
             self.temperature,

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import check_name, listing
+from ensemble_diag._messages import listing
+from ensemble_diag.poolings import Pooling, checked_pooling
 from ensemble_diag.scores.reading import COLUMNS, KINDS
 
-POOLINGS = ("logit", "prob")
 _NUMBERS = (int, float, np.integer, np.floating)
 _LARGEST = 1e6  # of a temperature, its inverse, or a term in nats; fits stay far inside it
 
@@ -52,10 +52,10 @@ _SCORE = _Value(
 )
 
 _SINGLE = {
-    "pooling": _TEXT,
     "temperature": _number("positive, a number from 1e-6 to 1e6", 1 / _LARGEST, _LARGEST),
     "tau": _NATS,
     "fit": _TEXT,
+    "note": _TEXT,
 }
 _LISTS = {
     ("members", "weights"): _number("positive, a number from 1e-100 to 1e100", 1e-100, 1e100),
@@ -74,7 +74,9 @@ def check_blend(fields: Mapping[str, Any]) -> None:
     """The fields other than the scores and the readings."""
     for field, value in _SINGLE.items():
         value.check(fields[field], field)
-    check_name("pooling", fields["pooling"], POOLINGS)
+    if not isinstance(fields["pooling"], Pooling):
+        _TEXT.check(fields["pooling"], "pooling")
+        checked_pooling(fields["pooling"])
     for (names, numbers), each in _LISTS.items():
         for field, value in ((names, _TEXT), (numbers, each)):
             _LIST.check(fields[field], field)

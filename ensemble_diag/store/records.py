@@ -1,8 +1,9 @@
 """The plain records that the parts of the store pass to each other."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
@@ -20,6 +21,8 @@ GIVEN_LABELS = "the labels given"  # in provenance, as "labels_from": they came 
 ID_NAME = "id_name"  # in provenance: the heading of the ids, as the user spelled it
 FOLDS = "folds"  # in provenance: the name and the number of rows of each file that was joined
 AVERAGED = "averaged"  # in provenance: how many files were averaged
+
+GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # columns that every analysis uses
 
 
 def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
@@ -93,6 +96,24 @@ class SplitData:
     present: np.ndarray
     on_disk: bool
     sources: list[Logits | None] = field(repr=False)
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # a value for each example
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """Float64, finite and not negative, with a positive sum."""
+        return self.columns.get(SAMPLE_WEIGHT)
+
+    @cached_property
+    def groups(self) -> np.ndarray | None:
+        """Each example's group, counting from 0."""
+        return self._numbered(GROUPS)
+
+    @cached_property
+    def folds(self) -> np.ndarray | None:
+        return self._numbered(OWN_FOLDS)
+
+    def _numbered(self, column: str) -> np.ndarray | None:
+        return np.unique(self.columns[column], return_inverse=True)[1] if column in self.columns else None
 
     def provenance(self, model: int) -> Provenance:
         source = self.sources[model]

@@ -43,9 +43,10 @@ def interval(group, differences, resampled, least_reach=0):
         without /= without.sum(1, keepdims=True)
         centred = without - without.mean(0)
         terms = (centred @ differences) ** 2 - (centred @ resampled).var(1, ddof=1)
-        seeds = max(0, (len(models) - 1) / len(models) * terms.sum())
+        holds = (without == 0).T  # the factor that is unbiased for additive effects of the models
+        seeds = max(0, np.sum(holds.mean(0) ** 2) / np.sum((centred @ holds) ** 2) * terms.sum())
     variance = resampled.mean(0).var(ddof=1) + seeds
-    law = stats.t((len(models) - 1) * (variance / seeds) ** 2) if seeds else stats.norm()
+    law = stats.t((min(len(models), len(group)) - 1) * (variance / seeds) ** 2) if seeds else stats.norm()
     mean, error = np.mean(differences), max(np.sqrt(variance), least_reach / law.ppf(0.975))
     return [mean, *(mean + law.ppf([0.025, 0.975]) * error), 2 * law.sf(abs(mean) / error)]
 
@@ -85,7 +86,7 @@ def test_the_exact_variance_is_the_limit_of_drawing(store, metric, group):
     assert result["seed_noise"].item() == (group != PAIRS[:3])  # model 0 is in all of those
 
 
-@pytest.mark.parametrize("metric", ["f1", "ece", "cal_roc_auc"])
+@pytest.mark.parametrize("metric", ["ece", "cal_pr_auc", "aurc"])
 def test_other_metrics_are_recomputed_on_each_resample(store, metric):
     rng = np.random.default_rng(3)
     draws = [slice(None), *(rng.integers(120, size=120) for _ in range(12))]

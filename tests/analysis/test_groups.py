@@ -38,7 +38,10 @@ def reach(store, metrics, ensembles=((0,),), **options):
 @pytest.mark.parametrize(("count", "tolerance"), [(7, 1e-4), (150, 0.03)])
 def test_the_interval_is_the_jackknife_over_groups(count, tolerance):
     rng, names = np.random.default_rng(0), ["accuracy", "nll", "f1", "mcc", "roc_auc", "cal_roc_auc"]
-    groups, times = np.sort(np.append(range(count), rng.integers(count, size=600 - count))), rng.integers(1, 3, 600)
+    groups, times = (
+        np.sort(np.append(range(count), rng.integers(count, size=600 - count))),
+        rng.integers(1, 3, 600),
+    )
     logs = [twin.pool(LOGITS[[model]], [1], "logit") for model in (0, 1)]
 
     def without(group):
@@ -58,10 +61,14 @@ def test_the_interval_is_the_jackknife_over_groups(count, tolerance):
 
     variance = (count - 1) * np.var([without(group) for group in range(count)], axis=0)
     expected = stats.t.ppf(0.975, count - 1) * np.sqrt(variance)
-    assert reach(annotated(groups=groups, sample_weight=times), names) == pytest.approx(expected, rel=tolerance)
+    assert reach(annotated(groups=groups, sample_weight=times), names) == pytest.approx(
+        expected, rel=tolerance
+    )
 
 
-@pytest.mark.parametrize("columns", [{}, {"groups": np.arange(600) // 4, "sample_weight": 1 + np.arange(600) % 3}])
+@pytest.mark.parametrize(
+    "columns", [{}, {"groups": np.arange(600) // 4, "sample_weight": 1 + np.arange(600) % 3}]
+)
 def test_influence_values_agree_with_resampling(columns):
     def copy_of(name, function):
         return ed.Metric(function, higher_is_better=True, name=f"own_{name}")
@@ -87,7 +94,9 @@ def test_groups_of_one_row_agree_with_no_groups(zoo):
 
 def test_groups_of_nearly_one_row_nearly_agree():
     names = ["accuracy", "nll", "f1", "roc_auc"]
-    assert reach(annotated(groups=np.arange(600).clip(1)), names) == pytest.approx(reach(annotated(), names), rel=0.01)
+    assert reach(annotated(groups=np.arange(600).clip(1)), names) == pytest.approx(
+        reach(annotated(), names), rel=0.01
+    )
 
 
 def test_copies_of_rows_in_a_group_add_no_certainty():
@@ -139,7 +148,9 @@ def test_the_sampling_of_subsets_is_estimated_without_bias():
 
 
 def test_holm():
-    assert holm(np.array([0.01, np.nan, 0.04, 0.03, 0.5])) == pytest.approx([0.04, np.nan, 0.09, 0.09, 0.5], nan_ok=True)
+    assert holm(np.array([0.01, np.nan, 0.04, 0.03, 0.5])) == pytest.approx(
+        [0.04, np.nan, 0.09, 0.09, 0.5], nan_ok=True
+    )
     pairs = list(combinations(range(6), 2))
     plain, corrected = (ed.compare(annotated(), pairs, correction=how) for how in (None, "holm"))
     assert corrected["p_value"].values == pytest.approx(holm(plain["p_value"].values))
@@ -153,11 +164,18 @@ def test_no_fold_splits_a_group_or_weighs_nothing(count, asked, weighted, one_cl
     groups = np.append([0, 1], rng.zipf(1.3, 598) % count)
     weights = np.append([1, 1], rng.integers(0, 2, 598)) if weighted else np.ones(600)
     labels = groups % 3 if one_class_each else LABELS
-    split = split_data(annotated(labels=labels, logits=np.eye(3)[None, labels] * 2, groups=groups, sample_weight=weights), "test")
+    split = split_data(
+        annotated(labels=labels, logits=np.eye(3)[None, labels] * 2, groups=groups, sample_weight=weights),
+        "test",
+    )
     [fold_of] = folds.folds_of(split, asked, 1, seed).cuts
     counted = weights > 0
     assert len(set(zip(groups[counted], fold_of[counted], strict=True))) == len(set(groups[counted]))
-    assert np.count_nonzero(np.bincount(fold_of, weights)) == min(asked, len(set(groups[counted]))) == fold_of.max() + 1
+    assert (
+        np.count_nonzero(np.bincount(fold_of, weights))
+        == min(asked, len(set(groups[counted])))
+        == fold_of.max() + 1
+    )
 
 
 def test_a_rare_class_is_spread_over_the_folds():
@@ -186,11 +204,15 @@ def test_select_promises_what_new_groups_bear_out():
     """Each of many poor models is good on a few groups, which only a fit that saw those groups can use."""
     rng, promised, got = np.random.default_rng(0), [], []
     for _ in range(6):
-        margins, columns = intervals.draw(rng, intervals.Setting(groups=106, sizes=(80, 80)), np.full(40, 0.3))
+        margins, columns = intervals.draw(
+            rng, intervals.Setting(groups=106, sizes=(80, 80)), np.full(40, 0.3)
+        )
         store = intervals.store_of(margins[:, :480], columns["labels"][:480], groups=columns["groups"][:480])
         blind = intervals.store_of(margins[:, :480], columns["labels"][:480])
         promised.append([ed.select(each, steps=4).scores["nll"].iloc[0] for each in (store, blind)])
-        probs = ed.select(store, steps=4).predict_proba(intervals.store_of(margins[:, 480:], columns["labels"][480:]))
+        probs = ed.select(store, steps=4).predict_proba(
+            intervals.store_of(margins[:, 480:], columns["labels"][480:])
+        )
         got.append(sk.log_loss(columns["labels"][480:], probs))
     by_group, by_row = np.mean(promised, 0) / np.mean(got)
     assert by_row < 0.85 < 0.9 < by_group < 1.15

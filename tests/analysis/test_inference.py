@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 import ensemble_diag as ed
+from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.findings.estimates import Change, Verdict
 
 EXAMPLES = 200
@@ -52,7 +53,9 @@ def test_the_report_has_the_interval_of_compare(counts):
 
 def paired(first, second):
     rows = np.arange(EXAMPLES)
-    return Change.paired("accuracy", 1.0 * (rows < first), 1.0 * (rows >= EXAMPLES - second))
+    return Change.paired(
+        "accuracy", 1.0 * (rows < first), 1.0 * (rows >= EXAMPLES - second), Design(EXAMPLES)
+    )
 
 
 def test_the_report_calls_what_the_exact_test_calls():

@@ -109,6 +109,22 @@ def test_compare_takes_them(store):
     assert_close(against_members, expected[0] - ed.evaluate(store)["nll"].sel(pooling="single").item())
 
 
+@pytest.mark.parametrize("pooling", ["median", ed.Pooling.power(0.5), BOLD])
+def test_select_takes_them_and_a_file_holds_only_named_ones(store, pooling, tmp_path):
+    recipe = ed.select(store, metric=LOG_LOSS, poolings=pooling, steps=3, folds=2)
+    assert_close(recipe.scores["log_loss"], recipe.scores["nll"])
+    scores = dict(zip("abcde", LOGITS, strict=True))
+    pooled = ed.predict(store, dict(zip(recipe.members, recipe.weights, strict=True)), pooling=pooling)
+    assert_close(recipe.apply(scores), softmax(np.log(pooled.values) / recipe.temperature, -1))
+    if pooling is BOLD:
+        with pytest.raises(ValueError, match="your own pooling 'max' cannot be saved"):
+            recipe.save(tmp_path / "recipe.json")
+        assert not list(tmp_path.iterdir())
+    else:
+        recipe.save(tmp_path / "recipe.json")
+        assert_close(ed.Recipe.load(tmp_path / "recipe.json").apply(scores), recipe.apply(scores))
+
+
 def test_a_function_may_change_what_it_is_given(store):
     def wipe(labels, probs):
         labels[:], probs[:] = 0, 0

@@ -121,7 +121,9 @@ def test_max_models_limits_the_members(metric, most):
 def test_scores_come_from_recipes_made_without_each_fold():
     logits, labels = correlated(4, 150, 3)
     options, losses = {"poolings": "logit", "steps": 4, "folds": 3}, []
-    for held in folds.held_out(folds.cut(labels, 3, np.random.default_rng(0))):
+    for held in folds.held_out(
+        folds.cut(split_data(ed.LogitStore.from_arrays(logits, labels), "test"), 3, np.random.default_rng(0))
+    ):
         recipe = ed.select(ed.LogitStore.from_arrays(logits[:, ~held], labels[~held]), **options)
         probs = recipe.predict_proba(ed.LogitStore.from_arrays(logits[:, held]))
         losses.append(plain.nll(np.log(probs.values), labels[held]))

@@ -31,7 +31,11 @@ def test_every_metric_on_both_paths(zoo, per, seed):
     for pooling in POOLINGS:
         for name in set(expected) - undecided(zoo, pooling):
             for found in (tuned, plain):
-                assert_close(found[name].sel(pooling=pooling), expected[name].sel(pooling=pooling), f"{name}, {pooling}")
+                assert_close(
+                    found[name].sel(pooling=pooling),
+                    expected[name].sel(pooling=pooling),
+                    f"{name}, {pooling}",
+                )
 
 
 @half_as_many
@@ -56,7 +60,12 @@ def pair_of_stores(seed, classes):
         for store, own in zip(stores, (rows, np.repeat(rows, times[rows])), strict=True):
             for model, values in enumerate(logits):
                 store.add(f"m{model}", values[own], labels=labels[own], split=split, kind="logits")
-            store.annotate(split, folds=folds[own], site=own % 2, **({"sample_weight": times[own]} if own is rows else {}))
+            store.annotate(
+                split,
+                folds=folds[own],
+                site=own % 2,
+                **({"sample_weight": times[own]} if own is rows else {}),
+            )
     for store in stores:
         store.train_counts = np.geomspace(500, 20, classes).round()
     return stores
@@ -67,11 +76,15 @@ def own_loss(labels, probs, sample_weight=None):
 
 
 def recipe_as_dataset(recipe):
-    return recipe.scores.to_xarray().assign(weights=("model", recipe.weights), t=recipe.temperature, tau=recipe.tau)
+    return recipe.scores.to_xarray().assign(
+        weights=("model", recipe.weights), t=recipe.temperature, tau=recipe.tau
+    )
 
 
 def binned(store):
-    return xr.Dataset({"members": ("x", [",".join(each) for _, each in ed.ensembles.binned(store, 2, bins=2).items()])})
+    return xr.Dataset(
+        {"members": ("x", [",".join(each) for _, each in ed.ensembles.binned(store, 2, bins=2).items()])}
+    )
 
 
 OWN = ed.Metric(own_loss, higher_is_better=False)

@@ -7,6 +7,7 @@ import numpy as np
 from ensemble_diag._messages import counted, option, warn
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.store import SplitData
+from ensemble_diag.store.records import GROUPS
 
 DEFAULT_FOLDS = 5
 _MOST_OWN = 50  # each fold is a fit of its own, so more than these are dealt into fewer
@@ -69,7 +70,7 @@ def _own_folds(split: SplitData) -> np.ndarray | None:
         some_fold = np.zeros(split.groups.max() + 1, split.folds.dtype)
         some_fold[split.groups] = split.folds
         if len(astray := np.flatnonzero(some_fold[split.groups] != split.folds)):
-            first = split.columns["groups"][astray[0]]
+            first = split.columns[GROUPS][astray[0]]
             raise ValueError(
                 f"The folds of split {split.name!r} cut through "
                 f"{counted(len(set(split.groups[astray])), 'group')}, "

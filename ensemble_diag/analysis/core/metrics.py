@@ -18,7 +18,6 @@ from ensemble_diag.analysis.core.user_metric import Metric, of_each_predictor
 from ensemble_diag.engine import tallies
 from ensemble_diag.engine.outcomes import Counts, Needs, Outcomes
 
-POOLINGS = ("single", "logit", "prob", "vote")
 DEFAULT_METRICS = ("accuracy", "balanced_accuracy", "f1", "nll", "brier", "ece", "cal_roc_auc", "cal_pr_auc")
 _MOST_FOR_DELTA = 100  # classes; its work grows with their square, and soon passes that of resampling
 _CLASS, _BOTH = ("class",), ("class", "example")

@@ -121,7 +121,7 @@ def sums_of_means(
     lacks = abs(scores) @ absent
     numbers = np.flatnonzero([not lacks[mean.ensembles].any() for mean in means])
     room = max(sampler.resources.memory // (COPIES * sampler.bytes_each), 1)
-    chunk_of = np.cumsum([means[number].n_sums for number in numbers]) // room
+    chunk_of = np.cumsum([means[number].n_sums for number in numbers.tolist()]) // room
     for chunk in (numbers[chunk_of == each].tolist() for each in np.unique(chunk_of)):
         summands = sparse.block_diag([means[number].summands() for number in chunk], "csr")
         own = scores[np.concatenate([means[number].ensembles for number in chunk])]

@@ -8,12 +8,11 @@ import numpy as np
 
 from ensemble_diag.analysis.core.metrics import MetricSpec, apply_formulas, needs_of
 from ensemble_diag.engine.examples import Examples
-from ensemble_diag.engine.general.pooling import log_softmax, softmax
 from ensemble_diag.engine.jobs import Score
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.poolings import Pooling, is_built_in, pooled_by
+from ensemble_diag.poolings import Pooling, is_built_in, log_softmax, pooled_by, softmax
 from ensemble_diag.store import SplitData
 
 

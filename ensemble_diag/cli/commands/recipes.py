@@ -9,7 +9,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag.cli.display import number_text, print_table, say
 from ensemble_diag.cli.export import check_destination
-from ensemble_diag.cli.options import Fit, Folds, Source, TargetPrior, class_mix, names, names_option
+from ensemble_diag.cli.options import POOLED, Fit, Folds, Source, TargetPrior, class_mix, names, names_option
 from ensemble_diag.cli.running import Machine
 
 
@@ -18,7 +18,9 @@ def select(
     machine: Machine,
     metric: Annotated[str, Option(metavar="NAME", help="What the blend is chosen for.")] = "nll",
     fit: Fit = None,
-    pooling: Annotated[list[str] | None, names_option("Those to try, of logit and prob.")] = None,
+    pooling: Annotated[
+        list[str] | None, names_option(f"Those to try, of {POOLED} (default: logit and prob).")
+    ] = None,
     steps: Annotated[int | None, Option(metavar="N", help="Greedy steps (default: 25).")] = None,
     max_models: Annotated[int | None, Option(metavar="N", help="Use at most N different models.")] = None,
     target_prior: TargetPrior = None,
@@ -63,3 +65,5 @@ def _print_recipe(recipe: ed.Recipe, n_models: int) -> None:
     say(f"Cross-fitted scores on split {recipe.fit}", style="bold")
     print_table(recipe.scores.map(number_text).rename_axis("predictor"))
     say("Each fold is scored by a blend made on the others. The recipe itself is fitted on the whole split.")
+    if recipe.note:
+        say(recipe.note)

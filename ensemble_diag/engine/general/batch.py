@@ -7,12 +7,13 @@ import numpy as np
 from ensemble_diag._pooling_codes import JOINT_CODE, PROB_CODE, VOTE_CODE
 from ensemble_diag.engine.batch import Batch, BlockShape, Walk
 from ensemble_diag.engine.general import scans
-from ensemble_diag.engine.general.pooling import Alike, Members, grouped, log_softmax, softmax
+from ensemble_diag.engine.general.pooling import Alike, Members, grouped
 from ensemble_diag.engine.general.scoring import Scored, mixture_moments, moments
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Block
 from ensemble_diag.engine.tallies import IN_BETA, Tallies
 from ensemble_diag.engine.workers import Workers
+from ensemble_diag.poolings import log_softmax, softmax
 
 _VALUES = 2**17  # in one array: enough to spread the cost of a NumPy call, and few enough to stay in cache
 _ARRAYS = 10  # of that size, at once

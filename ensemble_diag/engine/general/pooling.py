@@ -9,7 +9,7 @@ from ensemble_diag._pooling_codes import JOINT_CODE, LOGIT_CODE, PROB_CODE
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Block
 from ensemble_diag.engine.tallies import PROBABILITY_TIE, VOTE_TIE
-from ensemble_diag.poolings import LOGIT, PROB, Pooling, pooled_by
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax, pooled_by, softmax
 
 _FEW_CLASSES = 48
 _SMALLEST = 1e-290  # below this, a sum of probabilities may have lost terms to underflow
@@ -114,14 +114,3 @@ def _weighted_sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return values.sum(axis=0) * weights[0]
     values *= weights[:, None, None]
     return values.sum(axis=0)
-
-
-def softmax(scores: np.ndarray) -> np.ndarray:
-    odds = scores - scores.max(axis=-1, keepdims=True)
-    np.exp(odds, out=odds)
-    return np.divide(odds, odds.sum(axis=-1, keepdims=True), out=odds)
-
-
-def log_softmax(scores: np.ndarray) -> np.ndarray:
-    gaps = scores - scores.max(axis=-1, keepdims=True)
-    return gaps - np.log(np.exp(gaps).sum(axis=-1, keepdims=True))

@@ -96,4 +96,4 @@ def mixture_moments(members: list[np.ndarray], shares: np.ndarray) -> list[np.nd
     mass = weights.sum(axis=0)
     mean = (weights * slope).sum(axis=0) / mass
     bend = (weights * (curvature - (slope - mean) ** 2)).sum(axis=0) / mass
-    return [best - np.log(mass), mean, bend, beaten.any(axis=0), uneven.any(axis=0)]
+    return [best - np.log(mass), mean, bend, beaten.max(axis=0), uneven.max(axis=0)]

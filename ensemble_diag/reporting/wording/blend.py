@@ -53,7 +53,7 @@ def _headline(scope: Scope, found: Blend) -> str:
         plain = "The model as it is" if scope.n_models == 1 else "The plain average of probabilities"
         outcome = "does worse" if Verdict.WORSE in verdicts else "brings no clear gain"
         return f"{plain}: a fitted recipe {outcome}."
-    what = f"The averaged {say.AVERAGED[recipe.pooling]} of {count:,} models"
+    what = f"The averaged {say.AVERAGED[str(recipe.pooling)]} of {count:,} models"
     if count == 1:
         what = f"{say.quoted(recipe.members[0])} alone"
     fitted = {
@@ -74,7 +74,7 @@ def _description(scope: Scope, found: Blend) -> str:
         return f"The recipe uses {say.quoted(recipe.members[0])} {settings}"
     members = say.everyone(count) if count == scope.n_models else f"{count} of the {scope.n_models:,} models"
     weights = "equal" if len(set(recipe.weights)) == 1 else "fitted"
-    outputs = say.AVERAGED[recipe.pooling]
+    outputs = say.AVERAGED[str(recipe.pooling)]
     return f"The recipe averages the {outputs} of {members} with {weights} weights, {settings}"
 
 

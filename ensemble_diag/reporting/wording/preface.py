@@ -6,8 +6,9 @@ from ensemble_diag.analysis.findings.scope import Scope
 from ensemble_diag.reporting.wording import phrases as say
 
 METHOD = {
-    "Intervals": "They are 95% intervals over the draw of examples, paired wherever two predictors meet the "
-    "same examples. They hold for these models and these fits. Only a table that says so covers retraining. "
+    "Intervals": "They are 95% intervals over the draw of examples, or of their groups, paired wherever two "
+    "predictors meet the same examples. They hold for these models and these fits. "
+    "Only a table that says so covers retraining. "
     f"A paired difference on fewer than {FEW} examples gets none.",
     "Too little to matter": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
     f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
@@ -26,13 +27,20 @@ def subject(scope: Scope) -> str:
         some = "" if in_families == scope.n_models else f", {in_families:,} of them"
         models += f"{some} in {counted(len(scope.groups) - 1, 'family', 'families')}"
     examples = counted(split.n_examples, "example" if split.labels is not None else "unlabelled example")
-    return f"{models}, on {examples} from {split.n_classes:,} classes in the split {say.quoted(split.name)}."
+    if split.groups is not None:
+        examples += f" in {counted(scope.design.n_units, 'group')},"
+    weighted = "" if split.weights is None else " Every score and fit uses the examples' weights."
+    where = f"from {split.n_classes:,} classes in the split {say.quoted(split.name)}"
+    return f"{models}, on {examples} {where}.{weighted}"
 
 
 def reading(scope: Scope) -> str:
     if scope.reference.n_examples < FEW:
         return f"With fewer than {FEW} examples most differences have no interval, and could be chance."
+    if scope.design.n_units == 1:
+        return "All the examples are of one group, so there are no intervals: any difference could be chance."
+    units = "examples" if scope.design.groups is None else "groups"
     return (
-        "Ranges in brackets are 95% intervals. They allow for the luck of the examples, not for retraining "
+        f"Ranges in brackets are 95% intervals. They allow for the luck of the {units}, not for retraining "
         "the models. NLL is the log loss of the probabilities: lower is better. Points are percentage points."
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ensemble_diag.analysis.findings.estimates import FEW
-from ensemble_diag.analysis.findings.scope import SKEWED, Lack
+from ensemble_diag.analysis.findings.scope import FEW_GROUPS, SKEWED, Lack
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ _NEEDS = {
     Lack.EXAMPLES: (
         "This needs more examples.",
         f"A fit needs at least {FEW} with labels, and is steady only with hundreds.",
+    ),
+    Lack.GROUPS: (
+        "This needs more groups.",
+        f"A fit is scored on groups that it never saw, which takes at least {FEW_GROUPS}.",
     ),
     Lack.MISTAKES: (
         "This needs some mistakes.",
