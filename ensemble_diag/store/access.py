@@ -1,14 +1,12 @@
 """What the layers above ask of a store."""
 
 import os
-from collections.abc import Sequence
 from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_names
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.records import SplitData
 
@@ -50,24 +48,6 @@ def class_labels(store: LogitStore) -> list[str] | None:
 def names_its_classes(store: LogitStore) -> bool:
     """False where `store.classes` only counts the columns."""
     return store._backend.axes(None).class_names is not None
-
-
-def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
-    """Each model's family number, in order of first appearance, and the meta columns that define a family.
-
-    None stands for every column but `seed`, and an empty list makes one family of all the models.
-    """
-    rows = [store._backend.models[name] for name in store._names]
-    known = list(dict.fromkeys(column for row in rows for column in row))
-    if family is None:
-        columns = [column for column in known if column != "seed"]
-    elif isinstance(family, list | tuple) and not family:
-        columns = []
-    else:
-        columns = checked_names("meta column", family, known)
-    numbers: dict[tuple[object, ...], int] = {}
-    ids = [numbers.setdefault(tuple(map(row.get, columns)), len(numbers)) for row in rows]
-    return np.array(ids, dtype=np.intp), columns
 
 
 def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
