@@ -1,12 +1,12 @@
 """What the layers above ask of a store."""
 
 import os
-from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
+from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.records import SplitData
 
@@ -34,15 +34,16 @@ def split_data(store: LogitStore, split: str) -> SplitData:
     return store._split_data(split)
 
 
+def split_rows(store: LogitStore, split: str, rows: np.ndarray) -> LogitStore:
+    """A view of one split's rows, by position or mask."""
+    positions = np.arange(split_data(store, split).n_examples)[rows]
+    return store._over(RowView(store._backend, {split: positions}), (store._names, [split]))
+
+
 def class_labels(store: LogitStore) -> list[str] | None:
     """How the labels spelled classes that have no names, if not as 0, 1, 2, ..."""
-    if names_its_classes(store):
-        return None
-    known = (each for split in store.splits for each in islice(split_data(store, split).provenances(), 5))
-    first = next((each["first_label"] for each in known if "first_label" in each), None)
-    if first is None:
-        return None
-    return ["-1", "1"] if first == -1 else [str(first + position) for position in range(len(store.classes))]
+    spelled = None if names_its_classes(store) else store._label_names()
+    return spelled and list(map(str, spelled))
 
 
 def names_its_classes(store: LogitStore) -> bool:
@@ -57,9 +58,12 @@ def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
     step = min(data.n_examples, max(1, _VALUES_PER_READ // data.n_classes))
     block = np.empty((1, step, data.n_classes), np.float32)
     right = np.zeros(len(models))
+    weights = np.ones(data.n_examples) if data.weights is None else data.weights
     for row in range(len(models)):
         for start in range(0, data.n_examples, step):
             stop = min(start + step, data.n_examples)
             data.read(models[row : row + 1], start, stop, block)
-            right[row] += np.count_nonzero(block[0, : stop - start].argmax(axis=1) == data.labels[start:stop])
-    return right / data.n_examples
+            right[row] += weights[start:stop] @ (
+                block[0, : stop - start].argmax(axis=1) == data.labels[start:stop]
+            )
+    return np.asarray(right / weights.sum())

@@ -2,10 +2,12 @@
 
 from html import escape
 
+import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import counted, listing
 from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.records import GROUPS, OWN_FOLDS
 
 MOST_ROWS = 12
 
@@ -53,6 +55,12 @@ def _split_table(backend: Backend, models: pd.DataFrame, splits: list[str]) -> p
                 "models": len(backend.splits[split].intersection(models.index)),
                 "labels": "no" if axes.labels is None else "yes",
                 "ids": "no" if axes.example_ids is None else "yes",
+                "columns": ", ".join(_described(*column) for column in backend.columns(split).items()),
             }
         )
-    return pd.DataFrame(rows, index=pd.Index(splits, name="split"))
+    table = pd.DataFrame(rows, index=pd.Index(splits, name="split"))
+    return table if (table["columns"] != "").any() else table.drop(columns="columns")
+
+
+def _described(name: str, values: np.ndarray) -> str:
+    return f"{name} ({len(np.unique(values)):,})" if name in (GROUPS, OWN_FOLDS) else name

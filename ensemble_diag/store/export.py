@@ -13,7 +13,7 @@ def to_dataset(
     data: SplitData, models: pd.DataFrame, classes: list[str], counts: np.ndarray | None
 ) -> xr.Dataset:
     """The models that have this split, in a form that `from_xarray` reads back without guessing."""
-    if clashes := {"logits", "labels", "train_counts"}.intersection(models.columns):
+    if clashes := {"logits", "labels", "train_counts", *data.columns}.intersection(models.columns):
         raise ValueError(
             f"A Dataset needs the name of the meta column {listing(clashes)}. Rename the column."
         )
@@ -31,6 +31,8 @@ def to_dataset(
         dataset.coords["example"] = "example", data.example_ids.copy(), id_attributes(data.provenances())
     if data.labels is not None:
         dataset["labels"] = "example", data.labels.copy(), {"label_base": 0}
+    for name, column in data.columns.items():
+        dataset.coords[name] = "example", column.copy()
     if counts is not None:
         dataset["train_counts"] = "class", counts.copy()
     return dataset

@@ -1,6 +1,7 @@
 """The store as users see it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -8,18 +9,19 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from ensemble_diag._messages import check_name, checked_names, option, suggestion
+from ensemble_diag._messages import check_name, checked_names, option
 from ensemble_diag.scores.declaring import Kind, check_kind
-from ensemble_diag.store import display, export
+from ensemble_diag.store import annotating, display, export, selecting
 from ensemble_diag.store.backends.base import Backend, MemoryBackend
+from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.ingest.admission import admit
 from ensemble_diag.store.opening import open_backend, save_copy
-from ensemble_diag.store.readers.arrays import array_predictions, with_axes, xarray_arguments
+from ensemble_diag.store.readers.arrays import array_predictions, with_axes, xarray_arguments, xarray_columns
 from ensemble_diag.store.readers.estimators import estimator_predictions
 from ensemble_diag.store.readers.files.names import Naming
 from ensemble_diag.store.readers.files.predictions import FilePredictions
 from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.records import PathLike, Predictions, SplitData
+from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, PathLike, Predictions, SplitData
 from ensemble_diag.store.validation.axis_order import axis_names
 from ensemble_diag.store.validation.meta import checked_train_counts, model_table
 
@@ -81,9 +83,12 @@ class LogitStore:
         """A store in memory, from `logits(model, example, class)` and, if it is there, `labels(example)`.
 
         Coordinates give model names, example ids and class names, and other variables along `model` give
-        meta. The options are those of `from_arrays`, and take the place of what the Dataset says.
+        meta, and those along `example` are columns, as from `annotate`. The options are those of
+        `from_arrays`, and take the place of what the Dataset says.
         """
-        return cls.from_arrays(**xarray_arguments(dataset) | options)
+        store = cls.from_arrays(**xarray_arguments(dataset) | options)
+        annotating.annotate(store._backend, store.splits[0], xarray_columns(dataset))
+        return store
 
     @classmethod
     def from_estimators(
@@ -242,21 +247,69 @@ class LogitStore:
         backend = self._writable_backend()
         backend.set_train_counts(None if counts is None else checked_train_counts(counts, self.classes))
 
+    def annotate(
+        self, split: str, *, groups: Any = None, sample_weight: Any = None, folds: Any = None, **columns: Any
+    ) -> None:
+        """Describe a split's examples. Other columns stay as they are, and bad input changes nothing.
+
+        Each argument has a value for each example: an array in the split's order, or a Series or dict by id.
+
+        Parameters
+        ----------
+        groups
+            Examples that are not independent, such as one patient's. Intervals and folds keep them together.
+        sample_weight
+            How much each example counts in every mean and fit: 0 or more.
+        folds
+            The folds that every cross-fit uses.
+        **columns
+            Anything else, for `per=` and `sel(example=...)`. These may have missing values.
+        """
+        backend = self._writable_backend()
+        check_name("split", split, self.splits)
+        special = {GROUPS: groups, SAMPLE_WEIGHT: sample_weight, OWN_FOLDS: folds}
+        annotating.annotate(backend, split, special | columns)
+
+    def drop_columns(self, split: str, names: str | Iterable[str]) -> None:
+        """Remove columns that `annotate` gave a split, such as "sample_weight"."""
+        backend = self._writable_backend()
+        check_name("split", split, self.splits)
+        known = backend.columns(split)
+        backend.set_columns(split, dict.fromkeys(checked_names("example column", names, known)))
+
+    def examples(self, split: str) -> pd.DataFrame:
+        """A table of the split's examples, by id: the `label`, and the columns from `annotate`."""
+        return annotating.example_table(self._split_data(split), self._label_names())
+
     def sel(
-        self, model: str | Iterable[str] | None = None, split: str | Iterable[str] | None = None, **meta: Any
+        self,
+        model: str | Iterable[str] | None = None,
+        split: str | Iterable[str] | None = None,
+        *,
+        example: Any = None,
+        **meta: Any,
     ) -> Self:
-        """A read-only view of some models and splits, as in `store.sel(loss="focal", seed=[0, 1])`."""
+        """A read-only view of some models, splits and rows, as in `store.sel(loss="focal", seed=[0, 1])`.
+
+        `example` is a list of ids, a boolean mask over one split, or a dict of column (or "label") to a
+        value or a list of them. A split that has none of those examples is left out.
+        """
+        if example is not None and selecting.names_models(self.models, example):
+            meta, example = meta | {"example": example}, None
         names = self._names if model is None else checked_names("model", model, dict.fromkeys(self._names))
         splits = self.splits if split is None else checked_names("split", split, self.splits)
         for column, wanted in meta.items():
-            matching = _models_with(self.models, column, wanted)
+            matching = selecting.models_with(self.models, column, wanted)
             names = [name for name in names if name in matching]
         splits = [name for name in splits if not self._backend.splits[name].isdisjoint(names)]
         if not splits:
             asked = {"model": model, "split": split, **meta}
             terms = " and ".join(f"{key}={value!r}" for key, value in asked.items() if value is not None)
             raise ValueError(f"No model has {terms or 'been added'}. Print the store to see what it holds.")
-        return self._over(self._backend, (names, splits))
+        if example is None:
+            return self._over(self._backend, (names, splits))
+        rows = selecting.chosen_rows(self._backend, splits, example, self._label_names())
+        return self._over(RowView(self._backend, rows), (names, list(rows)))
 
     def to_xarray(self, split: str) -> xr.Dataset:
         """A copy of one split: `logits(model, example, class)` of the models that have it, and `labels`."""
@@ -283,8 +336,21 @@ class LogitStore:
             backend.logits(split, name) if name in backend.splits[split] else None for name in self._names
         ]
         present = np.array([source is not None for source in sources])
-        on_disk = backend.path is not None
-        return SplitData(str(split), axes.labels, axes.example_ids, *axes.shape, present, on_disk, sources)
+        on_disk, columns = backend.path is not None, backend.columns(split)
+        return SplitData(
+            str(split), axes.labels, axes.example_ids, *axes.shape, present, on_disk, sources, columns
+        )
+
+    def _label_names(self) -> list[Any] | None:
+        """The classes as the user knows them: by name, or as the labels numbered them if not from 0."""
+        axes = self._backend.axes(None)
+        if axes.class_names is not None:
+            return axes.class_names
+        known = (each for split in self.splits for each in islice(self._split_data(split).provenances(), 5))
+        first = next((each["first_label"] for each in known if "first_label" in each), None)
+        if first is None:
+            return None
+        return [-1, 1] if first == -1 else list(range(first, first + len(axes.classes)))
 
     def _writable_backend(self) -> Backend:
         if self._selection:
@@ -300,21 +366,3 @@ def open_store(path: PathLike, mode: str = "r") -> LogitStore:
     """Open a store without reading its logits: "r" to read it, "a" to create or extend a folder."""
     check_name("mode", mode, ["r", "a"])
     return LogitStore._over(open_backend(path, writable=mode == "a"))
-
-
-def _models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
-    check_name("meta column", column, list(models.columns))
-    values, found = models[column], set()
-    for value in wanted if pd.api.types.is_list_like(wanted) else [wanted]:
-        matches = values.isna() if pd.isna(value) else values == value
-        if not matches.any():
-            known = values.dropna().unique().tolist()
-            as_text = {str(other): other for other in known}
-            advice = (
-                f"Did you mean {as_text[str(value)]!r}?"
-                if str(value) in as_text
-                else suggestion(value, as_text)
-            )
-            raise ValueError(f"No model has {column}={value!r}. {advice}")
-        found.update(models.index[matches])
-    return found

@@ -13,6 +13,8 @@ from ensemble_diag.scores.declaring import Kind, kind_of
 
 Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
+Columns = Mapping[str, np.ndarray]  # each has a value for each example of a split
+Changes = Mapping[str, np.ndarray | None]  # to columns: None removes one
 PathLike = str | os.PathLike[str]
 
 COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
@@ -96,7 +98,7 @@ class SplitData:
     present: np.ndarray
     on_disk: bool
     sources: list[Logits | None] = field(repr=False)
-    columns: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)  # a value for each example
+    columns: Columns = field(default_factory=dict, repr=False)
 
     @property
     def weights(self) -> np.ndarray | None:

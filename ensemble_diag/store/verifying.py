@@ -74,7 +74,11 @@ def _examine_folder(path: Path) -> Findings:
 def _examine_split(found: Findings, path: Path, models: list[str], n_classes: int | None) -> None:
     n_examples = None
     with found.noting_damage():
-        n_examples = folder.read_named(path / "split.json", path.name)["n_examples"]
+        record = folder.read_named(path / "split.json", path.name)
+        n_examples = record["n_examples"]
+        for change in folder.change_files(found.root, path):
+            with found.noting_damage():
+                hdf5.read_changes(change, record["name"], n_examples)
     for name in folder.COLUMNS:
         if Receipts(found.root).expects(path / f"{name}.h5"):
             with found.noting_damage(), hdf5.opened(path / f"{name}.h5") as file:

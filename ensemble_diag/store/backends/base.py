@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag.scores.arrays import frozen
-from ensemble_diag.store.records import Axes, Logits, Meta, Provenance
+from ensemble_diag.store.records import Axes, Changes, Columns, Logits, Meta, Provenance
 
 
 class Backend(ABC):
@@ -51,6 +51,19 @@ class Backend(ABC):
     def publish(self, split: str, model: str, staged: Any, meta: Meta | None, overwrite: bool) -> bool:
         """Make staged logits visible. False if another writer has just taken the name."""
 
+    @abstractmethod
+    def columns(self, split: str) -> Columns:
+        """What describes the split's examples by now."""
+
+    @abstractmethod
+    def change_columns(self, split: str, changes: Changes) -> bool:
+        """Make all the changes in one step. False if another writer has made some since `columns`."""
+
+    def set_columns(self, split: str, changes: Changes) -> None:
+        """The same, after whatever other writers have done."""
+        while changes and not self.change_columns(split, changes):
+            self.columns(split)
+
     def has(self, split: str, model: str) -> bool:
         """Whether the name is taken by now, through this object or by another writer."""
         return model in self.splits.get(split, ())
@@ -62,6 +75,10 @@ class Backend(ABC):
         self.models[model] = meta
         self.splits.setdefault(split, set()).add(model)
         self.revision += 1
+
+
+def changed(columns: Columns, changes: Changes) -> Columns:
+    return {name: values for name, values in {**columns, **changes}.items() if values is not None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +96,14 @@ class MemoryBackend(Backend):
         self._classes = Axes()
         self._axes: dict[str | None, Axes] = {}
         self._logits: dict[tuple[str, str], LogitArray] = {}
+        self._columns: dict[str, Columns] = {}
+
+    def columns(self, split: str) -> Columns:
+        return self._columns.get(split, {})
+
+    def change_columns(self, split: str, changes: Changes) -> bool:
+        self._columns[split] = changed(self.columns(split), changes)
+        return True
 
     def axes(self, split: str | None) -> Axes:
         rows = self._axes.get(split, self._classes)

@@ -21,6 +21,7 @@ _ORDER = (  # of writing, in which each file gives the next their meaning
     "splits/*/split.json",
     "splits/*/example_ids.h5",
     "splits/*/labels.h5",
+    "splits/*/columns/*",
     "models/*",
     "splits/*/logits/*",
     "train_counts.json",

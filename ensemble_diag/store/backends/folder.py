@@ -13,11 +13,11 @@ import numpy as np
 from ensemble_diag._messages import as_loose_files
 from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store.backends import disk, hdf5
-from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.backends.base import Backend, changed
 from ensemble_diag.store.backends.receipts import Receipts
 from ensemble_diag.store.backends.stored_logits import LogitFile, identity_of
-from ensemble_diag.store.backends.version import FORMAT, VERSION, check_version
-from ensemble_diag.store.records import Axes, Logits, Meta, Provenance
+from ensemble_diag.store.backends.version import ANNOTATED, FORMAT, PLAIN, check_version
+from ensemble_diag.store.records import Axes, Changes, Columns, Logits, Meta, Provenance
 from ensemble_diag.store.validation.limits import check_limits
 
 COLUMNS = ("example_ids", "labels")
@@ -64,6 +64,23 @@ def read_named(path: Path, key: str) -> dict[str, Any]:
     return record
 
 
+def change_files(store: Path, split_folder: Path) -> list[Path]:
+    """The changes to a split's columns, oldest first. Their numbers have no gaps, so a lost one is listed."""
+    folder, receipts = split_folder / "columns", Receipts(store)
+    count = max((int(name[:-3]) for name in disk.names_in(folder, r"[0-9]{6}\.h5")), default=0)
+    while receipts.expects(_change_file(split_folder, count + 1)):
+        count += 1
+    return [_change_file(split_folder, number) for number in range(1, count + 1)]
+
+
+def _change_file(split_folder: Path, number: int) -> Path:
+    return split_folder / "columns" / f"{number:06}.h5"
+
+
+def _stating(version: int) -> bytes:
+    return json.dumps({"format": FORMAT, "version": version}).encode()
+
+
 class _Staged(NamedTuple):
     logits: Path
     spare: Path  # keeps room for the model's record, so that the disk does not fill between two models
@@ -80,6 +97,7 @@ class FolderBackend(Backend):
         self._receipts = Receipts(path)
         self._fixed: dict[Path, Any] = {}  # files that are written once, as they were read
         self._files: dict[tuple[str, str], tuple[str, tuple[int, int]]] = {}  # path and shape of the logits
+        self._columns: dict[str, tuple[int, Columns]] = {}  # after so many changes
         self._latest = 0
         if writable and not disk.names_in(path, r"[^.].*"):
             self._create()
@@ -91,7 +109,7 @@ class FolderBackend(Backend):
             disk.make_folder(self.path)
         except (FileExistsError, NotADirectoryError) as error:
             raise ValueError(f"A store is a folder, but a file is in the way of {self.path}.") from error
-        self._write(self.path / "store.json", json.dumps({"format": FORMAT, "version": VERSION}).encode())
+        self._write(self.path / "store.json", _stating(PLAIN))
 
     def _read_catalogue(self) -> None:
         """Logits are published last, so they decide what exists: a killed writer's records are ignored."""
@@ -121,6 +139,25 @@ class FolderBackend(Backend):
         class_names = self._read_if_there(self.path / "class_names.json")
         n_classes = self._read_if_there(self.path / "n_classes.json")
         return Axes(n_classes, class_names, record and record["n_examples"], ids, labels)
+
+    def columns(self, split: str) -> Columns:
+        count, columns = self._columns.get(split, (0, {}))
+        for path in change_files(self.path, self._folder(split))[count:]:
+            n_examples = self._read_once(self._folder(split) / "split.json")["n_examples"]
+            count, columns = count + 1, changed(columns, hdf5.read_changes(path, split, n_examples))
+        self._columns[split] = count, columns
+        return columns
+
+    def change_columns(self, split: str, changes: Changes) -> bool:
+        """The version goes up first, so that no older release ever opens a store that has columns."""
+        count, _ = self._columns.get(split, (0, {}))
+        check_format(self.path)  # a newer release may have raised the version since
+        with (
+            disk.temporary_file(self.path, hdf5.encode_changes(split, changes)) as draft,
+            disk.temporary_file(self.path, _stating(ANNOTATED)) as stated,
+        ):
+            disk.publish(stated, self.path / "store.json", overwrite=True)
+            return self._publish(draft, _change_file(self._folder(split), count + 1))
 
     def has(self, split: str, model: str) -> bool:
         return self._logits_path(split, model).exists()

@@ -15,11 +15,15 @@ import numpy as np
 
 from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store.backends.disk import DamagedFileError
-from ensemble_diag.store.records import Provenance
+from ensemble_diag.store.records import Changes, Provenance
 
 RUN_BYTES = 1 << 16
 LIBVER = ("v108", "v108")  # the oldest form of HDF5 that checksums its own metadata
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."  # netCDF's own marker
+_SINCE = {
+    unit: f"{prefix}seconds since 1970-01-01"
+    for unit, prefix in {"s": "", "ms": "milli", "us": "micro", "ns": "nano"}.items()
+}
 
 
 def encode_logits(split: str, model: str, logits: np.ndarray, provenance: Provenance) -> memoryview:
@@ -50,6 +54,29 @@ def read_column_file(path: Path, split: str, n_examples: int) -> np.ndarray:
         return read_column(file[path.stem])
 
 
+def encode_changes(split: str, changes: Changes) -> memoryview:
+    """The file of one change to the columns that describe a split's examples."""
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w", libver=LIBVER) as file:
+        set_text(file, split=split, columns=json.dumps(list(changes)))
+        for name, values in changes.items():
+            if values is not None:
+                name_axes(add_column(file, name, values), "example")
+    return buffer.getbuffer()
+
+
+def read_changes(path: Path, split: str, n_examples: int) -> Changes:
+    with opened(path) as file:
+        expect("split", file.attrs["split"].decode(), split)
+        names, held = json.loads(file.attrs["columns"]), list(file)  # a list: `in file` hides damage
+        return {name: read_example_column(file, name, n_examples) if name in held else None for name in names}
+
+
+def read_example_column(group: h5py.Group, name: str, n_examples: int) -> np.ndarray:
+    expect(f"shape of {name}", group[name].shape, (n_examples,))
+    return read_column(group[name])
+
+
 def rows_per_run(n_classes: int) -> int:
     """A power of two, so that blocks of examples tend to begin and end where runs do."""
     return 1 << max((RUN_BYTES // (4 * n_classes)).bit_length() - 1, 0)
@@ -62,12 +89,16 @@ def run_checksums(logits: np.ndarray) -> np.ndarray:
 
 def add_column(group: h5py.Group, name: str, values: np.ndarray) -> h5py.Dataset:
     """A dataset with one checksum for all its bytes."""
-    is_text = values.dtype.kind == "U"
-    stored = utf8(values) if is_text else values
+    kind = values.dtype.kind
+    stored = utf8(values) if kind == "U" else values.view({"b": "i1", "M": "i8"}.get(kind, values.dtype))
     dataset = group.create_dataset(name, data=stored)
     dataset.attrs["crc32"] = zlib.crc32(stored.tobytes())
-    if is_text:
-        set_text(dataset, _Encoding="utf-8")  # makes xarray give text, not bytes
+    if kind == "U":  # these attributes are the ones that xarray goes by
+        set_text(dataset, _Encoding="utf-8")
+    elif kind == "b":
+        set_text(dataset, dtype="bool")
+    elif kind == "M":
+        set_text(dataset, units=_SINCE[np.datetime_data(values.dtype)[0]])
     return dataset
 
 
@@ -75,6 +106,11 @@ def read_column(dataset: h5py.Dataset) -> np.ndarray:
     offset_of(dataset)
     values = dataset[...]
     expect(f"checksum of {dataset.name}", zlib.crc32(values.tobytes()), int(dataset.attrs["crc32"]))
+    if "units" in dataset.attrs:
+        unit = {since: unit for unit, since in _SINCE.items()}[dataset.attrs["units"].decode()]
+        values = values.view(f"datetime64[{unit}]")
+    elif "dtype" in dataset.attrs:
+        values = values.astype(bool)
     return frozen(np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from ensemble_diag.store.backends import disk, drafts, hdf5
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.backends.folder import FolderBackend
-from ensemble_diag.store.backends.version import FORMAT, VERSION
-from ensemble_diag.store.records import Axes
+from ensemble_diag.store.backends.version import ANNOTATED, FORMAT, PLAIN
+from ensemble_diag.store.records import Axes, Columns
 
 
 def save_folder(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
@@ -40,6 +40,7 @@ def _is_empty_folder(path: Path) -> bool:
 def _fill_folder(source: Backend, models: list[str], splits: list[str], target: Backend) -> None:
     for split in splits:
         target.settle(split, source.axes(split))
+        target.set_columns(split, source.columns(split))
     for model in models:
         for split in splits:
             if model in source.splits[split]:
@@ -125,11 +126,15 @@ def _catalogue(source: Backend, models: list[str], splits: list[str]) -> dict[st
 
 def _fill_file(source: Backend, catalogue: dict[str, Any], file: h5py.File, draft: _Draft) -> None:
     hdf5.set_text(file, format=FORMAT)
-    file.attrs["version"] = VERSION
+    columns = {record["name"]: source.columns(record["name"]) for record in catalogue["splits"]}
+    for record in catalogue["splits"]:
+        if columns[record["name"]]:
+            record["columns"] = list(columns[record["name"]])
+    file.attrs["version"] = ANNOTATED if any(columns.values()) else PLAIN
     file["catalogue"] = np.bytes_(disk.encode_record(catalogue))
     for record in catalogue["splits"]:
         split, group = record["name"], file.create_group(record["group"])
-        _lay_out(group, split, record["models"], source.axes(split))
+        _lay_out(group, split, record["models"], source.axes(split), columns[split])
         for position, model in enumerate(record["models"]):
             logits = _whole(source, split, model)
             group["logits"][position], group["crc32"][position] = logits, hdf5.run_checksums(logits)
@@ -137,7 +142,7 @@ def _fill_file(source: Backend, catalogue: dict[str, Any], file: h5py.File, draf
             draft.check()
 
 
-def _lay_out(group: h5py.Group, split: str, models: list[str], axes: Axes) -> None:
+def _lay_out(group: h5py.Group, split: str, models: list[str], axes: Axes, columns: Columns) -> None:
     hdf5.set_text(group, split=split)
     for name, values in {"model": models, "example": axes.example_ids, "class": axes.class_names}.items():
         if values is not None:
@@ -145,6 +150,8 @@ def _lay_out(group: h5py.Group, split: str, models: list[str], axes: Axes) -> No
     if axes.labels is not None:
         hdf5.name_axes(hdf5.add_column(group, "labels", axes.labels), "example")
         group["labels"].attrs["label_base"] = 0
+    for name, column in columns.items():
+        hdf5.name_axes(hdf5.add_column(group, name, column), "example")
     logits = group.create_dataset("logits", (len(models), *axes.shape), dtype="<f4")
     hdf5.name_axes(logits, "model", "example", "class")
     hdf5.set_text(logits, kind="logits")

@@ -14,7 +14,7 @@ from ensemble_diag.store.backends import disk, hdf5
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.backends.stored_logits import LogitSlice, identity_of, is_unchanged
 from ensemble_diag.store.backends.version import FORMAT, check_version
-from ensemble_diag.store.records import Axes, Logits
+from ensemble_diag.store.records import Axes, Columns, Logits
 from ensemble_diag.store.validation.limits import check_limits
 
 
@@ -58,6 +58,7 @@ class SingleFileBackend(Backend):
         }
         self.splits = {split: set(models) for split, models in self._positions.items()}
         self._axes: dict[str | None, Axes] = {None: Axes(catalogue["n_classes"], catalogue["class_names"])}
+        self._columns: dict[str, Columns] = {}
         if catalogue["train_counts"] is not None:
             self.train_counts = frozen(np.array(catalogue["train_counts"]))
 
@@ -77,9 +78,16 @@ class SingleFileBackend(Backend):
             columns = {}
             for field, name in {"example_ids": "example", "labels": "labels"}.items():
                 if record[f"has_{field}"]:
-                    hdf5.expect(f"shape of {name}", group[name].shape, (axes.n_examples,))
-                    columns[field] = hdf5.read_column(group[name])
+                    columns[field] = hdf5.read_example_column(group, name, axes.shape[0])
+            self._columns[record["name"]] = {
+                name: hdf5.read_example_column(group, name, axes.shape[0])
+                for name in record.get("columns", ())
+            }
         return replace(axes, example_ids=columns.get("example_ids"), labels=columns.get("labels"))
+
+    def columns(self, split: str) -> Columns:
+        self.axes(split)  # reads them
+        return self._columns.get(split, {})
 
     def logits(self, split: str, model: str) -> Logits:
         record, position = self._records[split], self._positions[split][model]
@@ -92,7 +100,7 @@ class SingleFileBackend(Backend):
     def stage(self, *_: Any, **__: Any) -> NoReturn:
         refuse_writing(self.path)
 
-    settle = publish = stage
+    settle = publish = change_columns = stage
 
 
 def _read_catalogue(path: Path) -> dict[str, Any]:

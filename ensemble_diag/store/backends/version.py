@@ -5,7 +5,8 @@ from pathlib import Path
 from ensemble_diag.store.backends.disk import DamagedFileError
 
 FORMAT = "ensemble-diag store"
-VERSION = 1
+PLAIN, ANNOTATED = 1, 2  # a store states the lowest version that can hold it
+VERSION = ANNOTATED  # the newest that can be read
 
 
 def check_version(path: Path, stated: object) -> None:

@@ -21,6 +21,7 @@ from ensemble_diag.store.validation.axis_order import (
     check_axes,
     check_models_come_first,
 )
+from ensemble_diag.store.validation.columns import is_column_name
 from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import is_named, meta_rows, model_names
 
@@ -164,6 +165,16 @@ def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
         "example_ids": _ids(dataset),
         "train_counts": _values(dataset, "train_counts", "class"),
         **_labels(dataset),
+    }
+
+
+def xarray_columns(given: xr.Dataset | xr.DataArray) -> dict[str, np.ndarray]:
+    """The variables that describe examples."""
+    variables = given.variables if isinstance(given, xr.Dataset) else given.coords.variables
+    return {
+        str(name): values.to_numpy()
+        for name, values in variables.items()
+        if values.dims == ("example",) and is_column_name(name)
     }
 
 

@@ -92,13 +92,13 @@ def _checked_ids(given: Any, n_rows: int, whose: str) -> np.ndarray:
     ids = ids.astype(np.int64 if fits_int64 else str)
     if (repeated := pd.Index(ids).duplicated()).any():
         raise ValueError(
-            f"{what} repeat {_show_ids(np.unique(ids[repeated]))}. Keep one row for each id; "
+            f"{what} repeat {show_ids(np.unique(ids[repeated]))}. Keep one row for each id; "
             "a distributed sampler repeats examples to even out its workers."
         )
     return frozen(ids)
 
 
-def _show_ids(ids: Any) -> str:
+def show_ids(ids: Any) -> str:
     more = f" and {len(ids) - 5:,} more" if len(ids) > 5 else ""
     return ", ".join(f"id {one!r}" for one in ids[:5].tolist()) + more
 
@@ -158,16 +158,23 @@ def _shuffled_row_numbers(ids: np.ndarray) -> bool:
     )
 
 
-def _rows_by_id(ids: np.ndarray, wanted: np.ndarray, whose: str) -> np.ndarray:
+def positions_of(wanted: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Where each wanted id is among `ids`, or -1."""
     if ids.dtype.kind != wanted.dtype.kind:  # 7 in one file and "7" in another are one example
         ids, wanted = ids.astype(str), wanted.astype(str)
-    rows = pd.Index(ids).get_indexer(wanted)
+    return np.asarray(pd.Index(ids).get_indexer(wanted))
+
+
+def _rows_by_id(ids: np.ndarray, wanted: np.ndarray, whose: str) -> np.ndarray:
+    if ids.dtype.kind != wanted.dtype.kind:  # so that the message spells them alike
+        ids, wanted = ids.astype(str), wanted.astype(str)
+    rows = positions_of(wanted, ids)
     if len(ids) == len(wanted) and rows.min() >= 0:
         return rows
     missing, extra = wanted[rows < 0], np.delete(ids, rows[rows >= 0])
     raise OtherRowsError(
-        f"The example ids of {whose} are not the split's. Missing: {_show_ids(missing) or 'none'}. "
-        f"Not in the split: {_show_ids(extra) or 'none'}. Run the model on the split's own examples "
+        f"The example ids of {whose} are not the split's. Missing: {show_ids(missing) or 'none'}. "
+        f"Not in the split: {show_ids(extra) or 'none'}. Run the model on the split's own examples "
         "(drop_last=True loses some), or add these as a new split."
     )
 

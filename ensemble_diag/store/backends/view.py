@@ -1,0 +1,81 @@
+"""Some rows of another backend, read from it when they are needed."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ensemble_diag.scores.arrays import frozen
+from ensemble_diag.store.backends.base import Backend, LogitArray
+from ensemble_diag.store.backends.hdf5 import rows_per_run
+from ensemble_diag.store.records import SAMPLE_WEIGHT, Axes, Columns, Logits, Provenance
+
+_RUNS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class SomeRows:
+    whole: Logits
+    rows: np.ndarray
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.whole.provenance
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        rows = self.rows[start:stop]
+        if isinstance(self.whole, LogitArray):
+            out[...] = self.whole.values[rows]
+        elif len(rows):  # a file is read in stretches of bounded size, and only where it has some of the rows
+            order = np.argsort(rows, kind="stable")
+            stretch = rows[order] // (_RUNS_AT_ONCE * rows_per_run(out.shape[1]))
+            for slots in np.split(order, np.flatnonzero(np.diff(stretch)) + 1):
+                first, last = int(rows[slots[0]]), int(rows[slots[-1]])
+                block = np.empty((last + 1 - first, out.shape[1]), np.float32)
+                self.whole.read_into(first, last + 1, block)
+                out[slots] = block[rows[slots] - first]
+
+
+class RowView(Backend):
+    """Examples that have no ids take their row numbers as ids, so that they can be told apart from others."""
+
+    writable = False
+
+    def __init__(self, whole: Backend, rows: dict[str, np.ndarray]) -> None:
+        super().__init__()
+        if isinstance(whole, RowView):
+            whole, rows = whole._whole, {split: whole._rows[split][some] for split, some in rows.items()}
+        self._whole: Backend = whole
+        self._rows: dict[str, np.ndarray] = {
+            split: frozen(np.array(some, np.int64)) for split, some in rows.items()
+        }
+        self.path, self.train_counts = whole.path, whole.train_counts
+        self.models, self.splits = dict(whole.models), {split: set(whole.splits[split]) for split in rows}
+        for split in rows:
+            self.columns(split)
+
+    def axes(self, split: str | None) -> Axes:
+        if split is None or split not in self._rows:
+            return self._whole.axes(None)
+        axes, rows = self._whole.axes(split), self._rows[split]
+        ids = rows if axes.example_ids is None else frozen(axes.example_ids[rows])
+        labels = None if axes.labels is None else frozen(axes.labels[rows])
+        return replace(axes, n_examples=len(rows), example_ids=ids, labels=labels)
+
+    def logits(self, split: str, model: str) -> Logits:
+        return SomeRows(self._whole.logits(split, model), self._rows[split])
+
+    def columns(self, split: str) -> Columns:
+        rows = self._rows[split]
+        columns = {name: frozen(values[rows]) for name, values in self._whole.columns(split).items()}
+        if SAMPLE_WEIGHT in columns and not columns[SAMPLE_WEIGHT].any():
+            raise ValueError(
+                f"Every example chosen from split {split!r} has a {SAMPLE_WEIGHT} of zero, so nothing can be "
+                "scored. Choose at least one with a weight above 0."
+            )
+        return columns
+
+    def stage(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("A view made by sel is read-only. Change the store that it came from.")
+
+    settle = publish = change_columns = stage

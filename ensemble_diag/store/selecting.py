@@ -1,0 +1,132 @@
+"""Which models and which rows `sel` means."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import check_name, counted, listing, option, suggestion
+from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.validation.alignment import positions_of, show_ids
+from ensemble_diag.store.validation.columns import as_text, checked_column, is_missing, typed
+
+
+def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
+    check_name("meta column", column, list(models.columns))
+    values, found = models[column], set()
+    for value in _listed(wanted):
+        matches = values.isna() if pd.isna(value) else values == value
+        if not matches.any():
+            known = values.dropna().unique().tolist()
+            spelled = {str(other): other for other in known}
+            advice = (
+                f"Did you mean {spelled[str(value)]!r}?"
+                if str(value) in spelled
+                else suggestion(value, spelled)
+            )
+            raise ValueError(f"No model has {column}={value!r}. {advice}")
+        found.update(models.index[matches])
+    return found
+
+
+def names_models(models: pd.DataFrame, example: Any) -> bool:
+    """Whether `example=` means a meta column of that name, as it does unless it is a dict or a mask."""
+    if "example" not in models or isinstance(example, Mapping):
+        return False
+    is_mask = np.ndim(example) == 1 and np.asarray(example).dtype == bool
+    return not is_mask or pd.api.types.infer_dtype(models["example"]) == "boolean"
+
+
+def chosen_rows(
+    backend: Backend, splits: list[str], example: Any, label_names: list[Any] | None
+) -> dict[str, np.ndarray]:
+    """Row positions, for each split that has any of those examples."""
+    if isinstance(example, Mapping):
+        rows = _by_columns(backend, splits, example, label_names)
+    else:
+        given = sorted(example, key=str) if isinstance(example, set | frozenset) else example
+        values = typed(given if np.ndim(given) else _listed(given), option("example"))
+        if values.dtype == bool:
+            rows = _by_mask(backend, splits, example)
+        else:
+            rows = _by_ids(backend, splits, as_text(values) if values.dtype.kind == "f" else values)
+    if not any(map(len, rows.values())):
+        raise ValueError(f"{option('example')} leaves no example of {listing(splits)}. Choose at least one.")
+    return {split: some for split, some in rows.items() if len(some)}
+
+
+def _listed(wanted: Any) -> list[Any]:
+    return list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
+
+
+def _by_mask(backend: Backend, splits: list[str], mask: Any) -> dict[str, np.ndarray]:
+    if len(splits) > 1:
+        raise ValueError(
+            f"A mask is for one split, but there are {listing(splits)}. Add {option('split')} to say which."
+        )
+    chosen = checked_column("mask", mask, backend.axes(splits[0]), f"split {splits[0]!r}")
+    return {splits[0]: np.flatnonzero(chosen)}
+
+
+def _by_ids(backend: Backend, splits: list[str], wanted: np.ndarray) -> dict[str, np.ndarray]:
+    wanted = wanted[~pd.Index(wanted).duplicated()]
+    ids = {split: backend.axes(split).example_ids for split in splits}
+    known = {split: each for split, each in ids.items() if each is not None}
+    if not known:
+        if len(splits) > 1:
+            raise ValueError(
+                f"The splits {listing(splits)} have no ids, and row numbers are for one split. "
+                f"Add {option('split')} to say which."
+            )
+        n_examples = backend.axes(splits[0]).shape[0]
+        known = {splits[0]: np.arange(n_examples)}
+    places = {split: positions_of(wanted, each) for split, each in known.items()}
+    if (unknown := np.max(list(places.values()), axis=0) < 0).any():
+        raise ValueError(
+            f"No example of {listing(known)} has {show_ids(wanted[unknown])}. store.examples(split) lists "
+            "the ids; to choose by a column, give a dict such as {'site': 'north'}."
+        )
+    return {split: found[found >= 0] for split, found in places.items()}
+
+
+def _by_columns(
+    backend: Backend, splits: list[str], wanted: Mapping[str, Any], label_names: list[Any] | None
+) -> dict[str, np.ndarray]:
+    tables = {split: dict(backend.columns(split)) for split in splits}
+    for split, table in tables.items():
+        if (labels := backend.axes(split).labels) is not None:
+            table["label"] = labels if label_names is None else np.array(label_names)[labels]
+    kept = {split: np.ones(backend.axes(split).shape[0], bool) for split in splits}
+    for name, values in wanted.items():
+        check_name("example column", name, dict.fromkeys(key for table in tables.values() for key in table))
+        if lacking := [split for split in splits if name not in tables[split]]:
+            raise ValueError(
+                f"The column {name!r} is not on {counted(len(lacking), 'split')}: {listing(lacking)}. "
+                f"Add {option('split', [split for split in splits if split not in lacking])}."
+            )
+        values = _listed(values)
+        found = np.zeros(len(values), bool)
+        for split, table in tables.items():
+            rows, used = _matches(table[name], values)
+            kept[split] &= rows
+            found |= used
+        if not found.all():
+            value = values[found.argmin()]
+            known = np.unique(np.concatenate([as_text(table[name]) for table in tables.values()]))
+            raise ValueError(f"No example has {name}={value!r}. {suggestion(value, known.tolist())}")
+    return {split: np.flatnonzero(rows) for split, rows in kept.items()}
+
+
+def _matches(column: np.ndarray, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows hold one of the values, and which values some row holds. None is a missing value."""
+    wanted = typed(values, option("example"))
+    if column.dtype.kind == "M":
+        dates = pd.to_datetime(wanted, errors="coerce", format="mixed").to_numpy()
+        rows, used = np.isin(column, dates), np.isin(dates, column)
+    else:
+        alike = column.dtype.kind == wanted.dtype.kind or "U" not in (column.dtype.kind, wanted.dtype.kind)
+        held, asked = map(pd.Index, (column, wanted) if alike else (as_text(column), as_text(wanted)))
+        rows, used = held.isin(asked), asked.isin(held)
+    absent, asks_absent = is_missing(column), is_missing(wanted)
+    return np.where(absent, asks_absent.any(), rows), np.where(asks_absent, absent.any(), used)

@@ -1,0 +1,187 @@
+"""Checks of the columns that describe examples: their names, their values, and which row is whose."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import counted, listing, option, warn
+from ensemble_diag.scores.arrays import as_array, count_rows, frozen
+from ensemble_diag.store.readers.layout import plain
+from ensemble_diag.store.readers.tables.frames import in_pandas
+from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, Axes, Columns
+from ensemble_diag.store.validation.alignment import positions_of, show_ids
+
+_RESERVED = (  # by `per=`, by the dimensions of results, and by the variables of a saved split
+    *("label", "class", "example", "frequency", "model", "split", "ensemble", "pooling"),
+    *("labels", "logits", "train_counts", "crc32", "run"),
+)
+_SAFE_NAME = re.compile(r"\w[^/\x00-\x1f\x7f\ud800-\udfff]{0,62}(?<!\s)")  # for HDF5 and netCDF
+_SPELLINGS = {
+    GROUPS: "groups?",
+    SAMPLE_WEIGHT: "(sample_?)?weights?",
+    OWN_FOLDS: "folds?",
+}
+
+
+def is_column_name(name: object) -> bool:
+    return isinstance(name, str) and name not in _RESERVED and bool(_SAFE_NAME.fullmatch(name))
+
+
+def check_column_name(name: object) -> None:
+    if name in _RESERVED:
+        raise ValueError(
+            f"A column cannot be called {name!r}, which already has a meaning. Choose a name other than "
+            f"{listing(_RESERVED, most=len(_RESERVED))}."
+        )
+    if not is_column_name(name):
+        raise ValueError(
+            f"A column cannot be called {name!r}. A name has 1 to 63 characters, starts with a letter, a "
+            "digit or _, holds no / or control character, and does not end in a space."
+        )
+
+
+def warn_of_spellings(new: Columns, present: Columns) -> None:
+    for name in new:
+        for special, spellings in _SPELLINGS.items():
+            if special not in present and re.fullmatch(spellings, plain(name)):
+                warn(
+                    f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
+                    f"For that, give it as {option(special)}."
+                )
+
+
+def warn_of_cut_groups(columns: Columns, split: str) -> None:
+    if GROUPS in columns and OWN_FOLDS in columns:
+        n_folds = pd.Series(columns[OWN_FOLDS]).groupby(columns[GROUPS]).nunique()
+        if len(cut := n_folds.index[n_folds > 1]):
+            warn(
+                f"The folds of split {split!r} cut through {counted(len(cut), 'group')}, such as "
+                f"{str(cut[0])!r}. Scores from such folds are too good, and a fit refuses to use them. Give "
+                "folds that keep each group whole; the groups will do as folds."
+            )
+
+
+def checked_column(name: str, given: Any, axes: Axes, where: str) -> np.ndarray:
+    """One value for each example, in the split's order. `where` is as "split 'val'"."""
+    check_column_name(name)
+    what = f"The column {name!r} of {where}"
+    values = typed(_in_order(in_pandas(given), axes, what), what)
+    if len(values) != axes.n_examples:
+        raise ValueError(
+            f"{what} has {counted(len(values), 'value')}, but there are {axes.n_examples:,} examples. "
+            "Give one value for each example."
+        )
+    if name in _SPELLINGS and (missing := is_missing(values)).any():
+        need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
+        raise ValueError(f"{what} is missing in {count_rows(missing)}. Give every example {need[name]}.")
+    return frozen(checked_weights(values, what) if name == SAMPLE_WEIGHT else values)
+
+
+def checked_weights(values: np.ndarray, what: str) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        word = values[np.isnan(pd.to_numeric(values.astype(str), errors="coerce")).argmax()]
+        raise ValueError(f"{what} must hold numbers, but has values such as {str(word)!r}.")
+    weights = values.astype(np.float64)
+    for fault, rows in {"infinite": np.isinf(weights), "negative": weights < 0}.items():
+        if rows.any():
+            raise ValueError(
+                f"{what} is {fault} in {count_rows(rows)}. A weight is a finite number, 0 or more."
+            )
+    if not weights.any():
+        raise ValueError(f"{what} is zero in every row. At least one example needs a weight above 0.")
+    if weights.max() > np.finfo(np.float64).max / len(weights):
+        raise ValueError(f"{what} is too large to add up. Divide the weights by a constant.")
+    return weights
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values == "" if values.dtype.kind == "U" else pd.isna(values))
+
+
+def differences(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Where two columns disagree. 7, 7.0 and "7" agree, as do two missing values."""
+    missing = is_missing(one) & is_missing(other)
+    if one.dtype.kind != other.dtype.kind:
+        one, other = as_text(one), as_text(other)
+    return np.asarray((one != other) & ~missing)
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        return np.array([str(value).removesuffix(".0") for value in values.tolist()], str)
+    return values.astype(str)
+
+
+def typed(given: Any, what: str) -> np.ndarray:
+    """A copy as booleans, int64, float64 (NaN is missing), dates (NaT) or text ("")."""
+    if not isinstance(given, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple | range):
+        given = given if isinstance(given, np.ndarray) else as_array(given, what)
+        if given.ndim != 1:
+            raise ValueError(f"{what} has shape {given.shape}. Give one value for each example, in 1-D.")
+    series = pd.Series(given, dtype=object if isinstance(given, list | tuple) else None)
+    missing = series.isna().to_numpy()
+    known = series[~missing]
+    if not isinstance(known.dtype, np.dtype) or known.dtype.kind in "OS":
+        known = known.astype(object)
+        if any(map(pd.api.types.is_list_like, known)):
+            raise ValueError(f"{what} has several values in a row. Give one value for each example, in 1-D.")
+        if pd.api.types.infer_dtype(known) in ("date", "datetime", "datetime64"):
+            known = pd.to_datetime(known, utc=True).dt.tz_localize(None)
+        known = known.infer_objects()
+    values, kind = known.to_numpy(), known.dtype.kind
+    largest = max(int(values.max()), -int(values.min())) if kind in "iu" and len(values) else 0
+    if not missing.any() and kind in "biu" and largest < 2**63:
+        return values.astype(bool if kind == "b" else np.int64)
+    if kind == "M":
+        whole = np.full(len(series), "NaT", values.dtype)
+    elif kind in "iuf" and largest <= 2**53:
+        whole = np.full(len(series), np.nan)
+    else:
+        texts = (each.decode() if isinstance(each, bytes) else str(each) for each in known)
+        values = np.array([text if text.strip() else "" for text in texts], str)
+        whole = np.zeros(len(series), values.dtype)
+    whole[~missing] = values
+    return whole
+
+
+def _in_order(given: Any, axes: Axes, what: str) -> Any:
+    """What is given by id, put in the split's order. It may describe other examples too."""
+    by_position = "If the values are in the order of the examples, pass .to_numpy()"
+    counting = np.arange(axes.shape[0])
+    if isinstance(given, Mapping):
+        given, by_position = pd.Series(list(given.values()), list(given), object), ""
+        ids = counting if axes.example_ids is None else axes.example_ids
+    elif not isinstance(given, pd.Series):
+        return given
+    elif axes.example_ids is None:
+        if given.index.equals(pd.RangeIndex(len(given))):
+            return given
+        raise ValueError(
+            f"{what} has an index of its own, but the examples have no ids to match it with. {by_position}; "
+            "if the index gives row numbers, use .sort_index()."
+        )
+    else:
+        ids = axes.example_ids
+        is_default = isinstance(given.index, pd.RangeIndex) and given.index.name is None
+        if is_default and given.index.equals(pd.RangeIndex(len(given))):
+            if np.array_equal(ids.astype(str), counting.astype(str)):
+                return given
+            raise ValueError(
+                f"{what} has the default index 0, 1, 2, ..., which need not be the examples' ids. "
+                f"{by_position}; to match by id, use .set_index() or name the index."
+            )
+    keys = typed(given.index.to_flat_index(), f"The index of {what[0].lower()}{what[1:]}")
+    keys = as_text(keys) if keys.dtype.kind == "f" else keys
+    if (repeated := pd.Index(keys).duplicated()).any():
+        raise ValueError(f"{what} repeats {show_ids(np.unique(keys[repeated]))}. Keep one value for each id.")
+    rows = positions_of(ids, keys)
+    if (rows < 0).any():
+        raise ValueError(
+            f"{what} has no value for {show_ids(ids[rows < 0])}. Not among the examples: "
+            f"{show_ids(np.delete(keys, rows[rows >= 0])) or 'none'}. Give a value for each example's id."
+            + (by_position and f" {by_position}.")
+        )
+    return given.iloc[rows]
