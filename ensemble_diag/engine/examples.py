@@ -66,6 +66,11 @@ class Examples:
             return 1.0
         return float(self.weights.mean())
 
+    @cached_property
+    def places(self) -> np.ndarray | None:
+        """The weights in those units, whose products cannot overflow."""
+        return None if self.weights is None else self.weights / self.unit
+
     @property
     def n_places(self) -> float:
         """In a ranking of them all."""

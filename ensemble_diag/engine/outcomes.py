@@ -163,8 +163,8 @@ class Outcomes:
         columns, weights = np.arange(self.tallies.sort_keys.shape[1]), None
         if by_class:
             columns[: len(examples)] = np.argsort(examples.labels, kind="stable")
-        if examples.weights is not None:
-            weights = pad_examples((examples.weights / examples.unit).astype(np.float32))[columns]
+        if examples.places is not None:
+            weights = pad_examples(examples.places.astype(np.float32))[columns]
 
         def sort(rows: slice) -> None:
             keys = self.tallies.sort_keys[rows]

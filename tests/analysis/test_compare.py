@@ -36,8 +36,10 @@ def by_example(members, pooling, metric):
 
 def interval(group, differences, resampled, least_reach=0):
     """The definition, from each ensemble's difference and (ensemble, resample) of the same."""
-    models = sorted(set().union(*group))
-    without = np.array([[model not in members for members in group] for model in models], float)
+    without = np.unique(
+        [[model not in members for members in group] for model in set().union(*group)], axis=0
+    )
+    without = without.astype(float)  # models that are always together are one unit
     seeds = 0
     if without.any(1).all():
         without /= without.sum(1, keepdims=True)
@@ -46,7 +48,7 @@ def interval(group, differences, resampled, least_reach=0):
         holds = (without == 0).T  # the factor that is unbiased for additive effects of the models
         seeds = max(0, np.sum(holds.mean(0) ** 2) / np.sum((centred @ holds) ** 2) * terms.sum())
     variance = resampled.mean(0).var(ddof=1) + seeds
-    law = stats.t((min(len(models), len(group)) - 1) * (variance / seeds) ** 2) if seeds else stats.norm()
+    law = stats.t((min(without.shape) - 1) * (variance / seeds) ** 2) if seeds else stats.norm()
     mean, error = np.mean(differences), max(np.sqrt(variance), least_reach / law.ppf(0.975))
     return [mean, *(mean + law.ppf([0.025, 0.975]) * error), 2 * law.sf(abs(mean) / error)]
 

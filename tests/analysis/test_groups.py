@@ -193,7 +193,8 @@ def test_a_splits_own_folds_are_used_or_refused():
     assert folds.folds_of(split_data(store, "test"), 5, 1, 0).cuts[0].tolist() == own.tolist()
     with pytest.warns(UserWarning, match="has 4 folds of its own"):
         ed.calibrate(store, folds=3)
-    store.annotate("test", groups=[f"p{row // 10}" for row in range(600)])
+    with pytest.warns(UserWarning, match="cut through"):
+        store.annotate("test", groups=[f"p{row // 10}" for row in range(600)])
     with pytest.raises(ValueError, match="cut through 60 groups, such as 'p0'"):
         ed.select(store)
     store.annotate("test", folds=store.examples("test")["groups"].to_numpy())

@@ -14,7 +14,7 @@ from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, un
 
 
 def weighted_and_repeated(zoo, seed):
-    times = np.random.default_rng(seed).integers(4, size=len(zoo.labels))
+    times = np.random.default_rng([seed, 1]).integers(4, size=len(zoo.labels))
     times[0] += 1
     store, rows = zoo.store(), np.repeat(np.arange(len(times)), times)
     store.annotate("test", sample_weight=times)
@@ -54,7 +54,7 @@ def test_the_scale_of_other_weights_is_irrelevant(zoo, scale):
 def pair_of_stores(seed, classes):
     """Each has `val` and `test`. Their own folds keep an example with its repeats."""
     logits, labels = correlated(5, 500, classes, seed, scale=2)
-    times, folds = np.random.default_rng(seed).integers(4, size=500), np.arange(500) % 3
+    times, folds = np.random.default_rng([seed, 1]).integers(4, size=500), np.arange(500) % 3
     stores = ed.LogitStore(), ed.LogitStore()
     for split, rows in {"val": np.arange(250), "test": np.arange(250, 500)}.items():
         for store, own in zip(stores, (rows, np.repeat(rows, times[rows])), strict=True):
@@ -83,7 +83,15 @@ def recipe_as_dataset(recipe):
 
 def binned(store):
     return xr.Dataset(
-        {"members": ("x", [",".join(each) for _, each in ed.ensembles.binned(store, 2, bins=2).items()])}
+        {
+            "members": (
+                "x",
+                [
+                    ",".join(each)
+                    for _, each in ed.ensembles.binned(store, 2, bins=2, n=9, split="test").items()
+                ],
+            )
+        }
     )
 
 
@@ -154,7 +162,9 @@ def test_a_column_gives_each_values_own_result():
         found = ed.evaluate(store, metrics=["all", "mcc", "roc_auc"], per="place")
     assert found["place"].values.tolist() == ["north", "south", "(missing)"]
     assert found.sel(split="val").to_dataarray().isnull().all()
-    expected = ed.evaluate(store.sel(example={"place": "south"}), metrics=list(found), splits="test")
+    expected = ed.evaluate(
+        store.sel(example={"place": "south"}, split="test"), metrics=list(found), splits="test"
+    )
     xr.testing.assert_allclose(found.sel(split=["test"], place="south", drop=True), expected, atol=1e-6)
     assert "example_size" in ed.evaluate(store, splits="test", per="size").dims
     with pytest.raises(ValueError, match="Did you mean 'place'"):

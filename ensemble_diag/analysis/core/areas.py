@@ -73,11 +73,11 @@ def rankings(outcomes: Outcomes, row: int) -> Iterator[Ranking]:
     examples = outcomes.examples
     if examples.n_classes == 2:
         scores = outcomes.order_of_confidence(row) * (2.0 * outcomes.predictions[row] - 1)
-        yield Ranking(scores, examples.labels == 1, examples.weights)
+        yield Ranking(scores, examples.labels == 1, examples.places)
         return
     probabilities, tiny = outcomes.tallies.probabilities[row], np.finfo(float).tiny
     beside_top = probabilities.sum(1, where=probabilities <= 0.5)
     for place in np.flatnonzero(examples.support):
         own = probabilities[:, place]
         odds = np.maximum(own, tiny) / np.maximum(np.where(own > 0.5, beside_top, 1 - own), tiny)
-        yield Ranking(np.log(odds), examples.labels == place, examples.weights, _ROUNDING)
+        yield Ranking(np.log(odds), examples.labels == place, examples.places, _ROUNDING)

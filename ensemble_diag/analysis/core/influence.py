@@ -37,7 +37,7 @@ def on_roc_auc(outcomes: Outcomes, row: int) -> np.ndarray:
 
 def on_cal_roc_auc(outcomes: Outcomes, row: int) -> np.ndarray:
     right = outcomes.tallies.sort_keys[row, : len(outcomes.examples)] & 1 == 0
-    return _on_area(Ranking(outcomes.order_of_confidence(row), right, outcomes.examples.weights))
+    return _on_area(Ranking(outcomes.order_of_confidence(row), right, outcomes.examples.places))
 
 
 def _on_area(ranking: Ranking) -> np.ndarray:

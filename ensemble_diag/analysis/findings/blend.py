@@ -7,7 +7,7 @@ import numpy as np
 
 from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.core.folds import cut
-from ensemble_diag.analysis.findings.estimates import FEW, Changes
+from ensemble_diag.analysis.findings.estimates import Changes
 from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
 from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.analysis.selection import select
@@ -15,7 +15,7 @@ from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.poolings import checked_pooling
 from ensemble_diag.recipes import Recipe
-from ensemble_diag.store import LogitStore
+from ensemble_diag.store.access import split_rows
 
 _LONG_SEARCH = 10**8  # logits in the fit split, above which the search takes fewer steps
 _FEWER_STEPS = 8
@@ -52,24 +52,10 @@ def _scores(scope: Scope, recipe: Recipe) -> Arrays:
 
 def _cross_fitted(scope: Scope, options: dict[str, Any]) -> Arrays:
     """Each half of the examples under a recipe made on the other. `select` keeps no score by example."""
-    split, rng = scope.reference, np.random.default_rng(0)
-    assert split.labels is not None
-    half_of = cut(split, 2, rng)
-    room = max(scope.resources.memory // (8 * scope.n_models * split.n_classes), FEW)
-    options = options | scope.machine | {"client": None}  # a cluster cannot read a store in memory
-    halves = (rng.permutation(np.flatnonzero(half_of == half))[:room] for half in (0, 1))
+    half_of = cut(scope.reference, 2, np.random.default_rng(0))
+    halves = (
+        split_rows(scope.store, scope.reference.name, np.flatnonzero(half_of == half)) for half in (0, 1)
+    )
     with warnings_to(lambda _: None):  # the whole split has given them
-        first, second = (_scores(scope, select(_part(scope, rows), **options)) for rows in halves)
+        first, second = (_scores(scope, select(half, **options, **scope.machine)) for half in halves)
     return {name: np.where(half_of == 0, second[name], first[name]) for name in first}
-
-
-def _part(scope: Scope, rows: np.ndarray) -> LogitStore:
-    """Some examples of the reference, as a store in memory."""
-    split, part = scope.reference, LogitStore()
-    assert split.labels is not None
-    logits, labels = np.empty((1, split.n_examples, split.n_classes), np.float32), split.labels[rows]
-    for model, name in enumerate(scope.store.models.index):
-        split.read(np.array([model]), 0, split.n_examples, logits)
-        part.add(name, logits[0, rows], labels=labels, split=split.name, kind="logits", label_base=0)
-    part.train_counts = scope.store.train_counts
-    return part
