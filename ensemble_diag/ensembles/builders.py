@@ -21,6 +21,7 @@ def families(store: StoreLike, *, family: str | Sequence[str] | None = None) -> 
 
     This is the default of every analysis. A family is the models that are equal in the meta columns
     `family`, by default all but `seed`, and is named for its values, as in ``resnet18/erm``.
+    The default also leaves out, with a warning, a column that differs for each seed, such as a latency.
     """
     store = as_store(store)
     groups = meta_groups(store, family)

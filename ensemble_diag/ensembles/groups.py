@@ -1,6 +1,7 @@
 """The groups of models that builders draw from: by meta columns, or by accuracy."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,16 @@ def meta_groups(store: LogitStore, columns: str | Sequence[str] | None) -> list[
     numbers, used = family_ids(store, [columns] if isinstance(columns, str) else columns)
     texts = [as_text(table[column]) for column in used]
     positions = [np.flatnonzero(numbers == number) for number in pd.unique(np.asarray(numbers))]
-    return [Group("/".join(text[models[0]] or "none" for text in texts), models) for models in positions]
+    values = [[text[models[0]] for text in texts] for models in positions]
+    return list(map(Group, group_names(values, taken=["all", *table.index]), positions))
+
+
+def group_names(values: Sequence[Sequence[str]], taken: Iterable[str] = ()) -> list[str]:
+    """Each group's values, joined. One that it lacks is left out, unless the name would then be another's."""
+    full = ["/".join(value or "none" for value in row) for row in values]
+    short = ["/".join(filter(None, row)) for row in values]
+    uses = Counter([*short, *taken, *(name for name, own in zip(full, short, strict=True) if name != own)])
+    return [own if own and uses[own] == 1 else name for name, own in zip(full, short, strict=True)]
 
 
 def family_advice(store: LogitStore, name: str) -> str:
