@@ -105,8 +105,8 @@ def test_markdown_has_paper_cells_and_keeps_names_as_text(small, tmp_path):
     header, _, first, second, _, note = table.to_markdown(digits=2).splitlines()
     cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in (header, first, second)]
     assert cells == [
-        ["net", "cal_pr_auc", "ensembles"],
-        [r"a_b&#124;\<c>\&50%", "0.50 ± 0.35", "2"],
+        ["net", "cal_pr_auc ↑", "ensembles"],
+        [r"a_b&#124;\<c>\&50%", "**0.50 ± 0.35**", "2"],
         ["007", "0.00", "1"],
     ]
     assert "A family is models equal in weight_decay" in note
@@ -116,8 +116,8 @@ def test_markdown_has_paper_cells_and_keeps_names_as_text(small, tmp_path):
 
 def test_latex_has_paper_cells_and_keeps_names_as_text(small):
     latex = summary(small, by="net").to_latex(digits=2)
-    assert r"net & cal\_pr\_auc & ensembles \\" in latex
-    assert r"a\_b\textbar{}\textless{}c\textgreater{}\&50\% & 0.50 $\pm$ 0.35 & 2 \\" in latex
+    assert r"net & cal\_pr\_auc $\uparrow$ & ensembles \\" in latex
+    assert r"a\_b\textbar{}\textless{}c\textgreater{}\&50\% & \textbf{0.50 $\pm$ 0.35} & 2 \\" in latex
     assert r"A family is models equal in weight\_decay." in latex
 
 
@@ -127,7 +127,7 @@ def test_tables_say_that_f1_is_the_macro_one():
     for table in (summary(result), summary(by_metric)):
         for text in (table.note, repr(table), table.to_markdown(), table._repr_html_()):
             assert "f1 is the macro F1" in text
-        assert "f1 (macro) &" in table.to_latex()
+        assert "f1 (macro) &" in table.to_latex(marks=False)
         assert table.to_latex().startswith(r"\begin{tabular}")
     assert list(summary(result).as_text()) == ["f1", "ensembles"]
     assert "ensembles" not in summary(result).to_latex(columns=["f1"])

@@ -8,7 +8,15 @@ import xarray as xr
 
 from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.core.inference import LEVEL
+from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.descriptions import metrics_in
+from ensemble_diag.analysis.ranked_tables import (
+    contributions_table,
+    is_contributions,
+    is_leaderboard,
+    leaderboard_table,
+)
+from ensemble_diag.analysis.table_marks import SCORE, Meaning
 from ensemble_diag.analysis.table_text import DIRECTIONS, SPREAD, Summary
 from ensemble_diag.ensembles.resolved import MIXED
 
@@ -44,13 +52,19 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     independent ones would, so the spread is not a standard error.
 
     P-values are not averaged: over several ensembles, ``share_significant`` is the share below 0.05. The
-    bins and the fractions of `curves` get separate rows. The results of `compare`, `pairwise` and
-    `scatter_fit` have no ensembles to average, and give their own rows.
+    bins and the fractions of `curves` get separate rows. The results of `compare`, `pairwise`,
+    `scatter_fit`, `contributions` and `leaderboard` have no ensembles to average, and give their own rows:
+    those of a leaderboard by rank.
     """
     dataset = _as_dataset(result)
+    if is_leaderboard(dataset):
+        dataset = dataset if "group" in dataset.dims else dataset.expand_dims("group")
+        return _with_notes(leaderboard_table(_own_rows(dataset, by), dataset), dataset)
+    if is_contributions(dataset):
+        return _with_notes(contributions_table(_own_rows(dataset, by), dataset), dataset)
     metrics = metrics_in(dataset)
     if "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
-        table = _own_rows(dataset, by)
+        table, meaning = _own_rows(dataset, by), Meaning()
     else:
         _check_ensembles(dataset)
         _check_columns(dataset)
@@ -61,9 +75,22 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
             dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: significant})
         shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
         table = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
+        higher = {name: each.higher_is_better for name, each in metrics.items()}
+        meaning = Meaning(
+            higher_is_better={name: each for name, each in higher.items() if each is not None},
+            rivals=(*keys.columns, "pooling"),
+            labels=tuple(table.index.names),
+        )
     table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))
-    table.attrs = dict(dataset.attrs)
-    if _has_macro_f1(dataset) and ("f1" not in metrics or metrics["f1"].is_built_in):
+    table.attrs, table._meaning = dict(dataset.attrs), meaning
+    return _with_notes(table, dataset)
+
+
+def _with_notes(table: Summary, dataset: xr.Dataset) -> Summary:
+    metrics = metrics_in(dataset)
+    if is_leaderboard(dataset) and SCORE in metrics:
+        metrics = {dataset.attrs.get("metric", SCORE): metrics[SCORE]}
+    if _has_macro_f1(dataset) and ("f1" not in metrics or metrics["f1"].label == METRICS["f1"].label):
         table.attrs["f1"] = "macro"
     if directions := {name: metric.direction for name, metric in metrics.items() if metric.direction}:
         table.attrs[DIRECTIONS] = directions
@@ -72,7 +99,11 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
 
 def _has_macro_f1(dataset: xr.Dataset) -> bool:
     """As a variable, or as the metric of some rows. Broken down by class, it is each class's own."""
-    names = [*dataset.data_vars, *np.ravel(dataset.coords.get("metric", [])), dataset.attrs.get("x")]
+    names = [
+        *dataset.data_vars,
+        *np.ravel(dataset.coords.get("metric", [])),
+        *map(dataset.attrs.get, ("x", "metric")),
+    ]
     return "f1" in names and "class" not in dataset.coords
 
 
@@ -118,7 +149,8 @@ def _check_columns(result: xr.Dataset) -> None:
 def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
     if by:
         raise ValueError(
-            f"This result has no ensembles to group, so leave out {option('by')}. compare takes its own."
+            f"This result has no ensembles to group, so leave out {option('by')}. compare and "
+            "leaderboard take their own."
         )
     dims = widest_shapes(dataset)[0]
     return dataset.to_dataframe(dim_order=dims)[list(dataset.data_vars)]

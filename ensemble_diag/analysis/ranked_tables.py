@@ -1,0 +1,55 @@
+"""The tables of `leaderboard` and `contributions`."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag.analysis.descriptions import described
+from ensemble_diag.analysis.table_marks import SCORE, Meaning, standings
+from ensemble_diag.analysis.table_text import Summary
+
+_CONTRIBUTION = "Positive helps. leave_one_out is what the ensemble loses without the model."
+
+
+def is_leaderboard(result: xr.Dataset) -> bool:
+    return {SCORE, "rank", "tied"} <= set(result.data_vars) and "group" in result.coords
+
+
+def is_contributions(result: xr.Dataset) -> bool:
+    return bool({"leave_one_out", "shapley"} & set(result.data_vars)) and "model" in result.dims
+
+
+def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
+    """Each split's rows by rank. Those without a score come last."""
+    splits = rows.index.get_level_values("split") if "split" in rows.index.names else np.zeros(len(rows))
+    rows = rows.iloc[np.lexsort([rows["rank"].to_numpy(), pd.factorize(splits)[0]])]
+    note = (
+        "A difference is from the leader, paired, and its p-value is adjusted by Holm's method over all "
+        "pairs of a split's rows."
+    )
+    if "seed_noise" in rows:
+        retrained = rows["seed_noise"][rows[SCORE].notna()]
+        if retrained.nunique() > 1:
+            note += " Intervals cover the choice of examples and, where seed_noise is true, retraining."
+        else:
+            rows = rows.drop(columns="seed_noise")
+            note += (
+                f" Intervals cover the choice of examples{' and' if retrained.any() else ', not'} retraining."
+            )
+    table = Summary(rows[["rank", *rows.columns.drop("rank")]])
+    table.attrs = {**result.attrs, "ranking": note}
+    higher = described(result.attrs.get("metric", SCORE), result[SCORE].attrs).higher_is_better
+    table._meaning = Meaning(
+        higher_is_better={} if higher is None else {SCORE: higher},
+        labels=tuple(rows.index.names),
+        board=rows[[SCORE]].assign(mark=standings(rows["rank"], rows["tied"])),
+        has_interval=True,
+    )
+    return table
+
+
+def contributions_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
+    table = Summary(rows)
+    table.attrs = {**result.attrs, "contribution": _CONTRIBUTION}
+    table._meaning = Meaning(has_interval=True)
+    return table

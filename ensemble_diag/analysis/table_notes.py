@@ -1,0 +1,39 @@
+"""What a table must say of the settings behind its numbers."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+MACRO_F1 = "f1 is the macro F1: the mean over classes."
+
+_SETTINGS = {
+    ("loss", "estimator", "family"): "Loss: {loss}. Estimator: {estimator}. A family is {family}.",
+    ("fit", "order"): "Temperatures were fitted on split {fit!r}. Order: {order}.",
+    ("comparison",): "A difference is {comparison}.",
+    ("reference",): "The reference split is {reference!r}.",
+    ("x", "y"): "Each line is of {y} on {x}.",
+    ("metric", "pooling"): "Metric: {metric}. Pooling: {pooling}.",
+    ("ranking",): "{ranking}",
+    ("contribution",): "{contribution}",
+    ("shapley",): "Shapley values ({shapley}) add up to the gain over the uniform prediction.",
+}
+_DESIGN = {
+    ("sample_weight",): "Examples are weighted on: {sample_weight}.",
+    ("groups",): "Any interval or fold keeps groups of examples whole on: {groups}.",
+    ("folds",): "Folds: {folds}.",
+    ("correction",): (
+        "P-values and verdicts are adjusted by Holm's method over a split's comparisons; intervals are not."
+    ),
+}
+
+
+def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
+    return _filled(_SETTINGS, attrs) + design_notes(attrs)
+
+
+def design_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
+    """The weights, groups, folds and correction that were used."""
+    return _filled(_DESIGN, attrs)
+
+
+def _filled(notes: Mapping[Any, str], attrs: Mapping[Any, Any]) -> list[str]:
+    return [note.format_map(attrs) for keys, note in notes.items() if attrs.keys() >= set(keys)]

@@ -1,0 +1,131 @@
+"""Marks, arrows and notes, and what becomes of them when a table is rearranged."""
+
+import pickle
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import ensemble_diag as ed
+
+DIMS = ("split", "group")
+
+
+@pytest.fixture
+def board():
+    scores = np.array([[0.52, 0.31, 0.33, np.nan], [0.21, 0.62, 0.43, 0.24]])
+    values = {
+        "ci_low": scores - 0.01,
+        "ci_high": scores + 0.01,
+        "rank": [[3, 1, 2, np.nan], [1, 4, 3, 2]],
+        "difference": scores - np.nanmin(scores, 1, keepdims=True),
+        "p_value": [[1e-9, 1, 0.4, np.nan], [1, 0.001, 0.01, 0.3]],
+        "tied": [[False, True, True, False], [True, False, False, True]],
+        "seed_noise": np.zeros((2, 4), bool),
+    }
+    variables = {"score": (DIMS, scores)} | {name: (DIMS, each) for name, each in values.items()}
+    coords = {"split": ["val", "test"], "group": ["a_1", "**b**", r"\c{", "d&%"]}
+    return ed.summary(xr.Dataset(variables, coords, {"metric": "nll", "pooling": "logit"}))
+
+
+@pytest.fixture
+def scores():
+    values = [[0.301, 0.304, 0.5], [0.9, 0.8, 0.7]]
+    variables = dict.fromkeys(("nll", "accuracy", "gap"), (("split", "ensemble"), values))
+    return xr.Dataset(variables, {"split": ["val", "test"], "ensemble": list("abc")})
+
+
+def marked(table, **options):
+    latex, markdown = table.to_latex(digits=2, **options), table.to_markdown(digits=2, **options)
+    found = [re.findall(rf"\\{mark}{{(.*?)}}", latex) for mark in ("textbf", "underline")]
+    assert found == [re.findall(mark, markdown) for mark in (r"\*\*(\d.*?)\*\*", "<ins>(.*?)</ins>")]
+    return [sorted(each) for each in found]
+
+
+def test_a_leaderboard_is_sorted_and_marked(board):
+    assert board.loc["val"].index.tolist() == ["**b**", r"\c{", "a_1", "d&%"]
+    assert marked(board) == [["0.21", "0.31"], ["0.24", "0.33"]]
+    assert marked(board, marks=False) == [[], []]
+    latex = board.to_latex(digits=2)
+    assert r"val & a\_1 & 3 & 0.52 & 0.51 to 0.53 & 0.21 & \textless{}0.001 \\" in latex
+    for words in (r"nll $\downarrow$", r"\toprule", "Holm", "Underlined: tied", "not retraining"):
+        assert words in latex
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.loc["test"],
+        lambda table: table.iloc[4:],
+        lambda table: table[4:].sort_values("score", ascending=False),
+        lambda table: table.sort_values("score").query("split == 'test'").head(2),
+        lambda table: table.xs("test").round(2),
+        lambda table: table[["score"]].loc["test"],
+        lambda table: table.loc["test", ["score"]].round(2),
+        lambda table: table.rename(columns=str.upper, index=str.upper).tail(4),
+        lambda table: table[["score"]].rename(index=str.upper).tail(4),
+        lambda table: table.reset_index()[["group", "score"]].tail(4),
+        lambda table: pickle.loads(pickle.dumps(table.loc["test"])),
+    ],
+)
+def test_marks_stay_on_their_rows(board, change):
+    assert marked(change(board)) == [["0.21"], ["0.24"]]
+    assert change(board).note == board.note
+
+
+def test_a_leaderboard_without_its_leader_crowns_no_other(board):
+    least = 1  # noqa: F841
+    assert marked(board.query("rank > @least")) == [[], ["0.24", "0.33"]]
+
+
+def test_the_best_of_each_split_is_marked_with_its_equals(scores):
+    table = ed.summary(scores, by="ensemble")
+    for same in (table, table.reset_index(), table.sort_values("nll"), table.rename(columns=str.upper)):
+        assert marked(same) == [["0.30", "0.30", "0.50", "0.70", "0.90"], []]
+    assert table.to_latex(digits=3).count("textbf") == 4
+    assert "for each split, and any equal to it at 3 decimals" in table.to_markdown(digits=3)
+    assert table.to_latex().startswith(r"\begin{tabular}")
+    assert r"\caption{Bold: the best" in table.to_latex(caption=True)
+    assert marked(table.loc["test", ["nll"]].head(2)) == [["0.80"], []]
+
+
+def test_a_breakdown_has_a_best_for_each_value(scores):
+    table = ed.summary(scores[["nll"]].rename(split="site"), by="ensemble")
+    assert marked(table) == [["0.30", "0.30", "0.70"], []]
+    assert "for each site" in table.to_markdown()
+
+
+def test_a_renamed_mean_keeps_its_spread(scores):
+    table = ed.summary(scores).rename(columns={"nll": "NLL"})
+    assert table.as_text(digits=1)["NLL"].tolist() == ["0.4 ± 0.1", "0.8 ± 0.1"]
+    assert "NLL ↓" in table.to_markdown()
+
+
+def test_it_is_a_dataframe_still(scores):
+    table = ed.summary(scores, by="ensemble")
+    plain = pd.DataFrame(table).loc["test"]
+    assert type(1 - table) is type(table.T) is type(table.groupby("split").mean()) is pd.DataFrame
+    assert table.loc["test"].to_latex(float_format="%.1f") == plain.to_latex(float_format="%.1f")
+    table.loc[("val", "a"), "nll"] = 9
+    assert table["nll"].max() == 9
+
+
+def test_the_note_says_what_was_used(scores):
+    used = {"sample_weight": "val", "groups": "test (12)", "folds": "the split's own", "correction": "holm"}
+    table = ed.summary(scores.assign_attrs(used))
+    for text in (table.note, table.head(1).to_markdown(), table.to_latex(), table.to_latex(caption="Mine")):
+        for words in ("weighted on: val", "test (12)", "Folds: the split's own", "Holm"):
+            assert words in text
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
+def test_latex_compiles(board, scores, tmp_path):
+    tables = board.to_latex() + ed.summary(scores, by="ensemble").to_latex()
+    page = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{tables}\end{{document}}"
+    (tmp_path / "paper.tex").write_text(page)
+    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "paper.pdf").stat().st_size
