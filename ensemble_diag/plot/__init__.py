@@ -11,6 +11,7 @@ from ensemble_diag.plot.gamma import gamma_curve
 from ensemble_diag.plot.pairs import heat_map
 from ensemble_diag.plot.power import power_curve
 from ensemble_diag.plot.probit import accuracy_line
+from ensemble_diag.plot.ranking import contributions, leaderboard
 from ensemble_diag.plot.rows import decomposition, intervals
 from ensemble_diag.plot.scatters import gap_scatter, pooling_scatter, tradeoff
 from ensemble_diag.plot.sizes import size_curve
@@ -19,11 +20,13 @@ __all__ = [
     "accuracy_line",
     "class_disagreement",
     "class_diversity",
+    "contributions",
     "decomposition",
     "gamma_curve",
     "gap_scatter",
     "heat_map",
     "intervals",
+    "leaderboard",
     "pooling_scatter",
     "power_curve",
     "reliability",

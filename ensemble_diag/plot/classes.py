@@ -10,7 +10,7 @@ from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.reading import By, Reading, Result
-from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, MOST_GROUPS, dots, group_line
+from ensemble_diag.plot.style import crossed_line, dots, group_colour, group_line
 
 _MOST_JOINED = 40  # through more classes, a line is a scribble
 _MOST_DOTTED = 3  # the dots of more groups would bury their lines
@@ -32,8 +32,13 @@ def class_disagreement(
     _class_axis(panel, reading)
     if not groups:
         return panel.empty()
-    colours = [*GROUP_COLOURS, *[FAINT] * len(groups)]
-    _draw(panel, reading, "disagreement", [{"color": colour} for colour in colours])
+    colours = [group_colour(number) for number in range(len(groups))]
+    _draw(
+        panel,
+        reading,
+        "disagreement",
+        [{"color": colour} | group_line(n) for n, colour in enumerate(colours)],
+    )
     panel.group_keys(groups, colours)
     return panel.finish()
 
@@ -53,10 +58,11 @@ def class_diversity(
     _class_axis(panel, reading)
     if not groups:
         return panel.empty()
-    for name, pooling in (("diversity", "logit"), ("dependency", "prob")):
-        _draw(panel, reading, name, [reading.looks.line(pooling)] * len(groups))
-        panel.line_key(f"{name} ({pooling})", **reading.looks.line(pooling))
-    panel.group_keys(groups)
+    for kind, (name, pooling) in enumerate((("diversity", "logit"), ("dependency", "prob"))):
+        look, count = reading.looks.line(pooling), len(groups)
+        _draw(panel, reading, name, [crossed_line(look, kind, number, count) for number in range(count)])
+        panel.line_key(f"{name} ({pooling})", **crossed_line(look, kind, None, count))
+    panel.crossed_keys(groups)
     return panel.finish()
 
 
@@ -94,12 +100,10 @@ def _draw(panel: Panel, reading: Reading, name: str, styles: list[dict[str, Any]
     table = summary(reading.data[name], by="group")
     x = np.arange(reading.data.sizes["class"])
     means, sds = (table[column].to_numpy().reshape(-1, len(x)) for column in (name, f"{name}_std"))
-    for number, (mean, sd, look) in enumerate(zip(means, sds, styles, strict=False)):
-        style = look | group_line(number)
+    for mean, sd, style in zip(means, sds, styles, strict=True):
         if len(x) <= _MOST_JOINED:
             panel.ax.plot(x, mean, **style)
-            if number < MOST_GROUPS:
-                panel.spread(x, mean, sd, style["color"], min(len(means), MOST_GROUPS))
+            panel.spread(x, mean, sd, style["color"], len(means))
         elif _is_ranked(reading):
             if len(means) <= _MOST_DOTTED:
                 faint = dots(means.size, alpha=0.2, zorder=1)

@@ -35,7 +35,7 @@ def heat_map(result: Result, *, split: str | None = None, ax: Axes | None = None
         return panel.empty("One model makes no pair.") if {*rows, *columns} == {rows[0]} else panel.empty()
     most = max(panel.letters // 2, 16)
     if rows == columns:
-        rows = [f"{name} ({number})" for number, name in enumerate(shortened(rows, most), 1)]
+        rows = shortened(rows, most, numbered=True)
         columns, step, slant = [str(number) for number in range(1, len(rows) + 1)], panel.letters // 8, 0
     else:
         rows, columns, step, slant = shortened(rows, most), shortened(columns, most), panel.letters // 5, 90

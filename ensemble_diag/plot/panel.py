@@ -17,7 +17,7 @@ from matplotlib.transforms import Bbox
 from ensemble_diag.plot.names import literal, shortened
 from ensemble_diag.plot.plain import FONT_SIZE, LINE, PlainAxes, make_plain
 from ensemble_diag.plot.reading import Reading
-from ensemble_diag.plot.style import INK, MOST_GROUPS, group_line
+from ensemble_diag.plot.style import INK, MOST_BANDED, MOST_DASHED, MOST_GROUPS, group_colour, group_line
 
 ANY, SHARE, POSITIVE = (-np.inf, np.inf), (0, 1), (0, np.inf)
 NO_VALUES = "Every value is NaN. The split may lack labels or these models, or there may be just one model."
@@ -49,6 +49,7 @@ class Panel:
             raise ValueError(f"ax= takes one matplotlib Axes, not a {type(ax).__name__}.")
         self.ax, self.facts = ax, reading.facts
         self._keys: list[tuple[Any, str]] = []
+        self._is_crowded = False
         self._is_plain = isinstance(ax, PlainAxes)
         self.small = self.font_size("small")
         ax.spines[["top", "right"]].set_visible(False)
@@ -80,16 +81,30 @@ class Panel:
     def line_key(self, label: str, **style: Any) -> None:
         self.key(Line2D([], [], **(LINE if self._is_plain else {}) | style), label)
 
-    def group_names(self, groups: Sequence[str]) -> list[str]:
-        """Names for the groups that get a look of their own, and one for the rest."""
+    def group_names(self, groups: Sequence[str], beside: int = 0) -> list[str]:
+        """Names for the groups that get a look of their own, and one for the rest.
+
+        `beside` is how many more letters their keys will have.
+        """
         rest = len(groups) - MOST_GROUPS
-        return shortened(groups[:MOST_GROUPS]) + ([f"{rest:,} more"] if rest > 0 else [])
+        self._is_crowded = len(groups) > MOST_BANDED
+        return shortened(groups[:MOST_GROUPS], int(np.clip(self.letters * 0.55 - beside, 20, 40))) + (
+            [f"{rest:,} more"] if rest > 0 else []
+        )
 
     def group_keys(self, groups: Sequence[str], colours: Sequence[str] = ()) -> None:
         """A line style for each group. One without a name is all the ensembles."""
         for number, name in enumerate(self.group_names(groups)):
             if name:
                 self.line_key(name, color=colours[number] if colours else INK, **group_line(number))
+
+    def crossed_keys(self, groups: Sequence[str]) -> None:
+        """The groups of `crossed_line`."""
+        if len(groups) <= MOST_DASHED:
+            self.group_keys(groups)
+            return
+        for number, name in enumerate(self.group_names(groups)):
+            self.line_key(name, color=group_colour(number), **group_line(number) | {"linestyle": "-"})
 
     def spread(
         self,
@@ -101,6 +116,8 @@ class Panel:
         fact: str = "mean ± SD of ensembles",
     ) -> None:
         """A band of one standard deviation, or a bar where a point has no neighbour to make one with."""
+        if groups > MOST_BANDED:
+            return
         has = np.pad(np.isfinite(sd), 1)
         lone = has[1:-1] & ~has[:-2] & ~has[2:]
         if has.sum() > lone.sum():
@@ -183,11 +200,13 @@ class Panel:
         """In the fewest rows that fit across the top, or else beside the axes. Gives the width lost."""
         count = len(self._keys)
         for size, largest in _LEGEND_SHARES.items():
+            if self._is_crowded and count <= self.lines:
+                break
             for columns in sorted({-(-count // rows) for rows in range(1, count + 1)}, reverse=True):
                 box = self._legend(ncols=columns, fontsize=self.font_size(size))
                 if box.width < width:
                     break
-            if box.height < largest * height:
+            if box.height < largest * height and (box.width < width or not self._is_crowded):
                 self._clear_top(box.height / height)
                 return 0
         return self._legend(bbox_to_anchor=(1, 1), fontsize=self.font_size("x-small")).width

@@ -10,7 +10,17 @@ from matplotlib.colors import BoundaryNorm
 from ensemble_diag.plot.names import literal, name_ticks, shortened
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.reading import By, Reading
-from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, INK, MARKERS, MOST_GROUPS, ORDERED, dots
+from ensemble_diag.plot.style import (
+    FAINT,
+    GROUP_COLOURS,
+    INK,
+    MARKERS,
+    MOST_BANDED,
+    MOST_GROUPS,
+    ORDERED,
+    POOLING_COLOURS,
+    dots,
+)
 
 
 def numbers_in(values: np.ndarray) -> np.ndarray:
@@ -28,7 +38,7 @@ class Points:
         self._groups, self._group_of = reading.group(by), reading["group"]
         columns = reading.columns(by)
         self._column = columns[0] if len(columns) == 1 else ""
-        has_scale = self._column == "gamma" or (self._column and len(self._groups) > MOST_GROUPS)
+        has_scale = self._column == "gamma" or (self._column and len(self._groups) > MOST_BANDED)
         self._numbers = numbers_in(reading[self._column]) if has_scale else np.full(len(self), np.nan)
 
     def __len__(self) -> int:
@@ -41,7 +51,9 @@ class Points:
             panel.ax.scatter(self.x, self.y, color=colour, **dots(len(self)))
         elif on_scale.any():
             self._draw_scale(panel, on_scale)
-            self._draw_groups(panel, ~on_scale, [*GROUP_COLOURS[1:], INK], MARKERS[1:] + MARKERS[:1])
+            self._draw_groups(
+                panel, ~on_scale, [*GROUP_COLOURS[1:], POOLING_COLOURS["single"]], MARKERS[1:] + MARKERS[:1]
+            )
         else:
             self._draw_groups(panel, ~on_scale, GROUP_COLOURS, MARKERS)
 

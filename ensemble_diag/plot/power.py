@@ -57,7 +57,7 @@ def power_curve(
         for part, column in ((values, "value"), (values - values.mean("pooling"), "value_std"))
     )
     colours = [INK] if groups == [""] else GROUP_COLOURS
-    for number, name in enumerate(panel.group_names(groups)[:MOST_GROUPS]):
+    for number, name in enumerate(panel.group_names(groups, beside=16)[:MOST_GROUPS]):
         mean, style = means[number], {"color": colours[number], **group_line(number)}
         panel.ax.plot(alphas, mean, **style, markevery=max(len(alphas) // 15, 1))
         shown = min(len(groups), MOST_GROUPS)

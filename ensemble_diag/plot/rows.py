@@ -55,7 +55,7 @@ def decomposition(
     table = summary(reading.data, by="group")
     bias, variance, residual, _, members, loss = (table[name].to_numpy() for name in _TERMS)
     noun = "ensembles" if by == "ensemble" else "groups"
-    y, named = _rows(panel, [name or "mean" for name in groups], loss, f"{noun}, by loss")
+    y, named = named_rows(panel, [name or "mean" for name in groups], loss, f"{noun}, by loss")
     # Steps that lead back need a lane of their own, where rows are tall enough for one.
     upper, lower = ((-0.04, 0.36), (-0.36, -0.04)) if named else ((-0.5, 0.5),) * 2
     thin = (0.1, 0.22) if named else upper
@@ -108,7 +108,7 @@ def intervals(
     difference, retrained = reading["difference"], reading["seed_noise"].astype(bool)
     if not len(difference):
         return panel.empty()
-    y, named = _rows(panel, reading.labels("group"), difference, "groups, by difference")
+    y, named = named_rows(panel, reading.labels("group"), difference, "groups, by difference")
     for verdict, (name, colour) in _verdicts(reading).items():
         if not (own := reading["verdict"] == verdict).any():
             continue
@@ -140,7 +140,12 @@ def _verdicts(reading: Reading) -> dict[str, tuple[str, str]]:
     } | _VERDICTS
 
 
-def _rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) -> tuple[np.ndarray, bool]:
+def rows_that_fit(panel: Panel) -> int:
+    """With their names, beneath a legend."""
+    return max(int(0.9 * panel.lines), 5)
+
+
+def named_rows(panel: Panel, names: Sequence[str], values: np.ndarray, order: str) -> tuple[np.ndarray, bool]:
     """The height of each row, and whether they are named. Too many to name are sorted by `values`."""
     named = len(names) <= max(1.05 * panel.lines, 5)
     places = np.arange(len(names)) if named else np.argsort(np.argsort(values, kind="stable"))

@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator
 from ensemble_diag.analysis.tables import summary
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
-from ensemble_diag.plot.style import MOST_GROUPS, group_line
+from ensemble_diag.plot.style import crossed_line
 
 
 def size_curve(
@@ -19,8 +19,8 @@ def size_curve(
 ) -> Axes:
     """A metric of `evaluate` against ensemble size: a colour for each pooling, a line style for each group.
 
-    A line is the mean over the ensembles of one size, and its band their standard deviation, as `summary`
-    gives them. After Fig. 1 of Buchanan et al. (2023).
+    With more than four groups, the two swap. A line is the mean over the ensembles of one size, and its band
+    their standard deviation, as `summary` gives them. After Fig. 1 of Buchanan et al. (2023).
     """
     reading = Reading(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
     described = reading.keep_metric(metric)
@@ -34,15 +34,17 @@ def size_curve(
     panel.y(described.label, described.range)
     if not groups:
         return panel.empty()
-    for pooling, name in reading.poolings("value").items():
+    poolings = reading.poolings("value")
+    kinds = sorted(poolings, key=lambda pooling: pooling == "single")  # the solid line is an ensemble's
+    for pooling, name in poolings.items():
+        kind = kinds.index(pooling)
         table = summary(reading.data.sel(pooling=pooling), by=["group", "size"]).reset_index()
         for number, rows in table.sort_values("size").groupby("group"):
             size, mean, sd = (rows[column].to_numpy() for column in ("size", "value", "value_std"))
-            style = reading.looks.line(pooling) | group_line(number)
+            style = crossed_line(reading.looks.line(pooling), kind, number, len(groups))
             panel.ax.plot(size, mean, **style, markevery=max(len(size) // 15, 1))
-            if number < MOST_GROUPS:
-                panel.spread(size, mean, sd, style["color"], min(len(groups), MOST_GROUPS))
-        panel.line_key(name, **reading.looks.line(pooling))
-    panel.group_keys(groups)
+            panel.spread(size, mean, sd, style["color"], len(groups))
+        panel.line_key(name, **crossed_line(reading.looks.line(pooling), kind, None, len(groups)))
+    panel.crossed_keys(groups)
     panel.ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     return panel.finish()

@@ -16,15 +16,30 @@ POOLING_COLOURS = {
     "median": "#CC79A7",
 }
 _SPARE_COLOURS = ("#E69F00", "#56B4E9", "#000000", "#882255", "#999933")
-GROUP_COLOURS = ("#882255", "#DDAA33", "#66CCEE", "#332288", "#EE99AA", "#999933", "#AA4499")
+GROUP_COLOURS = (
+    "#882255",
+    "#DDAA33",
+    "#66CCEE",
+    "#332288",
+    "#EE99AA",
+    "#999933",
+    "#AA4499",
+    "#117733",
+    "#EE7733",
+    "#0077BB",
+    "#000000",
+    "#44AA99",
+)
 INK, FAINT = "#222222", "#C8C8C8"
 ORDERED = ListedColormap(colormaps["RdPu"](np.linspace(0.27, 1, 256)))
 
-MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "*", "p", "d")
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (2, 3)), (0, (1, 3)))
 _POOLING_MARKERS = {"single": "o", "logit": "s", "prob": "^", "vote": "D", "median": "v"}
 _SPARE_MARKERS = ("P", "X", "<", ">", "p", "h", "d")
 MOST_GROUPS = len(MARKERS)  # more cannot be told apart
+MOST_DASHED = 4  # groups that dashes alone tell apart; more take the colours
+MOST_BANDED = 7  # the bands of more groups would bury their lines
 
 GUIDE: dict[str, Any] = {"color": INK, "linewidth": 0.7, "linestyle": ":", "zorder": 0.9}
 MOST_VECTORS = 2000  # more marks are drawn as pixels, to keep an SVG or a PDF small
@@ -56,7 +71,24 @@ class PoolingLooks:
 def group_line(number: int) -> dict[str, Any]:
     if number >= MOST_GROUPS:
         return {"linewidth": 0.5, "alpha": 0.35, "marker": ".", "markersize": 2, "zorder": 1.5}
-    return {"linestyle": DASHES[number], "marker": MARKERS[number], "markersize": 3.5}
+    return {"linestyle": DASHES[number % len(DASHES)], "marker": MARKERS[number], "markersize": 3.5}
+
+
+def group_colour(number: int) -> str:
+    return GROUP_COLOURS[number] if number < MOST_GROUPS else FAINT
+
+
+def crossed_line(look: dict[str, Any], kind: int, group: int | None, groups: int) -> dict[str, Any]:
+    """A line of one kind, such as a pooling, and one group; or with no group, the kind's key in a legend.
+
+    The kind has its `look` and the group its dashes, until there are so many groups that they swap.
+    """
+    if groups <= MOST_DASHED:
+        return look | ({} if group is None else group_line(group))
+    line = {"linestyle": DASHES[kind % len(DASHES)], "linewidth": 1.1}
+    return (
+        line | {"color": INK} if group is None else group_line(group) | line | {"color": group_colour(group)}
+    )
 
 
 def dots(count: int, **changes: Any) -> dict[str, Any]:

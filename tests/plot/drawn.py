@@ -42,6 +42,8 @@ def results_of(store, ensembles):
         "reliability": curves,
         "risk_coverage": curves,
         "intervals": ed.compare(store, ensembles),
+        "leaderboard": ed.leaderboard(store),
+        "contributions": ed.contributions(store, store.models.index[:8]),
         "heat_map": ed.pairwise(store),
         "accuracy_line": ed.shift(store, ensembles),
     }

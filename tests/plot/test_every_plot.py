@@ -136,7 +136,7 @@ def test_ensembles_that_lack_the_split_are_counted():
     np.testing.assert_allclose(marks(ax)[:, 1], result["nll"].sel(split="fog").mean("ensemble"))
 
 
-@pytest.mark.parametrize("plot", [*BY_GROUP, "decomposition", "intervals", "heat_map"])
+@pytest.mark.parametrize("plot", [*BY_GROUP, "decomposition", "intervals", "heat_map", "leaderboard"])
 def test_names_appear_as_typed(awkward, plot):
     by = {"by": "loss"} if plot in BY_GROUP and plot != "class_diversity" else {}
     figure = draw(plot, awkward[plot], split="$y$", **by).figure
@@ -166,7 +166,7 @@ def test_ten_thousand_ensembles_are_all_drawn_in_a_small_file(results, plot):
     result = results[plot].isel({dim: np.arange(10_000) % 20}).assign_coords({dim: names})
     ax = draw(plot, result, SMALL, **({"by": "ensemble"} if plot == "tradeoff" else {}))
     assert sum(map(len, points(ax))) == 10_000
-    assert plot != "tradeoff" or "9,993 more" in legend(ax)
+    assert plot != "tradeoff" or "9,988 more" in legend(ax)
     assert_tidy(ax)
     ax.figure.savefig(file := io.BytesIO(), format="svg")
     assert file.tell() < 200_000

@@ -180,7 +180,7 @@ def test_ties_are_not_passed_off_as_one_best_alpha(powers):
 def test_a_thousand_curves_stay_legible(powers):
     many = powers.isel(ensemble=np.arange(1000) % 20).assign_coords(ensemble=[f"e{i}" for i in range(1000)])
     ax = draw("power_curve", many, by="ensemble")
-    assert "993 more" in legend(ax)
+    assert "988 more" in legend(ax)
     assert_tidy(ax)
 
 
