@@ -22,6 +22,7 @@ nav:
       - decomposition.md
       - diversity.md
       - comparison.md
+      - leaderboard.md
       - calibration.md
       - confidence.md
       - long-tail.md

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping
 
 import pandas as pd
+import xarray as xr
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ensemble_diag.analysis.table_text import Summary
+from ensemble_diag.analysis.table_notes import design_notes
+from ensemble_diag.analysis.table_text import INTERVAL, Summary
 from ensemble_diag.analysis.tables import COUNT
 
 MOST_ROWS = 100
@@ -75,6 +77,16 @@ def print_summary(table: Summary, remarks: Mapping[str, str] | None = None) -> N
         say(f"Mean ± sample standard deviation over {over}.")
     if table.note:
         say(table.note)
+
+
+def interval_cells(text: pd.DataFrame) -> dict[str, pd.Series]:
+    return {INTERVAL: text["ci_low"] + " to " + text["ci_high"]}
+
+
+def say_design(result: xr.Dataset) -> None:
+    """The weights, groups, folds and correction, under a table that is printed without its note."""
+    if notes := design_notes(result.attrs):
+        say(" ".join(notes))
 
 
 def number_text(value: float, form: str = "z.4f") -> str:

@@ -59,6 +59,7 @@ Fit = Annotated[
     Option(metavar="SPLIT", help="The split to fit on (default: val, or else test or the only one)."),
 ]
 Folds = Annotated[int | None, Option(metavar="N", help="Folds of the cross-fitting (default: 5).")]
+Resamples = Annotated[int | None, Option(metavar="N", help="Resamples of the examples (default: 1000).")]
 TargetPrior = Annotated[
     str | None, Option(metavar="MIX", help="The class mix to fit for: uniform, or shares as in 0.5,0.3,0.2.")
 ]
@@ -70,7 +71,10 @@ class Breakdown:
 
     per: Annotated[
         str | None,
-        Option(metavar="WHAT", help="A value for each class, example, or frequency (head, medium, tail)."),
+        Option(
+            metavar="WHAT",
+            help="A value for each class, example, frequency (head, medium, tail), or value of a column.",
+        ),
     ] = None
     frequency: Annotated[
         str | None,

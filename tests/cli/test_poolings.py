@@ -30,3 +30,11 @@ def test_compare_takes_two_poolings_or_one_and_a_baseline(run):
 def test_a_line_between_any_two(run):
     assert "of median on power(0.5)" in run("scatter-fit zoo --size 3 --x power(.5) --y median").words
     assert "Did you mean 'median'" in run("scatter-fit zoo --x medain", status=1).err
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_select_takes_any_pooling(run, pooling):
+    assert f"{pooling} pooling" in run(f"select zoo --pooling {pooling} --steps 3 -o recipe.json").words
+    saved, expected = ed.Recipe.load("recipe.json"), ed.select("zoo", poolings=[pooling], steps=3)
+    assert (saved.pooling, saved.members) == (pooling, expected.members)
+    assert saved.temperature == pytest.approx(expected.temperature)

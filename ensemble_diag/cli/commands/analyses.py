@@ -6,7 +6,7 @@ from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag.analysis.disagreement import PAIRWISE
-from ensemble_diag.cli.display import print_by_split, print_summary, say, spread_out
+from ensemble_diag.cli.display import print_by_split, print_summary, say, say_design, spread_out
 from ensemble_diag.cli.options import Breakdown, Family, Loss, Metrics, Poolings, names, names_option
 from ensemble_diag.cli.running import Analysis, AnalysisRun
 
@@ -73,6 +73,7 @@ def pairwise(
     with run.delivering(result):
         print_by_split(spread_out(cells, "other_model"))
         say(f"Each cell is the {measure} of two models. A column has the number of its model's row.")
+        say_design(result)
         if len(numbers) > _LARGEST_MATRIX:
             say(f"These are the first {_LARGEST_MATRIX} of {len(numbers):,} models. --out writes them all.")
     if measure != "disagreement":

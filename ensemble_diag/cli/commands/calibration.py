@@ -17,6 +17,7 @@ from ensemble_diag.cli.display import (
     print_summary,
     print_table,
     say,
+    say_design,
     spread_out,
     summary_cells,
 )
@@ -128,6 +129,7 @@ def curves(
             means = found.summary(points)[name].map(number_text)
             say(meaning, style="bold")
             print_by_split(spread_out(means, "fraction").rename(columns=lambda share: f"{share * 100:g}%"))
+        say_design(found.result)
         if found.rows != ["ensemble"]:
             say("Each cell is a mean over its row's ensembles, whose examples a bin pools.")
 

@@ -2,16 +2,19 @@
 
 from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.table_text import MACRO_F1
+from ensemble_diag._messages import check_name
+from ensemble_diag.analysis.core.inference import LEVEL, holm
+from ensemble_diag.analysis.table_notes import MACRO_F1
 from ensemble_diag.analysis.tables import SIGNIFICANT
 from ensemble_diag.cli.choice import Chosen
-from ensemble_diag.cli.display import p_text, print_by_split, print_summary, say
-from ensemble_diag.cli.options import POOLED, Metrics, names, names_option
+from ensemble_diag.cli.display import interval_cells, p_text, print_by_split, print_summary, say, say_design
+from ensemble_diag.cli.options import POOLED, Metrics, Resamples, names, names_option
 from ensemble_diag.cli.running import Analysis
 
 
@@ -28,9 +31,10 @@ def compare(
             f"From vote, {POOLED}."
         ),
     ] = None,
-    n_boot: Annotated[
-        int | None, Option(metavar="N", help="Resamples of the examples (default: 1000).")
+    correction: Annotated[
+        str | None, Option(metavar="NAME", help="holm adjusts p for all of a split's comparisons.")
     ] = None,
+    n_boot: Resamples = None,
 ) -> None:
     """Compare two poolings, or ensembles with a baseline.
 
@@ -42,6 +46,7 @@ def compare(
         metrics=names(metric),
         baseline=members[0] if members and len(members) == 1 else members,
         **_pooling_options(names(pooling), has_baseline=baseline is not None),
+        correction=correction,
         n_boot=n_boot,
         seed=choice.seed,
     )
@@ -58,6 +63,7 @@ def compare(
         )
         if "f1" in result["metric"]:
             say(MACRO_F1)
+        say_design(result)
         _say_what_is_covered(result["seed_noise"].any(["split", "metric"]), chosen)
         if result["seed_noise"].any() and not choice.by:
             say("If a group's models differ in more than their seed, that widens its interval too.")
@@ -77,12 +83,19 @@ def _pooling_options(poolings: list[str] | None, *, has_baseline: bool) -> dict[
 
 
 def _compare_each_kind(store: ed.LogitStore, chosen: Chosen, options: dict[str, Any]) -> xr.Dataset:
-    parts = []
+    parts, correction = [], options.pop("correction", None)
+    if correction is not None:
+        check_name("correction", correction, ["holm"])
     for kind, rows in chosen.by_kind():
         part = ed.compare(store, chosen.ensembles[rows], by=[], **options)
         groups = [f"{kind}/{group}" for group in part["group"].values]
         parts.append(part.assign_coords({"group": groups, chosen.tag: ("group", [kind] * len(groups))}))
-    return xr.concat(parts, "group")
+    result = xr.concat(parts, "group")
+    if correction:  # over all the kinds at once
+        result["p_value"].values = np.array([holm(of_split) for of_split in result["p_value"].values])
+        result["verdict"].values[result["p_value"].values >= LEVEL] = "inconclusive"
+        result.attrs["correction"] = correction
+    return result
 
 
 def _verdicts(result: xr.Dataset) -> pd.DataFrame:
@@ -90,7 +103,7 @@ def _verdicts(result: xr.Dataset) -> pd.DataFrame:
     text = table.as_text()
     cells = {
         "difference": text["difference"],
-        "95% interval": text["ci_low"] + " to " + text["ci_high"],
+        **interval_cells(text),
         "p": table["p_value"].map(p_text),
         "verdict": text["verdict"],
     }
@@ -121,6 +134,7 @@ def mcnemar(analysis: Analysis) -> None:
         else:
             counts = table.as_text(digits=0)[["logit_only", "prob_only"]]
             print_by_split(counts.assign(p_value=table["p_value"].map(p_text)))
+            say_design(found.result)
         say(
             "The counts are of examples that only that pooling gets right. The test is exact and two-sided, "
             "and covers the choice of examples, not retraining."
