@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
         return evidence
 
     def plus(self, variance: Any, freedom: Any) -> "Evidence":
-        """With another, independent source of variance. The degrees of freedom are Satterthwaite's."""
+        """With another source of variance. The degrees of freedom are Satterthwaite's."""
         total = self.variance + variance
         with np.errstate(invalid="ignore", divide="ignore"):
             both = np.divide(total**2, self.variance**2 / self.freedom + variance**2 / freedom)
