@@ -77,6 +77,15 @@ def test_marks_stay_on_their_rows(board, change):
     assert change(board).note == board.note
 
 
+def test_a_rounded_table_claims_no_more_digits(board):
+    row = board.round(2).as_text().loc["test", "**b**"]
+    assert (row["score"], row["p_value"]) == ("0.62", "<0.01")
+    assert board.round({"score": 1}).as_text().loc[("test", "**b**"), ["score", "ci_low"]].tolist() == [
+        "0.6",
+        "0.6100",
+    ]
+
+
 def test_a_leaderboard_without_its_leader_crowns_no_other(board):
     least = 1  # noqa: F841
     assert marked(board.query("rank > @least")) == [[], ["0.24", "0.33"]]
@@ -87,7 +96,7 @@ def test_the_best_of_each_split_is_marked_with_its_equals(scores):
     for same in (table, table.reset_index(), table.sort_values("nll"), table.rename(columns=str.upper)):
         assert marked(same) == [["0.30", "0.30", "0.50", "0.70", "0.90"], []]
     assert table.to_latex(digits=3).count("textbf") == 4
-    assert "for each split, and any equal to it at 3 decimals" in table.to_markdown(digits=3)
+    assert "for each split, and any equal to it as printed" in table.to_markdown(digits=3)
     assert table.to_latex().startswith(r"\begin{tabular}")
     assert r"\caption{Bold: the best" in table.to_latex(caption=True)
     assert marked(table.loc["test", ["nll"]].head(2)) == [["0.80"], []]

@@ -21,6 +21,7 @@ class Meaning:
     board: pd.DataFrame | None = None  # of a leaderboard: each row's `score` and `mark`
     has_interval: bool = False  # `ci_low` and `ci_high` are written as one cell
     origins: Mapping[Hashable, Hashable] = field(default_factory=dict)
+    decimals: Mapping[Hashable, int] = field(default_factory=dict)  # of the columns that were rounded
     is_derived: bool = False
 
     def origin(self, name: Hashable) -> Hashable:
@@ -32,6 +33,15 @@ class Meaning:
 
     def renamed(self, before: list[Hashable], after: list[Hashable]) -> "Meaning":
         return replace(self, origins={new: self.origin(old) for old, new in zip(before, after, strict=True)})
+
+    def rounded(self, table: pd.DataFrame, decimals: Any = 0) -> "Meaning":
+        each = dict(decimals) if hasattr(decimals, "keys") else dict.fromkeys(table.columns, decimals)
+        now = {self.origin(name): max(int(count), 0) for name, count in each.items()}
+        return replace(self, decimals={**self.decimals, **now})
+
+    def digits(self, name: Hashable, asked: int) -> int:
+        """Zeros after a rounded number would claim a precision that it has lost."""
+        return min(asked, self.decimals.get(self.origin(name), asked))
 
     def blocks(self, table: pd.DataFrame) -> pd.DataFrame:
         """The row labels, such as the split, across which no rows are compared."""

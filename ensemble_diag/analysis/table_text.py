@@ -134,10 +134,13 @@ class Summary(pd.DataFrame):
         values, origin = self[name], self._meaning.origin(name)
         if values.dtype.kind != "f":
             return [str(value) for value in values]
+        asked, digits = digits, self._meaning.digits(name, digits)
         if self._meaning.board is not None and origin == "rank":
             digits = 0
         if self._meaning.board is not None and origin == "p_value":
-            digits = max(digits, 3)  # fewer would hide which side of the level it is on
+            digits = self._meaning.digits(
+                name, max(asked, 3)
+            )  # fewer would hide which side of the level it is on
             least = 10**-digits
             return [f"<{least:.{digits}f}" if p < least else _cell(p, np.nan, digits) for p in values]
         spreads = np.full(len(self), np.nan) if spread is None else self[spread]
@@ -162,7 +165,7 @@ class Summary(pd.DataFrame):
         labels = labels.map(markup.escape).rename(columns=markup.escape)
         cells = pd.concat([labels, text.reset_index(drop=True).rename(columns=headings)], axis=1)
         headings = {markup.escape(name): heading for name, heading in headings.items()} | headings
-        return _Export(cells, headings, [self._key(digits)] * is_marked)
+        return _Export(cells, headings, [self._key()] * is_marked)
 
     def _heading(self, name: Hashable, markup: Markup, marks: bool) -> str:
         higher = self._meaning.higher_is_better.get(self._meaning.origin(name))
@@ -172,13 +175,13 @@ class Summary(pd.DataFrame):
             name = "f1 (macro)"
         return markup.escape(name) + (f" {markup.arrows[higher]}" if marks and higher is not None else "")
 
-    def _key(self, digits: int) -> str:
+    def _key(self) -> str:
         if self._meaning.board is not None:
             return f"Bold: the leader. Underlined: tied with it, at an adjusted p of {LEVEL} or more."
         blocks = " and ".join(map(str, self._meaning.blocks(self)))
         return (
             f"Bold: the best of the rows shown{f' for each {blocks}' if blocks else ''}, and any equal to it "
-            f"at {digits} decimals. This is no test."
+            "as printed. It is not a significance test."
         )
 
 
@@ -210,6 +213,8 @@ def _keeping(method: Callable[..., Any], renames: bool) -> Callable[..., Any]:
         part = method(table, *arguments, **options)
         if renames and len(after := _names(table if part is None else part)) == len(before):
             meaning = meaning.renamed(before, after)
+        if method.__name__ == "round":
+            meaning = meaning.rounded(table, arguments[0] if arguments else options.get("decimals", 0))
         if part is None:  # in place
             table._meaning = meaning
         return table._kept(part, meaning)
