@@ -30,6 +30,7 @@ __all__ = ["main"]
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": tour.demo,
     "import": stores.import_files,
+    "annotate": stores.annotate,
     "info": stores.info,
     "verify": verification.verify,
     "report": reporting.report,

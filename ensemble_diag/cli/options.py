@@ -16,6 +16,7 @@ from ensemble_diag.scores.declaring import OTHERS, Kind
 from ensemble_diag.store.default_splits import VAL
 from ensemble_diag.store.opening import is_store
 from ensemble_diag.store.readers.files.names import find_files
+from ensemble_diag.store.readers.layout import ROLES
 
 
 def names_option(description: str, metavar: str = "NAME") -> Any:
@@ -63,6 +64,14 @@ Resamples = Annotated[int | None, Option(metavar="N", help="Resamples of the exa
 TargetPrior = Annotated[
     str | None, Option(metavar="MIX", help="The class mix to fit for: uniform, or shares as in 0.5,0.3,0.2.")
 ]
+
+
+GroupColumn = Annotated[
+    str | None, Option(metavar="COLUMN", help="Says which examples belong together, such as a patient's.")
+]
+WeightColumn = Annotated[str | None, Option(metavar="COLUMN", help="Says how much each example counts.")]
+FoldColumn = Annotated[str | None, Option(metavar="COLUMN", help="Each example's fold, for cross-fitting.")]
+ExampleColumns = Annotated[list[str] | None, names_option("Other columns to keep, for --per.", "COLUMNS")]
 
 
 @dataclass(frozen=True)
@@ -124,6 +133,10 @@ class Reading:
         str | None,
         Option(metavar="COLUMNS", help="Where the scores are, as in cat,dog or 11-20 or 'prob_*'."),
     ] = None
+    group_column: GroupColumn = None
+    weight_column: WeightColumn = None
+    fold_column: FoldColumn = None
+    example_columns: ExampleColumns = None
     axes: Annotated[
         str | None, Option(help="A stacked array's axes, as in model,example,class or example,model.")
     ] = None
@@ -157,7 +170,7 @@ class Reading:
 
     def options(self) -> dict[str, Any]:
         parsed = {"models": names(self.models), "allow_pickle": self.allow_pickle or None, "kind": self._kind}
-        return given(**asdict(self) | parsed)
+        return given(**asdict(self) | parsed | {"example_columns": names(self.example_columns)})
 
     @property
     def _kind(self) -> Kind | None:
@@ -205,9 +218,11 @@ class Source:
     def _open_whole(self) -> ed.LogitStore:
         if self.is_store():
             if stray := [name for name in self.reading.options() if name != "models"]:
+                describes = stray[0] in (*ROLES, "example_columns")
+                instead = "and use `ensemble-diag annotate`" if describes else "or name the files themselves"
                 raise ValueError(
                     f"{option(stray[0])} is for loose files, but {str(self.paths[0])!r} is a store. "
-                    "Leave the option out, or name the files themselves."
+                    f"Leave the option out, {instead}."
                 )
             return ed.open_store(self.paths[0])
         split, *others = self.splits or ["test"]

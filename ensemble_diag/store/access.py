@@ -1,13 +1,16 @@
 """What the layers above ask of a store."""
 
 import os
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
+from ensemble_diag.store.annotating import annotate_from_file
 from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.logit_store import LogitStore, open_store
+from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.records import SplitData
 
 StoreLike: TypeAlias = LogitStore | str | os.PathLike[str] | xr.Dataset
@@ -38,6 +41,11 @@ def split_rows(store: LogitStore, split: str, rows: np.ndarray) -> LogitStore:
     """A view of one split's rows, by position or mask."""
     positions = np.arange(split_data(store, split).n_examples)[rows]
     return store._over(RowView(store._backend, {split: positions}), (store._names, [split]))
+
+
+def annotate_from(store: LogitStore, split: str, file: Path, layout: FileLayout) -> None:
+    """As `store.annotate`, with the columns of a file."""
+    annotate_from_file(store._writable_backend(), split_data(store, split), file, layout)
 
 
 def class_labels(store: LogitStore) -> list[str] | None:

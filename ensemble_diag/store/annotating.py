@@ -1,13 +1,19 @@
 """Setting the columns that describe a split's examples, and showing them as a table."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from ensemble_diag._messages import option
 from ensemble_diag.store.backends.base import Backend
-from ensemble_diag.store.records import GROUPS, ID_NAME, OWN_FOLDS, SplitData, id_attributes
-from ensemble_diag.store.validation.columns import checked_column, warn_of_cut_groups, warn_of_spellings
+from ensemble_diag.store.readers.descriptions import as_columns
+from ensemble_diag.store.readers.example_columns import checked_column, warn_of_columns
+from ensemble_diag.store.readers.files.companions import read_descriptions
+from ensemble_diag.store.readers.layout import FileLayout
+from ensemble_diag.store.records import ID_NAME, SplitData, id_attributes
 
 
 def annotate(backend: Backend, split: str, given: Mapping[str, Any]) -> None:
@@ -16,11 +22,31 @@ def annotate(backend: Backend, split: str, given: Mapping[str, Any]) -> None:
     new = {name: checked_column(name, each, axes, where) for name, each in given.items() if each is not None}
     if not new:
         return
-    together = {**backend.columns(split), **new}
-    warn_of_spellings(new, together)
-    if GROUPS in new or OWN_FOLDS in new:
-        warn_of_cut_groups(together, split)
+    warn_of_columns(new, backend.columns(split), split)
     backend.set_columns(split, new)
+
+
+def annotate_from_file(backend: Backend, data: SplitData, file: Path, layout: FileLayout) -> None:
+    """Rows go by id, or by position if neither side has ids or `id_column` is ""."""
+    found, ids = read_descriptions(file, layout, id_attributes(data.provenances())[ID_NAME])
+    in_order = f"If its rows are in the order of the examples, pass {option('id_column', '')}."
+    if ids is None and data.example_ids is not None and layout.id_column != "":
+        raise ValueError(
+            f"The examples of split {data.name!r} have ids, but none were found in {file}. Name them with "
+            f"{option('id_column')}. {in_order}"
+        )
+    if ids is not None and data.example_ids is None:
+        if not np.array_equal(ids, np.arange(len(ids))):
+            raise ValueError(f"{file} has ids, but split {data.name!r} has none to match. {in_order}")
+        ids = None
+    axes, new = backend.axes(data.name), {}
+    for each in found:
+        if ids is not None and len(ids) != len(each.cells):
+            raise ValueError(f"{file} has {len(ids):,} ids, but {len(each.cells):,} of {each.heading!r}.")
+        for name, values in as_columns(each).items():
+            given = values if ids is None else pd.Series(values, pd.Index(ids, name="id"))
+            new[name] = checked_column(name, given, axes, each.file, each.heading)
+    annotate(backend, data.name, new)
 
 
 def example_table(data: SplitData, classes: list[Any] | None) -> pd.DataFrame:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ensemble_diag._messages import counted, listing
 from ensemble_diag.store.backends.base import Backend
-from ensemble_diag.store.records import GROUPS, OWN_FOLDS
+from ensemble_diag.store.records import GROUPS, OWN_FOLDS, Columns
 
 MOST_ROWS = 12
 
@@ -55,12 +55,16 @@ def _split_table(backend: Backend, models: pd.DataFrame, splits: list[str]) -> p
                 "models": len(backend.splits[split].intersection(models.index)),
                 "labels": "no" if axes.labels is None else "yes",
                 "ids": "no" if axes.example_ids is None else "yes",
-                "columns": ", ".join(_described(*column) for column in backend.columns(split).items()),
+                "columns": column_list(backend.columns(split)),
             }
         )
     table = pd.DataFrame(rows, index=pd.Index(splits, name="split"))
     return table if (table["columns"] != "").any() else table.drop(columns="columns")
 
 
-def _described(name: str, values: np.ndarray) -> str:
-    return f"{name} ({len(np.unique(values)):,})" if name in (GROUPS, OWN_FOLDS) else name
+def column_list(columns: Columns) -> str:
+    """With the number of groups and of folds."""
+    return ", ".join(
+        f"{name} ({len(np.unique(values)):,})" if name in (GROUPS, OWN_FOLDS) else name
+        for name, values in columns.items()
+    )

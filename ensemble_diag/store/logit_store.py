@@ -180,6 +180,10 @@ class LogitStore:
         allow_pickle: bool = False,
         join: str | None = None,
         average: str | None = None,
+        group_column: str | int | None = None,
+        weight_column: str | int | None = None,
+        fold_column: str | int | None = None,
+        example_columns: str | Sequence[str | int] | None = None,
     ) -> None:
         """Add a model from each file or folder. If one file is bad, none is added.
 
@@ -196,6 +200,9 @@ class LogitStore:
             The array, group or file of a folder that holds the scores. With a `*`, each match is a model.
         label_column, id_column
             The column (a name, or a position from 0) or the array that holds them; "" for none.
+        group_column, weight_column, fold_column, example_columns
+            Columns or arrays, of the scores' files or the labels', that describe the examples: see
+            `annotate`. Each is also kept under its own heading.
         score_columns
             Names or positions, or text such as "11-20" (both ends included) or "prob_*".
         axes
@@ -204,7 +211,7 @@ class LogitStore:
         join, average
             A field of `pattern`, such as "fold". Files that differ only in it are one model: `join` puts
             their rows end to end, as for out-of-fold predictions, and `average` takes the mean of their
-            probabilities, as for each fold's model on the test set.
+            probabilities, as for each fold's model on the test set. A joined field gives the split's folds.
         header
             Whether the first row of a text file names the columns.
         allow_pickle
@@ -212,7 +219,10 @@ class LogitStore:
         """
         backend = self._writable_backend()
         shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
-        layout = FileLayout(key, label_column, id_column, score_columns, axes, header, allow_pickle)
+        describing = group_column, weight_column, fold_column, example_columns
+        layout = FileLayout(
+            key, label_column, id_column, score_columns, axes, header, allow_pickle, *describing
+        )
         files = FilePredictions(
             paths, shared, layout, Naming(pattern, models, join, average), train_counts=train_counts
         )
@@ -294,8 +304,6 @@ class LogitStore:
         `example` is a list of ids, a boolean mask over one split, or a dict of column (or "label") to a
         value or a list of them. A split that has none of those examples is left out.
         """
-        if example is not None and selecting.names_models(self.models, example):
-            meta, example = meta | {"example": example}, None
         names = self._names if model is None else checked_names("model", model, dict.fromkeys(self._names))
         splits = self.splits if split is None else checked_names("split", split, self.splits)
         for column, wanted in meta.items():

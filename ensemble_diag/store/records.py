@@ -25,11 +25,22 @@ FOLDS = "folds"  # in provenance: the name and the number of rows of each file t
 AVERAGED = "averaged"  # in provenance: how many files were averaged
 
 GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # columns that every analysis uses
+SPECIAL_COLUMNS = (GROUPS, SAMPLE_WEIGHT, OWN_FOLDS)
 
 
 def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
     """For a coordinate of example ids: the heading that they came with, or "" if they had none."""
     return {ID_NAME: next((each[ID_NAME] for each in islice(provenances, 5) if ID_NAME in each), "")}
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """A column of a file that describes examples, as the file has it."""
+
+    role: str | None  # one of the special columns, if it is to be one
+    heading: str
+    cells: Any  # a Series, taken by position
+    file: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +61,7 @@ class Predictions:
     axes_given: bool = False  # then the user has vouched for what the rows and columns are
     among_others: bool = False  # whether the call has other models
     n_columns: int | None = None  # of scores, where a recipe knows how many to expect
+    descriptions: tuple[Description, ...] = ()  # in the order of these rows
     averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
 
     @property

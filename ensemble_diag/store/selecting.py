@@ -8,8 +8,8 @@ import pandas as pd
 
 from ensemble_diag._messages import check_name, counted, listing, option, suggestion
 from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.readers.example_columns import as_text, is_missing, one_for_each, typed
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
-from ensemble_diag.store.validation.columns import as_text, checked_column, is_missing, typed
 
 
 def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
@@ -28,14 +28,6 @@ def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
             raise ValueError(f"No model has {column}={value!r}. {advice}")
         found.update(models.index[matches])
     return found
-
-
-def names_models(models: pd.DataFrame, example: Any) -> bool:
-    """Whether `example=` means a meta column of that name, as it does unless it is a dict or a mask."""
-    if "example" not in models or isinstance(example, Mapping):
-        return False
-    is_mask = np.ndim(example) == 1 and np.asarray(example).dtype == bool
-    return not is_mask or pd.api.types.infer_dtype(models["example"]) == "boolean"
 
 
 def chosen_rows(
@@ -65,7 +57,7 @@ def _by_mask(backend: Backend, splits: list[str], mask: Any) -> dict[str, np.nda
         raise ValueError(
             f"A mask is for one split, but there are {listing(splits)}. Add {option('split')} to say which."
         )
-    chosen = checked_column("mask", mask, backend.axes(splits[0]), f"split {splits[0]!r}")
+    chosen = one_for_each(mask, backend.axes(splits[0]), f"The mask for split {splits[0]!r}")
     return {splits[0]: np.flatnonzero(chosen)}
 
 

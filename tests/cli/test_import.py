@@ -66,3 +66,33 @@ def test_naming_a_split_does_not_hide_the_one_to_fit_on(run, zoo, tmp_path):
     run("import zoo *-seed*.npy --labels labels.npy --split val")
     run("select zoo --split test --steps 2 -o recipe.json")
     assert ed.Recipe.load(tmp_path / "recipe.json").fit == "val"
+
+
+def _visits():
+    table = pd.DataFrame(LOGITS[0], columns=list("wxyz")).assign(label=LABELS, visit=np.arange(400) + 1000)
+    return table.assign(patient=[f"{row // 8:03}" for row in range(400)], site=["north", "south"] * 200)
+
+
+def test_columns_that_describe_examples(run):
+    _visits().to_csv("a.csv", index=False)
+    assert "--group-column" in run("import zoo a.csv --id-column visit", status=1).err
+    words = run("import zoo a.csv --id-column visit --group-column patient --example-columns site").words
+    assert "Columns of split 'test': groups (50), patient, site" in words
+    assert "groups (50)" in run("info zoo").words
+    assert "ensemble-diag annotate" in run("evaluate zoo --group-column patient", status=1).err
+
+
+def test_annotating_a_store_from_a_table(run):
+    visits = _visits()
+    visits.drop(columns=["patient", "site"]).to_csv("a.csv", index=False)
+    visits[["patient", "visit"]][::-1].to_csv("patients.csv", index=False)
+    visits[["site"]].to_csv("sites.csv", index=False)
+    run("import zoo a.csv --id-column visit")
+    run("annotate zoo patients.csv --group-column patient")
+    assert "--id-column ''" in run("annotate zoo sites.csv --example-columns site", status=1).err
+    run("annotate zoo sites.csv --example-columns site --id-column", "")
+    assert "groups (50), site" in run("annotate zoo --drop patient").words
+    found = ed.open_store("zoo").examples("test")
+    assert found[["groups", "site"]].to_numpy().tolist() == visits[["patient", "site"]].to_numpy().tolist()
+    assert "--group-column" in run("annotate zoo patients.csv", status=1).err
+    assert "no store" in run("annotate zo patients.csv --group-column patient", status=1).err

@@ -81,5 +81,5 @@ def test_a_cut_single_file_is_named(run):
 def test_what_cannot_be_verified(run):
     assert "no store at" in run("verify nowhere", status=1).err
     assert "not a store" in run("verify .", status=1).err
-    Path("zoo/store.json").write_text('{"format": "ensemble-diag store", "version": 2}')
+    Path("zoo/store.json").write_text('{"format": "ensemble-diag store", "version": 3}')
     assert "Upgrade" in run("verify zoo", status=1).err

@@ -54,7 +54,8 @@ def test_models_with_other_folds_are_lined_up_by_id():
     save_folds(change=lambda table, fold: table.iloc[:, ::-1] if fold == 1 else table)
     frame()[:5].to_csv("mlp_fold0.csv", index=False)
     frame()[5:].to_csv("mlp_fold1.csv", index=False)
-    store = read("*.csv", pattern=PATTERN, join="fold")
+    with pytest.warns(UserWarning, match="joined from different folds"):
+        store = read("*.csv", pattern=PATTERN, join="fold")
     order = np.concatenate(FOLDS)
     assert (store.classes, ids(store)) == (CLASSES, np.take(IDS, order).tolist())
     np.testing.assert_allclose(probabilities(store), [P[order]] * 2, atol=1e-6)

@@ -50,7 +50,7 @@ def _state(store):
         {} if folder is None else {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
     )
     splits = [store.to_xarray(split).to_dict() for split in store.splits]
-    return repr(store), store.classes, splits, files
+    return repr(store), store.classes, repr(splits), files  # as text, NaN equals NaN
 
 
 @contextmanager

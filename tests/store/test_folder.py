@@ -234,6 +234,6 @@ def test_what_cannot_be_opened_or_written(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    (folder / "store.json").write_text('{"format": "ensemble-diag store", "version": 2}')
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    (folder / "store.json").write_text('{"format": "ensemble-diag store", "version": 3}')
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         open_store(folder)

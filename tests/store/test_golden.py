@@ -19,6 +19,11 @@ def contents(store):
             "example_ids": data.example_ids.tolist(),
             "logits": dict(zip(logits["model"].to_numpy(), logits.to_numpy().tolist(), strict=True)),
         }
+        if data.columns:
+            splits[split]["columns"] = {
+                name: [values.dtype.kind, values.astype(str).tolist()]
+                for name, values in data.columns.items()
+            }
     return {
         "classes": store.classes,
         "train_counts": store.train_counts.tolist(),

@@ -174,8 +174,8 @@ def test_a_header_that_claims_too_much_is_refused(single, n_examples, n_classes,
 
 def test_a_newer_file_is_refused(single):
     with h5py.File(single, "r+") as file:
-        file.attrs["version"] = 2
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        file.attrs["version"] = 3
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         open_store(single)
 
 

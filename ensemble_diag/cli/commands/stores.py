@@ -11,12 +11,23 @@ from typer import Argument, Option
 import ensemble_diag as ed
 from ensemble_diag._messages import counted, listing
 from ensemble_diag.cli.display import print_table, say
-from ensemble_diag.cli.options import Reading
+from ensemble_diag.cli.options import (
+    ExampleColumns,
+    FoldColumn,
+    GroupColumn,
+    Reading,
+    WeightColumn,
+    names,
+    names_option,
+)
 from ensemble_diag.ensembles.groups import as_text
 from ensemble_diag.store import accuracies, split_data
+from ensemble_diag.store.access import annotate_from
+from ensemble_diag.store.display import column_list
 from ensemble_diag.store.filling import filled_store
 from ensemble_diag.store.ingest.provenance import reading_of
 from ensemble_diag.store.readers.files.names import find_files
+from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.records import AVERAGED, FOLDS, Provenance
 
 
@@ -66,6 +77,55 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
         say(f"  {data.n_examples} x {data.n_classes} {_origin(known, store.classes)}, {labels}")
     say()
     say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+    if data.columns:
+        _say_columns(store, split)
+
+
+def _say_columns(store: ed.LogitStore, split: str) -> None:
+    say(f"Columns of split {split!r}: {column_list(split_data(store, split).columns) or 'none'}")
+
+
+def annotate(
+    path: Annotated[Path, Argument(metavar="STORE", help="A folder store that exists.")],
+    table: Annotated[Path | None, Argument(metavar="[TABLE]", help="A row for each example.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="Needed if the store has several.")] = None,
+    group_column: GroupColumn = None,
+    weight_column: WeightColumn = None,
+    fold_column: FoldColumn = None,
+    example_columns: ExampleColumns = None,
+    id_column: Annotated[
+        str | None, Option(metavar="COLUMN", help="Where the example ids are; '' to go by the rows' order.")
+    ] = None,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")
+    ] = None,
+    drop: Annotated[list[str] | None, names_option("Remove a column, such as sample_weight.")] = None,
+) -> None:
+    """Give a split's examples groups, weights, folds or other columns."""
+    layout = FileLayout(
+        id_column=id_column,
+        header=header,
+        group_column=group_column,
+        weight_column=weight_column,
+        fold_column=fold_column,
+        example_columns=names(example_columns),
+    )
+    if bool(table) != bool(layout.describing) or bool(table) == bool(drop):
+        raise ValueError(
+            "Give a table with --group-column, --weight-column, --fold-column or --example-columns; or else "
+            "--drop alone."
+        )
+    splits = ed.open_store(path).splits  # to read, since mode="a" would create a store
+    if split is None and len(splits) != 1:
+        raise ValueError(f"Name one of the store's splits with --split: {listing(splits) or 'it has none'}.")
+    store, split = ed.open_store(path, mode="a"), split or splits[0]
+    if table is None:
+        store.drop_columns(split, names(drop) or [])
+    elif not table.is_file():
+        raise ValueError(f"There is no file {str(table)!r}. Name one table, with a row for each example.")
+    else:
+        annotate_from(store, split, table, layout)
+    _say_columns(store, split)
 
 
 def _origin(known: Provenance, classes: list[str]) -> str:
@@ -97,6 +157,10 @@ def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
         "models": [f"{each.present.sum():,}" for each in data.values()],
     }
     print_table(pd.DataFrame(splits, index=pd.Index(list(data), name="split")))
+    if annotated := [split for split, each in data.items() if each.columns]:
+        for split in annotated:
+            _say_columns(store, split)
+        say()
 
     models = pd.DataFrame({column: as_text(values) for column, values in meta.items()}, index=meta.index)
     lacking = [", ".join(split for split in data if not data[split].present[row]) for row in range(len(meta))]

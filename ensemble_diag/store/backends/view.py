@@ -40,15 +40,15 @@ class RowView(Backend):
     """Examples that have no ids take their row numbers as ids, so that they can be told apart from others."""
 
     writable = False
+    _whole: Backend
+    _rows: dict[str, np.ndarray]
 
     def __init__(self, whole: Backend, rows: dict[str, np.ndarray]) -> None:
         super().__init__()
         if isinstance(whole, RowView):
             whole, rows = whole._whole, {split: whole._rows[split][some] for split, some in rows.items()}
-        self._whole: Backend = whole
-        self._rows: dict[str, np.ndarray] = {
-            split: frozen(np.array(some, np.int64)) for split, some in rows.items()
-        }
+        self._whole = whole
+        self._rows = {split: frozen(np.array(some, np.int64)) for split, some in rows.items()}
         self.path, self.train_counts = whole.path, whole.train_counts
         self.models, self.splits = dict(whole.models), {split: set(whole.splits[split]) for split in rows}
         for split in rows:

@@ -10,6 +10,7 @@ import numpy as np
 from ensemble_diag._messages import option
 from ensemble_diag.scores.zeros import floored
 from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.ingest.columns import ColumnsOfCall
 from ensemble_diag.store.ingest.model import ingested, whose
 from ensemble_diag.store.ingest.plausibility import Findings, examined
 from ensemble_diag.store.ingest.provenance import provenance_of_reading
@@ -42,14 +43,19 @@ def admit(
     With `resume`, a model that is stored already, with the same scores and meta, is passed over.
     """
     split = checked_name("split", split)
-    while True:  # it repeats only when another writer fixes one of the five fields of `Axes` first
+    while True:  # it repeats only when another writer fixes a field of `Axes` or a column first
         with ExitStack() as staging:
-            entries, axes = _stage_all(backend, split, models, staging, overwrite=overwrite, resume=resume)
+            columns = ColumnsOfCall(backend, split)
+            entries, axes = _stage_all(
+                backend, split, models, staging, columns, overwrite=overwrite, resume=resume
+            )
             counts = backend.train_counts if train_counts is None else train_counts
             if counts is not None:
                 counts = checked_train_counts(counts, axes.classes)
             review(backend, split, axes, {name: entry.findings for name, entry in entries.items()})
-            if not backend.settle(split, axes):
+            changes = columns.changes()
+            # Columns go in before logits, so that a crash leaves no model without its groups.
+            if not backend.settle(split, axes) or (changes and not backend.change_columns(split, changes)):
                 continue
             for name, entry in entries.items():
                 if not backend.publish(split, name, entry.staged, entry.meta, overwrite):
@@ -64,6 +70,7 @@ def _stage_all(
     split: str,
     models: Iterable[Predictions],
     staging: ExitStack,
+    columns: ColumnsOfCall,
     *,
     overwrite: bool,
     resume: bool,
@@ -86,6 +93,8 @@ def _stage_all(
         found = ingested(given, axes, split)
         logits, log_floor = floored(found.logits)
         axes = found.axes
+        for part in (found.given, *found.others):
+            columns.take(name, part, axes)
         if not taken:
             provenance = provenance_of_reading(found, log_floor)
             findings = examined(found, logits, provenance, whose(given, split))

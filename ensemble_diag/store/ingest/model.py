@@ -30,6 +30,7 @@ class Ingested:
     reading: Reading
     given: Predictions  # with what its objects held, and without its scores
     uneven: bool  # declared probabilities whose rows have different sums, or one below 1
+    others: tuple[Predictions, ...] = ()  # as `given`, for those that were averaged with it
 
 
 def whose(given: Predictions, split: str) -> str:
@@ -78,6 +79,7 @@ def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser = decla
                 f"{in_words(found.reading.kind)}. Save them alike, or say what they are with "
                 f"{option('kind')}."
             )
+        found = replace(found, others=(*found.others, other.given))
         total, axes = np.logaddexp(total, _log_probs(other.logits)), other.axes
     return replace(found, logits=(total - np.log(1 + len(given.averaged))).astype(np.float32), axes=axes)
 

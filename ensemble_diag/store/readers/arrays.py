@@ -11,6 +11,7 @@ import xarray as xr
 from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.declaring import check_kind
+from ensemble_diag.store.readers.example_columns import is_column_name
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.objects import is_prediction_output, unwrapped
 from ensemble_diag.store.readers.tables.frames import as_table
@@ -21,7 +22,6 @@ from ensemble_diag.store.validation.axis_order import (
     check_axes,
     check_models_come_first,
 )
-from ensemble_diag.store.validation.columns import is_column_name
 from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import is_named, meta_rows, model_names
 

@@ -40,6 +40,13 @@ def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> t
     return (logits if rows is None else logits.take(rows, axis=0)), axes
 
 
+def rows_in_split_order(given: Predictions, axes: Axes) -> np.ndarray:
+    """Its row for each of the split's examples, for predictions that have been aligned with `axes`."""
+    if given.example_ids is None or axes.example_ids is None:
+        return np.arange(axes.shape[0])
+    return positions_of(axes.example_ids, _checked_ids(given.example_ids, axes.shape[0], repr(given.name)))
+
+
 def check_header_only_counts(provenance: Provenance, classes: list[str], whose: str) -> None:
     """A header of 0, 1, 2, ... gives positions, unless it could name these classes in another order."""
     positions = [str(position) for position in range(len(classes))]
@@ -93,7 +100,8 @@ def _checked_ids(given: Any, n_rows: int, whose: str) -> np.ndarray:
     if (repeated := pd.Index(ids).duplicated()).any():
         raise ValueError(
             f"{what} repeat {show_ids(np.unique(ids[repeated]))}. Keep one row for each id; "
-            "a distributed sampler repeats examples to even out its workers."
+            "a distributed sampler repeats examples to even out its workers. If a file's ids name groups of "
+            f"examples, such as patients, say so with {option('group_column')}."
         )
     return frozen(ids)
 

@@ -1,6 +1,6 @@
 """The files that go with the scores: labels, example ids, class names and training counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing, option
-from ensemble_diag.store.readers.files.formats import opened
-from ensemble_diag.store.readers.files.keys import ID_KEYS
+from ensemble_diag.store.readers.descriptions import has_column, is_position, of_array, of_table, rows_of
+from ensemble_diag.store.readers.files.formats import Contents, opened
+from ensemble_diag.store.readers.files.keys import ID_KEYS, Keys
 from ensemble_diag.store.readers.layout import CLASS_NAMES, LABEL_NAMES, Column, FileLayout, plain
 from ensemble_diag.store.readers.tables.columns import MISSING, Table, as_numbers, only
 from ensemble_diag.store.readers.tables.text import text_stream
-from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.records import Description, Predictions
+from ensemble_diag.store.validation.alignment import positions_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,28 @@ class LabelsFile:
     ids: pd.Index | None = None
     may_have_header: bool = False
     left_out: str = ""  # a line that was not taken for a label, though it may stand for one
+    descriptions: tuple[Description, ...] = ()
+    columns: tuple[Column, ...] = ()  # how the options name each of those
+
+    def described(self, model: Predictions) -> tuple[Description, ...]:
+        """Its other columns, in the order of the rows of a model to which the labels have been attached."""
+        found = self.descriptions
+        for each in found:
+            if len(each.cells) != len(self.values):
+                raise ValueError(
+                    f"{self.file} has {len(self.values):,} labels, but {len(each.cells):,} values of "
+                    f"{each.heading!r}. Give one of each for every example."
+                )
+        if not found or self.ids is None or model.example_ids is None:
+            has_header = self.may_have_header and len(self.values) == len(model.scores) + 1
+            return rows_of(found, slice(int(has_header), None))
+        wanted, ids = (np.asarray(each).astype(str).ravel() for each in (model.example_ids, self.ids))
+        if not pd.Index(ids).is_unique or (rows := positions_of(wanted, ids)).min() < 0:
+            raise ValueError(
+                f"The ids of {self.file} do not name each row of {model.provenance['source']} once, so its "
+                f"{found[0].heading!r} cannot be matched. Check that the two belong together."
+            )
+        return rows_of(found, rows)
 
     def attached(self, model: Predictions, layout: FileLayout) -> Any:
         """The labels in the order of a model's rows, or as a Series to be matched by id."""
@@ -71,12 +95,51 @@ class LabelsFile:
 
 
 def read_labels(file: Path, layout: FileLayout) -> LabelsFile:
-    with opened(file, FileLayout(allow_pickle=layout.allow_pickle), scores=False) as contents:
-        if not isinstance(contents, pd.DataFrame):
-            has_ids = any(plain(key) in ID_KEYS for key in contents)
-            ids = pd.Index(_array(file, contents, ID_KEYS).ravel(), name="") if has_ids else None
-            return LabelsFile(file, _array(file, contents, (plain(layout.label_column),), LABEL_NAMES), ids)
+    with opened(file, _for_companion(layout), scores=False) as contents:
+        layout = _named_in(contents, layout)
+        descriptions, rest = parted(file, contents, layout)
+        if isinstance(rest, pd.DataFrame):
+            labels = _labels_of_table(file, Table(rest, str(file)), layout)
+        else:
+            has_ids = any(plain(key) in ID_KEYS for key in rest)
+            ids = pd.Index(_array(file, rest, ID_KEYS).ravel(), name="") if has_ids else None
+            labels = LabelsFile(file, _array(file, rest, (plain(layout.label_column),), LABEL_NAMES), ids)
+    return replace(labels, descriptions=descriptions, columns=tuple(each for _, each in layout.describing))
+
+
+def _for_companion(layout: FileLayout) -> FileLayout:
+    return FileLayout(
+        allow_pickle=layout.allow_pickle, example_columns=[each for _, each in layout.describing]
+    )
+
+
+def _named_in(contents: Contents, layout: FileLayout) -> FileLayout:
+    """With only the describing columns that this file has by name. Positions are for tables of scores."""
+    return layout.only_describing(lambda column: not is_position(column) and has_column(contents, column))
+
+
+def parted(file: Path, contents: Contents, layout: FileLayout) -> tuple[tuple[Description, ...], Contents]:
+    """The columns that describe examples, and the others. Named ids and labels are among the others too."""
+    if not isinstance(contents, pd.DataFrame):
+        keys = [
+            (role, str(Keys(file, contents, layout).chosen("", each))) for role, each in layout.describing
+        ]
+        found = tuple(of_array(role, key, contents[key].read(str(file)), file) for role, key in keys)
+        taken = {key for _, key in keys if plain(key) not in ID_KEYS}
+        return found, {key: entry for key, entry in contents.items() if key not in taken}
+    if not layout.describing:
+        return (), contents
     table = Table(contents, str(file))
+    found, places = of_table(table, layout)
+    places -= {
+        *table.id_columns()[0],
+        *_if_there(table, layout.id_column),
+        *_if_there(table, layout.label_column),
+    }
+    return found, contents.iloc[:, [at for at in range(len(table.names)) if at not in places]]
+
+
+def _labels_of_table(file: Path, table: Table, layout: FileLayout) -> LabelsFile:
     ids_at = _id_column(table, layout)
     others = sorted(set(range(len(table.names))) - {ids_at, *table.id_columns()[-1]})
     found = _if_there(table, layout.label_column) or table.label_columns() or others
@@ -95,16 +158,40 @@ def read_labels(file: Path, layout: FileLayout) -> LabelsFile:
     ]
     if table.has_header and len(table.names) == 1 and not table.label_columns():
         left_out.insert(0, f"Its row 0, {table.names[0]!r}, was taken for a header")
-    return LabelsFile(file, table.filled(found[0]), table.ids(ids_at), not table.has_header, *left_out[:1])
+    return LabelsFile(
+        file, table.filled(found[0]), table.ids(ids_at), not table.has_header, "".join(left_out[:1])
+    )
 
 
 def read_ids(file: Path, layout: FileLayout) -> Any:
-    with opened(file, FileLayout(allow_pickle=layout.allow_pickle), scores=False) as contents:
+    with opened(file, _for_companion(layout), scores=False) as contents:
         if not isinstance(contents, pd.DataFrame):
             return _array(file, contents, ID_KEYS)
-    table = Table(contents, str(file))
+    _, rest = parted(file, contents, _named_in(contents, layout))
+    table = Table(rest if isinstance(rest, pd.DataFrame) and rest.shape[1] else contents, str(file))
     ids = table.ids(_id_column(table, layout))
     return table.ids(0) if ids is None else ids
+
+
+def read_descriptions(file: Path, layout: FileLayout, id_heading: str) -> tuple[tuple[Description, ...], Any]:
+    """A file of nothing but descriptions, and its ids if it has any. `id_heading` is where they may be."""
+    with opened(file, layout, scores=False) as contents:
+        named = layout.id_column
+        if named is None and id_heading and has_column(contents, id_heading):
+            named = id_heading
+        found, _ = parted(file, contents, layout)
+        if named == "":
+            return found, None
+        if not isinstance(contents, pd.DataFrame):
+            key = Keys(file, contents, layout).ids("-", named)
+            return found, None if key is None else contents[key].read(str(file)).ravel()
+    table = Table(contents, str(file))
+    if named is not None:
+        return found, table.ids(table.position(named))
+    places = of_table(table, layout)[1] - set(table.id_columns()[0])
+    likely = next(filter(None, ([at for at in rank if at not in places] for rank in table.id_columns())), [])
+    advice = f"Choose with {option('id_column')}."
+    return found, table.ids(only(likely, f"The example ids of {file}", table.show(likely), advice))
 
 
 def read_list(file: Path, layout: FileLayout) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.store.readers.descriptions import of_array
 from ensemble_diag.store.readers.files.entries import Entry
 from ensemble_diag.store.readers.files.keys import Keys
 from ensemble_diag.store.readers.layout import SCORE_NAMES, FileLayout, plain
@@ -22,7 +23,7 @@ from ensemble_diag.store.validation.limits import check_fits, check_limits
 def member_names(file: Path, entries: dict[str, Entry], layout: FileLayout) -> list[str]:
     """What tells a file's models apart: their keys, their places in a stack, or both."""
     names = []
-    for scores in _find_scores(Keys(file, entries), layout):
+    for scores in _find_scores(Keys(file, entries, layout), layout):
         parts = [part for part in scores.key.split("/") if plain(part) not in SCORE_NAMES] or [scores.key]
         own = ["/".join(parts)] if "*" in str(layout.key) else []
         places = [[str(place)] for place in range(scores.n_models)] if "model" in scores.axes else [[]]
@@ -34,13 +35,14 @@ def container_predictions(
     file: Path, entries: dict[str, Entry], layout: FileLayout, n_labels: int | None
 ) -> Iterator[Predictions]:
     """Each model of a file, read when its turn comes. `n_labels` counts labels that are kept elsewhere."""
-    keys = Keys(file, entries)
+    keys = Keys(file, entries, layout)
     for scores in _find_scores(keys, layout):
         labels = keys.labels(scores.key, layout.label_column)
         _check_pieces_are_batches(scores, entries[labels] if labels is not None else None, n_labels)
         found = {"labels": labels, "example_ids": keys.ids(scores.key, layout.id_column)}
         beside = {role: key for role, key in found.items() if key is not None}
         provenance = {"source": scores.where} | ({} if labels is None else {"labels_from": f"key {labels!r}"})
+        describing = [(role, str(keys.chosen(scores.key, column))) for role, column in layout.describing]
         named = keys.classes(scores.key)
         classes = None if named is None else entries[named].read(f"{named!r} in {file}")
         array = None if scores.is_list_of_models else scores.entry.open()
@@ -49,6 +51,10 @@ def container_predictions(
                 role: scores.read_beside(entries[key], place, f"{key!r} in {file}")
                 for role, key in beside.items()
             }
+            own["descriptions"] = tuple(
+                of_array(role, key, scores.read_beside(entries[key], place, f"{key!r} in {file}"), file)
+                for role, key in describing
+            )
             yield _narrowed(
                 Predictions(None, scores.read(array, place), classes=classes, provenance=provenance, **own),
                 layout,

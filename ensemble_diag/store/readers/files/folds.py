@@ -12,7 +12,7 @@ from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.conversion import as_matrix, checked_values
 from ensemble_diag.scores.kinds import are_probabilities, surely_probabilities
 from ensemble_diag.store.readers.files.names import Naming, Source, look_like_folds
-from ensemble_diag.store.records import FOLDS, ID_NAME, Predictions
+from ensemble_diag.store.records import FOLDS, ID_NAME, Description, Predictions
 
 
 def fold_advice(files: list[Path], naming: Naming) -> str:
@@ -55,6 +55,7 @@ def joined(by_fold: dict[str, Predictions]) -> Predictions:
         labels=_end_to_end([part.labels for part in parts], scores, files, "labels"),
         example_ids=_ids(parts, scores, files),
         column_name=_heading(by_fold),
+        descriptions=_descriptions(parts, scores, files),
         provenance=first.provenance | {FOLDS: dict(zip(by_fold, map(len, scores), strict=True))},
     )
 
@@ -107,6 +108,23 @@ def _end_to_end(columns: list[Any], scores: list[np.ndarray], files: list[str], 
     arrays = [as_array(column, f"The {what} of {file}") for column, file in zip(columns, files, strict=True)]
     as_text = any(array.dtype.kind == "U" for array in arrays)
     return np.concatenate([array.astype(str) if as_text else array for array in arrays])
+
+
+def _descriptions(
+    parts: list[Predictions], scores: list[np.ndarray], files: list[str]
+) -> tuple[Description, ...]:
+    by_name = [{(each.role, each.heading.lower()): each for each in part.descriptions} for part in parts]
+    whole = []
+    for name, first in {name: each for own in by_name[::-1] for name, each in own.items()}.items():
+        for own, values, file in zip(by_name, scores, files, strict=True):
+            if name not in own or len(own[name].cells) != len(values):
+                raise ValueError(
+                    f"{file} does not have a {first.heading!r} for each of its {len(values):,} rows. Save "
+                    "one for every row of every fold."
+                )
+        cells = pd.concat([own[name].cells for own in by_name], ignore_index=True)
+        whole.append(replace(first, cells=cells, file=f"{files[0]} and its other folds"))
+    return tuple(whole)
 
 
 def _ids(parts: list[Predictions], scores: list[np.ndarray], files: list[str]) -> Any:

@@ -39,7 +39,8 @@ def opened(file: Path, layout: FileLayout, *, scores: bool = True) -> Iterator[C
         elif suffix in PICKLES or _starts_like_a_pickle(file):
             yield _pickle(file, layout)
         elif suffix in TEXT or not suffix:
-            spelled = (column for column in (layout.id_column, layout.label_column) if column is not None)
+            named = (layout.id_column, layout.label_column, *(column for _, column in layout.describing))
+            spelled = (column for column in named if column is not None)
             yield read_text(file, header=layout.header, spelled=spelled, scores=scores)
         else:
             raise ValueError(

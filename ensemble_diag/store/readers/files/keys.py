@@ -13,6 +13,7 @@ from ensemble_diag.store.readers.layout import (
     ROW_NUMBER_NAMES,
     SCORE_NAMES,
     Column,
+    FileLayout,
     plain,
 )
 from ensemble_diag.store.readers.tables.columns import only
@@ -24,10 +25,11 @@ _SCORE_WORD = re.compile(rf"(?<![a-z])({'|'.join(SCORE_NAMES)})(?![a-z])", re.IG
 class Keys:
     """The entries of one file, and the rules that find each role among them."""
 
-    def __init__(self, file: Path, entries: dict[str, Entry]) -> None:
+    def __init__(self, file: Path, entries: dict[str, Entry], layout: FileLayout) -> None:
         if not entries:
             raise ValueError(f"{file} holds no arrays. Save the scores as an (example, class) array.")
         self.file, self.entries = file, entries
+        self._describing = [_name(str(column)) for _, column in layout.describing]
 
     def scores(self, key: str | int | None) -> list[str]:
         """The key of each model's scores. `key` names an array or a group, and with a * several."""
@@ -47,7 +49,7 @@ class Keys:
 
     def labels(self, scores: str, chosen: Column | None) -> str | None:
         if chosen is not None:
-            return self._chosen(scores, chosen)
+            return self.chosen(scores, chosen)
         found = self._beside(scores, LABEL_NAMES)
         if not found and _is_unnamed(scores):
             found = [key for key in self._siblings(scores) if _is_unnamed(key) and self._may_be_labels(key)]
@@ -57,7 +59,7 @@ class Keys:
 
     def ids(self, scores: str, chosen: Column | None) -> str | None:
         if chosen is not None:
-            return self._chosen(scores, chosen)
+            return self.chosen(scores, chosen)
         found = [key for key in self._beside(scores, ID_KEYS) if self.entries[key].is_column]
         return only(
             found, f"The example ids of {self.file}", listing(found), f"Choose with {option('id_column')}."
@@ -88,10 +90,11 @@ class Keys:
         )
 
     def _has_other_role(self, key: str) -> bool:
-        return key in self.entries and _name(key) in (*LABEL_NAMES, *ID_KEYS, *CLASS_NAMES)
+        return key in self.entries and _name(key) in (*LABEL_NAMES, *ID_KEYS, *CLASS_NAMES, *self._describing)
 
     def _may_be_labels(self, key: str) -> bool:
-        return self.entries[key].is_column or self.entries[key].kind in "iub"
+        entry = self.entries[key]
+        return _name(key) not in self._describing and (entry.is_column or entry.kind in "iub")
 
     def _under(self, group: str) -> list[str]:
         return [key for key in self.entries if key.startswith(f"{group}/")]
@@ -109,7 +112,7 @@ class Keys:
             found = [key for key in self.entries if _group(key) == group and _name(key) in names]
         return [key for key in found if key != scores]
 
-    def _chosen(self, scores: str, chosen: Column) -> str | None:
+    def chosen(self, scores: str, chosen: Column) -> str | None:
         if chosen == "":
             return None
         for key in (f"{_group(scores)}/{chosen}".lstrip("/"), str(chosen)):

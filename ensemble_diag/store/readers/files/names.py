@@ -95,7 +95,9 @@ class Naming:
         alike = len(files) > 1 and len({file.name for file in files}) == 1
         named = [self._read_name(file, alike) for file in files]
         rows = [row for _, row, _ in named]
-        columns = {column: _typed([row[column] for row in rows]) for column in (rows[0] if rows else ())}
+        columns = {
+            column: typed_fields([row[column] for row in rows]) for column in (rows[0] if rows else ())
+        }
         sources: dict[object, Source] = {}
         for at, (file, (name, row, fold)) in enumerate(zip(files, named, strict=True)):
             meta = {column: values[at] for column, values in columns.items()}
@@ -176,7 +178,7 @@ def _expression(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(parts))
 
 
-def _typed(texts: list[str]) -> list[Any]:
+def typed_fields(texts: list[str]) -> list[Any]:
     """A column as integers or floats if all of it reads so, or else as text."""
     if all(re.fullmatch(r"[-+.\deE]+", text) for text in texts):  # Python also reads "nan" and "1_0"
         for number in (int, float):

@@ -13,6 +13,7 @@ import pandas as pd
 
 from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.scores.declaring import check_kind
+from ensemble_diag.store.readers.descriptions import has_column, is_position
 from ensemble_diag.store.readers.files.companions import LabelsFile, read_ids, read_labels, read_list
 from ensemble_diag.store.readers.files.containers import container_predictions, member_names
 from ensemble_diag.store.readers.files.folders import files_beside, scores_file
@@ -63,9 +64,9 @@ class FilePredictions:
         if naming.average and self.missing_folds:
             warn(f"{self.missing_folds} It is the average of those that it has.")
         self._found_elsewhere: dict[str, bool] = {}
+        loaded = self._loaded = _read_companions(self.companions, layout)
         self.members = self._names_and_meta(shared.meta)
         check_kind(shared.kind, dict.fromkeys([*self.names, *(only or ())]))
-        loaded = _read_companions(self.companions, layout)
         self.train_counts = typed_labels(loaded.pop("train_counts", train_counts), None, None)
         self.shared = replace(
             shared, axes_given=bool(layout.axis_names), among_others=len(self.names) > 1, **loaded
@@ -134,7 +135,7 @@ class FilePredictions:
         file, layout = scores_file(path, self.layout)
         own = self._kept_beside(path, file, layout)
         with opened(file, layout) as contents:
-            layout = self._for_scores(layout, contents)
+            layout = self._for_scores(layout, contents, own.labels)
             if isinstance(contents, pd.DataFrame):
                 models: Iterable[Predictions] = _table_models(file, contents, layout, n_columns).values()
             else:
@@ -151,20 +152,27 @@ class FilePredictions:
         loaded: dict[str, Any] = {"example_ids": ids, **_read_companions(own, layout)}
         return Predictions(None, None, **loaded)
 
-    def _for_scores(self, layout: FileLayout, contents: Contents) -> FileLayout:
+    def _for_scores(self, layout: FileLayout, contents: Contents, own_labels: Any = None) -> FileLayout:
         """The options without any column name that is meant for other files instead."""
         for field, companion in (("label_column", "labels"), ("id_column", "example_ids")):
             column = getattr(layout, field)
-            if column in (None, "") or _has(contents, column):
+            if column in (None, "") or has_column(contents, column):
                 continue
-            if (companion in self.companions and not _is_position(column)) or self._some_file_has(column):
+            if (companion in self.companions and not is_position(column)) or self._some_file_has(column):
                 layout = replace(layout, **{field: None})  # type: ignore[arg-type]
-        return layout
+        files = [each for each in (own_labels, self._loaded.get("labels")) if isinstance(each, LabelsFile)]
+        beside = [column for file in files for column in file.columns]
+        # One that no file has stays, so that the error lists this file's columns.
+        return layout.only_describing(
+            lambda column: (
+                has_column(contents, column) or not (column in beside or self._some_file_has(column))
+            )
+        )
 
     def _some_file_has(self, column: Any) -> bool:
         def has(path: Path) -> bool:
             with opened(*scores_file(path, self.layout)) as contents:
-                return _has(contents, column)
+                return has_column(contents, column)
 
         if column not in self._found_elsewhere:
             paths = (path for source in self.sources for path in source.files.values())
@@ -207,17 +215,6 @@ class FilePredictions:
         )
 
 
-def _has(contents: Contents, column: Any) -> bool:
-    if isinstance(contents, pd.DataFrame) and _is_position(column):
-        return True
-    wanted, *present = (str(name).rpartition("/")[2].lower() for name in (column, *contents))
-    return wanted in present
-
-
-def _is_position(column: Any) -> bool:
-    return str(column).lstrip("-").isdigit()
-
-
 def _table_models(
     file: Path, frame: pd.DataFrame, layout: FileLayout, n_columns: int | None = None
 ) -> dict[str, Predictions]:
@@ -231,6 +228,11 @@ def _table_models(
     model = table_predictions(frame, str(file), layout, n_columns)
     model = replace(model, provenance={"source": str(file), **model.provenance})
     if axes[1:] == ["example"]:  # the table's ids name what its rows are, and its header counts the examples
+        if model.descriptions:
+            raise ValueError(
+                f"The rows of {file} are no examples, so its {model.descriptions[0].heading!r} cannot "
+                f"describe them. Put that in the file of {option('labels')}."
+            )
         across = Predictions(None, np.transpose(model.scores), provenance={"source": str(file)})
         model = replace(across, classes=model.example_ids)
     if "model" not in axes:
@@ -249,7 +251,9 @@ def _joined(model: Predictions, given: Predictions, layout: FileLayout) -> Predi
         given = replace(
             given, labels=labels.attached(unlabelled, layout), provenance={"labels_from": labels.file.name}
         )
-    elif labels is not None:
+        whole = combined(model, given, where)
+        return replace(whole, descriptions=whole.descriptions + labels.described(unlabelled))
+    if labels is not None:
         given = replace(given, provenance={"labels_from": GIVEN_LABELS})
     return combined(model, given, where)
 

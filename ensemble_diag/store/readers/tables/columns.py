@@ -11,7 +11,14 @@ import pandas as pd
 from ensemble_diag._messages import listing, option, suggestion
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.reading import SUM_TOLERANCE
-from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, Column, plain
+from ensemble_diag.store.readers.layout import (
+    ID_NAMES,
+    LABEL_NAMES,
+    ROW_NUMBER_NAMES,
+    Column,
+    describing_options,
+    plain,
+)
 from ensemble_diag.store.readers.tables.frames import cell_array, only_counts
 
 Found = TypeVar("Found")
@@ -134,7 +141,7 @@ class Table:
                 f"{self.where} has {'NaN or an empty cell' if pd.isna(cell) is True else repr(cell)} in "
                 f"{self.show([at])}, row {row:,} (counted from 0), where a score should be. Mend that row, "
                 f"or name the scores with {option('score_columns')}, and any labels and ids with "
-                f"{option('label_column')} and {option('id_column')}."
+                f"{option('label_column')} and {option('id_column')}. {describing_options()}"
             )
         return values
 

@@ -25,7 +25,8 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
     if labels is not None and found.labels is not None:
         _check_labels_agree(found, labels, where)
     column_name = found.column_name or given.column_name
-    return replace(joined, labels=found.labels if labels is None else labels, column_name=column_name)
+    labels, descriptions = found.labels if labels is None else labels, found.descriptions + given.descriptions
+    return replace(joined, labels=labels, column_name=column_name, descriptions=descriptions)
 
 
 def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:

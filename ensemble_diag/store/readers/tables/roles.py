@@ -11,7 +11,14 @@ from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.conversion import SLACK
 from ensemble_diag.scores.kinds import ENOUGH_ROWS
-from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, SCORE_NAMES, FileLayout
+from ensemble_diag.store.readers.descriptions import of_table
+from ensemble_diag.store.readers.layout import (
+    ID_NAMES,
+    LABEL_NAMES,
+    SCORE_NAMES,
+    FileLayout,
+    describing_options,
+)
 from ensemble_diag.store.readers.tables.columns import Table, look_computed, only, ranges
 from ensemble_diag.store.readers.tables.combining import combined
 from ensemble_diag.store.readers.tables.frames import id_name, labels_along, only_counts
@@ -26,6 +33,7 @@ _CONFIDENCE = ("confidence", "conf", "max_prob", "top_prob")
 _SUMMARIES = (
     *_CONFIDENCE,
     *("loss", "nll", "entropy", "margin", "uncertainty", "weight", "sample_weight", "time"),
+    *("weights", "sample_weights"),
 )
 _ESTIMATE = re.compile(r"(^|_)(pred(s|icted|ictions?)?|oof|y_?hat|outputs?)(_|$)")
 _NUMBERED = re.compile(r"(\D*?)(-?\d{1,18})")
@@ -58,7 +66,8 @@ def table_predictions(
     """`n_columns` is how many columns of scores to expect, if that is known."""
     table = Table(frame, where)
     chosen = [] if layout.score_columns is None else table.positions(layout.score_columns)
-    labels_at, ids_at, spare = _roles(table, layout, chosen)
+    descriptions, described = of_table(table, layout)
+    labels_at, ids_at, spare = _roles(table, layout, chosen, described)
     if not chosen and n_columns:
         chosen = _expected_columns(table, layout, spare, n_columns)
         labels_at = None if labels_at in chosen else labels_at
@@ -67,6 +76,7 @@ def table_predictions(
     provenance: Provenance = {} if labels_at is None else {"labels_from": table.show([labels_at])}
     labels = None if labels_at is None else table.filled(labels_at)
     found = Predictions(None, None, labels=labels, example_ids=ids, provenance=provenance | id_name(ids))
+    found = replace(found, descriptions=descriptions)
     if len(columns) == 1 and _holds_lists(table, columns[0]):
         return replace(found, scores=table.cells(columns[0]).tolist())
     found = replace(found, scores=table.matrix(columns))
@@ -74,16 +84,18 @@ def table_predictions(
     return _with_header(found, [table.names[at] for at in columns]) if table.has_header else found
 
 
-def _roles(table: Table, layout: FileLayout, scores: list[int]) -> tuple[int | None, int | None, list[int]]:
+def _roles(
+    table: Table, layout: FileLayout, scores: list[int], described: set[int]
+) -> tuple[int | None, int | None, list[int]]:
     """The column of labels, the column of ids, and the columns that nothing explains."""
     given = (layout.label_column, layout.id_column)
     labels, ids = (None if name is None or name == "" else table.position(name) for name in given)
-    if both := [at for at in scores if at in (labels, ids)]:
+    if both := [at for at in scores if at in (labels, ids, *described)]:
         raise ValueError(
             f"{option('score_columns')} takes in {table.show(both)} of {table.where}, which has another "
             "role. Give each column one role."
         )
-    taken = {*scores, labels, ids}
+    taken = {*scores, labels, ids, *described.difference(table.id_columns()[0])}  # "id" is still the ids
     label_like = [at for at in table.label_columns() if at not in taken]
     id_like = [[at for at in rank if at not in taken] for rank in table.id_columns()]
     first = [0] if 0 not in {*taken, *label_like} and _starts_with_ids(table) else []
@@ -172,7 +184,7 @@ def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[i
                 f"{table.show(np.compress(odd, spare).tolist())}. Name the scores, as in "
                 f"{option('score_columns', ranges(np.compress(~odd | odd.all(), spare).tolist()))} (counted "
                 f"from 0; {ranges(spare)!r} if all are), any labels with {option('label_column')}, and any "
-                f"ids with {option('id_column')}."
+                f"ids with {option('id_column')}. {describing_options()}"
             )
     if not any(prefixes) and (odd := _out_of_place(table, spare)):
         likely = ranges(sorted(set(spare) - set(odd)))
@@ -180,7 +192,7 @@ def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[i
             f"{table.where} has columns of scores, and {table.show(odd)} beside them. All were taken for "
             "classes. If that is wrong, leave the others out (for files, with "
             f"{option('score_columns', likely)}, or {option('id_column')} for ids); regression is not "
-            "supported."
+            f"supported. {describing_options()}"
         )
     return spare
 

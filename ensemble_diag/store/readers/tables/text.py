@@ -68,6 +68,12 @@ def _read(stream: Any, file: Path, header: bool | None, spelled: set[str], score
     first, *body = rows.values()
     first = _without_comment_mark(first, usual)
     first = [""] * (len(first) == usual - 1 and not any(map(_is_fraction, first))) + first  # R's row names
+    if (
+        header is None
+        and not scores
+        and any(cell.lower() in spelled for cell in first if not _WHOLE.fullmatch(cell))
+    ):
+        header = True  # among words, only the options can tell
     named = _is_header(first, body, file, scores) if header is None else header
     if named and not body:
         raise ValueError(

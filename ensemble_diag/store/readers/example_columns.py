@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import counted, listing, option, warn
-from ensemble_diag.scores.arrays import as_array, count_rows, frozen
-from ensemble_diag.store.readers.layout import plain
+from ensemble_diag._messages import advice_for, counted, listing, option, warn
+from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
+from ensemble_diag.store.readers.layout import ROLES, plain
 from ensemble_diag.store.readers.tables.frames import in_pandas
 from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, Axes, Columns
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
@@ -43,17 +43,26 @@ def check_column_name(name: object) -> None:
         )
 
 
-def warn_of_spellings(new: Columns, present: Columns) -> None:
+def warn_of_columns(new: Columns, stored: Columns, split: str) -> None:
+    together = {**stored, **new}
+    _warn_of_spellings(new, together)
+    if GROUPS in new or OWN_FOLDS in new:
+        _warn_of_cut_groups(together, split)
+
+
+def _warn_of_spellings(new: Columns, present: Columns) -> None:
     for name in new:
         for special, spellings in _SPELLINGS.items():
             if special not in present and re.fullmatch(spellings, plain(name)):
+                flag = option(next(each for each, role in ROLES.items() if role == special))
+                keyword = f"{option(special)} (for files, {flag})"
                 warn(
                     f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
-                    f"For that, give it as {option(special)}."
+                    f"For that, give it as {advice_for(python=keyword, command=flag)}."
                 )
 
 
-def warn_of_cut_groups(columns: Columns, split: str) -> None:
+def _warn_of_cut_groups(columns: Columns, split: str) -> None:
     if GROUPS in columns and OWN_FOLDS in columns:
         n_folds = pd.Series(columns[OWN_FOLDS]).groupby(columns[GROUPS]).nunique()
         if len(cut := n_folds.index[n_folds > 1]):
@@ -64,23 +73,28 @@ def warn_of_cut_groups(columns: Columns, split: str) -> None:
             )
 
 
-def checked_column(name: str, given: Any, axes: Axes, where: str) -> np.ndarray:
+def checked_column(name: str, given: Any, axes: Axes, where: str, heading: str = "") -> np.ndarray:
     """One value for each example, in the split's order. `where` is as "split 'val'"."""
     check_column_name(name)
-    what = f"The column {name!r} of {where}"
+    what = f"The column {heading or name!r} of {where}"
+    values = one_for_each(given, axes, what)
+    if name in _SPELLINGS and (missing := is_missing(values)).any():
+        need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
+        raise ValueError(f"{what} is missing in {count_rows(missing)}. Give every example {need[name]}.")
+    return frozen(_checked_weights(values, what) if name == SAMPLE_WEIGHT else values)
+
+
+def one_for_each(given: Any, axes: Axes, what: str) -> np.ndarray:
     values = typed(_in_order(in_pandas(given), axes, what), what)
     if len(values) != axes.n_examples:
         raise ValueError(
             f"{what} has {counted(len(values), 'value')}, but there are {axes.n_examples:,} examples. "
             "Give one value for each example."
         )
-    if name in _SPELLINGS and (missing := is_missing(values)).any():
-        need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
-        raise ValueError(f"{what} is missing in {count_rows(missing)}. Give every example {need[name]}.")
-    return frozen(checked_weights(values, what) if name == SAMPLE_WEIGHT else values)
+    return values
 
 
-def checked_weights(values: np.ndarray, what: str) -> np.ndarray:
+def _checked_weights(values: np.ndarray, what: str) -> np.ndarray:
     if values.dtype.kind not in "biuf":
         word = values[np.isnan(pd.to_numeric(values.astype(str), errors="coerce")).argmax()]
         raise ValueError(f"{what} must hold numbers, but has values such as {str(word)!r}.")
@@ -104,6 +118,8 @@ def is_missing(values: np.ndarray) -> np.ndarray:
 def differences(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Where two columns disagree. 7, 7.0 and "7" agree, as do two missing values."""
     missing = is_missing(one) & is_missing(other)
+    if one.dtype.kind == other.dtype.kind == "f":  # fractions may have been saved with fewer digits
+        missing |= np.isclose(one, other, rtol=1e-5, atol=0) & ~(is_whole(one) & is_whole(other))
     if one.dtype.kind != other.dtype.kind:
         one, other = as_text(one), as_text(other)
     return np.asarray((one != other) & ~missing)
@@ -182,6 +198,6 @@ def _in_order(given: Any, axes: Axes, what: str) -> Any:
         raise ValueError(
             f"{what} has no value for {show_ids(ids[rows < 0])}. Not among the examples: "
             f"{show_ids(np.delete(keys, rows[rows >= 0])) or 'none'}. Give a value for each example's id."
-            + (by_position and f" {by_position}.")
+            + advice_for(python=by_position and f" {by_position}.", command="")
         )
     return given.iloc[rows]
