@@ -118,7 +118,8 @@ def test_shift_names_the_splits_that_work():
 def test_mixing_names_a_column_that_works_if_there_is_one(three):
     assert "No meta column makes two" in refusal(ed.ensembles.heterogeneous, three)
     store = store_of(test=(LOGITS, LABELS), meta={"lr": [1, 2, 3, 4], "net": list("aabb")})
-    assert "with family=, such as 'net'" in refusal(ed.ensembles.heterogeneous, store)
+    with pytest.warns(UserWarning, match="'lr' differs from model to model"):
+        assert "with family=, such as 'net'" in refusal(ed.ensembles.heterogeneous, store)
     ed.ensembles.heterogeneous(store, family="net")
 
 
