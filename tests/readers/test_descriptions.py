@@ -49,7 +49,7 @@ def save_folds(model, folds, table=TABLE[["id", "label", "cat", "dog"]]):
 def test_score_tables_in_any_order_and_one_without_the_columns(style):
     TABLE[["id", "cat", "dog"]][::-1].to_csv("a.csv", index=False, **style)
     TABLE.to_csv("b.csv", index=False, **style)
-    TABLE.sample(frac=1, random_state=0).to_csv("c.csv", index=False, **style)
+    TABLE.sample(frac=1, random_state=0).rename(columns={"age": "AGE"}).to_csv("c.csv", index=False, **style)
     store = read("*.csv", **OPTIONS)
     check(store)
     assert (store.classes, store.examples("test").index.name) == (["cat", "dog"], "id")

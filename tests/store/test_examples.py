@@ -81,7 +81,7 @@ def test_an_index_that_could_mean_two_things_is_refused():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"sample_weight": [1, -1, 1, 1]}, r"negative in 1 of 4 rows \(first: row 1\)"),
+        ({"sample_weight": [1, -1, 1, 1]}, r"negative in 1 of 4 rows \(first: id '7'\)"),
         ({"sample_weight": [1, None, 1, 1]}, "missing in 1 of 4"),
         ({"sample_weight": [1, np.inf, 1, 1]}, "infinite"),
         ({"sample_weight": [0, 0, 0, 0]}, "zero in every row"),

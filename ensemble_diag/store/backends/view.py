@@ -46,7 +46,8 @@ class RowView(Backend):
     def __init__(self, whole: Backend, rows: dict[str, np.ndarray]) -> None:
         super().__init__()
         if isinstance(whole, RowView):
-            whole, rows = whole._whole, {split: whole._rows[split][some] for split, some in rows.items()}
+            outer = whole._rows
+            whole, rows = whole._whole, {split: outer[split][some] for split, some in rows.items()}
         self._whole = whole
         self._rows = {split: frozen(np.array(some, np.int64)) for split, some in rows.items()}
         self.path, self.train_counts = whole.path, whole.train_counts

@@ -29,8 +29,9 @@ class ColumnsOfCall:
         rows = rows_in_split_order(given, axes)
         for each in given.descriptions:
             for name, values in as_columns(each).items():
-                column = checked_column(name, values, axes, each.file, heading=each.heading)
-                self._agree(name, each.heading, column[rows], each.file, axes)
+                ordered = values[rows] if len(values) == len(rows) else values  # which the check refuses
+                column = checked_column(name, ordered, axes, each.file, heading=each.heading)
+                self._agree(name, each.heading, column, each.file, axes)
         if len(sizes := given.provenance.get(FOLDS, {})) > 1 and len(self._joined) < 2:
             folds = np.repeat(typed_fields(list(sizes)), list(sizes.values()))[rows]
             if not any(_are_one_cut(folds, other) for other in self._joined.values()):
@@ -39,7 +40,6 @@ class ColumnsOfCall:
     def _agree(self, name: str, heading: str, values: np.ndarray, file: str, axes: Axes) -> None:
         held = self._new.get(name, self._stored.get(name))
         if held is None:
-            values.flags.writeable = False
             self._new[name], self._origins[name] = values, file
         elif (different := differences(held, values)).any():
             row = int(different.argmax())

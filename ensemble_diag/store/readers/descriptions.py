@@ -32,14 +32,14 @@ def is_position(column: Column) -> bool:
 
 def of_table(table: Table, layout: FileLayout) -> tuple[tuple[Description, ...], set[int]]:
     """The columns that the options name, and their positions."""
-    places = [(role, table.position(column)) for role, column in layout.describing]
-    found = (
-        Description(
-            role, table.names[at] if table.has_header else f"column_{at}", table.cells(at), table.where
-        )
-        for role, at in places
-    )
-    return tuple(found), {at for _, at in places}
+    found, places = [], set()
+    for role, column in layout.describing:
+        places.add(at := table.position(column))
+        heading = table.names[at] if table.has_header else f"column_{at}"
+        if str(column).lower() == heading.lower():  # so that files with "Site" and "site" make one column
+            heading = str(column)
+        found.append(Description(role, heading, table.cells(at), table.where))
+    return tuple(found), places
 
 
 def of_array(role: str | None, key: str, values: np.ndarray, file: object) -> Description:

@@ -10,6 +10,7 @@ import pandas as pd
 from ensemble_diag._messages import advice_for, counted, listing, option, warn
 from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
 from ensemble_diag.store.readers.layout import ROLES, plain
+from ensemble_diag.store.readers.tables.columns import as_numbers
 from ensemble_diag.store.readers.tables.frames import in_pandas
 from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, Axes, Columns
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
@@ -80,8 +81,10 @@ def checked_column(name: str, given: Any, axes: Axes, where: str, heading: str =
     values = one_for_each(given, axes, what)
     if name in _SPELLINGS and (missing := is_missing(values)).any():
         need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
-        raise ValueError(f"{what} is missing in {count_rows(missing)}. Give every example {need[name]}.")
-    return frozen(_checked_weights(values, what) if name == SAMPLE_WEIGHT else values)
+        raise ValueError(
+            f"{what} is missing in {_counted_rows(missing, axes)}. Give every example {need[name]}."
+        )
+    return frozen(_checked_weights(values, axes, what) if name == SAMPLE_WEIGHT else values)
 
 
 def one_for_each(given: Any, axes: Axes, what: str) -> np.ndarray:
@@ -94,15 +97,22 @@ def one_for_each(given: Any, axes: Axes, what: str) -> np.ndarray:
     return values
 
 
-def _checked_weights(values: np.ndarray, what: str) -> np.ndarray:
+def _counted_rows(faulty: np.ndarray, axes: Axes) -> str:
+    """By id where there are ids, since the user's rows may be in another order."""
+    if axes.example_ids is None:
+        return count_rows(faulty)
+    return f"{faulty.sum():,} of {len(faulty):,} rows (first: {show_ids(axes.example_ids[faulty][:1])})"
+
+
+def _checked_weights(values: np.ndarray, axes: Axes, what: str) -> np.ndarray:
     if values.dtype.kind not in "biuf":
-        word = values[np.isnan(pd.to_numeric(values.astype(str), errors="coerce")).argmax()]
+        word = values[np.isnan(as_numbers(values.astype(str))).argmax()]
         raise ValueError(f"{what} must hold numbers, but has values such as {str(word)!r}.")
     weights = values.astype(np.float64)
     for fault, rows in {"infinite": np.isinf(weights), "negative": weights < 0}.items():
         if rows.any():
             raise ValueError(
-                f"{what} is {fault} in {count_rows(rows)}. A weight is a finite number, 0 or more."
+                f"{what} is {fault} in {_counted_rows(rows, axes)}. A weight is a finite number, 0 or more."
             )
     if not weights.any():
         raise ValueError(f"{what} is zero in every row. At least one example needs a weight above 0.")
