@@ -23,6 +23,7 @@ nav:
       - diversity.md
       - comparison.md
       - leaderboard.md
+      - groups.md
       - calibration.md
       - confidence.md
       - long-tail.md

@@ -136,7 +136,8 @@ def losers(trials: int, spread: float, handicap: float = 1) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1_000)
-    trials = parser.parse_args().trials
+    parser.add_argument("--only", default="", help="Run the rows whose names hold this text.")
+    trials, only = parser.parse_args().trials, parser.parse_args().only
     boards = {
         "equal, seeds alike": (0.0,),
         "equal, seeds 5% apart": (0.05,),
@@ -144,8 +145,12 @@ def main() -> None:
     }
     boards["one with 50% more noise, seeds 5% apart"] = (0.05, 1.5)
     with ProcessPoolExecutor(initializer=warnings.simplefilter, initargs=["error"]) as pool:
-        covered = {name: pool.submit(coverage, setting, trials) for name, setting in SETTINGS.items()}
-        called = {name: pool.submit(losers, trials, *options) for name, options in boards.items()}
+        covered = {
+            name: pool.submit(coverage, setting, trials) for name, setting in SETTINGS.items() if only in name
+        }
+        called = {
+            name: pool.submit(losers, trials, *options) for name, options in boards.items() if only in name
+        }
         for runs in (covered, called):
             print(
                 pd.DataFrame({name: run.result() for name, run in runs.items()}).T.to_markdown(

@@ -126,8 +126,6 @@ def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means:
             if mean.holds is not None:  # the spread holds the examples' noise, which is counted already
                 spread = mean.spread(own)
                 evidence = evidence.plus(np.maximum(spread.variance - spread.noise, 0), spread.freedom)
-                # Both parts are estimated from the same groups, so together they have no more freedom.
-                evidence = evidence._replace(freedom=np.minimum(evidence.freedom, sampler.design.freedom))
             found[number, place] = evidence
     return found
 

@@ -81,12 +81,12 @@ def decompose(
     """
     chosen = _check_options(loss, poolings, estimator)
     store, family = as_store(store), family if family is None or isinstance(family, str) else list(family)
+    families, columns = family_ids(store, family)
     if ensembles is None and store.splits:
-        ensembles = builders.families(store, family=family)
+        ensembles = builders.families(store, family=columns)
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    families, columns = family_ids(store, family)
     model_values = _VALUES_PER_MODEL * len(_relatives(context, families))
     context.check_size(len(chosen), [context.per] * len(TERMS), model_values=model_values)
     context.try_out([], chosen)

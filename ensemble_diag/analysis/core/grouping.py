@@ -8,6 +8,7 @@ import pandas as pd
 from ensemble_diag._messages import checked_names
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, set_apart
 from ensemble_diag.analysis.core.seed_noise import Mean
+from ensemble_diag.ensembles.groups import group_names
 
 
 def grouped(
@@ -29,10 +30,12 @@ def grouped(
         members = np.split(np.argsort(number, kind="stable"), np.cumsum(np.bincount(number))[:-1])
         table = table.iloc[[rows[0] for rows in members]][columns]
         with_size = always_size or len(columns) == 1 or table["size"].nunique() > 1
-        table["group"] = [
-            "/".join([*row[:-1], f"size{row[-1]}"] if with_size else row[:-1])
-            for row in table.itertuples(index=False)
-        ]
+        table["group"] = group_names(
+            [
+                [*row[:-1], f"size{row[-1]}"] if with_size else row[:-1]
+                for row in table.itertuples(index=False)
+            ]
+        )
     coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
     coords = set_apart(coords, [*taken, "ensembles"])
     coords["ensembles"] = "group", np.array([len(rows) for rows in members])
