@@ -7,8 +7,9 @@ from scipy.special import log_softmax
 import ensemble_diag as ed
 from benchmarks import baselines
 from benchmarks.timing import machine, median_seconds
+from ensemble_diag.analysis.blending.greedy import Paths, greedy
+from ensemble_diag.analysis.blending.limits import Limit
 from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.greedy import Paths, greedy
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import LOGIT
@@ -37,7 +38,7 @@ def measure() -> list[tuple[str, str, float, float]]:
         "calibrate": lambda: ed.calibrate(store, ensembles, fit="test", poolings=BOTH, metrics="nll"),
         "scipy": lambda: list(baselines.scipy_temperature(logits, labels, few)),
         "greedy": lambda: greedy(
-            evidence, Paths(np.array([LOGIT]), np.array([0])), METRICS["nll"], STEPS, MODELS
+            evidence, Paths(np.array([LOGIT]), np.array([0])), METRICS["nll"], STEPS, Limit(np.ones(MODELS))
         ),
         "numpy": lambda: numpy_greedy(logits, labels),
         "select": lambda: ed.select(store, steps=STEPS),

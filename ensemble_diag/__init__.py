@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.disagreement import diversity, pairwise
     from ensemble_diag.analysis.distribution_shift import shift
     from ensemble_diag.analysis.evaluation import evaluate
+    from ensemble_diag.analysis.frontiers import frontier
     from ensemble_diag.analysis.lines import scatter_fit
     from ensemble_diag.analysis.paired_test import mcnemar
     from ensemble_diag.analysis.prediction import predict
@@ -44,6 +45,7 @@ __all__ = [
     "diversity",
     "ensembles",
     "evaluate",
+    "frontier",
     "leaderboard",
     "mcnemar",
     "open_store",
@@ -70,6 +72,7 @@ _ON_FIRST_USE = {
     "compare": "analysis.comparison",
     "contributions": "analysis.contribution",
     "leaderboard": "analysis.ranking",
+    "frontier": "analysis.frontiers",
     "curves": "analysis.confidence",
     "decompose": "analysis.decomposition",
     "diversity": "analysis.disagreement",

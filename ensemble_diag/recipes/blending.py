@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax, pooled_by
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax, pooled_by, softmax
+from ensemble_diag.recipes.stacking import Stack
 from ensemble_diag.scores.zeros import floored_by_row
 
 _TINY = 1e-280  # below this, a sum of probabilities may have lost terms to underflow
@@ -12,7 +13,7 @@ _TINY = 1e-280  # below this, a sum of probabilities may have lost terms to unde
 
 @dataclass(frozen=True, eq=False)
 class Blend:
-    pooling: Pooling
+    pooling: Pooling | Stack
     shares: np.ndarray  # (member, 1, 1), summing to 1
     log_floors: np.ndarray  # likewise
     temperature: float
@@ -20,14 +21,20 @@ class Blend:
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """(example, class), from (member, example, class) logits in which a zero is -inf."""
+        return softmax(self._scores(logits))
+
+    def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return log_softmax(self._scores(logits))
+
+    def _scores(self, logits: np.ndarray) -> np.ndarray:
         values = logits.astype(np.float64)
         if values.min() == -np.inf:
             values = floored_by_row(values, self.log_floors)
-        pooled = self._pooled(values) / self.temperature + self.offsets
-        pooled = np.exp(pooled - pooled.max(-1, keepdims=True))
-        return np.divide(pooled, pooled.sum(-1, keepdims=True), out=pooled)
+        return self._pooled(values) / self.temperature + self.offsets
 
     def _pooled(self, logits: np.ndarray) -> np.ndarray:
+        if isinstance(self.pooling, Stack):
+            return self.pooling(log_softmax(logits))
         if self.pooling.code == LOGIT.code:
             return (self.shares * logits).sum(0)
         if self.pooling.code == PROB.code:

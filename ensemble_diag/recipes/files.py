@@ -2,10 +2,11 @@
 
 import json
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ensemble_diag._destinations import write_text
 from ensemble_diag.recipes import schema
 
 FORMAT = "ensemble-diag recipe"
@@ -21,37 +22,52 @@ FIELDS = [
     "fit",
     "scores",
 ]
+OPTIONAL = {"note": "", "parts": None}
 _MOST_BYTES = 200_000_000  # a recipe for a million classes takes under a third of this
 
 
-def write(content: dict[str, Any], path: str | os.PathLike[str]) -> None:
+def as_text(content: dict[str, Any]) -> str:
     """A recipe that needs nothing of format 2 stays in format 1, which every release reads."""
     version = VERSION if "readings" in content else 1
     fields = {"format": FORMAT, "version": version, **content}
-    write_text(
-        path, json.dumps(fields, indent=2, ensure_ascii=False, default=lambda value: value.tolist()) + "\n"
-    )
+    dumps = partial(json.dumps, ensure_ascii=False, default=lambda value: value.tolist())
+    # Indenting a stack's parts would give each of their thousands of numbers a line.
+    parts = ",\n    ".join(map(dumps, fields.pop("parts", ())))
+    text = dumps(fields, indent=2)
+    return f'{text[:-2]},\n  "parts": [\n    {parts}\n  ]\n}}\n' if parts else f"{text}\n"
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The checked fields."""
+
+    def content() -> bytes:
+        if (size := Path(path).stat().st_size) > _MOST_BYTES:
+            raise ValueError(f"it has {size:,} bytes, past the limit of {_MOST_BYTES:,}")
+        return Path(path).read_bytes()
+
+    return _checked(content, str(path))
+
+
+def parse(text: str) -> dict[str, Any]:
+    return _checked(lambda: text, "<text>")
+
+
+def _checked(text: Callable[[], str | bytes], name: str) -> dict[str, Any]:
     try:
-        content = _parsed(Path(path))
+        content = _parsed(text())
         if content["version"] <= VERSION:
             return _fields(content)
     except (OSError, ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
-        raise ValueError(f"{path} cannot be read as a recipe: {cause}. Make one with select.") from None
+        raise ValueError(f"{name} cannot be read as a recipe: {cause}. Make one with select.") from None
     raise ValueError(
-        f"The recipe {path} has format version {content['version']}, newer than the version {VERSION} "
+        f"The recipe {name} has format version {content['version']}, newer than the version {VERSION} "
         "that this release reads. Upgrade ensemble-diag."
     )
 
 
-def _parsed(path: Path) -> dict[str, Any]:
-    if (size := path.stat().st_size) > _MOST_BYTES:
-        raise ValueError(f"it has {size:,} bytes, past the limit of {_MOST_BYTES:,}")
-    content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+def _parsed(text: str | bytes) -> dict[str, Any]:
+    content = json.loads(text, object_pairs_hook=_without_repeats)
     if not isinstance(content, dict):
         raise ValueError("it is not a JSON object")
     schema.check_keys(content, ["format", "version"], "it")
@@ -75,7 +91,11 @@ def _fields(content: dict[str, Any]) -> dict[str, Any]:
     names = [*FIELDS, "readings", "labels"] if content["version"] > 1 else FIELDS
     schema.check_keys(content, names, "it")
     fields: dict[str, Any] = {"readings": {}, "labels": None, **{name: content[name] for name in names}}
-    fields["note"] = content.get("note", "")
+    # Format 1 let any other key through, so these may be a user's own there.
+    fields |= {
+        name: content.get(name, default) if content["version"] > 1 else default
+        for name, default in OPTIONAL.items()
+    }
     schema.check_blend(fields)
     schema.check_scores(content["scores"])
     schema.check_readings(fields["readings"], content["members"])

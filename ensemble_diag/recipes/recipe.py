@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ensemble_diag.poolings import LOGIT, PROB, Pooling, checked_pooling, is_built_in
-from ensemble_diag.recipes import files, schema
+from ensemble_diag._destinations import write_text
+from ensemble_diag.poolings import Pooling, checked_pooling, is_built_in
+from ensemble_diag.recipes import display, files, schema
 from ensemble_diag.recipes.blending import Blend
 from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled, warn_if_overruled
+from ensemble_diag.recipes.stacking import Part, Stack
 from ensemble_diag.scores.declaring import Kind, check_kind
 from ensemble_diag.scores.reading import LOG_FLOOR, Reading
 
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
 
     from ensemble_diag.recipes.classifier import RecipeClassifier
     from ensemble_diag.store import StoreLike
-
-_SHOWN_MEMBERS = 30
 
 
 class _Table:
@@ -52,7 +52,8 @@ class Recipe:
     cross-fitted scores on the split `fit`, beside those of the best single model and the plain average.
     `readings` says how each member's scores were read there, so that new ones are read alike. `labels`
     is what `predict` calls classes that have no names, if their labels did not count from 0. `note` says
-    what else to know of how it was made.
+    what was chosen and why. Where `pooling` is "stack", l is the mixture of its `parts`, and `weights` only
+    sums up how much each member counts.
     """
 
     members: list[str]
@@ -67,6 +68,7 @@ class Recipe:
     readings: Mapping[str, Reading] = field(default_factory=dict)
     labels: list[str] | None = None
     note: str = ""
+    parts: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         schema.check_blend(vars(self))
@@ -123,25 +125,37 @@ class Recipe:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as JSON. An earlier file is replaced only by a complete one."""
-        content = {name: vars(self)[name] for name in files.FIELDS}
-        if not is_built_in(pooling := self._blend.pooling):
+        write_text(path, self.to_json())
+
+    def to_json(self) -> str:
+        """The text that `save` writes."""
+        if isinstance(self.pooling, Pooling) and not is_built_in(self.pooling):
             raise ValueError(
-                f"A recipe with your own pooling {pooling.name!r} cannot be saved, since its file holds "
-                f"no code. "
-                "Apply it in this program, or select with named poolings."
+                f"A recipe with your own pooling {self.pooling.name!r} cannot be saved, since its file "
+                f"holds no "
+                "code. Apply it in this program, or select with named poolings."
             )
-        content |= {"pooling": pooling.name, "scores": self._score_rows()} | (
-            {"note": self.note} if self.note else {}
-        )
+        content = {name: vars(self)[name] for name in files.FIELDS}
+        content |= {"pooling": self._pooling_name, "scores": self._score_rows()}
         readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
-        if readings or self.labels or pooling not in (LOGIT, PROB):
+        if readings or self.labels or self._pooling_name not in ("logit", "prob"):
             content |= {"readings": readings, "labels": self.labels}
-        files.write(content, path)
+        return files.as_text(
+            content | {name: vars(self)[name] for name in files.OPTIONAL if vars(self)[name]}
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote."""
-        content = files.read(path)
+        return cls._of(files.read(path))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        """Read what `to_json` gave, such as a point of a frontier."""
+        return cls._of(files.parse(text.item() if hasattr(text, "item") else text))
+
+    @classmethod
+    def _of(cls, content: dict[str, Any]) -> Self:
         readings = {
             name: Reading(*(reading[each.name] for each in fields(Reading)))
             for name, reading in content.pop("readings").items()
@@ -149,21 +163,22 @@ class Recipe:
         return cls(**content, readings=readings)
 
     def __repr__(self) -> str:
-        weights = [[name, f"{weight:.3f}"] for name, weight in zip(self.members, self.weights, strict=True)]
-        if len(weights) > _SHOWN_MEMBERS:
-            weights[_SHOWN_MEMBERS:] = [[f"and {len(weights) - _SHOWN_MEMBERS:,} more", ""]]
-        rows = self._score_rows()
-        metrics = list(dict.fromkeys(metric for row in rows.values() for metric in row))
-        scores = [
-            [name, *("NaN" if row.get(metric) is None else f"{row[metric]:.4f}" for metric in metrics)]
-            for name, row in rows.items()
-        ]
-        return (
-            f"Recipe: {self._blend.pooling.name} pooling, temperature {self.temperature:.3f}, tau "
-            f"{self.tau:.3f}\n"
-            f"{_aligned(weights)}\n\nCross-fitted on {self.fit!r}:\n{_aligned([['', *metrics], *scores])}"
-            + (f"\n{self.note}" if self.note else "")
-        )
+        return display.as_text(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self.note)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self.note)
+
+    def _heading(self) -> str:
+        if self.parts:
+            return f"Recipe: a stack of {len(self.members):,} models in {len(self.parts)} parts"
+        return f"Recipe: {self._pooling_name} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}"
+
+    def _weight_rows(self) -> list[tuple[str, float]]:
+        return list(zip(self.members, self.weights, strict=True))
+
+    @property
+    def _pooling_name(self) -> str:
+        return self.pooling if isinstance(self.pooling, str) else self.pooling.name
 
     def _score_rows(self) -> Mapping[Any, Any]:
         table = vars(self)["scores"]
@@ -203,18 +218,9 @@ class Recipe:
             self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
         ]
         return Blend(
-            checked_pooling(self.pooling),
+            Stack([*map(Part.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
             (weights / weights.sum())[:, None, None],
             np.array(floors)[:, None, None],
             self.temperature,
             -self.tau * np.array(self.log_prior_ratio, dtype=float),
         )
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    """Names to the left, and numbers to the right."""
-    first, *widths = (max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([str(name).ljust(first), *map(str.rjust, map(str, cells), widths)]).rstrip()
-        for name, *cells in rows
-    )

@@ -9,6 +9,7 @@ import numpy as np
 
 from ensemble_diag._messages import listing
 from ensemble_diag.poolings import Pooling, checked_pooling
+from ensemble_diag.recipes.stacking import STACK
 from ensemble_diag.scores.reading import COLUMNS, KINDS
 
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -76,7 +77,8 @@ def check_blend(fields: Mapping[str, Any]) -> None:
         value.check(fields[field], field)
     if not isinstance(fields["pooling"], Pooling):
         _TEXT.check(fields["pooling"], "pooling")
-        checked_pooling(fields["pooling"])
+        if fields["pooling"] != STACK:
+            checked_pooling(fields["pooling"])
     for (names, numbers), each in _LISTS.items():
         for field, value in ((names, _TEXT), (numbers, each)):
             _LIST.check(fields[field], field)
@@ -96,6 +98,39 @@ def check_blend(fields: Mapping[str, Any]) -> None:
             or (_LIST.accepts(labels) and len(labels) == n_classes and all(map(_TEXT.accepts, labels)))
         ),
     ).check(fields["labels"], "labels")
+    if fields["pooling"] == STACK:
+        _check_parts(fields["parts"], len(fields["members"]), n_classes)
+    elif fields["parts"] is not None:
+        raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
+
+
+def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:
+    def row(length: int, each: _Value = _NATS) -> _Value:
+        return _Value(
+            f"a list of {length:,}, each {each.expected}",
+            lambda value: _LIST.accepts(value) and len(value) == length and all(map(each.accepts, value)),
+        )
+
+    matrix = row(n_classes, row(n_members * n_classes))
+    values = {
+        "share": _number("positive, a number from 1e-100 to 1", 1e-100, 1),
+        "pooling": _one_of("logit", "prob"),
+        "weights": row(n_members, _number("a number from 0 to 1", 0, 1)),
+        "floor": _number("positive, a number from 1e-300 to 1", 1e-300, 1),
+        "power": _NATS,
+        "logs": row(n_members),
+        "roots": row(n_members),
+        "bias": row(n_classes),
+        "crossed": _Value(
+            f"null, or {matrix.expected}", lambda value: value is None or matrix.accepts(value)
+        ),
+    }
+    _LIST.check(parts, "parts")
+    for place, part in enumerate(parts):
+        _OBJECT.check(part, f"parts[{place}]")
+        check_keys(part, list(values), f"parts[{place}]")
+        for field, value in values.items():
+            value.check(part[field], f"parts[{place}].{field}")
 
 
 def check_readings(readings: Any, members: list[str]) -> None:

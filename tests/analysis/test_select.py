@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
+from ensemble_diag.analysis.blending.greedy import Paths, greedy, masked_scores
+from ensemble_diag.analysis.blending.limits import Limit
 from ensemble_diag.analysis.core import folds
 from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.greedy import Paths, greedy, masked_scores
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
@@ -62,7 +63,9 @@ def test_each_greedy_step_is_the_twins_best(zoo, metric, adjust):
     evidence, tilt = evidence_of(zoo), np.linspace(-2, 2, zoo.logits.shape[2])
     beta, tau = (0.7, -0.5) if adjust else (1, 0)
     adjustment = Adjustment(np.full((2, 1), beta), np.full((2, 1), tau), tilt) if adjust else None
-    picks, costs = greedy(evidence, Paths(BOTH, np.arange(2), adjustment), METRICS[metric], 7, 8)
+    picks, costs = greedy(
+        evidence, Paths(BOTH, np.arange(2), adjustment), METRICS[metric], 7, Limit(np.ones(8))
+    )
     for path, pooling in enumerate(POOLED):
         rest = zoo.labels, pooling, metric, evidence.masks[path], beta, tau * tilt
         for step in range(7):
@@ -78,7 +81,7 @@ def test_greedy_blends_of_many_different_models_match_the_twin(classes):
     zoo = Zoo(*correlated(12, 200, classes), np.ones(12))
     zoo.logits[:] += np.random.default_rng(1).normal(scale=2, size=zoo.logits.shape)
     evidence = evidence_of(zoo)
-    picks, costs = greedy(evidence, Paths(BOTH, np.arange(2)), METRICS["nll"], 12, 12)
+    picks, costs = greedy(evidence, Paths(BOTH, np.arange(2)), METRICS["nll"], 12, Limit(np.ones(12)))
     for own, cost, pooling, mask in zip(picks, costs, POOLED, evidence.masks, strict=True):
         assert len(set(own)) > 4
         assert_close(cost[-1], plain.blend_score(zoo.logits, own, zoo.labels, pooling, "nll", mask))
@@ -90,7 +93,7 @@ def test_the_best_step_is_kept_and_not_the_last():
     recipe = ed.select(store, poolings="prob", steps=3)
     assert (recipe.members, recipe.weights) == (["A", "B"], [0.5, 0.5])
     evidence = Evidence(split_data(store, "test"), np.zeros(2, int), np.ones((1, 2)), Resources.checked())
-    picks, costs = greedy(evidence, Paths(BOTH[1:], np.array([0])), METRICS["nll"], 3, 3)
+    picks, costs = greedy(evidence, Paths(BOTH[1:], np.array([0])), METRICS["nll"], 3, Limit(np.ones(3)))
     assert picks.tolist() == [[0, 1, 0]]
     assert_close(costs, [0.654667, 0.554331, 0.559407])
 

@@ -143,7 +143,7 @@ def test_a_result_says_what_it_used(tmp_path):
         assert (attrs["sample_weight"], attrs["groups"]) == ("val, test", "test (6)")
         assert not {"sample_weight", "groups"} & set(analysis(plain).attrs)
     assert ed.calibrate(store, cross_fit=True).attrs["folds"] == "the split's own 3 folds"
-    assert ed.select(store, steps=1).note == "Scored on the split's own 3 folds, with sample weights."
+    assert ed.select(store, steps=1).note.endswith("Scored on the split's own 3 folds, with sample weights.")
 
 
 def test_what_cannot_use_weights_refuses_by_name():

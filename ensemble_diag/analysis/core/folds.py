@@ -7,10 +7,10 @@ import numpy as np
 from ensemble_diag._messages import counted, option, warn
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.store import SplitData
-from ensemble_diag.store.records import GROUPS
+from ensemble_diag.store.validation.cut_groups import cut_groups
 
 DEFAULT_FOLDS = 5
-_MOST_OWN = 50  # each fold is a fit of its own, so more than these are dealt into fewer
+MOST_OWN = 50  # each fold is a fit of its own, so more than these are dealt into fewer
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Folds:
     described: str
 
 
-def folds_of(split: SplitData, folds: int, repeats: int, seed: int) -> Folds:
+def folds_of(split: SplitData, folds: int, repeats: int, seed: int, most_own: int = MOST_OWN) -> Folds:
     """The split's own, if it has some, or else `repeats` random cuts."""
     own = _own_folds(split)
-    if own is not None and (count := int(own.max()) + 1) <= _MOST_OWN:
+    if own is not None and (count := int(own.max()) + 1) <= most_own:
         if folds not in (count, DEFAULT_FOLDS) or repeats > 1:
             warn(
                 f"Split {split.name!r} has {count} folds of its own, which are used once, whatever "
@@ -66,18 +66,8 @@ def _own_folds(split: SplitData) -> np.ndarray | None:
     """As `Design.unit_of`, if two or more have any weight."""
     if split.folds is None:
         return None
-    if split.groups is not None:
-        some_fold = np.zeros(split.groups.max() + 1, split.folds.dtype)
-        some_fold[split.groups] = split.folds
-        if len(astray := np.flatnonzero(some_fold[split.groups] != split.folds)):
-            first = split.columns[GROUPS][astray[0]]
-            raise ValueError(
-                f"The folds of split {split.name!r} cut through "
-                f"{counted(len(set(split.groups[astray])), 'group')}, "
-                f"such as {str(first)!r}, so a fit would see the groups that it is scored on. Annotate "
-                f"the split "
-                "with folds that keep each group whole; its groups will do as folds."
-            )
+    if fault := cut_groups(split.columns, split.name):
+        raise ValueError(fault)
     own = Design(split.n_examples, split.weights, split.folds).unit_of.astype(np.int32)
     return own if own.max() > 0 else None
 

@@ -97,6 +97,16 @@ def rate_interval(evidence: Evidence, size: float) -> tuple[np.ndarray, np.ndarr
     return (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
 
 
+def score_interval(
+    evidence: Evidence, is_rate: bool, ends: tuple[float, float], size: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of a score itself, within the `ends` of its range."""
+    if is_rate:
+        return rate_interval(evidence, size)
+    found = interval(evidence, False, size)
+    return np.clip(found["ci_low"], *ends), np.clip(found["ci_high"], *ends)
+
+
 def holm(p_values: np.ndarray) -> np.ndarray:
     """Holm's adjustment over the whole array, so that any false verdict is as rare as the level."""
     flat, adjusted = p_values.ravel(), np.full(p_values.size, np.nan)

@@ -14,6 +14,7 @@ from ensemble_diag.store.readers.tables.columns import as_numbers
 from ensemble_diag.store.readers.tables.frames import in_pandas
 from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, Axes, Columns
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
+from ensemble_diag.store.validation.cut_groups import cut_groups
 
 _RESERVED = (  # by `per=`, by the dimensions of results, and by the variables of a saved split
     *("label", "class", "example", "frequency", "model", "split", "ensemble", "pooling"),
@@ -48,7 +49,8 @@ def warn_of_columns(new: Columns, stored: Columns, split: str) -> None:
     together = {**stored, **new}
     _warn_of_spellings(new, together)
     if GROUPS in new or OWN_FOLDS in new:
-        _warn_of_cut_groups(together, split)
+        if fault := cut_groups(together, split):
+            warn(fault)
 
 
 def _warn_of_spellings(new: Columns, present: Columns) -> None:
@@ -61,17 +63,6 @@ def _warn_of_spellings(new: Columns, present: Columns) -> None:
                     f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
                     f"For that, give it as {advice_for(python=keyword, command=flag)}."
                 )
-
-
-def _warn_of_cut_groups(columns: Columns, split: str) -> None:
-    if GROUPS in columns and OWN_FOLDS in columns:
-        n_folds = pd.Series(columns[OWN_FOLDS]).groupby(columns[GROUPS]).nunique()
-        if len(cut := n_folds.index[n_folds > 1]):
-            warn(
-                f"The folds of split {split!r} cut through {counted(len(cut), 'group')}, such as "
-                f"{str(cut[0])!r}. Scores from such folds are too good, and a fit refuses to use them. Give "
-                "folds that keep each group whole; the groups will do as folds."
-            )
 
 
 def checked_column(name: str, given: Any, axes: Axes, where: str, heading: str = "") -> np.ndarray:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ensemble_diag._progress import Progress
+from ensemble_diag.analysis.blending.limits import Limit
 from ensemble_diag.analysis.core.context import examples_of
 from ensemble_diag.analysis.core.fitting import Evidence
 from ensemble_diag.analysis.core.metrics import MetricSpec, by_path, needs_of
@@ -65,14 +66,14 @@ def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
 
 
 def greedy(
-    evidence: Evidence, paths: Paths, metric: MetricSpec, steps: int, most_models: int
+    evidence: Evidence, paths: Paths, metric: MetricSpec, steps: int, limit: Limit
 ) -> tuple[np.ndarray, np.ndarray]:
     """The model that each path picks at each step, and the cost after it, both by (path, step)."""
     models = np.flatnonzero(evidence.split.present)
     picks, costs = np.zeros((len(paths.poolings), steps), np.int64), np.zeros((len(paths.poolings), steps))
     with Progress("selecting", steps) as progress:
         for step in range(steps):
-            offers = [_candidates(so_far, models, most_models) for so_far in picks[:, :step]]
+            offers = [_candidates(so_far, models, limit) for so_far in picks[:, :step]]
             path_of = np.repeat(np.arange(len(offers)), [len(offer) for offer in offers])
             adjustment = paths.adjustment and paths.adjustment.take(path_of)
             candidates = replace(
@@ -89,10 +90,10 @@ def greedy(
     return picks, costs
 
 
-def _candidates(picks: np.ndarray, models: np.ndarray, most_models: int) -> Predictors:
+def _candidates(picks: np.ndarray, models: np.ndarray, limit: Limit) -> Predictors:
     """The blend so far with each model added. It comes last, so the engine pools the others once."""
     members, counts = np.unique(picks, return_counts=True)
-    models = members if len(members) >= most_models else models
+    models = models[limit.offers(members, models)]
     table = np.column_stack([np.tile(members, (len(models), 1)), models])
     weights = np.tile(np.append(counts, 1.0), len(models))
     return Predictors.of(np.arange(len(models) + 1) * table.shape[1], table.ravel(), weights)

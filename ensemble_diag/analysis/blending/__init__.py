@@ -1,0 +1,1 @@
+"""How `select` and `frontier` make recipes."""

@@ -1,0 +1,71 @@
+"""Offsets to the classes' scores that suit a metric of decisions, tuned on held-out probabilities."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ensemble_diag.analysis.blending.held_out import CrossFitted, Kept, with_only
+from ensemble_diag.analysis.blending.problem import Problem
+from ensemble_diag.analysis.core.context import examples_of
+from ensemble_diag.analysis.core.long_tail import class_mix
+from ensemble_diag.analysis.core.metrics import MetricSpec, apply_formulas
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.predictors import Adjustment, Predictors
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.store import SplitData
+
+_MOST_SCORES = 2**22  # examples times classes
+_MOST_CLASSES = 20  # that each get an offset of their own
+_WIDTH = 1.5  # of the smoothing of a search's scores, in steps
+
+
+def needs_tuning(goal: MetricSpec) -> bool:
+    """Good probabilities already serve accuracy, the proper losses and the areas."""
+    return goal.own is not None or (goal.defined_for_votes and not goal.is_rate)
+
+
+def tuned_offsets(problem: Problem, held_out: CrossFitted, rows: np.ndarray) -> np.ndarray:
+    """One search along each of a few directions in turn, on those rows."""
+    split, classes = problem.aimed, problem.split.n_classes
+    rows = np.sort(np.random.default_rng(problem.seed).permutation(rows)[: max(_MOST_SCORES // classes, 1)])
+    columns = {name: values[rows] for name, values in split.columns.items()}
+    split = replace(
+        split, labels=problem.labels[rows], example_ids=None, n_examples=len(rows), columns=columns
+    )
+    log_probs, offsets = held_out.log_probs(rows), np.zeros(classes)
+
+    searches = [(np.array([-0.5, 0.5]), np.arange(-25, 26) / 5)]
+    if classes > 2:
+        mix, size = class_mix(split)
+        searches = [(-np.log(classes * np.maximum(mix, 1 / size)), np.arange(-5, 16) / 10)]
+        searches += [
+            (np.arange(classes) == one, np.arange(-10, 11) / 2.5)
+            for one in range(classes if classes <= _MOST_CLASSES else 0)
+        ]
+    for direction, steps in searches:
+        moved = with_only(split, [Kept((log_probs + offsets).astype(np.float32))])
+        offsets += direction * _shortest_good_step(steps, _gains(problem, moved, direction * 1.0, steps))
+    return offsets
+
+
+def _gains(problem: Problem, split: SplitData, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    goal, adjustment = problem.goal, Adjustment(np.ones((len(steps), 1)), steps[:, None], direction)
+    job = Score(examples_of(split), goal.needs, partial(apply_formulas, [goal]))
+    predictors = Predictors.alone(np.zeros(len(steps), np.int64)).adjusted(adjustment)
+    scores = sweep(split, predictors, job, replace(problem.resources, client=None))[goal.name][:, 0]
+    return scores if goal.higher_is_better else -scores
+
+
+def _shortest_good_step(steps: np.ndarray, gains: np.ndarray) -> float:
+    """A metric of decisions is jagged. It is smoothed, and a longer step must gain more than its noise."""
+    if not (defined := np.isfinite(gains)).any():
+        return 0.0
+    steps, gains, places = steps[defined], gains[defined], np.flatnonzero(defined)
+    kernel = np.exp(-0.5 * ((places[:, None] - places) / _WIDTH) ** 2)
+    kernel /= kernel.sum(1, keepdims=True)
+    smooth = kernel @ gains
+    best, start = smooth.argmax(), np.abs(steps).argmin()
+    good = np.flatnonzero(smooth >= smooth[best] - np.sqrt(kernel[best] @ (gains - smooth) ** 2) / 2 - 1e-9)
+    shortest = good[np.abs(steps[good]).argmin()]
+    return float(steps[shortest] if gains[shortest] > gains[start] else steps[start])
