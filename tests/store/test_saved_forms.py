@@ -101,7 +101,8 @@ def test_saving_takes_memory_for_one_model(tmp_path, form):
 @both_forms
 def test_the_format_pages_code_reads_a_store(rich, tmp_path, monkeypatch, form):
     page = (Path(__file__).parents[2] / "docs" / "store-format.md").read_text(encoding="utf-8")
-    (code,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if f'"{form}"' in code]
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (code,) = [code for code in blocks if f'"{form}"' in code and "logits" in code]
     monkeypatch.chdir(tmp_path)
     rich.save(form)
     exec(code, found := {})

@@ -48,9 +48,8 @@ def check_column_name(name: object) -> None:
 def warn_of_columns(new: Columns, stored: Columns, split: str) -> None:
     together = {**stored, **new}
     _warn_of_spellings(new, together)
-    if GROUPS in new or OWN_FOLDS in new:
-        if fault := cut_groups(together, split):
-            warn(fault)
+    if (GROUPS in new or OWN_FOLDS in new) and (fault := cut_groups(together, split)):
+        warn(fault)
 
 
 def _warn_of_spellings(new: Columns, present: Columns) -> None:
