@@ -16,19 +16,17 @@ from ensemble_diag.analysis.core.fitting import STATUSES, Evidence, fit_temperat
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec
 from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.poolings import (
-    DEFAULT_POOLINGS,
     JOINT,
     LOGIT,
     PROB,
     SINGLE,
     Pooling,
     Poolings,
-    checked_poolings,
 )
 from ensemble_diag.store import SplitData, StoreLike
 from ensemble_diag.store.default_splits import VAL, fit_split
@@ -45,7 +43,7 @@ def calibrate(
     fit: str | None = None,
     order: str = "pool-then-calibrate",
     metrics: Metrics = DEFAULT_METRICS,
-    poolings: Poolings = DEFAULT_POOLINGS,
+    poolings: Poolings | None = None,
     target_prior: long_tail.Prior | None = None,
     cross_fit: bool | None = None,
     folds: int = 5,
@@ -79,7 +77,8 @@ def calibrate(
     -------
     The metrics after scaling; ``temperature`` and ``status`` by ensemble and pooling, and
     ``model_temperature`` and ``model_status`` by model, all from the whole fit split; and ``in_sample``,
-    true for a split that was fitted and scored on the same examples. Where each member has its own T,
+    true for a split that was fitted and scored on the same examples, or that a recipe was fitted on. A
+    recipe's T comes on top of its own. Where each member has its own T,
     ``temperature`` is their mean and ``status`` their worst.
 
     References
@@ -94,13 +93,15 @@ def calibrate(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
     chosen = checked_metrics(metrics, context.n_classes)
-    plan = _plan(context, checked_poolings(poolings, also=[SINGLE]), order)
+    plan = _plan(context, context.poolings(poolings, also=[SINGLE]), order)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)
 
     fitted, labels = fit_split(context.store, fit)
+    scored = {split.name: split for split in context.splits}
+    fitted = scored.get(fitted.name) or context.served.added_to(fitted, context.resources)
     cross_fit = (fit is None and fitted.name != VAL) if cross_fit is None else cross_fit
-    is_scored = any(split.name == fitted.name for split in context.splits)
+    is_scored = fitted.name in scored
     folded = folding.folds_of(fitted, folds, repeats, seed) if cross_fit and is_scored else None
     cuts = folded.cuts if folded else []
     masks = np.vstack([np.ones(len(labels)), *(~folding.held_out(cut) for cut in cuts)])
@@ -118,7 +119,10 @@ def calibrate(
         for split in context.splits
     ]
 
-    in_sample = [split.name == fitted.name and not cross_fit for split in context.splits]
+    in_sample = [
+        (split.name == fitted.name and not cross_fit) or context.served.was_fitted_on(split)
+        for split in context.splits
+    ]
     variables = _fit_variables(plan, 1 / betas[:, 0], statuses[:, 0], own_first)
     variables |= {"in_sample": (("split",), np.array(in_sample))} | metric_variables(
         context, chosen, by_split
@@ -131,7 +135,12 @@ def calibrate(
 
 
 def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> ScoringPlan:
-    plan = ScoringPlan.of(context.ensembles, poolings, with_models=True)
+    if context.served and order != ORDERS[0]:
+        raise ValueError(
+            f"{option('order', order)} scales members before they are pooled, and a recipe "
+            f"({context.served.listed}) pools them as it is served. Leave the order out to scale its output."
+        )
+    plan = ScoringPlan.of(context.ensembles, poolings, context.served, with_models=True)
     if order != "joint":
         return plan
     if others := [

@@ -15,13 +15,15 @@ from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics, u
 from ensemble_diag.analysis.core.sampling import Sampler
 from ensemble_diag.analysis.core.scoring import member_shares
 from ensemble_diag.analysis.core.seed_noise import Mean, check_sums, sums_of_means
+from ensemble_diag.analysis.core.served import RECIPE, EnsemblesLike, Served
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
+from ensemble_diag.ensembles.resolved import resolve
 from ensemble_diag.poolings import VOTE, Pooling, PoolingLike, Poolings, checked_pooling, checked_poolings
+from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import StoreLike
 
-Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float]
+Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float] | Recipe
 
 _NAMES = ["difference", "ci_low", "ci_high", "p_value", "verdict", "seed_noise", "higher_is_better"]
 
@@ -54,7 +56,8 @@ def compare(
         share them, and its difference is their mean; ``[]`` gives one group for each size.
     baseline, pooling
         Compare the ensembles, under `pooling` (by default ``logit``), with this one: the name of one of
-        them or of a model, members, or weights. ``"single"`` compares each with the mean of its members.
+        them or of a model, members, weights or a `Recipe`. ``"single"`` compares each with the mean of its
+        members, and is the default where some are recipes, which keep their own pooling.
     poolings
         Without a baseline, the two that are compared: by default ``logit`` minus ``prob``.
     correction
@@ -73,11 +76,26 @@ def compare(
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    by_default = baseline is None and bool(context.served)
+    if by_default and poolings is not None:
+        raise ValueError(
+            f"A recipe ({context.served.listed}) has a pooling of its own, so there are no two to compare. "
+            f"Leave out {option('poolings')}, and name what to compare it with as {option('baseline')}."
+        )
+    baseline = "single" if by_default else baseline
     used = _poolings(baseline, pooling, poolings)
+    # A recipe that is only the baseline is one more model again, after those of the others.
+    rival = Served(
+        context.store,
+        ["baseline"],
+        {0: baseline} if isinstance(baseline, Recipe) else {},
+        len(context.splits[0].present),
+    )
+    context.splits = [rival.added_to(split, context.resources) for split in context.splits]
     chosen = under_poolings(checked_metrics(metrics, context.n_classes), used)
     if correction is not None:
         check_name("correction", correction, ["holm"])
-    predictors, differences = _differences(context, baseline, used)
+    predictors, differences = _differences(context, baseline, rival, used)
     means, coords = grouped(context, by, _NAMES)
     samplers = [Sampler(split, chosen, context.resources, n_boot, seed) for split in context.splits]
     for sampler in samplers:
@@ -105,9 +123,10 @@ def compare(
         "metric": [metric.name for metric in chosen],
         "higher_is_better": ("metric", rising.astype(np.int8)),
     }
-    attrs: dict[str, Any] = {
-        "comparison": f"{used[0].name} minus {used[1].name if baseline is None else 'baseline'}"
-    }
+    first = RECIPE.name if context.served.is_all else used[0].name
+    second = "single (the mean of the members)" if by_default else "baseline"
+    attrs: dict[str, Any] = {"comparison": f"{first} minus {used[1].name if baseline is None else second}"}
+    attrs |= ({"baseline": "single"} if by_default else {}) | context.served.described(context.splits, rival)
     attrs |= {"poolings": list(sides)} if baseline is None else {}
     attrs |= ({"correction": correction} if correction else {}) | described(context.splits)
     dims = ("split", "group", "metric")
@@ -153,7 +172,7 @@ def _poolings(
 
 
 def _differences(
-    context: AnalysisContext, baseline: Baseline | None, poolings: list[Pooling]
+    context: AnalysisContext, baseline: Baseline | None, rival: Served, poolings: list[Pooling]
 ) -> tuple[Predictors, Any]:
     """What to score, and a sparse (ensemble, predictor) that makes each ensemble's difference of it."""
     from scipy import sparse
@@ -168,15 +187,19 @@ def _differences(
         others, shares = Predictors.alone(models), member_shares(ensembles, models)
     else:
         others, shares = (
-            _baseline(context, baseline).under(poolings),
+            _baseline(context, baseline, rival, poolings),
             sparse.csr_array(np.ones((len(ensembles), 1))),
         )
         if gaps := [split.name for split in context.splits if not split.present[others.models].all()]:
             warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")
-    return ensembles.under(poolings) + others, sparse.hstack([each, -shares], "csr")
+    return context.served.pooled(ensembles, poolings) + others, sparse.hstack([each, -shares], "csr")
 
 
-def _baseline(context: AnalysisContext, baseline: Baseline) -> Predictors:
+def _baseline(
+    context: AnalysisContext, baseline: Baseline, rival: Served, poolings: list[Pooling]
+) -> Predictors:
+    if isinstance(baseline, Recipe):
+        return Predictors.alone(np.array([rival.first_model]))
     if isinstance(baseline, str):
         names = context.resolved.names
         check_name(
@@ -185,6 +208,6 @@ def _baseline(context: AnalysisContext, baseline: Baseline) -> Predictors:
             ["single", *names, *context.resolved.meta.index],
         )
         if baseline in names:
-            return context.ensembles.take(np.array([names.index(baseline)]))
+            return context.served.pooled(context.ensembles, poolings).take(np.array([names.index(baseline)]))
         baseline = [baseline]
-    return resolve(context.store, {"baseline": baseline}).predictors
+    return resolve(context.store, {"baseline": baseline}).predictors.under(poolings)

@@ -10,13 +10,13 @@ import xarray as xr
 from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, examples_of
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.tallies import EXAMPLES, UNCERTAINTY, WRONG
-from ensemble_diag.ensembles.resolved import EnsemblesLike
-from ensemble_diag.poolings import DEFAULT_POOLINGS, SINGLE, Poolings, checked_poolings
+from ensemble_diag.poolings import SINGLE, Poolings
 from ensemble_diag.store import SplitData, StoreLike
 
 _BY_BIN, _BY_FRACTION = ("bin_count", "bin_confidence", "bin_accuracy"), ("risk", "oracle_accuracy")
@@ -27,7 +27,7 @@ def curves(
     ensembles: EnsemblesLike = None,
     *,
     splits: Names | None = None,
-    poolings: Poolings = DEFAULT_POOLINGS,
+    poolings: Poolings | None = None,
     fractions: Sequence[float] | np.ndarray | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
@@ -58,7 +58,7 @@ def curves(
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"{option('fractions')} must be numbers from 0 to 1, not {fractions!r}.")
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    plan = ScoringPlan.of(context.ensembles, checked_poolings(poolings, also=[SINGLE]))
+    plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=[SINGLE]), context.served)
     context.try_out([], plan.poolings)
     points = len(_BY_BIN) * BINS + len(_BY_FRACTION) * len(shares)
     context.check_size(len(plan.poolings) * points, [None], model_values=len(plan.models) * points)

@@ -14,10 +14,12 @@ from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric,
 from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.sampling import COPIES, Sampler
 from ensemble_diag.analysis.core.scoring import score
+from ensemble_diag.analysis.core.served import Members, Served, weights_of
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.resolved import Members, one_ensemble
+from ensemble_diag.ensembles.resolved import one_ensemble
 from ensemble_diag.poolings import VOTE, PoolingLike, checked_pooling
+from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import SplitData, StoreLike, as_store
 from ensemble_diag.store.records import Provenance
 
@@ -33,7 +35,7 @@ def contributions(
     members: Members = None,
     *,
     metric: MetricLike = "nll",
-    pooling: PoolingLike = "logit",
+    pooling: PoolingLike | None = None,
     splits: Names | None = None,
     shapley: bool = True,
     n_boot: int = 1000,
@@ -49,7 +51,8 @@ def contributions(
     store, splits, n_boot, seed, n_jobs, memory, client
         As for :func:`compare`.
     members, pooling
-        As for :func:`predict`: by default all the store's models.
+        As for :func:`predict`: by default all the store's models. A `Recipe` gives its members, weights and
+        pooling (``logit`` for a stack). Its other terms, fitted for all members together, are left out.
     metric
         A name, or a `Metric`.
     shapley
@@ -64,9 +67,13 @@ def contributions(
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
+    recipe = members if isinstance(members, Recipe) else None
+    if pooling is None:
+        pooling = recipe.pooling if recipe and recipe.pooling != "stack" else "logit"
     store, used = as_store(store), checked_pooling(pooling, also=[VOTE])
+    plain = weights_of(members) if isinstance(members, Recipe) else members
     context = AnalysisContext(
-        store, one_ensemble(store, members), splits, Resources.checked(n_jobs, memory, client)
+        store, one_ensemble(store, plain), splits, Resources.checked(n_jobs, memory, client)
     )
     [goal] = under_poolings([checked_metric(metric, context.n_classes)], [used])
     whole = context.ensembles.under([used])
@@ -92,6 +99,9 @@ def contributions(
             if shapley:
                 found[3, place] = _exact(subsets) if subsets.size <= _MOST_EXACT else _sampled(subsets, seed)
     attrs = {"metric": goal.name, "label": goal.label, "pooling": used.name}
+    if recipe:
+        attrs["members"] = "a recipe's members and weights, without its temperature or other fitted terms"
+        attrs |= Served(store, ["members"], {0: recipe}).described(context.splits)
     if shapley:
         size = len(whole.models)
         attrs["shapley"] = "exact" if size <= _MOST_EXACT else f"the mean of {_squares(size) * size:,} orders"

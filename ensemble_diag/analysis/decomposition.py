@@ -12,11 +12,11 @@ from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.metric_names import check_metric_name
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.scoring import member_shares, score, stand_in_labels
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles import builders
-from ensemble_diag.ensembles.resolved import EnsemblesLike
-from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings, checked_poolings
+from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings
 from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
 
 
@@ -44,7 +44,7 @@ def decompose(
     *,
     splits: Names | None = None,
     loss: str = "nll",
-    poolings: Poolings = ("logit", "prob"),
+    poolings: Poolings | None = None,
     family: Names | None = None,
     estimator: str = "plugin",
     per: str | None = None,
@@ -67,7 +67,8 @@ def decompose(
     loss
         ``nll``, ``brier`` or ``zero_one``.
     poolings
-        Any but ``single`` and ``vote``; for ``zero_one`` also ``vote``.
+        Any but ``single`` and ``vote``; for ``zero_one`` also ``vote``. By default ``logit`` and ``prob``.
+        A recipe's gap is its members' loss less its own, and may be negative.
     family
         The meta columns in which the models of a family are equal. By default all but ``seed``;
         ``[]`` makes the whole store one family. The default ensembles are these families, and all models.
@@ -79,7 +80,8 @@ def decompose(
     Wood et al. (2023), A Unified Theory of Diversity in Ensemble Learning, JMLR 24.
     Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
     """
-    chosen = _check_options(loss, poolings, estimator)
+    check_metric_name("loss", loss, _LOSSES, if_lacking="It has no decomposition.")
+    check_name("estimator", estimator, ("plugin", "jackknife"))
     store, family = as_store(store), family if family is None or isinstance(family, str) else list(family)
     families, columns = family_ids(store, family)
     if ensembles is None and store.splits:
@@ -87,14 +89,20 @@ def decompose(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
+    chosen = context.poolings(poolings, also=[VOTE], default=(LOGIT, PROB))
+    _check_options(loss, chosen, estimator)
     model_values = _VALUES_PER_MODEL * len(_relatives(context, families))
     context.check_size(len(chosen), [context.per] * len(TERMS), model_values=model_values)
     context.try_out([], chosen)
     _warn_of_lone_models(context, families)
 
-    needed = list(dict.fromkeys([*chosen, *(_JENSEN_TERMS.values() if loss == "nll" else ())]))
+    # The Jensen terms are of the members, even where a recipe stands in for each chosen pooling.
+    extra: list[Pooling] = [
+        each for each in _JENSEN_TERMS.values() if loss == "nll" and (context.served or each not in chosen)
+    ]
+    column = {pooling: place for place, pooling in enumerate(chosen + extra)}
     by_split = [
-        _decompose_split(context, split, _LOSSES[loss], needed, families, estimator == "jackknife")
+        _decompose_split(context, split, _LOSSES[loss], chosen, extra, families, estimator == "jackknife")
         for split in context.splits
     ]
     variables = {
@@ -105,7 +113,7 @@ def decompose(
     }
     if loss == "nll":
         for name, pooling in _JENSEN_TERMS.items():
-            gaps = [terms["gap"][:, needed.index(pooling)] for terms in by_split]
+            gaps = [terms["gap"][:, column[pooling]] for terms in by_split]
             variables[name] = context.variable(gaps, ("ensemble",), context.per)
     rule = f"models equal in {', '.join(columns)}" if columns else "all models"
     return context.result(
@@ -115,10 +123,7 @@ def decompose(
     )
 
 
-def _check_options(loss: str, poolings: Poolings, estimator: str) -> list[Pooling]:
-    check_metric_name("loss", loss, _LOSSES, if_lacking="It has no decomposition.")
-    check_name("estimator", estimator, ("plugin", "jackknife"))
-    chosen = checked_poolings(poolings, also=[VOTE])
+def _check_options(loss: str, chosen: list[Pooling], estimator: str) -> None:
     if VOTE in chosen and loss != "zero_one":
         plugin = f" with {option('estimator', 'plugin')}" if estimator == "jackknife" else ""
         raise ValueError(
@@ -130,7 +135,6 @@ def _check_options(loss: str, poolings: Poolings, estimator: str) -> list[Poolin
             f"The jackknife is not defined for {option('loss', 'zero_one')}. Use "
             f"{option('estimator', 'plugin')}."
         )
-    return chosen
 
 
 def _relatives(context: AnalysisContext, families: np.ndarray) -> np.ndarray:
@@ -142,7 +146,9 @@ def _warn_of_lone_models(context: AnalysisContext, families: np.ndarray) -> None
     used = context.ensembles.distinct_models
     lone = np.zeros(len(used), bool)
     for split in context.splits:
-        lone |= split.present[used] & (np.bincount(families, split.present)[families[used]] == 1)
+        lone |= split.present[used] & (
+            np.bincount(families, split.present[: len(families)])[families[used]] == 1
+        )
     if lone.any():
         warn(
             "Bias, variance and residual are NaN for ensembles with a model that is alone in its family: "
@@ -155,7 +161,8 @@ def _decompose_split(
     context: AnalysisContext,
     split: SplitData,
     loss: _Loss,
-    poolings: Sequence[Pooling],
+    chosen: list[Pooling],
+    extra: list[Pooling],
     families: np.ndarray,
     jackknife: bool,
 ) -> dict[str, np.ndarray]:
@@ -165,7 +172,9 @@ def _decompose_split(
     groups = [present[families[present] == family] for family in np.unique(families[present])]
     groups = [group for group in groups if len(group) > 1]
     left_out = [np.delete(group, i) for group in groups for i in range(len(group))] if jackknife else []
-    pooled = ensembles.under(poolings)
+    poolings = chosen + extra
+    pooled = context.served.pooled(ensembles, poolings, of_members=len(extra))
+    is_served = (context.served.flags[:, None] & (np.arange(len(poolings)) < len(chosen)))[..., None]
     centroids = Predictors.unweighted(groups + left_out).under([loss.centroid])
 
     label_free = split.labels is None and bool(loss.convex_under) and context.per != "class"
@@ -181,7 +190,8 @@ def _decompose_split(
     ensemble_loss = losses[: len(pooled)].reshape(len(ensembles), len(poolings), -1).copy()
     shares = member_shares(ensembles, models)
     member_loss = (shares @ model_loss)[:, None]
-    least_gap = np.array([0 if pooling in loss.convex_under else -np.inf for pooling in poolings])[:, None]
+    is_convex = np.array([[pooling in loss.convex_under] for pooling in poolings]) & ~is_served
+    least_gap = np.where(is_convex, 0, -np.inf)
     terms = {
         "member_loss": member_loss,
         "ensemble_loss": ensemble_loss,
@@ -191,7 +201,8 @@ def _decompose_split(
         "residual": (shares @ (model_loss - family_loss))[:, None],
     }
     if label_free:
-        gap = np.where([[pooling.code == loss.centroid.code] for pooling in poolings], terms["gap"], np.nan)
+        is_centroid = np.array([[pooling.code == loss.centroid.code] for pooling in poolings]) & ~is_served
+        gap = np.where(is_centroid, terms["gap"], np.nan)
         terms = dict.fromkeys(terms, np.array(np.nan)) | {"gap": gap, "variance": terms["variance"]}
     return {name: np.broadcast_to(values, ensemble_loss.shape) for name, values in terms.items()}
 

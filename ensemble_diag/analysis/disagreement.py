@@ -10,13 +10,14 @@ from ensemble_diag._messages import check_name
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.metrics import METRICS, summed
 from ensemble_diag.analysis.core.scoring import ScoringPlan, score, stand_in_labels
+from ensemble_diag.analysis.core.served import EnsemblesLike, without_recipes
 from ensemble_diag.engine.jobs import Arrays, CountPairs
 from ensemble_diag.engine.outcomes import Needs
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.tallies import ENTROPY, FIRST_WRONG
-from ensemble_diag.ensembles.resolved import EnsemblesLike, ResolvedEnsembles
+from ensemble_diag.ensembles.resolved import ResolvedEnsembles
 from ensemble_diag.poolings import PROB, SINGLE, VOTE
 from ensemble_diag.store import SplitData, StoreLike, as_store
 
@@ -86,6 +87,8 @@ def diversity(
 ) -> xr.Dataset:
     """Measure how the members of each ensemble differ. The arguments are those of :func:`evaluate`.
 
+    A `Recipe` stands for its members and their weights.
+
     Returns
     -------
     ``disagreement`` and ``mutual_information``, which need no labels; ``q_statistic``, ``correlation``,
@@ -98,7 +101,12 @@ def diversity(
     Theisen et al. (2023), When are Ensembles Really Effective?
     """
     context = AnalysisContext(
-        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+        store,
+        without_recipes(ensembles)[0],
+        splits,
+        Resources.checked(n_jobs, memory, client),
+        per,
+        frequency,
     )
     model_values = len(_SCORED) * len(context.ensembles.distinct_models)
     context.check_size(1, [context.per] * len(MEASURES), model_values=model_values)

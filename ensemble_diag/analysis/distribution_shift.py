@@ -11,13 +11,13 @@ from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.analysis.disagreement import pair_table
 from ensemble_diag.analysis.lines import least_squares
 from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.resolved import EnsemblesLike
-from ensemble_diag.poolings import DEFAULT_POOLINGS, SINGLE, VOTE, Poolings, checked_poolings
+from ensemble_diag.poolings import SINGLE, VOTE, Poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
 from ensemble_diag.store.default_splits import TEST, reference_split
 
@@ -55,7 +55,7 @@ def shift(
     *,
     splits: Names | None = None,
     reference: str = TEST,
-    poolings: Poolings = DEFAULT_POOLINGS,
+    poolings: Poolings | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -78,10 +78,12 @@ def shift(
     Miller et al. (2021), Accuracy on the Line. Baek et al. (2022), Agreement-on-the-Line.
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    plan = ScoringPlan.of(context.ensembles, checked_poolings(poolings, also=(SINGLE, VOTE)))
+    plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)
     context.try_out([], plan.poolings)
     known = reference_split(context.store, reference)
     _check_splits(context.store, known, context.splits)
+    scored = {split.name: split for split in context.splits}
+    known = scored.get(known.name) or context.served.added_to(known, context.resources)
 
     base = _rates(context, known, plan)
     rates = [base if split.name == known.name else _rates(context, split, plan) for split in context.splits]
@@ -104,7 +106,9 @@ def shift(
     variables |= {name: (("split",), np.array([line[name] for line in lines])) for name in lines[0]}
     result = context.result(
         variables,
-        {"reference": known.name} | described([known, *context.splits]),
+        {"reference": known.name}
+        | described([known, *context.splits])
+        | context.served.described([known, *context.splits]),
         pooling=plan.names,
         model=context.resolved.meta.index,
     )
@@ -126,12 +130,14 @@ def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: Sco
 
     whole = plan.pooled.over_members(np.logical_and, split.present[plan.pooled.models])
     known = base.scores
-    return Scores(known.models, carried(known.by_model, split.present), carried(known.by_predictor, whole))
+    return Scores(
+        known.models, carried(known.by_model, split.present[known.models]), carried(known.by_predictor, whole)
+    )
 
 
 def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitData]) -> None:
     def shared(split: SplitData) -> int:
-        return int(np.count_nonzero(split.present & reference.present))
+        return int(np.count_nonzero(split.present[: len(reference.present)] & reference.present))
 
     def advice(otherwise: str) -> str:
         others = [name for name in store.splits if name != reference.name]
@@ -151,7 +157,7 @@ def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitDat
 
 
 def _rates(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> _Rates:
-    models = np.arange(len(split.present))
+    models = np.arange(len(context.resolved.meta))
     scores = score(context, split, split.labels, models, plan.pooled, [METRICS["accuracy"]])
     first, second = np.triu_indices(len(models), 1)
     size = Examples(np.zeros(split.n_examples, int), 1, split.weights).n_places

@@ -11,10 +11,10 @@ from ensemble_diag.analysis.core.long_tail import checked_tau, log_train_prior
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS
 from ensemble_diag.analysis.core.scoring import ScoringPlan, metric_variables, score
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.predictors import Adjustment
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.resolved import EnsemblesLike
-from ensemble_diag.poolings import DEFAULT_POOLINGS, SINGLE, VOTE, Poolings, checked_poolings
+from ensemble_diag.poolings import SINGLE, VOTE, Poolings
 from ensemble_diag.store import StoreLike
 
 
@@ -24,7 +24,7 @@ def evaluate(
     *,
     splits: Names | None = None,
     metrics: Metrics = DEFAULT_METRICS,
-    poolings: Poolings = DEFAULT_POOLINGS,
+    poolings: Poolings | None = None,
     per: str | None = None,
     frequency: str = "thirds",
     tau: float = 0,
@@ -45,13 +45,16 @@ def evaluate(
         A store, its path, or an xarray Dataset.
     ensembles
         An ``Ensembles``, lists of names or positions, or a dict of name to members or weights.
+        A `Recipe`, alone or in such a list or dict, is one ensemble, scored as it is served.
         By default each family, and ``all``.
     splits
         By default all of them. A split without labels gives NaN.
     metrics
         Names, ``"all"``, or `Metric` objects.
     poolings
-        Any of ``single``, ``logit``, ``prob``, ``median`` and ``vote``, or `Pooling` objects.
+        Any of ``single``, ``logit``, ``prob``, ``median`` and ``vote``, or `Pooling` objects. By default
+        the first three, or ``recipe`` if there are only recipes. A recipe has its own value under all but
+        ``single``.
     per
         ``"class"`` or ``"example"`` adds that dimension to the metrics for which it has a meaning.
         ``"frequency"`` averages the classes' values over the head, the medium classes and the tail.
@@ -74,7 +77,7 @@ def evaluate(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
     chosen = checked_metrics(metrics, context.n_classes)
-    plan = ScoringPlan.of(context.ensembles, checked_poolings(poolings, also=(SINGLE, VOTE)))
+    plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)
     adjustment = None

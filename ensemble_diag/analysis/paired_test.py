@@ -10,11 +10,11 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, examples_of
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.core.inference import exact_p_value
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.ensembles.resolved import EnsemblesLike
 from ensemble_diag.poolings import LOGIT, PROB
 from ensemble_diag.store import StoreLike
 
@@ -35,6 +35,11 @@ def mcnemar(
     The test needs independent examples that count alike, so a split with groups or weights is refused.
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    if context.served:
+        raise ValueError(
+            f"mcnemar tests logit against prob pooling, and a recipe ({context.served.listed}) has a "
+            f"pooling of its own. Use compare with {option('baseline')} and {option('metrics', 'accuracy')}."
+        )
     if unfit := [
         split.name for split in context.splits if split.weights is not None or not Design.of(split).is_simple
     ]:

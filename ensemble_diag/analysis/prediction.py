@@ -7,12 +7,15 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import example_coords
+from ensemble_diag.analysis.core.served import Members
 from ensemble_diag.analysis.core.trial import try_poolings
 from ensemble_diag.engine.jobs import Predict
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.ensembles.resolved import Members, one_ensemble, resolve
+from ensemble_diag.ensembles.resolved import one_ensemble, resolve
 from ensemble_diag.poolings import Pooling, PoolingLike, checked_pooling
+from ensemble_diag.recipes import labelled
+from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.default_splits import chosen_split
 
@@ -21,7 +24,7 @@ def predict(
     store: StoreLike,
     members: Members = None,
     *,
-    pooling: PoolingLike = "logit",
+    pooling: PoolingLike | None = None,
     split: str | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
@@ -33,9 +36,9 @@ def predict(
     store, n_jobs, memory
         As for :func:`evaluate`.
     members
-        Names or positions, or a dict of name to weight. By default every model of the store.
+        Names or positions, a dict of name to weight, or a `Recipe`. By default every model of the store.
     pooling
-        ``logit``, ``prob``, ``median`` or a `Pooling`.
+        ``logit`` (the default), ``prob``, ``median`` or a `Pooling`. A recipe has its own.
     split
         By default ``test``, or the only split.
 
@@ -43,10 +46,15 @@ def predict(
     -------
     Float64 probabilities over example and class, with the examples' ids and the classes' names.
     """
+    resources = Resources.checked(n_jobs, memory)
+    if isinstance(members, Recipe):
+        if pooling is not None:
+            raise ValueError(f"A recipe has its own pooling. Leave out {option('pooling')}.")
+        return labelled.of_store(members, store, split, resources.memory, in_store_order=True)
     if pooling in ("single", "vote"):
         raise ValueError(f"{option('pooling', pooling)} has no pooled probabilities. Use 'logit' or 'prob'.")
-    chosen = checked_pooling(pooling)
-    logs = pooled_log_probs(as_store(store), members, chosen, split, Resources.checked(n_jobs, memory))
+    chosen = checked_pooling("logit" if pooling is None else pooling)
+    logs = pooled_log_probs(as_store(store), members, chosen, split, resources)
     np.exp(logs.values, out=logs.values)
     return logs
 

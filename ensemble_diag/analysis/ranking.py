@@ -15,11 +15,11 @@ from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric,
 from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.sampling import Sampler
 from ensemble_diag.analysis.core.seed_noise import Mean, Spread, check_sums, sums_of_means
+from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.ensembles.resolved import EnsemblesLike
-from ensemble_diag.poolings import VOTE, PoolingLike, checked_pooling
+from ensemble_diag.poolings import LOGIT, VOTE, PoolingLike
 from ensemble_diag.store import StoreLike, as_store
 
 _NUMBERS = ("score", "ci_low", "ci_high", "rank", "difference", "p_value")
@@ -32,7 +32,7 @@ def leaderboard(
     *,
     by: Names | None = None,
     metric: MetricLike = "nll",
-    pooling: PoolingLike = "logit",
+    pooling: PoolingLike | None = None,
     splits: Names | None = None,
     n_boot: int = 1000,
     seed: int = 0,
@@ -47,7 +47,8 @@ def leaderboard(
     store, splits, n_boot, seed, n_jobs, memory, client
         As for :func:`compare`.
     ensembles, pooling
-        What is ranked, and how it is pooled. By default each model alone.
+        What is ranked, and how it is pooled: by default each model alone, and ``logit``. A `Recipe` keeps its
+        own pooling, and a row of its own.
     by
         Meta columns. A row is then the mean of those that share them, such as the seeds of a method.
     metric
@@ -68,10 +69,11 @@ def leaderboard(
 
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
-    store, used = as_store(store), checked_pooling(pooling, also=[VOTE])
+    store = as_store(store)
     if ensembles is None and store.splits:
         ensembles = {name: [name] for name in store.models.index}
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    [used] = context.poolings(None if pooling is None else [pooling], also=[VOTE], default=[LOGIT])
     [goal] = under_poolings([checked_metric(metric, context.n_classes)], [used])
     means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
     samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
@@ -81,12 +83,14 @@ def leaderboard(
         check_room(size, "Rank fewer models, or their families.", copies=1)
     context.try_out([goal], [used])
 
-    predictors, each = context.ensembles.under([used]), sparse.eye_array(len(context.ensembles), format="csr")
+    predictors = context.served.pooled(context.ensembles, [used])
+    each = sparse.eye_array(len(context.ensembles), format="csr")
     by_split = [_board(sampler, predictors, each, means) for sampler in samplers]
     found = {name: np.array([board[name] for board in by_split]) for name in _NUMBERS}
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
     attrs = {"metric": goal.name, "pooling": used.name} | described(context.splits)
+    attrs |= context.served.described(context.splits)
     variables = {
         name: (("split", "group"), values, goal.attrs if name == "score" else {})
         for name, values in found.items()

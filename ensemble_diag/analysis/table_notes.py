@@ -12,11 +12,14 @@ _SETTINGS = {
     ("reference",): "The reference split is {reference!r}.",
     ("x", "y"): "Each line is of {y} on {x}.",
     ("metric", "pooling"): "Metric: {metric}. Pooling: {pooling}.",
+    ("members", "contribution"): "The ensemble is {members}.",
     ("ranking",): "{ranking}",
     ("contribution",): "{contribution}",
     ("shapley",): "Shapley values ({shapley}) add up to the gain over the uniform prediction.",
 }
 _DESIGN = {
+    ("recipes",): "A recipe ({recipes}) is scored as it is served, under every pooling but single.",
+    ("in_sample",): "A recipe was fitted on {in_sample}, so its scores there are in-sample, and optimistic.",
     ("sample_weight",): "Examples are weighted on: {sample_weight}.",
     ("groups",): "Any interval or fold keeps groups of examples whole on: {groups}.",
     ("folds",): "Folds: {folds}.",
@@ -31,7 +34,7 @@ def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
 
 
 def design_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
-    """The weights, groups, folds and correction that were used."""
+    """The recipes, weights, groups, folds and correction that were used."""
     return _filled(_DESIGN, attrs)
 
 

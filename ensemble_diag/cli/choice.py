@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag.cli.options import names, names_option
 from ensemble_diag.ensembles.groups import family_advice
+from ensemble_diag.ensembles.members import distinct
 from ensemble_diag.store.default_splits import GIVE_LABELS, first_to_fit, labelled_splits
 
 _DRAWS_FROM_A_BIN = 100
@@ -21,7 +23,7 @@ _DRAWS_FROM_A_BIN = 100
 class Chosen(NamedTuple):
     """Ensembles, and the coordinate that tells their kinds apart if the store's meta cannot."""
 
-    ensembles: ed.Ensembles
+    ensembles: ed.Ensembles | dict[str, ed.Recipe]
     tag: str | None = None
     kinds: tuple[str, ...] = ()  # each ensemble's value of the tag
     note: str = ""
@@ -57,11 +59,18 @@ class Choice:
     heterogeneous: Annotated[
         int | None, Option(metavar="N", help="The families (like), and N shuffles of their models (mixed).")
     ] = None
+    recipe: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="A saved recipe, in place of the families. Repeat it for several."),
+    ] = None
     seed: Annotated[int, Option(help="Seeds whatever is drawn at random.")] = 0
 
     def __post_init__(self) -> None:
         flags = {"--size": self.size, "--sample": self.sample, "--bins": self.bins}
         drawing = [flag for flag, value in flags.items() if value not in (None, [])]
+        if self.recipe and (drawing or self.heterogeneous is not None):
+            other = drawing[0] if drawing else "--heterogeneous"
+            raise ValueError(f"--recipe and {other} are two ways to choose ensembles. Give one.")
         if self.heterogeneous is not None and drawing:
             raise ValueError(f"--heterogeneous keeps the families' sizes. Leave out {' and '.join(drawing)}.")
         if self.bins is not None and self.by:
@@ -71,6 +80,10 @@ class Choice:
 
     def chosen(self, store: ed.LogitStore, *, family: list[str] | None = None) -> Chosen:
         by = names(self.by)
+        if self.recipe:
+            if by:
+                raise ValueError("A recipe names its own models, so --by has none to group. Leave it out.")
+            return Chosen(self.recipes())
         family = family if by is None else by
         if self.heterogeneous is not None:
             return self._like_and_mixed(store, self.heterogeneous, family)
@@ -81,6 +94,11 @@ class Choice:
         if self.sample is None:
             return Chosen(ed.ensembles.subsets(store, self._sizes(), by=by))
         return Chosen(ed.ensembles.sample(store, self._sizes(), self.sample, by=by, seed=self.seed))
+
+    def recipes(self) -> dict[str, ed.Recipe]:
+        """Each is named for its file."""
+        paths = self.recipe or []
+        return dict(zip(distinct([path.stem for path in paths]), map(ed.Recipe.load, paths), strict=True))
 
     def rows(self, chosen: Chosen) -> list[str]:
         """What a table keeps apart. Only ensembles of one size, and one group or kind, are averaged."""

@@ -1,6 +1,6 @@
 """What the commands of all analyses have in common: their options, and how a result is handed over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,6 +62,11 @@ class AnalysisRun:
         if self.out:
             check_destination(self.out, self.source.inputs())
 
+    def spare(self, inputs: Iterable[Path]) -> None:
+        """Refuse to write over further inputs."""
+        if self.out:
+            check_destination(self.out, inputs)
+
     def options(self, **own: Any) -> dict[str, Any]:
         """The keyword options of an analysis: the shared ones and the command's own, where they are set."""
         return self.machine.options(splits=self.source.splits, **own)
@@ -101,6 +106,9 @@ class Analysis:
 
     run: AnalysisRun
     choice: Choice
+
+    def __post_init__(self) -> None:
+        self.run.spare(self.choice.recipe or [])
 
     def open(self, family: list[str] | None = None) -> tuple[ed.LogitStore, Chosen]:
         store = self.run.source.open()

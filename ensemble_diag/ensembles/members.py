@@ -87,7 +87,7 @@ def read_members(given: Any, known: list[str] | None) -> MemberTable:
     entries = list(given.values() if isinstance(given, Mapping) else given)
     if not entries:
         raise ValueError(f"There are no ensembles. {_FORMS}")
-    names = distinct([str(name) for name in given]) if isinstance(given, Mapping) else _numbered(len(entries))
+    names = distinct([str(name) for name in given]) if isinstance(given, Mapping) else numbered(len(entries))
 
     numbers = {model: number for number, model in enumerate(known or [])}
     sizes, members, weights = [], [], []
@@ -101,7 +101,7 @@ def read_members(given: Any, known: list[str] | None) -> MemberTable:
     )
 
 
-def _numbered(count: int) -> list[str]:
+def numbered(count: int) -> list[str]:
     return [f"ensemble{number}" for number in range(count)]
 
 
@@ -110,7 +110,7 @@ def _is_collection(value: object) -> bool:
 
 
 def _read_positions(positions: np.ndarray, known: list[str]) -> MemberTable:
-    names = _numbered(len(positions))
+    names = numbered(len(positions))
     if positions.min() < 0 or positions.max() >= len(known):
         row, column = np.argwhere((positions < 0) | (positions >= len(known)))[0]
         raise _out_of_range(names[row], positions[row, column], known)
@@ -121,6 +121,11 @@ def _read_one(name: str, entry: Any) -> tuple[list[Any], list[float]]:
     """The members of one ensemble and their weights."""
     if isinstance(entry, pd.Series) and entry.index.inferred_type == "string" and entry.dtype.kind in "iuf":
         entry = entry.groupby(level=0, sort=False).agg(lambda weights: weights.sum(skipna=False)).to_dict()
+    if hasattr(entry, "predict_proba") and hasattr(entry, "members"):
+        raise ValueError(
+            f"Ensemble {name!r} is a recipe, which an Ensembles cannot hold. Give the analysis a plain dict, "
+            "such as {'ship': recipe, **dict(ensembles.items())}."
+        )
     if not _is_collection(entry):
         raise ValueError(f"Ensemble {name!r} is {entry!r}, not a list of members. {_FORMS}")
     models = list(entry)

@@ -111,7 +111,10 @@ class Reading:
         return name
 
     def pick_split(self, name: str | None) -> str:
-        return self.pick("split", name, first_to_score(self.labels("split")))
+        chosen = self.pick("split", name, first_to_score(self.labels("split")))
+        if chosen and f", {chosen}, " in f", {self.data.attrs.get('in_sample', '')}, ":
+            self.facts.append("recipe in-sample")
+        return chosen
 
     def span(self, *dims: str) -> None:
         """Give every variable just these dimensions, in this order, even those that `.sel` has squeezed."""

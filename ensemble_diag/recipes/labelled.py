@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing, option, warn
+from ensemble_diag.recipes.blending import Blend
 from ensemble_diag.recipes.inputs import (
     as_rows,
     check_members,
@@ -22,7 +23,7 @@ from ensemble_diag.recipes.inputs import (
 from ensemble_diag.scores.declaring import Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
 from ensemble_diag.scores.zeros import restore_zeros
-from ensemble_diag.store import SplitData, StoreLike, as_store
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
 from ensemble_diag.store.access import names_its_classes
 from ensemble_diag.store.default_splits import chosen_split
 from ensemble_diag.store.ingest.model import class_names, ingested
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from ensemble_diag.recipes.recipe import Recipe
 
 _VALUES_PER_BLOCK = 1 << 21
+_BYTES_PER_VALUE = 48  # of a member's logit, and the float64 copies that blending makes of it
+_LEAST_LOGIT = -1e30  # the engine takes finite logits
 
 
 def of_objects(
@@ -82,7 +85,7 @@ def of_predictions(
     check_members(recipe.members, logits)
     columns, classes = _columns(recipe, axes.classes, axes.class_names is not None, provenances)
     probabilities = np.empty(axes.shape)
-    for rows in _blocks(recipe, axes.shape[0]):
+    for rows in _blocks(0, axes.shape[0], _block_rows(recipe)):
         block = np.stack([logits[name][rows] for name in recipe.members])
         probabilities[rows] = recipe._blend.probabilities(block[..., columns])
     return _labelled(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
@@ -112,31 +115,94 @@ def of_files(
         return of_predictions(recipe, files, split, flexible=True)
 
 
-def of_store(recipe: "Recipe", scores: StoreLike, split: str | None) -> xr.DataArray:
+def of_store(
+    recipe: "Recipe",
+    scores: StoreLike,
+    split: str | None,
+    memory: int | None = None,
+    *,
+    in_store_order: bool = False,
+) -> xr.DataArray:
     store = as_store(scores)
     data = chosen_split(store, split)
     check_members(recipe.members, store.models.index[data.present])
-    models = store.models.index.get_indexer(pd.Index(recipe.members))
-    provenances = dict(zip(recipe.members, map(data.provenance, models), strict=True))
-    _warn_of_other_kinds(recipe, provenances, data)
-    columns, classes = _columns(recipe, store.classes, names_its_classes(store), provenances)
-    # A store without class names could not tell which class a heading such as "prob_cat" is for.
-    turned = [not names_its_classes(store) and _is_turned(recipe, *each) for each in provenances.items()]
-    probabilities = np.empty((data.n_examples, data.n_classes))
-    for rows in _blocks(recipe, data.n_examples):
-        block = np.empty((len(models), rows.stop - rows.start, data.n_classes), np.float32)
-        data.read(models, rows.start, rows.stop, block)
-        for logits, provenance in zip(block, provenances.values(), strict=True):
-            if (below := zeros_below(provenance)) is not None:
+    bound = BoundRecipe.of(recipe, store, data, memory)
+    provenances = map(data.provenance, bound.models)
+    found = _labelled(recipe, bound.probabilities(), bound.classes, data.example_ids, data.name, provenances)
+    order = np.argsort(bound.columns)
+    return found[:, order] if in_store_order and (np.diff(order) < 0).any() else found
+
+
+@dataclass(frozen=True, eq=False)
+class BoundRecipe:
+    """A recipe on one split of a store that has its members. It can be read as any model's logits are."""
+
+    blend: Blend
+    split: SplitData
+    models: np.ndarray  # the members' positions in the store
+    zeros_below: list[float | None]  # by member
+    turned: list[bool]  # likewise
+    columns: np.ndarray  # where each of the recipe's classes is among the store's
+    classes: list[str]  # in the recipe's order
+    block_rows: int
+
+    @classmethod
+    def of(cls, recipe: "Recipe", store: LogitStore, split: SplitData, memory: int | None = None) -> Self:
+        """`memory` is the bytes that one reader may use."""
+        check_members(recipe.members, store.models.index)
+        models = store.models.index.get_indexer(pd.Index(recipe.members))
+        provenances = dict(zip(recipe.members, map(split.provenance, models), strict=True))
+        _warn_of_other_kinds(recipe, provenances, split)
+        named = names_its_classes(store)
+        columns, classes = _columns(recipe, store.classes, named, provenances)
+        # A store without class names could not tell which class a heading such as "prob_cat" is for.
+        turned = [not named and _is_turned(recipe, *each) for each in provenances.items()]
+        floors = list(map(zeros_below, provenances.values()))
+        return cls(
+            recipe._blend, split, models, floors, turned, columns, classes, _block_rows(recipe, memory)
+        )
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the split has every member."""
+        return bool(self.split.present[self.models].all())
+
+    @property
+    def provenance(self) -> Provenance:
+        return {}
+
+    def probabilities(self) -> np.ndarray:
+        """(example, class), with the classes in the recipe's order."""
+        found = np.empty((self.split.n_examples, self.split.n_classes))
+        for rows in _blocks(0, len(found), self.block_rows):
+            found[rows] = self.blend.probabilities(self._members(rows))
+        return found
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        """Logits, with the classes in the store's order."""
+        for rows in _blocks(start, stop, self.block_rows):
+            logs = self.blend.log_probabilities(self._members(rows))
+            # Measured from the likeliest class, float32 cannot make a tie of a narrow lead.
+            logits = np.maximum(logs - logs.max(1, keepdims=True), _LEAST_LOGIT)
+            out[rows.start - start : rows.stop - start, self.columns] = logits
+
+    def _members(self, rows: slice) -> np.ndarray:
+        block = np.empty((len(self.models), rows.stop - rows.start, self.split.n_classes), np.float32)
+        self.split.read(self.models, rows.start, rows.stop, block)
+        for logits, below in zip(block, self.zeros_below, strict=True):
+            if below is not None:
                 restore_zeros(logits, below)
-        block[turned] = block[turned, :, ::-1]
-        probabilities[rows] = recipe._blend.probabilities(block[..., columns])
-    return _labelled(recipe, probabilities, classes, data.example_ids, data.name, provenances.values())
+        block[self.turned] = block[self.turned, :, ::-1]
+        return block[..., self.columns]
 
 
-def _blocks(recipe: "Recipe", n_examples: int) -> list[slice]:
-    step = max(_VALUES_PER_BLOCK // (len(recipe.members) * len(recipe.classes)), 1)
-    return [slice(start, min(start + step, n_examples)) for start in range(0, n_examples, step)]
+def _block_rows(recipe: "Recipe", memory: int | None = None) -> int:
+    values = _VALUES_PER_BLOCK if memory is None else min(_VALUES_PER_BLOCK, memory // _BYTES_PER_VALUE)
+    return max(values // (len(recipe.members) * len(recipe.classes)), 1)
+
+
+def _blocks(start: int, stop: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 def _is_turned(recipe: "Recipe", member: str, provenance: Provenance) -> bool:

@@ -12,11 +12,12 @@ from ensemble_diag.analysis.core.columns import BREAKDOWNS, Column
 from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
 from ensemble_diag.analysis.core.metrics import MetricSpec
+from ensemble_diag.analysis.core.served import RECIPE, EnsemblesLike, Served, without_recipes
 from ensemble_diag.analysis.core.trial import try_metrics, try_poolings
 from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.resources import Resources, readable
-from ensemble_diag.ensembles.resolved import EnsemblesLike, resolve
-from ensemble_diag.poolings import Pooling
+from ensemble_diag.ensembles.resolved import resolve
+from ensemble_diag.poolings import DEFAULT_POOLINGS, Pooling, Poolings, checked_poolings
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
 from ensemble_diag.store.records import id_attributes
 
@@ -31,7 +32,10 @@ _COPIES = 3  # of a result and of the scores behind it, at most, while it is put
 
 
 class AnalysisContext:
-    """Some ensembles of one store, on some of its splits."""
+    """Some ensembles of one store, on some of its splits.
+
+    `ensembles` holds a recipe's members. What it serves is a further model of each split: see `served`.
+    """
 
     def __init__(
         self,
@@ -55,20 +59,33 @@ class AnalysisContext:
         self._bands = frequency_groups(self.store, frequency) if per == "frequency" else None
         self._column = None if per is None or per in BREAKDOWNS else Column.of(self.splits, per)
         self.per = "column" if self._column else "class" if self._bands else per  # as the engine sees it
-        self.resolved = resolve(self.store, ensembles)
+        plain, recipes = without_recipes(ensembles)
+        self.resolved = resolve(self.store, plain)
         self.ensembles = self.resolved.predictors
         self.n_classes = self.splits[0].n_classes
-        self._warn_of_missing_models()
+        self.served = Served(self.store, self.resolved.names, recipes, len(self.resolved.meta))
+        stored, self.splits = self.splits, [self.served.added_to(split, resources) for split in self.splits]
+        self._warn_of_missing_models(stored)
 
-    def _warn_of_missing_models(self) -> None:
+    def _warn_of_missing_models(self, splits: list[SplitData]) -> None:
         used = np.bincount(self.ensembles.models, minlength=len(self.resolved.meta)) > 0
+        for recipe in self.served.recipes.values():  # which reads even a member of weight zero
+            used |= self.resolved.meta.index.isin(recipe.members)
         gaps = [
             f"split {split.name!r} lacks {listing(self.resolved.meta.index[used & ~split.present], most=4)}"
-            for split in self.splits
+            for split in splits
             if (used & ~split.present).any()
         ]
         if gaps:
             warn(f"Ensembles are NaN where a member has no predictions: {'; '.join(gaps)}.")
+
+    def poolings(
+        self, given: Poolings | None, also: Collection[Pooling], default: Poolings = DEFAULT_POOLINGS
+    ) -> list[Pooling]:
+        """Checked. Recipes pool in their own way, so where there is nothing else, that is the default."""
+        if self.served.is_all:
+            also, default = [*also, RECIPE], [RECIPE]
+        return checked_poolings(default if given is None else given, also)
 
     def try_out(self, metrics: Sequence[MetricSpec], poolings: Iterable[Pooling]) -> None:
         """Run users' own functions once, before the long work."""
@@ -146,7 +163,9 @@ class AnalysisContext:
             name: xr.Variable(given[0], given[1], fastpath=True) if isinstance(given, tuple) else given
             for name, given in coords.items()
         }
-        return xr.Dataset(variables, coords, {**described(self.splits), **attrs})
+        return xr.Dataset(
+            variables, coords, {**described(self.splits), **self.served.described(self.splits), **attrs}
+        )
 
 
 def examples_of(split: SplitData) -> Examples:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ensemble_diag.analysis.core.context import AnalysisContext, Variable
 from ensemble_diag.analysis.core.metrics import MetricSpec, apply_formulas, by_path, needs_of
+from ensemble_diag.analysis.core.served import Served
 from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
@@ -78,10 +79,16 @@ class ScoringPlan:
 
     @classmethod
     def of(
-        cls, ensembles: Predictors, poolings: list[Pooling], *, with_models: bool = False
+        cls,
+        ensembles: Predictors,
+        poolings: list[Pooling],
+        served: Served | None = None,
+        *,
+        with_models: bool = False,
     ) -> "ScoringPlan":
         models = ensembles.distinct_models if with_models or SINGLE in poolings else ensembles.models[:0]
-        pooled = ensembles.under([pooling for pooling in poolings if pooling is not SINGLE])
+        pooling = [each for each in poolings if each is not SINGLE]
+        pooled = served.pooled(ensembles, pooling) if served else ensembles.under(pooling)
         return cls(ensembles, poolings, models, pooled)
 
     @property

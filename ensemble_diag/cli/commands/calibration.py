@@ -93,7 +93,8 @@ def _how_scored(result: xr.Dataset) -> dict[str, str]:
     remarks = {}
     for split, in_sample in result["in_sample"].to_series().items():
         if in_sample:
-            remarks[split] = "after scaling; in-sample, so optimistic (see --cross-fit)"
+            advice = "" if "in_sample" in result.attrs else " (see --cross-fit)"  # which refits no recipe
+            remarks[split] = f"after scaling; in-sample, so optimistic{advice}"
         elif split == result.attrs["fit"]:
             remarks[split] = f"after scaling; cross-fitted in {result.attrs['cross_fit_folds']} folds"
         else:

@@ -1,5 +1,6 @@
 """The commands that ask whether a difference is real: `compare` and `mcnemar`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -22,7 +23,8 @@ def compare(
     analysis: Analysis,
     metric: Metrics = None,
     baseline: Annotated[
-        list[str] | None, names_option("Compare with an ensemble, a model, several models pooled, or single.")
+        list[str] | None,
+        names_option("Compare with an ensemble, a model, several models pooled, a recipe's file, or single."),
     ] = None,
     pooling: Annotated[
         list[str] | None,
@@ -39,13 +41,14 @@ def compare(
     """Compare two poolings, or ensembles with a baseline.
 
     With --size, the subsets of one size and group are judged together, and the interval covers retraining.
+    A --recipe is compared with the mean of its members, unless there is a --baseline.
     """
     run, choice, members = analysis.run, analysis.choice, names(baseline)
     store, chosen = analysis.open()
     options = run.options(
         metrics=names(metric),
-        baseline=members[0] if members and len(members) == 1 else members,
-        **_pooling_options(names(pooling), has_baseline=baseline is not None),
+        baseline=_baseline(analysis, store, chosen, members),
+        **_pooling_options(names(pooling), has_baseline=baseline is not None or bool(choice.recipe)),
         correction=correction,
         n_boot=n_boot,
         seed=choice.seed,
@@ -70,6 +73,20 @@ def compare(
     run.warn_of_missing_labels(store)
 
 
+def _baseline(analysis: Analysis, store: ed.LogitStore, chosen: Chosen, members: list[str] | None) -> Any:
+    if not members or len(members) > 1:
+        return members
+    [name] = members
+    if name == "single" or name in store.models.index or name in chosen.ensembles:
+        return name
+    if name.lower().endswith(".json"):
+        analysis.run.spare([Path(name)])
+        return ed.Recipe.load(name)
+    if analysis.choice.recipe and name in (families := ed.ensembles.families(store)):
+        return families[name]
+    return name
+
+
 def _pooling_options(poolings: list[str] | None, *, has_baseline: bool) -> dict[str, Any]:
     if poolings is None:
         return {}
@@ -86,6 +103,7 @@ def _compare_each_kind(store: ed.LogitStore, chosen: Chosen, options: dict[str, 
     parts, correction = [], options.pop("correction", None)
     if correction is not None:
         check_name("correction", correction, ["holm"])
+    assert isinstance(chosen.ensembles, ed.Ensembles)
     for kind, rows in chosen.by_kind():
         part = ed.compare(store, chosen.ensembles[rows], by=[], **options)
         groups = [f"{kind}/{group}" for group in part["group"].values]
@@ -116,6 +134,8 @@ def _say_what_is_covered(retraining: xr.DataArray, chosen: Chosen) -> None:
     elif retraining.any():
         others = ", ".join(retraining["group"].values[~retraining.values])
         say(f"The intervals cover the choice of examples and retraining, but not retraining for {others}.")
+    elif isinstance(chosen.ensembles, dict):
+        say("The intervals cover the choice of examples for these very recipes, not retraining or refitting.")
     else:
         say(
             "The intervals cover the choice of examples for these very models, not retraining. To cover that "

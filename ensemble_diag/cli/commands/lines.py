@@ -37,6 +37,10 @@ def scatter_fit(
     in --x disagreement --y dependency.
     """
     _check_axes(x, y, metric=metric, of_decompose=loss or family)
+    if analysis.choice.recipe and _is_pooling(x):
+        raise ValueError(
+            "A recipe has one pooling, so it gives no line of one on another. Leave out --recipe."
+        )
     run = analysis.run
     store, chosen = analysis.open(names(family))
     parts = []

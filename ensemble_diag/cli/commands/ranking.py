@@ -1,6 +1,7 @@
 """The commands that rank: `leaderboard` and `contributions`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from ensemble_diag.analysis.table_marks import standings
 from ensemble_diag.cli.display import interval_cells, p_text, print_by_split, say
 from ensemble_diag.cli.options import POOLED, Resamples, names
 from ensemble_diag.cli.running import Analysis, AnalysisRun
+from ensemble_diag.ensembles.members import distinct
 
 Metric = Annotated[str | None, Option(metavar="NAME", help="The one metric to judge by (default: nll).")]
 Pooling = Annotated[str | None, Option(metavar="NAME", help=f"One of vote, {POOLED} (default: logit).")]
@@ -23,13 +25,14 @@ def leaderboard(
 
     With --by, a row is the mean of the models that share those columns. With --size, subsets are ranked: each
     alone, or with --by the mean of each group and size. With --bins or --heterogeneous, each is a row.
+    A --recipe is ranked among the models.
     """
     run, choice = analysis.run, analysis.choice
     store = run.source.open()
     chosen = choice.chosen(store) if choice.size or choice.heterogeneous is not None else None
     result = ed.leaderboard(
         store,
-        None if chosen is None else chosen.ensembles,
+        _among_models(choice.recipes(), store) if choice.recipe else chosen.ensembles if chosen else None,
         by=None if chosen and chosen.tag else names(choice.by),
         **run.options(metric=metric, pooling=pooling, n_boot=n_boot, seed=choice.seed),
     )
@@ -51,8 +54,16 @@ def leaderboard(
     run.warn_of_missing_labels(store)
 
 
+def _among_models(recipes: dict[str, ed.Recipe], store: ed.LogitStore) -> dict[str, Any]:
+    entries = [*([name] for name in store.models.index), *recipes.values()]
+    return dict(zip(distinct([*store.models.index, *recipes]), entries, strict=True))
+
+
 def contributions(
     run: AnalysisRun,
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="Use this recipe's members and weights.")
+    ] = None,
     metric: Metric = None,
     pooling: Pooling = None,
     shapley: Annotated[
@@ -65,9 +76,10 @@ def contributions(
 
     --only and --where choose its members.
     """
+    run.spare([recipe] if recipe else [])
     store = run.source.open()
     options = run.options(metric=metric, pooling=pooling, shapley=shapley, n_boot=n_boot, seed=seed)
-    result = ed.contributions(store, **options)
+    result = ed.contributions(store, ed.Recipe.load(recipe) if recipe else None, **options)
     with run.delivering(result):
         table = ed.summary(result)
         splits = pd.factorize(table.index.get_level_values("split"))[0]
