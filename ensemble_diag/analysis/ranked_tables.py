@@ -1,4 +1,4 @@
-"""The tables of `leaderboard` and `contributions`."""
+"""The tables of `leaderboard`, `contributions` and `frontier`."""
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,10 @@ def is_leaderboard(result: xr.Dataset) -> bool:
 
 def is_contributions(result: xr.Dataset) -> bool:
     return bool({"leave_one_out", "shapley"} & set(result.data_vars)) and "model" in result.dims
+
+
+def is_frontier(result: xr.Dataset) -> bool:
+    return "budget" in result.coords and "ensemble" not in result.coords and SCORE in result.data_vars
 
 
 def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
@@ -43,6 +47,25 @@ def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
         higher_is_better={} if higher is None else {SCORE: higher},
         labels=tuple(rows.index.names),
         board=rows[[SCORE]].assign(mark=standings(rows["rank"], rows["tied"])),
+        has_interval=True,
+    )
+    return table
+
+
+def frontier_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
+    """The recipes are too long for a cell, and stay in the result."""
+    table, attrs = Summary(rows.drop(columns="recipe", errors="ignore")), result.attrs
+    unit = attrs.get("cost", "cost")  # numbers that were given for each model have no unit
+    table.attrs = attrs | ({} if unit == "cost" else {"cost_unit": unit})
+    higher = described(attrs.get("metric", SCORE), result[SCORE].attrs).higher_is_better
+    board = None
+    if "tied" in rows:
+        is_best = pd.Series(rows.index == attrs.get("best"), rows.index)
+        board = rows[[SCORE]].assign(mark=standings(is_best, rows["tied"]))
+    table._meaning = Meaning(
+        higher_is_better={} if higher is None or board is None else {SCORE: higher},
+        labels=tuple(rows.index.names),
+        board=board,
         has_interval=True,
     )
     return table

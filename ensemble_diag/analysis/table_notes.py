@@ -13,6 +13,12 @@ _SETTINGS = {
     ("x", "y"): "Each line is of {y} on {x}.",
     ("metric", "pooling"): "Metric: {metric}. Pooling: {pooling}.",
     ("members", "contribution"): "The ensemble is {members}.",
+    ("metric", "method", "fit"): "Metric: {metric}, cross-fitted on split {fit!r}. Method: {method}.",
+    ("cost_unit",): "Unit of cost: {cost_unit}.",
+    ("best", "cheapest"): (
+        "A difference is from the best, at budget {best:g}, and paired. The cheapest that ties with it is at "
+        "budget {cheapest:g}."
+    ),
     ("ranking",): "{ranking}",
     ("contribution",): "{contribution}",
     ("shapley",): "Shapley values ({shapley}) add up to the gain over the uniform prediction.",

@@ -177,7 +177,8 @@ class Summary(pd.DataFrame):
 
     def _key(self) -> str:
         if self._meaning.board is not None:
-            return f"Bold: the leader. Underlined: tied with it, at an adjusted p of {LEVEL} or more."
+            p = "a p" if "cheapest" in self.attrs else "an adjusted p"  # a frontier's are not adjusted
+            return f"Bold: the leader. Underlined: tied with it, at {p} of {LEVEL} or more."
         blocks = " and ".join(map(str, self._meaning.blocks(self)))
         return (
             f"Bold: the best of the rows shown{f' for each {blocks}' if blocks else ''}, and any equal to it "

@@ -12,7 +12,9 @@ from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.descriptions import metrics_in
 from ensemble_diag.analysis.ranked_tables import (
     contributions_table,
+    frontier_table,
     is_contributions,
+    is_frontier,
     is_leaderboard,
     leaderboard_table,
 )
@@ -53,13 +55,16 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
 
     P-values are not averaged: over several ensembles, ``share_significant`` is the share below 0.05. The
     bins and the fractions of `curves` get separate rows. The results of `compare`, `pairwise`,
-    `scatter_fit`, `contributions` and `leaderboard` have no ensembles to average, and give their own rows:
-    those of a leaderboard by rank.
+    `scatter_fit`, `contributions`, `frontier` and `leaderboard` have no ensembles to average, and give their
+    own rows: those of a leaderboard by rank.
     """
     dataset = _as_dataset(result)
     if is_leaderboard(dataset):
         dataset = dataset if "group" in dataset.dims else dataset.expand_dims("group")
         return _with_notes(leaderboard_table(_own_rows(dataset, by), dataset), dataset)
+    if is_frontier(dataset):
+        dataset = dataset if "budget" in dataset.dims else dataset.expand_dims("budget")
+        return _with_notes(frontier_table(_own_rows(dataset, by), dataset), dataset)
     if is_contributions(dataset):
         return _with_notes(contributions_table(_own_rows(dataset, by), dataset), dataset)
     metrics = metrics_in(dataset)
@@ -88,7 +93,7 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
 
 def _with_notes(table: Summary, dataset: xr.Dataset) -> Summary:
     metrics = metrics_in(dataset)
-    if is_leaderboard(dataset) and SCORE in metrics:
+    if (is_leaderboard(dataset) or is_frontier(dataset)) and SCORE in metrics:
         metrics = {dataset.attrs.get("metric", SCORE): metrics[SCORE]}
     if _has_macro_f1(dataset) and ("f1" not in metrics or metrics["f1"].label == METRICS["f1"].label):
         table.attrs["f1"] = "macro"

@@ -47,6 +47,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "pairwise": analyses.pairwise,
     "shift": lines.shift,
     "select": recipes.select,
+    "frontier": recipes.frontier,
     "predict": submission.predict,
     "manifests": catalogue.manifests,
     "collect": collecting.collect,

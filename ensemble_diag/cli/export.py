@@ -17,11 +17,13 @@ SUFFIXES = (".csv", ".json", ".nc")
 _FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative number is none
 
 
-def check_destination(path: Path, inputs: Iterable[Path], suffixes: Collection[str] = SUFFIXES) -> None:
+def check_destination(
+    path: Path, inputs: Iterable[Path], suffixes: Collection[str] = SUFFIXES, flag: str = "--out"
+) -> None:
     """Refuse, before any work, a file that could not or should not be written."""
-    check_writable(path, suffixes, "--out")
+    check_writable(path, suffixes, flag)
     if any(path.resolve().is_relative_to(given.resolve()) for given in inputs):
-        raise ValueError(f"--out {str(path)!r} would write over or into an input. Choose another place.")
+        raise ValueError(f"{flag} {str(path)!r} would write over or into an input. Choose another place.")
 
 
 def write_result(result: xr.Dataset, path: Path) -> None:

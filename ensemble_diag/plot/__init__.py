@@ -7,6 +7,7 @@ coordinates of the ensembles, such as meta columns, whose values are drawn apart
 
 from ensemble_diag.plot.classes import class_disagreement, class_diversity
 from ensemble_diag.plot.confidence import reliability, risk_coverage
+from ensemble_diag.plot.costs import frontier
 from ensemble_diag.plot.gamma import gamma_curve
 from ensemble_diag.plot.pairs import heat_map
 from ensemble_diag.plot.power import power_curve
@@ -22,6 +23,7 @@ __all__ = [
     "class_diversity",
     "contributions",
     "decomposition",
+    "frontier",
     "gamma_curve",
     "gap_scatter",
     "heat_map",

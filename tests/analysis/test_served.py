@@ -241,3 +241,10 @@ def test_plots_draw_it(store, recipe):
         ed.plot.size_curve(ed.evaluate(store, recipe)),
     ):
         assert ax.has_data()
+
+
+def test_a_stack_is_scored_as_it_is_served(store):
+    recipe = ed.select(store, method="stack")
+    expected = -np.log(served(store, recipe, "test")[np.arange(240), scores(1)[1]]).mean()
+    assert ed.evaluate(store, recipe, **TEST)["nll"].item() == pytest.approx(expected, rel=1e-5)
+    assert ed.contributions(store, recipe, shapley=False)["model"].values.tolist() == sorted(recipe.members)

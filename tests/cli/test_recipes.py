@@ -1,5 +1,7 @@
 """Recipes on the command line: choosing them, and analysing them as ensembles."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
@@ -49,3 +51,53 @@ def test_a_recipe_is_compared_with_a_family_either_way_round(run, recipe):
 )
 def test_refusals(run, recipe, line, message):
     assert message in " ".join(run(line, status=1).err.split())
+
+
+COSTS = {f"{loss}-seed{seed}": cost for loss, cost in (("balanced", 1), ("erm", 30)) for seed in range(3)}
+PAIRS = ",".join(f"{name}={cost}" for name, cost in COSTS.items())
+
+
+def test_only_the_default_method_leads_to_stack(run, zoo):
+    assert "--method stack" in run("select zoo").words
+    words = run("select zoo --method stack --out ship.json").words
+    recipe = ed.Recipe.load("ship.json")
+    assert "--method stack" not in words
+    assert recipe.note in words
+    rival = recipe.scores.drop("recipe").iloc[0]
+    assert f"{rival['ci_low']:.4f} to {rival['ci_high']:.4f}" in words
+
+
+@pytest.mark.parametrize("table", [None, "{}", "model,ms\n{}", ",0\n{}"])
+def test_costs_come_from_pairs_or_a_table(run, zoo, table):
+    if table:
+        Path("costs.csv").write_text(table.format(PAIRS.replace(",", "\n").replace("=", ",")))
+    run(f"select zoo --cost {'costs.csv' if table else PAIRS} --budget 2 --out ship.json")
+    assert ed.Recipe.load("ship.json").members == ed.select("zoo", cost=COSTS, budget=2).members
+
+
+def test_frontier_saves_the_cheapest_tie(run, zoo):
+    options = f"--method greedy --cost {PAIRS} --budget 1,3,93"
+    words = run(f"frontier zoo {options} --save-recipe ship.json --out all.csv").words
+    result = ed.frontier("zoo", method="greedy", cost=COSTS, budgets=[1, 3, 93])
+    assert Path("ship.json").read_text() == result["recipe"].sel(budget=result.attrs["cheapest"]).item()
+    assert pd.read_csv("all.csv")["score"].tolist() == pytest.approx(result["score"].values)
+    assert all(f"{score:.4f}" in words for score in result["score"].values)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--cost erm-seed0=3ms", "the cost '3ms'"),
+        ("--cost erm-seed0=1,erm-seed0=2", "several costs for 'erm-seed0'"),
+        ("--cost erm-seed0=1,seed", "not a pair"),
+        ("--cost wide.csv", "two columns"),
+        ("--cost absent.csv", "absent.csv"),
+        ("--cost wide.csv --out wide.csv", "over or into an input"),
+        ("--budget few", "takes numbers"),
+        ("--out a.json --save-recipe a.json", "name one file"),
+        ("--save-recipe a.txt", "--save-recipe 'a.txt' must end in .json"),
+    ],
+)
+def test_bad_costs_and_destinations_are_refused(run, zoo, options, message):
+    Path("wide.csv").write_text("erm-seed0,1,2\n")
+    assert message in " ".join(run(f"frontier zoo {options}", status=1).err.split())

@@ -25,12 +25,16 @@ BY_GROUP = [
     "gap_scatter",
 ]
 OF_ENSEMBLES = [*BY_GROUP, "decomposition", "reliability", "risk_coverage", "accuracy_line", "gamma_curve"]
+OF_A_SPLIT = [plot for plot in ed.plot.__all__ if plot != "frontier"]
 SMALL = (4, 3)
 
 
 @pytest.fixture(scope="module")
-def every(results, joint):
-    return results | {"gamma_curve": ed.evaluate(joint, metrics=["accuracy", "nll"])}
+def every(store, results, joint):
+    return results | {
+        "gamma_curve": ed.evaluate(joint, metrics=["accuracy", "nll"]),
+        "frontier": ed.frontier(store, method="greedy", budgets=[1, 2, 8]),
+    }
 
 
 def marks(ax):
@@ -59,7 +63,7 @@ def test_a_small_figure_is_labelled_and_tidy_and_changes_nothing_else(every, plo
     xr.testing.assert_identical(every[plot], before)
 
 
-@pytest.mark.parametrize("plot", ed.plot.__all__)
+@pytest.mark.parametrize("plot", OF_A_SPLIT)
 def test_selecting_first_draws_the_same(every, plot):
     chosen, selected = draw(plot, every[plot], split="fog"), draw(plot, every[plot].sel(split="fog"))
     assert selected.get_title() == chosen.get_title()
