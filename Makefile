@@ -53,6 +53,7 @@ bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.general
 	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.structure
+	$(FULL_VENV)/bin/python -m benchmarks.blending
 	$(FULL_VENV)/bin/python -m benchmarks.store
 	$(FULL_VENV)/bin/python -m benchmarks.serving
 	$(FULL_VENV)/bin/python -m benchmarks.collect

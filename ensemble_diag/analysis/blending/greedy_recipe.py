@@ -194,6 +194,8 @@ def _recipe(problem: Problem, plan: _Plan, scores: pd.DataFrame, *, is_equal: bo
     why = "The greedy blend that did best on held-out folds."
     if is_equal:
         why = "The equal blend, since no searched one beat it by two standard errors on held-out folds."
+    if problem.goal.mean_of is None:
+        why += f" Each {problem.goal_name} is the mean of the folds' own."
     return problem.recipe(
         models,
         weights=blend.shares.ravel().tolist(),

@@ -26,26 +26,33 @@ from ensemble_diag.scores.reading import LOG_FLOOR
 
 MOST_OWN_FOLDS = 10  # the fits grow with the square of their number
 
-# From the simplest up: a name, its weights among `Pools`, and its pooling. Each gets a temperature.
-_SIMPLE = (
-    ("best single model", "single", "prob"),
-    ("plain average", "equal", "prob"),
-    ("average of logits", "equal", "logit"),
-    ("greedy", "greedy", "prob"),
+
+class _Simple(NamedTuple):
+    """A blend that gets a temperature and no more."""
+
+    name: str
+    weights: str  # its field of `Pools`
+    pooling: str
+    credit: float  # examples that it is given in the mixture beforehand. With none it only stands alone
+
+
+_SIMPLE = (  # from the simplest up
+    _Simple("best single model", "single", "prob", 0.1),
+    _Simple("plain average", "equal", "prob", 0.7),
+    _Simple("average of logits", "equal", "logit", 0),
+    _Simple("greedy", "greedy", "prob", 2),
 )
-_RIVALS = (0, 1, 3)
-# Corrections to the plain average. Which of them the examples can support, the held-out ones decide.
-_FREE = tuple(
-    Form("prob", 1e-6, 1, 1, *spreads)
-    for spreads in ((0.06, 0.4, 0.2, 0.12), (0.2, 1, 0.5, 0.4), (0.6, 2, 0.5, 2))
+_AVERAGE, _RIVALS = 1, (0, 1, 3)
+# Corrections to an average, each with weaker priors than the last. Held-out examples decide how far to go.
+_FREE = (
+    Form("prob", 1e-6, power=1, tilts=1, logs=0.06, roots=0.4, bias=0.2, crossed=0.12),
+    Form("logit", 1e-3, power=1, tilts=1, logs=0.15, roots=0.3, bias=0.4, crossed=0.2),
+    Form("prob", 1e-6, power=1, tilts=1, logs=0.2, roots=1, bias=0.5, crossed=0.4),
+    Form("prob", 1e-6, power=1, tilts=1, logs=0.6, roots=2, bias=0.5, crossed=2),
 )
-_PSEUDO_COUNT = 0.4  # examples that each part is credited with
+_CREDITS = np.array([*(each.credit for each in _SIMPLE), *[0.3] * len(_FREE)])
 _LEAST_SHARE = 0.005
-_TIE_ERRORS, _TIE_SHARE = (
-    0.5,
-    0.002,
-)  # a stack must lower the NLL by so many standard errors, and by so much of it
-_TIE_DOUBT = 0.02  # with a larger standard error the folds cannot tell, and the mixture is the safer bet
+_SLIGHT, _SURE = 0.001, 0.01  # of the NLL: a gain that is not worth a stack, and an error that lets one know
 _LEAST_UNITS = 4
 
 
@@ -66,15 +73,18 @@ class _Candidates:
         inner = round_.inner[self.rows]
         places = np.flatnonzero(inner >= 0)
         logs, design = self.true_log_probs[:, inner[places], places].astype(float), self.design.take(places)
-        shares = _mixture(np.exp(logs - logs.max(0)), design.shares * design.effective_size)
+        shares = _mixture(np.exp(logs - logs.max(0)) + 1e-300, design.shares * design.effective_size)
         with np.errstate(divide="ignore"):
             stacked = np.logaddexp.reduce(logs + np.log(shares)[:, None], axis=0)
         simple = logs[: len(_SIMPLE)]
         gains, variances = value_and_variance(design.samples_of_mean(stacked - simple))
         losses = np.maximum(-simple @ design.shares, 1e-6)
-        errors = np.sqrt(variances)
-        is_slight = gains <= np.maximum(_TIE_ERRORS * errors, _TIE_SHARE * losses)
-        ties = np.flatnonzero(is_slight & (errors < _TIE_DOUBT * losses))
+        # Where the folds cannot tell, the mixture is safer than a blend that may have been lucky on them.
+        # The plain average has no weights to be lucky with.
+        is_known = np.sqrt(variances) < np.maximum(_SURE * losses, -gains)
+        is_known[_AVERAGE] = True
+        ties = np.flatnonzero(is_known & (gains <= _SLIGHT * losses))
+        ties = ties[losses[ties] <= (1 + _SURE) * losses[ties].min(initial=np.inf)]
         if len(ties):
             return _Choice(np.eye(len(logs))[ties[0]], int(ties[0]), gains / losses)
         return _Choice(shares, None, gains / losses)
@@ -128,9 +138,9 @@ def stack(problem: Problem) -> Selection:
             candidates.fitted(models, np.eye(len(candidates.parts))[rival], each.mask)
             for each in nesting.rounds[1:]
         ]
-        held_out[_SIMPLE[rival][0]] = CrossFitted(problem.split, by_fold, problem.fold_of)
-    gains = dict(zip((name for name, *_ in _SIMPLE), choices[0].gains, strict=True))
-    kept = None if choices[0].simple is None else _SIMPLE[choices[0].simple][0]
+        held_out[_SIMPLE[rival].name] = CrossFitted(problem.split, by_fold, problem.fold_of)
+    gains = dict(zip((each.name for each in _SIMPLE), choices[0].gains, strict=True))
+    kept = None if choices[0].simple is None else _SIMPLE[choices[0].simple].name
     note = explaining.note(problem, *made[0], kept, gains, len(candidates.rows))
     return Selection(
         explaining.recipe(problem, made[0][0], explaining.scores(problem, held_out), note), held_out["recipe"]
@@ -148,10 +158,8 @@ def _candidates(problem: Problem, masks: np.ndarray) -> _Candidates:
         progress.update()
         pools = list(enumerate(pools_of(problem, features, masks)))
         progress.update()
-        forms = [
-            (Form(pooling, 1e-30, 2, 2 * (problem.prior is not None)), weights)
-            for _, weights, pooling in _SIMPLE
-        ]
+        tilted = 2 * (problem.prior is not None)
+        forms = [(Form(each.pooling, 1e-30, 2, tilted), each.weights) for each in _SIMPLE]
         parts, logs = [], []
         for lot in (forms, [(form, "equal") for form in _FREE]):
             heads = [Head(form, getattr(own, weights), mask) for form, weights in lot for mask, own in pools]
@@ -178,9 +186,9 @@ def _steadied_mix(problem: Problem) -> np.ndarray:
 
 def _mixture(likelihoods: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The parts' shares, by EM."""
-    shares = np.full(len(likelihoods), 1 / len(likelihoods))
+    shares = _CREDITS / _CREDITS.sum()
     for _ in range(300):
-        shares = shares * (likelihoods @ (weights / (shares @ likelihoods))) + _PSEUDO_COUNT
+        shares = shares * (likelihoods @ (weights / (shares @ likelihoods))) + _CREDITS
         shares /= shares.sum()
     shares[shares < _LEAST_SHARE] = 0
     return shares / shares.sum()
