@@ -1,5 +1,6 @@
 """The options that commands share. A command takes a group by naming its class as a parameter's type."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -162,7 +163,12 @@ class Reading:
             "--model", metavar="NAME", help="Names the files' models, in order. For a store's, as --only."
         ),
     ] = None
-    classes: Annotated[Path | None, Option(metavar="FILE", help="The class names, one to a line.")] = None
+    classes: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAMES|FILE", help="The class names, as in none,mild,severe; or a file of one to a line."
+        ),
+    ] = None
     example_ids: Annotated[Path | None, Option(metavar="FILE", help="The id of each row.")] = None
     train_counts: Annotated[
         Path | None, Option(metavar="FILE", help="How many training examples each class had.")
@@ -170,7 +176,15 @@ class Reading:
 
     def options(self) -> dict[str, Any]:
         parsed = {"models": names(self.models), "allow_pickle": self.allow_pickle or None, "kind": self._kind}
-        return given(**asdict(self) | parsed | {"example_columns": names(self.example_columns)})
+        listed = {"example_columns": names(self.example_columns), "classes": self._classes}
+        return given(**asdict(self) | parsed | listed)
+
+    @property
+    def _classes(self) -> Path | list[str] | None:
+        """There are always several classes, so one word is a file, as is a path that has a comma."""
+        first, *others = self.classes or [""]
+        is_file = first and not others and ("," not in first or os.path.exists(first))  # noqa: PTH110
+        return Path(first) if is_file else names(self.classes) or None  # Path.exists fails on a long list
 
     @property
     def _kind(self) -> Kind | None:

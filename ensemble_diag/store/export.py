@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing
-from ensemble_diag.store.readers.arrays import DIMENSIONS
+from ensemble_diag.store.readers.arrays import DIMENSIONS, LABEL_NUMBER, NUMBERED_BY
 from ensemble_diag.store.records import SplitData, id_attributes
 
 
@@ -13,7 +13,8 @@ def to_dataset(
     data: SplitData, models: pd.DataFrame, classes: list[str], counts: np.ndarray | None
 ) -> xr.Dataset:
     """The models that have this split, in a form that `from_xarray` reads back without guessing."""
-    if clashes := {"logits", "labels", "train_counts", *data.columns}.intersection(models.columns):
+    taken = {"logits", "labels", "train_counts", *data.columns}
+    if clashes := taken.intersection(models.columns):
         raise ValueError(
             f"A Dataset needs the name of the meta column {listing(clashes)}. Rename the column."
         )
@@ -30,7 +31,12 @@ def to_dataset(
     if data.example_ids is not None:
         dataset.coords["example"] = "example", data.example_ids.copy(), id_attributes(data.provenances())
     if data.labels is not None:
-        dataset["labels"] = "example", data.labels.copy(), {"label_base": 0}
+        numbers = LABEL_NUMBER
+        while numbers in taken or numbers in models.columns:
+            numbers += "_"
+        # A coordinate moves with its columns, so the labels can follow a selection of classes.
+        dataset.coords[numbers] = "class", np.arange(data.n_classes)
+        dataset["labels"] = "example", data.labels.copy(), {"label_base": 0, NUMBERED_BY: numbers}
     for name, column in data.columns.items():
         dataset.coords[name] = "example", column.copy()
     if counts is not None:

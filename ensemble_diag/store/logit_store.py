@@ -85,8 +85,11 @@ class LogitStore:
         Coordinates give model names, example ids and class names, and other variables along `model` give
         meta, and those along `example` are columns, as from `annotate`. The options are those of
         `from_arrays`, and take the place of what the Dataset says.
+
+        The labels of `to_xarray` follow its classes, so `from_xarray(dataset.sel({"class": order}))`
+        reorders them.
         """
-        store = cls.from_arrays(**xarray_arguments(dataset) | options)
+        store = cls.from_arrays(**xarray_arguments(dataset, options))
         annotating.annotate(store._backend, store.splits[0], xarray_columns(dataset))
         return store
 

@@ -61,6 +61,8 @@ class Predictions:
     axes_given: bool = False  # then the user has vouched for what the rows and columns are
     among_others: bool = False  # whether the call has other models
     n_columns: int | None = None  # of scores, where a recipe knows how many to expect
+    categories: tuple[str, ...] = ()  # of labels that are an ordered Categorical, unless `classes=` was given
+    labelled_by_fold: bool = False  # whether each joined file had the labels of its own rows
     descriptions: tuple[Description, ...] = ()  # in the order of these rows
     averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
 

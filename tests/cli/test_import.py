@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pandas as pd
+import pytest
 from scipy.special import softmax
 
 import ensemble_diag as ed
@@ -96,3 +97,10 @@ def test_annotating_a_store_from_a_table(run):
     assert found[["groups", "site"]].to_numpy().tolist() == visits[["patient", "site"]].to_numpy().tolist()
     assert "--group-column" in run("annotate zoo patients.csv", status=1).err
     assert "no store" in run("annotate zo patients.csv --group-column patient", status=1).err
+
+
+@pytest.mark.parametrize("classes", ["no,mild,bad", "no --classes mild,bad", "names.txt", "a,b.txt"])
+def test_classes_are_a_list_or_a_file(run, files, tmp_path, classes):
+    for name in ("names.txt", "a,b.txt"):
+        (tmp_path / name).write_text("no\nmild\nbad\n")
+    assert "3 classes: 'no', 'mild', 'bad'" in run(f"import zoo erm-seed0.npy --classes {classes}").out

@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from ensemble_diag._messages import listing, option
+from ensemble_diag._messages import advice_for, listing, option, warn
 from ensemble_diag._user_functions import chosen_once
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS, MetricSpec
 from ensemble_diag.analysis.core.user_metric import Metric
@@ -16,6 +17,7 @@ MetricLike: TypeAlias = str | Metric
 Metrics: TypeAlias = MetricLike | Iterable[MetricLike]
 
 _ALL = (*DEFAULT_METRICS, "top5_accuracy", "error_ap", "aurc")  # and roc_auc for two classes. It never grows
+_NUMBER = re.compile(r"((?:^-)?\d+(?:\.\d+)?)")
 
 
 class _Meaning(NamedTuple):
@@ -84,6 +86,31 @@ def checked_metrics(given: Metrics, n_classes: int) -> list[MetricSpec]:
         listed = [*every, *(each for each in listed if each != "all")]
     checked = [checked_metric(each, n_classes, "all") for each in listed]
     return chosen_once("metric", list({metric.own or metric.name: metric for metric in checked}.values()))
+
+
+def warn_of_sorted_grades(classes: Sequence[str]) -> None:
+    """For `quadratic_kappa`: an order that only sorts the names as text is seldom that of the grades."""
+    is_sorted = list(classes) in (sorted(classes), sorted(classes, key=str.lower))
+    if len(classes) < 3 or not is_sorted or _numbered_in_order(classes):
+        return
+    reordering = advice_for(
+        python=", or reorder with LogitStore.from_xarray(store.to_xarray(split).sel({'class': order}))",
+        command="",
+    )
+    warn(
+        "quadratic_kappa weighs a mistake by its distance along the classes, which are in alphabetical "
+        f"order: {listing(classes)}. If the grades run otherwise, give their order with {option('classes')} "
+        f"when you import tables that name them{reordering}."
+    )
+
+
+def _numbered_in_order(classes: Sequence[str]) -> bool:
+    """As are 1, 2, 10 and grade1, grade2 and 0_none, 1_mild. Kappa is the same from either end."""
+    parts = [_NUMBER.split(name, maxsplit=1) for name in classes]
+    if any(len(each) == 1 for each in parts) or len({each[0] for each in parts}) > 1:
+        return False
+    steps = [after - before for before, after in pairwise(float(each[1]) for each in parts)]
+    return min(steps) > 0 or max(steps) < 0
 
 
 def under_poolings(metrics: list[MetricSpec], poolings: list[Pooling]) -> list[MetricSpec]:

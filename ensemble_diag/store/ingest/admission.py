@@ -1,21 +1,23 @@
 """The one way into a store: check every model of a call, and only then let them all in."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import option
+from ensemble_diag._messages import option, warn, warnings_to
 from ensemble_diag.scores.zeros import floored
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.columns import ColumnsOfCall
-from ensemble_diag.store.ingest.model import ingested, whose
+from ensemble_diag.store.ingest.model import Ingested, ingested, whose
 from ensemble_diag.store.ingest.plausibility import Findings, examined
 from ensemble_diag.store.ingest.provenance import provenance_of_reading
-from ensemble_diag.store.ingest.review import review
+from ensemble_diag.store.ingest.review import review, warn_of_other_names
 from ensemble_diag.store.records import Axes, Meta, Predictions
+from ensemble_diag.store.validation.class_order import in_category_order, warn_of_categories
 from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import checked_meta, checked_name, checked_train_counts
 
@@ -43,16 +45,25 @@ def admit(
     With `resume`, a model that is stored already, with the same scores and meta, is passed over.
     """
     split = checked_name("split", split)
+    may_reorder = train_counts is None or isinstance(train_counts, Mapping)  # a list counts the columns
     while True:  # it repeats only when another writer fixes a field of `Axes` or a column first
-        with ExitStack() as staging:
+        with _warning_once(), ExitStack() as staging:
             columns = ColumnsOfCall(backend, split)
             entries, axes = _stage_all(
-                backend, split, models, staging, columns, overwrite=overwrite, resume=resume
+                backend,
+                split,
+                models,
+                staging,
+                columns,
+                overwrite=overwrite,
+                resume=resume,
+                may_reorder=may_reorder,
             )
             counts = backend.train_counts if train_counts is None else train_counts
             if counts is not None:
                 counts = checked_train_counts(counts, axes.classes)
             review(backend, split, axes, {name: entry.findings for name, entry in entries.items()})
+            warn_of_other_names(backend, split, {name: entry.meta for name, entry in entries.items()})
             changes = columns.changes()
             # Columns go in before logits, so that a crash leaves no model without its groups.
             if not backend.settle(split, axes) or (changes and not backend.change_columns(split, changes)):
@@ -74,6 +85,7 @@ def _stage_all(
     *,
     overwrite: bool,
     resume: bool,
+    may_reorder: bool,
 ) -> tuple[dict[str, _Entry], Axes]:
     axes = backend.axes(split)
     entries: dict[str, _Entry] = {}
@@ -90,7 +102,7 @@ def _stage_all(
         if taken and not resume:
             raise _name_taken(name, split)
         meta = None if given.meta is None else checked_meta(given.meta, name)
-        found = ingested(given, axes, split)
+        found = _in_order_of_labels(given, axes, split, may_reorder=may_reorder)
         logits, log_floor = floored(found.logits)
         axes = found.axes
         for part in (found.given, *found.others):
@@ -106,6 +118,30 @@ def _stage_all(
     if not names:
         raise ValueError("The input is empty: give the scores of at least one model.")
     return entries, axes
+
+
+def _in_order_of_labels(given: Predictions, axes: Axes, split: str, *, may_reorder: bool) -> Ingested:
+    """Ordered categories set the order of a new store's classes, if the columns have names to go by."""
+    found = ingested(given, axes, split)
+    order = in_category_order(found.axes.class_names, found.given.categories)
+    if order and may_reorder and axes.n_classes is None and not found.reading.is_one_column:
+        found = ingested(given, Axes(len(order), order), split)
+    warn_of_categories(found.axes.classes, found.given.categories)
+    return found
+
+
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """Every file of a call may give cause for the same words."""
+    outside, said = copy_context(), set()
+
+    def once(message: str) -> None:
+        if message not in said:
+            said.add(message)
+            outside.run(warn, message)
+
+    with warnings_to(once):
+        yield
 
 
 def _is_stored(backend: Backend, split: str, name: str, logits: np.ndarray, meta: Meta | None) -> bool:

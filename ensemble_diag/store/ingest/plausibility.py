@@ -27,6 +27,7 @@ class Findings:
     )
     uneven: bool
     judged: bool = False  # whether a poor accuracy would be a sign of rows or columns out of order
+    labelled_by_fold: bool = False
     true_zeros: int = 0  # zero probabilities on the true class
     swaps: tuple[tuple[int, int], ...] = ()  # (predicted class, the other class that it nearly always means)
 
@@ -48,6 +49,7 @@ def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose:
         provenance | {"accuracy": accuracy, "chance": float(counts[0] @ counts[1]) / len(labels) ** 2},
         found.uneven,
         judged=not found.given.trained_here,
+        labelled_by_fold=found.given.labelled_by_fold,
         true_zeros=int(np.isneginf(found.logits[np.arange(len(labels)), labels]).sum()),
         swaps=_swaps(predicted, labels, *counts),
     )
@@ -87,7 +89,7 @@ def _warn_of_order(models: dict[str, Findings], split: str, axes: Axes, n_models
     """Warn of models that are wrong too regularly for it to be chance."""
     below = [name for name, found in models.items() if _is_below_chance(found.provenance, axes.shape[0])]
     if not (suspects := below or [name for name, found in models.items() if found.swaps]):
-        _warn_of_joined_rows(models, split, axes.shape[0])
+        _warn_of_joined_rows(models, split, axes)
         return
     first = models[suspects[0]]
     who = "every model" if len(suspects) == n_models > 1 else listing(suspects)
@@ -107,18 +109,25 @@ def _warn_of_order(models: dict[str, Findings], split: str, axes: Axes, n_models
     )
 
 
-def _warn_of_joined_rows(models: dict[str, Findings], split: str, n_examples: int) -> None:
-    records = [found.provenance for found in models.values()]
-    if (
-        records
-        and all(FOLDS in each and _lead(each, n_examples) < 2 for each in records)
-        and n_examples >= 100
-    ):
-        warn(
-            f"On split {split!r}, no joined model beats chance. Without ids, the labels must be in the order "
-            "of the folds' rows put end to end, which is not that of the training set. Save ids or labels in "
-            "each fold's file."
-        )
+def _warn_of_joined_rows(models: dict[str, Findings], split: str, axes: Axes) -> None:
+    records, n_examples = [found.provenance for found in models.values()], axes.shape[0]
+    if n_examples < 100 or not records:
+        return
+    if not all(FOLDS in each and _lead(each, n_examples) < 2 for each in records):
+        return
+    joined_order = "in the order of the folds' rows put end to end, which is not that of the training set"
+    columns = (
+        "The classes may be in another order than the labels count them: a label that is a number counts "
+        f"the columns from the left, which are {listing(axes.classes)}. Give the order that the labels mean "
+        f"with {option('classes')}."
+    )
+    if all(found.labelled_by_fold for found in models.values()):
+        cause = columns
+    elif axes.example_ids is not None:
+        cause = f"{columns} Or the labels may need ids: without, they must be {joined_order}."
+    else:
+        cause = f"Without ids, the labels must be {joined_order}. Save ids or labels in each fold's file."
+    warn(f"On split {split!r}, no joined model beats chance. {cause}")
 
 
 def _swaps(

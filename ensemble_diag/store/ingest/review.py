@@ -1,13 +1,13 @@
 """What is said of the new models of a call as a whole, so that one warning covers them all."""
 
-from ensemble_diag._messages import counted, listing, option, warn
+from ensemble_diag._messages import advice_for, counted, listing, option, warn
 from ensemble_diag.scores.declaring import for_model
 from ensemble_diag.scores.kinds import ENOUGH_ROWS
 from ensemble_diag.scores.reading import in_words
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.plausibility import Findings, warn_of_accuracies
 from ensemble_diag.store.ingest.provenance import reading_of
-from ensemble_diag.store.records import GIVEN_LABELS, UNSCORED, Axes
+from ensemble_diag.store.records import GIVEN_LABELS, UNSCORED, Axes, Meta
 from ensemble_diag.store.validation.lone_column import named_class
 
 
@@ -29,6 +29,23 @@ def review(backend: Backend, split: str, axes: Axes, models: dict[str, Findings]
     _warn_of_other_kinds(backend, split, models)
     _warn_of_one_label(backend, split, axes, models)
     warn_of_accuracies(backend, split, axes, models)
+
+
+def warn_of_other_names(backend: Backend, split: str, models: dict[str, Meta | None]) -> None:
+    """A new split's models that match the store's one to one, in all but their names."""
+    if split in backend.splits or len(models) != len(backend.models) or models.keys() & backend.models.keys():
+        return
+    stored = {frozenset(meta.items()): name for name, meta in backend.models.items() if meta}
+    twins = [stored.pop(frozenset((meta or {}).items()), "") for meta in models.values()]
+    if twins and all(twins):
+        shown = twins[:12] + ["..."] * (len(twins) > 12)
+        naming = advice_for(python=f"models={shown!r}", command=f"--model {','.join(shown)}")
+        warn(
+            f"The models of split {split!r} have the meta of the store's, but other names, such as "
+            f"{next(iter(models))!r} for {twins[0]!r}. They count as other models, so nothing fitted on one "
+            f"split applies to the other. If they are the same, build the store again and add these with "
+            f"{naming}."
+        )
 
 
 def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, Findings]) -> None:

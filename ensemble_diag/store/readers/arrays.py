@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import listing, option
-from ensemble_diag.scores.arrays import as_array
+from ensemble_diag._messages import listing, option, warn
+from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.declaring import check_kind
 from ensemble_diag.store.readers.example_columns import is_column_name
 from ensemble_diag.store.readers.layout import FileLayout
@@ -22,10 +22,13 @@ from ensemble_diag.store.validation.axis_order import (
     check_axes,
     check_models_come_first,
 )
+from ensemble_diag.store.validation.class_order import warn_of_renaming
 from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import is_named, meta_rows, model_names
 
 DIMENSIONS = ("model", "example", "class")
+LABEL_NUMBER = "label_number"  # a Dataset's coordinate: the number that `labels` has for each class
+NUMBERED_BY = "numbered_by"  # the attribute of `labels` that names that coordinate
 
 
 def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> list[Predictions]:
@@ -136,8 +139,8 @@ def _by_model(scores: Any) -> list[Any]:
     return list(scores)
 
 
-def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
-    """The arguments of `from_arrays` that a labelled array holds."""
+def xarray_arguments(given: xr.Dataset | xr.DataArray, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `from_arrays`: those that a labelled array holds, unless `options` has them."""
     if not isinstance(given, xr.Dataset | xr.DataArray):
         raise ValueError(f"Expected an xarray Dataset or DataArray, not a {type(given).__name__}.")
     dataset = given.to_dataset(name="logits") if isinstance(given, xr.DataArray) else given
@@ -154,6 +157,12 @@ def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
         )
     along_models = {name: values for name, values in dataset.variables.items() if values.dims == ("model",)}
     names = along_models.pop("model", None)
+    classes = _values(dataset, "class", "class")
+    if classes is not None and options.get("classes") is not None:
+        own, new = (as_array(each, "The class names").astype(str) for each in (classes, options["classes"]))
+        warn_of_renaming(
+            own.tolist(), new.ravel().tolist(), "To reorder them, pass dataset.sel({'class': order})."
+        )
     return {
         "logits": logits.transpose(*DIMENSIONS).to_numpy(),
         "axes": DIMENSIONS,
@@ -161,10 +170,11 @@ def xarray_arguments(given: xr.Dataset | xr.DataArray) -> dict[str, Any]:
         "split": dataset.attrs.get("split", "test"),
         "models": None if names is None else [str(name) for name in names.to_numpy()],
         "meta": {name: values.to_numpy() for name, values in along_models.items()},
-        "classes": _values(dataset, "class", "class"),
+        "classes": classes,
         "example_ids": _ids(dataset),
         "train_counts": _values(dataset, "train_counts", "class"),
-        **_labels(dataset),
+        **_labels(dataset, replaced="labels" in options),
+        **options,
     }
 
 
@@ -192,10 +202,36 @@ def _ids(dataset: xr.Dataset) -> Any:
     return pd.Index(ids, name=name) if name else ids
 
 
-def _labels(dataset: xr.Dataset) -> dict[str, Any]:
+def _labels(dataset: xr.Dataset, *, replaced: bool) -> dict[str, Any]:
     if "labels" not in dataset.variables:
         return {}
     if set(dataset["labels"].dims) == {"example", "class"}:
         return {"labels": dataset["labels"].transpose("example", "class").to_numpy()}
     base = dataset["labels"].attrs.get("label_base")
-    return {"labels": _values(dataset, "labels", "example"), "label_base": base}
+    labels = _values(dataset, "labels", "example")
+    return {"labels": labels if replaced else _following_classes(dataset, labels), "label_base": base}
+
+
+def _following_classes(dataset: xr.Dataset, labels: Any) -> Any:
+    """The labels of `to_xarray` as positions among the classes that the Dataset has now."""
+    name = dataset["labels"].attrs.get(NUMBERED_BY, LABEL_NUMBER)
+    if name not in dataset.variables or "class" not in dataset[name].dims or labels.dtype.kind not in "iuf":
+        return labels
+    numbers = pd.Index(_values(dataset, name, "class"))
+    if NUMBERED_BY not in dataset["labels"].attrs:
+        if not numbers.equals(pd.RangeIndex(len(numbers))):
+            warn(
+                "The Dataset's classes were moved and its labels replaced, so the labels are taken to count "
+                f"the columns as they now stand. If they do, drop the coordinate {name!r}; if they count "
+                f"them as they stood, set dataset['labels'].attrs[{NUMBERED_BY!r}] = {name!r}."
+            )
+        return labels
+    if not numbers.is_unique:
+        raise ValueError(f"The Dataset's {name!r} repeats itself. Select each class once.")
+    positions = numbers.get_indexer(labels)
+    if (lost := (positions < 0) & ~np.isnan(labels)).any():
+        raise ValueError(
+            f"The Dataset's labels are of a class that it does not have in {count_rows(lost)}. Keep every "
+            f"class, or drop those rows with dataset.sel(example=dataset.labels.isin(dataset.{name}))."
+        )
+    return np.where(positions < 0, labels, positions)

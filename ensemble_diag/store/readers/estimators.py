@@ -12,6 +12,7 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.readers.tables.frames import index_ids
 from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.validation.class_order import category_order
 from ensemble_diag.store.validation.meta import meta_rows, model_names
 
 
@@ -40,6 +41,7 @@ def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> 
     shared = replace(
         shared,
         classes=classes.astype(str),
+        categories=category_order(shared.labels) if shared.classes is None else (),
         labels=_label_names(shared.labels, classes),
         example_ids=index_ids(shared.scores) if shared.example_ids is None else shared.example_ids,
     )

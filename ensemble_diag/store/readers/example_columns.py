@@ -12,7 +12,16 @@ from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
 from ensemble_diag.store.readers.layout import ROLES, plain
 from ensemble_diag.store.readers.tables.columns import as_numbers
 from ensemble_diag.store.readers.tables.frames import in_pandas
-from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, Axes, Columns
+from ensemble_diag.store.records import (
+    FOLDS,
+    GROUPS,
+    ID_NAME,
+    OWN_FOLDS,
+    SAMPLE_WEIGHT,
+    Axes,
+    Columns,
+    Provenance,
+)
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
 from ensemble_diag.store.validation.cut_groups import cut_groups
 
@@ -64,11 +73,16 @@ def _warn_of_spellings(new: Columns, present: Columns) -> None:
                 )
 
 
-def checked_column(name: str, given: Any, axes: Axes, where: str, heading: str = "") -> np.ndarray:
-    """One value for each example, in the split's order. `where` is as "split 'val'"."""
+def checked_column(
+    name: str, given: Any, axes: Axes, where: str, heading: str = "", origin: Provenance | None = None
+) -> np.ndarray:
+    """One value for each example, in the split's order.
+
+    `where` is as "split 'val'". `origin` is the provenance of the model that fixed the order of the rows.
+    """
     check_column_name(name)
     what = f"The column {heading or name!r} of {where}"
-    values = one_for_each(given, axes, what)
+    values = one_for_each(given, axes, what, origin)
     if name in _SPELLINGS and (missing := is_missing(values)).any():
         need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
         raise ValueError(
@@ -77,8 +91,8 @@ def checked_column(name: str, given: Any, axes: Axes, where: str, heading: str =
     return frozen(_checked_weights(values, axes, what) if name == SAMPLE_WEIGHT else values)
 
 
-def one_for_each(given: Any, axes: Axes, what: str) -> np.ndarray:
-    values = typed(_in_order(in_pandas(given), axes, what), what)
+def one_for_each(given: Any, axes: Axes, what: str, origin: Provenance | None = None) -> np.ndarray:
+    values = typed(_in_order(in_pandas(given), axes, what, origin or {}), what)
     if len(values) != axes.n_examples:
         raise ValueError(
             f"{what} has {counted(len(values), 'value')}, but there are {axes.n_examples:,} examples. "
@@ -163,9 +177,16 @@ def typed(given: Any, what: str) -> np.ndarray:
     return whole
 
 
-def _in_order(given: Any, axes: Axes, what: str) -> Any:
+def fold_order(origin: Provenance) -> str:
+    """A sentence for a split whose rows were joined from folds, with a space after it. Otherwise empty."""
+    if len(origin.get(FOLDS, ())) < 2:
+        return ""
+    return "The split's rows are in fold order, one fold's file after another, not in the training table's. "
+
+
+def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
     """What is given by id, put in the split's order. It may describe other examples too."""
-    by_position = "If the values are in the order of the examples, pass .to_numpy()"
+    by_position = f"{fold_order(origin)}If the values are in the order of the examples, pass .to_numpy()"
     counting = np.arange(axes.shape[0])
     if isinstance(given, Mapping):
         given, by_position = pd.Series(list(given.values()), list(given), object), ""
@@ -174,6 +195,8 @@ def _in_order(given: Any, axes: Axes, what: str) -> Any:
         return given
     elif axes.example_ids is None:
         if given.index.equals(pd.RangeIndex(len(given))):
+            if fold_order(origin):
+                warn(f"{what} is taken by position, since the examples have no ids. {by_position}.")
             return given
         raise ValueError(
             f"{what} has an index of its own, but the examples have no ids to match it with. {by_position}; "
@@ -186,8 +209,9 @@ def _in_order(given: Any, axes: Axes, what: str) -> Any:
             if np.array_equal(ids.astype(str), counting.astype(str)):
                 return given
             raise ValueError(
-                f"{what} has the default index 0, 1, 2, ..., which need not be the examples' ids. "
-                f"{by_position}; to match by id, use .set_index() or name the index."
+                f"{what} has the default index 0, 1, 2, ..., which need not be the examples' ids. To match "
+                f"by id, take it from table.set_index({origin.get(ID_NAME, 'id')!r}), or name the index if "
+                f"it holds the ids. {by_position}."
             )
     keys = typed(given.index.to_flat_index(), f"The index of {what[0].lower()}{what[1:]}")
     keys = as_text(keys) if keys.dtype.kind == "f" else keys

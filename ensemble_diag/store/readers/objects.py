@@ -12,6 +12,7 @@ from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.tables.frames import in_pandas, index_ids, with_ids
 from ensemble_diag.store.readers.tables.roles import frame_predictions
 from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.validation.class_order import category_order
 
 
 def is_prediction_output(given: Any) -> bool:
@@ -24,6 +25,8 @@ def unwrapped(given: Predictions, whose: str, layout: FileLayout | None = None) 
         given = _from_prediction_output(given, whose)
     fields = ("scores", "labels", "example_ids")
     given = replace(given, **{field: in_pandas(getattr(given, field)) for field in fields})
+    if given.classes is None:
+        given = replace(given, categories=category_order(given.labels) or given.categories)
     if isinstance(given.scores, pd.DataFrame):
         given = frame_predictions(given.scores, given, layout or FileLayout())
     elif isinstance(given.scores, pd.Series):

@@ -14,6 +14,9 @@ from ensemble_diag.store.records import PathLike
 
 _FOLD_WORDS = "k?fold|cv"
 _NUMBERED_FOLD = re.compile(r"(?:fold|(?<![a-z])cv)[-_. =]?(\d+)", re.IGNORECASE)
+_SPLIT_WORDS = "oof|val|valid|validation|test|sub|submission"
+_SEPARATORS = "-_. /"
+_FIELD, _FOLD = "\0", "\1"  # stand for fields' values while a name is trimmed
 
 
 def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -133,12 +136,25 @@ class Naming:
         row = match.groupdict()
         if field is None:
             return row.pop("model", text), row, ""
-        before = re.sub(
-            rf"(?i)(^|[-_. /]+)({_FOLD_WORDS}|f|{field})?[-_. =]*$", "", text[: match.start(field)]
-        )
-        rest = (before + text[match.end(field) :]).strip("-_. /") or stem(file.absolute().parent)
+        rest = _name_of_folds(text, match, field, self.pattern or "") or stem(file.absolute().parent)
         fold = row.pop(field)
         return row.pop("model", rest), row, fold
+
+
+def _name_of_folds(text: str, match: re.Match[str], field: str, pattern: str) -> str:
+    """A file's name less its fold and what tells its split, so that out-of-fold and test files meet."""
+    values = [value for name, value in match.groupdict().items() if name != field]
+    for name in reversed(match.groupdict()):
+        text = text[: match.start(name)] + (_FOLD if name == field else _FIELD) + text[match.end(name) :]
+    text = re.sub(rf"(?i)(^|[-_. /]+)({_FOLD_WORDS}|f|{field})?[-_. =]*{_FOLD}|{_FOLD}", "", text)
+    prefix = text.partition(_FIELD)[0]
+    # A number is no name without the words before it, and a * may be all that tells two models apart.
+    is_word = bool(values) and isinstance(typed_fields(values[:1])[0], str)
+    if is_word and prefix.endswith(tuple(_SEPARATORS)) and "*" not in pattern:
+        text = text.removeprefix(prefix)
+    text = re.sub(rf"(?i)(^|[-_. /]+)({_SPLIT_WORDS})(?=[-_. /]|$)", "", text).strip(_SEPARATORS)
+    first, *others = text.split(_FIELD)
+    return first + "".join(value + after for value, after in zip(values, others, strict=True))
 
 
 def look_like_folds(files: list[Path], pattern: str | None) -> list[Path]:

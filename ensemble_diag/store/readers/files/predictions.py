@@ -129,6 +129,8 @@ class FilePredictions:
         parts = [joined(by_fold)] if self.naming.join else by_fold.values()
         first, *others = (_completed(part, self.shared, self.layout) for part in parts)
         counted = {AVERAGED: len(by_fold)} if self.naming.average else {}
+        labelled = bool(self.naming.join) and all(part.labels is not None for part in by_fold.values())
+        first = replace(first, labelled_by_fold=labelled)
         return replace(first, averaged=tuple(others), provenance=first.provenance | counted)
 
     def _read(self, path: Path, n_columns: int | None) -> Iterator[Predictions]:
@@ -185,7 +187,7 @@ class FilePredictions:
         check_limits("The input", models=len(owners))
         given = self.naming.models
         names = [name for _, name in owners] if given is None else model_names(given, len(owners))
-        _check_names_differ(names, [self.sources[at] for at, _ in owners], self.fold_advice)
+        _check_names_differ(names, [self.sources[at] for at, _ in owners], self.fold_advice, self.naming)
         members: list[dict[str, Any]] = [{} for _ in self.sources]
         for (at, _), name, extra in zip(owners, names, meta_rows(meta, names), strict=True):
             members[at][name] = (self.sources[at].meta | (extra or {})) or None
@@ -272,16 +274,21 @@ def _count(labels: Any) -> int | None:
     return len(values) if isinstance(values, Sized) else None
 
 
-def _check_names_differ(names: list[str], sources: list[Source], fold_advice: str) -> None:
+def _check_names_differ(names: list[str], sources: list[Source], fold_advice: str, naming: Naming) -> None:
     for name, count in Counter(names).most_common(1):
         if count > 1:
-            files = [
-                min(each.files.values()) for each, other in zip(sources, names, strict=True) if other == name
-            ]
+            alike = [each for each, other in zip(sources, names, strict=True) if other == name]
+            files, pattern = [min(each.files.values()) for each in alike], naming.pattern or ""
             advice = fold_advice or (
                 f"Name them with {option('models')}, or by their folders with a pattern such as "
                 f"'{{model}}/{files[0].stem}'."
             )
+            differ = alike[0].meta != alike[1].meta and naming.models is None
+            if differ and "{model}" in pattern and "{method}" not in pattern and not fold_advice:
+                advice = (
+                    "{model} is a model's whole name. For a part of it, use any other word, which becomes a "
+                    f"meta column: {option('pattern', pattern.replace('{model}', '{method}'))}."
+                )
             raise ValueError(f"The files {listing(files)} would all be the model {name!r}. {advice}")
 
 

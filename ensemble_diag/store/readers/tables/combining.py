@@ -11,6 +11,7 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.store.readers.tables.frames import cell_array, id_name, only_counts, with_ids
 from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.validation.class_order import category_order, warn_of_renaming
 
 
 def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
@@ -18,6 +19,10 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
     if found.classes is not None and np.size(found.classes) == 1:
         found = replace(found, classes=None, column_name=str(np.ravel(found.classes)[0]))
     scores, classes = _in_given_order(found, given.classes, where)
+    if given.classes is None:
+        given = replace(
+            given, categories=category_order(given.labels) or given.categories or found.categories
+        )
     ids = _one_set_of_ids(found.example_ids, given.example_ids, where)
     provenance = id_name(given.example_ids) | found.provenance | given.provenance
     joined = with_ids(replace(given, scores=scores, classes=classes, example_ids=ids, provenance=provenance))
@@ -87,6 +92,7 @@ def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, An
             f"{where} names its classes {listing(own)}, but {option('classes')} has {listing(wanted)}. Give "
             "the same names in any order, or a new name for every column."
         )
+    warn_of_renaming(own.tolist(), wanted.tolist(), "To reorder the columns, give their own names.")
     return found.scores, given
 
 

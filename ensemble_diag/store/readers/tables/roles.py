@@ -23,6 +23,7 @@ from ensemble_diag.store.readers.tables.columns import Table, look_computed, onl
 from ensemble_diag.store.readers.tables.combining import combined
 from ensemble_diag.store.readers.tables.frames import id_name, labels_along, only_counts
 from ensemble_diag.store.records import COUNTING_HEADER, Predictions, Provenance
+from ensemble_diag.store.validation.class_order import category_order
 
 _PREDICTED = (
     *("pred", "preds", "prediction", "predicted", "y_pred", "argmax", "top1"),
@@ -76,7 +77,8 @@ def table_predictions(
     provenance: Provenance = {} if labels_at is None else {"labels_from": table.show([labels_at])}
     labels = None if labels_at is None else table.filled(labels_at)
     found = Predictions(None, None, labels=labels, example_ids=ids, provenance=provenance | id_name(ids))
-    found = replace(found, descriptions=descriptions)
+    categories = () if labels_at is None else category_order(table.cells(labels_at))
+    found = replace(found, descriptions=descriptions, categories=categories)
     if len(columns) == 1 and _holds_lists(table, columns[0]):
         return replace(found, scores=table.cells(columns[0]).tolist())
     found = replace(found, scores=table.matrix(columns))
