@@ -69,6 +69,7 @@ def geometric_mean(ratios: pd.Series | pd.DataFrame) -> float | pd.Series:
 
 
 def tables(folder: Path) -> None:
+    selected(*next(blenders.trials(folder))[1], method="stack")  # so that no import is timed
     found = pd.DataFrame([pd.Series(trial(fit, test)) for _, fit, test in blenders.trials(folder)])
     ratios = found["nll"].drop(columns="reference").div(found["nll", "reference"], axis=0)
     columns = {

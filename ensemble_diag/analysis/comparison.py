@@ -105,7 +105,7 @@ def compare(
     evidence = np.array([_evidence(sampler, predictors, differences, means) for sampler in samplers])
     sizes = np.array([sampler.design.effective_size for sampler in samplers])[:, None, None]
     variables = interval(
-        Evidence(*np.moveaxis(evidence, -1, 0)), [metric.is_rate for metric in chosen], sizes
+        Evidence(*np.moveaxis(evidence, -1, 0)), [metric.counts_decisions for metric in chosen], sizes
     )
     sides = (used[0].name, used[1].name) if baseline is None else ("better", "worse")
     rising = np.array([metric.higher_is_better for metric in chosen])

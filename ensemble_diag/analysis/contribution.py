@@ -171,7 +171,9 @@ def _leave_one_out(subsets: _Subsets, sampler: Sampler) -> list[np.ndarray]:
         changes = sparse.hstack([np.ones((len(left_out), 1)), -sparse.eye_array(len(left_out))], "csr")
         samples = sampler.samples(predictors, sparse.csr_array(subsets.sign * changes))[metric.name]
         evidence += [Evidence.of(each, sampler.design, is_rate=metric.is_rate) for each in samples]
-    found = interval(Evidence(*np.transpose(evidence)), metric.is_rate, sampler.design.effective_size)
+    found = interval(
+        Evidence(*np.transpose(evidence)), metric.counts_decisions, sampler.design.effective_size
+    )
     return [found[name] for name in ("difference", "ci_low", "ci_high")]
 
 

@@ -51,9 +51,9 @@ def frontier(
     Returns
     -------
     By budget: the blend's ``cost`` and ``n_models``; its held-out ``score``, from ``ci_low`` to ``ci_high``;
-    its ``difference`` from the best, with a paired ``p_value`` under Bonferroni's correction,
-    and ``tied`` unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`. The attributes ``best`` and ``cheapest`` are the budgets
-    of the best blend and of the cheapest that ties with it.
+    its ``difference`` from the best, with a paired ``p_value`` under Bonferroni's correction; ``tied``,
+    unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`. The attributes ``best`` and
+    ``cheapest`` are the budgets of the best blend and of the cheapest that ties with it.
     """
     make, most_own_folds = checked_method(method)
     problem = Problem.checked(
@@ -115,7 +115,7 @@ def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
         for rows, is_rate in ((samples[kept], False), (samples[kept] - samples[kept[-1]], goal.is_rate))
     )
     low, high = score_interval(own, goal.is_rate, goal.range, design.effective_size)
-    against = interval(gaps, goal.is_rate, design.effective_size)
+    against = interval(gaps, goal.counts_decisions, design.effective_size)
     # The same folds picked the best, so each of the others is one more chance of a false verdict.
     against["p_value"] = np.minimum(against["p_value"] * max(len(kept) - 1, 1), 1)
     budgets, tied = np.array(list(made))[kept], ~(against["p_value"] < LEVEL)

@@ -10,7 +10,7 @@ from ensemble_diag._messages import checked_count
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room
 from ensemble_diag.analysis.core.design import Design, described, value_and_variance
 from ensemble_diag.analysis.core.grouping import grouped
-from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, rate_interval
+from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, score_interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
 from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.sampling import Sampler
@@ -123,11 +123,7 @@ def _ranked(
     """`spreads` has a `Spread` in each row. `alone` marks the rows that are one predictor, not a mean."""
     scores, variances = value_and_variance(samples)
     own = _over_seeds(Evidence(scores, variances, design.freedom), Spread(*spreads.T))
-    if metric.is_rate:
-        low, high = rate_interval(own, design.effective_size)
-    else:
-        ends = interval(own, False, design.effective_size)
-        low, high = (np.clip(ends[name], *metric.range) for name in ("ci_low", "ci_high"))
+    low, high = score_interval(own, metric.is_rate, metric.range, design.effective_size)
 
     costs = -scores if metric.higher_is_better else scores
     leader, (first, second) = costs.argmin(), np.triu_indices(len(scores), 1)
@@ -142,7 +138,7 @@ def _ranked(
     pairs = _over_seeds(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
     p_values = np.ones(products.shape)
     p_values[first, second] = p_values[second, first] = holm(
-        interval(pairs, metric.is_rate, design.effective_size)["p_value"]
+        interval(pairs, metric.counts_decisions, design.effective_size)["p_value"]
     )
     return {
         "score": scores,

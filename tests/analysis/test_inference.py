@@ -72,6 +72,7 @@ def test_four_examples_to_none_reach_back_to_the_exact_interval():
     )
 
 
-def test_no_discordant_example_is_no_proof_of_no_difference():
-    found = ed.compare(disagreeing(0, 0), [range(3)], metrics="accuracy")
+@pytest.mark.parametrize("metric", ["accuracy", "f1"])
+def test_no_discordant_example_is_no_proof_of_no_difference(metric):
+    found = ed.compare(disagreeing(0, 0), [range(3)], metrics=metric)
     assert [found["ci_low"].item(), found["ci_high"].item()] == pytest.approx([-3 / EXAMPLES, 3 / EXAMPLES])

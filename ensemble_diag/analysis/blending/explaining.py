@@ -29,7 +29,7 @@ def scores(problem: Problem, held_out: Mapping[str, CrossFitted]) -> pd.DataFram
     )
     own, *rivals = samples[goal.name]
     evidence = np.transpose([Evidence.of(own - rival, design, is_rate=goal.is_rate) for rival in rivals])
-    gaps = interval(Evidence(*evidence), goal.is_rate, design.effective_size)
+    gaps = interval(Evidence(*evidence), goal.counts_decisions, design.effective_size)
     for column, name in {"gap": "difference", "ci_low": "ci_low", "ci_high": "ci_high"}.items():
         table[column] = [np.nan, *gaps[name]]
     return table.rename(columns={goal.name: problem.goal_name})

@@ -27,10 +27,13 @@ def pools_of(problem: Problem, features: Features, masks: np.ndarray) -> list[Po
     models, found = problem.models, []
     losses = _calibrated_losses(features, weights)
     for own, loss, cost in zip(weights, losses, _costs(problem, masks, losses), strict=True):
-        affordable = limit.offers(models[:0], models)
         picks = _greedy(problem, features.true_probs[:, own > 0], own[own > 0])
         members = limit.filled(np.unique(models[picks]), models[np.argsort(loss, kind="stable")])
-        chosen = [np.where(affordable, cost, np.inf).argmin()], np.searchsorted(models, members), picks
+        chosen = (
+            [np.where(np.isin(models, members), cost, np.inf).argmin()],
+            np.searchsorted(models, members),
+            picks,
+        )
         found.append(Pools(*(np.bincount(some, minlength=len(models)) / len(some) for some in chosen)))
     return found
 

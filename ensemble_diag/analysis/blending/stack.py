@@ -34,10 +34,11 @@ class _Simple(NamedTuple):
     weights: str  # its field of `Pools`
     pooling: str
     credit: float  # examples that it is given in the mixture beforehand. With none it only stands alone
+    slight: float = 0.001  # a share of its NLL that is not worth a stack
 
 
 _SIMPLE = (  # from the simplest up
-    _Simple("best single model", "single", "prob", 0.1),
+    _Simple("best single model", "single", "prob", 0.1, slight=0.0025),
     _Simple("plain average", "equal", "prob", 0.7),
     _Simple("average of logits", "equal", "logit", 0),
     _Simple("greedy", "greedy", "prob", 2),
@@ -50,9 +51,11 @@ _FREE = (
     Form("prob", 1e-6, power=1, tilts=1, logs=0.2, roots=1, bias=0.5, crossed=0.4),
     Form("prob", 1e-6, power=1, tilts=1, logs=0.6, roots=2, bias=0.5, crossed=2),
 )
-_CREDITS = np.array([*(each.credit for each in _SIMPLE), *[0.3] * len(_FREE)])
+# Under a target prior a few rare examples weigh much, and would sway the mixture. It then leans on the free
+# parts, which alone can mend a class.
+_FREE_CREDIT, _CREDIT_UNDER_PRIOR = 0.3, 5
 _LEAST_SHARE = 0.005
-_SLIGHT, _SURE = 0.001, 0.01  # of the NLL: a gain that is not worth a stack, and an error that lets one know
+_SURE = 0.01  # of the NLL: a standard error that is small enough to call a tie
 _LEAST_UNITS = 4
 
 
@@ -67,13 +70,17 @@ class _Candidates:
     parts: list[list[Part]]  # by candidate and mask
     true_log_probs: np.ndarray  # (candidate, mask, example)
     rows: np.ndarray  # of the split: those examples
+    weights: np.ndarray  # of them, in whole examples
     design: Design  # of them, weighted as they are scored
+    credits: np.ndarray  # by candidate
 
     def choose(self, round_: Round) -> _Choice:
         inner = round_.inner[self.rows]
         places = np.flatnonzero(inner >= 0)
         logs, design = self.true_log_probs[:, inner[places], places].astype(float), self.design.take(places)
-        shares = _mixture(np.exp(logs - logs.max(0)) + 1e-300, design.shares * design.effective_size)
+        shares = _mixture(
+            np.exp(logs - logs.max(0)) + 1e-300, design.shares * self.weights[places].sum(), self.credits
+        )
         with np.errstate(divide="ignore"):
             stacked = np.logaddexp.reduce(logs + np.log(shares)[:, None], axis=0)
         simple = logs[: len(_SIMPLE)]
@@ -83,7 +90,7 @@ class _Candidates:
         # The plain average has no weights to be lucky with.
         is_known = np.sqrt(variances) < np.maximum(_SURE * losses, -gains)
         is_known[_AVERAGE] = True
-        ties = np.flatnonzero(is_known & (gains <= _SLIGHT * losses))
+        ties = np.flatnonzero(is_known & (gains <= np.array([each.slight for each in _SIMPLE]) * losses))
         ties = ties[losses[ties] <= (1 + _SURE) * losses[ties].min(initial=np.inf)]
         if len(ties):
             return _Choice(np.eye(len(logs))[ties[0]], int(ties[0]), gains / losses)
@@ -170,9 +177,18 @@ def _candidates(problem: Problem, masks: np.ndarray) -> _Candidates:
 
     rows, groups = features.rows, Design.of(problem.split).groups
     weights = features.weights * np.exp(shift)[features.labels]
+    free = _FREE_CREDIT if problem.prior is None else _CREDIT_UNDER_PRIOR
+    credits = np.array([*(each.credit for each in _SIMPLE), *[free] * len(_FREE)])
     by_candidate = [parts[start : start + len(masks)] for start in range(0, len(parts), len(masks))]
     design = Design.plainest(len(rows), weights, None if groups is None else groups[rows])
-    return _Candidates(by_candidate, np.vstack(logs).reshape(-1, len(masks), len(rows)), rows, design)
+    return _Candidates(
+        by_candidate,
+        np.vstack(logs).reshape(-1, len(masks), len(rows)),
+        rows,
+        features.weights,
+        design,
+        credits,
+    )
 
 
 def _steadied_mix(problem: Problem) -> np.ndarray:
@@ -184,11 +200,11 @@ def _steadied_mix(problem: Problem) -> np.ndarray:
     return mix / mix.sum()
 
 
-def _mixture(likelihoods: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _mixture(likelihoods: np.ndarray, weights: np.ndarray, credits: np.ndarray) -> np.ndarray:
     """The parts' shares, by EM."""
-    shares = _CREDITS / _CREDITS.sum()
+    shares = credits / credits.sum()
     for _ in range(300):
-        shares = shares * (likelihoods @ (weights / (shares @ likelihoods))) + _CREDITS
+        shares = shares * (likelihoods @ (weights / (shares @ likelihoods))) + credits
         shares /= shares.sum()
     shares[shares < _LEAST_SHARE] = 0
     return shares / shares.sum()

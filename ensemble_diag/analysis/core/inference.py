@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from ensemble_diag.analysis.core.design import NORMAL, Design, value_and_variance
 
 LEVEL = 0.05
-RATES = ("accuracy", "top5_accuracy")  # each example is right or wrong
 _ROUNDING = 1e-6  # a smaller difference is the kernels' own, and is given as 0
 
 
@@ -52,14 +51,14 @@ def exact_p_value(first_only: np.ndarray, second_only: np.ndarray) -> np.ndarray
     return np.minimum(2 * betainc(*_beta_shape(first_only, second_only), 0.5), 1)
 
 
-def interval(evidence: Evidence, is_rate: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
+def interval(evidence: Evidence, in_steps: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
     """`difference`, `ci_low`, `ci_high` and `p_value`. `size` is the design's effective size."""
     from scipy.special import betaincinv, stdtr, stdtrit
 
     difference, variance, freedom, discordant = evidence
     quantile, size = stdtrit(freedom, 1 - LEVEL / 2), np.asarray(size)
-    # The rule of three: seeing no difference in a rate is no proof of none.
-    error = np.maximum(np.sqrt(variance), np.asarray(is_rate) * 3 / size / quantile)
+    # The rule of three: seeing no difference in a count of decisions is no proof of none.
+    error = np.maximum(np.sqrt(variance), np.asarray(in_steps) * 3 / size / quantile)
     lead = np.rint(np.abs(difference) * size)
     difference = np.where(np.abs(difference) < _ROUNDING, 0, difference)
     gap, reach = np.abs(difference), quantile * error
