@@ -9,6 +9,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.calibration import calibrate
     from ensemble_diag.analysis.comparison import compare
     from ensemble_diag.analysis.confidence import curves
+    from ensemble_diag.analysis.confusion_matrix import confusion
     from ensemble_diag.analysis.contribution import contributions
     from ensemble_diag.analysis.core.user_metric import Metric
     from ensemble_diag.analysis.decomposition import decompose
@@ -16,6 +17,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.distribution_shift import shift
     from ensemble_diag.analysis.evaluation import evaluate
     from ensemble_diag.analysis.frontiers import frontier
+    from ensemble_diag.analysis.inspection import inspect
     from ensemble_diag.analysis.lines import scatter_fit
     from ensemble_diag.analysis.paired_test import mcnemar
     from ensemble_diag.analysis.prediction import predict
@@ -38,6 +40,7 @@ __all__ = [
     "Recipe",
     "calibrate",
     "compare",
+    "confusion",
     "contributions",
     "curves",
     "decompose",
@@ -46,6 +49,7 @@ __all__ = [
     "ensembles",
     "evaluate",
     "frontier",
+    "inspect",
     "leaderboard",
     "mcnemar",
     "open_store",
@@ -73,6 +77,8 @@ _ON_FIRST_USE = {
     "contributions": "analysis.contribution",
     "leaderboard": "analysis.ranking",
     "frontier": "analysis.frontiers",
+    "confusion": "analysis.confusion_matrix",
+    "inspect": "analysis.inspection",
     "curves": "analysis.confidence",
     "decompose": "analysis.decomposition",
     "diversity": "analysis.disagreement",

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ensemble_diag._destinations import replacing, write_text
 from ensemble_diag.analysis.core.inference import LEVEL
+from ensemble_diag.analysis.spreadsheets import inert, inert_table
 from ensemble_diag.analysis.table_marks import SCORE, Meaning
 from ensemble_diag.analysis.table_markup import LATEX, MARKDOWN, Markup
 from ensemble_diag.analysis.table_notes import MACRO_F1, settings_notes
@@ -111,6 +112,12 @@ class Summary(pd.DataFrame):
                 draft.write_text(text, encoding=encoding)
 
         return _delivered(text, buf, write)
+
+    def to_csv(self, *arguments: Any, **options: Any) -> Any:
+        """As pandas' method, but text that a spreadsheet would run as a formula gets an apostrophe."""
+        if options.get("columns") is not None:
+            options["columns"] = list(map(inert, options["columns"]))
+        return inert_table(self).to_csv(*arguments, **options)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n{self.note}".rstrip("\n")

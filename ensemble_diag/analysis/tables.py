@@ -10,6 +10,13 @@ from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.descriptions import metrics_in
+from ensemble_diag.analysis.mistake_tables import (
+    confusion_table,
+    inspection_table,
+    is_confusion,
+    is_inspection,
+    whole_confusion,
+)
 from ensemble_diag.analysis.ranked_tables import (
     contributions_table,
     frontier_table,
@@ -56,9 +63,16 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     P-values are not averaged: over several ensembles, ``share_significant`` is the share below 0.05. The
     bins and the fractions of `curves` get separate rows. The results of `compare`, `pairwise`,
     `scatter_fit`, `contributions`, `frontier` and `leaderboard` have no ensembles to average, and give their
-    own rows: those of a leaderboard by rank.
+    own rows: those of a leaderboard by rank. `inspect` gives its examples, the worst first, and `confusion`
+    its ten most confused pairs.
     """
     dataset = _as_dataset(result)
+    if is_inspection(dataset):
+        _check_no_groups(by)
+        return inspection_table(dataset)
+    if is_confusion(dataset):
+        dataset = whole_confusion(dataset)
+        return confusion_table(dataset, *_groups(dataset, by))
     if is_leaderboard(dataset):
         dataset = dataset if "group" in dataset.dims else dataset.expand_dims("group")
         return _with_notes(leaderboard_table(_own_rows(dataset, by), dataset), dataset)
@@ -151,12 +165,16 @@ def _check_columns(result: xr.Dataset) -> None:
         )
 
 
-def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
+def _check_no_groups(by: str | Sequence[str] | None) -> None:
     if by:
         raise ValueError(
             f"This result has no ensembles to group, so leave out {option('by')}. compare and "
             "leaderboard take their own."
         )
+
+
+def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
+    _check_no_groups(by)
     dims = widest_shapes(dataset)[0]
     return dataset.to_dataframe(dim_order=dims)[list(dataset.data_vars)]
 

@@ -1,7 +1,6 @@
 """Results as files."""
 
 import io
-import re
 from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._destinations import check_writable, replacing
+from ensemble_diag.analysis.spreadsheets import inert_table
 from ensemble_diag.analysis.tables import widest_shapes
 from ensemble_diag.store.records import ID_NAME
 
 SUFFIXES = (".csv", ".json", ".nc")
-_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative number is none
 
 
 def check_destination(
@@ -39,19 +38,7 @@ def write_result(result: xr.Dataset, path: Path) -> None:
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Write the columns of a table, with no cell that a spreadsheet would run."""
-    text = table.select_dtypes(exclude=["number", "bool", "boolean"]).columns
-    inert = table.copy(deep=False)
-    inert[text] = table[text].map(_inert)
-    inert.rename(columns=_inert).to_csv(path, index=False)
-
-
-def looks_like_formula(value: object) -> bool:
-    return isinstance(value, str) and _FORMULA.match(value) is not None
-
-
-def _inert(value: object) -> object:
-    """Spreadsheets read a cell that starts with an apostrophe as text, never as a formula."""
-    return f"'{value}" if looks_like_formula(value) else value
+    inert_table(table).to_csv(path, index=False)
 
 
 def _netcdf(result: xr.Dataset) -> memoryview:

@@ -139,7 +139,7 @@ class AnalysisContext:
         coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
         coords |= {name: list(values) for name, values in axes.items()}
         dims = {dim for variable in variables.values() for dim in variable[0]}
-        taken = [*variables, *_ADDED_COORDS]
+        taken = [*variables, *axes, *_ADDED_COORDS]
         if self._column and "column" in dims:
             name = self._column.name
             name = f"example_{name}" if name in {*taken, *dims, "size", "members"} - {"column"} else name

@@ -12,9 +12,10 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._destinations import replacing
 from ensemble_diag._messages import counted, listing, warn
+from ensemble_diag.analysis.spreadsheets import looks_like_formula
 from ensemble_diag.cli.commands.sample_submission import Sample
 from ensemble_diag.cli.display import print_table, say
-from ensemble_diag.cli.export import check_destination, looks_like_formula, write_csv
+from ensemble_diag.cli.export import check_destination, write_csv
 from ensemble_diag.cli.options import Source, given
 from ensemble_diag.recipes import labelled
 from ensemble_diag.store.access import class_labels
