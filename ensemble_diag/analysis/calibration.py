@@ -92,7 +92,7 @@ def calibrate(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    chosen = checked_metrics(metrics, context.n_classes)
+    chosen = checked_metrics(metrics, context.store.classes)
     plan = _plan(context, context.poolings(poolings, also=[SINGLE]), order)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)

@@ -92,7 +92,7 @@ def compare(
         len(context.splits[0].present),
     )
     context.splits = [rival.added_to(split, context.resources) for split in context.splits]
-    chosen = under_poolings(checked_metrics(metrics, context.n_classes), used)
+    chosen = under_poolings(checked_metrics(metrics, context.store.classes), used)
     if correction is not None:
         check_name("correction", correction, ["holm"])
     predictors, differences = _differences(context, baseline, rival, used)

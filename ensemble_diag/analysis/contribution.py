@@ -75,7 +75,7 @@ def contributions(
     context = AnalysisContext(
         store, one_ensemble(store, plain), splits, Resources.checked(n_jobs, memory, client)
     )
-    [goal] = under_poolings([checked_metric(metric, context.n_classes)], [used])
+    [goal] = under_poolings([checked_metric(metric, context.store.classes)], [used])
     whole = context.ensembles.under([used])
     if shapley and len(whole.models) > _MOST_MEMBERS:
         raise ValueError(

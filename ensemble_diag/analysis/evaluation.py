@@ -76,7 +76,7 @@ def evaluate(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    chosen = checked_metrics(metrics, context.n_classes)
+    chosen = checked_metrics(metrics, context.store.classes)
     plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)

@@ -15,7 +15,7 @@ from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.design import Design, described
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, interval, score_interval
-from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric
+from ensemble_diag.analysis.core.metric_names import MetricLike, metric_for
 from ensemble_diag.analysis.selection import checked_method
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.store import StoreLike, as_store
@@ -77,7 +77,7 @@ def frontier(
         else:
             made[budget] = make(limited)
     result = compared(problem, made)
-    result["score"].attrs = checked_metric(metric, problem.split.n_classes).attrs
+    result["score"].attrs = metric_for(metric, problem.split.n_classes).attrs
     unit = cost if isinstance(cost, str) else "models" if cost is None else "cost"
     return result.assign_attrs(method=method, cost=unit)
 

@@ -74,7 +74,7 @@ def leaderboard(
         ensembles = {name: [name] for name in store.models.index}
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     [used] = context.poolings(None if pooling is None else [pooling], also=[VOTE], default=[LOGIT])
-    [goal] = under_poolings([checked_metric(metric, context.n_classes)], [used])
+    [goal] = under_poolings([checked_metric(metric, context.store.classes)], [used])
     means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
     samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
     for sampler in samplers:

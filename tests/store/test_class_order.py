@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 from sklearn.linear_model import LogisticRegression
 
+import ensemble_diag as ed
 from ensemble_diag import LogitStore
 from ensemble_diag.analysis.core.metric_names import warn_of_sorted_grades
 
@@ -98,6 +99,14 @@ def test_ordered_categories_that_cannot_be_followed():
 def test_grades_in_text_order_are_doubted(classes):
     with pytest.warns(UserWarning, match=f"order: {classes[0]!r}, {classes[1]!r}.*classes=.*from_xarray"):
         warn_of_sorted_grades(classes)
+
+
+@pytest.mark.parametrize("call", [ed.evaluate, ed.leaderboard, ed.contributions, ed.select])
+def test_an_analysis_doubts_sorted_grades_once(call):
+    store = LogitStore.from_arrays([TABLE, (TABLE + 0.25) / 2], NAMES)
+    with pytest.warns(UserWarning, match="alphabetical order") as caught:
+        call(store, **{"metrics" if call is ed.evaluate else "metric": "quadratic_kappa"})
+    assert len(caught) == 1
 
 
 @pytest.mark.filterwarnings("error")

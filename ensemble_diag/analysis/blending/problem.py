@@ -114,7 +114,7 @@ class Problem:
 def _goal(
     store: LogitStore, metric: MetricLike, target_prior: long_tail.Prior | None
 ) -> tuple[MetricSpec, np.ndarray | None]:
-    goal = checked_metric(metric, len(store.classes))
+    goal = checked_metric(metric, store.classes)
     if goal.own and goal.name in ("accuracy", *SMOOTH, "gap", "ci_low", "ci_high"):
         raise ValueError(
             f"A recipe's scores have a column {goal.name!r} already. Give your metric another name."

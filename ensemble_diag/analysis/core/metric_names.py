@@ -60,7 +60,17 @@ _MEANINGS = (
 )
 
 
-def checked_metric(given: Any, n_classes: int, *others: str) -> MetricSpec:
+def checked_metric(given: Any, classes: Sequence[str]) -> MetricSpec:
+    return _for_grades([metric_for(given, len(classes))], classes)[0]
+
+
+def _for_grades(metrics: list[MetricSpec], classes: Sequence[str]) -> list[MetricSpec]:
+    if any(metric.name == "quadratic_kappa" and not metric.own for metric in metrics):
+        warn_of_sorted_grades(classes)
+    return metrics
+
+
+def metric_for(given: Any, n_classes: int, *others: str) -> MetricSpec:
     """From a `Metric`, or the name of one that so many classes have. A refusal also lists `others`."""
     if isinstance(given, Metric):
         return MetricSpec.of(given)
@@ -77,14 +87,15 @@ def checked_metric(given: Any, n_classes: int, *others: str) -> MetricSpec:
     return METRICS[given].for_classes(n_classes)
 
 
-def checked_metrics(given: Metrics, n_classes: int) -> list[MetricSpec]:
+def checked_metrics(given: Metrics, classes: Sequence[str]) -> list[MetricSpec]:
+    n_classes = len(classes)
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not listed:
         raise ValueError(f"Name at least one metric. The choices are {listing(METRICS, most=len(METRICS))}.")
     if "all" in listed:
         every = [name for name in METRICS if name in _ALL or (name == "roc_auc" and n_classes == 2)]
         listed = [*every, *(each for each in listed if each != "all")]
-    checked = [checked_metric(each, n_classes, "all") for each in listed]
+    checked = _for_grades([metric_for(each, n_classes, "all") for each in listed], classes)
     return chosen_once("metric", list({metric.own or metric.name: metric for metric in checked}.values()))
 
 
