@@ -52,8 +52,8 @@ def frontier(
     -------
     By budget: the blend's ``cost`` and ``n_models``; its held-out ``score``, from ``ci_low`` to ``ci_high``;
     its ``difference`` from the best, with a paired ``p_value`` under Bonferroni's correction; ``tied``,
-    unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`. The attributes ``best`` and
-    ``cheapest`` are the budgets of the best blend and of the cheapest that ties with it.
+    unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`. The attributes ``best``
+    and ``cheapest`` are the budgets of the best blend and of the cheapest that ties with it.
     """
     make, most_own_folds = checked_method(method)
     problem = Problem.checked(

@@ -1,11 +1,13 @@
 """Copying one split of a store to an xarray Dataset."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing
-from ensemble_diag.store.readers.arrays import DIMENSIONS, LABEL_NUMBER, NUMBERED_BY
+from ensemble_diag.store.readers.arrays import COUNTED, DIMENSIONS
 from ensemble_diag.store.records import SplitData, id_attributes
 
 
@@ -31,12 +33,8 @@ def to_dataset(
     if data.example_ids is not None:
         dataset.coords["example"] = "example", data.example_ids.copy(), id_attributes(data.provenances())
     if data.labels is not None:
-        numbers = LABEL_NUMBER
-        while numbers in taken or numbers in models.columns:
-            numbers += "_"
-        # A coordinate moves with its columns, so the labels can follow a selection of classes.
-        dataset.coords[numbers] = "class", np.arange(data.n_classes)
-        dataset["labels"] = "example", data.labels.copy(), {"label_base": 0, NUMBERED_BY: numbers}
+        # With the classes that they count, the labels can follow a selection of them.
+        dataset["labels"] = "example", data.labels.copy(), {"label_base": 0, COUNTED: json.dumps(classes)}
     for name, column in data.columns.items():
         dataset.coords[name] = "example", column.copy()
     if counts is not None:

@@ -251,7 +251,9 @@ def test_weights_count_as_repeats_and_groups_stay_whole():
     repeated.annotate("val", groups=groups[rows], folds=groups[rows] % 5)
     first, second = (ed.select(each, method="stack") for each in (weighted, repeated))
     np.testing.assert_allclose(applied(first, logits), applied(second, logits), atol=0.02)
-    np.testing.assert_allclose(first.scores.drop(columns="accuracy"), second.scores.drop(columns="accuracy"), atol=0.005)
+    np.testing.assert_allclose(
+        first.scores.drop(columns="accuracy"), second.scores.drop(columns="accuracy"), atol=0.005
+    )
 
 
 def test_many_classes_and_rows_are_sampled_within_memory_which_changes_nothing(tmp_path, monkeypatch):

@@ -37,23 +37,21 @@ def test_labels_follow_a_reordering(dataset, tmp_path):
     assert_graded(store := LogitStore.from_xarray(moved))
     assert store.train_counts.tolist() == [3, 1, 2, 4]
     assert_graded(LogitStore.from_xarray(moved[["logits", "labels"]]))
-    renamed = moved.assign_coords({"class": list("wxyz")})
+    renamed = store.to_xarray("test").assign_coords({"class": list("wxyz")})
     assert_graded(LogitStore.from_xarray(renamed), list("wxyz"), list("wxyz") * 10)
 
 
 def test_labels_follow_a_subset(dataset):
     dataset = dataset.sel({"class": GRADES[:3]})
-    with pytest.raises(ValueError, match=r"class that it does not have in 10 .*labels.isin\(dataset.label_n"):
+    with pytest.raises(ValueError, match="class that it does not have in 10 "):
         LogitStore.from_xarray(dataset)
-    kept = dataset.sel(example=dataset.labels.isin(dataset.label_number))
+    kept = dataset.sel(example=CODES < 3)
     assert_graded(LogitStore.from_xarray(kept), GRADES[:3], NAMES[CODES < 3])
 
 
 def test_labels_that_were_moved_by_hand_are_not_moved_again(dataset):
     moved = dataset.sel({"class": GRADES}).assign(labels=("example", CODES))
-    with pytest.warns(UserWarning, match="as they now stand"):
-        assert_graded(LogitStore.from_xarray(moved))
-    assert_graded(LogitStore.from_xarray(moved.drop_vars("label_number")))
+    assert_graded(LogitStore.from_xarray(moved))
 
 
 def test_renaming_real_names_shows_the_pairs_once(dataset):

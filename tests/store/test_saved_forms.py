@@ -117,7 +117,7 @@ def test_each_group_opens_in_xarray(rich, tmp_path):
         group = xr.load_dataset(tmp_path / "zoo.nc", group=f"split{number}", engine="h5netcdf")
         expected = rich.to_xarray(split)["logits"].reset_coords(drop=True)
         xr.testing.assert_equal(group["logits"], expected)
-        again = LogitStore.from_xarray(group).to_xarray(split)["logits"].reset_coords(drop=True)
+        again = LogitStore.from_xarray(group).to_xarray(split)["logits"]
         xr.testing.assert_equal(again, expected)
 
 

@@ -1,5 +1,6 @@
 """Reading objects in memory: one `Predictions` for each model of some arrays or of an xarray Dataset."""
 
+import json
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag._messages import listing, option, warn
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.declaring import check_kind
 from ensemble_diag.store.readers.example_columns import is_column_name
@@ -27,8 +28,7 @@ from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import is_named, meta_rows, model_names
 
 DIMENSIONS = ("model", "example", "class")
-LABEL_NUMBER = "label_number"  # a Dataset's coordinate: the number that `labels` has for each class
-NUMBERED_BY = "numbered_by"  # the attribute of `labels` that names that coordinate
+COUNTED = "classes"  # the attribute of a Dataset's labels that lists, as JSON, the classes that they count
 
 
 def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> list[Predictions]:
@@ -214,24 +214,17 @@ def _labels(dataset: xr.Dataset, *, replaced: bool) -> dict[str, Any]:
 
 def _following_classes(dataset: xr.Dataset, labels: Any) -> Any:
     """The labels of `to_xarray` as positions among the classes that the Dataset has now."""
-    name = dataset["labels"].attrs.get(NUMBERED_BY, LABEL_NUMBER)
-    if name not in dataset.variables or "class" not in dataset[name].dims or labels.dtype.kind not in "iuf":
+    try:
+        counted = list(json.loads(dataset["labels"].attrs[COUNTED]))
+    except (KeyError, TypeError, ValueError):  # the labels are not ours
         return labels
-    numbers = pd.Index(_values(dataset, name, "class"))
-    if NUMBERED_BY not in dataset["labels"].attrs:
-        if not numbers.equals(pd.RangeIndex(len(numbers))):
-            warn(
-                "The Dataset's classes were moved and its labels replaced, so the labels are taken to count "
-                f"the columns as they now stand. If they do, drop the coordinate {name!r}; if they count "
-                f"them as they stood, set dataset['labels'].attrs[{NUMBERED_BY!r}] = {name!r}."
-            )
-        return labels
-    if not numbers.is_unique:
-        raise ValueError(f"The Dataset's {name!r} repeats itself. Select each class once.")
-    positions = numbers.get_indexer(labels)
+    now = pd.Index(dataset["class"].to_numpy().astype(str))
+    if labels.dtype.kind not in "iuf" or not now.is_unique or not now.isin(counted).all():
+        return labels  # renamed classes keep their places
+    positions = pd.Index(pd.Index(counted).get_indexer(now)).get_indexer(labels)
     if (lost := (positions < 0) & ~np.isnan(labels)).any():
         raise ValueError(
             f"The Dataset's labels are of a class that it does not have in {count_rows(lost)}. Keep every "
-            f"class, or drop those rows with dataset.sel(example=dataset.labels.isin(dataset.{name}))."
+            "class, or drop those rows first."
         )
     return np.where(positions < 0, labels, positions)
