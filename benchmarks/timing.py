@@ -11,14 +11,16 @@ import numba
 CORES = numba.config.NUMBA_NUM_THREADS
 
 
-def median_seconds(calls: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def median_seconds(
+    calls: dict[str, Callable[[], object]], rounds: int = 5, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Time the calls in turn, round after round, so that a busy moment falls on all of them alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            start = time.perf_counter()
+            start = clock()
             call()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 

@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.contribution import contributions
     from ensemble_diag.analysis.core.user_metric import Metric
     from ensemble_diag.analysis.decomposition import decompose
+    from ensemble_diag.analysis.detection import detect
     from ensemble_diag.analysis.disagreement import diversity, pairwise
     from ensemble_diag.analysis.distribution_shift import shift
     from ensemble_diag.analysis.evaluation import evaluate
@@ -45,6 +46,7 @@ __all__ = [
     "curves",
     "decompose",
     "demo_store",
+    "detect",
     "diversity",
     "ensembles",
     "evaluate",
@@ -79,6 +81,7 @@ _ON_FIRST_USE = {
     "frontier": "analysis.frontiers",
     "confusion": "analysis.confusion_matrix",
     "inspect": "analysis.inspection",
+    "detect": "analysis.detection",
     "curves": "analysis.confidence",
     "decompose": "analysis.decomposition",
     "diversity": "analysis.disagreement",

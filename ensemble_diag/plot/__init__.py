@@ -8,7 +8,9 @@ coordinates of the ensembles, such as meta columns, whose values are drawn apart
 from ensemble_diag.plot.classes import class_disagreement, class_diversity
 from ensemble_diag.plot.confidence import reliability, risk_coverage
 from ensemble_diag.plot.costs import frontier
+from ensemble_diag.plot.errors import confusion, mistakes
 from ensemble_diag.plot.gamma import gamma_curve
+from ensemble_diag.plot.novelty import detection
 from ensemble_diag.plot.pairs import heat_map
 from ensemble_diag.plot.power import power_curve
 from ensemble_diag.plot.probit import accuracy_line
@@ -21,14 +23,17 @@ __all__ = [
     "accuracy_line",
     "class_disagreement",
     "class_diversity",
+    "confusion",
     "contributions",
     "decomposition",
+    "detection",
     "frontier",
     "gamma_curve",
     "gap_scatter",
     "heat_map",
     "intervals",
     "leaderboard",
+    "mistakes",
     "pooling_scatter",
     "power_curve",
     "reliability",

@@ -56,7 +56,7 @@ def leaderboard(
         panel.ax.axvline(score[0], **GUIDE)
     retrained = reading["seed_noise"].astype(bool)
     also = " and retraining" if retrained.all() else ", some also retraining" if retrained.any() else ""
-    panel.facts.append(f"{_INTERVALS} over examples{also}")
+    panel.facts.append(f"{_INTERVALS} over {reading.units}{also}")
     return panel.finish()
 
 
@@ -101,5 +101,5 @@ def contributions(
         panel.ax.axhline(last - 0.5, color=INK, linewidth=0.7, linestyle="--")
     panel.ax.axvline(0, **GUIDE)
     panel.ax.update_datalim([(0, 0)], updatey=False)
-    panel.facts.append(f"{_INTERVALS} over examples")
+    panel.facts.append(f"{_INTERVALS} over {reading.units}")
     return panel.finish()

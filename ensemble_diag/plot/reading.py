@@ -1,5 +1,6 @@
 """A result, checked and narrowed to what one panel shows."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -112,9 +113,20 @@ class Reading:
 
     def pick_split(self, name: str | None) -> str:
         chosen = self.pick("split", name, first_to_score(self.labels("split")))
-        if chosen and f", {chosen}, " in f", {self.data.attrs.get('in_sample', '')}, ":
+        if self.is_on_split("in_sample"):
             self.facts.append("recipe in-sample")
         return chosen
+
+    def is_on_split(self, attribute: str) -> bool:
+        """Whether an attribute that lists splits, each perhaps with a count, names the one that is drawn."""
+        listed = f", {self._whole.attrs.get(attribute, '')}, "
+        splits = map(re.escape, self.labels("split"))
+        return any(re.search(rf", {split}( \([\d,]+\))?, ", listed) for split in splits)
+
+    @property
+    def units(self) -> str:
+        """What the split's intervals take to be independent."""
+        return "groups" if self.is_on_split("groups") else "examples"
 
     def span(self, *dims: str) -> None:
         """Give every variable just these dimensions, in this order, even those that `.sel` has squeezed."""
