@@ -28,6 +28,7 @@ nav:
       - confidence.md
       - long-tail.md
       - shift.md
+      - mistakes.md
       - selection.md
       - serving.md
   - Showing results:

@@ -63,7 +63,7 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
             panel.line_key(name, color=colour, marker=marker, markersize=size, linestyle="")
     if best.any() and np.isfinite(score[best][0]):
         panel.ax.axhline(score[best][0], **GUIDE)
-    panel.facts.append(f"{1 - LEVEL:.0%} intervals over examples")
+    panel.facts.append(f"{1 - LEVEL:.0%} intervals over {reading.units}")
     return panel.finish()
 
 

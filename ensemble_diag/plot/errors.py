@@ -33,6 +33,8 @@ def mistakes(result: Result, *, ax: Axes | None = None) -> Axes:
     panel.x("confidence", SHARE)
     panel.y("mutual information (nats)", POSITIVE)
     x, y, grey = reading["confidence"], reading["mutual_information"], POOLING_COLOURS["single"]
+    if np.isnan(x).all():
+        return panel.empty()
     kinds = [("examples", np.ones(len(x), bool), grey, "o")]
     if has_labels:
         wrong, suspect = reading["label"] != reading["prediction"], reading["suspect_label"].astype(bool)

@@ -120,7 +120,7 @@ class Reading:
     def is_on_split(self, attribute: str) -> bool:
         """Whether an attribute that lists splits, each perhaps with a count, names the one that is drawn."""
         listed = f", {self._whole.attrs.get(attribute, '')}, "
-        splits = map(re.escape, self.labels("split"))
+        splits = map(re.escape, self.labels("split") or [self._whole.attrs.get("fit", ",")])
         return any(re.search(rf", {split}( \([\d,]+\))?, ", listed) for split in splits)
 
     @property

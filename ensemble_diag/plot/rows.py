@@ -122,7 +122,7 @@ def intervals(
         panel.line_key(name, color=colour)
     panel.ax.axvline(0, **GUIDE | {"zorder": 2.5})
     panel.ax.update_datalim([(0, 0)], updatey=False)
-    covered = "examples and retraining" if retrained.all() else "examples"
+    covered = reading.units + (" and retraining" if retrained.all() else "")
     panel.facts.append(f"{1 - LEVEL:.0%} intervals over {covered}")
     if retrained.any() and not retrained.all():
         panel.line_key("also over retraining", color=INK, marker="s", markersize=4, linestyle="")

@@ -149,5 +149,5 @@ def test_without_labels_there_are_no_pairs():
 
 def test_matrices_too_large_to_hold_are_refused():
     store = ed.LogitStore.from_arrays(*correlated(2, 3, 20_000), kind="logits", label_base=0)
-    with pytest.raises(ValueError, match="20,000 x 20,000 cells. Ask for fewer"):
+    with pytest.raises(ValueError, match="20,000 x 20,000 cells"):
         ed.confusion(store, [[0, 1]] * 1000)

@@ -44,6 +44,9 @@ def results_of(store, ensembles):
         "intervals": ed.compare(store, ensembles),
         "leaderboard": ed.leaderboard(store),
         "contributions": ed.contributions(store, store.models.index[:8]),
+        "mistakes": ed.inspect(store),
+        "confusion": ed.confusion(store, ensembles),
+        "detection": ed.detect(store, ensembles),
         "heat_map": ed.pairwise(store),
         "accuracy_line": ed.shift(store, ensembles),
     }

@@ -25,7 +25,7 @@ BY_GROUP = [
     "gap_scatter",
 ]
 OF_ENSEMBLES = [*BY_GROUP, "decomposition", "reliability", "risk_coverage", "accuracy_line", "gamma_curve"]
-OF_A_SPLIT = [plot for plot in ed.plot.__all__ if plot != "frontier"]
+OF_A_SPLIT = [plot for plot in ed.plot.__all__ if plot not in ("frontier", "mistakes")]
 SMALL = (4, 3)
 
 

@@ -29,9 +29,9 @@ SCORES = ("confidence", "entropy", "mutual_information")
 PASSING = 0.95  # of the reference
 
 _LOSSES = Needs.ENTROPY.losses
-_SCALE = 2.0**-5  # brings nats below 1, where the bits of a float32 leave room for one more
+_LOWERED = 5 << 23  # off a float32's bits, divides it by 32. Below 1, they leave room for one more bit
 _FAINT = 2e-6  # nats. The kernels' entropies cannot order values below this
-_MOST_FAINT_PAIRS = 2e-4  # of all pairs, beyond which a predictor needs float64
+_MOST_FAINT_PAIRS = 2e-3  # of all pairs, beyond which a predictor needs float64
 _ROUNDING = 1e-6  # a mutual information below this share of the entropy is none
 _CHUNK = 100_000  # values that are worked on in one go, while they are in cache
 
@@ -77,7 +77,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Entropies(SweepJob):
-    """Each predictor's entropy on each example, times `_SCALE`."""
+    """Each predictor's entropy on each example."""
 
     labels: np.ndarray  # any will do
     in_float64: bool
@@ -109,7 +109,7 @@ class Entropies(SweepJob):
             if not hasattr(local, "sums"):
                 local.sums = np.zeros((len(batch), _LOSSES, rows))
             batch.score(tallies, block, local.sums)
-            np.multiply(local.sums[:, ENTROPY, : block.size], _SCALE, out=out[:, block.examples])
+            out[:, block.examples] = local.sums[:, ENTROPY, : block.size]
             local.sums[:, ENTROPY] = 0  # the other sums are never read
 
         entropies = np.empty((len(batch), len(self.labels)), np.float32)
@@ -137,15 +137,14 @@ class Separate(Entropies):
 
         def work(rows: np.ndarray) -> None:
             codes, entropy = keys[rows] >> 1, entropies[rows]
-            own = np.maximum(entropy.view(np.int32), 0)  # rounding can take an entropy below zero
+            own = _codes(entropy)
             if self.in_float64:  # too small for a float32, an entropy follows the confidence
                 own = np.where(codes > TINY_CODE, own, codes)
             areas[rows, 0], areas[rows, 1], faint[rows] = rank(codes), rank(own), self._faint_pairs(entropy)
             if is_pool[rows[0]]:
                 information = entropy - shares[rows] @ self.of_models
                 information *= information > _ROUNDING * entropy
-                faint[rows] = self._faint_pairs(np.abs(information, out=information))
-                areas[rows, 2] = rank(information.view(np.int32))
+                faint[rows], areas[rows, 2] = self._faint_pairs(information), rank(_codes(information))
 
         kinds = np.flatnonzero(is_pool), np.flatnonzero(~is_pool)
         batch.workers.run(work, [own[at : at + step] for own in kinds for at in range(0, len(own), step)])
@@ -153,7 +152,7 @@ class Separate(Entropies):
 
     def _faint_pairs(self, values: np.ndarray) -> np.ndarray:
         """The share of the pairs of examples, one from each side, whose order is not to be trusted."""
-        faint, seam = values < _FAINT * _SCALE, self.seam
+        faint, seam = values < _FAINT, self.seam
         if self.weights is not None:
             faint = faint * self.weights
             return faint[:, :seam].mean(1) * faint[:, seam:].mean(1)
@@ -168,21 +167,34 @@ class Separate(Entropies):
         width, last = len(pad_examples(side)), int(np.ceil(PASSING * seam - 1e-9)) - 1
 
         def rank(codes: np.ndarray) -> np.ndarray:
-            keys = np.zeros((len(codes), width), np.int32)
+            keys = np.empty((len(codes), width), np.int32)
             np.bitwise_or(np.left_shift(codes, 1, out=codes), side, out=keys[:, :size])
             keys = keys if weights is None else weighted_keys(keys, weights)
             keys[:, :size].sort()
             sums = np.zeros((len(keys), 1, RISK + 1))
             batch.scans.scan_ranks(keys, bounds, False, sums)
             if weights is None:
-                codes[:, :seam].partition(last)
-                passed = [np.count_nonzero(row[seam:] <= row[last]) / (size - seam) for row in codes]
+                passed = [_count_passed(row, seam, last) / (size - seam) for row in keys[:, :size]]
             else:
                 passed = [_weight_passed(*unpacked(row)) for row in keys[:, :size]]
             area = sums[:, 0, ORDERED_PAIRS] / (sums[:, 0, RIGHTS] * sums[:, 0, MISTAKES])
             return np.column_stack([area, passed])
 
         return rank
+
+
+def _codes(nats: np.ndarray) -> np.ndarray:
+    """Integers in the same order. What rounding took below zero is zero."""
+    codes = np.maximum(nats.view(np.int32), _LOWERED)
+    codes -= _LOWERED
+    return codes
+
+
+def _count_passed(keys: np.ndarray, seam: int, last: int) -> int:
+    """The others that are no higher than the reference's key of rank `last`, which cannot lie before that."""
+    own = np.flatnonzero(keys[last:] & 1 == 0)
+    end = keys.searchsorted(keys[last + own[last - seam]] | np.int32(1), "right")
+    return int(end - seam + len(own) - own.searchsorted(end - last))
 
 
 def _weight_passed(keys: np.ndarray, weights: np.ndarray) -> float:
