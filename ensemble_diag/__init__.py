@@ -6,6 +6,7 @@ from importlib import import_module as _import_module
 
 if _typing.TYPE_CHECKING:
     from ensemble_diag import ensembles, plot
+    from ensemble_diag.analysis.abstention import abstain
     from ensemble_diag.analysis.calibration import calibrate
     from ensemble_diag.analysis.comparison import compare
     from ensemble_diag.analysis.confidence import curves
@@ -22,6 +23,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.lines import scatter_fit
     from ensemble_diag.analysis.paired_test import mcnemar
     from ensemble_diag.analysis.prediction import predict
+    from ensemble_diag.analysis.prediction_sets import conformal
     from ensemble_diag.analysis.ranking import leaderboard
     from ensemble_diag.analysis.selection import select
     from ensemble_diag.analysis.tables import summary
@@ -39,8 +41,10 @@ __all__ = [
     "Metric",
     "Pooling",
     "Recipe",
+    "abstain",
     "calibrate",
     "compare",
+    "conformal",
     "confusion",
     "contributions",
     "curves",
@@ -75,6 +79,8 @@ _ON_FIRST_USE = {
     "demo_store": "demo",
     "summary": "analysis.tables",
     "calibrate": "analysis.calibration",
+    "conformal": "analysis.prediction_sets",
+    "abstain": "analysis.abstention",
     "compare": "analysis.comparison",
     "contributions": "analysis.contribution",
     "leaderboard": "analysis.ranking",

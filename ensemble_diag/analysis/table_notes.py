@@ -21,6 +21,7 @@ _SETTINGS = {
     ),
     ("split", "pooling", "size"): "Split: {split}. Pooling: {pooling}. Members: {size:,}.",
     ("pairs",): "Up to {pairs} of the most confused pairs are listed. A share is of the class's examples.",
+    ("guarantee",): "{guarantee}",
     ("ranking",): "{ranking}",
     ("contribution",): "{contribution}",
     ("shapley",): "Shapley values ({shapley}) add up to the gain over the uniform prediction.",

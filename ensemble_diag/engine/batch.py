@@ -92,6 +92,10 @@ class Batch(ABC):
         """Each predictor is a pair of models. Add to `counts` (pair, count, cell), by the tallies' cells."""
 
     @abstractmethod
+    def set_counter(self, tallies: Tallies, thresholds: np.ndarray) -> Callable[[Block, np.ndarray], None]:
+        """What adds a block's `COVERED` and `SET_SIZE` to sums. `thresholds` is (predictor, class)."""
+
+    @abstractmethod
     def write_log_probs(self, block: Block, out: np.ndarray) -> None:
         """Fill the block's part of `out` (predictor, example, class), with no adjustment."""
 

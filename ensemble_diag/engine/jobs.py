@@ -14,7 +14,7 @@ from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.padding import aligned, pad_examples
 from ensemble_diag.engine.read_ahead import Block
-from ensemble_diag.engine.tallies import IN_BETA, MOMENTS, Tallies
+from ensemble_diag.engine.tallies import COVERED, IN_BETA, MOMENTS, SET_SIZE, Tallies
 from ensemble_diag.engine.workers import Workers
 
 Arrays = dict[str, np.ndarray]
@@ -211,6 +211,31 @@ class CountPairs(SweepJob):
         counts = np.zeros((len(batch), 4, self.cells))
         batch.add_up(partial(batch.count_pairs, _allocate(batch, self.examples, Needs(0))), counts)
         return {"counts": counts}
+
+
+@dataclass(frozen=True)
+class CountSets(SweepJob):
+    """The classes that reach their thresholds. Gives `coverage` and `set_size` as (predictor, cell)."""
+
+    examples: Examples
+    thresholds: np.ndarray  # probabilities below 1, as (predictor, class) or (predictor, 1)
+
+    @property
+    def cells(self) -> int:
+        return 1 if self.examples.per == "example" else self.examples.n_cells
+
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
+        sums = self.cells * 2 * threads + 2 * self.examples.n_cells
+        return 300 + 16 * sums + 32 * self.examples.n_classes
+
+    def __call__(self, batch: Batch) -> Arrays:
+        thresholds = self.thresholds[batch.rows] * np.ones(self.examples.n_classes)
+        sums = np.zeros((len(batch), 2, self.examples.n_cells))
+        walk = batch.visit if self.examples.per == "example" else batch.add_up
+        walk(batch.set_counter(_allocate(batch, self.examples, Needs(0)), thresholds), sums)
+        with np.errstate(invalid="ignore"):  # a cell with no examples
+            sums /= self.examples.mass
+        return {"coverage": sums[:, COVERED], "set_size": sums[:, SET_SIZE]}
 
 
 @dataclass(frozen=True)

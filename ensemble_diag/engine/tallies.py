@@ -13,6 +13,7 @@ def codes(count: int) -> list[Any]:
 
 LOSSES = 5
 NLL, BRIER, RIGHT, TOP5, ENTROPY = codes(LOSSES)  # what is summed over examples; a job takes the first few
+COVERED, SET_SIZE = codes(2)  # what is summed in their place for prediction sets
 
 # Sums over the ranked examples, from which the areas follow.
 RIGHTS, MISTAKES, ORDERED_PAIRS, LOST_PRECISION, ERROR_PRECISION, RISK = range(6)
@@ -73,3 +74,9 @@ def last_keys(uncertainties: np.ndarray) -> np.ndarray:
     """For each uncertainty, the largest key of an example that has no more."""
     rounded = uncertainties.astype(np.float32)
     return 2 * (rounded.view(np.int32) - (rounded > uncertainties)) + 1
+
+
+def uncertainties_of(keys: np.ndarray) -> np.ndarray:
+    """As float32, in which those below `TINY` are 0."""
+    codes = keys >> 1
+    return np.where(codes > TINY_CODE, codes, 0).view(np.float32)

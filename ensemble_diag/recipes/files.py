@@ -22,7 +22,7 @@ FIELDS = [
     "fit",
     "scores",
 ]
-OPTIONAL = {"note": "", "parts": None}
+OPTIONAL = {"note": "", "parts": None, "sets": None, "abstention": None}
 _MOST_BYTES = 200_000_000  # a recipe for a million classes takes under a third of this
 
 

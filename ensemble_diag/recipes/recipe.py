@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ensemble_diag._destinations import write_text
 from ensemble_diag.poolings import Pooling, checked_pooling, is_built_in
-from ensemble_diag.recipes import display, files, schema
+from ensemble_diag.recipes import display, files, promises, schema
 from ensemble_diag.recipes.blending import Blend
 from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled, warn_if_overruled
 from ensemble_diag.recipes.stacking import Part, Stack
@@ -53,7 +53,8 @@ class Recipe:
     `readings` says how each member's scores were read there, so that new ones are read alike. `labels`
     is what `predict` calls classes that have no names, if their labels did not count from 0. `note` says
     what was chosen and why. Where `pooling` is "stack", l is the mixture of its `parts`, and `weights` only
-    sums up how much each member counts.
+    sums up how much each member counts. `sets` and `abstention` hold the thresholds of `with_sets` and
+    `with_abstention`.
     """
 
     members: list[str]
@@ -69,6 +70,8 @@ class Recipe:
     labels: list[str] | None = None
     note: str = ""
     parts: list[dict[str, Any]] | None = None
+    sets: dict[str, Any] | None = None
+    abstention: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         schema.check_blend(vars(self))
@@ -114,6 +117,62 @@ class Recipe:
         given = dict(zip(self.members, by_member(scores, self.members), strict=True))
         return labelled.of_objects(self, given, kind, split or "test", flexible=True)
 
+    def with_sets(
+        self,
+        store: StoreLike,
+        *,
+        alpha: float = 0.1,
+        by_class: bool = False,
+        fit: str | None = None,
+        one_per_group: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """A copy with the thresholds of `conformal`, for `predict_set`.
+
+        Where the guarantee does not hold, it warns, and `sets["void"]` says why.
+        """
+        from ensemble_diag.recipes.thresholding import fitted_sets
+
+        sets = fitted_sets(self, store, alpha, by_class, fit=fit, one_per_group=one_per_group, seed=seed)
+        return replace(self, scores=vars(self)["scores"], sets=sets)
+
+    def with_abstention(
+        self,
+        store: StoreLike,
+        *,
+        max_error: float,
+        fit: str | None = None,
+        one_per_group: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """A copy with the threshold of `abstain`, for `answers`.
+
+        Where the guarantee does not hold, it warns, and `abstention["void"]` says why.
+        """
+        from ensemble_diag.recipes.thresholding import fitted_abstention
+
+        found = fitted_abstention(self, store, max_error, fit=fit, one_per_group=one_per_group, seed=seed)
+        return replace(self, scores=vars(self)["scores"], abstention=found)
+
+    def predict_set(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
+        """Whether each of `classes` is in each example's set, as booleans. It takes what `apply` takes."""
+        return self._in_sets(self.apply(scores, kind=kind))
+
+    def answers(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
+        """For each example, True to answer and False to refuse. It takes what `apply` takes."""
+        return self._answered(self.apply(scores, kind=kind))
+
+    def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.sets is None:
+            raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
+        return probabilities >= np.asarray(self.sets["thresholds"])
+
+    def _answered(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.abstention is None:
+            raise ValueError("This recipe has no threshold to refuse by. Use what with_abstention returns.")
+        threshold = self.abstention["threshold"]
+        return probabilities.max(axis=1) >= (np.inf if threshold is None else threshold)
+
     def to_sklearn(self, estimators: Mapping[str, Any]) -> RecipeClassifier:
         """A fitted scikit-learn classifier that blends a dict of model name to fitted classifier.
 
@@ -138,7 +197,8 @@ class Recipe:
         content = {name: vars(self)[name] for name in files.FIELDS}
         content |= {"pooling": self._pooling_name, "scores": self._score_rows()}
         readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
-        if readings or self.labels or self._pooling_name not in ("logit", "prob"):
+        is_new = readings or self.labels or self.sets or self.abstention
+        if is_new or self._pooling_name not in ("logit", "prob"):
             content |= {"readings": readings, "labels": self.labels}
         return files.as_text(
             content | {name: vars(self)[name] for name in files.OPTIONAL if vars(self)[name]}
@@ -163,10 +223,21 @@ class Recipe:
         return cls(**content, readings=readings)
 
     def __repr__(self) -> str:
-        return display.as_text(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self.note)
+        return display.as_text(
+            self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes()
+        )
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self.note)
+        return display.as_html(
+            self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes()
+        )
+
+    def _promises(self) -> list[str]:
+        stated = (promises.of_sets, self.sets), (promises.of_abstention, self.abstention)
+        return [in_words(fields) for in_words, fields in stated if fields]
+
+    def _notes(self) -> str:
+        return "\n".join(filter(None, [self.note, *self._promises()]))
 
     def _heading(self) -> str:
         if self.parts:

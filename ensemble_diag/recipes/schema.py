@@ -69,6 +69,15 @@ _READING = {
     "log_floor": _number("a negative number", -1e39, -1e-100),
     "row_total": _Value("null or positive", lambda value: value is None or _POSITIVE.accepts(value)),
 }
+_FLAG = _READING["rescaled"]
+_SHARE = _Value("above 0 and below 1", lambda value: _POSITIVE.accepts(value) and value < 1)
+_PROBABILITY = _number("a number from 0 to 1", 0, 1)
+_ORIGIN = {
+    "fit": _TEXT,
+    "n_examples": _Value("a whole number from 1", lambda value: type(value) is int and value > 0),
+    "one_per_group": _FLAG,
+    "void": _Value("null or text", lambda value: value is None or _TEXT.accepts(value)),
+}
 
 
 def check_blend(fields: Mapping[str, Any]) -> None:
@@ -102,6 +111,24 @@ def check_blend(fields: Mapping[str, Any]) -> None:
         _check_parts(fields["parts"], len(fields["members"]), n_classes)
     elif fields["parts"] is not None:
         raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
+    _check_thresholds(fields, n_classes)
+
+
+def _check_thresholds(fields: Mapping[str, Any], n_classes: int) -> None:
+    by_class = _Value(
+        f"a number from 0 to 1 for each of its {n_classes:,} classes",
+        lambda row: _LIST.accepts(row) and len(row) == n_classes and all(map(_PROBABILITY.accepts, row)),
+    )
+    lone = _Value("null, or a number from 0 to 1", lambda value: value is None or _PROBABILITY.accepts(value))
+    for name, values in {
+        "sets": {"alpha": _SHARE, "by_class": _FLAG, "thresholds": by_class, **_ORIGIN},
+        "abstention": {"max_error": _SHARE, "threshold": lone, **_ORIGIN},
+    }.items():
+        if fields[name] is not None:
+            _OBJECT.check(fields[name], name)
+            check_keys(fields[name], list(values), name)
+            for field, value in values.items():
+                value.check(fields[name][field], f"{name}.{field}")
 
 
 def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:

@@ -322,6 +322,15 @@ class LogitStore:
         rows = selecting.chosen_rows(self._backend, splits, example, self._label_names())
         return self._over(RowView(self._backend, rows), (names, list(rows)))
 
+    def hold_out(self, split: str, *, share: float = 0.5, seed: int = 0) -> Self:
+        """A read-only view with a split cut in two at random: `val` becomes `val-fit` and `val-held`.
+
+        Choose a recipe with `fit="val-fit"`; thresholds are then fitted on `val-held`, which has `share` of
+        the examples, or of the groups. Groups stay whole.
+        """
+        parts = selecting.cut_in_two(self._backend, self.splits, self._split_data(split), share, seed)
+        return self._over(parts, (self._names, list(parts.splits)))
+
     def to_xarray(self, split: str) -> xr.Dataset:
         """A copy of one split: `logits(model, example, class)` of the models that have it, and `labels`."""
         return export.to_dataset(self._split_data(split), self.models, self.classes, self.train_counts)

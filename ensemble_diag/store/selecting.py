@@ -1,15 +1,21 @@
-"""Which models and which rows `sel` means."""
+"""Which models and which rows `sel` and `hold_out` mean."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, counted, listing, option, suggestion
+from ensemble_diag._messages import check_name, checked_count, counted, listing, option, suggestion
 from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.backends.parts import Parts
+from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.readers.example_columns import as_text, is_missing, one_for_each, typed
+from ensemble_diag.store.records import SplitData
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
+
+FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
 
 
 def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
@@ -46,6 +52,41 @@ def chosen_rows(
     if not any(map(len, rows.values())):
         raise ValueError(f"{option('example')} leaves no example of {listing(splits)}. Choose at least one.")
     return {split: some for split, some in rows.items() if len(some)}
+
+
+def cut_in_two(backend: Backend, splits: list[str], split: SplitData, share: float, seed: int) -> Parts:
+    """Not by class: held examples are like new ones only if their labels had no say in the draw."""
+    if not isinstance(share, Real) or not 0 < share < 1:
+        raise ValueError(f"{option('share')} must be above 0 and below 1, not {share!r}.")
+    names = split.name + FIT_PART, split.name + HELD_PART
+    if taken := [name for name in names if name in splits]:
+        raise ValueError(f"The store has {listing(taken)} already. Leave that out first, with sel.")
+    units, unit = (
+        (np.arange(split.n_examples), "example") if split.groups is None else (split.groups, "group")
+    )
+    count = int(units.max()) + 1
+    if not 0 < round(share * count) < count:
+        raise ValueError(
+            f"Split {split.name!r} has {counted(count, unit)}, so {option('share', share)} leaves one part "
+            "empty. Each needs at least one."
+        )
+    held = np.random.default_rng(checked_count("seed", seed, 0)).permutation(count)[units] < round(
+        share * count
+    )
+    parts: dict[str, tuple[Backend, str]] = {}
+    for name in splits:
+        if name != split.name:
+            parts[name] = backend, name
+            continue
+        for part, rows in zip(names, (~held, held), strict=True):
+            parts[part] = RowView(backend, {name: np.flatnonzero(rows)}), name
+    return Parts(backend, parts)
+
+
+def share_examples(split: str, other: str) -> bool:
+    """By their names: whether they are one split, or one was cut from the other."""
+    whole, part = sorted((split, other), key=len)
+    return whole == part or part.startswith((whole + FIT_PART, whole + HELD_PART))
 
 
 def _listed(wanted: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """What the general path does with each block."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ensemble_diag.engine.general.pooling import Alike, Members, grouped
 from ensemble_diag.engine.general.scoring import Scored, mixture_moments, moments
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Block
-from ensemble_diag.engine.tallies import IN_BETA, Tallies
+from ensemble_diag.engine.tallies import COVERED, IN_BETA, SET_SIZE, Tallies
 from ensemble_diag.engine.workers import Workers
 from ensemble_diag.poolings import log_softmax, softmax
 
@@ -95,6 +95,17 @@ class GeneralBatch(Batch):
             for kind, values in enumerate(kinds):
                 _add(counts[:, kind], rows, values, tallies, block)
             self.advance(len(rows), block)
+
+    def set_counter(self, tallies: Tallies, thresholds: np.ndarray) -> Callable[[Block, np.ndarray], None]:
+        def count(block: Block, sums: np.ndarray) -> None:
+            members, labels = Members(block), tallies.labels[block.examples]
+            for alike in self._turns(block):
+                probabilities = softmax(members.pooled(alike)).reshape(len(alike.rows), block.size, -1)
+                sets = probabilities >= thresholds[alike.rows, None]
+                _add(sums[:, COVERED], alike.rows, sets[:, np.arange(block.size), labels], tallies, block)
+                _add(sums[:, SET_SIZE], alike.rows, sets.sum(axis=2), tallies, block)
+
+        return count
 
     def write_log_probs(self, block: Block, out: np.ndarray) -> None:
         members = Members(block)

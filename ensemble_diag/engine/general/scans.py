@@ -40,8 +40,7 @@ def scan_ranks(keys: np.ndarray, bounds: np.ndarray, with_risk: bool, out: np.nd
 def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: np.ndarray) -> None:
     for packed, bins in _cells(keys, bounds, out):
         ranked, weights = tallies.unpacked(packed)
-        bin_of, codes = np.searchsorted(last_keys, ranked), ranked >> 1
-        uncertainty = np.where(codes > tallies.TINY_CODE, codes, 0).view(np.float32)
+        bin_of, uncertainty = np.searchsorted(last_keys, ranked), tallies.uncertainties_of(ranked)
         contents = {tallies.EXAMPLES: 1, tallies.WRONG: ranked & 1, tallies.UNCERTAINTY: uncertainty}
         for content, values in contents.items():
             bins[:, content] = np.bincount(bin_of, weights * values, len(last_keys))

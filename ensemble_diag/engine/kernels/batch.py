@@ -1,12 +1,12 @@
 """The tuned path: each block goes to the kernels, a group of like predictors at a time."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ensemble_diag.engine.batch import Batch, BlockShape, Walk
-from ensemble_diag.engine.kernels import exact, moments, pairs, routes, scans, tiles
+from ensemble_diag.engine.kernels import exact, moments, pairs, routes, scans, sets, tiles
 from ensemble_diag.engine.kernels.adjusting import KernelAdjustment
 from ensemble_diag.engine.kernels.rescoring import rescore
 from ensemble_diag.engine.kernels.routes import BALLOT, KernelGroup, kernel_groups
@@ -75,6 +75,16 @@ class TunedBatch(Batch):
             counts,
         )
         self.advance(len(self), block)
+
+    def set_counter(self, tallies: Tallies, thresholds: np.ndarray) -> Callable[[Block, np.ndarray], None]:
+        prepared = sets.Thresholds.of(thresholds)
+
+        def count(block: Block, sums: np.ndarray) -> None:
+            at, own = _addressed(block), tallies._replace(sums=sums)
+            for group in self._turns(block):
+                sets.count_sets(self._layout, at, group, prepared, self._scratch(), own)
+
+        return count
 
     def write_log_probs(self, block: Block, out: np.ndarray) -> None:
         for group in self._turns(block):

@@ -147,7 +147,7 @@ def _take_notes(
 
         place = (tile * len(group.rows) + index) * NOTES if layout.wide else tile * NOTES * LANES
         for note in range(len(peak)):
-            _note(layout, scratch.notes, place, note, peak[note])
+            put_note(layout, scratch.notes, place, note, peak[note])
         if losses > TOP5:
             source, start = (tiles, at) if adjustment is None else (pooled, 0)
             route_of_source = route if adjustment is None else READY
@@ -167,7 +167,7 @@ def _take_notes(
 
 
 @inline
-def _note(layout: TileLayout, notes: np.ndarray, place: int, note: int, lanes: Lanes) -> None:
+def put_note(layout: TileLayout, notes: np.ndarray, place: int, note: int, lanes: Lanes) -> None:
     if layout.wide:
         notes[np.uint64(place + note)] = first_lane(lanes)
     else:
@@ -196,13 +196,13 @@ def _look_again(
         surely, maybe = where(value > above, surely + 1.0, surely), where(value >= below, maybe + 1.0, maybe)
         if losses > ENTROPY:
             some += doubles(value * log(maximum(value, _LEAST_REST)))
-    _note(layout, notes, place, on.SURELY_AHEAD, row_sum(layout, doubles(surely)))
-    _note(layout, notes, place, on.MAYBE_AHEAD, row_sum(layout, doubles(maybe)) - 1.0)
-    _note(layout, notes, place, on.SUM_OF_V_LOG_V, row_sum(layout, some))
+    put_note(layout, notes, place, on.SURELY_AHEAD, row_sum(layout, doubles(surely)))
+    put_note(layout, notes, place, on.MAYBE_AHEAD, row_sum(layout, doubles(maybe)) - 1.0)
+    put_note(layout, notes, place, on.SUM_OF_V_LOG_V, row_sum(layout, some))
 
 
 @inline
-def _noted(
+def noted(
     layout: TileLayout, notes: np.ndarray, predictors: int, index: int, example: int, note: int
 ) -> Lanes:
     if layout.wide:
@@ -224,8 +224,8 @@ def _score_notes(
     losses, row, wanted = scratch.losses, item(rows, index), tallies.sums.shape[1]
     for i in range(0, block.size, LANES):
         page = layout, scratch.notes, len(rows), index, i
-        top, rest, true = _noted(*page, on.TOP), _noted(*page, on.REST), _noted(*page, on.TRUE)
-        prediction = ints(_noted(*page, on.PREDICTION))
+        top, rest, true = noted(*page, on.TOP), noted(*page, on.REST), noted(*page, on.TRUE)
+        prediction = ints(noted(*page, on.PREDICTION))
         wrong = prediction != load(tallies.labels, block.start + i)
         scale = 1.0 / (top + rest)
         uncertainty, chance = rest * scale, true * scale
@@ -240,12 +240,12 @@ def _score_notes(
 
         # Whether a rank needs float64 does not depend on the label, so that equal rows keep equal codes.
         unranked = (
-            (_noted(*page, on.SECOND) > top * (1 - _NEAR_TIE)) | (top < _LEAST_TOP) | (rest < _LEAST_REST)
+            (noted(*page, on.SECOND) > top * (1 - _NEAR_TIE)) | (top < _LEAST_TOP) | (rest < _LEAST_REST)
         )
         unscored, real = unranked | (true < _LEAST_TRUE), lane_numbers() < block.size - i
         if wanted > TOP5:
-            in_top5 = _noted(*page, on.MAYBE_AHEAD) < 5
-            unscored = unscored | (in_top5 ^ (_noted(*page, on.SURELY_AHEAD) < 5))
+            in_top5 = noted(*page, on.MAYBE_AHEAD) < 5
+            unscored = unscored | (in_top5 ^ (noted(*page, on.SURELY_AHEAD) < 5))
             store(losses, TOP5 * layout.rows + i, in_top5 & real & ~unscored)
         if flags(unscored & real):
             entry = scratch.inexact[inexact]
@@ -256,7 +256,7 @@ def _score_notes(
         counted = real & ~unscored
         nll = where(chance > 0.999, fma(uncertainty * 0.5, uncertainty, uncertainty), 0.0 - log(chance))
         last = where(wrong, top, rest)
-        brier = fma(last, last, _noted(*page, on.SQUARES)) * scale * scale
+        brier = fma(last, last, noted(*page, on.SQUARES)) * scale * scale
         store(losses, NLL * layout.rows + i, where(counted, nll, 0.0))
         store(
             losses,
@@ -266,14 +266,14 @@ def _score_notes(
         if wanted > RIGHT:
             store(losses, RIGHT * layout.rows + i, counted & ~wrong)
         if wanted > ENTROPY:
-            entropy = log(top + rest) - _noted(*page, on.SUM_OF_V_LOG_V) * scale
+            entropy = log(top + rest) - noted(*page, on.SUM_OF_V_LOG_V) * scale
             store(losses, ENTROPY * layout.rows + i, where(counted, entropy, 0.0))
-    _add_losses(block.start, block.size, losses, tallies.cells, tallies.masks, tallies.sums[row])
+    add_losses(block.start, block.size, losses, tallies.cells, tallies.masks, tallies.sums[row])
     return inexact
 
 
 @inline
-def _add_losses(
+def add_losses(
     start: int, size: int, losses: np.ndarray, cells: np.ndarray, masks: np.ndarray, sums: np.ndarray
 ) -> None:
     for loss in range(len(sums)):

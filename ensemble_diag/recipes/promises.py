@@ -1,0 +1,30 @@
+"""What thresholds promise, in words. Each function takes the fields that a recipe's file has for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ensemble_diag._messages import counted
+from ensemble_diag.recipes.thresholds import RISK
+
+
+def of_sets(fields: Mapping[str, Any]) -> str:
+    whose = ", whichever class that is" if fields["by_class"] else ""
+    promise = f"a set holds the true class with probability at least {1 - fields['alpha']:.10g}{whose}"
+    return _stated("Sets were", promise, fields)
+
+
+def of_abstention(fields: Mapping[str, Any]) -> str:
+    promise = (
+        f"the error among the answers is at most {fields['max_error']:g}, with {1 - RISK:.0%} confidence"
+    )
+    return _stated("Abstention was", promise, fields)
+
+
+def _stated(subject: str, promise: str, fields: Mapping[str, Any]) -> str:
+    each = ", one from each group" if fields["one_per_group"] else ""
+    start = (
+        f"{subject} fitted on {counted(fields['n_examples'], 'example')} of split {fields['fit']!r}{each}."
+    )
+    if fields["void"]:
+        return f"{start} There is no guarantee. {fields['void']}"
+    return f"{start} For new examples drawn like those, {promise}."

@@ -1,0 +1,93 @@
+"""The formulas of prediction sets and of abstention, for recipes and analyses alike.
+
+A threshold is an example's own probability, lowered by a hair. Examples that tie with that one then pass
+however they were rounded: in float32 or float64, and from a store or an array.
+"""
+
+import math
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from ensemble_diag._messages import option
+
+CANDIDATES = 20  # thresholds that abstention tries
+RISK = 0.05  # the chance that the one which it takes errs too often
+NEVER = np.inf  # the threshold that answers nothing
+
+_SLACK = 1e-4  # ten times the relative error of a pooled float32
+_SPACING = 1e-15  # a few steps of a float64 near 1
+
+
+def checked_share(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{option(name)} must be above 0 and below 1, as 0.05 is for 5%, not {value!r}.")
+    return float(value)
+
+
+def examples_for_sets(alpha: float) -> int:
+    """The fewest with which a set can leave a class out."""
+    return math.ceil(1 / _as_written(alpha)) - 1
+
+
+def set_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
+    """The `floor(alpha (n + 1))`-th smallest q[y], or 0, from `-log q[y]` as (predictor, example)."""
+    count = losses.shape[1]
+    rank = math.floor(_as_written(alpha) * (count + 1))
+    if not rank:
+        return np.zeros(len(losses))
+    loss = np.partition(losses, count - rank, axis=1)[:, count - rank].astype(float)
+    # Near 1 the slack shrinks with 1 - q, so that confident examples are still told apart.
+    return np.exp(-loss - np.minimum(10 * _SLACK * loss, _SLACK) - _SPACING)
+
+
+def class_thresholds(losses: np.ndarray, labels: np.ndarray, n_classes: int, alpha: float) -> np.ndarray:
+    """(predictor, class), each from the examples of that class."""
+    ends = np.bincount(labels, minlength=n_classes).cumsum()[:-1]
+    by_class = np.split(np.argsort(labels, kind="stable"), ends)
+    return np.stack([set_thresholds(losses.take(rows, axis=1), alpha) for rows in by_class], axis=1)
+
+
+def candidate_places(count: int) -> np.ndarray:
+    """Among examples in falling order of confidence, the last of the first 5%, 10%, ... 100%."""
+    return -(-np.arange(1, CANDIDATES + 1) * count // CANDIDATES) - 1
+
+
+def confidence_thresholds(uncertainties: np.ndarray) -> np.ndarray:
+    """The thresholds that just answer examples with these values of `1 - confidence`."""
+    return np.maximum(1 - (uncertainties.astype(float) * (1 + _SLACK) + _SPACING), 0)
+
+
+def safest_threshold(
+    candidates: np.ndarray, answered: np.ndarray, errors: np.ndarray, max_error: float
+) -> np.ndarray:
+    """Along the last axis, the one that answers most with its bound on the error within `max_error`."""
+    return np.where(_is_within(answered, errors, max_error), candidates, NEVER).min(axis=-1)
+
+
+def examples_for_abstention(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np.ndarray:
+    """How many it would take for some candidate to pass at the same rates; inf if all err too often."""
+    count = answered[..., -1:]
+    low, high = np.zeros(answered.shape), np.full(answered.shape, 40.0)  # log2 of the number of examples
+    for _ in range(40):
+        middle = (low + high) / 2
+        scale = 2**middle / count
+        passes = _is_within(answered * scale, errors * scale, max_error)
+        low, high = np.where(passes, low, middle), np.where(passes, middle, high)
+    return np.where(errors < max_error * answered, np.ceil(2**high), np.inf).min(axis=-1)
+
+
+def _is_within(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np.ndarray:
+    """Whether Clopper and Pearson's upper bound is."""
+    from scipy.special import betainc
+
+    hopeful = errors < max_error * answered
+    chance = np.ones(answered.shape)  # of so few errors, if their rate were `max_error`
+    chance[hopeful] = betainc((answered - errors)[hopeful], errors[hopeful] + 1, 1 - max_error)
+    return chance <= RISK / CANDIDATES
+
+
+def _as_written(share: float) -> Fraction:
+    """In floats, 0.29 * 100 is below 29."""
+    return Fraction(repr(share))
