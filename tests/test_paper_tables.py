@@ -127,7 +127,7 @@ def test_the_note_says_what_was_used(scores):
     used = {"sample_weight": "val", "groups": "test (12)", "folds": "the split's own", "correction": "holm"}
     table = ed.summary(scores.assign_attrs(used))
     for text in (table.note, table.head(1).to_markdown(), table.to_latex(), table.to_latex(caption="Mine")):
-        for words in ("weighted on: val", "test (12)", "Folds: the split's own", "Holm"):
+        for words in ("weights (val)", "test (12)", "Folds: the split's own", "Holm"):
             assert words in text
 
 
@@ -138,3 +138,9 @@ def test_latex_compiles(board, scores, tmp_path):
     (tmp_path / "paper.tex").write_text(page)
     subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True)
     assert (tmp_path / "paper.pdf").stat().st_size
+
+
+def test_a_leaderboard_in_latex_is_narrow_and_has_no_raw_headings():
+    text = ed.summary(ed.leaderboard(ed.demo_store(), splits=["val", "test"])).to_latex()
+    assert "\\small\n\\begin{tabular}{@{}l" in text
+    assert r"split & name & rank & nll $\downarrow$ & 95\% interval & difference & $p$ \\" in text

@@ -29,7 +29,7 @@ _SETTINGS = {
 _DESIGN = {
     ("recipes",): "A recipe ({recipes}) is scored as it is served, under every pooling but single.",
     ("in_sample",): "A recipe was fitted on {in_sample}, so its scores there are in-sample, and optimistic.",
-    ("sample_weight",): "Examples are weighted on: {sample_weight}.",
+    ("sample_weight",): "Results use the examples' weights ({sample_weight}).",
     ("groups",): "Any interval or fold keeps groups of examples whole on: {groups}.",
     ("folds",): "Folds: {folds}.",
     ("correction",): (

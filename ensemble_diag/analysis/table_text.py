@@ -97,6 +97,9 @@ class Summary(pd.DataFrame):
         caption = LATEX.escape(" ".join(settings + export.key)) if settings else None
         if options.get("caption") is True:
             options["caption"] = caption = LATEX.escape(" ".join([self.note, *export.key])) or None
+        if self._meaning.board is not None and not options.get("index"):  # or it is wider than an article
+            count = len(export.cells.columns if options.get("columns") is None else options["columns"])
+            options.setdefault("column_format", "@{}" + r"@{\hspace{7pt}}".join("l" * count) + "@{}")
         options = {"index": False, "caption": caption} | options | {"escape": False}
         if options.get("columns") is not None:
             options["columns"] = [export.headings.get(name, name) for name in options["columns"]]
@@ -104,6 +107,8 @@ class Summary(pd.DataFrame):
             options["formatters"] = {export.headings.get(name, name): how for name, how in formatters.items()}
         table = export.cells.replace({"metric": {"f1": "f1 (macro)"}}) if "f1" in self.attrs else export.cells
         encoding, text = options.pop("encoding", None) or "utf-8", table.to_latex(**options)
+        if self._meaning.board is not None and text.startswith("\\begin{table}"):  # whose end undoes it
+            text = text.replace("\n\\begin{tabular}", "\n\\small\n\\begin{tabular}", 1)
         if caption is None or options["caption"] != caption:
             text += "".join(f"% {LATEX.escape(line)}\n" for line in settings + export.key)
 
@@ -170,6 +175,8 @@ class Summary(pd.DataFrame):
             del text[columns["tied"]]
         labels = pd.DataFrame(index=self.index).reset_index(drop=not any(self.index.names))
         labels = labels.map(markup.escape).rename(columns=markup.escape)
+        if meaning.board is not None and markup is LATEX and "group" in labels and "name" not in text:
+            labels, headings["group"] = labels.rename(columns={"group": "name"}), "name"
         cells = pd.concat([labels, text.reset_index(drop=True).rename(columns=headings)], axis=1)
         headings = {markup.escape(name): heading for name, heading in headings.items()} | headings
         return _Export(cells, headings, [self._key()] * is_marked)
@@ -178,6 +185,8 @@ class Summary(pd.DataFrame):
         higher = self._meaning.higher_is_better.get(self._meaning.origin(name))
         if name == SCORE and self._meaning.board is not None:
             name = self.attrs.get("metric", name)
+        if name == "p_value" and self._meaning.board is not None and markup is LATEX:
+            return "$p$"
         if name == "f1" and "f1" in self.attrs and markup is LATEX:  # there may be no caption to say it
             name = "f1 (macro)"
         return markup.escape(name) + (f" {markup.arrows[higher]}" if marks and higher is not None else "")

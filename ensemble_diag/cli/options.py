@@ -208,7 +208,9 @@ class Source:
     only: Annotated[list[str] | None, names_option("Use only these models.")] = None
     where: Annotated[
         list[str] | None,
-        names_option("Use only models with this meta, as in seed=0 or loss=erm,focal.", "COLUMN=VALUE"),
+        names_option(
+            "Only the models, or the examples, with this value, as in loss=erm,focal.", "COLUMN=VALUE"
+        ),
     ] = None
 
     @property
@@ -227,7 +229,7 @@ class Source:
 
     def open(self) -> ed.LogitStore:
         store = self._open_whole()
-        return picked(store, self._only, self.where or []) if self.picks_models else store
+        return picked(store, self._only, self.where or [], self.splits) if self.picks_models else store
 
     def _open_whole(self) -> ed.LogitStore:
         if self.is_store():

@@ -1,18 +1,23 @@
-"""Some of a store's models, picked by --only and --where."""
+"""Some of a store's models and examples, picked by --only and --where."""
 
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import ensemble_diag as ed
-from ensemble_diag._messages import check_name, listing
+from ensemble_diag._messages import check_name, listing, warn
+from ensemble_diag.store import split_data
 
 
-def picked(store: ed.LogitStore, only: list[str], where: list[str]) -> ed.LogitStore:
+def picked(
+    store: ed.LogitStore, only: list[str], where: list[str], splits: list[str] | None
+) -> ed.LogitStore:
     """The view of the models that `only` names, if it is given, and that meet `where`."""
     meta = store.models
+    store, where = _of_examples(store, where, splits)
     named = [name for text in only for name in _parts(text, meta.index) if name]
     kept = store.sel(named).models.index if only else meta.index
     for column, values in _wanted(meta, where).items():
@@ -24,6 +29,35 @@ def picked(store: ed.LogitStore, only: list[str], where: list[str]) -> ed.LogitS
             )
         kept = kept[kept.isin(matching)]
     return store.sel(kept.tolist())
+
+
+def _of_examples(
+    store: ed.LogitStore, where: list[str], splits: list[str] | None
+) -> tuple[ed.LogitStore, list[str]]:
+    """The view of the examples that meet the conditions on their columns, and the other conditions."""
+    columns = {split: split_data(store, split).columns for split in store.splits}
+    wanted: dict[str, list[Any]] = {}
+    others = []
+    for condition in where:
+        column, equals, text = condition.partition("=")
+        column = column.strip()
+        held = [own[column] for own in columns.values() if column in own]
+        if not equals or not held or column in store.models.columns:
+            others.append(condition)
+            continue
+        values = np.unique(np.concatenate(held))
+        known = {str(value): value for value in (values if values.dtype.kind == "M" else values.tolist())}
+        wanted.setdefault(column, []).extend(_value(part, known) for part in _parts(text, known))
+    if not wanted:
+        return store, others
+    # A split that was not asked for, such as the one to fit on, stays if it can be narrowed too.
+    kept = [
+        name for name, own in columns.items() if not splits or name in splits or own.keys() >= set(wanted)
+    ]
+    view = store.sel(split=kept, example=wanted)
+    if lost := [name for name in splits or store.splits if name in kept and name not in view.splits]:
+        warn(f"--where leaves no example of {listing(lost)}.")
+    return view, others
 
 
 def _wanted(meta: pd.DataFrame, where: list[str]) -> dict[str, list[Any]]:

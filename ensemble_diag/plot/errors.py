@@ -44,7 +44,7 @@ def mistakes(result: Result, *, ax: Axes | None = None) -> Axes:
             ("suspect label", suspect, GROUP_COLOURS[0], "D"),
         ]
     for name, own, colour, marker in kinds:
-        if count := np.count_nonzero(own):
+        if count := int(own.sum()):
             panel.ax.scatter(x[own], y[own], color=colour, marker=marker, **dots(max(count, len(x) // 10)))
             panel.line_key(f"{name} ({count:,})", color=colour, marker=marker, markersize=4, linestyle="")
     return panel.finish()

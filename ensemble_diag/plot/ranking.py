@@ -78,7 +78,7 @@ def contributions(
     top = None if top is None else checked_count("top", top)
 
     panel = Panel(reading, ax)
-    panel.x(f"gain in {reading.data.attrs.get('label', 'score')}; positive helps")
+    panel.x(f"improvement in {reading.data.attrs.get('label', 'score')}; positive helps")
     if not len(order := np.argsort(-reading["leave_one_out"], kind="stable")):
         return panel.empty()
     common = reading["shapley"].mean() if has_shapley else np.nan

@@ -13,6 +13,7 @@ from ensemble_diag.analysis.core.metric_names import check_metric_name
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.user_metric import Metric
 from ensemble_diag.analysis.descriptions import Description, described, metrics_in, name_of
+from ensemble_diag.ensembles.resolved import MIXED
 from ensemble_diag.plot.names import shortened
 from ensemble_diag.plot.style import POOLING_COLOURS, PoolingLooks
 from ensemble_diag.poolings import PoolingLike
@@ -173,6 +174,9 @@ class Reading:
         """Number each ensemble's group in the coordinate `group`, and give the groups' names."""
         columns = [[_value_name(name, value) for value in self[name]] for name in self.columns(by)]
         names = [", ".join(row) for row in zip(*columns, strict=True)] or [""] * self.data.sizes["ensemble"]
+        for place in np.flatnonzero(self["ensemble"] == "all"):  # alone, it goes by its own name
+            if set(names[place].split(", ")) == {MIXED} and names.count(names[place]) == 1:
+                names[place] = "all"
         numbers, distinct = pd.factorize(np.array(names, dtype=object))
         self.data = self.data.assign_coords(group=("ensemble", numbers))
         return list(distinct)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ensemble_diag._messages import checked_names, listing, option, warn
 from ensemble_diag.store.logit_store import LogitStore
+from ensemble_diag.store.selecting import refuse_example_columns
 
 _Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -29,8 +30,14 @@ def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[n
     elif isinstance(family, list | tuple) and not family:
         columns = []
     else:
+        check_not_of_examples(store, family, known)
         columns = checked_names("meta column", family, known)
     return np.array(_numbered(rows, columns), dtype=np.intp), columns
+
+
+def check_not_of_examples(store: LogitStore, columns: Any, meta: Sequence[str]) -> None:
+    if isinstance(columns, str | list | tuple):  # an iterator would be used up
+        refuse_example_columns(columns, meta, store._backend, store.splits)
 
 
 def _numbered(rows: _Rows, columns: Sequence[str]) -> list[int]:

@@ -310,6 +310,7 @@ class LogitStore:
         names = self._names if model is None else checked_names("model", model, dict.fromkeys(self._names))
         splits = self.splits if split is None else checked_names("split", split, self.splits)
         for column, wanted in meta.items():
+            selecting.refuse_example_columns(column, self.models.columns, self._backend, splits)
             matching = selecting.models_with(self.models, column, wanted)
             names = [name for name in names if name in matching]
         splits = [name for name in splits if not self._backend.splits[name].isdisjoint(names)]

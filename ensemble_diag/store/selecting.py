@@ -1,13 +1,21 @@
 """Which models and which rows `sel` and `hold_out` mean."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, checked_count, counted, listing, option, suggestion
+from ensemble_diag._messages import (
+    advice_for,
+    check_name,
+    checked_count,
+    counted,
+    listing,
+    option,
+    suggestion,
+)
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.backends.parts import Parts
 from ensemble_diag.store.backends.view import RowView
@@ -16,6 +24,23 @@ from ensemble_diag.store.records import SplitData
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
 
 FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
+
+
+def example_columns(backend: Backend, splits: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name for split in splits for name in backend.columns(split)))
+
+
+def refuse_example_columns(given: Any, meta: Collection[str], backend: Backend, splits: list[str]) -> None:
+    """Where meta columns are wanted, say what to do with one that describes examples."""
+    for name in _listed(given):
+        if isinstance(name, str) and name not in meta and name in example_columns(backend, splits):
+            choosing = advice_for(
+                python=f"store.sel(example={{{name!r}: ...}})", command=f"--where {name}=VALUE"
+            )
+            raise ValueError(
+                f"There is no meta column {name!r}: that column describes examples, not models. Choose "
+                f"examples with {choosing}, or break a result down with {option('per', name)}."
+            )
 
 
 def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:

@@ -1,4 +1,5 @@
 import pandas as pd
+import pytest
 
 import ensemble_diag as ed
 
@@ -23,3 +24,18 @@ def test_detect_needs_another_split_but_no_labels(run, zoo):
     assert "Split novel" in outcome.words
     assert "logit entropy 0.5000 0.9500" in outcome.words
     assert not outcome.err
+
+
+def test_where_chooses_examples_by_their_columns(run, zoo):
+    store = ed.open_store("zoo", mode="a")
+    store.annotate("test", hospital=["north", "south", "east"] * 20, ward=[1, 2] * 30)
+    run("inspect zoo --where hospital=north,east --where ward=2 --where loss=erm --out rows.csv")
+    view = store.sel(loss="erm", example={"hospital": ["north", "east"], "ward": 2})
+    assert pd.read_csv("rows.csv")["loss"].tolist() == pytest.approx(
+        sorted(ed.inspect(view)["loss"].values)[::-1]
+    )
+    assert "Did you mean 'north'" in run("evaluate zoo --where hospital=nort", status=1).err
+    assert "--where hospital=VALUE" in " ".join(run("evaluate zoo --by hospital", status=1).err.split())
+    for call in (lambda: ed.leaderboard(store, by="hospital"), lambda: store.sel(hospital="north")):
+        with pytest.raises(ValueError, match=r"describes examples.*sel\(example="):
+            call()

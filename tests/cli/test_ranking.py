@@ -61,6 +61,6 @@ def test_a_breakdown_by_a_column_says_what_it_used(run, command):
     ed.open_store("zoo", mode="a").annotate("test", site=site, groups=rows // 3, sample_weight=1 + rows % 4)
     words = run(f"{command} zoo --per site -o got.nc").words
     assert xr.load_dataset("got.nc")["site"].values.tolist() == ["north", "south"]
-    for said in ("north", "south", "weighted on: test", "test (20)"):
+    for said in ("north", "south", "weights (test)", "test (20)"):
         assert said in words
     assert "Did you mean 'site'" in run(f"{command} zoo --per sight", status=1).err

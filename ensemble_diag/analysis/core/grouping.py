@@ -10,6 +10,7 @@ from ensemble_diag.analysis.core.context import AnalysisContext, Names, set_apar
 from ensemble_diag.analysis.core.seed_noise import Mean
 from ensemble_diag.ensembles.groups import group_names
 from ensemble_diag.ensembles.members import distinct
+from ensemble_diag.store.families import check_not_of_examples
 
 
 def grouped(
@@ -25,6 +26,7 @@ def grouped(
         members = list(np.arange(len(table))[:, None])
     else:
         known = [*map(str, context.resolved.meta.columns), "size"]
+        check_not_of_examples(context.store, by, known)
         chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
         columns = [*(column for column in chosen if column != "size"), "size"]
         keys, is_recipe = pd.MultiIndex.from_frame(table[columns]).to_numpy().copy(), context.served.flags
