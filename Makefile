@@ -56,6 +56,7 @@ bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.blending
 	$(FULL_VENV)/bin/python -m benchmarks.stacking
 	$(FULL_VENV)/bin/python -m benchmarks.mistakes
+	$(FULL_VENV)/bin/python -m benchmarks.guarantees
 	$(FULL_VENV)/bin/python -m benchmarks.store
 	$(FULL_VENV)/bin/python -m benchmarks.serving
 	$(FULL_VENV)/bin/python -m benchmarks.collect

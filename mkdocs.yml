@@ -25,6 +25,7 @@ nav:
       - leaderboard.md
       - groups.md
       - calibration.md
+      - guarantees.md
       - confidence.md
       - long-tail.md
       - shift.md

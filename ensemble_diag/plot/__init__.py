@@ -10,6 +10,7 @@ from ensemble_diag.plot.confidence import reliability, risk_coverage
 from ensemble_diag.plot.costs import frontier
 from ensemble_diag.plot.errors import confusion, mistakes
 from ensemble_diag.plot.gamma import gamma_curve
+from ensemble_diag.plot.guarantees import abstention, coverage
 from ensemble_diag.plot.novelty import detection
 from ensemble_diag.plot.pairs import heat_map
 from ensemble_diag.plot.power import power_curve
@@ -20,11 +21,13 @@ from ensemble_diag.plot.scatters import gap_scatter, pooling_scatter, tradeoff
 from ensemble_diag.plot.sizes import size_curve
 
 __all__ = [
+    "abstention",
     "accuracy_line",
     "class_disagreement",
     "class_diversity",
     "confusion",
     "contributions",
+    "coverage",
     "decomposition",
     "detection",
     "frontier",

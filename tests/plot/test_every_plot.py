@@ -33,6 +33,8 @@ SMALL = (4, 3)
 def every(store, results, joint):
     return results | {
         "gamma_curve": ed.evaluate(joint, metrics=["accuracy", "nll"]),
+        "coverage": ed.conformal(store),
+        "abstention": ed.abstain(store, max_error=0.45),
         "frontier": ed.frontier(store, method="greedy", budgets=[1, 2, 8]),
     }
 

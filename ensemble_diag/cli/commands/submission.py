@@ -1,10 +1,12 @@
 """The command `predict`: pooled probabilities as a table that is fit to submit."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 from typer import Option
@@ -22,6 +24,7 @@ from ensemble_diag.store.access import class_labels
 from ensemble_diag.store.records import ID_NAME
 
 _SHOWN_ROWS, _SHOWN_COLUMNS = 5, 6
+_ANSWERED = "answered"
 
 
 def predict(
@@ -41,7 +44,8 @@ def predict(
 ) -> None:
     """Write a blend's predictions, with your ids and class names.
 
-    With a store, --id-column gives the column of ids another name.
+    With a store, --id-column gives the column of ids another name. A recipe with thresholds also gives
+    its sets and its refusals.
     """
     check_destination(out, [*source.inputs(), *filter(None, [like])], [".csv"])
     if recipe and pooling:
@@ -50,7 +54,8 @@ def predict(
     if len(splits) > 1:
         raise ValueError("predict writes one table. Give one --split.")
     sample = Sample(like) if like else None
-    found, labels, how = _predicted(source, ed.Recipe.load(recipe) if recipe else None, pooling)
+    blend = ed.Recipe.load(recipe) if recipe else None
+    found, labels, how = _predicted(source, blend, pooling)
 
     has_ids = ID_NAME in found["example"].attrs
     probabilities = found.to_pandas().rename_axis(index=_id_name(source, found), columns=None)
@@ -59,10 +64,11 @@ def predict(
         table, what = sample.filled(by_label, has_ids=has_ids, top_class=top_class)
         how = f"{what} from {how}"
     else:
-        table, how = (
-            _table(by_label.idxmax(axis=1).to_frame(top_class) if top_class else probabilities),
-            f"from {how}",
-        )
+        values = by_label.idxmax(axis=1).to_frame(top_class) if top_class else probabilities
+        decisions = _decisions(blend, by_label) if blend else {}
+        if top_class and _ANSWERED in decisions:
+            values[top_class] = values[top_class].where(decisions[_ANSWERED], "")
+        table, how = _table(values, decisions), f"from {how}"
     with replacing(out) as draft:
         write_csv(table, draft)
 
@@ -74,6 +80,13 @@ def predict(
         f"Wrote {out}: {len(table):,} rows and {table.shape[1]:,} columns, {how} on split "
         f"{found.attrs['split']}."
     )
+    if blend and (promises := blend._promises()):
+        if sample:
+            warn(
+                "The sample has no column for the recipe's sets or refusals. Leave out --like to write them."
+            )
+        else:
+            say(" ".join(promises))
     if not has_ids and not sample:
         say("The predictions have no ids, so the rows are numbered from 0.")
     texts = [*table.columns, *table.select_dtypes(exclude="number").to_numpy().ravel()]
@@ -119,7 +132,29 @@ def _id_name(source: Source, found: xr.DataArray) -> str:
     return (asked or own if source.is_store() else own or asked) or "id"
 
 
-def _table(values: pd.DataFrame) -> pd.DataFrame:
+def _decisions(recipe: ed.Recipe, probabilities: pd.DataFrame) -> dict[str, Any]:
+    """The columns that a recipe's thresholds add."""
+    values, classes = probabilities.to_numpy(), probabilities.columns.to_numpy()
+    columns: dict[str, Any] = {}
+    if recipe.sets:
+        sets = recipe._in_sets(values)
+        columns["prediction_set"] = [
+            json.dumps(classes[held][np.argsort(-row[held], kind="stable")].tolist(), ensure_ascii=False)
+            for row, held in zip(values, sets, strict=True)
+        ]
+        columns["set_size"] = sets.sum(axis=1)
+    if recipe.abstention:
+        columns[_ANSWERED] = recipe._answered(values)
+    return columns
+
+
+def _table(values: pd.DataFrame, decisions: dict[str, Any]) -> pd.DataFrame:
+    if taken := [name for name in decisions if name in values.columns]:
+        raise ValueError(
+            f"The recipe's thresholds need the name {taken[0]!r} for a column of their own. Write the "
+            "likeliest class under another name, with --top-class."
+        )
+    values = values.assign(**decisions)
     if values.index.name in values.columns:
         raise ValueError(
             f"Two columns would be named {values.index.name!r}. Choose another name with --top-class or, for "
