@@ -5,37 +5,67 @@ from collections.abc import Iterable, Iterator
 import xarray as xr
 
 from ensemble_diag import plot
-from ensemble_diag.analysis.confidence import curves
 from ensemble_diag.analysis.decomposition import decompose
-from ensemble_diag.analysis.disagreement import diversity, pairwise
+from ensemble_diag.analysis.disagreement import diversity
+from ensemble_diag.analysis.findings.blend import Blend
+from ensemble_diag.analysis.findings.calibration import Calibration
 from ensemble_diag.analysis.findings.estimates import FEW
 from ensemble_diag.analysis.findings.gain import Gain
+from ensemble_diag.analysis.findings.models import Models, unlabelled_likeness
 from ensemble_diag.analysis.findings.other_splits import OtherSplits
 from ensemble_diag.analysis.findings.pooling import Pooling
 from ensemble_diag.analysis.findings.scope import Scope
 from ensemble_diag.analysis.findings.size import Size
+from ensemble_diag.analysis.findings.trust import Trust
 from ensemble_diag.reporting.images import Image, drawn
 from ensemble_diag.reporting.wording import phrases as say
 
 _MOST_PAIRED = 40  # models, since pairs grow with the square
 
 
+def blend(scope: Scope, found: Blend) -> Iterator[Image]:
+    if found.frontier is not None and found.frontier.sizes["budget"] > 1:
+        yield drawn(
+            "The best blend at each cost",
+            f"Scores on held-out folds of {say.quoted(scope.fit.name)}, where the choice was made. "
+            f"Blends that a "
+            "cheaper one beats are left out.",
+            plot.frontier,
+            found.frontier,
+        )
+
+
+def models(scope: Scope, found: Models) -> Iterator[Image]:
+    yield _heat_map(scope, found.likeness, "the best")
+
+
+def trust(scope: Scope, found: Trust) -> Iterator[Image]:
+    yield drawn(
+        "The recipe's mistakes among its surest predictions",
+        "The error rate when only the most confident predictions are kept, with no margin for chance.",
+        plot.risk_coverage,
+        found.curves,
+    )
+
+
 def gain(scope: Scope, found: object) -> Iterator[Image]:
     if isinstance(found, Gain):
         yield _decomposition(scope)
-    if scope.n_models > 1:
-        models = _spread(scope.store.models.index)
-        some = (
-            f" These are {len(models)} of the {scope.n_models:,} models."
-            if len(models) < scope.n_models
-            else ""
-        )
-        yield drawn(
-            "How often two models predict different classes",
-            f"Pooling can only mend an example on which the members differ.{some}",
-            plot.heat_map,
-            pairwise(scope.store.sel(model=models), **scope.options),
-        )
+    elif scope.n_models > 1:
+        yield _heat_map(scope, unlabelled_likeness(scope), "just")
+
+
+def _heat_map(scope: Scope, pairs: xr.Dataset, which: str) -> Image:
+    count = pairs.sizes["model"]
+    some = f" These are {which} {count} of the {scope.n_models:,} models." if count < scope.n_models else ""
+    return drawn(
+        "How often two models predict different classes",
+        f"Like models stand side by side. Pooling can only mend an example on which the members "
+        f"differ.{some}",
+        plot.heat_map,
+        pairs,
+        lines=count,
+    )
 
 
 def _decomposition(scope: Scope) -> Image:
@@ -74,13 +104,6 @@ def pooling(scope: Scope, found: Pooling) -> Iterator[Image]:
         plot.class_diversity,
         decompose(scope.store, scope.groups[:1], family=[], per="class", **scope.options),
     )
-    yield drawn(
-        "Mistakes among the surest predictions",
-        "The error rate when only the most confident predictions are kept. Lower is better; "
-        "“single” is the average model.",
-        plot.risk_coverage,
-        _curves(scope),
-    )
 
 
 def size(scope: Scope, found: Size) -> Iterator[Image]:
@@ -95,12 +118,12 @@ def size(scope: Scope, found: Size) -> Iterator[Image]:
         )
 
 
-def calibration(scope: Scope, found: object) -> Iterator[Image]:
+def calibration(scope: Scope, found: Calibration) -> Iterator[Image]:
     yield drawn(
-        "Confidence against accuracy, before any temperature",
-        "Below the diagonal a predictor is too sure of itself, and above it not sure enough.",
+        "The recipe's confidence against its accuracy",
+        "Below the diagonal it is too sure of itself, and above it not sure enough.",
         plot.reliability,
-        _curves(scope) if scope.n_models > 1 else _curves(scope).sel(pooling=["single"]),
+        found.curves,
     )
 
 
@@ -130,10 +153,6 @@ def other_splits(scope: Scope, found: OtherSplits) -> Iterator[Image]:
             found.line,
             split=name,
         )
-
-
-def _curves(scope: Scope) -> xr.Dataset:
-    return curves(scope.store, scope.groups[:1], **scope.options)
 
 
 def _spread(models: Iterable[str]) -> list[str]:

@@ -20,8 +20,11 @@ class Image:
     source: str
 
 
-def drawn(title: str, caption: str, plot: Callable[..., Any], result: xr.Dataset, **options: Any) -> Image:
-    figure = PlainFigure(_INCHES)
+def drawn(
+    title: str, caption: str, plot: Callable[..., Any], result: xr.Dataset, *, lines: int = 0, **options: Any
+) -> Image:
+    """`lines` of text must fit above one another."""
+    figure = PlainFigure((_INCHES[0], max(_INCHES[1], 1.2 + 0.21 * lines)))
     canvas = SvgCanvas(figure)
     plot(result, ax=figure.ax, **options)
     make_plain(figure)

@@ -27,7 +27,9 @@ class Page:
 
     def part(self, key):
         found = re.search(rf'<(article|section) id="{key}".*?</\1>', self.markup, re.DOTALL)
-        return found[0] if found else ""
+        if found is None or key.endswith("-evidence"):
+            return found[0] if found else ""
+        return re.sub(r'<section id="\w+-evidence".*?</section>', "", found[0], flags=re.DOTALL)
 
     def says(self, key):
         return words(self.part(key))
@@ -41,7 +43,20 @@ class Page:
         return [float(text.replace("\N{MINUS SIGN}", "-").replace(",", "")) for text in found]
 
     def code(self):
-        return [html.unescape(line) for line in re.findall("<code>(.*?)</code>", self.markup)]
+        return html.unescape(re.search("<code>(.*?)</code>", self.markup, re.DOTALL)[1])
+
+    def run(self):
+        """The names that the page's code leaves."""
+        names = {}
+        exec(self.code(), names)
+        return names
+
+    def downloads(self):
+        found = re.findall(r'<a download="([^"]*)" href="data:application/json;base64,([^"]*)"', self.markup)
+        return {html.unescape(name): base64.b64decode(content).decode() for name, content in found}
+
+    def recipe(self):
+        return ed.Recipe.from_json(next(iter(self.downloads().values())))
 
     def figures(self):
         """The texts in each figure, by its title."""

@@ -9,8 +9,8 @@ from tests.reporting.stores import blundering, noisy, store_of
 @pytest.mark.parametrize(
     ("arrays", "headline", "reason"),
     [
-        (noisy(8, 3), "Average logits.", "Logits win in NLL because"),
-        (blundering(), "Average probabilities.", "is less than their dependency"),
+        (noisy(8, 3), "Logits.", "Logits win in NLL because"),
+        (blundering(), "Probabilities.", "is less than their dependency"),
         (noisy(5, 0.1), "The difference is too small to matter.", "too little to matter"),
         (noisy(3, 0.7, examples=60), "These data cannot tell.", "too uncertain to call"),
         (
@@ -44,32 +44,33 @@ def test_the_luckiest_of_many_families_does_not_change_the_headline(read):
 @pytest.mark.parametrize(
     ("on_val", "on_test", "headline"),
     [
-        (3, 3, "Yes: the ensemble is overconfident."),
-        (0.3, 0.3, "Yes: the ensemble is underconfident."),
-        (1, 1, "No need"),
-        (4, 1, "Not with this fit"),
+        (3, 3, "Yes: the recipe needs no further temperature."),
+        (0.3, 0.3, "Yes: the recipe needs no further temperature."),
+        (4, 1, "On “test” the recipe is underconfident."),
+        (1, 3, "On “test” the recipe is overconfident."),
     ],
 )
 def test_calibration(read, on_val, on_test, headline):
     page = read(store_of(val=noisy(2, 0.05, on_val, seed=1), test=noisy(2, 0.05, on_test)))
-    assert page.headline("calibration").startswith(headline)
-    assert page.numbers("calibration", "temperature of", 1) == pytest.approx([on_val], rel=0.1)
-    if on_val != on_test:
-        assert page.headline("recipe") == "The plain average of probabilities: a fitted recipe does worse."
+    assert page.headline("calibration") == headline
+    assert page.numbers("recipe", "temperature of", 1) == pytest.approx([on_val], rel=0.1)
+    assert ("does not carry over" in page.says("recipe")) == (on_val > on_test)
 
 
 def test_more_members_are_needed_where_they_are_noisier(read):
     quiet, loud = (read(store_of(test=noisy(12, noise))) for noise in (0.5, 3))
-    assert quiet.numbers("size", "About", 1) < [4] <= loud.numbers("size", "About", 1)
+    assert quiet.numbers("size", "Using", 1) < [4] <= loud.numbers("size", "Using", 1)
+    assert "A cheaper blend ties with it" in read(store_of(test=noisy(12, 0.2))).says("recipe")
+    assert "No cheaper blend" in loud.says("recipe")
 
 
 def test_a_model_that_beats_the_ensemble_is_named(read):
     logits, labels = noisy(3, 8)
     logits[1] = noisy(1, 0)[0][0]
     page = read(store_of(test=(logits, labels), models=["a", "ace", "c"]))
-    assert page.headline("gain").endswith("but the best model is more accurate alone.")
+    assert page.headline("gain").endswith("points less accurate than the best model alone.")
     assert "“ace”, it lowers accuracy" in page.says("gain")
-    assert page.headline("recipe").startswith("“ace” alone")
+    assert page.headline("recipe").startswith("Use “ace” alone")
 
 
 def test_choices_are_made_on_val(read):
@@ -83,17 +84,17 @@ def test_a_recipe_is_not_credited_with_what_it_has_memorised(read):
     """Among many useless models, a blend beats chance only on the examples that chose it."""
     rng = np.random.default_rng(0)
     page = read(store_of(test=(rng.normal(0, 3, (100, 100, 2)), rng.integers(2, size=100))))
-    assert page.numbers("recipe", "an NLL of", 1)[0] > np.log(2) - 0.02
+    assert page.numbers("recipe", "gets NLL", 1)[0] > np.log(2) - 0.02
 
 
-@pytest.mark.parametrize(
-    ("bias", "headline"), [(1, "They trail"), (-1, "They lead"), (0, "These data show no clear gap")]
-)
-def test_tail(read, bias, headline):
+@pytest.mark.parametrize(("bias", "moved"), [(1, "raises"), (-1, "lowers"), (0, "raises")])
+def test_tail(read, bias, moved):
     (logits, labels), counts = noisy(2, 0.5), np.array([10, 1000, 30, 300])
     page = read(store_of(test=(logits + bias * np.log(counts), labels), train_counts=counts))
-    assert page.headline("tail").startswith(headline)
-    assert page.numbers("recipe", "tau", 1) == pytest.approx([bias], abs=0.15)
+    assert page.headline("tail").startswith(
+        ("These data show no clear gap", "As well")
+    )  # the recipe mends it
+    assert (f"the recipe {moved} the rare classes' accuracy" in page.says("tail")) == bool(bias)
 
 
 def test_the_target_is_uniform_only_where_the_scored_classes_are_balanced(read, long_tailed):
@@ -102,7 +103,7 @@ def test_the_target_is_uniform_only_where_the_scored_classes_are_balanced(read, 
     kept = np.random.default_rng(0).random(len(labels)) < counts[labels] / 1000
     page = read(store_of(test=(logits[:, kept] + np.log(counts), labels[kept]), train_counts=counts))
     assert "It aims at the class mix of “test”" in page.says("recipe")
-    assert page.code()[0] == "recipe = ed.select(store, fit='test')"
+    assert "ed.select(store, method='stack', fit='test')" in page.code()
 
 
 @pytest.mark.parametrize(

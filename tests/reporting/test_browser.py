@@ -1,9 +1,12 @@
 """The page in a real browser."""
 
+import io
 import os
 import shutil
 
+import numpy as np
 import pytest
+from matplotlib.image import imread
 from playwright.sync_api import sync_playwright
 
 import ensemble_diag as ed
@@ -34,7 +37,8 @@ def browser():
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    return Page.of(ed.demo_store(), tmp_path_factory.mktemp("demo"))
+    folder = tmp_path_factory.mktemp("demo")
+    return Page.of(ed.demo_store(), folder, recipe=folder / "ship.json")
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +51,7 @@ def long_names(tmp_path_factory):
     return Page.of(store, tmp_path_factory.mktemp("long"))
 
 
-@pytest.mark.parametrize("width", [400, 1400])
+@pytest.mark.parametrize("width", [360, 1400])
 @pytest.mark.parametrize("which", ["demo", "awkward", "long_names"])
 def test_the_page_is_drawn_offline_and_fits(browser, request, which, width):
     report = request.getfixturevalue(which)
@@ -57,17 +61,47 @@ def test_the_page_is_drawn_offline_and_fits(browser, request, which, width):
             page.on(event, lambda what: complaints.append(what))
         page.on("request", lambda asked: requests.append(asked.url))
         page.goto(report.path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         ink, overflow = page.evaluate(INK), page.evaluate(OVERFLOW)
         described = page.locator("img[alt]:not([alt=''])").count()
-        targets = page.eval_on_selector_all("a", "links => links.map(a => !!document.querySelector(a.hash))")
+        targets = page.eval_on_selector_all(
+            "a:not([download])", "links => links.map(a => !!document.querySelector(a.hash))"
+        )
     assert complaints == []
     assert [url for url in requests if not url.startswith("data:")] == [report.path.as_uri()]
     assert len(ink) == described >= 6
     assert min(ink) > 0.01
     assert set(overflow) == {0}
-    assert set(targets) == {True}
+    assert all(targets)
+
+
+def test_the_download_is_the_saved_recipe(browser, demo):
+    with browser.new_page() as page:
+        page.goto(demo.path.as_uri())
+        with page.expect_download() as download:
+            page.get_by_text("Download the recipe").click()
+        assert download.value.suggested_filename == "ship.json"
+        assert download.value.path().read_bytes() == demo.path.with_name("ship.json").read_bytes()
+
+
+@pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
+def test_the_page_and_its_figures_follow_the_theme(browser, demo, scheme, is_dark):
+    with browser.new_page(color_scheme=scheme) as page:
+        page.goto(demo.path.as_uri())
+        page.locator("#models summary").click()
+        assert (np.median(imread(io.BytesIO(page.screenshot()))[..., :3]) < 0.5) == is_dark
+        assert (imread(io.BytesIO(page.locator("#models img").screenshot()))[2, 2, 0] < 0.5) == is_dark
+
+
+def test_detail_is_folded_on_screen_and_open_in_print(browser, demo):
+    with browser.new_page() as page:
+        page.goto(demo.path.as_uri())
+        assert len(page.inner_text("body").split()) < 750
+        height = page.evaluate("document.body.scrollHeight")
+        page.emulate_media(media="print")
+        assert page.evaluate("document.body.scrollHeight") > 2 * height
 
 
 def test_the_demo_page_is_small_and_answers_every_question(demo):
-    assert demo.path.stat().st_size < 5e6
+    assert demo.path.stat().st_size < 2e6
     assert 'class="unanswered"' not in demo.markup

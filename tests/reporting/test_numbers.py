@@ -1,6 +1,5 @@
 """The quoted numbers, against plain NumPy."""
 
-import shlex
 from itertools import combinations
 
 import numpy as np
@@ -10,7 +9,6 @@ from scipy.special import log_softmax, logsumexp, softmax
 from scipy.stats import binomtest
 
 import ensemble_diag as ed
-from ensemble_diag.cli import main
 from tests.reporting.stores import noisy, store_of
 
 
@@ -48,7 +46,7 @@ def test_gain(long_tailed, pooling):
     assert page.numbers("gain", "lowers NLL by") == interval(
         nll(logits, labels).mean(0) - nll(pooled, labels), 3
     )
-    best = right(*splits["val"]).mean(1).argmax()
+    best = nll(*splits["val"]).mean(1).argmin()
     after = f"“{'abcdef'[best]}”, it raises accuracy by"
     assert page.numbers("gain", after) == interval(accuracy - right(logits[best], labels), 2)
 
@@ -66,7 +64,7 @@ def test_pooling(long_tailed):
 def test_size(long_tailed, pooling):
     page, _, splits = long_tailed
     logits, labels = splits["test"]
-    size, share = page.numbers("size", "About", 2)
+    size, share = page.numbers("size", "Using", 2)
     one, some, everyone = (
         np.mean([nll(pool(members, pooling), labels) for members in combinations(logits, count)], 0)
         for count in (1, int(size), 6)
@@ -80,18 +78,22 @@ def test_calibration(long_tailed, pooling):
     (val, val_labels), (test, labels) = ((pool(splits[s][0], pooling), splits[s][1]) for s in ("val", "test"))
     weights = 1 / np.bincount(val_labels)[val_labels]
     fitted = minimize_scalar(lambda t: weights @ nll(val / t, val_labels), bounds=(0.1, 10)).x
-    temperature, *change = page.numbers("calibration", "temperature of", 4)
-    assert temperature == pytest.approx(fitted, abs=0.006)
+    change = page.numbers("calibration", "and scaling it lowers NLL by")
     assert change == interval(nll(test, labels) - nll(test / fitted, labels), 3)
 
 
-def test_tail(long_tailed, pooling):
+def served(long_tailed, split):
+    page, store, _ = long_tailed
+    return np.log(page.recipe().predict_proba(store, split=split).values)
+
+
+def test_tail(long_tailed):
     page, _, splits = long_tailed
-    logits, labels = splits["test"]
-    hits = right(pool(logits, pooling), labels)
+    labels = splits["test"][1]
+    hits = right(served(long_tailed, "test"), labels)
     head, _, tail = np.reshape([hits[labels == each].mean() for each in range(6)], (3, 2)).mean(1)
     assert page.numbers("tail", "gets", 1) == pytest.approx([tail], abs=0.06)
-    assert page.numbers("tail", "common classes by", 1) == pytest.approx([head - tail], abs=0.06)
+    assert page.numbers("tail", "minus the commonest:", 1) == pytest.approx([tail - head], abs=0.06)
 
 
 def test_a_recipe_that_helps_most_between_head_and_tail_says_so(read):
@@ -100,38 +102,45 @@ def test_a_recipe_that_helps_most_between_head_and_tail_says_so(read):
     logits, labels = data["logits"].values, data["labels"].values
     page = read(store)
     plain = pool(logits, "logit" if "Averaging the logits" in page.says("gain") else "prob")
-    probs = ed.select(store, target_prior="uniform").predict_proba(store, split="test").values
+    probs = page.recipe().predict_proba(store, split="test").values
     gain = (right(probs, labels) - right(plain, labels))[np.isin(labels, [4, 5, 6])].mean()
     assert page.numbers("tail", "between, it raises accuracy by", 1) == pytest.approx([gain], abs=0.06)
 
 
-def test_shift(long_tailed, pooling):
+def test_shift(long_tailed):
     page, _, splits = long_tailed
-    home, away = (right(pool(splits[name][0], pooling), splits[name][1]) for name in ("test", "fog"))
+    home, away = (right(served(long_tailed, name), splits[name][1]) for name in ("test", "fog"))
     change, reach = away.mean() - home.mean(), 1.96 * np.sqrt(home.var() / len(home) + away.var() / len(away))
     assert page.numbers("shift", "a change of") == pytest.approx(
         [change, change - reach, change + reach], abs=0.1
     )
 
 
-def test_the_printed_code_and_command_give_the_recipe_that_is_scored(long_tailed, tmp_path, monkeypatch):
-    page, store, splits = long_tailed
-    logits, labels = splits["test"]
-    code, command = page.code()
-    names = {"ed": ed, "store": store}
-    exec(code, names)
-    probs = names["recipe"].predict_proba(store, split="test").values
-    gain = right(probs, labels) - right(softmax(logits, -1).mean(0), labels)
-    assert page.numbers("recipe", "raises accuracy by") == interval(gain, 2)
-    assert page.numbers("recipe", "an NLL of", 1) == pytest.approx(
-        [nll(np.log(probs), labels).mean()], abs=6e-4
+def test_the_opening(long_tailed):
+    page, _, splits = long_tailed
+    (logits, labels), logs = splits["test"], served(long_tailed, "test")
+    assert page.numbers("recipe", "gets NLL") == interval(nll(logs, labels), 3)
+    best = nll(*splits["val"]).mean(1).argmin()
+    after = f"“{'abcdef'[best]}”, it lowers NLL by"
+    assert page.numbers("recipe", after) == interval(nll(logits[best], labels) - nll(logs, labels), 3)
+    average = nll(np.log(softmax(logits.astype(float), -1).mean(0)), labels)
+    assert page.numbers("recipe", "probabilities, it lowers NLL by") == interval(
+        average - nll(logs, labels), 3
     )
 
-    monkeypatch.chdir(tmp_path)
-    store.save("STORE")
-    with pytest.raises(SystemExit, match="0"):
-        main(shlex.split(command)[1:])
-    np.testing.assert_allclose(ed.Recipe.load("recipe.json").predict_proba(store, split="test"), probs)
+
+def test_the_mistakes(long_tailed):
+    page, _, splits = long_tailed
+    labels, logs = splits["test"][1], served(long_tailed, "test")
+    table = np.bincount(6 * labels + logs.argmax(1), minlength=36).reshape(6, 6)
+    recalls, wrong = np.diag(table) / table.sum(1), table - np.diag(np.diag(table))
+    assert page.numbers("mistakes", "on the class", 2) == pytest.approx(
+        [recalls.argmin(), 100 * recalls.min()], abs=0.06
+    )
+    expected = [*divmod(wrong.argmax(), 6), 100 * wrong.max() / wrong.sum()]
+    assert page.numbers("mistakes", "mistake takes") == pytest.approx(expected, abs=0.5)
+    surest = np.where(logs.argmax(1) != labels, logs.max(1), -np.inf).argmax()
+    assert page.numbers("mistakes-evidence", "Predicted row", 2) == [surest, labels[surest]]
 
 
 def test_one_model_has_wilsons_interval(read):

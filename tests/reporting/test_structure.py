@@ -16,7 +16,7 @@ def test_intervals_are_those_of_the_groups_and_weights(read):
     page = read(store)
     assert "2,000 examples in 8 groups" in page.text
     assert "uses the examples' weights" in page.text
-    best = store.models.index[ed.leaderboard(store, metric="accuracy", splits="val")["rank"].values.argmin()]
+    best = store.models.index[ed.leaderboard(store, splits="val")["rank"].values.argmin()]
     found = [
         100
         * ed.compare(store, [range(6)], splits="test", metrics="accuracy", baseline=best, pooling=pooling)[

@@ -30,7 +30,7 @@ def unlabelled():
 def test_a_bad_path_is_refused_before_any_work(tmp_path, monkeypatch, unlabelled, name, message):
     (tmp_path / "folder.html").mkdir()
     unlabelled.save(tmp_path / "zoo")
-    monkeypatch.setattr(page_module, "sections", lambda _: pytest.fail("The work began."))
+    monkeypatch.setattr(page_module, "sections", lambda *_, **__: pytest.fail("The work began."))
     with pytest.raises(ValueError, match=message):
         ed.report(unlabelled, tmp_path / name)
 

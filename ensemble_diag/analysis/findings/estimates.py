@@ -1,6 +1,6 @@
 """The report's numbers with their intervals, and whether a difference is large enough to matter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -8,7 +8,7 @@ import xarray as xr
 
 from ensemble_diag.analysis.core import inference
 from ensemble_diag.analysis.core.design import Design
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
 from ensemble_diag.analysis.core.seed_noise import Spread
 
 FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
@@ -37,6 +37,14 @@ class Estimate:
         return cls(*_shown(inference.interval(evidence, False, design.effective_size), len(values)))
 
     @classmethod
+    def of_samples(cls, metric: MetricSpec, samples: np.ndarray, design: Design) -> "Estimate":
+        evidence = inference.Evidence.of(samples, design)
+        low, high = inference.score_interval(evidence, metric.is_rate, metric.range, design.effective_size)
+        return cls(
+            *_shown({"difference": np.array(samples[0]), "ci_low": low, "ci_high": high}, design.n_examples)
+        )
+
+    @classmethod
     def of_rate(cls, right: np.ndarray, design: Design) -> "Estimate":
         evidence = inference.Evidence.of(design.samples_of_mean(right), design)
         if design.groups is None:  # one example is enough for Wilson's interval
@@ -51,6 +59,17 @@ class Change(Estimate):
 
     metric: str
     before: float
+    rises: bool | None = None  # whether higher is better, for a metric that is not built in
+
+    @classmethod
+    def of_pair(cls, metric: MetricSpec, after: np.ndarray, before: np.ndarray, design: Design) -> "Change":
+        """From both predictors' samples."""
+        evidence = inference.Evidence.of(after - before, design, is_rate=metric.is_rate)
+        found = inference.interval(evidence, metric.counts_decisions, design.effective_size)
+        return cls(*_shown(found, design.n_examples), metric.name, float(before[0]), metric.higher_is_better)
+
+    def reversed(self) -> "Change":
+        return replace(self, value=-self.value, low=-self.high, high=-self.low, before=self.after)
 
     @classmethod
     def paired(
@@ -84,16 +103,17 @@ class Change(Estimate):
     @property
     def margin(self) -> float:
         """The largest difference that is too small to matter."""
-        if self.metric == "accuracy":
+        if self.metric in METRICS and METRICS[self.metric].higher_is_better:  # these all end at 1
             return max(min(MOST_ACCURACY, SHARE_OF_ERRORS * (1 - self.before)), _LEAST_MARGIN)
-        return max(SHARE_OF_LOSS * self.before, _LEAST_MARGIN)
+        return max(SHARE_OF_LOSS * abs(self.before), _LEAST_MARGIN)
 
     @property
     def verdict(self) -> Verdict:
         if -self.margin < self.low and self.high < self.margin:
             return Verdict.NEGLIGIBLE
         words = Verdict.BETTER, Verdict.WORSE, Verdict.UNCLEAR
-        return inference.verdict(self.low, self.high, METRICS[self.metric].higher_is_better, words).item()
+        rises = METRICS[self.metric].higher_is_better if self.rises is None else self.rises
+        return inference.verdict(self.low, self.high, rises, words).item()
 
 
 Changes = dict[str, Change]  # by metric

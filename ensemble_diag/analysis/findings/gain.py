@@ -11,13 +11,12 @@ from ensemble_diag.analysis.findings.estimates import Change, Changes, Estimate
 from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
 from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.store import accuracies
 
 
 @dataclass(frozen=True)
 class Gain:
     over_members: dict[str, Changes]  # by group
-    best_model: str  # the most accurate on the fit split
+    best_model: str  # on the fit split
     over_best: Changes
     comparison: xr.Dataset
 
@@ -46,7 +45,7 @@ def find(scope: Scope) -> Gain | UnlabelledGain | LoneModel | Lack:
         )
 
     comparison = compare(scope.store, scope.groups, baseline="single", pooling=scope.pooling, **scope.options)
-    best = int(accuracies(scope.fit, np.arange(scope.n_models)).argmax())
+    best = scope.best_model
     over_best = changes(scope, everyone, mean_scores(scope, Predictors.alone(np.array([best]))))
     return Gain(by_group(scope, comparison, "single"), scope.store.models.index[best], over_best, comparison)
 

@@ -7,6 +7,7 @@ import xarray as xr
 
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.distribution_shift import LEAST_MODELS, shift
+from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import Change, Estimate
 from ensemble_diag.analysis.findings.examples import ensemble_scores, member_scores
 from ensemble_diag.analysis.findings.scope import Lack, Scope
@@ -20,6 +21,7 @@ class Measured:
     from_reference: Change  # with the same models on both
     over_members: Change
     logit_minus_prob: Change
+    is_recipe: bool  # whether the accuracy is the recipe's, or that of the models' plain average
 
 
 @dataclass(frozen=True)
@@ -38,27 +40,31 @@ class OtherSplits:
     line: xr.Dataset | None  # what `shift` gives for the first measured split
 
 
-def find(scope: Scope) -> OtherSplits | Lack:
+def find(scope: Scope, blend: Blend | None) -> OtherSplits | Lack:
     if lack := scope.lack(Lack.SECOND_SPLIT, Lack.LABELS):
         return lack
     splits = [split_data(scope.store, name) for name in scope.other_splits]
-    measured = [_measured(scope, split) for split in splits if split.labels is not None]
+    measured = [_measured(scope, split, blend) for split in splits if split.labels is not None]
     measured.sort(key=lambda each: each.from_reference.value)
     estimated = [_estimated(scope, split) for split in splits if split.labels is None]
     return OtherSplits(measured, estimated, _line(scope, measured[0].split) if measured else None)
 
 
-def _measured(scope: Scope, split: SplitData) -> Measured:
+def _measured(scope: Scope, split: SplitData, blend: Blend | None) -> Measured:
     right = {name: ensemble_scores(scope, name, split)["accuracy"] for name in ("logit", "prob")}
     design = Design.of(split)
-    accuracy = Estimate.of_rate(right[scope.pooling], design)
-    at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
+    if blend and (served := blend.by_example(split)):
+        accuracy, at_home = Estimate.of_rate(served["accuracy"], design), blend.held_out
+    else:
+        served, accuracy = None, Estimate.of_rate(right[scope.pooling], design)
+        at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
     return Measured(
         split,
         accuracy,
         Change.between(accuracy, Estimate.of_rate(at_home["accuracy"], scope.design)),
         Change.paired("accuracy", right[scope.pooling], member_scores(scope, split)["accuracy"], design),
         Change.paired("accuracy", right["logit"], right["prob"], design),
+        served is not None,
     )
 
 

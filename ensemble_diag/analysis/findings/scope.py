@@ -9,10 +9,16 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import adding, listing, option, warn
+from ensemble_diag.analysis.blending.greedy import as_cost
+from ensemble_diag.analysis.blending.limits import Cost as Cost
+from ensemble_diag.analysis.blending.limits import checked_costs
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.core.context import Names
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.core.long_tail import class_mix
+from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric
+from ensemble_diag.analysis.core.metrics import MetricSpec
+from ensemble_diag.analysis.core.trial import try_metrics
 from ensemble_diag.analysis.evaluation import evaluate
 from ensemble_diag.analysis.findings.estimates import FEW
 from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
@@ -20,11 +26,13 @@ from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
 from ensemble_diag.store.default_splits import VAL, first_to_report, fit_split
+from ensemble_diag.store.ingest.provenance import zeros_below
 
 MEASURES = ("accuracy", "nll", "brier")
 POOLINGS = ("logit", "prob")
 MOST_FAMILIES = 6  # in tables and figures
 FEW_GROUPS = 4  # with fewer, a half of them cannot be cross-fitted
+RESAMPLES = 200  # for a metric that needs them
 SKEWED = 2  # the commonest class's training count over the rarest's, from which there is a tail
 _NO_DIVERSITY = 1e-6  # nats, about what float32 rounding leaves
 _UNEVEN = 0.05  # total variation from equal shares, beyond what sampling explains
@@ -38,6 +46,7 @@ class Lack(Enum):
     THIRD_MODEL = auto()
     EXAMPLES = auto()
     GROUPS = auto()
+    HALVES = auto()
     MISTAKES = auto()
     TRAIN_COUNTS = auto()
     SKEW = auto()
@@ -53,14 +62,19 @@ class Scope:
     fit: SplitData  # the reference itself, where no other split can serve
     family: list[str]
     resources: Resources
+    metric: MetricLike
+    goal: MetricSpec
+    cost: Cost
 
     @classmethod
     def of(
         cls,
         store: LogitStore,
-        reference: str | None,
-        fit: str | None,
-        family: Names | None,
+        reference: str | None = None,
+        fit: str | None = None,
+        family: Names | None = None,
+        metric: MetricLike = "nll",
+        cost: Cost = None,
         **machine: Any,
     ) -> "Scope":
         resources = Resources.checked(**machine)
@@ -78,7 +92,11 @@ class Scope:
         # A column that all models share would only lengthen the families' names.
         models = store.models
         columns = [name for name in columns if name in models and models[name].nunique(dropna=False) > 1]
-        return cls(store, left_out, scored, _fitted_on(store, fit, scored), columns, resources)
+        fitted, goal = _fitted_on(store, fit, scored), checked_metric(metric, store.classes)
+        checked_costs(store, cost, scored.present)
+        try_metrics([scored, fitted], [goal], resources)
+        _warn_of_zeros(store, scored)
+        return cls(store, left_out, scored, fitted, columns, resources, metric, goal, cost)
 
     @property
     def n_models(self) -> int:
@@ -97,6 +115,24 @@ class Scope:
         """The options of every analysis."""
         resources = self.resources
         return {"n_jobs": resources.threads, "memory": resources.memory, "client": resources.client}
+
+    @property
+    def local(self) -> dict[str, Any]:
+        """Those for a store in memory, which a cluster cannot read."""
+        return self.machine | {"client": None}
+
+    @property
+    def cost_unit(self) -> str:
+        return self.cost if isinstance(self.cost, str) else "models" if self.cost is None else "cost"
+
+    @cached_property
+    def best_model(self) -> int:
+        """By the goal, on the fit split."""
+        alone = np.arange(self.n_models)[:, None]
+        scores = evaluate(
+            self.store, alone, splits=self.fit.name, metrics=self.metric, poolings="logit", **self.machine
+        )
+        return int(as_cost(self.goal, scores[self.goal.name].values.ravel()).argmin())
 
     @property
     def options(self) -> dict[str, Any]:
@@ -142,8 +178,7 @@ class Scope:
     @cached_property
     def target_prior(self) -> str | None:
         """Uniform if the scored classes are balanced, and those that the models or the fit saw are not."""
-        counts = self.store.train_counts
-        if not is_balanced(self.reference) or (counts is not None and not counts.all()):
+        if not is_balanced(self.reference) or self.goal.own:  # which may not take the weights of a prior
             return None
         return "uniform" if self.skew >= SKEWED or not is_balanced(self.fit) else None
 
@@ -185,6 +220,19 @@ class Scope:
     @property
     def other_splits(self) -> list[str]:
         return [name for name in self.store.splits if name not in (self.reference.name, self.fit.name)]
+
+
+def _warn_of_zeros(store: LogitStore, split: SplitData) -> None:
+    """Whoever reads the page has not seen the warning of the import."""
+    names = [
+        name for at, name in enumerate(store.models.index) if zeros_below(split.provenance(at)) is not None
+    ]
+    if names:
+        warn(
+            f"Probabilities of exactly zero from {listing(names, most=4)} were raised to a floor, by "
+            f"default 1e-12. "
+            "Their own NLL, and that of averaged logits, depend on it."
+        )
 
 
 def is_balanced(split: SplitData) -> bool:

@@ -18,7 +18,7 @@ class Band:
 
     classes: list[str]
     train_counts: np.ndarray
-    accuracy: Estimate  # of all models together
+    accuracy: Estimate  # of the recipe, or without one of all models together
     over_members: Change
     recipe: Change | None  # over all models together
     families: dict[str, Estimate]
@@ -37,7 +37,7 @@ class Tail:
         return all(Change.between(medium.accuracy, end.accuracy).verdict == Verdict.WORSE for end in ends)
 
 
-def find(scope: Scope, blend: Blend | Lack) -> Tail | Lack:
+def find(scope: Scope, blend: Blend | None) -> Tail | Lack:
     if lack := scope.lack(Lack.TRAIN_COUNTS, Lack.SKEW, Lack.LABELS):
         return lack
     labels, store = scope.reference.labels, scope.store
@@ -64,9 +64,9 @@ def find(scope: Scope, blend: Blend | Lack) -> Tail | Lack:
         return Band(
             [store.classes[position] for position in classes],
             train_counts(store, "The tail")[classes],
-            Estimate.of_rate(everyone["accuracy"][rows], design),
+            Estimate.of_rate((blend.held_out if blend else everyone)["accuracy"][rows], design),
             change(everyone, members),
-            change(blend.held_out, everyone) if isinstance(blend, Blend) else None,
+            change(blend.held_out, everyone) if blend else None,
             {name: Estimate.of_rate(own["accuracy"][rows], design) for name, own in families.items()},
         )
 

@@ -39,7 +39,9 @@ def demo(
     say()
     print_table(_reasons_table(ed.decompose(test, by_loss).isel(split=0)))
     if out:
-        ed.report(store, out, title="Long-tailed Fashion-MNIST")
+        from ensemble_diag.reporting.page import write_report  # matplotlib takes a while to import
+
+        write_report(store, out, ("ed.demo_store()", store), title="Long-tailed Fashion-MNIST")
     say(f"Wrote {out}: the answers in full." if out else "For the answers in full, add -o report.html.")
     say("Try yours: ensemble-diag report model-*.npy --labels labels.npy")
 

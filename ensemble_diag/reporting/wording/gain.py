@@ -37,7 +37,13 @@ def write(scope: Scope, found: Gain | UnlabelledGain | LoneModel) -> Answer:
     ]
     headline = _headline(changes)
     if best["accuracy"].verdict == Verdict.WORSE:
-        headline = f"{headline[:-1]}, but the best model is more accurate alone."
+        headline = (
+            f"It is {-100 * best['accuracy'].value:.1f} points less accurate than the best model alone."
+        )
+    elif best["accuracy"].verdict == Verdict.BETTER:
+        headline = f"{100 * best['accuracy'].value:.1f} points of accuracy over the best single model."
+    elif accuracy.verdict == Verdict.BETTER:
+        headline = f"{headline[:-1]}, but no clear gain over the best."
     terms = _TERMS | ({"Family": _family_term(scope)} if len(scope.groups) > 1 else {})
     return Answer(headline, sentences, _basis(scope), tables=[_table(scope, found)], terms=terms)
 
@@ -69,7 +75,7 @@ def _families(found: Gain) -> list[str]:
 
 
 def _basis(scope: Scope) -> str:
-    chosen = "The pooling (by NLL) and the best model (by accuracy) were picked on"
+    chosen = f"The pooling (by NLL) and the best model (by {say.noun(scope, scope.goal.name)}) were picked on"
     if scope.has_own_fit:
         return f"{chosen} {say.quoted(scope.fit.name)}."
     return f"{chosen} the scored examples, which flatters each a little."

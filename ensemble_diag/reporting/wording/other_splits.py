@@ -56,7 +56,9 @@ def _headline(found: OtherSplits) -> str:
 def _measured(scope: Scope, each: Measured) -> list[str]:
     count = int(each.split.present.sum())
     subject = say.whole(scope)
-    if count < scope.n_models:
+    if each.is_recipe:
+        subject = "the recipe"
+    elif count < scope.n_models:
         subject = "the one model that has it" if count == 1 else f"the ensemble of the {count:,} that have it"
     sentences = [
         f"On {say.quoted(each.split.name)} {subject} gets {say.percent(each.accuracy.value)} right, against "
@@ -64,7 +66,7 @@ def _measured(scope: Scope, each: Measured) -> list[str]:
         f"a change of {say.signed(each.from_reference)}."
     ]
     if count > 1:
-        sentences.append(f"There, ensembling {say.moves(each.over_members)}.")
+        sentences.append(f"There, plain averaging {say.moves(each.over_members)}.")
         if each.logit_minus_prob.verdict in (Verdict.BETTER, Verdict.WORSE):
             sentences.append(
                 f"Averaging logits in place of probabilities {say.moves(each.logit_minus_prob)}."
@@ -93,7 +95,7 @@ def _estimated(each: Estimated) -> str:
         return f"{start}, and the line through the models' agreements {fault} to estimate accuracy there."
     return (
         f"{start}; how often the models agree suggests about {each.accuracy:.0%} accuracy "
-        f"(R² {each.r2:.2f}). This is a rule of thumb, with no interval."
+        f"for their plain average (R² {each.r2:.2f}). This is a rule of thumb, with no interval."
     )
 
 
@@ -104,7 +106,7 @@ def _split_cell(scope: Scope, split: SplitData) -> Cell:
 
 
 def _table(scope: Scope, measured: list[Measured]) -> Table:
-    columns = ["Split", "Accuracy", "Change", "Ensembling gains", "Logit minus prob"]
+    columns = ["Split", "Accuracy", "Change", "Averaging gains", "Logit minus prob"]
     width = len(columns) if scope.n_models > 1 else 3
     rows = [
         [

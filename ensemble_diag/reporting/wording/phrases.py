@@ -26,6 +26,25 @@ def series(parts: Iterable[str], *, most: int = 4) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def noun(scope: Scope, metric: str) -> str:
+    return METRICS.get(metric) or scope.goal.label
+
+
+def number(metric: str, value: float) -> str:
+    if math.isnan(value):
+        return "undefined"
+    return percent(value) if metric == "accuracy" else f"{value:z.3f}".replace("-", MINUS)
+
+
+def level(metric: str, estimate: Estimate) -> str:
+    value, low, high = (number(metric, each) for each in (estimate.value, estimate.low, estimate.high))
+    return value + _bracketed(estimate, low, high)
+
+
 def whole(scope: Scope) -> str:
     """The ensemble of all models, as the subject of a sentence."""
     return "the model" if scope.n_models == 1 else "the ensemble"
@@ -64,6 +83,8 @@ def amount(change: Change) -> str:
 def moves(change: Change, what: str = "") -> str:
     """As in "raises accuracy by 1.37 points (1.10 to 1.64)"."""
     what = what or _NOUNS[change.metric]
+    if math.isnan(change.value):
+        return f"cannot be compared, since {what} is undefined"
     if math.isnan(change.low):
         return f"changes {what} by {signed(change)}"
     if change.verdict in _REMARKS:
@@ -94,7 +115,18 @@ def change_cell(change: Change) -> Cell:
 
 
 def rate_cell(estimate: Estimate) -> Cell:
-    return Cell(percent(estimate.value), f"{100 * estimate.low:z.1f} to {100 * estimate.high:.1f}")
+    ends = "" if math.isnan(estimate.low) else f"{100 * estimate.low:z.1f} to {100 * estimate.high:.1f}"
+    return Cell(percent(estimate.value), ends)
+
+
+def estimate_cell(estimate: Estimate, form: str) -> Cell:
+    value, low, high = (
+        format(each, form).replace("-", MINUS) for each in (estimate.value, estimate.low, estimate.high)
+    )
+    return Cell(
+        "undefined" if math.isnan(estimate.value) else value,
+        "" if math.isnan(estimate.low) else f"{low} to {high}",
+    )
 
 
 def group_cell(scope: Scope, name: str, detail: str = "") -> Cell:

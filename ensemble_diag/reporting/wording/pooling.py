@@ -2,9 +2,11 @@
 
 import math
 
+from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import Changes, Verdict
 from ensemble_diag.analysis.findings.pooling import Pooling, winner, wins
 from ensemble_diag.analysis.findings.scope import MEASURES, MOST_FAMILIES, POOLINGS, Scope
+from ensemble_diag.recipes import Recipe
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 
@@ -18,7 +20,7 @@ _TERMS = {
 }
 
 
-def write(scope: Scope, found: Pooling) -> Answer:
+def write(scope: Scope, found: Pooling, blend: Blend | None) -> Answer:
     if scope.are_copies:
         return Answer("It makes no difference.", ["The models are all but identical, so the poolings agree."])
     changes = found.differences["all"]
@@ -27,11 +29,20 @@ def write(scope: Scope, found: Pooling) -> Answer:
         *_reason(found),
         *_after_scaling(found),
         *_families(found),
+        *([_of_recipe(blend.recipe)] if blend else []),
     ]
     tables = [_table(scope, found), _reason_table(scope, found)]
     if found.retrained:
         tables.append(_retrained_table(scope, found))
     return Answer(_headline(found), sentences, _basis(found), tables=tables, terms=_TERMS)
+
+
+def _of_recipe(recipe: Recipe) -> str:
+    if len(recipe.members) == 1:
+        return "The recipe has one member, so it needs neither."
+    if recipe.parts:
+        return "The recipe need not choose: its stack draws on both."
+    return f"The recipe averages {say.AVERAGED[str(recipe.pooling)]}, as chosen with a temperature in place."
 
 
 def _headline(found: Pooling) -> str:
@@ -44,9 +55,11 @@ def _headline(found: Pooling) -> str:
     if not won:
         is_tie = all(change.verdict == Verdict.NEGLIGIBLE for change in changes.values())
         answer = "The difference is too small to matter" if is_tie else "These data cannot tell"
+        if found.calibrated and (calibrated := winner(found.calibrated)):
+            return f"{answer} as they stand, but {say.AVERAGED[calibrated]} win once calibrated."
         return answer + (", except within some families." if dissent else ".")
     [(pooling, metrics)] = won.items()
-    answer = f"Average {say.AVERAGED[pooling]}"
+    answer = say.AVERAGED[pooling].capitalize()
     if all(say.is_slight(changes[metric]) for metric in metrics):
         answer += f", for a slightly better {_named(metrics)}"
     elif "accuracy" not in metrics:

@@ -34,6 +34,13 @@ def subject(scope: Scope) -> str:
     return f"{models}, on {examples} {where}.{weighted}"
 
 
+def privacy(names_examples: bool) -> str:
+    """People pass the page on."""
+    if names_examples:
+        return "This page holds the ids of some examples; example_ids=False or --no-ids leaves them out."
+    return "This page names no example."
+
+
 def reading(scope: Scope) -> str:
     if scope.reference.n_examples < FEW:
         return f"With fewer than {FEW} examples most differences have no interval, and could be chance."

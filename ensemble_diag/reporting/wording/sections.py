@@ -18,6 +18,7 @@ class Table:
     caption: str
     columns: list[str]
     rows: list[list[Cell]]  # each starts with its heading
+    has_names: bool = False  # in other columns than the first, which must then be able to wrap
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Answer:
     headline: str
     sentences: list[str]
     basis: str = ""  # what was fitted or chosen, and where
-    code: list[str] = field(default_factory=list)
+    lead: Table | None = None  # which is never folded away
     tables: list[Table] = field(default_factory=list)
     terms: dict[str, str] = field(default_factory=dict)
     is_given: bool = True
@@ -51,6 +52,11 @@ _NEEDS = {
     Lack.GROUPS: (
         "This needs more groups.",
         f"A fit is scored on groups that it never saw, which takes at least {FEW_GROUPS}.",
+    ),
+    Lack.HALVES: (
+        "This needs more examples to score.",
+        f"It is fitted on some of the scored split and tried on the rest, which takes {2 * FEW} examples and "
+        f"two groups.",
     ),
     Lack.MISTAKES: (
         "This needs some mistakes.",

@@ -1,5 +1,8 @@
 """How many members are enough?"""
 
+from dataclasses import replace
+
+from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import SHARE_OF_LOSS, Verdict
 from ensemble_diag.analysis.findings.scope import Scope
 from ensemble_diag.analysis.findings.size import ENOUGH, Size
@@ -7,7 +10,19 @@ from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 
 
-def write(scope: Scope, found: Size) -> Answer:
+def write(scope: Scope, found: Size, blend: Blend | None) -> Answer:
+    """The headline is of the recipe, whose members are chosen. The rest is of members picked at random."""
+    answer = _at_random(scope, found)
+    if blend is None:
+        return answer
+    headline = f"The recipe takes {len(blend.recipe.members):,} of the {scope.n_models:,}"
+    if blend.cheaper:
+        headline += f", and a cheaper blend of {len(blend.cheaper.recipe.members):,} ties with it"
+    opening = "Members that are picked at random, and plainly averaged, tell how the gain grows."
+    return replace(answer, headline=f"{headline}.", sentences=[opening, *answer.sentences])
+
+
+def _at_random(scope: Scope, found: Size) -> Answer:
     total, enough = scope.n_models, found.enough
     if found.whole_gain.verdict != Verdict.BETTER:
         is_flat = found.whole_gain.verdict == Verdict.NEGLIGIBLE
@@ -26,14 +41,16 @@ def write(scope: Scope, found: Size) -> Answer:
             headline = "One comes close to all."
         sentences = [
             whole,
-            f"Using {enough} picked at random, in place of all {total:,}, "
+            f"Using {enough} of them gives {found.share(enough):.0%} of that gain: in place of all "
+            f"{total:,}, it "
             f"{say.all_move(found.shortfall['accuracy'], found.shortfall['nll'])}.",
         ]
     if still_helps:
         sentences.append("The curve has not levelled off, so further models would probably help too.")
     where = say.quoted(scope.fit.name) if scope.has_own_fit else "the scored examples"
     basis = (
-        f"The smallest size tried that, on {where}, has {ENOUGH:.0%} of the gain in NLL or comes within "
+        f"That is the smallest size tried that, on {where}, has {ENOUGH:.0%} of the gain in NLL or "
+        f"comes within "
         f"{SHARE_OF_LOSS:.0%} of the NLL of all."
     )
     if len(scope.groups) > 1:
@@ -44,7 +61,7 @@ def write(scope: Scope, found: Size) -> Answer:
 def _table(scope: Scope, found: Size) -> Table:
     rows = [
         [
-            Cell(f"{size:,} (enough)" if size == found.enough else f"{size:,}"),
+            Cell(f"{size:,}"),
             Cell(say.percent(accuracy)),
             Cell(f"{nll:.3f}"),
             Cell(f"{found.share(size):z.0%}"),

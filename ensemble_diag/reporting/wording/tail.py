@@ -20,19 +20,24 @@ def write(scope: Scope, found: Tail) -> Answer:
     medium = found.bands.get("medium")
     between = f", {say.rate(medium.accuracy)} in between," if medium else ""
     sentences = [
-        f"{say.whole(scope).capitalize()} gets {say.rate(tail.accuracy)} right in {_extent(tail, 'rarest')}"
+        f"{_subject(scope, found).capitalize()} gets {say.rate(tail.accuracy)} right in "
+        f"{_extent(tail, 'rarest')}"
         f"{between} and {say.rate(head.accuracy)} in {_extent(head, 'commonest')}.",
     ]
     if scope.n_models > 1:
-        sentences.append(f"Ensembling {_at_both_ends(tail.over_members, head.over_members)}.")
+        sentences.append(f"Plain averaging {_at_both_ends(tail.over_members, head.over_members)}.")
     if tail.recipe and head.recipe and {tail.recipe.verdict, head.recipe.verdict} & _CLEAR:
         start = "Beyond that, the" if scope.n_models > 1 else "The"
-        sentences.append(f"{start} recipe below {_at_both_ends(tail.recipe, head.recipe)}.")
+        sentences.append(f"{start} recipe {_at_both_ends(tail.recipe, head.recipe)}.")
         if medium and medium.recipe and medium.recipe.verdict in _CLEAR:
             sentences.append(f"In the classes between, it {say.moves(medium.recipe, 'accuracy')}.")
     tables = [_table(scope, found), *([_family_table(scope, found)] if tail.families else [])]
     basis = f"The rarest classes minus the commonest: {say.signed(found.gap)}. Each class counts equally."
     return Answer(_headline(found), sentences, basis, tables=tables, terms=_TERMS)
+
+
+def _subject(scope: Scope, found: Tail) -> str:
+    return "the recipe" if found.bands["tail"].recipe else say.whole(scope)
 
 
 def _at_both_ends(tail: Change, head: Change) -> str:
@@ -64,9 +69,9 @@ def _table(scope: Scope, found: Tail) -> Table:
         row = [Cell(name, say.series(band.classes)), say.rate_cell(band.accuracy)]
         row += [say.change_cell(band.over_members)] if scope.n_models > 1 else []
         rows.append(row + ([say.change_cell(band.recipe)] if band.recipe else []))
-    columns = ["Classes", "Accuracy", *(["From ensembling"] if scope.n_models > 1 else [])]
+    columns = ["Classes", "Accuracy", *(["From averaging"] if scope.n_models > 1 else [])]
     return Table(
-        f"The accuracy of {say.whole(scope)} by class frequency. Changes are in points.",
+        f"The accuracy of {_subject(scope, found)} by class frequency. Changes are in points.",
         columns + (["Recipe adds"] if found.bands["tail"].recipe else []),
         rows,
     )
