@@ -45,7 +45,8 @@ def mistakes(result: Result, *, ax: Axes | None = None) -> Axes:
         ]
     for name, own, colour, marker in kinds:
         if count := int(own.sum()):
-            panel.ax.scatter(x[own], y[own], color=colour, marker=marker, **dots(max(count, len(x) // 10)))
+            crowd: int = max(count, len(x) // 10)
+            panel.ax.scatter(x[own], y[own], color=colour, marker=marker, **dots(crowd))
             panel.line_key(f"{name} ({count:,})", color=colour, marker=marker, markersize=4, linestyle="")
     return panel.finish()
 

@@ -253,10 +253,16 @@ class Recipe:
 
     def _score_rows(self) -> Mapping[Any, Any]:
         table = vars(self)["scores"]
-        if not isinstance(table, Mapping):
-            table = table.astype(object).where(table.notna(), None).to_dict("index")
-        rows: Mapping[Any, Any] = table
-        return rows
+        if isinstance(table, Mapping):
+            return table
+        rows = zip(table.index, table.to_numpy(float, na_value=np.nan).tolist(), strict=True)
+        return {
+            row: {
+                name: None if np.isnan(value) else value
+                for name, value in zip(table.columns, values, strict=True)
+            }
+            for row, values in rows
+        }
 
     def _check_kind(self, kind: Kind, scores: Any) -> None:
         """A dict of kinds may name the other models of a dict of scores, which are ignored."""

@@ -8,6 +8,7 @@ from ensemble_diag._messages import advice_for, listing, option
 from ensemble_diag.store.access import split_data
 from ensemble_diag.store.logit_store import LogitStore
 from ensemble_diag.store.records import SplitData
+from ensemble_diag.store.selecting import FIT_PART
 
 TEST, VAL = "test", "val"
 GIVE_LABELS = (  # for commands
@@ -26,8 +27,13 @@ def first_to_score(names: Iterable[str]) -> str:
     return min(names, key=lambda name: name != TEST, default=TEST)
 
 
+def is_for_fitting(name: str) -> bool:
+    """`val`, or what `hold_out` left of a split."""
+    return name == VAL or name.endswith(FIT_PART)
+
+
 def first_to_fit(names: Iterable[str]) -> str:
-    return min(names, key=lambda name: (name != VAL, name != TEST))
+    return min(names, key=lambda name: (not is_for_fitting(name), name != VAL, name != TEST))
 
 
 def first_shifted(names: Iterable[str], reference: str) -> str:
@@ -81,8 +87,8 @@ def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray
 
 def _default_fit(store: LogitStore) -> str:
     labelled = labelled_splits(store)
-    if VAL in store.splits:
-        return VAL
+    if any(map(is_for_fitting, store.splits)):
+        return first_to_fit(store.splits)
     if TEST in labelled or len(labelled) == 1:
         return first_to_score(labelled)
     if labelled:

@@ -167,7 +167,9 @@ def test_names_that_matplotlib_has_no_glyphs_for(tmp_path):
 
 def test_a_collapse_on_a_few_examples_is_not_called_unclear(read):
     labels = np.repeat([0, 1, 2], [300, 100, 25])
-    logits = np.random.default_rng(0).normal(size=(3, 425, 3)) + 4 * np.eye(3)[labels] - [0, 0, 12]
+    logits = (
+        np.random.default_rng(0).normal(size=(3, 425, 3)) + 4 * np.eye(3)[labels % 2]
+    )  # the last looks like the first
     page = read(
         store_of(test=(logits, labels), fog=(logits[:, -25:], labels[-25:]), train_counts=[50, 10, 1])
     )

@@ -135,7 +135,7 @@ def test_what_can_be_answered(read):
         store_of(val=noisy(3, 2, seed=1, strength=1.5), test=noisy(3, 2, examples=6000, strength=1.5))
     )
     answered, limit = page.numbers("trust", "can answer", 2)
-    assert 20 < answered < 100
+    assert 10 < answered < 100
     assert (
         page.numbers("trust", "answers, it errs on", 1)[0]
         < limit

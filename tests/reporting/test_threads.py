@@ -42,11 +42,11 @@ def test_pages_from_threads_are_the_serial_ones_and_no_setting_moves(tmp_path, m
     serial = [written(name) for name in stores]
     settings, together, sections = dict(matplotlib.rcParams), threading.Barrier(3), page_module.sections
 
-    def in_step(scope):
+    def in_step(*arguments, **options):
         together.wait(60)
         with pytest.raises(UserWarning, match="someone else's"):  # as the tests' filter has it
             warnings.warn("someone else's", stacklevel=1)
-        return sections(scope)
+        return sections(*arguments, **options)
 
     monkeypatch.setattr(page_module, "sections", in_step)
     with ThreadPoolExecutor(3) as pool:

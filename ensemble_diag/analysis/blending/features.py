@@ -58,6 +58,7 @@ class Features:
         in_memory = 8 * len(models) * slots * len(self.rows) <= problem.resources.memory // 2
         self._file = None if in_memory else cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._blocks: list[Block] = []
+        self._kept: np.ndarray | slice = slice(None)
         self.true_probs = np.empty((len(models), len(self.rows)), np.float32)
 
         step = max(min(_SCORES_PER_BLOCK // slots, _VALUES_PER_BLOCK // (2 * len(models) * slots)), 1)
@@ -82,7 +83,13 @@ class Features:
         if self._file:
             self._file.seek(0)
         for block in self._blocks:
-            yield block._replace(values=np.load(self._file)) if self._file else block
+            yield block._replace(values=(np.load(self._file) if self._file else block.values)[self._kept])
+
+    def keep(self, places: np.ndarray) -> None:
+        """From now on, give only these of the models."""
+        if len(places) < self.n_models:
+            self._kept, self.n_models = np.append(places, self.n_models + places), len(places)
+            self.true_probs = self.true_probs[places]
 
     def _slots(
         self, logs: np.ndarray, labels: np.ndarray, rng: np.random.Generator

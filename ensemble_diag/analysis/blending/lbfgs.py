@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 _HISTORY, _MOST_PASSES = 6, 100
-_ENOUGH = 5e-3  # nats over all the examples: a step that promises less is not taken
+_ENOUGH = 0.02  # nats over all the examples: a step that promises less is not taken
 
 # Both take the numbers of some problems, and a row for each. The objective gives values and gradients.
 Objective = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]

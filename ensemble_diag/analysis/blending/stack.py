@@ -67,6 +67,7 @@ class _Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class _Candidates:
+    models: np.ndarray  # that any of them uses
     parts: list[list[Part]]  # by candidate and mask
     true_log_probs: np.ndarray  # (candidate, mask, example)
     rows: np.ndarray  # of the split: those examples
@@ -96,9 +97,7 @@ class _Candidates:
             return _Choice(np.eye(len(logs))[ties[0]], int(ties[0]), gains / losses)
         return _Choice(shares, None, gains / losses)
 
-    def fitted(
-        self, models: np.ndarray, shares: np.ndarray, mask: int, offsets: np.ndarray | float = 0
-    ) -> Fitted:
+    def fitted(self, shares: np.ndarray, mask: int, offsets: np.ndarray | float = 0) -> Fitted:
         parts = [
             replace(own[mask], share=share)
             for own, share in zip(self.parts, shares.tolist(), strict=True)
@@ -116,7 +115,7 @@ class _Candidates:
             blend = Blend(
                 Stack(parts), explaining.pulls(parts)[:, None, None], floors, 1.0, np.zeros(classes) + offsets
             )
-        return Fitted(models[used], blend)
+        return Fitted(self.models[used], blend)
 
 
 def stack(problem: Problem) -> Selection:
@@ -127,7 +126,7 @@ def stack(problem: Problem) -> Selection:
             f"{units}. Add "
             f"more, or use {option('method', 'greedy')}."
         )
-    nesting, models = Nesting.of(problem), problem.models
+    nesting = Nesting.of(problem)
     candidates = _candidates(problem, nesting.masks)
     choices, made = [candidates.choose(each) for each in nesting.rounds], []
     for choice, round_ in zip(choices, nesting.rounds, strict=True):
@@ -135,15 +134,14 @@ def stack(problem: Problem) -> Selection:
         if needs_tuning(problem.goal):
             rows = np.flatnonzero((round_.inner >= 0) & (problem.weights > 0))
             masks, place_of = np.unique(round_.inner.clip(round_.inner[rows].min()), return_inverse=True)
-            inner = [candidates.fitted(models, choice.shares, mask) for mask in masks]
+            inner = [candidates.fitted(choice.shares, mask) for mask in masks]
             offsets = tuned_offsets(problem, CrossFitted(problem.split, inner, place_of), rows)
-        made.append((candidates.fitted(models, choice.shares, round_.mask, offsets), offsets))
+        made.append((candidates.fitted(choice.shares, round_.mask, offsets), offsets))
 
     held_out = {"recipe": CrossFitted(problem.split, [fitted for fitted, _ in made[1:]], problem.fold_of)}
     for rival in _RIVALS:
         by_fold = [
-            candidates.fitted(models, np.eye(len(candidates.parts))[rival], each.mask)
-            for each in nesting.rounds[1:]
+            candidates.fitted(np.eye(len(candidates.parts))[rival], each.mask) for each in nesting.rounds[1:]
         ]
         held_out[_SIMPLE[rival].name] = CrossFitted(problem.split, by_fold, problem.fold_of)
     gains = dict(zip((each.name for each in _SIMPLE), choices[0].gains, strict=True))
@@ -163,13 +161,18 @@ def _candidates(problem: Problem, masks: np.ndarray) -> _Candidates:
     with ExitStack() as cleanup, Progress("stacking", 4) as progress:
         features = Features(problem, cleanup)
         progress.update()
-        pools = list(enumerate(pools_of(problem, features, masks)))
+        pools = pools_of(problem, features, masks)
+        features.keep(used := np.flatnonzero(np.any([own.equal for own in pools], axis=0)))
         progress.update()
         tilted = 2 * (problem.prior is not None)
         forms = [(Form(each.pooling, 1e-30, 2, tilted), each.weights) for each in _SIMPLE]
         parts, logs = [], []
         for lot in (forms, [(form, "equal") for form in _FREE]):
-            heads = [Head(form, getattr(own, weights), mask) for form, weights in lot for mask, own in pools]
+            heads = [
+                Head(form, getattr(own, weights)[used], mask)
+                for form, weights in lot
+                for mask, own in enumerate(pools)
+            ]
             regression = Regression(features, masks[:, features.rows], tilts, heads)
             parts += [replace(part, bias=part.bias + shift) for part in regression.parts()]
             logs.append(regression.true_log_probs(shift))
@@ -182,6 +185,7 @@ def _candidates(problem: Problem, masks: np.ndarray) -> _Candidates:
     by_candidate = [parts[start : start + len(masks)] for start in range(0, len(parts), len(masks))]
     design = Design.plainest(len(rows), weights, None if groups is None else groups[rows])
     return _Candidates(
+        problem.models[used],
         by_candidate,
         np.vstack(logs).reshape(-1, len(masks), len(rows)),
         rows,

@@ -28,7 +28,7 @@ from ensemble_diag.store.records import Logits
 
 BEST, AVERAGE = "best single model", "plain average"
 NEEDS = (Lack.LABELS, Lack.EXAMPLES, Lack.GROUPS)
-_BUDGETS = 5  # on the frontier; each is a selection of its own
+_BUDGETS = 4  # on the frontier; each is a selection of its own
 
 
 class Cheaper(NamedTuple):

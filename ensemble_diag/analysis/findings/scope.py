@@ -25,7 +25,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
-from ensemble_diag.store.default_splits import VAL, first_to_report, fit_split
+from ensemble_diag.store.default_splits import first_to_fit, first_to_report, fit_split, is_for_fitting
 from ensemble_diag.store.ingest.provenance import zeros_below
 
 MEASURES = ("accuracy", "nll", "brier")
@@ -253,9 +253,10 @@ def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> Spli
                 "Add their predictions, or leave those models out."
             )
         return split
-    if VAL not in store.splits or (split := split_data(store, VAL)).labels is None:
+    name = first_to_fit(store.splits)
+    if not is_for_fitting(name) or (split := split_data(store, name)).labels is None:
         return reference
     if not split.present.all():
-        warn(f"Nothing is fitted on 'val', which lacks {listing(store.models.index[~split.present])}.")
+        warn(f"Nothing is fitted on {name!r}, which lacks {listing(store.models.index[~split.present])}.")
         return reference
     return split if split.n_examples >= FEW else reference

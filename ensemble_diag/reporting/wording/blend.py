@@ -68,10 +68,16 @@ def _cheaper(scope: Scope, found: Blend) -> list[str]:
     if (cheaper := found.cheaper) is None:
         return [] if found.frontier is None else ["No cheaper blend that was tried does as well."]
     cost = "" if scope.cost is None else f", at a cost of {cheaper.cost:g} in place of {found.cost:g}"
-    return [
-        f"A cheaper blend ties with it on the folds: {described(scope, cheaper.recipe)}{cost}. Using that "
-        f"{say.moves(cheaper.change, say.noun(scope, scope.goal.name))}."
-    ]
+    what, moves = (
+        described(scope, cheaper.recipe),
+        say.moves(cheaper.change, say.noun(scope, scope.goal.name)),
+    )
+    if cheaper.change.verdict == Verdict.WORSE and scope.has_own_fit:
+        return [
+            f"The cheapest blend that came close on {say.quoted(scope.fit.name)} is {what}{cost}, but here "
+            f"it {moves}."
+        ]
+    return [f"A cheaper blend ties with it: {what}{cost}. Using that {moves}."]
 
 
 def _target(scope: Scope) -> list[str]:

@@ -25,6 +25,8 @@ def write(scope: Scope, found: Models) -> Answer:
     sentences = [text for fault in Fault for text in _faults(found, fault)] or [
         "No model looks weak, copied or suspicious."
     ]
+    if any(Fault.HURTS in model.faults and model.weight for model in found.ranked):
+        sentences.append("The recipe can still use a weak model, with a weight or a correction of its own.")
     picked = scope.store.models.index[scope.best_model]
     basis = (
         f"On {say.quoted(scope.fit.name)}, where choices are made, {say.quoted(picked)} leads."

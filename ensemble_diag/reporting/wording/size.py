@@ -15,9 +15,12 @@ def write(scope: Scope, found: Size, blend: Blend | None) -> Answer:
     answer = _at_random(scope, found)
     if blend is None:
         return answer
-    headline = f"The recipe takes {len(blend.recipe.members):,} of the {scope.n_models:,}"
+    count = len(blend.recipe.members)
+    some = "all" if count == scope.n_models else f"{count:,} of the"
+    headline = f"The recipe takes {some} {scope.n_models:,}"
     if blend.cheaper:
-        headline += f", and a cheaper blend of {len(blend.cheaper.recipe.members):,} ties with it"
+        fares = "comes close" if blend.cheaper.change.verdict == Verdict.WORSE else "ties with it"
+        headline += f", and a cheaper blend of {len(blend.cheaper.recipe.members):,} {fares}"
     opening = "Members that are picked at random, and plainly averaged, tell how the gain grows."
     return replace(answer, headline=f"{headline}.", sentences=[opening, *answer.sentences])
 
