@@ -26,7 +26,7 @@ if _typing.TYPE_CHECKING:
     from ensemble_diag.analysis.prediction_sets import conformal
     from ensemble_diag.analysis.ranking import leaderboard
     from ensemble_diag.analysis.selection import select
-    from ensemble_diag.analysis.tables import summary
+    from ensemble_diag.analysis.tables.summaries import summary
     from ensemble_diag.demo import demo_store
     from ensemble_diag.ensembles import Ensembles
     from ensemble_diag.poolings import Pooling
@@ -77,7 +77,7 @@ _ON_FIRST_USE = {
     "Metric": "analysis.core.user_metric",
     "Pooling": "poolings",
     "demo_store": "demo",
-    "summary": "analysis.tables",
+    "summary": "analysis.tables.summaries",
     "calibrate": "analysis.calibration",
     "conformal": "analysis.prediction_sets",
     "abstain": "analysis.abstention",

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from scipy.special import softmax
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.tables import summary
+from ensemble_diag.analysis.tables.summaries import summary
 from tests.reference_values import FOLDER
 
 FAMILY = {"loss": "nll", "estimator": "plugin", "family": "models equal in weight_decay"}

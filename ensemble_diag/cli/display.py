@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ensemble_diag.analysis.table_notes import design_notes
-from ensemble_diag.analysis.table_text import INTERVAL, Summary
-from ensemble_diag.analysis.tables import COUNT
+from ensemble_diag.analysis.tables.notes import design_notes
+from ensemble_diag.analysis.tables.summaries import COUNT
+from ensemble_diag.analysis.tables.text import INTERVAL, Summary
 
 MOST_ROWS = 100
 REST = "--out writes them all."

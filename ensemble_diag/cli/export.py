@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._destinations import check_writable, replacing
-from ensemble_diag.analysis.spreadsheets import inert_table
-from ensemble_diag.analysis.tables import widest_shapes
+from ensemble_diag.analysis.tables.spreadsheets import inert_table
+from ensemble_diag.analysis.tables.summaries import widest_shapes
 from ensemble_diag.store.records import ID_NAME
 
 SUFFIXES = (".csv", ".json", ".nc")

@@ -13,7 +13,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, warn
-from ensemble_diag.analysis.table_text import Summary
+from ensemble_diag.analysis.tables.text import Summary
 from ensemble_diag.cli.choice import Choice, Chosen
 from ensemble_diag.cli.display import say
 from ensemble_diag.cli.export import check_destination, write_result

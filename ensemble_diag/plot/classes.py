@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ensemble_diag.analysis.core.long_tail import mean_of_defined
-from ensemble_diag.analysis.tables import summary
+from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.reading import By, Reading, Result

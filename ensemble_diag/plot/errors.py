@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ensemble_diag._messages import checked_count
-from ensemble_diag.analysis.mistake_tables import confused_pairs, has_every_prediction
+from ensemble_diag.analysis.tables.mistakes import confused_pairs, has_every_prediction
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.reading import Reading, Result

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ensemble_diag._messages import listing
-from ensemble_diag.analysis.tables import summary
+from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.points import numbers_in
 from ensemble_diag.plot.reading import MetricLike, Reading, Result

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from ensemble_diag._messages import listing
-from ensemble_diag.analysis.tables import summary
+from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
 from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, INK, MOST_GROUPS, POOLING_COLOURS, group_line

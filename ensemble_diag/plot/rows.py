@@ -10,7 +10,7 @@ from matplotlib.colors import to_rgb
 
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.descriptions import metrics_in
-from ensemble_diag.analysis.tables import summary
+from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, Panel
 from ensemble_diag.plot.reading import By, MetricLike, Reading, Result

@@ -3,7 +3,7 @@
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ensemble_diag.analysis.tables import summary
+from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
 from ensemble_diag.plot.style import crossed_line

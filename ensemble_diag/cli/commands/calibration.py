@@ -9,7 +9,7 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.tables import COUNT
+from ensemble_diag.analysis.tables.summaries import COUNT
 from ensemble_diag.cli.display import (
     REST,
     number_text,

@@ -11,8 +11,8 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._messages import check_name
 from ensemble_diag.analysis.core.inference import LEVEL, holm
-from ensemble_diag.analysis.table_notes import MACRO_F1
-from ensemble_diag.analysis.tables import SIGNIFICANT
+from ensemble_diag.analysis.tables.notes import MACRO_F1
+from ensemble_diag.analysis.tables.summaries import SIGNIFICANT
 from ensemble_diag.cli.choice import Chosen
 from ensemble_diag.cli.display import interval_cells, p_text, print_by_split, print_summary, say, say_design
 from ensemble_diag.cli.options import POOLED, Metrics, Resamples, names, names_option

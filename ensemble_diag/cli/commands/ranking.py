@@ -8,7 +8,7 @@ import pandas as pd
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.table_marks import standings
+from ensemble_diag.analysis.tables.marks import standings
 from ensemble_diag.cli.display import interval_cells, p_text, print_by_split, say
 from ensemble_diag.cli.options import POOLED, Resamples, names
 from ensemble_diag.cli.running import Analysis, AnalysisRun

@@ -10,7 +10,7 @@ from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag._messages import counted
-from ensemble_diag.analysis.table_text import INTERVAL
+from ensemble_diag.analysis.tables.text import INTERVAL
 from ensemble_diag.cli.costs import Costs
 from ensemble_diag.cli.display import interval_cells, number_text, p_text, print_table, say
 from ensemble_diag.cli.export import check_destination

@@ -14,7 +14,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._destinations import replacing
 from ensemble_diag._messages import counted, listing, warn
-from ensemble_diag.analysis.spreadsheets import looks_like_formula
+from ensemble_diag.analysis.tables.spreadsheets import looks_like_formula
 from ensemble_diag.cli.commands.sample_submission import Sample
 from ensemble_diag.cli.display import print_table, say
 from ensemble_diag.cli.export import check_destination, write_csv

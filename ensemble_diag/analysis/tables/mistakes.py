@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ensemble_diag.analysis.table_text import SPREAD, Summary
+from ensemble_diag.analysis.tables.text import SPREAD, Summary
 from ensemble_diag.store.records import ID_NAME
 
 MOST_PAIRS = 10

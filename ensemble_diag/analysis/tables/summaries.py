@@ -10,14 +10,15 @@ from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.descriptions import metrics_in
-from ensemble_diag.analysis.mistake_tables import (
+from ensemble_diag.analysis.tables.marks import SCORE, Meaning
+from ensemble_diag.analysis.tables.mistakes import (
     confusion_table,
     inspection_table,
     is_confusion,
     is_inspection,
     whole_confusion,
 )
-from ensemble_diag.analysis.ranked_tables import (
+from ensemble_diag.analysis.tables.ranked import (
     contributions_table,
     frontier_table,
     is_contributions,
@@ -25,8 +26,7 @@ from ensemble_diag.analysis.ranked_tables import (
     is_leaderboard,
     leaderboard_table,
 )
-from ensemble_diag.analysis.table_marks import SCORE, Meaning
-from ensemble_diag.analysis.table_text import DIRECTIONS, SPREAD, Summary
+from ensemble_diag.analysis.tables.text import DIRECTIONS, SPREAD, Summary
 from ensemble_diag.ensembles.resolved import MIXED
 
 COUNT = "ensembles"

@@ -12,10 +12,10 @@ import pandas as pd
 
 from ensemble_diag._destinations import replacing, write_text
 from ensemble_diag.analysis.core.inference import LEVEL
-from ensemble_diag.analysis.spreadsheets import inert, inert_table
-from ensemble_diag.analysis.table_marks import SCORE, Meaning
-from ensemble_diag.analysis.table_markup import LATEX, MARKDOWN, Markup
-from ensemble_diag.analysis.table_notes import MACRO_F1, settings_notes
+from ensemble_diag.analysis.tables.marks import SCORE, Meaning
+from ensemble_diag.analysis.tables.markup import LATEX, MARKDOWN, Markup
+from ensemble_diag.analysis.tables.notes import MACRO_F1, settings_notes
+from ensemble_diag.analysis.tables.spreadsheets import inert, inert_table
 
 SPREAD = "{}_std"  # the column beside a mean
 DIRECTIONS = "directions"  # the attribute that says which way each of a user's metrics is better

@@ -5,8 +5,8 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag.analysis.descriptions import described
-from ensemble_diag.analysis.table_marks import SCORE, Meaning, standings
-from ensemble_diag.analysis.table_text import Summary
+from ensemble_diag.analysis.tables.marks import SCORE, Meaning, standings
+from ensemble_diag.analysis.tables.text import Summary
 
 _CONTRIBUTION = "Positive helps. leave_one_out is what the ensemble loses without the model."
 

@@ -1,0 +1,1 @@
+"""Results as tables: on a screen, in a paper and in a spreadsheet."""
