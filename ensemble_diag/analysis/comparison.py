@@ -12,7 +12,7 @@ from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.grouping import grouped
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, verdict
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics, under_poolings
-from ensemble_diag.analysis.core.sampling import Sampler
+from ensemble_diag.analysis.core.sampling import Sampler, step_of
 from ensemble_diag.analysis.core.scoring import member_shares
 from ensemble_diag.analysis.core.seed_noise import Mean, check_sums, sums_of_means
 from ensemble_diag.analysis.core.served import RECIPE, EnsemblesLike, Served
@@ -104,9 +104,8 @@ def compare(
 
     evidence = np.array([_evidence(sampler, predictors, differences, means) for sampler in samplers])
     sizes = np.array([sampler.design.effective_size for sampler in samplers])[:, None, None]
-    variables = interval(
-        Evidence(*np.moveaxis(evidence, -1, 0)), [metric.counts_decisions for metric in chosen], sizes
-    )
+    steps = np.array([[[step_of(metric, split) for metric in chosen]] for split in context.splits])
+    variables = interval(Evidence(*np.moveaxis(evidence, -1, 0)), steps, sizes)
     sides = (used[0].name, used[1].name) if baseline is None else ("better", "worse")
     rising = np.array([metric.higher_is_better for metric in chosen])
     verdicts = verdict(variables["ci_low"], variables["ci_high"], rising, (*sides, "inconclusive")).astype(

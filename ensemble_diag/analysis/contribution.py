@@ -12,7 +12,7 @@ from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_ro
 from ensemble_diag.analysis.core.inference import Evidence, interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
 from ensemble_diag.analysis.core.metrics import MetricSpec
-from ensemble_diag.analysis.core.sampling import COPIES, Sampler
+from ensemble_diag.analysis.core.sampling import COPIES, Sampler, step_of
 from ensemble_diag.analysis.core.scoring import score
 from ensemble_diag.analysis.core.served import Members, Served, weights_of
 from ensemble_diag.engine.predictors import Predictors
@@ -172,7 +172,7 @@ def _leave_one_out(subsets: _Subsets, sampler: Sampler) -> list[np.ndarray]:
         samples = sampler.samples(predictors, sparse.csr_array(subsets.sign * changes))[metric.name]
         evidence += [Evidence.of(each, sampler.design, is_rate=metric.is_rate) for each in samples]
     found = interval(
-        Evidence(*np.transpose(evidence)), metric.counts_decisions, sampler.design.effective_size
+        Evidence(*np.transpose(evidence)), step_of(metric, sampler.split), sampler.design.effective_size
     )
     return [found[name] for name in ("difference", "ci_low", "ci_high")]
 

@@ -16,6 +16,7 @@ from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.design import Design, described
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, interval, score_interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, metric_for
+from ensemble_diag.analysis.core.sampling import step_of
 from ensemble_diag.analysis.selection import checked_method
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.store import StoreLike, as_store
@@ -115,7 +116,7 @@ def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
         for rows, is_rate in ((samples[kept], False), (samples[kept] - samples[kept[-1]], goal.is_rate))
     )
     low, high = score_interval(own, goal.is_rate, goal.range, design.effective_size)
-    against = interval(gaps, goal.counts_decisions, design.effective_size)
+    against = interval(gaps, step_of(goal, problem.aimed), design.effective_size)
     # The same folds picked the best, so each of the others is one more chance of a false verdict.
     against["p_value"] = np.minimum(against["p_value"] * max(len(kept) - 1, 1), 1)
     budgets, tied = np.array(list(made))[kept], ~(against["p_value"] < LEVEL)

@@ -8,12 +8,11 @@ import xarray as xr
 
 from ensemble_diag._messages import checked_count
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room
-from ensemble_diag.analysis.core.design import Design, described, value_and_variance
+from ensemble_diag.analysis.core.design import described, value_and_variance
 from ensemble_diag.analysis.core.grouping import grouped
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, score_interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
-from ensemble_diag.analysis.core.metrics import MetricSpec
-from ensemble_diag.analysis.core.sampling import Sampler
+from ensemble_diag.analysis.core.sampling import Sampler, step_of
 from ensemble_diag.analysis.core.seed_noise import Mean, Spread, check_sums, sums_of_means
 from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays
@@ -111,16 +110,15 @@ def _board(sampler: Sampler, predictors: Predictors, each: Any, means: Sequence[
     if rows:
         alone = np.array([len(means[row].ensembles) == 1 for row in rows])
         with np.errstate(invalid="ignore"):  # a score may be infinite
-            found = _ranked(metric, sampler.design, np.array(samples), np.array(spreads, float), alone)
+            found = _ranked(sampler, np.array(samples), np.array(spreads, float), alone)
         for name, values in found.items():
             board[name][rows] = values
     return board
 
 
-def _ranked(
-    metric: MetricSpec, design: Design, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray
-) -> Arrays:
+def _ranked(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray) -> Arrays:
     """`spreads` has a `Spread` in each row. `alone` marks the rows that are one predictor, not a mean."""
+    [metric], design = sampler.metrics, sampler.design
     scores, variances = value_and_variance(samples)
     own = _over_seeds(Evidence(scores, variances, design.freedom), Spread(*spreads.T))
     low, high = score_interval(own, metric.is_rate, metric.range, design.effective_size)
@@ -138,7 +136,7 @@ def _ranked(
     pairs = _over_seeds(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
     p_values = np.ones(products.shape)
     p_values[first, second] = p_values[second, first] = holm(
-        interval(pairs, metric.counts_decisions, design.effective_size)["p_value"]
+        interval(pairs, step_of(metric, sampler.split), design.effective_size)["p_value"]
     )
     return {
         "score": scores,

@@ -14,6 +14,7 @@ POOLING_COLOURS = {
     "prob": "#D55E00",
     "vote": "#009E73",
     "median": "#CC79A7",
+    "recipe": "#AA4499",
 }
 _SPARE_COLOURS = ("#E69F00", "#56B4E9", "#000000", "#882255", "#999933")
 GROUP_COLOURS = (

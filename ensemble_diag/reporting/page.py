@@ -152,7 +152,8 @@ def _downloads(decided: Blend, saved: Path | None) -> list[dict[str, str]]:
 def _checked_path(given: PathLike, suffixes: Sequence[str], what: str) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise ValueError(
-            f"The {what} needs a path such as '{what}{suffixes[0]}', not a {type(given).__name__}."
+            f"The {what} needs a path to be written to, such as '{what}{suffixes[0]}', not a "
+            f"{type(given).__name__}."
         )
     path = Path(given).expanduser()
     check_writable(path, suffixes, f"The {what}'s path")

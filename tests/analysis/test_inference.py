@@ -64,6 +64,15 @@ def test_the_report_calls_what_the_exact_test_calls():
         assert paired(first, second).verdict == (clear if exact(first, second) < 0.05 else Verdict.UNCLEAR)
 
 
+def test_with_a_rare_class_one_decision_is_worth_more():
+    labels = (np.arange(1000) < 50) * 1
+    store = ed.LogitStore.from_arrays(
+        np.eye(2)[labels] * np.array([2.0, 3.0])[:, None, None], labels, kind="logits"
+    )
+    found = ed.compare(store, [[0]], baseline=[1], metrics=["accuracy", "f1"])
+    assert found["ci_high"].values.ravel() == pytest.approx([3 / 1000, 3 * 0.25 / 50])
+
+
 def test_four_examples_to_none_reach_back_to_the_exact_interval():
     found = ed.compare(disagreeing(4, 0), [range(3)], metrics="accuracy")
     assert found["p_value"].item() == pytest.approx(0.125)

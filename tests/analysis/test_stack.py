@@ -127,7 +127,7 @@ def test_unlike_models_are_stacked_and_the_promise_is_kept(recipe):
     assert scores.index.tolist() == ["recipe", "best single model", "plain average", "greedy"]
     np.testing.assert_allclose(scores["gap"][1:], scores["nll"]["recipe"] - scores["nll"][1:], atol=1e-6)
     assert (scores["ci_high"][1:] < 0).all()
-    assert recipe.note.startswith("A stack of 4 models, since its NLL on held-out folds is")
+    assert recipe.note.startswith("A stack of 4 models, since on the folds that chose it")
 
 
 @pytest.mark.parametrize("folds", [2, 5])
@@ -329,6 +329,13 @@ def test_copies_add_nothing_so_the_cheapest_tie_is_one_model():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         ed.select(store_of(val=unlike(40, 1)), **options)
+
+
+def test_a_summary_does_not_average_recipes(recipe):
+    store = store_of(test=unlike(200, 2))
+    for others in ({"again": recipe}, {"pair": ["model0", "model1"]}):
+        table = ed.summary(ed.evaluate(store, {"ship": recipe} | others, metrics="nll"))
+        assert set(table.index.get_level_values("ensemble")) == {"ship", *others}
 
 
 def test_greedy_says_when_it_falls_back():

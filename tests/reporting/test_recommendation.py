@@ -105,7 +105,7 @@ def test_weak_copied_and_suspicious_models_are_pointed_out(read):
     page = read(store)
     for words in (
         "“twin” is a copy of “a”",
-        "“shuffled” is no better than guessing",
+        "“shuffled” is no more accurate than guessing",
         "“leaky” is suspiciously good on “val”",
     ):
         assert words in page.says("models")

@@ -11,6 +11,7 @@ from ensemble_diag.analysis.blending.held_out import CrossFitted, Fitted, sample
 from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.core.inference import Evidence, interval
+from ensemble_diag.analysis.core.sampling import step_of
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.stacking import STACK, Part, Stack
 
@@ -29,7 +30,7 @@ def scores(problem: Problem, held_out: Mapping[str, CrossFitted]) -> pd.DataFram
     )
     own, *rivals = samples[goal.name]
     evidence = np.transpose([Evidence.of(own - rival, design, is_rate=goal.is_rate) for rival in rivals])
-    gaps = interval(Evidence(*evidence), goal.counts_decisions, design.effective_size)
+    gaps = interval(Evidence(*evidence), step_of(goal, problem.aimed), design.effective_size)
     for column, name in {"gap": "difference", "ci_low": "ci_low", "ci_high": "ci_high"}.items():
         table[column] = [np.nan, *gaps[name]]
     return table.rename(columns={goal.name: problem.goal_name})
@@ -68,17 +69,16 @@ def note(
     fitted: Fitted,
     offsets: np.ndarray,
     kept: str | None,
-    gains: Mapping[str, float],
+    gains: np.ndarray,
     n_used: int,
 ) -> str:
     """`kept` names the simple blend that tied with the stack, if any. `gains` are the stack's over each."""
     models = counted(len(fitted.models), "model")
     if kept is None:
-        rival = min(gains, key=lambda name: gains[name])
         said = [
-            f"A stack of {models}, since its NLL on held-out folds is {gains[rival]:.1%} below that of "
-            f"the best "
-            f"simpler blend ({rival})."
+            f"A stack of {models}, since on the folds that chose it no simpler blend was known to do "
+            f"as well: "
+            f"against the best of them, its NLL there was {-gains.min():+.1%}."
         ]
     else:
         what = {

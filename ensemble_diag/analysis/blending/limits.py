@@ -56,10 +56,11 @@ def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndar
     if len(given) < len(cost):
         raise ValueError(f"{option('cost')} names some model twice. Give one number for each.")
     if lacking := [name for name in names[present] if not _is_cost(given.get(name))]:
+        found = repr(given[lacking[0]]) if lacking[0] in given else "no entry"
         raise ValueError(
             f"{option('cost')} must give each model a number of 0 or more, but does not for "
             f"{listing(lacking, most=4)}: "
-            f"the first has {given.get(lacking[0], 'none')!r}."
+            f"the first has {found}."
         )
     return np.array(
         [given[name] if needed else 0 for name, needed in zip(names, present, strict=True)], float

@@ -144,9 +144,8 @@ def stack(problem: Problem) -> Selection:
             candidates.fitted(np.eye(len(candidates.parts))[rival], each.mask) for each in nesting.rounds[1:]
         ]
         held_out[_SIMPLE[rival].name] = CrossFitted(problem.split, by_fold, problem.fold_of)
-    gains = dict(zip((each.name for each in _SIMPLE), choices[0].gains, strict=True))
     kept = None if choices[0].simple is None else _SIMPLE[choices[0].simple].name
-    note = explaining.note(problem, *made[0], kept, gains, len(candidates.rows))
+    note = explaining.note(problem, *made[0], kept, choices[0].gains, len(candidates.rows))
     return Selection(
         explaining.recipe(problem, made[0][0], explaining.scores(problem, held_out), note), held_out["recipe"]
     )

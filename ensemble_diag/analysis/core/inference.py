@@ -51,14 +51,14 @@ def exact_p_value(first_only: np.ndarray, second_only: np.ndarray) -> np.ndarray
     return np.minimum(2 * betainc(*_beta_shape(first_only, second_only), 0.5), 1)
 
 
-def interval(evidence: Evidence, in_steps: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
-    """`difference`, `ci_low`, `ci_high` and `p_value`. `size` is the design's effective size."""
+def interval(evidence: Evidence, step: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
+    """`difference`, `ci_low`, `ci_high` and `p_value`. `step` is `step_of`'s, and `size` is effective."""
     from scipy.special import betaincinv, stdtr, stdtrit
 
     difference, variance, freedom, discordant = evidence
     quantile, size = stdtrit(freedom, 1 - LEVEL / 2), np.asarray(size)
     # The rule of three: seeing no difference in a count of decisions is no proof of none.
-    error = np.maximum(np.sqrt(variance), np.asarray(in_steps) * 3 / size / quantile)
+    error = np.maximum(np.sqrt(variance), np.asarray(step) * 3 / size / quantile)
     lead = np.rint(np.abs(difference) * size)
     difference = np.where(np.abs(difference) < _ROUNDING, 0, difference)
     gap, reach = np.abs(difference), quantile * error

@@ -81,11 +81,6 @@ class MetricSpec:
         return self.needs == Needs.PREDICTIONS
 
     @property
-    def counts_decisions(self) -> bool:
-        """Then it moves in steps, and seeing no difference is no proof of none."""
-        return self.is_rate or self.defined_for_votes
-
-    @property
     def attrs(self) -> dict[str, str | int]:
         """What a result keeps, so that tables and plots need no more. NetCDF has no booleans."""
         return {"label": self.label, "higher_is_better": int(self.higher_is_better)}

@@ -10,6 +10,7 @@ import numpy as np
 from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.core.context import examples_of
 from ensemble_diag.analysis.core.design import Design
+from ensemble_diag.analysis.core.long_tail import class_mix
 from ensemble_diag.analysis.core.metrics import MetricSpec, by_path, needs_of
 from ensemble_diag.engine.jobs import Arrays, Contrast, Score
 from ensemble_diag.engine.outcomes import Outcomes
@@ -70,6 +71,17 @@ class Sampler:
         if self.design.groups is not None and self.design.n_units <= _FEW_GROUPS:
             return _jackknife
         return _bootstrap if metric.influence is None else _linearised
+
+
+def step_of(metric: MetricSpec, split: SplitData) -> float:
+    """About how far one changed decision can move the metric, against what it would do to accuracy.
+
+    It is 0 for a metric that does not count decisions. One that weighs classes alike hangs on the rarest.
+    """
+    if metric.is_rate or not metric.defined_for_votes or split.labels is None:
+        return float(metric.is_rate)
+    mix, _ = class_mix(split)
+    return max(0.5 / (np.count_nonzero(mix) * mix[mix > 0].min()), 1)
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ def _scored(scope: Scope, sources: list[Logits]) -> tuple[dict[str, Estimate], d
     scores = {each.name: Estimate.of_samples(each, samples[each.name][0], scope.design) for each in metrics}
     return scores, {
         rival: {
-            each.name: Change.of_pair(each, samples[each.name][0], samples[each.name][row], scope.design)
+            each.name: Change.of_pair(each, samples[each.name][0], samples[each.name][row], reference)
             for each in metrics
         }
         for row, rival in enumerate(rivals, 1)

@@ -9,7 +9,9 @@ import xarray as xr
 from ensemble_diag.analysis.core import inference
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
+from ensemble_diag.analysis.core.sampling import step_of
 from ensemble_diag.analysis.core.seed_noise import Spread
+from ensemble_diag.store import SplitData
 
 FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
 MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02  # of a difference too small to matter
@@ -62,10 +64,11 @@ class Change(Estimate):
     rises: bool | None = None  # whether higher is better, for a metric that is not built in
 
     @classmethod
-    def of_pair(cls, metric: MetricSpec, after: np.ndarray, before: np.ndarray, design: Design) -> "Change":
+    def of_pair(cls, metric: MetricSpec, after: np.ndarray, before: np.ndarray, split: SplitData) -> "Change":
         """From both predictors' samples."""
+        design = Design.of(split)
         evidence = inference.Evidence.of(after - before, design, is_rate=metric.is_rate)
-        found = inference.interval(evidence, metric.counts_decisions, design.effective_size)
+        found = inference.interval(evidence, step_of(metric, split), design.effective_size)
         return cls(*_shown(found, design.n_examples), metric.name, float(before[0]), metric.higher_is_better)
 
     def reversed(self) -> "Change":

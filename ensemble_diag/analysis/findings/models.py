@@ -120,9 +120,11 @@ def _faults(scope: Scope, compared: np.ndarray, disagreement: np.ndarray) -> lis
             found[model][Fault.LEAKED] = name
 
     mix, size = class_mix(reference)
-    blind = mix @ mix + 2 * np.sqrt(0.25 / size)  # the accuracy of guessing by the classes' shares
-    if 1 - errors[reference.name].min() > blind + 0.1:
-        for model in np.flatnonzero(1 - errors[reference.name] <= blind):
+    blind = 1 - mix @ mix  # the error of guessing by the classes' shares
+    if errors[reference.name].min() < 0.75 * blind:
+        for model in np.flatnonzero(
+            errors[reference.name] >= blind - 2 * np.sqrt(blind * (1 - blind) / size)
+        ):
             found[model][Fault.CHANCE] = ""
 
     logits = np.empty((2, min(reference.n_examples, 200), reference.n_classes), np.float32)

@@ -9,6 +9,7 @@ import xarray as xr
 from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.served import RECIPE
 from ensemble_diag.analysis.descriptions import metrics_in
 from ensemble_diag.analysis.tables.marks import SCORE, Meaning
 from ensemble_diag.analysis.tables.mistakes import (
@@ -210,6 +211,11 @@ def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.DataFrame, np.ndarray]:
     """The values of `by` for each group, in order of first appearance, and the group of each ensemble."""
+    has_recipes = "recipes" in dataset.attrs or RECIPE.name in np.atleast_1d(
+        dataset.coords.get("pooling", "")
+    )
+    if by is None and has_recipes and dataset.sizes["ensemble"] > 1:  # their mean is nothing that is served
+        by = "ensemble"
     if by is None or (isinstance(by, list | tuple) and not by):
         return pd.DataFrame(index=[0]), np.zeros(dataset.sizes["ensemble"], np.int64)
     known = [str(name) for name, coord in dataset.coords.items() if coord.dims == ("ensemble",)]

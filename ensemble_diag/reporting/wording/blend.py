@@ -36,7 +36,7 @@ def write(scope: Scope, found: Blend) -> Answer:
         [*sentences, *_cheaper(scope, found)],
         " ".join([_basis(scope), *_target(scope)]),
         lead=_score_table(scope, found),
-        terms={"Why this one": found.recipe.note} | _TERMS,
+        terms={"Why this one": found.recipe.note} | _cheaper_term(found) | _TERMS,
     )
 
 
@@ -61,7 +61,11 @@ def _rivals(scope: Scope) -> dict[str, str]:
     if scope.n_models == 1:
         return {BEST: "the model as it is"}
     best = say.quoted(scope.store.models.index[scope.best_model])
-    return {BEST: f"the best single model, {best}", AVERAGE: "the plain average of all the probabilities"}
+    where = f" on {say.quoted(scope.fit.name)}" if scope.has_own_fit else ""
+    return {
+        BEST: f"the best single model{where}, {best}",
+        AVERAGE: "the plain average of all the probabilities",
+    }
 
 
 def _cheaper(scope: Scope, found: Blend) -> list[str]:
@@ -78,6 +82,13 @@ def _cheaper(scope: Scope, found: Blend) -> list[str]:
             f"it {moves}."
         ]
     return [f"A cheaper blend ties with it: {what}{cost}. Using that {moves}."]
+
+
+def _cheaper_term(found: Blend) -> dict[str, str]:
+    if (cheaper := found.cheaper) is None:
+        return {}
+    members = say.series(map(say.quoted, cheaper.recipe.members), most=20)
+    return {"The cheaper blend": f"What select gives for a budget of {cheaper.budget:g}. It uses {members}."}
 
 
 def _target(scope: Scope) -> list[str]:

@@ -38,6 +38,8 @@ def _headline(scope: Scope, found: Calibration) -> str:
     own = found.recipe
     if found.is_tuned:
         return f"It is not meant to be: its output is moved to suit {say.noun(scope, scope.goal.name)}."
+    if own.nll.verdict == Verdict.UNCLEAR:
+        return "These data show no clear need of a further temperature."
     if own.nll.verdict != Verdict.BETTER:
         return "Yes: the recipe needs no further temperature."
     fault = "overconfident" if own.temperature > 1 else "underconfident"

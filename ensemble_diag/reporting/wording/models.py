@@ -48,7 +48,7 @@ def _faults(found: Models, fault: Fault) -> list[str]:
     return [
         {
             Fault.LEAKED: f"{names} {is_} suspiciously good on {about}: did training see it?",
-            Fault.CHANCE: f"{names} {is_} no better than guessing: check the order of rows and classes.",
+            Fault.CHANCE: f"{names} {is_} no more accurate than guessing: check the rows and classes.",
             Fault.COPY: f"{names} {'is a copy' if is_one else 'are copies'} of {about}.",
             Fault.HURTS: f"{names} {is_} weak: {'it' if is_one else 'each'} makes an equal average worse.",
         }[fault]

@@ -32,7 +32,7 @@ def _at_random(scope: Scope, found: Size) -> Answer:
         sentence = f"Going from one model to all {total:,} {say.moves(found.whole_gain)}."
         return Answer("One is enough." if is_flat else "These data cannot tell.", [sentence])
 
-    still_helps = found.last_step.verdict == Verdict.BETTER
+    still_helps = found.last_step.verdict == Verdict.BETTER and not say.is_slight(found.last_step)
     whole = f"Going from one model to all {total:,} {say.moves(found.whole_gain)}."
     if enough == total:
         headline = f"Use all {total:,}."

@@ -19,6 +19,9 @@ def write(scope: Scope, found: Trust) -> Answer:
         headline = (
             f"It can answer {first.answered:.0%} of examples with at most {_level(first.max_error)} wrong."
         )
+        if not scope.design.is_simple:
+            wrong = say.percent(first.error)
+            headline = f"In a trial it answered {first.answered:.0%} of examples, with {wrong} wrong."
         sentences.append(f"On those that it answers, it errs on {say.percent(first.error)}.")
     else:
         headline = f"These data cannot vouch for an error under {_level(found.refusing[0].max_error)}."
@@ -46,7 +49,9 @@ def _basis(scope: Scope, found: Trust) -> str:
         return f"{halves} With groups or weights they are measurements, not guarantees."
     if not scope.has_own_fit:
         return f"{halves} For a guarantee, fit them on examples that the recipe never saw."
-    return f"{halves} They hold for new examples like these, not under shift."
+    return (
+        f"{halves} They hold on average for examples like these, not under shift; one trial varies by chance."
+    )
 
 
 def _tables(found: Trust) -> list[Table]:
