@@ -6,6 +6,9 @@ ALL_EXTRAS := torch,parquet,dask,test
 TESTS ?= tests
 PYTEST := pytest -n auto --dist loadgroup
 
+# Each core has a process of tests already, and BLAS's own threads would only wait for one another.
+test test-all test-lowest: export OPENBLAS_NUM_THREADS = 1
+
 .PHONY: demo test test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench clean
 
 demo: $(VENV)/.has-test

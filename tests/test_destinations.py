@@ -15,8 +15,11 @@ import xarray as xr
 
 import ensemble_diag as ed
 from ensemble_diag._destinations import check_writable, replacing, write_text
+from ensemble_diag.analysis.findings.scope import Lack
 from ensemble_diag.cli.export import write_result
 from ensemble_diag.reporting import page
+from ensemble_diag.reporting.questions import Section
+from ensemble_diag.reporting.wording.sections import unanswered
 
 RESULT = xr.Dataset({"nll": ("ensemble", np.arange(400.0))}, {"ensemble": [f"e{n}" for n in range(400)]})
 WRITERS = {
@@ -32,7 +35,10 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_no_report_sections(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(page, "sections", lambda _: [])
+    monkeypatch.setattr(page.blend, "find", lambda _: Lack.LABELS)
+    monkeypatch.setattr(
+        page, "sections", lambda *_, **__: [Section("recipe", "", unanswered(Lack.LABELS), [])]
+    )
 
 
 @pytest.fixture

@@ -30,9 +30,7 @@ def report(
     family: Family = None,
     metric: Annotated[str, Option(metavar="NAME", help="What the recipe is chosen for.")] = "nll",
     recipe: Annotated[Path | None, Option(metavar="FILE", help="Also save the recipe, as .json.")] = None,
-    ids: Annotated[
-        bool, Option("--ids/--no-ids", help="Whether the page may name examples and their groups.")
-    ] = True,
+    no_ids: Annotated[bool, Option("--no-ids", help="Name no example, and no group, on the page.")] = False,
 ) -> None:
     """Write one page that recommends a blend, hands it over, and explains it."""
     from ensemble_diag.reporting.page import write_report  # matplotlib takes a while to import
@@ -49,7 +47,7 @@ def report(
         _origin(source, store),
         cost=costs.of(store, source),
         recipe=recipe,
-        example_ids=ids,
+        example_ids=not no_ids,
         **options,
     )
     say(f"Wrote {out} and {recipe}" if recipe else f"Wrote {out}")
