@@ -60,5 +60,6 @@ class Checkpoint:
 
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
     """The first setting that has changed, in words."""
+    earlier = {"bfloat16": False} | earlier  # what does not record it was trained in float32
     changed = (name for name in now if name in earlier and earlier[name] != now[name])
     return next((f"{name} {earlier[name]}, but this job has {now[name]}" for name in changed), None)

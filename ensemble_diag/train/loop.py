@@ -93,8 +93,10 @@ def _train_epoch(
     total = torch.zeros((), device=feeder.device)
     for step, (inputs, labels) in enumerate(feeder.epoch(), start=epoch * feeder.n_batches):
         optimiser.param_groups[0]["lr"] = learning_rate(feeder.training, step, feeder.n_batches)
+        with torch.autocast(feeder.device.type, torch.bfloat16, enabled=feeder.training.bfloat16):
+            logits = members(inputs)
         loss = objective(
-            run.loss, members(inputs), labels, feeder.prior, 1 if run.gamma is None else run.gamma
+            run.loss, logits.float(), labels, feeder.prior, 1 if run.gamma is None else run.gamma
         )
         optimiser.zero_grad()
         with members.keeping_statistics():

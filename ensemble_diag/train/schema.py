@@ -54,6 +54,7 @@ class Training:
     weighted_mean: bool = False  # whether weighted losses divide by the batch's weights, or by its size
     pad: int = 0  # the most pixels by which a random crop shifts an image
     flip: bool = False
+    bfloat16: bool = False  # train in mixed precision; weights, losses and stored logits stay float32
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,6 @@ import xarray as xr
 from scipy.special import softmax
 
 import ensemble_diag as ed
-from tests.optional import needs
 
 CLASSES, ALL = ["ant", "bee", "cow"], ["a", "b", "c", "d"]
 TEST = {"splits": "test"}
@@ -215,18 +214,12 @@ def test_what_has_no_meaning_is_refused(store, recipe, call, message):
         call(store, recipe)
 
 
-def test_memory_and_a_cluster_change_nothing(store, recipe, tmp_path):
+def test_memory_changes_nothing(store, recipe, tmp_path):
     store.save(tmp_path / "store")
     expected = ed.evaluate(store, recipe, per="example")
     xr.testing.assert_identical(
         ed.evaluate(tmp_path / "store", recipe, per="example", memory="1MB"), expected
     )
-    distributed = needs("distributed")
-    options = {"processes": False, "n_workers": 1, "dashboard_address": None, "set_as_default": False}
-    with distributed.Client(**options) as client:
-        xr.testing.assert_identical(
-            ed.evaluate(tmp_path / "store", recipe, per="example", client=client), expected
-        )
 
 
 def test_plots_draw_it(store, recipe):

@@ -70,6 +70,12 @@ def test_compare_and_select_give_the_local_numbers(client, zoo):
     )
 
 
+def test_a_recipe_is_scored_on_the_workers(client, zoo):
+    recipe = ed.select(zoo[0], method="stack")
+    expected = ed.evaluate(zoo[0], recipe, per="example")
+    xr.testing.assert_identical(ed.evaluate(zoo[0], recipe, per="example", client=client), expected)
+
+
 def test_the_command_takes_a_scheduler(client, zoo, tmp_path):
     before = sum(tasks_done(client).values())
     with pytest.raises(SystemExit, match="0"):
