@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.real_rows import real_rows
 
+# Most tests are small enough for the general path, but it is the kernels that they should hold to account.
+os.environ.setdefault("ENSEMBLE_DIAG_PATH", "tuned")
+
 settings.register_profile(
     "quick",
     max_examples=40,

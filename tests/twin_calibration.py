@@ -29,6 +29,8 @@ def moments(log_probs, labels, mask, beta, tau, tilt):
         "slope": slope,
         "tau_slope": tau_slope,
         "curvature": (probs * gaps**2).sum(1),
+        "third": (probs * gaps**3).sum(1),
+        "fourth": (probs * gaps**4).sum(1) - 3 * (probs * gaps**2).sum(1) ** 2,
         "tau_curvature": (probs * tilts**2).sum(1),
         "cross": (probs * gaps * tilts).sum(1),
     }

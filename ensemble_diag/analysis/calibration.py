@@ -12,11 +12,12 @@ from ensemble_diag.analysis.core import folds as folding
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, Variable
 from ensemble_diag.analysis.core.design import described
-from ensemble_diag.analysis.core.fitting import STATUSES, Evidence, fit_temperatures
+from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec
 from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
 from ensemble_diag.analysis.core.served import EnsemblesLike
+from ensemble_diag.analysis.core.temperature_search import STATUSES
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources

@@ -9,12 +9,14 @@ import xarray as xr
 
 from ensemble_diag._messages import check_name, listing, option, warn
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.jackknife import LeaveOneOut
 from ensemble_diag.analysis.core.metric_names import check_metric_name
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.scoring import member_shares, score, stand_in_labels
 from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles import builders
 from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings
 from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
@@ -35,7 +37,7 @@ _LOSSES = {
 _POOLED_TERMS = ("member_loss", "ensemble_loss", "gap", "bias", "variance", "residual")
 _JENSEN_TERMS = {"diversity": LOGIT, "dependency": PROB}
 TERMS = (*_POOLED_TERMS, *_JENSEN_TERMS)
-_VALUES_PER_MODEL = 3  # its loss, the jackknife's centroid without it, and its family's terms
+_VALUES_PER_MODEL = 3  # its loss, and its family's terms
 
 
 def decompose(
@@ -171,11 +173,10 @@ def _decompose_split(
     present = models[split.present[models]]
     groups = [present[families[present] == family] for family in np.unique(families[present])]
     groups = [group for group in groups if len(group) > 1]
-    left_out = [np.delete(group, i) for group in groups for i in range(len(group))] if jackknife else []
     poolings = chosen + extra
     pooled = context.served.pooled(ensembles, poolings, of_members=len(extra))
     is_served = (context.served.flags[:, None] & (np.arange(len(poolings)) < len(chosen)))[..., None]
-    centroids = Predictors.unweighted(groups + left_out).under([loss.centroid])
+    centroids = Predictors.unweighted(groups).under([loss.centroid])
 
     label_free = split.labels is None and bool(loss.convex_under) and context.per != "class"
     labels = stand_in_labels(context, split) if label_free else split.labels
@@ -185,7 +186,15 @@ def _decompose_split(
         model_loss, losses = 1 - model_loss, 1 - losses
 
     rows = [np.searchsorted(models, group) for group in groups]
-    bias, variance, family_loss = _family_terms(model_loss, rows, losses[len(pooled) :], loss, jackknife)
+    centroid_loss = losses[len(pooled) :]
+    if jackknife and groups:
+        others = np.array([[len(group) - 1] for group in groups])
+        if loss.centroid is PROB:  # the jackknife of a variance is its unbiased estimate
+            excess = (np.array([model_loss[own].mean(0) for own in rows]) - centroid_loss) / others
+        else:
+            excess = others * _rise_without_one(context, split, labels, groups)
+        centroid_loss = centroid_loss - excess
+    bias, variance, family_loss = _family_terms(model_loss, rows, centroid_loss, loss)
     # A view would keep every model's losses until the last split is done.
     ensemble_loss = losses[: len(pooled)].reshape(len(ensembles), len(poolings), -1).copy()
     shares = member_shares(ensembles, models)
@@ -207,24 +216,24 @@ def _decompose_split(
     return {name: np.broadcast_to(values, ensemble_loss.shape) for name, values in terms.items()}
 
 
-def _family_terms(
-    model_loss: np.ndarray,
-    groups: Sequence[np.ndarray],
-    centroid_loss: np.ndarray,
-    loss: _Loss,
-    jackknife: bool,
+def _rise_without_one(
+    context: AnalysisContext, split: SplitData, labels: np.ndarray | None, groups: list[np.ndarray]
 ) -> np.ndarray:
-    """The bias, variance and mean loss of each model's family. A group is some rows of `model_loss`.
+    """(family, cell): the mean NLL of its centroids with a model left out, less that of its own."""
+    examples = None if labels is None else context.examples(split, labels, context.per)
+    if examples is None:
+        return np.array(np.nan)
+    job = LeaveOneOut(examples, context.resources.memory)
+    return sweep(split, Predictors.unweighted(groups), job, context.resources, split.name)["rise"]
 
-    `centroid_loss` has a row for each group, and then, for the jackknife, one for each group without each of
-    its models.
-    """
+
+def _family_terms(
+    model_loss: np.ndarray, groups: Sequence[np.ndarray], biases: np.ndarray, loss: _Loss
+) -> np.ndarray:
+    """The bias, variance and mean loss of each model's family. A group is some rows of `model_loss`."""
     terms = np.full((3, *model_loss.shape), np.nan)
-    left_out = np.split(centroid_loss[len(groups) :], np.cumsum([len(group) for group in groups], dtype=int))
-    for group, bias, without_one in zip(groups, centroid_loss, left_out, strict=False):
+    for group, bias in zip(groups, biases, strict=True):
         mean_loss = model_loss[group].mean(0)
-        if jackknife:
-            bias = len(group) * bias - (len(group) - 1) * without_one.mean(0)
         variance = np.maximum(mean_loss - bias, 0) if loss.convex_under else mean_loss - bias
         terms[:, group] = np.stack([bias, variance, mean_loss])[:, None]
     return terms

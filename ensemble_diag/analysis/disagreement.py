@@ -1,35 +1,24 @@
 """`diversity` and `pairwise`: how much the members of an ensemble differ."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
+from ensemble_diag.analysis.core.meetings import Meetings
 from ensemble_diag.analysis.core.metrics import METRICS, summed
+from ensemble_diag.analysis.core.pairs import PairCounter, PairTable, all_pairs, bands, most_pairs
 from ensemble_diag.analysis.core.scoring import ScoringPlan, score, stand_in_labels
 from ensemble_diag.analysis.core.served import EnsemblesLike, without_recipes
-from ensemble_diag.engine.jobs import Arrays, CountPairs
+from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.outcomes import Needs
-from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.engine.running import sweep
-from ensemble_diag.engine.tallies import ENTROPY, FIRST_WRONG
-from ensemble_diag.ensembles.resolved import ResolvedEnsembles
+from ensemble_diag.engine.tallies import ENTROPY
 from ensemble_diag.poolings import PROB, SINGLE, VOTE
 from ensemble_diag.store import SplitData, StoreLike, as_store
-
-
-class PairTable(NamedTuple):
-    """Shares of the examples, by (pair, cell). The letters are Kuncheva and Whitaker's (2003)."""
-
-    differ: np.ndarray
-    a: np.ndarray  # both right
-    b: np.ndarray  # only the first
-    c: np.ndarray  # only the second
-    d: np.ndarray  # neither
 
 
 def _disagreement(t: PairTable) -> np.ndarray:
@@ -67,7 +56,6 @@ MEASURES = (
     "disagreement_error_ratio",
 )
 _BY_EXAMPLE = ("disagreement", "mutual_information", "double_fault")
-_BYTES_PER_CELL = 160  # of a pair's counts, its table and what a formula makes of it
 
 
 _ENTROPY = summed("entropy", "entropy (nats)", False, np.inf, Needs.ENTROPY, ENTROPY)
@@ -144,47 +132,18 @@ def pairwise(
     )
     per = _breakdown(measure, context.per)
     context.check_size(len(names) ** 2, [per])
-    first, second = np.triu_indices(len(names))
-    by_split = []
-    for split in context.splits:
-        square = np.empty((len(names), len(names), context.cells(split, per)))
-        for some, table in _pair_tables(context, split, first, second, per):
-            square[first[some], second[some]] = square[second[some], first[some]] = _measure(measure, table)
-        by_split.append(square)
-    variable = context.variable(by_split, ("model", "other_model"), per)
+    # The splits are filled in place, since a square of thousands of models is large.
+    cells = [context.cells(split, per) for split in context.splits]
+    squares = np.full((len(cells), len(names), len(names), max(cells)), np.nan)
+    for split, padded, width in zip(context.splits, squares, cells, strict=True):
+        counter, square = PairCounter(context, split, per, np.arange(len(names))), padded[..., :width]
+        for first, second in all_pairs(context, with_itself=True):
+            for some, table in counter.tables(first, second):
+                square[first[some], second[some]] = square[second[some], first[some]] = _measure(
+                    measure, table
+                )
+    variable = context.stacked_variable(squares, ("model", "other_model"), per)
     return context.result({measure: variable}, {}, model=names, other_model=names)
-
-
-def pair_table(
-    context: AnalysisContext, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
-) -> PairTable:
-    """NaN for a pair that lacks the split, and for what needs labels that are not there."""
-    pairs = Predictors.of(
-        2 * np.arange(len(first) + 1), np.stack([first, second], 1).ravel(), np.ones(2 * len(first))
-    )
-    labels = np.zeros(split.n_examples, np.int32) if split.labels is None else split.labels
-    examples, rows = context.examples(split, labels, per), pairs.within(split.present)
-    counts, sizes = np.full((len(pairs), 4, context.cells(split, per)), np.nan), np.ones(1)
-    if examples is not None and len(rows) and (split.labels is not None or per != "class"):
-        counts[rows] = sweep(split, pairs.take(rows), CountPairs(examples), context.resources, split.name)[
-            "counts"
-        ]
-        sizes = examples.mass
-    if split.labels is None:
-        counts[:, FIRST_WRONG:] = np.nan
-    differ, first_wrong, second_wrong, both = np.moveaxis(counts, 1, 0)
-    table = differ, sizes - first_wrong - second_wrong + both, second_wrong - both, first_wrong - both, both
-    with np.errstate(invalid="ignore"):  # differences of weights leave a trace where there is no example
-        return PairTable(*(np.where(count < 1e-13 * sizes, 0, count) / sizes for count in table))
-
-
-def _pair_tables(
-    context: AnalysisContext, split: SplitData, first: np.ndarray, second: np.ndarray, per: str | None
-) -> Iterator[tuple[slice, PairTable]]:
-    """As many pairs at a time as memory allows."""
-    step = max(context.resources.memory // (_BYTES_PER_CELL * context.cells(split, per)), 1)
-    for some in (slice(start, start + step) for start in range(0, len(first), step)):
-        yield some, pair_table(context, split, first[some], second[some], per)
 
 
 def _breakdown(measure: str, per: str | None) -> str | None:
@@ -227,40 +186,28 @@ def _diversity_of_split(context: AnalysisContext, split: SplitData) -> Arrays:
 
 def _means_over_pairs(context: AnalysisContext, split: SplitData) -> Arrays:
     """Each pairwise measure as (ensemble, cell), over the pairs for which it is defined."""
-    first, second, times = _member_pairs(context.resolved)
     shapes = {
         name: (len(context.resolved), context.cells(split, _breakdown(name, context.per)))
         for name in PAIRWISE
     }
     totals = {name: np.zeros(shape) for name, shape in shapes.items()}
     defined = {name: np.zeros(shape) for name, shape in shapes.items()}
-    for some, table in _pair_tables(context, split, first, second, context.per):
-        meetings = times[:, some]
-        for name in PAIRWISE:
-            values = _measure(
-                name, PairTable(*(_overall(share, name, context.per, split) for share in table))
-            )
-            totals[name] += meetings @ np.nan_to_num(values)
-            defined[name] += meetings @ np.isfinite(values)
+    counter = PairCounter(context, split, context.per, context.ensembles.distinct_models)
+    for band in bands(context):
+        meetings = Meetings(context.resolved, band, most_pairs(context))
+        for some, table in counter.tables(*meetings.pairs):
+            values = {
+                name: _measure(
+                    name, PairTable(*(_overall(share, name, context.per, split) for share in table))
+                )
+                for name in PAIRWISE
+            }
+            finite = {name: np.isfinite(own) for name, own in values.items()}
+            values = {name: np.nan_to_num(values.pop(name)) for name in PAIRWISE}
+            for rows, times in meetings.times(some):
+                for name in PAIRWISE:
+                    totals[name][rows] += times @ values[name]
+                    defined[name][rows] += times @ finite[name]
     whole = context.ensembles.over_members(np.logical_and, split.present[context.ensembles.models])
     with np.errstate(invalid="ignore"):
         return {name: np.where(whole[:, None], totals[name] / defined[name], np.nan) for name in PAIRWISE}
-
-
-def _member_pairs(resolved: ResolvedEnsembles) -> tuple[np.ndarray, np.ndarray, Any]:
-    """The pairs of models that meet in some ensemble, and a sparse (ensemble, pair) of how often."""
-    from scipy.sparse import csr_array
-
-    members, starts = (
-        np.repeat(resolved.predictors.models, resolved.counts),
-        np.cumsum(resolved.sizes) - resolved.sizes,
-    )
-    rows, codes = [], []
-    for size in np.unique(resolved.sizes):
-        alike = np.flatnonzero(resolved.sizes == size)
-        first, second = (members[starts[alike, None] + place] for place in np.triu_indices(size, 1))
-        rows.append(np.repeat(alike, first.shape[1]))
-        codes.append((first * len(resolved.meta) + second).ravel())
-    pairs, columns = np.unique(np.concatenate(codes), return_inverse=True)
-    times = csr_array((np.ones(len(columns)), (np.concatenate(rows), columns)), (len(resolved), len(pairs)))
-    return *np.divmod(pairs, len(resolved.meta)), times

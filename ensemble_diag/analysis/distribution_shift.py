@@ -10,10 +10,10 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.core.pairs import PairCounter, all_pairs
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
 from ensemble_diag.analysis.core.served import EnsemblesLike
-from ensemble_diag.analysis.disagreement import pair_table
-from ensemble_diag.analysis.lines import least_squares
+from ensemble_diag.analysis.lines import LineFit, least_squares
 from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
@@ -33,7 +33,7 @@ class _Rates(NamedTuple):
     """Of one split."""
 
     scores: Scores
-    agreement: np.ndarray  # by pair of models
+    split: SplitData
     n_examples: float  # counted with their repeats
 
     def probit(self, rates: np.ndarray) -> np.ndarray:
@@ -42,11 +42,8 @@ class _Rates(NamedTuple):
         return ndtri(np.clip(rates, 0.5 / self.n_examples, 1 - 0.5 / self.n_examples))
 
     @property
-    def points(self) -> dict[str, np.ndarray]:
-        return {
-            "accuracy": self.probit(self.scores.by_model["accuracy"][:, 0]),
-            "agreement": self.probit(self.agreement),
-        }
+    def accuracies(self) -> np.ndarray:
+        return self.probit(self.scores.by_model["accuracy"][:, 0])
 
 
 def shift(
@@ -92,7 +89,7 @@ def shift(
         "model_reference_accuracy": ("model", base.scores.by_model["accuracy"][:, 0]),
         "reference_accuracy": (("ensemble", "pooling"), of_ensembles["accuracy"][..., 0]),
     }
-    lines = [_lines(base, shifted) for shifted in rates]
+    lines = _lines(context, base, rates)
     estimates = [
         _estimates(base, line, split, plan) for line, split in zip(lines, context.splits, strict=True)
     ]
@@ -115,9 +112,23 @@ def shift(
     return result.assign_coords(on_reference)
 
 
-def _lines(base: _Rates, shifted: _Rates) -> dict[str, float]:
-    fits = {name: least_squares(base.points[name], points) for name, points in shifted.points.items()}
-    return {f"{name}_{part}": fits[name][part] for name in fits for part in ("slope", "intercept", "r2")}
+def _lines(context: AnalysisContext, base: _Rates, splits: list[_Rates]) -> list[dict[str, float]]:
+    """For each split. The pairs of thousands of models are too many to keep, so each band is added up."""
+    models = np.arange(len(context.resolved.meta))
+    known, lines = PairCounter(context, base.split, None, models), []
+    for shifted in splits:
+        own, agreement = PairCounter(context, shifted.split, None, models), LineFit()
+        for pairs in all_pairs(context, with_itself=False):
+            x = base.probit(1 - known.table(*pairs).differ[:, 0])
+            agreement.add(x, x if shifted is base else shifted.probit(1 - own.table(*pairs).differ[:, 0]))
+        fits = {
+            "accuracy": least_squares(base.accuracies, shifted.accuracies),
+            "agreement": agreement.result(),
+        }
+        lines.append(
+            {f"{name}_{part}": fits[name][part] for name in fits for part in ("slope", "intercept", "r2")}
+        )
+    return lines
 
 
 def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: ScoringPlan) -> Scores:
@@ -159,6 +170,5 @@ def _check_splits(store: LogitStore, reference: SplitData, splits: list[SplitDat
 def _rates(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> _Rates:
     models = np.arange(len(context.resolved.meta))
     scores = score(context, split, split.labels, models, plan.pooled, [METRICS["accuracy"]])
-    first, second = np.triu_indices(len(models), 1)
     size = Examples(np.zeros(split.n_examples, int), 1, split.weights).n_places
-    return _Rates(scores, 1 - pair_table(context, split, first, second, None).differ[:, 0], size)
+    return _Rates(scores, split, size)

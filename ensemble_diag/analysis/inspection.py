@@ -116,6 +116,8 @@ class _ByExample(SweepJob):
     reduce: Callable[[slice, np.ndarray], Any]
     n_values: int
 
+    kernel = "log_probs"
+
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         # A block's float64 arrays are covered by the scratch, of which the kernel for this uses little.
         return 8 * self.n_values * n_examples + 2 * block.scratch_bytes * threads // block.models

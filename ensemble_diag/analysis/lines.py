@@ -1,5 +1,7 @@
 """`scatter_fit`: a straight line through the ensembles."""
 
+from typing import Self
+
 import numpy as np
 import xarray as xr
 
@@ -12,19 +14,41 @@ from ensemble_diag.poolings import Pooling
 FIT = ("slope", "intercept", "r2", "mse")
 
 
+class LineFit:
+    """The line of y on x, and the mean squared distance to the identity, over the defined points.
+
+    The points may come in parts. Sums are taken about the first, so that a constant has no spread at all.
+    """
+
+    def __init__(self) -> None:
+        self._origin, self._sums, self._count = np.zeros(2), np.zeros(6), 0
+
+    def add(self, x: np.ndarray, y: np.ndarray) -> Self:
+        defined = np.isfinite(x) & np.isfinite(y)
+        x, y = x[defined], y[defined]
+        if len(x) and not self._count:
+            self._origin = np.array([x[0], y[0]], float)
+        u, v = x - self._origin[0], y - self._origin[1]
+        self._sums += [terms.sum() for terms in (u, v, u * u, u * v, v * v, (y - x) ** 2)]
+        self._count += len(x)
+        return self
+
+    def result(self) -> dict[str, float]:
+        fit = dict.fromkeys(FIT, np.nan)
+        if not self._count:
+            return fit
+        u, v, uu, uv, vv, fit["mse"] = self._sums / self._count
+        variance_x, covariance, variance_y = uu - u * u, uv - u * v, vv - v * v
+        if variance_x > 0:
+            fit["slope"] = covariance / variance_x
+            fit["intercept"] = self._origin[1] + v - fit["slope"] * (self._origin[0] + u)
+            if variance_y > 0:
+                fit["r2"] = covariance**2 / (variance_x * variance_y)
+        return fit
+
+
 def least_squares(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """The line of y on x, and the mean squared distance to the identity, over the defined points."""
-    defined = np.isfinite(x) & np.isfinite(y)
-    x, y, fit = x[defined], y[defined], dict.fromkeys(FIT, np.nan)
-    if len(x):
-        fit["mse"] = np.mean((y - x) ** 2)
-    if len(x) and np.ptp(x) > 0:
-        (variance_x, covariance), (_, variance_y) = np.cov(x, y)
-        fit["slope"] = covariance / variance_x
-        fit["intercept"] = y.mean() - fit["slope"] * x.mean()
-        if np.ptp(y) > 0:
-            fit["r2"] = covariance**2 / (variance_x * variance_y)
-    return fit
+    return LineFit().add(x, y).result()
 
 
 def scatter_fit(

@@ -12,6 +12,7 @@ from ensemble_diag.cli.commands import (
     catalogue,
     collecting,
     comparison,
+    compiling,
     guarantees,
     lines,
     mistakes,
@@ -61,6 +62,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "manifests": catalogue.manifests,
     "collect": collecting.collect,
     "train": training.train,
+    "compile": compiling.compile_kernels,
 }
 
 

@@ -51,8 +51,12 @@ class Examples:
     @cached_property
     def mass(self) -> np.ndarray:
         """The weight in each cell."""
-        cells = self.cell_of if self.per else np.zeros(len(self), np.int32)
-        return np.bincount(cells, self.weights_in_cells, self.n_cells)
+        return self.sums(np.ones(len(self)))
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Of a value for each example, weighted, in each cell."""
+        cells, weights = self.cell_of if self.per else np.zeros(len(self), np.int32), self.weights_in_cells
+        return np.bincount(cells, values if weights is None else values * weights, self.n_cells)
 
     @cached_property
     def support(self) -> np.ndarray:

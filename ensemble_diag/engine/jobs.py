@@ -39,8 +39,12 @@ class SweepJob(ABC):
         return 1
 
     @property
-    def has_kernel(self) -> bool:
-        return True
+    def kernel(self) -> str | None:
+        """The one that does most of its work on the tuned path, or None if that path cannot serve it."""
+        return "score"
+
+    def block_shape(self, path: type[Batch], models: int, examples: int, classes: int) -> BlockShape:
+        return path.block_shape(models, examples, classes)
 
     @abstractmethod
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
@@ -78,8 +82,8 @@ class Score(SweepJob):
         return 1 if self.examples.per == "example" else self.examples.n_cells
 
     @property
-    def has_kernel(self) -> bool:
-        return Needs.PROBABILITIES not in self.needs
+    def kernel(self) -> str | None:
+        return None if Needs.PROBABILITIES in self.needs else "score"
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         size = 200 + 8 * self.needs.losses * self.cells * (2 * threads + 2)
@@ -172,6 +176,8 @@ class Differentiate(SweepJob):
     masks: np.ndarray  # (fit, example)
     in_tau: bool = False
 
+    kernel = "moments"
+
     @property
     def cells(self) -> int:
         return len(self.masks)
@@ -200,6 +206,8 @@ class CountPairs(SweepJob):
 
     examples: Examples
 
+    kernel = "pairs"
+
     @property
     def cells(self) -> int:
         return self.examples.n_cells
@@ -219,6 +227,8 @@ class CountSets(SweepJob):
 
     examples: Examples
     thresholds: np.ndarray  # probabilities below 1, as (predictor, class) or (predictor, 1)
+
+    kernel = "sets"
 
     @property
     def cells(self) -> int:
@@ -241,6 +251,8 @@ class CountSets(SweepJob):
 @dataclass(frozen=True)
 class Predict(SweepJob):
     """Each predictor's log-probabilities, in float64."""
+
+    kernel = "log_probs"
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         return 1  # all that it holds is the result

@@ -28,6 +28,7 @@ class Resources:
     threads: int
     memory: int  # bytes
     client: Any = None  # of a Dask cluster; then the threads and the memory are those of one task
+    path: str | None = None  # where it is settled for several sweeps
 
     @classmethod
     def checked(

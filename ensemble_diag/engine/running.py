@@ -1,6 +1,5 @@
-"""`sweep`: choose each predictor's path, and run a job's batches on threads or on a cluster."""
+"""`sweep`: run a job's batches on threads or on a cluster."""
 
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,10 +7,8 @@ import numpy as np
 
 from ensemble_diag._extras import require
 from ensemble_diag._messages import advice_for
-from ensemble_diag._pooling_codes import NO_KERNEL
 from ensemble_diag._progress import Progress
-from ensemble_diag.engine.batch import Batch
-from ensemble_diag.engine.general.batch import GeneralBatch
+from ensemble_diag.engine import choosing
 from ensemble_diag.engine.jobs import Arrays, SweepJob
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Source
@@ -32,7 +29,7 @@ def sweep(
     source: Source, predictors: Predictors, job: SweepJob, resources: Resources, label: str | None = None
 ) -> Arrays:
     """Run a job on all predictors, and join its results. `label` names the progress bar."""
-    paths, results = _paths(predictors, job), list[Arrays]()
+    paths, results = choosing.paths(source, predictors, job, resources), list[Arrays]()
     owns = {path: predictors.take(rows) if len(paths) > 1 else predictors for path, rows in paths.items()}
     schedules = [Schedule.make(path, source, own, job, resources) for path, own in owns.items()]
     with Progress(label, len(predictors)) as progress:
@@ -48,21 +45,6 @@ def sweep(
         return results[0]
     order = np.argsort(np.concatenate(list(paths.values()))) if len(paths) > 1 else ...
     return {name: np.concatenate([each.pop(name) for each in results])[order] for name in list(results[0])}
-
-
-def _paths(predictors: Predictors, job: SweepJob) -> dict[type[Batch], np.ndarray]:
-    """The rows that each path takes: the tuned one all that it can, and the general one the rest."""
-    setting = os.environ.get("ENSEMBLE_DIAG_PATH") or "auto"
-    if setting not in ("auto", "general"):
-        raise ValueError(f"ENSEMBLE_DIAG_PATH must be auto or general, not {setting!r}.")
-    tuned = (predictors.codes != NO_KERNEL) & (job.has_kernel and setting == "auto")
-    if not tuned.any() or (job.run_length > 1 and not tuned.all()):
-        return {GeneralBatch: np.arange(len(predictors))}
-    from ensemble_diag.engine.kernels.batch import TunedBatch  # numba takes a while to import
-
-    paths: dict[type[Batch], np.ndarray] = {}
-    paths |= {GeneralBatch: np.flatnonzero(~tuned), TunedBatch: np.flatnonzero(tuned)}
-    return {path: rows for path, rows in paths.items() if len(rows)}
 
 
 def _tasks(

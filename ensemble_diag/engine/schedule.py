@@ -38,7 +38,7 @@ class Schedule:
         cls, path: type[Batch], source: Source, predictors: Predictors, job: SweepJob, resources: Resources
     ) -> "Schedule":
         models, examples, classes = len(predictors.distinct_models), source.n_examples, source.n_classes
-        block = path.block_shape(models, examples, classes)
+        block = job.block_shape(path, models, examples, classes)
         least = max(
             examples / _SPANS, _LEAST_SPAN_WORK / (len(predictors.models) * classes * job.passes), job.cells
         )

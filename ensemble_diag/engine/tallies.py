@@ -21,9 +21,13 @@ EXAMPLES, WRONG, UNCERTAINTY = range(3)  # what a confidence bin holds
 MISSED, MISTAKEN, SQUARED_DISTANCE = range(3)  # sums over mistakes: by label, by prediction, and by label
 DIFFER, FIRST_WRONG, SECOND_WRONG, BOTH_WRONG = range(4)  # what is counted for a pair of models
 
-# Of the NLL of softmax(beta * l + tau * tilt). `beaten` is 1 if a class is ahead of the true one, `uneven`
-# is 1 if the classes differ at all, and `cross` is the mixed second derivative.
-MOMENTS = ("nll", "slope", "curvature", "beaten", "uneven", "tau_slope", "tau_curvature", "cross")
+# Of the NLL of softmax(beta * l + tau * tilt). The `third` and `fourth` derivatives in beta are NaN for a
+# mixture. `beaten` is 1 if a class is ahead of the true one, `uneven` is 1 if the classes differ at all, and
+# `cross` is the mixed second derivative.
+MOMENTS = (
+    *("nll", "slope", "curvature", "third", "fourth", "beaten", "uneven"),
+    *("tau_slope", "tau_curvature", "cross"),
+)
 IN_BETA = MOMENTS.index("tau_slope")
 
 PROBABILITY_TIE = 4e-15  # sums of probabilities this close are one sum taken in two orders

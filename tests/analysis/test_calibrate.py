@@ -52,7 +52,9 @@ def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
         rounding = 1e-5 + 3e-7 * point[0] * np.abs(log_probs).max()
         for name, value in expected.items():
             slack = rounding if name in ("nll", "slope", "tau_slope") else 100 * rounding
-            assert found[name][0, fit] == pytest.approx(value, rel=slack, abs=slack), name
+            spread = np.sqrt(expected["curvature"]) + 1  # a cumulant is a difference of terms of this size
+            scale = spread ** {"third": 3, "fourth": 4}.get(name, 0)
+            assert found[name][0, fit] == pytest.approx(value, rel=slack, abs=slack * scale), name
 
 
 @pytest.mark.parametrize("pooling", POOLED)

@@ -25,7 +25,7 @@ def two_splits(n_fit=600):
     return store
 
 
-@pytest.fixture(params=["auto", "general"])
+@pytest.fixture(params=["tuned", "general"])
 def path(request, monkeypatch):
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", request.param)
 

@@ -114,5 +114,5 @@ def test_the_general_path_needs_no_numba():
 
 def test_an_unknown_path_is_refused(store, monkeypatch):
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", "fast")
-    with pytest.raises(ValueError, match="must be auto or general, not 'fast'"):
+    with pytest.raises(ValueError, match="must be auto, general or tuned, not 'fast'"):
         ed.evaluate(store)

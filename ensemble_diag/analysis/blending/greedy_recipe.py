@@ -12,8 +12,9 @@ from ensemble_diag.analysis.blending.held_out import CrossFitted, Fitted, Select
 from ensemble_diag.analysis.blending.problem import SMOOTH, Problem
 from ensemble_diag.analysis.core import folds as folding
 from ensemble_diag.analysis.core import long_tail
-from ensemble_diag.analysis.core.fitting import SEPARABLE, Evidence, fit_temperatures, fit_with_tau
+from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures, fit_with_tau
 from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
+from ensemble_diag.analysis.core.temperature_search import SEPARABLE
 from ensemble_diag.analysis.core.trial import try_poolings
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Adjustment, Predictors

@@ -17,8 +17,8 @@ from ensemble_diag.analysis.blending.nesting import Nesting, Round
 from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.blending.regression import Form, Head, Regression
 from ensemble_diag.analysis.core.design import Design, value_and_variance
-from ensemble_diag.analysis.core.fitting import HIGHEST, LOWEST
 from ensemble_diag.analysis.core.long_tail import class_mix
+from ensemble_diag.analysis.core.temperature_search import HIGHEST, LOWEST
 from ensemble_diag.poolings import POOLINGS
 from ensemble_diag.recipes.blending import Blend
 from ensemble_diag.recipes.stacking import Part, Stack

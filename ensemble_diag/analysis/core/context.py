@@ -128,6 +128,10 @@ class AnalysisContext:
         )
         for into, part in zip(values, by_split, strict=True):
             into[..., : part.shape[-1]] = part
+        return self.stacked_variable(values, dims, per)
+
+    def stacked_variable(self, values: np.ndarray, dims: tuple[str, ...], per: str | None) -> Variable:
+        """From an array whose first axis is the split, and whose last is the cells."""
         if per and self._bands:
             values = np.stack([mean_of_defined(values[..., group]) for group in self._bands], -1)
             per = "frequency"

@@ -10,6 +10,7 @@ from ensemble_diag._messages import listing, warn
 from ensemble_diag.analysis.core.context import AnalysisContext, Variable
 from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan
+from ensemble_diag.engine.choosing import on_one_path
 from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.jobs import Arrays, Score, SweepJob
 from ensemble_diag.engine.outcomes import Needs, Outcomes
@@ -40,6 +41,7 @@ class ThresholdStudy:
         context.try_out([], self.plan.poolings)
         stored, scored = self.examples.split, {split.name: split for split in context.splits}
         self._fitted = scored.get(stored.name) or served.added_to(stored, context.resources)
+        self._resources = on_one_path(context.resources, [self._fitted, *context.splits], self.everyone)
         models = context.ensembles.distinct_models
         lacking = context.resolved.meta.index[models[~stored.present[models]]]
         if len(lacking):
@@ -53,7 +55,7 @@ class ThresholdStudy:
         if len(rows):
             examples = Examples(split.labels, split.n_classes, per="example" if needs.losses else None)
             job = Score(examples, needs, _Named(finish))
-            found[rows] = sweep(split, self.everyone.take(rows), job, self.context.resources, "fit")["fit"]
+            found[rows] = sweep(split, self.everyone.take(rows), job, self._resources, "fit")["fit"]
         return found
 
     def reached(
@@ -71,7 +73,7 @@ class ThresholdStudy:
             examples = context.examples(split, labels, context.per)
             if examples is not None and len(rows) and (has_labels or context.per != "class"):
                 own = job(examples, thresholds[rows])
-                scores = sweep(split, self.everyone.take(rows), own, context.resources, split.name)
+                scores = sweep(split, self.everyone.take(rows), own, self._resources, split.name)
                 for name in names if has_labels else names[1:]:
                     found[name][rows] = scores.pop(name)
             by_split.append(self.plan.arrange(Scores.parted(found, self.plan.models)))

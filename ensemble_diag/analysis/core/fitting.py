@@ -4,6 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ensemble_diag.analysis.core.temperature_search import (
+    CONVERGED,
+    GRID,
+    HIGHEST,
+    LAST_STEP,
+    LOWEST,
+    MISSING,
+    Search,
+)
 from ensemble_diag.engine.jobs import Arrays, Differentiate
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
@@ -11,17 +20,11 @@ from ensemble_diag.engine.running import sweep
 from ensemble_diag.poolings import JOINT
 from ensemble_diag.store import SplitData
 
-STATUSES = ("converged", "at_bound", "separable", "flat", "missing")  # from the best to the worst
-CONVERGED, AT_BOUND, SEPARABLE, FLAT, MISSING = range(5)
-
-LOWEST, HIGHEST = 0.01, 100.0  # for T, and so for beta = 1 / T
 _MOST_TAU = 10.0
 _MOST_SHIFT = 60.0  # between two classes' logits, by tau; much more would underflow in float32
-_GRID = np.geomspace(LOWEST, HIGHEST, 25)
-_LAST_STEP = 3e-4  # Newton's next error is about its square
-_FREE_STEPS = 6  # after these, each step must be shorter than the last
 _WORTH_A_TRIAL, _MOST_IN_TRIAL = 2_000, 4_000  # examples
-_NARROWEST = 5e-6  # of the bracket, relative
+_PILOTS = 16  # predictors of each pooling
+_WORTH_PILOTS = 4  # times as many predictors as there are models and pilots
 _ROUNDING = 1e-6  # of an NLL, relative
 _MOST_STEPS = 60  # of a fit with tau
 
@@ -57,22 +60,50 @@ def fit_temperatures(evidence: Evidence, predictors: Predictors) -> tuple[np.nda
 
 
 def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
-    search = _Search((len(predictors), len(evidence.masks)))
+    search = Search((len(predictors), len(evidence.masks)))
     joint = np.flatnonzero((predictors.codes == JOINT.code) & (predictors.sizes > 1))
     convex = np.setdiff1d(np.arange(len(predictors)), joint)
-    if len(evidence.labels) >= _WORTH_A_TRIAL and len(convex):
-        search.beta[convex] = _trial(evidence, predictors.take(convex))
+    if len(convex):
+        search.beta[convex] = _start(evidence, predictors.take(convex))
     if len(joint):  # not convex, so a grid picks the valley
-        grid = np.tile(np.repeat(_GRID, len(evidence.masks)), (len(joint), 1))
+        grid = np.tile(np.repeat(GRID, len(evidence.masks)), (len(joint), 1))
         nll = evidence.scaled(predictors.take(joint), grid)["nll"]
-        search.confine(joint, nll.reshape(len(joint), len(_GRID), -1).argmin(1))
+        search.confine(joint, nll.reshape(len(joint), len(GRID), -1).argmin(1))
     while len(rows := np.flatnonzero(search.open.any(1))):
-        found = {name: np.zeros(search.beta.shape) for name in ("slope", "curvature", "beaten", "uneven")}
         latest = evidence.scaled(predictors.take(rows), search.beta[rows])
+        found = {name: np.zeros(search.beta.shape) for name in latest}
         for name, values in found.items():
             values[rows] = latest[name]
-        search.step(**found)
+        search.step(found)
     return search.beta, search.status
+
+
+def _start(evidence: Evidence, predictors: Predictors) -> np.ndarray | float:
+    """One for all the fits of a predictor, so that they share their first pass, which is often their last."""
+    fitted_first = len(predictors.distinct_models) + _PILOTS * len(np.unique(predictors.codes))
+    if len(predictors) >= _WORTH_PILOTS * fitted_first:
+        return _from_members(replace(evidence, masks=evidence.masks[:1]), predictors)
+    return _trial(evidence, predictors) if len(evidence.labels) >= _WORTH_A_TRIAL else 1.0
+
+
+def _from_members(evidence: Evidence, predictors: Predictors) -> np.ndarray:
+    """The members' mean log beta, moved by as much as pooling moves it in a few predictors that go first."""
+
+    def log_betas(some: Predictors) -> np.ndarray:
+        betas, statuses = _fit(evidence, some)
+        return np.where(statuses == CONVERGED, np.log(betas), np.nan)[:, 0]
+
+    models, shares = predictors.distinct_models, predictors.shares
+    own = np.nan_to_num(log_betas(Predictors.alone(models)))
+    start = predictors.over_members(np.add, shares * own[np.searchsorted(models, predictors.models)])
+    pooled = 1 - predictors.over_members(np.add, shares**2)  # the share of the members' noise that is gone
+    for code in np.unique(predictors.codes[pooled > 0]):
+        rows = np.flatnonzero((predictors.codes == code) & (pooled > 0))
+        pilots = rows[:: -(-len(rows) // _PILOTS)]
+        moved = (log_betas(predictors.take(pilots)) - start[pilots]) / pooled[pilots]
+        if np.isfinite(moved).any():
+            start[rows] += np.nanmedian(moved) * pooled[rows]
+    return np.clip(np.exp(start), LOWEST, HIGHEST)[:, None]
 
 
 def _trial(evidence: Evidence, predictors: Predictors) -> np.ndarray:
@@ -86,58 +117,6 @@ def _trial(evidence: Evidence, predictors: Predictors) -> np.ndarray:
     )
     betas, statuses = _fit(few, predictors)
     return np.where(statuses == CONVERGED, betas, 1.0)
-
-
-class _Search:
-    """Newton's method on the slope, inside a bracket that shrinks with each step."""
-
-    def __init__(self, shape: tuple[int, int]) -> None:
-        self.beta, self.low, self.high = np.ones(shape), np.full(shape, LOWEST), np.full(shape, HIGHEST)
-        self.low_tried, self.high_tried = np.zeros(shape, bool), np.zeros(shape, bool)
-        self.last_step, self.was_newton = np.full(shape, np.inf), np.zeros(shape, bool)
-        self.steps = 0
-        self.status, self.open = np.full(shape, CONVERGED), np.ones(shape, bool)
-
-    def confine(self, rows: np.ndarray, points: np.ndarray) -> None:
-        """Start at points of the grid, between their neighbours."""
-        self.beta[rows] = _GRID[points]
-        self.low[rows] = _GRID.take(points - 1, mode="clip")
-        self.high[rows] = _GRID.take(points + 1, mode="clip")
-
-    def step(self, slope: np.ndarray, curvature: np.ndarray, beaten: np.ndarray, uneven: np.ndarray) -> None:
-        self._close(uneven == 0, FLAT, 1.0)
-        self._close(beaten == 0, SEPARABLE, HIGHEST)
-        pushes_out = ((self.beta == HIGHEST) & (slope <= 0)) | ((self.beta == LOWEST) & (slope >= 0))
-        self._close(pushes_out, AT_BOUND, self.beta)
-
-        rises = slope > 0
-        self.low, self.high = np.where(rises, self.low, self.beta), np.where(rises, self.beta, self.high)
-        self.low_tried, self.high_tried = self.low_tried | ~rises, self.high_tried | rises
-        with np.errstate(all="ignore"):  # the step is taken in log beta, where the slope is straighter
-            newton = self.beta * np.exp(-slope / curvature / self.beta)
-        step = np.abs(newton - self.beta)
-        sound = (curvature > 0) & (newton >= self.low) & (newton <= self.high)
-        # Two Newton steps in a row tell how fast the error is squared, and so what will be left of it.
-        is_small = self.was_newton & (step < 10 * _LAST_STEP * self.beta)
-        settles = is_small & (
-            np.where(is_small, step, 0) ** 3 < _NARROWEST / 2 * self.beta * self.last_step**2
-        )
-        self._close(sound & (settles | (step < _LAST_STEP * self.beta)), CONVERGED, newton)
-        self._close(self.high < self.low * (1 + _NARROWEST), CONVERGED, self.beta)
-
-        # A step that leaves the bracket or crawls gives way to the far end or, after that, the middle.
-        far_end = np.where(rises, self.low, self.high)
-        tried = np.where(rises, self.low_tried, self.high_tried)
-        fallback = np.where(tried, np.sqrt(self.low * self.high), far_end)
-        self.steps += 1
-        self.was_newton = sound & ((step < 0.75 * self.last_step) | (self.steps < _FREE_STEPS))
-        beta = np.where(self.was_newton, newton, fallback)
-        self.last_step, self.beta = np.abs(beta - self.beta), np.where(self.open, beta, self.beta)
-
-    def _close(self, done: np.ndarray, status: int, beta: np.ndarray | float) -> None:
-        done = done & self.open
-        self.status[done], self.beta = status, np.where(done, beta, self.beta)
-        self.open &= ~done
 
 
 def fit_with_tau(
@@ -157,7 +136,7 @@ def fit_with_tau(
         best_nll[rows] = np.minimum(found["nll"], best_nll[rows])
         onward = np.clip(here + _newton_step(found, here, *limits), *limits)
         point[rows] = np.where(better, onward, (best[rows] + here) / 2)
-        moving = (np.abs(point - best) > _LAST_STEP * np.maximum(np.abs(best), [0, 0.1])).any((1, 2))
+        moving = (np.abs(point - best) > LAST_STEP * np.maximum(np.abs(best), [0, 0.1])).any((1, 2))
         if not len(rows := np.flatnonzero(moving)):
             break
     point[rows] = best[rows]  # out of steps, so their next point is untried

@@ -141,11 +141,15 @@ def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
 
 def stand_in_labels(context: AnalysisContext, split: SplitData) -> np.ndarray:
     """For what comes out the same under any labels. A model's own predictions keep the losses small."""
+    return predictions_of(context, split, np.flatnonzero(split.present)[:1])[0]
+
+
+def predictions_of(context: AnalysisContext, split: SplitData, models: np.ndarray) -> np.ndarray:
+    """The class that each model puts first, as (model, example)."""
     job = Score(
         Examples(np.zeros(split.n_examples, np.int32), context.n_classes), Needs.PREDICTIONS, _predictions
     )
-    first_model = Predictors.alone(np.flatnonzero(split.present)[:1])
-    return sweep(split, first_model, job, context.resources)["predictions"][0]
+    return sweep(split, Predictors.alone(models), job, context.resources)["predictions"]
 
 
 def _predictions(outcomes: Outcomes) -> Arrays:

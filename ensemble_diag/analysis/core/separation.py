@@ -83,8 +83,8 @@ class Entropies(SweepJob):
     in_float64: bool
 
     @property
-    def has_kernel(self) -> bool:
-        return not self.in_float64
+    def kernel(self) -> str | None:
+        return None if self.in_float64 else "score"
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
         return 200 + 8 * n_examples + 8 * _LOSSES * block.rows * threads

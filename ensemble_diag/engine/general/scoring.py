@@ -7,6 +7,7 @@ import numpy as np
 from ensemble_diag.engine.tallies import TINY_CODE, TINY_SURENESS, TINY_SURENESS_BITS
 
 _NEVER = -1e100  # stands for -inf, so that a probability of 0 can multiply it, and its square
+_FARTHEST = 1e70  # its fourth power is finite
 
 
 class Scored:
@@ -81,19 +82,23 @@ def moments(
 
     slope = mean(leads)
     beaten, behind = (np.max(side, axis=-1, keepdims=True) > 0 for side in (leads, -leads))
-    found = [top + np.log(mass), slope, mean((leads - slope) ** 2), beaten, beaten | behind]
+    centred = np.clip(leads - slope, -_FARTHEST, _FARTHEST)
+    squares = centred * centred
+    curvature, third, fourth = mean(squares), mean(squares * centred), mean(squares * squares)
+    found = [top + np.log(mass), slope, curvature, third, fourth - 3 * curvature**2, beaten, beaten | behind]
     if tilts is not None:
         tau_slope = mean(tilts)
-        found += [tau_slope, mean((tilts - tau_slope) ** 2), mean((tilts - tau_slope) * (leads - slope))]
+        found += [tau_slope, mean((tilts - tau_slope) ** 2), mean((tilts - tau_slope) * centred)]
     return [values[..., 0] for values in found]
 
 
 def mixture_moments(members: list[np.ndarray], shares: np.ndarray) -> list[np.ndarray]:
     """From the members' own moments in beta. Each counts by the probability that it gives the true class."""
-    nll, slope, curvature, beaten, uneven = members
+    nll, slope, curvature, _, _, beaten, uneven = members
     best = nll.min(axis=0)
     weights = shares[:, None] * np.exp(best - nll)
     mass = weights.sum(axis=0)
     mean = (weights * slope).sum(axis=0) / mass
     bend = (weights * (curvature - (slope - mean) ** 2)).sum(axis=0) / mass
-    return [best - np.log(mass), mean, bend, beaten.max(axis=0), uneven.max(axis=0)]
+    unknown = np.full_like(mean, np.nan)
+    return [best - np.log(mass), mean, bend, unknown, unknown, beaten.max(axis=0), uneven.max(axis=0)]

@@ -16,6 +16,7 @@ from ensemble_diag.engine.kernels.tiles import TileLayout
 from ensemble_diag.engine.kernels.voting import top_classes, vote
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Block
+from ensemble_diag.engine.simd import jit
 from ensemble_diag.engine.tallies import Tallies
 from ensemble_diag.engine.workers import Workers
 
@@ -101,6 +102,24 @@ class TunedBatch(Batch):
             largest = max(len(group.rows) for group in self._groups)
             self._local.scratch = Scratch.allocate(self._layout, len(self.models), largest)
         return self._local.scratch
+
+
+def is_compiled(kernel: str, predictors: Predictors, classes: int) -> bool:
+    """Whether the large kernels behind a `SweepJob.kernel` are ready. The small ones compile in a moment."""
+    wide = TileLayout.choose(len(predictors.distinct_models), classes).wide
+    needed = {
+        "score": score_wide if wide else score_narrow,
+        "moments": moments.add_moments,
+        "pairs": pairs.count_pairs,
+        "sets": sets.count_sets,
+        "log_probs": exact.write_log_probs,
+    }[kernel]
+    # Scoring at a temperature is compiled apart, which as a rule happens just after the temperature's fit.
+    return jit.is_ready(needed) and (predictors.adjustment is None or jit.is_ready(moments.add_moments))
+
+
+def cache_folder() -> str | None:
+    return jit.cache_folder(score_narrow)
 
 
 def _addressed(block: Block) -> tiles.Block:

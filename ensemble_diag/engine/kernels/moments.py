@@ -50,6 +50,8 @@ class Moments(NamedTuple):
     nll: Lanes
     slope: Lanes
     curvature: Lanes
+    third: Lanes
+    fourth: Lanes
     beaten: Lanes
     uneven: Lanes
     tau_slope: Lanes
@@ -147,14 +149,16 @@ def _of_row(
     adjustment: KernelAdjustment,
 ) -> Moments:
     mass = sum_l = sum_t = doubles(0.0)
-    sum_ll = sum_tt = sum_lt = floats(0.0)  # these only steer the steps, so float32 will do
+    sum_ll = sum_l3 = sum_l4 = sum_tt = sum_lt = floats(0.0)  # these only steer the steps, so float32 will do
     for stretch in range(stretches(layout)):
         some_mass = some_l = some_t = floats(0.0)
         for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
             gap, tilt = load(values, logs.at + i) - logs.top, load(adjustment.tilt_tile, i)
             weight = exp(fma(gap, beta, tilted(adjustment, tau, tilt)) if in_tau else gap * beta)
             weighted = weight * gap
-            some_mass, some_l, sum_ll = some_mass + weight, some_l + weighted, fma(weighted, gap, sum_ll)
+            twice = weighted * gap
+            some_mass, some_l, sum_ll = some_mass + weight, some_l + weighted, sum_ll + twice
+            sum_l3, sum_l4 = fma(twice, gap, sum_l3), fma(twice * gap, gap, sum_l4)
             if in_tau:
                 some_t = fma(weight, tilt, some_t)
                 sum_tt, sum_lt = fma(weight * tilt, tilt, sum_tt), fma(weighted, tilt, sum_lt)
@@ -162,10 +166,16 @@ def _of_row(
     normaliser = row_sum(layout, mass)
     scale = 1.0 / normaliser
     mean_l, mean_t = row_sum(layout, sum_l) * scale, row_sum(layout, sum_t) * scale
+    square = mean_l * mean_l
+    variance = row_sum(layout, sum_ll) * scale - square
+    third = row_sum(layout, sum_l3) * scale - mean_l * fma(variance, 3.0, square)
+    lower_terms = third * mean_l * 4.0 + variance * fma(square, 6.0, variance * 3.0) + square * square
     return Moments(
         log(normaliser) - fma(logs.true, beta, tilted(adjustment, tau, true_tilt)),
         mean_l - logs.true,
-        row_sum(layout, sum_ll) * scale - mean_l * mean_l,
+        variance,
+        third,
+        row_sum(layout, sum_l4) * scale - lower_terms,
         floats(logs.true < 0.0),
         logs.uneven,
         mean_t - true_tilt,
@@ -199,9 +209,18 @@ def _of_mixture(
             mass, slope = fma(mass, fade, share), fma(slope, fade, share * own.slope)
             curvature = fma(curvature, fade, share * own.curvature - share * own.slope * own.slope)
             beaten, uneven = maximum(beaten, own.beaten), maximum(uneven, own.uneven)
-    slope = slope / mass
+    slope, unknown = slope / mass, floats(np.nan)
     return Moments(
-        best - log(mass), slope, fma(slope, slope, curvature / mass), beaten, uneven, zero, zero, zero
+        best - log(mass),
+        slope,
+        fma(slope, slope, curvature / mass),
+        unknown,
+        unknown,
+        beaten,
+        uneven,
+        zero,
+        zero,
+        zero,
     )
 
 

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
 
+from ensemble_diag._progress import notify
 from ensemble_diag.engine.tallies import codes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,15 +33,45 @@ COMPILED_SOURCES = [
     _ENGINE.parent / "_pooling_codes.py",
 ]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in COMPILED_SOURCES))
+_SUFFIX = f"_{_SOURCES:08x}"
 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk where a folder can be written."""
-    function.__qualname__ += f"_{_SOURCES:08x}"  # numba names the cache file after this
+    function.__qualname__ += _SUFFIX  # numba names the cache file after this
     try:
         return numba.njit(cache=not CHECKED, **_OPTIONS)(function)
     except RuntimeError:
         return numba.njit(**_OPTIONS)(function)
+
+
+def cache_folder(compiled: Any) -> str | None:
+    return compiled.stats.cache_path
+
+
+def is_ready(compiled: Any) -> bool:
+    """Whether a kernel has been compiled, in this process or an earlier one."""
+    if compiled.signatures:
+        return True
+    folder = cache_folder(compiled)
+    return folder is not None and any(Path(folder).glob(f"*.{compiled.py_func.__qualname__}-*.nbi"))
+
+
+class _Notice(event.Listener):
+    """numba reports a compilation only after its cache has failed it."""
+
+    given = False
+
+    def on_start(self, happened: event.Event) -> None:
+        if not self.given and happened.data["dispatcher"].py_func.__qualname__.endswith(_SUFFIX):
+            self.given = True
+            notify("ensemble_diag is compiling kernels, some seconds for each. Later runs will reuse them.")
+
+    def on_end(self, happened: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def helper(function: Function) -> Function:
