@@ -53,6 +53,9 @@ docs: $(VENV)/.has-docs
 bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.sweep
 	$(FULL_VENV)/bin/python -m benchmarks.growth
+	$(FULL_VENV)/bin/python -m benchmarks.first_call
+	$(FULL_VENV)/bin/python -m benchmarks.analyses
+	$(FULL_VENV)/bin/python -m benchmarks.memory
 	$(FULL_VENV)/bin/python -m benchmarks.general
 	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.structure

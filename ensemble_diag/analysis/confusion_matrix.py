@@ -42,9 +42,10 @@ def confusion(
         f"Each matrix has {classes:,} x {classes:,} cells. Ask for fewer ensembles, poolings or splits.",
     )
     context.try_out([], plan.poolings)
-    by_split = [_of_split(context, split, plan) for split in context.splits]
-    dims, counts, *_ = context.variable(by_split, ("ensemble", "pooling", "class"), "predicted")
-    variable = dims, counts, {"n_classes": classes}
+    counts = np.empty((len(context.splits), len(context.ensembles), len(plan.poolings), classes, classes))
+    for split, into in zip(context.splits, counts, strict=True):
+        into[:] = _of_split(context, split, plan)
+    variable = ("split", "ensemble", "pooling", "class", "predicted"), counts, {"n_classes": classes}
     return context.result({"count": variable}, {}, pooling=plan.names, predicted=context.store.classes)
 
 

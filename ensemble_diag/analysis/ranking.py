@@ -1,6 +1,8 @@
 """`leaderboard`: which models really differ."""
 
+import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from ensemble_diag._messages import checked_count
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room
 from ensemble_diag.analysis.core.design import described, value_and_variance
 from ensemble_diag.analysis.core.grouping import grouped
-from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, score_interval
+from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm_among, interval, score_interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
 from ensemble_diag.analysis.core.sampling import Sampler, step_of
 from ensemble_diag.analysis.core.seed_noise import Mean, Spread, check_sums, sums_of_means
@@ -22,7 +24,7 @@ from ensemble_diag.poolings import LOGIT, VOTE, PoolingLike
 from ensemble_diag.store import StoreLike, as_store
 
 _NUMBERS = ("score", "ci_low", "ci_high", "rank", "difference", "p_value")
-_BYTES_PER_PAIR = 250
+_BYTES_PER_PAIR = 250  # while it is tested; after that it keeps only its p-value
 
 
 def leaderboard(
@@ -78,8 +80,7 @@ def leaderboard(
     samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
     for sampler in samplers:
         check_sums(sampler, means)
-        size = len(means) * (2 * sampler.bytes_each + _BYTES_PER_PAIR * len(means) // 2)
-        check_room(size, "Rank fewer models, or their families.", copies=1)
+    check_room(4 * len(means) ** 2, "Rank fewer models, or their families.", copies=1)
     context.try_out([goal], [used])
 
     predictors = context.served.pooled(context.ensembles, [used])
@@ -99,21 +100,32 @@ def leaderboard(
 
 def _board(sampler: Sampler, predictors: Predictors, each: Any, means: Sequence[Mean]) -> Arrays:
     [metric], board = sampler.metrics, {name: np.full(len(means), np.nan) for name in _NUMBERS}
-    rows, samples, spreads = [], [], []
-    for number, sums in (
-        sums_of_means(sampler, predictors, each, means) if sampler.split.labels is not None else ()
-    ):
+    if sampler.split.labels is None:
+        return board
+    rows, spreads, samples = list[int](), list[Spread](), np.empty((0, 0))
+    leaner = replace(sampler, resources=replace(sampler.resources, memory=sampler.resources.memory * 3 // 4))
+    for number, sums in sums_of_means(leaner, predictors, each, means):
         if not np.isnan(sums[metric.name][0, 0]):
+            own = means[number].samples(sums[metric.name])
+            samples = samples if rows else _table(len(means), len(own), sampler.resources.memory // 4)
+            samples[len(rows)] = own
             rows.append(number)
-            samples.append(means[number].samples(sums[metric.name]))
             spreads.append(means[number].spread(sums[metric.name]))
     if rows:
         alone = np.array([len(means[row].ensembles) == 1 for row in rows])
         with np.errstate(invalid="ignore"):  # a score may be infinite
-            found = _ranked(sampler, np.array(samples), np.array(spreads, float), alone)
+            found = _ranked(sampler, samples[: len(rows)], np.array(spreads, float), alone)
         for name, values in found.items():
             board[name][rows] = values
     return board
+
+
+def _table(rows: int, columns: int, memory: int) -> np.ndarray:
+    """In a temporary file, if it does not fit in `memory`."""
+    if 8 * rows * columns <= memory:
+        return np.empty((rows, columns))
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, float, "w+", shape=(rows, columns)))
 
 
 def _ranked(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray) -> Arrays:
@@ -122,30 +134,43 @@ def _ranked(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: n
     scores, variances = value_and_variance(samples)
     own = _over_seeds(Evidence(scores, variances, design.freedom), Spread(*spreads.T))
     low, high = score_interval(own, metric.is_rate, metric.range, design.effective_size)
-
     costs = -scores if metric.higher_is_better else scores
-    leader, (first, second) = costs.argmin(), np.triu_indices(len(scores), 1)
+    leader = int(costs.argmin())
     # Measured from the leader's, the deviations of like models lose no digits to what they share.
-    relative = samples[:, 1:] - np.nan_to_num(samples[leader, 1:])
-    products = relative @ relative.T
-    variance = np.maximum(products[first, first] + products[second, second] - 2 * products[first, second], 0)
-    pairs = Evidence(scores[first] - scores[second], variance, design.freedom)
-    if metric.is_rate and design.is_simple:
-        discordant = np.rint(design.n_examples * (design.n_examples * variance + pairs.difference**2))
-        pairs = pairs._replace(discordant=np.where(alone[first] & alone[second], discordant, np.nan))
-    pairs = _over_seeds(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
-    p_values = np.ones(products.shape)
-    p_values[first, second] = p_values[second, first] = holm(
-        interval(pairs, step_of(metric, sampler.split), design.effective_size)["p_value"]
-    )
+    samples[:, 1:] -= np.nan_to_num(samples[leader, 1:])
     return {
         "score": scores,
         "ci_low": low,
         "ci_high": high,
         "rank": 1 + np.searchsorted(np.sort(costs), costs - 1e-12),
         "difference": scores - scores[leader],
-        "p_value": p_values[leader],
+        "p_value": _p_values(sampler, samples, spreads, alone, leader),
     }
+
+
+def _p_values(
+    sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray, leader: int
+) -> np.ndarray:
+    """Of each row against the leader, adjusted over all pairs, which are tested a band of rows at a time."""
+    [metric], design, count = sampler.metrics, sampler.design, len(samples)
+    (scores, squares), deviations = value_and_variance(samples), samples[:, 1:]
+    everyone, leaders, done = np.empty(count * (count - 1) // 2), np.ones(count), 0
+    step = max(sampler.resources.memory // (2 * _BYTES_PER_PAIR * count), 1)
+    for start in range(0, count - 1, step):
+        products = deviations[start : start + step] @ deviations[start:].T
+        rows, columns = np.triu_indices(len(products), 1, count - start)
+        first, second = rows + start, columns + start
+        variance = np.maximum(squares[first] + squares[second] - 2 * products[rows, columns], 0)
+        pairs = Evidence(scores[first] - scores[second], variance, design.freedom)
+        if metric.is_rate and design.is_simple:
+            discordant = np.rint(design.n_examples * (design.n_examples * variance + pairs.difference**2))
+            pairs = pairs._replace(discordant=np.where(alone[first] & alone[second], discordant, np.nan))
+        pairs = _over_seeds(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
+        found = interval(pairs, step_of(metric, sampler.split), design.effective_size)["p_value"]
+        everyone[done : (done := done + len(found))] = found
+        leaders[second[first == leader]] = found[first == leader]
+        leaders[first[second == leader]] = found[second == leader]
+    return np.where(np.arange(count) == leader, 1, holm_among(leaders, everyone))
 
 
 def _over_seeds(evidence: Evidence, *spreads: Spread) -> Evidence:

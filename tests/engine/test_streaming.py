@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import xarray as xr
 import ensemble_diag as ed
 from ensemble_diag.engine import workers
 from ensemble_diag.engine.kernels import batch
+from tests.peaks import traced
 from tests.zoos import correlated
 
 BUDGET = 4_000_000
@@ -35,12 +35,7 @@ def test_streaming_keeps_to_the_budget_and_gives_the_same_numbers(zoo, analysis)
     store, on_disk, ensembles = zoo
     options = {"fit": "test"} if analysis is ed.calibrate else {}
     expected = analysis(store, ensembles, **options)
-    tracemalloc.start()
-    try:
-        result = analysis(on_disk, ensembles, memory=BUDGET, **options)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    result, peak = traced(lambda: analysis(on_disk, ensembles, memory=BUDGET, **options))
     assert peak < 1.25 * BUDGET + 3 * result.nbytes
     if analysis is ed.compare:  # memory decides which groups share a sweep, and with that the last digits
         xr.testing.assert_allclose(result.drop_vars("verdict"), expected.drop_vars("verdict"), atol=1e-7)

@@ -23,7 +23,7 @@ from ensemble_diag.store import SplitData
 _MOST_TAU = 10.0
 _MOST_SHIFT = 60.0  # between two classes' logits, by tau; much more would underflow in float32
 _WORTH_A_TRIAL, _MOST_IN_TRIAL = 2_000, 4_000  # examples
-_PILOTS = 16  # predictors of each pooling
+_PILOTS = 8  # predictors of each pooling
 _WORTH_PILOTS = 4  # times as many predictors as there are models and pilots
 _ROUNDING = 1e-6  # of an NLL, relative
 _MOST_STEPS = 60  # of a fit with tau

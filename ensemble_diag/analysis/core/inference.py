@@ -12,6 +12,7 @@ from ensemble_diag.analysis.core.design import NORMAL, Design, value_and_varianc
 
 LEVEL = 0.05
 _ROUNDING = 1e-6  # a smaller difference is the kernels' own, and is given as 0
+_AT_ONCE = 2**16
 
 
 class Evidence(NamedTuple):
@@ -108,10 +109,21 @@ def score_interval(
 
 def holm(p_values: np.ndarray) -> np.ndarray:
     """Holm's adjustment over the whole array, so that any false verdict is as rare as the level."""
-    flat, adjusted = p_values.ravel(), np.full(p_values.size, np.nan)
-    order = np.argsort(flat)[: np.count_nonzero(~np.isnan(flat))]
-    adjusted[order] = np.minimum(np.maximum.accumulate(flat[order] * np.arange(len(order), 0, -1)), 1)
-    return adjusted.reshape(p_values.shape)
+    return holm_among(p_values, p_values.flatten())
+
+
+def holm_among(p_values: np.ndarray, family: np.ndarray) -> np.ndarray:
+    """The same for some of a `family` of p-values, which may be large, and is overwritten."""
+    family.sort()
+    count = np.searchsorted(family, np.inf)  # NaN comes last
+    if not count:
+        return np.full(p_values.shape, np.nan)
+    places = np.minimum(np.searchsorted(family, p_values), count - 1)
+    for start in range(0, count, _AT_ONCE):
+        some = family[start : min(start + _AT_ONCE, count)]
+        some *= count - start - np.arange(len(some))
+    np.maximum.accumulate(family, out=family)
+    return np.where(np.isnan(p_values), np.nan, np.minimum(family[places], 1))
 
 
 def verdict(low: Any, high: Any, higher_is_better: Any, words: tuple[Any, Any, Any]) -> np.ndarray:

@@ -71,7 +71,8 @@ class _Notice(event.Listener):
         pass
 
 
-event.register("numba:compile", _Notice())
+NOTICE = _Notice()
+event.register("numba:compile", NOTICE)
 
 
 def helper(function: Function) -> Function:
