@@ -2,47 +2,44 @@ site_name: ensemble_diag
 site_description: Diagnose classifier ensembles from their saved predictions.
 use_directory_urls: false # so that the site also opens as plain files
 extra_css: [wide.css]
+hooks: [docs/hooks.py]
+exclude_docs: hooks.py
+extra:
+  # The hooks write this file. With this name in the list, the offline plugin adds no script from the network.
+  polyfills: [iframe-worker-substitute.js]
 
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Getting data in:
-      - your-predictions.md
-      - your-files.md
-      - out-of-fold.md
-      - collecting.md
-      - training.md
-      - datasets.md
-      - manifests.md
-      - demo-zoo.md
-  - Analyses:
-      - concepts.md
-      - ensembles.md
-      - metrics.md
-      - decomposition.md
-      - diversity.md
-      - comparison.md
-      - leaderboard.md
-      - groups.md
-      - calibration.md
-      - guarantees.md
-      - confidence.md
-      - long-tail.md
-      - shift.md
-      - mistakes.md
-      - selection.md
-      - serving.md
-  - Showing results:
-      - report.md
-      - plots.md
+  - How-to guides:
+      - guides/submit.md
+      - guides/paper.md
+      - guides/groups.md
+      - guides/guarantee.md
+      - guides/long-tail.md
+      - guides/large-zoo.md
+      - guides/own-metric.md
+  - Explanation:
+      - pooling.md
+      - intervals.md
+      - blending.md
+      - trust.md
+      - papers.md
   - Reference:
       - api.md
       - command-line.md
+      - your-predictions.md
+      - your-files.md
+      - metrics.md
+      - report.md
+      - serving.md
       - store-format.md
       - performance.md
-      - scale.md
-  - papers.md
-  - contributing.md
+      - demo-zoo.md
+      - collecting.md
+      - datasets.md
+      - manifests.md
+      - training.md
 
 validation:
   omitted_files: warn
@@ -53,6 +50,13 @@ theme:
   name: material
   font: false # web fonts would need the network
   features: [navigation.sections, navigation.footer, content.code.copy]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/weather-night, name: Use the dark theme }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/weather-sunny, name: Use the light theme }
 
 markdown_extensions:
   - pymdownx.superfences
@@ -60,6 +64,7 @@ markdown_extensions:
 
 plugins:
   - search
+  - offline
   - mkdocstrings:
       custom_templates: docs/templates
       handlers:

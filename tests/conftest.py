@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.browser import browser  # noqa: F401
 from tests.real_rows import real_rows
 
 # Most tests are small enough for the general path, but it is the kernels that they should hold to account.

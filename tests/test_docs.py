@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import h5py
+import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 import pytest
 
 import ensemble_diag as ed
@@ -19,11 +19,10 @@ from ensemble_diag.cli import main
 from tests.optional import needs
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # Of the examples that hold these words, only the syntax and the flags are checked.
 NOT_RUN = {
-    "SLURMCluster": "needs a SLURM cluster",
     "ensemble-diag collect": "downloads weights and data sets",
     "ensemble-diag train": "trains for hours",
     'train("': "trains for hours",
@@ -67,33 +66,19 @@ def run_commands(script):
         assert stop.value.code == 0, line
 
 
-def save_folds(folder):
-    (folder / "folds").mkdir()
-    for name in ("lgbm", "mlp"):
-        oof, test = (pd.read_csv(folder / f"{prefix}_{name}.csv", index_col=0) for prefix in ("oof", "sub"))
-        for fold in range(2):
-            oof[fold::2].to_csv(folder / "folds" / f"oof_{name}_fold{fold}.csv")
-            test.to_csv(folder / "folds" / f"test_{name}_fold{fold}.csv")
-    (0 * test).to_csv(folder / "sample_submission.csv")
-
-
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """A folder with the files that the examples name, all from the demo zoo."""
     folder, store = tmp_path_factory.mktemp("files"), ed.demo_store()
     store.save(folder / "zoo")
     store.save(folder / "zoo.h5")
-    for split, prefix in {"val": "oof", "test": "sub"}.items():
+    for split in ("val", "test"):
         data = store.to_xarray(split)
         logits, labels = data["logits"].values, data["labels"].values
         (folder / split).mkdir()
         np.save(folder / split / "labels.npy", labels)
         for name, values in zip(store.models.index, logits, strict=True):
             np.save(folder / split / f"{name}.npy", values)
-        for name, values in zip(["lgbm", "mlp"], logits, strict=False):
-            table = pd.DataFrame(values, columns=store.classes).rename_axis("id")
-            (table.assign(target=labels) if split == "val" else table).to_csv(folder / f"{prefix}_{name}.csv")
-    save_folds(folder)
     np.savetxt(folder / "votes.csv", np.column_stack([labels, logits[0]]), fmt="%g", delimiter=",")
     with h5py.File(folder / "snapshots.h5", "w") as file:
         file["logits"] = logits[:3]
@@ -102,8 +87,9 @@ def files(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning:distributed")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
-def test_the_examples_run_and_print_what_is_shown(page, files, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(files, tmp_path / "folder"))
+def test_the_examples_run_and_print_what_is_shown(page, files, tmp_path, monkeypatch, capsys, request):
+    stands_alone = page.parent.name == "guides" or page.name == "tutorial.md"
+    monkeypatch.chdir(tmp_path if stands_alone else shutil.copytree(files, tmp_path / "folder"))
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     for text, name in re.findall(
@@ -112,6 +98,7 @@ def test_the_examples_run_and_print_what_is_shown(page, files, tmp_path, monkeyp
         Path(name).write_text(text, encoding="utf-8")
 
     namespace = {"__name__": "__main__"}
+    request.addfinalizer(lambda: plt.close("all"))
     for language, code, shown in examples(page):
         if language == "python":
             run_python(code, page, namespace)
@@ -121,6 +108,17 @@ def test_the_examples_run_and_print_what_is_shown(page, files, tmp_path, monkeyp
         if shown and runs(code):
             leeway = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
             assert doctest.OutputChecker().check_output(shown, printed, leeway), f"{code}\nprints\n{printed}"
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/guides/*.md")), ids=lambda page: page.name)
+def test_a_guide_shows_output_and_the_figure_that_it_draws(page):
+    assert any(example.output for example in examples(page))
+    text = page.read_text("utf-8")
+    assert re.findall(r'savefig\("(.*?)"', text) == re.findall(r"\(\.\./figures/(.*?)\)", text) != []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in ROOT.glob("docs/**/*.md")) <= 24_000
 
 
 def test_no_example_escapes_by_its_indent_or_its_language():

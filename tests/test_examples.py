@@ -1,8 +1,10 @@
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,3 +61,14 @@ def test_fold_files_lead_to_a_submission_and_a_served_row(run):
     )
     assert submission.columns.tolist() == sample.columns.tolist()
     assert submission["customer_id"].tolist() == sample["customer_id"].tolist()
+
+
+def test_the_notebook_runs_and_keeps_its_promise(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cells, namespace = json.loads((EXAMPLES / "tour.ipynb").read_text("utf-8"))["cells"], {}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), namespace)
+    plt.close("all")
+    assert namespace["gain"]["difference"].item() < 0
+    assert float(re.search(r"and ([\d.]+)% of those are wrong", capsys.readouterr().out)[1]) < 5

@@ -46,12 +46,14 @@ def abstain(
     Parameters
     ----------
     store, ensembles, fit, splits, poolings, one_per_group, seed, per, frequency, n_jobs, memory, client
-        As for :func:`conformal`.
+        As for `conformal`.
 
     Returns
     -------
-    ``threshold``; on each split, the share that is ``answered`` and the ``error`` among those, which is NaN
-    if there are none; and ``guaranteed``, ``in_sample`` and the attribute ``guarantee``, as for `conformal`.
+    xarray.Dataset
+        ``threshold``; on each split, the share that is ``answered`` and the ``error`` among those, which is
+        NaN if there are none; and ``guaranteed``, ``in_sample`` and the attribute ``guarantee``, as for
+        `conformal`.
 
     References
     ----------

@@ -61,7 +61,7 @@ def calibrate(
     Parameters
     ----------
     store, ensembles, splits, metrics, poolings, per, frequency, n_jobs, memory, client
-        As for :func:`evaluate`, but without ``vote``, which no temperature changes.
+        As for `evaluate`, but without ``vote``, which no temperature changes.
     fit
         The split to fit on; its temperatures are applied unchanged to the others. By default ``val``.
         Without one, ``test`` or the only labelled split, which is then cross-fitted.
@@ -76,11 +76,40 @@ def calibrate(
 
     Returns
     -------
-    The metrics after scaling; ``temperature`` and ``status`` by ensemble and pooling, and
-    ``model_temperature`` and ``model_status`` by model, all from the whole fit split; and ``in_sample``,
-    true for a split that was fitted and scored on the same examples, or that a recipe was fitted on. A
-    recipe's T comes on top of its own. Where each member has its own T,
-    ``temperature`` is their mean and ``status`` their worst.
+    xarray.Dataset
+        The metrics after scaling; ``temperature`` and ``status`` by ensemble and pooling, and
+        ``model_temperature`` and ``model_status`` by model, all from the whole fit split; and ``in_sample``,
+        true for a split that was fitted and scored on the same examples, or that a recipe was fitted on. A
+        recipe's T comes on top of its own. Where each member has its own T, ``temperature`` is their mean and
+        ``status`` their worst.
+
+    Notes
+    -----
+    | `order` | `logit` | `prob` |
+    |---|---|---|
+    | `pool-then-calibrate` | `softmax(mean(z) / T)` | `softmax(log(mean(p)) / T)` |
+    | `calibrate-then-pool` | `softmax(mean(z_m / T_m))` | `mean(softmax(z_m / T_m))` |
+    | `joint` | as the first | `mean(softmax(z_m / T))` |
+
+    The `joint` NLL under `prob` is not convex, so its fit refines the best of 25 temperatures. A recipe takes
+    only the first order, and other poolings than these two have no `joint` one.
+
+    | `status` | meaning | T |
+    |---|---|---|
+    | `converged` | the NLL has its minimum there | fitted |
+    | `at_bound` | it still falls at a limit, as for a model worse than chance | 0.01 or 100 |
+    | `separable` | there is no mistake, so it falls without end: fit on more examples | 0.01 |
+    | `flat` | all classes always have the same score | 1 |
+    | `missing` | a member has no predictions on the fit split | NaN |
+
+    The fit split is scored in sample if it is `val` or is named by `fit`, unless `cross_fit=True`.
+    Cross-fitting deals each class evenly into the folds, unless the split has folds or groups. `folds=2,
+    repeats=5` gives the calibrated log-likelihood of Ashukha et al. (2020).
+
+    `target_prior` may also be a dict by class name. It weights each example by its class's share over its
+    class's frequency in the fit split; a class with no example is left out, with a warning. The metrics that
+    are returned are not reweighted. Without it, a warning says when the fit split's mix is far from another
+    split's.
 
     References
     ----------

@@ -50,7 +50,7 @@ def compare(
     Parameters
     ----------
     store, ensembles, splits, metrics, n_jobs, memory, client
-        As for :func:`evaluate`.
+        As for `evaluate`.
     by
         By default each ensemble is a group. With meta columns, a group is the ensembles of one size that
         share them, and its difference is their mean; ``[]`` gives one group for each size.
@@ -68,10 +68,23 @@ def compare(
 
     Returns
     -------
-    ``difference``, ``ci_low``, ``ci_high``, ``p_value`` and ``verdict`` by split, group and metric. The
-    verdict is the better pooling (with a baseline, ``better`` or ``worse``) or ``inconclusive``.
-    ``seed_noise`` is true where the interval also covers retraining the group's models, which needs several
-    ensembles and no model that is in them all. A named baseline is held fixed.
+    xarray.Dataset
+        ``difference``, ``ci_low``, ``ci_high``, ``p_value`` and ``verdict`` by split, group and metric. The
+        verdict is the better pooling (with a baseline, ``better`` or ``worse``) or ``inconclusive``.
+        ``seed_noise`` is true where the interval also covers retraining the group's models, which needs
+        several ensembles and no model that is in them all. A named baseline is held fixed.
+
+    Notes
+    -----
+    The default metrics are `accuracy`, `nll` and `brier`. A difference below 1e-6 is rounding, and is given
+    as 0. An interval excludes zero exactly where the uncorrected p-value is below 0.05. A split without
+    labels gives NaN, as does a group with a model that lacks the split, and one example or one group of
+    examples gives no interval. With `by`, a recipe keeps a row of its own.
+
+    A difference in `top5_accuracy`, or in a metric of the confusion matrix, on N examples is given at least
+    3/N either side, since seeing none is no proof of none; the latter get more where a class is rare. Where
+    McNemar's exact test overrules a verdict on accuracy, the interval's near end moves back past zero, to the
+    end of the exact (Clopper-Pearson) interval.
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)

@@ -38,16 +38,24 @@ def curves(
     Parameters
     ----------
     store, ensembles, splits, poolings, n_jobs, memory, client
-        As for :func:`evaluate`, but without ``vote``, which has no confidence.
+        As for `evaluate`, but without ``vote``, which has no confidence.
     fractions
         Shares a of the N examples, each standing for ``floor(a N)`` of them. By default 0, 0.01, ... 1.
 
     Returns
     -------
-    Over ``bin`` (the 15 of ``ece``, from ``bin_low`` to ``bin_high``): ``bin_count``, ``bin_confidence``
-    and ``bin_accuracy``. Under ``single`` a bin pools the members' examples. Over ``fraction``: ``risk``,
-    the error rate of the most confident examples, and ``oracle_accuracy``, the accuracy when the least
-    confident count as right.
+    xarray.Dataset
+        Over ``bin`` (the 15 of ``ece``, from ``bin_low`` to ``bin_high``): ``bin_count``, ``bin_confidence``
+        and ``bin_accuracy``. Under ``single`` a bin pools the members' examples. Over ``fraction``: ``risk``,
+        the error rate of the most confident examples, and ``oracle_accuracy``, the accuracy when the least
+        confident count as right.
+
+    Notes
+    -----
+    The curves need labels. Examples of equal confidence share their mistakes, so their order does not matter.
+    An empty bin has a count of 0 and NaN for the rest, and the risk of no example is NaN. Under ``single``,
+    ``risk``, ``oracle_accuracy`` and ``bin_count`` are means over the members. Places in a ranking are
+    counted, here and in ``aurc``, so weights that are not whole numbers are scaled to a mean of 1.
 
     References
     ----------

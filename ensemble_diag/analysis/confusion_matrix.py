@@ -26,13 +26,18 @@ def confusion(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """The confusion matrix of each ensemble. The arguments are those of :func:`evaluate`.
+    """The confusion matrix of each ensemble. The arguments are those of `evaluate`.
 
     Returns
     -------
-    ``count`` over split, ensemble, pooling, ``class`` (the label) and ``predicted``. On a weighted split it
-    is the sum of the weights, and under ``single`` the members' mean. A split without labels gives NaN.
-    :func:`summary` lists the most confused pairs.
+    xarray.Dataset
+        ``count`` over split, ensemble, pooling, ``class`` (the label) and ``predicted``. On a weighted split
+        it is the sum of the weights, and under ``single`` the members' mean. A split without labels gives
+        NaN. `summary` lists the most confused pairs.
+
+    Notes
+    -----
+    A matrix of 1,000 classes takes 8 MB, which `memory` does not bound.
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)

@@ -49,9 +49,9 @@ def contributions(
     Parameters
     ----------
     store, splits, n_boot, seed, n_jobs, memory, client
-        As for :func:`compare`.
+        As for `compare`.
     members, pooling
-        As for :func:`predict`: by default all the store's models. A `Recipe` gives its members, weights and
+        As for `predict`: by default all the store's models. A `Recipe` gives its members, weights and
         pooling (``logit`` for a stack). Its other terms, fitted for all members together, are left out.
     metric
         A name, or a `Metric`.
@@ -61,9 +61,10 @@ def contributions(
 
     Returns
     -------
-    By split and model: ``leave_one_out``, what the ensemble would lose without it, with a 95% interval from
-    ``ci_low`` to ``ci_high``; and ``shapley``, its mean gain over all orders of joining. The Shapley values
-    add up to the ensemble's gain over the uniform prediction.
+    xarray.Dataset
+        By split and model: ``leave_one_out``, what the ensemble would lose without it, with a 95% interval
+        from ``ci_low`` to ``ci_high``; and ``shapley``, its mean gain over all orders of joining. The Shapley
+        values add up to the ensemble's gain over the uniform prediction.
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)

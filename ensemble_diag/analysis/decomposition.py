@@ -65,7 +65,7 @@ def decompose(
     Parameters
     ----------
     store, ensembles, splits, per, frequency, n_jobs, memory, client
-        As for :func:`evaluate`. Without labels, only the terms that need none are given.
+        As for `evaluate`. Without labels, only the terms that need none are given.
     loss
         ``nll``, ``brier`` or ``zero_one``.
     poolings
@@ -76,6 +76,24 @@ def decompose(
         ``[]`` makes the whole store one family. The default ensembles are these families, and all models.
     estimator
         ``plugin``, or ``jackknife``, which corrects bias and variance for the small size of a family.
+
+    Notes
+    -----
+    | `loss` | a family's centroid | variance |
+    |---|---|---|
+    | `nll` | its `logit` pool | the mean KL divergence from the centroid to a model |
+    | `brier` | its `prob` pool | the mean squared distance from the centroid |
+    | `zero_one` | its `vote` | mean error minus the centroid's, which can be negative |
+
+    A family is taken from the whole store, whether or not its models are in the ensemble, and on each split
+    it is those that have the split. `attrs["family"]` records the rule. A family of one has no bias, variance
+    or residual: they are NaN, with a warning. The Brier gap under `logit`, and any 0-1 gap, can be negative.
+
+    With S seeds, the plug-in variance is low by about a factor (S - 1) / S, and the bias high by as much. The
+    jackknife corrects both and keeps their sum. It is not defined for `zero_one`.
+
+    Without labels, `nll` gives `diversity`, the `gap` under `logit` and `variance`; `brier` gives the `gap`
+    under `prob` and `variance`.
 
     References
     ----------

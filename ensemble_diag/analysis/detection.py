@@ -39,7 +39,7 @@ def detect(
     Parameters
     ----------
     store, ensembles, poolings, n_jobs, memory, client
-        As for :func:`evaluate`, but without ``vote``, which has no confidence.
+        As for `evaluate`, but without ``vote``, which has no confidence.
     reference
         The split of ordinary examples. It is not a row of the result.
     splits
@@ -47,10 +47,18 @@ def detect(
 
     Returns
     -------
-    ``roc_auc``, the chance that an example of the split is less certain than one of the reference, and
-    ``fpr_at_95``, the share of the split that passes when 95% of the reference does. They are over split,
-    ensemble, pooling and ``score``: the ``confidence`` and the ``entropy`` of the pool, and the members'
-    ``mutual_information``. That is the same under every pooling, and NaN under ``single`` or for one model.
+    xarray.Dataset
+        ``roc_auc``, the chance that an example of the split is less certain than one of the reference, and
+        ``fpr_at_95``, the share of the split that passes when 95% of the reference does. They are over split,
+        ensemble, pooling and ``score``: the ``confidence`` and the ``entropy`` of the pool, and the members'
+        ``mutual_information``. That is the same under every pooling, and NaN under ``single`` or for one
+        model.
+
+    Notes
+    -----
+    Both use the examples' weights, and a tie counts half. At chance they are 0.5 and 0.95. Float32 cannot
+    order scores below 2e-6 nats, so where more than 0.2% of the pairs of examples are both that sure, the
+    ensemble is scored again in float64, which is much slower.
 
     References
     ----------

@@ -73,15 +73,35 @@ def diversity(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Measure how the members of each ensemble differ. The arguments are those of :func:`evaluate`.
+    """Measure how the members of each ensemble differ. The arguments are those of `evaluate`.
 
     A `Recipe` stands for its members and their weights.
 
     Returns
     -------
-    ``disagreement`` and ``mutual_information``, which need no labels; ``q_statistic``, ``correlation``,
-    ``double_fault`` and ``kappa``; and the vote's ``improvement_rate`` and ``disagreement_error_ratio``.
-    Pairwise measures are unweighted means over the pairs of members for which they are defined.
+    xarray.Dataset
+        ``disagreement`` and ``mutual_information``, which need no labels; ``q_statistic``, ``correlation``,
+        ``double_fault`` and ``kappa``; and the vote's ``improvement_rate`` and ``disagreement_error_ratio``.
+        Pairwise measures are unweighted means over the pairs of members for which they are defined.
+
+    Notes
+    -----
+    For a pair, a, b, c and d are the shares of the examples that both get right, only the first, only the
+    second, and neither. M is the number of members.
+
+    | variable | definition |
+    |---|---|
+    | `disagreement` | the share of examples on which a pair predicts different classes |
+    | `mutual_information` | the entropy of the `prob` pool minus the members' mean entropy, in nats |
+    | `q_statistic` | `(ad - bc) / (ad + bc)` |
+    | `correlation` | `(ad - bc) / sqrt((a+b)(c+d)(a+c)(b+d))` |
+    | `double_fault` | `d` |
+    | `kappa` | `2(ad - bc) / ((a+b)(b+d) + (a+c)(c+d))` |
+    | `improvement_rate` | `(err_single - err_vote) / err_single` |
+    | `disagreement_error_ratio` | `(M - 1) / M * disagreement / err_single` |
+
+    A zero denominator gives NaN, and so does an ensemble of one. A member that is listed twice is two
+    members. `per="example"` breaks down `disagreement`, `mutual_information` and `double_fault`.
 
     References
     ----------
@@ -122,7 +142,7 @@ def pairwise(
     """One measure for every pair of the store's models, over split, model and other_model.
 
     `measure` is ``disagreement``, ``q_statistic``, ``correlation``, ``double_fault`` or ``kappa``. The other
-    arguments are those of :func:`evaluate`.
+    arguments are those of `evaluate`.
     """
     check_name("measure", measure, PAIRWISE)
     store = as_store(store)

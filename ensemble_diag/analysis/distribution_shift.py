@@ -61,14 +61,22 @@ def shift(
 
     Two lines are fitted on the probit scale, through all the store's models that have both splits: of their
     accuracies, and of the agreements of their pairs. The second needs no labels, and maps an accuracy on
-    the reference to the estimate. The other arguments are those of :func:`evaluate`.
+    the reference to the estimate. The other arguments are those of `evaluate`.
 
     Returns
     -------
-    ``accuracy`` and ``estimated_accuracy`` by split, ensemble and pooling; and by split ``accuracy_slope``,
-    ``accuracy_intercept``, ``accuracy_r2`` and the same for ``agreement``. Trust the estimate only where
-    ``agreement_r2`` is high. ``model_accuracy`` holds the first line's points. The coordinates
-    ``reference_accuracy`` and ``model_reference_accuracy`` stay when one split is selected.
+    xarray.Dataset
+        ``accuracy`` and ``estimated_accuracy`` by split, ensemble and pooling; and by split
+        ``accuracy_slope``, ``accuracy_intercept``, ``accuracy_r2`` and the same for ``agreement``. Trust the
+        estimate only where ``agreement_r2`` is high. ``model_accuracy`` holds the first line's points. The
+        coordinates ``reference_accuracy`` and ``model_reference_accuracy`` stay when one split is selected.
+
+    Notes
+    -----
+    The estimate is `Phi(agreement_slope * probit(accuracy on the reference) + agreement_intercept)`, and
+    under ``single`` the mean of the members' estimates. Rates are first clipped to `[1/(2N), 1 - 1/(2N)]`. A
+    line needs at least three models. If all pairs agree equally on the reference, it and the estimates are
+    NaN.
 
     References
     ----------

@@ -32,12 +32,11 @@ def evaluate(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    r"""Score ensembles under each way of pooling their members.
+    """Score ensembles under each way of pooling their members.
 
-    With logits :math:`z_m` and weights :math:`w_m`, ``logit`` predicts
-    :math:`\operatorname{softmax}(\sum_m w_m z_m)` and ``prob`` predicts
-    :math:`\sum_m w_m \operatorname{softmax}(z_m)`. ``vote`` takes the class with the most weight, and has
-    only the metrics of the confusion matrix. ``single`` is the mean of the members' own metrics.
+    ``logit`` predicts the softmax of the members' weighted mean logits, and ``prob`` their weighted mean
+    probabilities. ``vote`` takes the class with the most weight, and has only the metrics of the confusion
+    matrix. ``single`` is the mean of the members' own metrics.
 
     Parameters
     ----------
@@ -71,7 +70,36 @@ def evaluate(
 
     Returns
     -------
-    A variable for each metric, over split, ensemble and pooling.
+    xarray.Dataset
+        A variable for each metric, over split, ensemble and pooling.
+
+    Notes
+    -----
+    **Ensembles** may be `[["a", "b"], [0, 2, 2]]`, an (ensemble, member) integer array, or `{"pair": ["a",
+    "b"], "blend": {"a": 0.7, "b": 0.3}}`. Positions count from 0 in `store.models`. Order and duplicates are
+    kept, and those without names become `ensemble0`, `ensemble1` and so on. A repeated member counts twice.
+    Weights are finite and not negative, and are scaled to sum to 1; a member of weight zero is dropped. An
+    ensemble with a member that lacks a split is NaN there, with one warning.
+
+    **The result** has no squeezed dimension. Along `ensemble` it carries `size` (counting repeats), `members`
+    (JSON text of model name to weight) and each meta column: the members' value as text, `mixed` where they
+    differ, and empty where they have none. A meta column with the name of a variable appears as `meta_NAME`.
+    The attributes `groups`, `sample_weight` and `folds` say which of those columns were used.
+
+    **Breakdowns.** `per="class"` restricts each metric to the examples of one true class, so `accuracy`
+    becomes recall, and `f1` each class's own; `balanced_accuracy`, the metrics from `roc_auc` down in the
+    index, and your own stay overall. `per="example"` breaks down `accuracy`, `top5_accuracy`, `nll` and
+    `brier`. The `example` coordinate holds the ids when all splits share them. Otherwise it counts rows,
+    `example_id` holds each split's ids, and shorter splits are padded with NaN. `per` may also name a column
+    from `annotate`.
+
+    **Frequency.** `thirds` sorts the classes by falling training count, and cuts ten into 4, 3 and 3.
+    `thresholds` makes groups of over 100 examples, 20 to 100, and under 20. Classes with no value are left
+    out, and a group with none is NaN. For `tau`, every count must be positive.
+
+    **A recipe** without a name is called `recipe`, and its scores are those of `predict_proba`, in float32.
+    `tau` comes on top of its own. A result that scores the split `recipe.fit` names it in the attribute
+    `in_sample`, and its table and plot say so, since those scores are optimistic.
     """
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency

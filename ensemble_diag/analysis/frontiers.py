@@ -45,16 +45,18 @@ def frontier(
     Parameters
     ----------
     store, cost, metric, method, fit, steps, target_prior, folds, seed, n_jobs, memory, client
-        As for :func:`select`.
+        As for `select`.
     budgets
         By default up to eight, from the cheapest model to all of them, evenly on a log scale.
 
     Returns
     -------
-    By budget: the blend's ``cost`` and ``n_models``; its held-out ``score``, from ``ci_low`` to ``ci_high``;
-    its ``difference`` from the best, with a paired ``p_value`` under Bonferroni's correction; ``tied``,
-    unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`. The attributes ``best``
-    and ``cheapest`` are the budgets of the best blend and of the cheapest that ties with it.
+    xarray.Dataset
+        By budget: the blend's ``cost`` and ``n_models``; its held-out ``score``, from ``ci_low`` to
+        ``ci_high``; its ``difference`` from the best, with a paired ``p_value`` under Bonferroni's
+        correction; ``tied``, unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`.
+        The attributes ``best`` and ``cheapest`` are the budgets of the best blend and of the cheapest that
+        ties with it.
     """
     make, most_own_folds = checked_method(method)
     problem = Problem.checked(

@@ -50,21 +50,27 @@ def inspect(
     Parameters
     ----------
     store, n_jobs, memory, client
-        As for :func:`evaluate`.
+        As for `evaluate`.
     members, pooling, split
-        As for :func:`predict`.
+        As for `predict`.
 
     Returns
     -------
-    Over ``example``, with the ids and the annotated columns as coordinates: the ``prediction``, its
-    ``confidence``, and the members' ``mutual_information``. With labels also the ``label``, the ``loss``
-    (NLL), how many members are right (``members_right``), and ``suspect_label``. :func:`summary` gives
-    them as a table, the worst first.
+    xarray.Dataset
+        Over ``example``, with the ids and the annotated columns as coordinates: the ``prediction``, its
+        ``confidence``, and the members' ``mutual_information``. With labels also the ``label``, the ``loss``
+        (NLL), how many members are right (``members_right``), and ``suspect_label``. `summary` gives them as
+        a table, the worst first.
 
     Notes
     -----
     Let ``t[c]`` be the (weighted) mean probability of class c over the examples labelled c. A label is
     suspect if the most probable of the classes that reach their ``t`` is another class.
+
+    ``members_right`` ignores the members' weights, and the attribute ``size`` counts them all. A column that
+    is named like a variable becomes ``example_NAME``. Without labels, the table starts with the lowest
+    confidence. In its `to_csv`, text that a spreadsheet would run gains an apostrophe. The pooled
+    probabilities are never held whole.
 
     References
     ----------

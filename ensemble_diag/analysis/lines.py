@@ -66,9 +66,10 @@ def scatter_fit(
 
     Returns
     -------
-    ``slope``, ``intercept``, ``r2``, and ``mse``, the mean of ``(y - x) ** 2``, by split and metric.
-    Ensembles that are NaN are left out, and ``points`` counts the others. A constant x has no line, and a
-    constant y no r2.
+    xarray.Dataset
+        ``slope``, ``intercept``, ``r2``, and ``mse``, the mean of ``(y - x) ** 2``, by split and metric.
+        Ensembles that are NaN are left out, and ``points`` counts the others. A constant x has no line, and a
+        constant y no r2.
     """
     if not isinstance(result, xr.Dataset) or "ensemble" not in result.dims:
         raise ValueError("scatter_fit takes a Dataset with an ensemble dimension, as evaluate returns.")

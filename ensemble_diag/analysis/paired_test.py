@@ -30,9 +30,10 @@ def mcnemar(
 ) -> xr.Dataset:
     """Count the examples that only one pooling gets right, and test the counts against a fair coin.
 
-    The arguments are those of :func:`evaluate`. The result has ``logit_only``, ``prob_only`` and the exact
+    The arguments are those of `evaluate`. The result has ``logit_only``, ``prob_only`` and the exact
     two-sided ``p_value``, by split and ensemble. It covers the choice of examples, not retraining.
     The test needs independent examples that count alike, so a split with groups or weights is refused.
+    So is a recipe: use `compare` with `metrics="accuracy"`.
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     if context.served:

@@ -34,7 +34,7 @@ def predict(
     Parameters
     ----------
     store, n_jobs, memory
-        As for :func:`evaluate`.
+        As for `evaluate`.
     members
         Names or positions, a dict of name to weight, or a `Recipe`. By default every model of the store.
     pooling
@@ -44,7 +44,8 @@ def predict(
 
     Returns
     -------
-    Float64 probabilities over example and class, with the examples' ids and the classes' names.
+    xarray.DataArray
+        Float64 probabilities over example and class, with the examples' ids and the classes' names.
     """
     resources = Resources.checked(n_jobs, memory)
     if isinstance(members, Recipe):

@@ -43,19 +43,29 @@ def conformal(
     Parameters
     ----------
     store, ensembles, splits, poolings, per, frequency, n_jobs, memory, client
-        As for :func:`calibrate`. Under ``single``, each member has its own threshold, and values are means.
+        As for `calibrate`. Under ``single``, each member has its own threshold, and values are means.
     by_class
         Fit a threshold for each class, so that each is covered. One with too few examples is in every set.
     fit
         The split to fit on, which must have had no part in choosing the ensembles. By default what
-        :meth:`LogitStore.hold_out` held back, or else ``val`` or ``test``: the first that no recipe saw.
+        `LogitStore.hold_out` held back, or else ``val`` or ``test``: the first that no recipe saw.
     one_per_group, seed
         Fit on one example drawn from each group. The guarantee is then for an example of a new group.
 
     Returns
     -------
-    ``threshold``; the ``coverage`` and mean ``set_size`` on each split; ``guaranteed``, by ensemble; and
-    ``in_sample``, by split. The attribute ``guarantee`` says what is promised, or why nothing is.
+    xarray.Dataset
+        ``threshold``; the ``coverage`` and mean ``set_size`` on each split; ``guaranteed``, by ensemble; and
+        ``in_sample``, by split. The attribute ``guarantee`` says what is promised, or why nothing is.
+
+    Notes
+    -----
+    With fewer than `1 / alpha - 1` examples the threshold is 0, and a warning says so; with `by_class` it
+    names the classes. ``set_size`` needs no labels.
+
+    Each threshold is lowered by at most one part in 10,000 (in `abstain`, of its distance from 1). Rows that
+    tie with it, as a forest's do, then pass however they were rounded. Thresholds ignore sample weights,
+    except 0; what is reached uses them.
 
     References
     ----------

@@ -46,7 +46,7 @@ def leaderboard(
     Parameters
     ----------
     store, splits, n_boot, seed, n_jobs, memory, client
-        As for :func:`compare`.
+        As for `compare`.
     ensembles, pooling
         What is ranked, and how it is pooled: by default each model alone, and ``logit``. A `Recipe` keeps its
         own pooling, and a row of its own.
@@ -57,10 +57,16 @@ def leaderboard(
 
     Returns
     -------
-    By split and group: ``score`` with its 95% interval, ``ci_low`` to ``ci_high``; ``rank``, from 1;
-    ``difference``, the score minus the leader's; its paired ``p_value``, adjusted by Holm's method over all
-    pairs of rows, since the same data picked the leader; and ``tied``, true unless that is below 0.05.
-    ``seed_noise`` is true where these also cover retraining.
+    xarray.Dataset
+        By split and group: ``score`` with its 95% interval, ``ci_low`` to ``ci_high``; ``rank``, from 1;
+        ``difference``, the score minus the leader's; its paired ``p_value``, adjusted by Holm's method over
+        all pairs of rows, since the same data picked the leader; and ``tied``, true unless that is below
+        0.05. ``seed_noise`` is true where these also cover retraining.
+
+    Notes
+    -----
+    It keeps a number for each row and example, in a temporary file if they take over a quarter of `memory`.
+    Beside `memory`, it holds 8 bytes for each pair of rows.
 
     References
     ----------

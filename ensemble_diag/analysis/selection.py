@@ -50,7 +50,7 @@ def select(
     Parameters
     ----------
     store, n_jobs, memory, client
-        As for :func:`evaluate`. A stack is fitted on this machine, with the threads of NumPy's BLAS.
+        As for `evaluate`. A stack is fitted on this machine, with the threads of NumPy's BLAS.
     method
         ``stack`` mixes blends of rising freedom, and keeps a simpler one where that does as well. ``greedy``
         adds one model at a time, and then fits a temperature and a logit adjustment.
@@ -71,6 +71,29 @@ def select(
         default for ``balanced_accuracy``. ``greedy`` needs training counts to move the classes towards it.
     folds, seed
         Of the cross-fitting. A split with folds of its own is cut by those, and no fold splits a group.
+
+    Notes
+    -----
+    `recipe.scores` has the recipe's held-out score beside its rivals'. For a stack, they are the best single
+    model, the plain average and greedy selection for NLL, each with a temperature, and `gap` is the recipe's
+    score minus that row's, with a 95% interval. Under `budget` or `max_models`, greedy selection picks the
+    members within each fold, and the rivals are made of the same ones.
+
+    **A stack's size** is bounded by the split's shape, so `memory` changes no result. It is fitted on at most
+    40,000 examples, fewer with many models or classes, and drops some of the commonest classes'. Past 40
+    classes it has no biases, and each example keeps a sample of 24 classes; past about 35 models of 10
+    classes it has no matrix. All examples and classes are scored. What does not fit in half of `memory` goes
+    to a temporary file, and the fit itself needs about 30 MB. More than ten folds of a split's own (for
+    ``greedy``, 50) are dealt whole into `folds`.
+
+    **Greedy selection** searches under each of `poolings`, and its weights are the counts of the picks. It
+    then fits a temperature and, given a target prior and training counts, `tau`, between -10 and 10, or less
+    where two classes would move over 60 nats apart. A blend that makes no mistake keeps a temperature of 1.
+    The scores on the folds pick the pooling. With a target prior, or a metric other than ``nll`` and
+    ``brier``, a few examples can sway the search, so its blend must beat the equal one (of all models, or the
+    best `max_models`) by two standard errors over the folds. Its scores are the means of the folds' own,
+    weighted to the target prior, and its rivals have no temperature. As the same folds choose among up to
+    four candidates, its own row is slightly optimistic.
 
     References
     ----------

@@ -22,6 +22,11 @@ def families(store: StoreLike, *, family: str | Sequence[str] | None = None) -> 
     This is the default of every analysis. A family is the models that are equal in the meta columns
     `family`, by default all but `seed`, and is named for its values, as in ``resnet18/erm``.
     The default also leaves out, with a warning, a column that differs for each seed, such as a latency.
+
+    Such a column is one in which most models have a value, and all its texts or over three quarters of its
+    numbers are distinct, where the models that are equal in the others all have different seeds. A name
+    leaves out the values that the family lacks, or writes them as ``none`` if it would otherwise be that of
+    another family, of a model, or ``all``.
     """
     store = as_store(store)
     groups = meta_groups(store, family)
@@ -36,6 +41,10 @@ def subsets(
     """Every subset of `size` models, where `size` is one number or several, such as a range.
 
     With `by`, the members of a subset share those meta columns. Names are like ``erm/size4/0``.
+
+    A group with too few models gives no ensemble of that size, and a warning names it. No builder gives an
+    ensemble twice. One call of `subsets`, `sample` or `binned` makes at most 2,000,000 ensembles, with
+    50,000,000 members in all.
     """
     store = as_store(store)
     draws = _draws(meta_groups(store, [] if by is None else by), _checked_sizes(store, size))

@@ -49,7 +49,7 @@ def class_diversity(
     """Diversity and dependency on each class, from `decompose` with ``per="class"``.
 
     They are the NLL that logit and prob pooling gain, and have those poolings' colours. The layout is that
-    of :func:`class_disagreement`. After Fig. 3 of Buchanan et al. (2023).
+    of `class_disagreement`. After Fig. 3 of Buchanan et al. (2023).
     """
     reading = Reading(result, "class_diversity", "ed.decompose(store, loss='nll', per='class')")
     groups = _read(reading, ["diversity", "dependency"], split, by)

@@ -38,6 +38,8 @@ def gamma_curve(
     that have no gamma, being trained separately. Ensembles that share members are not independent runs, so
     they get their range in place of a standard error. Those that mix gammas are left out. The pooling is by
     default ``prob``. After Figs. 2 and 5 of Abe et al. (2022).
+
+    Runs that differ in architecture, loss or size are refused, so select one kind first.
     """
     reading = Reading(result, "gamma_curve", "ed.evaluate(store) on models with the meta column gamma")
     described = reading.keep_metric(metric)

@@ -31,6 +31,8 @@ def power_curve(
     A line is the mean over a group's ensembles, and a star marks the best of the alphas in the result, or
     each of those that tie. The band is the standard deviation of an ensemble's curve about its own mean, so
     it shows whether the ensembles agree on the shape, however much they differ in level.
+
+    "edge" says that a better alpha may lie beyond those drawn. Choose alpha on one split, and report another.
     """
     reading = Reading(result, "power_curve", _CALL)
     described = reading.keep_metric(metric)

@@ -56,7 +56,7 @@ def report(
     Parameters
     ----------
     store, n_jobs, memory, client
-        As for :func:`evaluate`.
+        As for `evaluate`.
     path
         Ends in ``.html``. An older file is replaced, and only by a complete one.
     title
@@ -67,9 +67,9 @@ def report(
         The split that choices and fits are made on. By default ``val``; without one, the reference is
         cross-fitted.
     family
-        As for :func:`decompose`.
+        As for `decompose`.
     metric, cost
-        What the recipe is chosen for, and what each model costs, as for :func:`select`.
+        What the recipe is chosen for, and what each model costs, as for `select`.
     recipe
         A path that ends in ``.json``, where the recipe is also saved.
     example_ids
@@ -77,7 +77,8 @@ def report(
 
     Returns
     -------
-    The path of the page.
+    pathlib.Path
+        The path of the page.
     """
     options: dict[str, Any] = {
         "reference": reference,

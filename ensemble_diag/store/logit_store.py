@@ -65,6 +65,9 @@ class LogitStore:
         `meta` is a DataFrame or a dict of columns, with a row for each model. `axes` gives another order,
         such as "example,class,model"; "example,model" is two classes, with a column for each model.
         `kind` may be a dict of model name to kind, with "*" for the others. See `add` for the rest.
+
+        The models of a list or an array are `model0`, `model1`, ... unless `models` names them. The store
+        copies what it is given. An array that shows signs of another order of axes is refused or warned of.
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
@@ -88,6 +91,10 @@ class LogitStore:
 
         The labels of `to_xarray` follow its classes, so `from_xarray(dataset.sel({"class": order}))`
         reorders them.
+
+        That is by name, since the attribute `classes` of the labels lists what they count, so rename classes
+        in a separate step. An example whose class was left out is an error. Labels without that attribute
+        count the columns as they stand.
         """
         store = cls.from_arrays(**xarray_arguments(dataset, options))
         annotating.annotate(store._backend, store.splits[0], xarray_columns(dataset))
@@ -277,6 +284,16 @@ class LogitStore:
             The folds that every cross-fit uses.
         **columns
             Anything else, for `per=` and `sel(example=...)`. These may have missing values.
+
+        Notes
+        -----
+        A Series or dict may cover other examples too. A Series with the default index 0, 1, 2, ... goes by
+        position if the split has no ids, and is refused if it has other ids. Joined folds are in fold order,
+        which is not that of the training table.
+
+        Other columns may hold text, numbers, booleans or dates. Names that results use, such as `label`,
+        `class` and `model`, are refused. A column that came from a file under two names, such as `groups` and
+        `patient`, is two columns. `save`, `to_xarray` and `from_xarray` keep them all.
         """
         backend = self._writable_backend()
         check_name("split", split, self.splits)
@@ -306,6 +323,9 @@ class LogitStore:
 
         `example` is a list of ids, a boolean mask over one split, or a dict of column (or "label") to a
         value or a list of them. A split that has none of those examples is left out.
+
+        In a dict, None matches a missing value. Ids give their rows in that order; where there are none, they
+        are one split's row numbers, which the view keeps as ids.
         """
         names = self._names if model is None else checked_names("model", model, dict.fromkeys(self._names))
         splits = self.splits if split is None else checked_names("split", split, self.splits)

@@ -78,6 +78,35 @@ def collect(
         Whether torch.hub may download and run the code of the repositories that are named.
     data_root, download
         Where manifests' data sets are kept, and whether missing files may be fetched.
+
+    Notes
+    -----
+    | A `DataLoader` that | is |
+    |---|---|
+    | shuffles | read in its data set's order, with its own batch size, workers and `collate_fn` |
+    | drops or repeats examples | refused before any work: pass its `Dataset`, or a `Subset` |
+    | has another order than the split | aligned by id, or else refused if the labels differ |
+    | wraps an `IterableDataset` | read whole, without workers. It needs labels or ids |
+
+    Items may also be dicts with the keys `input` (or `image`), `label` and `id`. PIL images get each model's
+    preprocessing, and tensors go in as they are.
+
+    **Workers.** macOS and Windows start processes by `spawn`, and Linux by `forkserver` from Python 3.14.
+    Both import your script again and pickle the data, so by default processes are started only where they can
+    be forked. Elsewhere a folder, an .npz or a manifest is read by threads, which also call `preprocessing`;
+    a `Dataset` is read by the main thread, with a warning, and its PIL images are preprocessed on threads.
+    Threads share Python's lock, so if a fast GPU waits for images, pass `workers`. That, or a `DataLoader`'s
+    own workers, starts processes, and a script then needs `if __name__ == "__main__":`. Data that do not
+    pickle are read without workers, with a warning, and tensors on a GPU get none. The default is at most 16.
+
+    **Sharing.** No model joins a pass once the weights and logits in it take 2 GB, and one that does not fit
+    beside the others runs alone. Batches for CUDA are pinned, unless they are on a GPU already or come from
+    threads.
+
+    **Precision.** `half` is autocast: float16 on a GPU and bfloat16 on a CPU, which can make ties. torch's
+    own default is TF32 for convolutions; `collect` sets torch's switches for the whole process while it runs,
+    and puts them back. It also holds torch's threads to the usable cores, unless `OMP_NUM_THREADS` or
+    `MKL_NUM_THREADS` is set.
     """
     if not isinstance(store, LogitStore | str | os.PathLike):
         raise ValueError(f"Expected a LogitStore or the path of a folder, but got {type(store).__name__}.")

@@ -169,12 +169,3 @@ def test_runs_as_a_module():
     done = subprocess.run([sys.executable, "-m", "ensemble_diag.cli", "info", "zoo"], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert b"erm-seed2" in done.stdout
-
-
-def test_the_manual_names_every_command_and_flag(run):
-    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
-    commands = re.findall(r"^  ([\w-]+)", run("--help").out.partition("Commands:")[2], re.MULTILINE)
-    assert "evaluate" in commands
-    for command in commands:
-        flags = re.findall(r"--[a-z-]*[a-z](?=\s)", run(f"{command} --help").out)
-        assert [word for word in [command, *flags] if f"`{word}" not in manual] == []

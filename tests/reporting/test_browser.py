@@ -1,13 +1,10 @@
 """The page in a real browser."""
 
 import io
-import os
-import shutil
 
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from playwright.sync_api import sync_playwright
 
 import ensemble_diag as ed
 from tests.reporting.pages import Page
@@ -24,15 +21,6 @@ INK = """() => [...document.images].map(image => {
 })"""
 OVERFLOW = """() => [document.documentElement, ...document.querySelectorAll(".table, pre")]
     .map(element => element.scrollWidth - element.clientWidth)"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        required = os.environ.get("ENSEMBLE_DIAG_FULL_TESTS") or os.environ.get("ENSEMBLE_DIAG_BROWSER_TESTS")
-        (pytest.fail if required else pytest.skip)("chromium is not installed")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

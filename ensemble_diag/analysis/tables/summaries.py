@@ -49,10 +49,11 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
 
     Returns
     -------
-    A DataFrame with a row for each split, value of `by`, pooling and any other dimension. A variable
-    such as ``nll`` gives the columns ``nll``, its mean, and ``nll_std``, its sample standard deviation
-    (divisor n - 1, so NaN for one ensemble). The column ``ensembles`` holds n. `to_markdown`, `to_latex`
-    and `as_text` write each pair as ``mean ± spread``.
+    pandas.DataFrame
+        A DataFrame with a row for each split, value of `by`, pooling and any other dimension. A variable such
+        as ``nll`` gives the columns ``nll``, its mean, and ``nll_std``, its sample standard deviation
+        (divisor n - 1, so NaN for one ensemble). The column ``ensembles`` holds n. `to_markdown`, `to_latex`
+        and `as_text` write each pair as ``mean ± spread``.
 
     Notes
     -----
@@ -66,6 +67,18 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     `scatter_fit`, `contributions`, `frontier` and `leaderboard` have no ensembles to average, and give their
     own rows: those of a leaderboard by rank. `inspect` gives its examples, the worst first, and `confusion`
     its ten most confused pairs.
+
+    `to_markdown`, `to_latex` and `as_text` take `digits=4`. The first two escape names, may be given a path,
+    and mark the table unless `marks=False`. LaTeX needs the package `booktabs`. An arrow shows which way a
+    metric is better. Bold is the best of the rows shown, within each split and each value of a breakdown, and
+    any equal to it as printed; that is no test. In a leaderboard, bold is the leader, whichever rows are
+    shown, and the rows tied with it are underlined.
+
+    The table's `note` gives the settings: the weights, groups, folds and correction that were used, a
+    decomposition's family rule, and that `f1` is the macro F1. Markdown ends with it, and with what the marks
+    mean. LaTeX makes a caption of both; with no settings it gives a bare `tabular`, unless `caption=True`. A
+    table keeps all this when it is sorted, filtered, sliced, rounded or renamed. What is computed from it,
+    such as `1 - table`, is a plain DataFrame.
     """
     dataset = _as_dataset(result)
     if is_inspection(dataset):
