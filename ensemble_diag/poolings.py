@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
 from numbers import Real
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -39,8 +39,6 @@ class Pooling:
     _: KW_ONLY
     name: str = ""
 
-    code: ClassVar[int] = NO_KERNEL
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", checked_function_name("pooling", self.function, self.name))
         if type(self) is Pooling and self.name in ("single", "logit", "prob", "vote"):
@@ -64,7 +62,7 @@ class Pooling:
 class _Special(Pooling):
     """One that the engine computes in a way of its own."""
 
-    code: int = NO_KERNEL  # type: ignore[misc]
+    _code: int = NO_KERNEL
 
 
 PoolingLike: TypeAlias = str | Pooling
@@ -144,6 +142,11 @@ def alpha_of(name: str) -> float | None:
         return float(match[1]) if (match := _POWER.fullmatch(name)) else {"logit": 0.0, "prob": 1.0}.get(name)
     except ValueError:
         return None
+
+
+def code_of(pooling: Pooling) -> int:
+    """The number by which the engine knows it."""
+    return pooling._code if isinstance(pooling, _Special) else NO_KERNEL
 
 
 def is_built_in(pooling: Pooling) -> bool:

@@ -28,6 +28,7 @@ from ensemble_diag.poolings import (
     SINGLE,
     Pooling,
     Poolings,
+    code_of,
 )
 from ensemble_diag.store import SplitData, StoreLike
 from ensemble_diag.store.default_splits import VAL, fit_split
@@ -174,13 +175,15 @@ def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> Scor
     if order != "joint":
         return plan
     if others := [
-        each.name for each in poolings if each is not SINGLE and each.code not in (LOGIT.code, PROB.code)
+        each.name
+        for each in poolings
+        if each is not SINGLE and code_of(each) not in (code_of(LOGIT), code_of(PROB))
     ]:
         raise ValueError(
             f"{option('order', 'joint')} is for logit and prob pooling, not {listing(others)}. "
             f"Use {option('order', 'calibrate-then-pool')}, or leave the order out."
         )
-    joint = np.where(plan.pooled.codes == PROB.code, np.array(JOINT), plan.pooled.poolings)
+    joint = np.where(plan.pooled.codes == code_of(PROB), np.array(JOINT), plan.pooled.poolings)
     return replace(plan, pooled=replace(plan.pooled, poolings=joint))
 
 

@@ -18,7 +18,7 @@ from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles import builders
-from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings
+from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings, code_of
 from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
 
 
@@ -228,7 +228,9 @@ def _decompose_split(
         "residual": (shares @ (model_loss - family_loss))[:, None],
     }
     if label_free:
-        is_centroid = np.array([[pooling.code == loss.centroid.code] for pooling in poolings]) & ~is_served
+        is_centroid = (
+            np.array([[code_of(pooling) == code_of(loss.centroid)] for pooling in poolings]) & ~is_served
+        )
         gap = np.where(is_centroid, terms["gap"], np.nan)
         terms = dict.fromkeys(terms, np.array(np.nan)) | {"gap": gap, "variance": terms["variance"]}
     return {name: np.broadcast_to(values, ensemble_loss.shape) for name, values in terms.items()}

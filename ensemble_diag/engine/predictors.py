@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ensemble_diag.poolings import LOGIT, Pooling
+from ensemble_diag.poolings import LOGIT, Pooling, code_of
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Predictors:
 
     @cached_property
     def codes(self) -> np.ndarray:
-        return np.array([pooling.code for pooling in self.poolings], np.int64)
+        return np.array([code_of(pooling) for pooling in self.poolings], np.int64)
 
     @property
     def sizes(self) -> np.ndarray:

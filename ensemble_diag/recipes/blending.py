@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax, pooled_by, softmax
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, code_of, log_softmax, pooled_by, softmax
 from ensemble_diag.recipes.stacking import Stack
 from ensemble_diag.scores.zeros import floored_by_row
 
@@ -35,9 +35,9 @@ class Blend:
     def _pooled(self, logits: np.ndarray) -> np.ndarray:
         if isinstance(self.pooling, Stack):
             return self.pooling(log_softmax(logits))
-        if self.pooling.code == LOGIT.code:
+        if code_of(self.pooling) == code_of(LOGIT):
             return (self.shares * logits).sum(0)
-        if self.pooling.code == PROB.code:
+        if code_of(self.pooling) == code_of(PROB):
             return self._log_mean(logits)
         return pooled_by(self.pooling, log_softmax(logits), self.shares.ravel())
 

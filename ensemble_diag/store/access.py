@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag.store.annotating import annotate_from_file
-from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.records import SplitData
@@ -35,12 +34,6 @@ def as_store(given: StoreLike) -> LogitStore:
 def split_data(store: LogitStore, split: str) -> SplitData:
     """One split's labels and sizes, and the means to read its logits in blocks."""
     return store._split_data(split)
-
-
-def split_rows(store: LogitStore, split: str, rows: np.ndarray) -> LogitStore:
-    """A view of one split's rows, by position or mask."""
-    positions = np.arange(split_data(store, split).n_examples)[rows]
-    return store._over(RowView(store._backend, {split: positions}), (store._names, [split]))
 
 
 def annotate_from(store: LogitStore, split: str, file: Path, layout: FileLayout) -> None:

@@ -11,7 +11,6 @@ import pytest
 import xarray as xr
 
 from ensemble_diag.store import LogitStore, accuracies, open_store, split_data
-from ensemble_diag.store.access import split_rows
 from ensemble_diag.store.backends import disk
 from ensemble_diag.store.verifying import examine
 from tests.store.helpers import logits_of, refused
@@ -192,7 +191,7 @@ def test_views_of_a_long_file_compose_and_save(tmp_path, form):
     rng = np.random.default_rng(0)
     logits, rows = rng.normal(size=(2, 3000, 200)).astype(np.float32), rng.permutation(3000)[:500]
     LogitStore.from_arrays(logits, train_counts=range(1, 201)).save(tmp_path / form)
-    view = split_rows(open_store(tmp_path / form), "test", rows).sel(model="model1")
+    view = open_store(tmp_path / form).sel(example=rows).sel(model="model1")
     view.sel(example=rows[::-2]).save(tmp_path / "part")
     part = open_store(tmp_path / "part")
     np.testing.assert_array_equal(logits_of(part, "model1"), logits[1, rows[::-2]])

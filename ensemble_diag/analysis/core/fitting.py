@@ -17,7 +17,7 @@ from ensemble_diag.engine.jobs import Arrays, Differentiate
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.poolings import JOINT
+from ensemble_diag.poolings import JOINT, code_of
 from ensemble_diag.store import SplitData
 
 _MOST_TAU = 10.0
@@ -61,7 +61,7 @@ def fit_temperatures(evidence: Evidence, predictors: Predictors) -> tuple[np.nda
 
 def _fit(evidence: Evidence, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
     search = Search((len(predictors), len(evidence.masks)))
-    joint = np.flatnonzero((predictors.codes == JOINT.code) & (predictors.sizes > 1))
+    joint = np.flatnonzero((predictors.codes == code_of(JOINT)) & (predictors.sizes > 1))
     convex = np.setdiff1d(np.arange(len(predictors)), joint)
     if len(convex):
         search.beta[convex] = _start(evidence, predictors.take(convex))

@@ -15,7 +15,7 @@ from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.running import sweep
-from ensemble_diag.poolings import SINGLE, VOTE, Pooling
+from ensemble_diag.poolings import SINGLE, VOTE, Pooling, code_of
 from ensemble_diag.store import SplitData
 
 
@@ -64,7 +64,7 @@ def score(
         )
         values[rows] = found.pop(metric.name, np.nan)
         if not metric.defined_for_votes:
-            values[everyone.codes == VOTE.code] = np.nan
+            values[everyone.codes == code_of(VOTE)] = np.nan
     return Scores.parted(complete, models)
 
 

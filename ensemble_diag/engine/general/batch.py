@@ -13,7 +13,7 @@ from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Block
 from ensemble_diag.engine.tallies import COVERED, IN_BETA, SET_SIZE, Tallies
 from ensemble_diag.engine.workers import Workers
-from ensemble_diag.poolings import log_softmax, softmax
+from ensemble_diag.poolings import code_of, log_softmax, softmax
 
 _VALUES = 2**17  # in one array: enough to spread the cost of a NumPy call, and few enough to stay in cache
 _ARRAYS = 10  # of that size, at once
@@ -40,13 +40,13 @@ class GeneralBatch(Batch):
         wants_more = bool(sums.shape[1] or len(tallies.sort_keys) or len(tallies.predictions))
         for alike in self._turns(block):
             rows, shape = alike.rows, (len(alike.rows), block.size)
-            if alike.pooling.code == VOTE_CODE:  # it has predictions and nothing else
+            if code_of(alike.pooling) == VOTE_CODE:  # it has predictions and nothing else
                 if len(tallies.predictions):
                     tallies.predictions[rows, block.examples] = members.vote(alike, self._vote_bias(alike))
                 if len(tallies.probabilities):
                     tallies.probabilities[rows, block.examples] = np.nan
                 continue
-            if not wants_more and alike.pooling.code == PROB_CODE and self.predictors.adjustment is None:
+            if not wants_more and code_of(alike.pooling) == PROB_CODE and self.predictors.adjustment is None:
                 tallies.probabilities[rows, block.examples] = members.mean_probs(alike).reshape(*shape, -1)
                 continue
             scores, tie = self._adjusted(members, alike, block)
@@ -67,7 +67,10 @@ class GeneralBatch(Batch):
         assert adjustment is not None
         tilt = adjustment.tilt if sums.shape[2] > IN_BETA else None
         for alike in self._turns(block):
-            is_joint, own = alike.pooling.code == JOINT_CODE, np.tile(labels[block.examples], len(alike.rows))
+            is_joint, own = (
+                code_of(alike.pooling) == JOINT_CODE,
+                np.tile(labels[block.examples], len(alike.rows)),
+            )
             scores = members.of(alike, members.logits) if is_joint else members.pooled(alike)
             for fit, mask in enumerate(masks[:, block.examples]):
                 betas, taus = (

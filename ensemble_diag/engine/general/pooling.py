@@ -9,7 +9,7 @@ from ensemble_diag._pooling_codes import JOINT_CODE, LOGIT_CODE, PROB_CODE
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.read_ahead import Block
 from ensemble_diag.engine.tallies import PROBABILITY_TIE, VOTE_TIE
-from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax, pooled_by, softmax
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, code_of, log_softmax, pooled_by, softmax
 
 _FEW_CLASSES = 48
 _SMALLEST = 1e-290  # below this, a sum of probabilities may have lost terms to underflow
@@ -30,7 +30,7 @@ class Alike(NamedTuple):
     @property
     def tie(self) -> float:
         """The distance within which two pooled log-scores are equal."""
-        return 0.0 if self.pooling.code == LOGIT_CODE else PROBABILITY_TIE
+        return 0.0 if code_of(self.pooling) == LOGIT_CODE else PROBABILITY_TIE
 
 
 def grouped(predictors: Predictors, models: np.ndarray, most_members: int) -> list[Alike]:
@@ -39,7 +39,7 @@ def grouped(predictors: Predictors, models: np.ndarray, most_members: int) -> li
     weights = np.split(predictors.weights, predictors.offsets[1:-1])
     rows_of: dict[tuple[Pooling, bytes], list[int]] = {}
     for row, (pooling, own) in enumerate(zip(predictors.poolings, weights, strict=True)):
-        plain = len(own) == 1 and pooling.code in (PROB_CODE, JOINT_CODE)  # so that they agree to the bit
+        plain = len(own) == 1 and code_of(pooling) in (PROB_CODE, JOINT_CODE)  # so that they agree to the bit
         rows_of.setdefault((LOGIT if plain else pooling, own.tobytes()), []).append(row)
     found = []
     for (pooling, _), rows in rows_of.items():
@@ -82,13 +82,13 @@ class Members:
 
     def pooled(self, alike: Alike, betas: np.ndarray | None = None) -> np.ndarray:
         """Log-scores as (predictor and example, class), at the temperatures `1 / betas` of those rows."""
-        if alike.pooling.code == JOINT_CODE:
+        if code_of(alike.pooling) == JOINT_CODE:
             logits = self.of(alike, self.logits)
             return PROB.function(log_softmax(logits if betas is None else logits * betas), alike.shares)
-        if alike.pooling.code == LOGIT_CODE:
+        if code_of(alike.pooling) == LOGIT_CODE:
             scores = _weighted_sum(self.of(alike, self.logits), alike.weights)
             scores /= alike.weights.sum()
-        elif alike.pooling.code == PROB_CODE:
+        elif code_of(alike.pooling) == PROB_CODE:
             scores = self.mean_probs(alike)
             lost = scores.min(axis=1) < _SMALLEST
             np.log(np.maximum(scores, _SMALLEST, out=scores), out=scores)
