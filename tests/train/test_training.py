@@ -231,13 +231,13 @@ def test_a_model_learns_on_a_gpu(recipe, tmp_path):
     assert (test["logits"].argmax("class") == test["labels"]).mean() > 0.7
 
 
-def test_bfloat16_learns_what_float32_does_and_is_a_setting_of_the_run(recipe):
-    plain = logits(train(recipe(), "plain", device="cpu"))
-    mixed = logits(train(recipe(training={"bfloat16": True}), "mixed", device="cpu"))
+def test_bfloat16_learns_what_float32_does_and_is_a_setting_of_the_run(recipe, tmp_path):
+    plain = logits(train(recipe(), tmp_path / "plain", device="cpu"))
+    mixed = logits(train(recipe(training={"bfloat16": True}), tmp_path / "mixed", device="cpu"))
     assert not np.array_equal(mixed, plain)
     assert np.mean(mixed.argmax(2) == plain.argmax(2)) > 0.9
     with pytest.raises(ValueError, match="trained with bfloat16 False, but this job has True"):
-        train(recipe(training={"bfloat16": True}), "plain", device="cpu")
+        train(recipe(training={"bfloat16": True}), tmp_path / "plain", device="cpu")
 
 
 def test_a_run_from_before_that_setting_counts_as_float32():
