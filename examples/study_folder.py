@@ -1,4 +1,4 @@
-"""What the three study scripts share: their arguments, and the folder that takes their tables and figures."""
+"""What the study scripts share: their arguments, and the folder that takes their tables and figures."""
 
 import argparse
 from collections.abc import Iterator, Sequence
