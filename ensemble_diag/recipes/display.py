@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 _SHOWN_MEMBERS = 30
-_GAP = "gap is the recipe's score minus that row's, with its 95% interval."
+_GAP = "gap is the recipe's score minus that row's, with its 95% interval. Each rival has a temperature."
 
 
 def as_text(

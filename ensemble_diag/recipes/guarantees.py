@@ -85,8 +85,9 @@ class FitExamples:
         start = f"No threshold can promise {option('max_error', max_error)}"
         if np.isinf(needed):
             return f"{start}: even the surest 5% of split {self.split.name!r} err that often. Allow more."
+        unit = "group" if self.one_per_group else "example"
         return (
-            f"{start} from the {counted(len(self.rows), 'example')} of split {self.split.name!r}. At the "
+            f"{start} from the {counted(len(self.rows), unit)} of split {self.split.name!r}. At the "
             f"same rates of error it would take about {needed:,.0f}."
         )
 

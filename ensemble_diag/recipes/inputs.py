@@ -57,12 +57,15 @@ def is_labelled(scores: Any) -> bool:
 
 
 def as_rows(
-    given: Any, name: str, reading: Reading | None, n_classes: int, flexible: bool = False
+    given: Any, name: str, reading: Reading | None, classes: list[str], flexible: bool = False
 ) -> np.ndarray:
     """As (example, column). A vector is one example, unless the member gives one column."""
     plain = type(given) is np.ndarray and given.dtype.char in "fd" and given.size
-    values: np.ndarray = given if plain else as_array(given, f"The scores of {name!r}")
+    if not plain:
+        given = as_array(_in_class_order(given, name, classes), f"The scores of {name!r}")
+    values: np.ndarray = given
     if values.ndim < 2:
+        n_classes = len(classes)
         one_example = _is_one_example(values, name, reading, n_classes)
         if one_example and values.size != n_classes == 2:
             one_example = False
@@ -74,6 +77,24 @@ def as_rows(
                 )
         values = values.reshape((1, -1) if one_example else (-1, 1))
     return values if plain and values.ndim == 2 else as_matrix(values, repr(name))
+
+
+def _in_class_order(given: Any, name: str, classes: list[str]) -> Any:
+    """A dict of class to score, or a list of them, as rows. Anything else stays as it is."""
+    rows = [given] if isinstance(given, Mapping) else given
+    if not (isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping)):
+        return given
+    ordered = []
+    for at, row in enumerate(rows):
+        named = {str(key): score for key, score in row.items()} if isinstance(row, Mapping) else {}
+        if named.keys() != set(classes) or len(row) != len(classes):
+            raise ValueError(
+                f"The recipe is for the {len(classes):,} classes {listing(classes)}, but row {at:,} of "
+                f"{name!r} names {listing(map(str, row)) if named else 'none'}. Give a dict with one score "
+                "for each class."
+            )
+        ordered.append([named[each] for each in classes])
+    return ordered
 
 
 def _is_one_example(values: np.ndarray, name: str, reading: Reading | None, n_classes: int) -> bool:
@@ -206,7 +227,7 @@ class ArrayReader:
         return [([at], self._rows(arrays[at], at)[None]) for at in group]
 
     def _rows(self, given: Any, at: int) -> np.ndarray:
-        return as_rows(given, self._members[at], self._readings[at], len(self._classes))
+        return as_rows(given, self._members[at], self._readings[at], self._classes)
 
     def _converted(self, group: list[int], values: np.ndarray, kinds: Kind) -> np.ndarray:
         whose, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes

@@ -68,7 +68,7 @@ def _shaped(recipe: "Recipe", name: str, scores: Any, flexible: bool) -> Any:
         return scores
     if isinstance(scores, xr.DataArray) and scores.ndim == 2 and "class" in scores.coords:
         return scores.transpose(..., "class").to_pandas()
-    return as_rows(scores, name, recipe.readings.get(name), len(recipe.classes), flexible)
+    return as_rows(scores, name, recipe.readings.get(name), recipe.classes, flexible)
 
 
 def of_predictions(

@@ -14,17 +14,24 @@ def of_sets(fields: Mapping[str, Any]) -> str:
 
 
 def of_abstention(fields: Mapping[str, Any]) -> str:
+    if "threshold" in fields and fields["threshold"] is None:  # an analysis has one for each ensemble
+        return (
+            f"{_origin('Abstention was', fields)} No threshold could promise an error of at most "
+            f"{fields['max_error']:g}, so every example is refused."
+        )
     promise = (
         f"the error among the answers is at most {fields['max_error']:g}, with {1 - RISK:.0%} confidence"
     )
     return _stated("Abstention was", promise, fields)
 
 
-def _stated(subject: str, promise: str, fields: Mapping[str, Any]) -> str:
+def _origin(subject: str, fields: Mapping[str, Any]) -> str:
     each = ", one from each group" if fields["one_per_group"] else ""
-    start = (
-        f"{subject} fitted on {counted(fields['n_examples'], 'example')} of split {fields['fit']!r}{each}."
-    )
+    return f"{subject} fitted on {counted(fields['n_examples'], 'example')} of split {fields['fit']!r}{each}."
+
+
+def _stated(subject: str, promise: str, fields: Mapping[str, Any]) -> str:
+    start = _origin(subject, fields)
     if fields["void"]:
         return f"{start} There is no guarantee. {fields['void']}"
     return f"{start} For new examples drawn like those, {promise}."

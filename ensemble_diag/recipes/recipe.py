@@ -85,7 +85,8 @@ class Recipe:
         ----------
         scores
             A dict of model name to scores, in which other models are ignored, or a stack in the order of
-            `members`. An array's columns are in the order of `classes`; a table's are matched by name.
+            `members`. An array's columns are in the order of `classes`. Those of a table are matched by
+            name, and so is a dict of class to score, or a list of such dicts.
         kind
             A dict of model name to kind, for members that give another kind than they did at the fit; or one
             kind for all.

@@ -16,8 +16,8 @@ SCORES, CLASSES = dict(zip("ab", LOGITS, strict=True)), ["cat", "=dog", "a, b"]
 @pytest.fixture
 def cut(run):
     ed.LogitStore.from_arrays(SCORES, LABELS, split="val", classes=CLASSES).save("zoo")
-    assert "--fit val-fit" in run("hold-out zoo -o cut").words
-    run("select cut --fit val-fit --steps 2 -o recipe.json")
+    assert "val-fit has 400 examples for select," in run("hold-out zoo -o cut").words
+    run("select cut --steps 2 -o recipe.json")
 
 
 @pytest.mark.usefixtures("cut")

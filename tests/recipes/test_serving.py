@@ -301,3 +301,34 @@ def test_zeros_in_a_store_that_records_only_its_floor_are_found():
     del provenance["log_floor"], provenance["columns"]
     recipe = recipe_of(dict.fromkeys("ab", Reading("probs", "all", log_floor=-50)))
     np.testing.assert_allclose(recipe.predict_proba(store), recipe.apply(probs))
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.parametrize("key", [str, int])
+def test_a_dict_of_class_to_score_is_matched_by_name(n_classes, key):
+    recipe = recipe_of({"a": Reading("logits", "all"), "b": Reading("logits", "all")}, n_classes)
+    arrays = dict(zip("ab", correlated(2, 4, n_classes)[0], strict=True))
+    named = {
+        name: [{key(at): row[at] for at in reversed(range(n_classes))} for row in rows.tolist()]
+        for name, rows in arrays.items()
+    }
+    expected = recipe.apply(arrays)
+    np.testing.assert_allclose(recipe.apply(named), expected, rtol=1e-6)
+    np.testing.assert_allclose(recipe.predict_proba(named), expected, rtol=1e-6)
+    np.testing.assert_allclose(
+        recipe.apply({"a": named["a"][0], "b": arrays["b"][0]}), expected[:1], rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("columns", "lone"), [("first", 0.2), ("second", 0.8)])
+def test_a_dict_of_both_classes_serves_a_member_of_one_column(columns, lone):
+    recipe = recipe_of({"a": Reading("probs", columns)})
+    np.testing.assert_allclose(
+        recipe.apply({"a": {"1": 0.8, "0": 0.2}}), recipe.apply({"a": lone}), rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("row", [{"0": 1.0}, {"0": 0.5, "2": 0.5}, {0: 0.1, "0": 0.5, "1": 0.5}, [0.5, 0.5]])
+def test_a_dict_of_other_classes_is_named(row):
+    with pytest.raises(ValueError, match="classes '0', '1', but row 1 of 'a' names"):
+        recipe_of({"a": Reading("probs", "all")}).apply({"a": [{"0": 0.5, "1": 0.5}, row]})

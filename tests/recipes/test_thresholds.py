@@ -95,6 +95,8 @@ def test_a_recipe_may_answer_nothing(plain, view):
     with pytest.warns(UserWarning, match="will answer nothing"):
         silent = plain.with_abstention(view, max_error=0.001)
     assert not ed.Recipe.from_json(silent.to_json()).answers(FORESTS).any()
+    assert "every example is refused" in repr(silent)
+    assert "confidence" not in repr(silent)
     with pytest.raises(ValueError, match="with_sets"):
         silent.predict_set(FORESTS)
 

@@ -92,8 +92,8 @@ def hold_out(
     view.save(out)
     fit, held = (split_data(view, split + part) for part in (FIT_PART, HELD_PART))
     say(
-        f"Wrote {out}. Give select --fit {fit.name}, which has {counted(fit.n_examples, 'example')}. "
-        f"Thresholds are then fitted on the {held.n_examples:,} of {held.name}."
+        f"Wrote {out}. {fit.name} has {counted(fit.n_examples, 'example')} for select, and "
+        f"{held.name} has {held.n_examples:,} for thresholds."
     )
 
 

@@ -49,7 +49,8 @@ def leaderboard(
             "p": table["p_value"].map(p_text),
             "": np.array(["", "tied", "best"])[standings(table["rank"], table["tied"])],
         }
-        print_by_split(pd.DataFrame(cells).join(text.filter(["seed_noise"])))
+        shown = pd.DataFrame(cells).join(text.filter(["seed_noise"]))
+        print_by_split(shown if chosen or choice.by else shown.rename_axis(index={"group": "model"}))
         say(f"{table.note} A tied row cannot be told from the best: its p is 0.05 or more.")
     run.warn_of_missing_labels(store)
 

@@ -90,7 +90,10 @@ def _print_recipe(recipe: ed.Recipe, n_models: int, metric: str) -> None:
     print_table(cells)
     say("Each fold is scored by a blend made on the others. The recipe itself is fitted on the whole split.")
     if has_gaps:
-        say(f"A gap is the recipe's {metric} minus that row's, with its paired interval.")
+        say(
+            f"A gap is the recipe's {metric} minus that row's, with its paired interval. Each rival has a "
+            "temperature."
+        )
     if recipe.note:
         say(recipe.note)
 

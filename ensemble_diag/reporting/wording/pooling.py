@@ -154,7 +154,10 @@ def _retrained_table(scope: Scope, found: Pooling) -> Table:
         "models are taken as draws from one way of training.",
         _COLUMNS,
         [
-            [say.group_cell(scope, name, f"{again.size} of {again.size + 1} models"), *_cells(again.changes)]
+            [
+                say.group_cell(scope, name, f"each {again.size} of {again.size + 1} models"),
+                *_cells(again.changes),
+            ]
             for name, again in found.retrained.items()
         ],
     )
