@@ -47,7 +47,7 @@ def beside_the_paper(store: ed.LogitStore, fours: ed.Ensembles) -> pd.DataFrame:
             "logit minus prob: Table 2": f"{theirs[1] - theirs[2]:+.4f}",
             "logit minus prob: ours": gap,
         }
-    return pd.DataFrame(rows).T
+    return pd.DataFrame(rows).T.rename_axis("metric")
 
 
 def after_a_temperature(store: ed.LogitStore, fours: ed.Ensembles) -> pd.DataFrame:
@@ -87,7 +87,7 @@ def best_alphas(store: ed.LogitStore, fours: ed.Ensembles, curves: xr.Dataset) -
             "there": f"{curve[best]:.4f}",
             "minus logit pooling": gaps(store, fours, [metric], rivals)[metric] if ALPHAS[best] else "0",
         }
-    return pd.DataFrame(rows).T
+    return pd.DataFrame(rows).T.rename_axis("metric")
 
 
 def main(store: ed.LogitStore, folder: Folder) -> None:

@@ -63,7 +63,7 @@ def power_curve(
         mean, style = means[number], {"color": colours[number], **group_line(number)}
         panel.ax.plot(alphas, mean, **style, markevery=max(len(alphas) // 15, 1))
         shown = min(len(groups), MOST_GROUPS)
-        panel.spread(alphas, mean, sds[number], colours[number], shown, "mean ± SD of the ensembles' shapes")
+        panel.spread(alphas, mean, sds[number], colours[number], shown, "mean ± SD of centred curves")
         best = _best(mean, described.higher_is_better)
         if not best.all():
             panel.ax.scatter(alphas[best], mean[best], color=colours[number], **_BEST)
