@@ -8,6 +8,7 @@ That file holds five ResNet-32s' logits on CIFAR-10 (Krizhevsky, 2009), with its
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 from study_folder import Folder, arguments
 
@@ -22,6 +23,7 @@ PUBLISHED = {
     "cal_pr_auc": (0.913, 0.945, 0.941),
 }
 ALPHAS = np.arange(-10, 21) / 10
+TAUS = (0.2, 0.4, 0.6)
 # The validation split is long-tailed and the test split is not, so temperatures are fitted for equal classes.
 FIT = {"fit": "val", "target_prior": "uniform", "splits": "test", "metrics": "nll"}
 
@@ -33,6 +35,23 @@ def gaps(
     result = ed.compare(store, fours, by=[], splits="test", metrics=metrics, poolings=poolings)
     rows = result.isel(split=0, group=0).to_dataframe()[["difference", "ci_low", "ci_high"]]
     return {metric: "{:+.4f} ({:+.4f}, {:+.4f})".format(*row) for metric, *row in rows.itertuples()}
+
+
+def rescaled_pools(for_logit: float = 1, for_prob: float = 1, shift: ArrayLike = 0) -> list[ed.Pooling]:
+    """Logit and prob pooling, each followed by its temperature and a shift of the classes."""
+    return [
+        ed.Pooling(
+            lambda logs, weights: np.tensordot(weights, logs, 1) / for_logit + shift, name="new logit"
+        ),
+        ed.Pooling(
+            lambda logs, weights: logsumexp(logs, 0, weights[:, None, None]) / for_prob + shift,
+            name="new prob",
+        ),
+    ]
+
+
+def with_logits(test: xr.Dataset, logits: xr.DataArray) -> ed.LogitStore:
+    return ed.LogitStore.from_arrays(logits.values, test["labels"].values, models=list(test["model"].values))
 
 
 def beside_the_paper(store: ed.LogitStore, fours: ed.Ensembles) -> pd.DataFrame:
@@ -53,27 +72,34 @@ def beside_the_paper(store: ed.LogitStore, fours: ed.Ensembles) -> pd.DataFrame:
 def after_a_temperature(store: ed.LogitStore, fours: ed.Ensembles) -> pd.DataFrame:
     pooled = ed.calibrate(store, fours, **FIT)["temperature"].mean("ensemble")
     for_logit, for_prob = pooled.sel(pooling=["logit", "prob"]).values
-    scaled_pools = [
-        ed.Pooling(lambda logs, weights: np.tensordot(weights, logs, 1) / for_logit, name="scaled logit"),
-        ed.Pooling(
-            lambda logs, weights: logsumexp(logs, 0, weights[:, None, None]) / for_prob, name="scaled prob"
-        ),
-    ]
     own = ed.calibrate(store, fours, order="calibrate-then-pool", **FIT)["model_temperature"]
     test = store.to_xarray("test")
-    scaled = ed.LogitStore.from_arrays(
-        (test["logits"] / own).values, test["labels"].values, models=list(store.models.index)
-    )
+    scaled = with_logits(test, test["logits"] / own)
     metrics = ["accuracy", "nll"]
     rows = {
         f"after pooling: {for_logit:.2f} for logit, {for_prob:.2f} for prob": gaps(
-            store, fours, metrics, scaled_pools
+            store, fours, metrics, rescaled_pools(for_logit, for_prob)
         ),
         f"each member's own, before pooling: {own.min():.2f} to {own.max():.2f}": gaps(
             scaled, fours, metrics
         ),
     }
     return pd.DataFrame(rows).T.rename_axis("temperature")
+
+
+def after_an_adjustment(store: ed.LogitStore, fours: ed.Ensembles) -> pd.DataFrame:
+    test, rows = store.to_xarray("test"), {}
+    for tau in TAUS:
+        shift = -tau * np.log(store.train_counts)
+        scores = ed.evaluate(store, fours, splits="test", metrics="accuracy", poolings="logit", tau=tau)
+        after = gaps(store, fours, ["accuracy"], rescaled_pools(shift=shift))
+        before = gaps(with_logits(test, test["logits"] + shift), fours, ["accuracy"])
+        rows[f"{tau}"] = {
+            "accuracy of logit pooling": f"{scores['accuracy'].mean():.4f}",
+            "minus prob, adjusted after pooling": after["accuracy"],
+            "minus prob, adjusted before": before["accuracy"],
+        }
+    return pd.DataFrame(rows).T.rename_axis("tau")
 
 
 def best_alphas(store: ed.LogitStore, fours: ed.Ensembles, curves: xr.Dataset) -> pd.DataFrame:
@@ -97,6 +123,7 @@ def main(store: ed.LogitStore, folder: Folder) -> None:
     for title, table in {
         "Single / logit / prob, beside Table 2": beside_the_paper(store, fours),
         "Logit minus prob after a temperature": after_a_temperature(store, fours),
+        "Logit minus prob after a logit adjustment": after_an_adjustment(store, fours),
         "The best power mean": best_alphas(store, fours, curves),
     }.items():
         folder.table(title, table, disable_numparse=True)

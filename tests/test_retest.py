@@ -24,7 +24,7 @@ def rows(text):
 def test_the_page_shows_what_the_script_computes(run, monkeypatch):  # noqa: F811
     monkeypatch.syspath_prepend(EXAMPLES)
     computed = rows(run("buchanan_retest.py", KEPT, "results"))
-    assert len(computed) == 12
+    assert len(computed) == 16
     assert [row for row in computed if row not in rows(PAGE)] == []
 
 
@@ -46,3 +46,10 @@ def test_the_file_has_every_seed_and_the_labels_of_the_cut(split, data):
     assert store.models["seed"].tolist() == [0, 1, 2, 3, 4]
     with np.load(data / "cifar10-lt-images" / f"{split}.npz") as images:
         np.testing.assert_array_equal(store.to_xarray(split)["labels"], images["labels"])
+
+
+def test_an_adjusted_prob_pool_is_what_select_ships():
+    store = ed.open_store(KEPT)
+    recipe = ed.select(store, metric="balanced_accuracy")
+    score = ed.evaluate(store, recipe, splits="test", metrics="accuracy")["accuracy"].item()
+    assert f"{recipe.pooling} pooling and a tau of {recipe.tau:.2f}, and\nscores {score:.3f}" in PAGE

@@ -77,8 +77,7 @@ def note(
     if kept is None:
         said = [
             f"A stack of {models}, since on the folds that chose it no simpler blend was known to do "
-            f"as well: "
-            f"against the best of them, its NLL there was {-gains.min():+.1%}."
+            f"as well: against the best of them, it changed the NLL there by {-gains.min():+.1%}."
         ]
     else:
         what = {

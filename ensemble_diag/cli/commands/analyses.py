@@ -19,7 +19,10 @@ def evaluate(
     metric: Metrics = None,
     pooling: Poolings = None,
     tau: Annotated[
-        float | None, Option(help="Subtract tau times the log of the training class mix. 1 aims at uniform.")
+        float | None,
+        Option(
+            help="After pooling, subtract tau times the log of the training class mix. 1 aims at uniform."
+        ),
     ] = None,
 ) -> None:
     """Score ensembles under each way of pooling their members.
