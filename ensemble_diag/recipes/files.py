@@ -7,29 +7,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ensemble_diag.recipes import schema
+from ensemble_diag.recipes import promises, schema
 
 FORMAT = "ensemble-diag recipe"
-VERSION = 2
+VERSION = 3
 FIELDS = [
     "members",
     "weights",
     "pooling",
     "temperature",
-    "tau",
     "classes",
-    "log_prior_ratio",
+    "offsets",
+    "class_mix",
+    "class_mix_examples",
     "fit",
     "scores",
+    "readings",
+    "labels",
 ]
 OPTIONAL = {"note": "", "parts": None, "sets": None, "abstention": None}
 _MOST_BYTES = 200_000_000  # a recipe for a million classes takes under a third of this
 
 
 def as_text(content: dict[str, Any]) -> str:
-    """A recipe that needs nothing of format 2 stays in format 1, which every release reads."""
-    version = VERSION if "readings" in content else 1
-    fields = {"format": FORMAT, "version": version, **content}
+    fields = {"format": FORMAT, "version": VERSION, **content}
     dumps = partial(json.dumps, ensure_ascii=False, default=lambda value: value.tolist())
     # Indenting a stack's parts would give each of their thousands of numbers a line.
     parts = ",\n    ".join(map(dumps, fields.pop("parts", ())))
@@ -56,7 +57,7 @@ def _checked(text: Callable[[], str | bytes], name: str) -> dict[str, Any]:
     try:
         content = _parsed(text())
         if content["version"] <= VERSION:
-            return _fields(content)
+            return _fields(content if content["version"] == VERSION else _migrated(content))
     except (OSError, ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
         raise ValueError(f"{name} cannot be read as a recipe: {cause}. Make one with select.") from None
@@ -87,15 +88,26 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """Convert the content of a file of format 1 or 2 to the current format."""
+    if content["version"] == 1:  # it allowed any other key, so the later keys may be a user's own
+        content = content | OPTIONAL | {"readings": {}, "labels": None}
+    schema.check_keys(content, ["tau", "log_prior_ratio"], "it")
+    schema.check_old_adjustment(content)
+    offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
+    content = content | {"offsets": offsets, "class_mix": None, "class_mix_examples": None}
+    # These guarantees were not checked against the recipe's class mix. Sets by class hold under any mix.
+    for name in ("sets", "abstention"):
+        fitted = content.get(name)
+        if isinstance(fitted, dict) and fitted.get("void", "") is None and not fitted.get("by_class"):
+            content[name] = fitted | {"void": promises.UNKNOWN_MIX}
+    return content
+
+
 def _fields(content: dict[str, Any]) -> dict[str, Any]:
-    names = [*FIELDS, "readings", "labels"] if content["version"] > 1 else FIELDS
-    schema.check_keys(content, names, "it")
-    fields: dict[str, Any] = {"readings": {}, "labels": None, **{name: content[name] for name in names}}
-    # Format 1 let any other key through, so these may be a user's own there.
-    fields |= {
-        name: content.get(name, default) if content["version"] > 1 else default
-        for name, default in OPTIONAL.items()
-    }
+    schema.check_keys(content, FIELDS, "it")
+    fields = {name: content[name] for name in FIELDS}
+    fields |= {name: content.get(name, default) for name, default in OPTIONAL.items()}
     schema.check_blend(fields)
     schema.check_scores(content["scores"])
     schema.check_readings(fields["readings"], content["members"])

@@ -92,20 +92,7 @@ class FitExamples:
         )
 
     def _is_for_another_mix(self, recipe: "Recipe") -> bool:
-        from scipy.special import chdtrc
-
-        if not np.any(recipe.log_prior_ratio):
-            return False
-        if (trained := self.store.train_counts) is None:
-            return True
-        ratios, classes = np.array(recipe.log_prior_ratio), self.store.classes
-        if set(classes) == set(recipe.classes):
-            by_name = dict(zip(recipe.classes, ratios, strict=True))
-            ratios = np.array([by_name[name] for name in classes])
-        target = np.maximum(trained, 1) * np.exp(ratios.min() - ratios) + 1e-300
-        expected = len(self.labels) * target / target.sum()
-        misfit = np.sum((np.bincount(self.labels, minlength=len(target)) - expected) ** 2 / expected)
-        return bool(chdtrc(len(target) - 1, misfit) < _OTHER_MIX)
+        return recipe.class_mix_examples is None
 
 
 def _unseen_split(store: LogitStore, recipes: Collection["Recipe"]) -> str | None:

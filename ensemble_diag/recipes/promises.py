@@ -6,6 +6,11 @@ from typing import Any
 from ensemble_diag._messages import counted
 from ensemble_diag.recipes.thresholds import RISK
 
+UNKNOWN_MIX = (
+    "The recipe does not record the class mix that it is for, and the thresholds hold only under the mix of "
+    "the split that they were fitted on. Select again, or use sets by class, which hold under any mix."
+)
+
 
 def of_sets(fields: Mapping[str, Any]) -> str:
     whose = ", whichever class that is" if fields["by_class"] else ""

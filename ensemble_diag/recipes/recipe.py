@@ -45,25 +45,42 @@ class _Table:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recipe:
-    """What `select` chose. It predicts `softmax(l / temperature - tau * log_prior_ratio)`.
+    """A blend of models, as chosen by `select`. It predicts `softmax(l / temperature + offsets)`.
 
-    Here l is the pooled log-probabilities of `members` under `weights`, and `log_prior_ratio` is the log of
-    each class's training frequency over its share of the target prior. `scores` is a DataFrame of
-    cross-fitted scores on the split `fit`, beside those of the best single model and the plain average.
-    `readings` says how each member's scores were read there, so that new ones are read alike. `labels`
-    is what `predict` calls classes that have no names, if their labels did not count from 0. `note` says
-    what was chosen and why. Where `pooling` is "stack", l is the mixture of its `parts`, and `weights` only
-    sums up how much each member counts. `sets` and `abstention` hold the thresholds of `with_sets` and
-    `with_abstention`.
+    Here l is the pooled log-probabilities of the members.
+
+    Attributes
+    ----------
+    members, weights, pooling
+        The models, their weights, and how they are pooled. If `pooling` is "stack", l is the mixture of
+        `parts`, and `weights` only summarises how much each member counts.
+    temperature, offsets
+        The temperature, and a number that is added to the score of each class.
+    classes, labels
+        The class names. If the classes have no names and their labels did not count from 0, `labels` holds
+        what `predict` calls them.
+    class_mix
+        The share of each class among the examples that the recipe is for, or None if that is unknown.
+    class_mix_examples
+        The effective number of examples from which `class_mix` was estimated, or None if it is a declared
+        target prior.
+    fit, scores, note
+        The split that the recipe was chosen on, a DataFrame of its cross-fitted scores there beside those
+        of its rivals, and a description of what was chosen.
+    readings
+        How each member's scores were read at the fit. New scores are read in the same way.
+    sets, abstention
+        The thresholds that `with_sets` and `with_abstention` fitted.
     """
 
     members: list[str]
     weights: list[float]
     pooling: str | Pooling
     temperature: float
-    tau: float
     classes: list[str]
-    log_prior_ratio: list[float]
+    offsets: list[float]
+    class_mix: list[float] | None = None
+    class_mix_examples: float | None = None
     fit: str
     scores: _Table = _Table()
     readings: Mapping[str, Reading] = field(default_factory=dict)
@@ -196,11 +213,8 @@ class Recipe:
                 "code. Apply it in this program, or select with named poolings."
             )
         content = {name: vars(self)[name] for name in files.FIELDS}
-        content |= {"pooling": self._pooling_name, "scores": self._score_rows()}
         readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
-        is_new = readings or self.labels or self.sets or self.abstention
-        if is_new or self._pooling_name not in ("logit", "prob"):
-            content |= {"readings": readings, "labels": self.labels}
+        content |= {"pooling": self._pooling_name, "scores": self._score_rows(), "readings": readings}
         return files.as_text(
             content | {name: vars(self)[name] for name in files.OPTIONAL if vars(self)[name]}
         )
@@ -243,7 +257,8 @@ class Recipe:
     def _heading(self) -> str:
         if self.parts:
             return f"Recipe: a stack of {len(self.members):,} models in {len(self.parts)} parts"
-        return f"Recipe: {self._pooling_name} pooling, temperature {self.temperature:.3f}, tau {self.tau:.3f}"
+        offsets = ", with class offsets" if any(self.offsets) else ""
+        return f"Recipe: {self._pooling_name} pooling, temperature {self.temperature:.3f}{offsets}"
 
     def _weight_rows(self) -> list[tuple[str, float]]:
         return list(zip(self.members, self.weights, strict=True))
@@ -300,5 +315,5 @@ class Recipe:
             (weights / weights.sum())[:, None, None],
             np.array(floors)[:, None, None],
             self.temperature,
-            -self.tau * np.array(self.log_prior_ratio, dtype=float),
+            np.array(self.offsets, dtype=float),
         )

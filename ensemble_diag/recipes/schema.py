@@ -54,13 +54,13 @@ _SCORE = _Value(
 
 _SINGLE = {
     "temperature": _number("positive, a number from 1e-6 to 1e6", 1 / _LARGEST, _LARGEST),
-    "tau": _NATS,
+    "class_mix_examples": _Value("null or positive", lambda value: value is None or _POSITIVE.accepts(value)),
     "fit": _TEXT,
     "note": _TEXT,
 }
 _LISTS = {
     ("members", "weights"): _number("positive, a number from 1e-100 to 1e100", 1e-100, 1e100),
-    ("classes", "log_prior_ratio"): _NATS,
+    ("classes", "offsets"): _NATS,
 }
 _READING = {
     "kind": _one_of(*(kind for kind in KINDS if kind != "auto")),
@@ -107,11 +107,37 @@ def check_blend(fields: Mapping[str, Any]) -> None:
             or (_LIST.accepts(labels) and len(labels) == n_classes and all(map(_TEXT.accepts, labels)))
         ),
     ).check(fields["labels"], "labels")
+    _check_class_mix(fields, n_classes)
     if fields["pooling"] == STACK:
         _check_parts(fields["parts"], len(fields["members"]), n_classes)
     elif fields["parts"] is not None:
         raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
     _check_thresholds(fields, n_classes)
+
+
+def _check_class_mix(fields: Mapping[str, Any], n_classes: int) -> None:
+    if fields["class_mix"] is None:
+        _Value("null if its class_mix is", lambda value: value is None).check(
+            fields["class_mix_examples"], "class_mix_examples"
+        )
+        return
+    _Value(
+        f"null, or a share for each of its {n_classes:,} classes, summing to 1",
+        lambda mix: (
+            _LIST.accepts(mix)
+            and len(mix) == n_classes
+            and all(map(_PROBABILITY.accepts, mix))
+            and abs(sum(mix) - 1) <= 1e-4
+        ),
+    ).check(fields["class_mix"], "class_mix")
+
+
+def check_old_adjustment(content: Mapping[str, Any]) -> None:
+    """Check the two fields in which formats 1 and 2 kept the class offsets."""
+    _NATS.check(content["tau"], "tau")
+    _LIST.check(content["log_prior_ratio"], "log_prior_ratio")
+    for position, item in enumerate(content["log_prior_ratio"]):
+        _NATS.check(item, f"log_prior_ratio[{position}]")
 
 
 def _check_thresholds(fields: Mapping[str, Any], n_classes: int) -> None:

@@ -49,9 +49,8 @@ def recipe():
         weights=[0.5, 0.3, 0.2],
         pooling="logit",
         temperature=0.4,
-        tau=0.5,
         classes=["bee", "cow", "ant"],
-        log_prior_ratio=[0.6, -0.2, -0.4],
+        offsets=[-0.3, 0.1, 0.2],
         fit="val",
         scores={},
     )

@@ -39,9 +39,8 @@ def recipe_of(readings, n_classes=2, **changes):
         "weights": list(range(1, len(readings) + 1)),
         "pooling": "logit",
         "temperature": 0.7,
-        "tau": 0.5,
         "classes": [str(position) for position in range(n_classes)],
-        "log_prior_ratio": np.linspace(-1, 1, n_classes).tolist(),
+        "offsets": np.linspace(0.5, -0.5, n_classes).tolist(),
         "fit": "val",
         "scores": {},
         "readings": {name: reading for name, reading in readings.items() if reading},
@@ -52,7 +51,7 @@ def recipe_of(readings, n_classes=2, **changes):
 def by_hand(recipe, log_probs):
     shares = np.divide(recipe.weights, sum(recipe.weights))[:, None, None]
     pooled = (shares * log_probs).sum(0) if recipe.pooling == "logit" else logsumexp(log_probs, 0, shares)
-    return softmax(pooled / recipe.temperature - recipe.tau * np.array(recipe.log_prior_ratio), axis=1)
+    return softmax(pooled / recipe.temperature + np.array(recipe.offsets), axis=1)
 
 
 def member(form, rng, n_rows, n_classes):
