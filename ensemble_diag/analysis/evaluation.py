@@ -49,7 +49,8 @@ def evaluate(
     splits
         By default all of them. A split without labels gives NaN.
     metrics
-        Names, ``"all"``, or `Metric` objects.
+        Names or `Metric` objects. ``"all"`` stands for every built-in metric that applies to the store's
+        classes and to the poolings.
     poolings
         Any of ``single``, ``logit``, ``prob``, ``median`` and ``vote``, or `Pooling` objects. By default
         the first three, or ``recipe`` if there are only recipes. A recipe has its own value under all but
@@ -104,8 +105,9 @@ def evaluate(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    chosen = checked_metrics(metrics, context.store.classes)
-    plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)
+    used = context.poolings(poolings, also=(SINGLE, VOTE))
+    chosen = checked_metrics(metrics, context.store.classes, for_votes=used == [VOTE])
+    plan = ScoringPlan.of(context.ensembles, used, context.served)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)
     adjustment = None

@@ -15,6 +15,7 @@ from ensemble_diag.store.validation.meta import in_class_order
 Prior: TypeAlias = str | Sequence[float] | np.ndarray | Mapping[str, float]
 
 FREQUENCIES = ("head", "medium", "tail")
+_MOST_LISTED = 10  # classes, in the description of a prior
 _FAR = 0.15  # total variation between two class mixes, beyond what sampling explains
 
 
@@ -78,6 +79,19 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
             f"{len(classes):,} classes."
         )
     return shares / shares.sum()
+
+
+def prior_attrs(prior: Prior | None, classes: Sequence[str]) -> dict[str, str]:
+    """The attribute ``target_prior``, from which tables and plots say that a prior was used."""
+    if prior is None:
+        return {}
+    shares = checked_prior(prior, classes)
+    if np.allclose(shares, shares[0]):
+        return {"target_prior": "uniform"}
+    listed = [f"{name}: {share:.3g}" for name, share in zip(classes[:_MOST_LISTED], shares, strict=False)]
+    if len(classes) > _MOST_LISTED:
+        listed.append(f"and {len(classes) - _MOST_LISTED:,} more classes")
+    return {"target_prior": ", ".join(listed)}
 
 
 def example_weights(split: SplitData, prior: np.ndarray | None, classes: Sequence[str]) -> np.ndarray:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ensemble_diag._messages import advice_for, listing, option, warn
 from ensemble_diag._user_functions import chosen_once
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS, MetricSpec
+from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
 from ensemble_diag.analysis.core.user_metric import Metric
 from ensemble_diag.poolings import VOTE, Pooling
 
 MetricLike: TypeAlias = str | Metric
 Metrics: TypeAlias = MetricLike | Iterable[MetricLike]
 
-_ALL = (*DEFAULT_METRICS, "top5_accuracy", "error_ap", "aurc")  # and roc_auc for two classes. It never grows
 _NUMBER = re.compile(r"((?:^-)?\d+(?:\.\d+)?)")
 
 
@@ -87,22 +86,39 @@ def metric_for(given: Any, n_classes: int, *others: str) -> MetricSpec:
     return METRICS[given].for_classes(n_classes)
 
 
-def checked_metrics(given: Metrics, classes: Sequence[str]) -> list[MetricSpec]:
+def checked_metrics(given: Metrics, classes: Sequence[str], *, for_votes: bool = False) -> list[MetricSpec]:
+    """Resolve names, `Metric` objects and "all". With `for_votes`, "all" is the metrics that a vote has."""
     n_classes = len(classes)
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not listed:
         raise ValueError(f"Name at least one metric. The choices are {listing(METRICS, most=len(METRICS))}.")
     if "all" in listed:
-        every = [name for name in METRICS if name in _ALL or (name == "roc_auc" and n_classes == 2)]
+        own = {each.name for each in listed if isinstance(each, Metric)}
+        every = [name for name in METRICS if name not in own and _applies(METRICS[name], classes, for_votes)]
         listed = [*every, *(each for each in listed if each != "all")]
     checked = _for_grades([metric_for(each, n_classes, "all") for each in listed], classes)
     return chosen_once("metric", list({metric.own or metric.name: metric for metric in checked}.values()))
 
 
+def _applies(metric: MetricSpec, classes: Sequence[str], for_votes: bool) -> bool:
+    if for_votes and not metric.defined_for_votes:
+        return False
+    if metric.name == "top5_accuracy":
+        return len(classes) > 5  # with fewer it is always 1
+    if metric.name == "quadratic_kappa":
+        return not _is_only_alphabetical(classes)
+    return len(classes) == 2 or not metric.only_for_two
+
+
+def _is_only_alphabetical(classes: Sequence[str]) -> bool:
+    """Whether the order of three or more classes comes from sorting their names as text."""
+    is_sorted = list(classes) in (sorted(classes), sorted(classes, key=str.lower))
+    return len(classes) > 2 and is_sorted and not _numbered_in_order(classes)
+
+
 def warn_of_sorted_grades(classes: Sequence[str]) -> None:
     """For `quadratic_kappa`: an order that only sorts the names as text is seldom that of the grades."""
-    is_sorted = list(classes) in (sorted(classes), sorted(classes, key=str.lower))
-    if len(classes) < 3 or not is_sorted or _numbered_in_order(classes):
+    if not _is_only_alphabetical(classes):
         return
     reordering = advice_for(
         python=", or reorder with LogitStore.from_xarray(store.to_xarray(split).sel({'class': order}))",
