@@ -57,8 +57,7 @@ def recipe(problem: Problem, fitted: Fitted, table: pd.DataFrame, note: str) -> 
         pooling=STACK if isinstance(blend.pooling, Stack) else blend.pooling.name,
         parts=[part.fields() for part in blend.pooling.parts] if isinstance(blend.pooling, Stack) else None,
         temperature=blend.temperature,
-        tau=float(blend.offsets.any()),
-        log_prior_ratio=(0.0 - blend.offsets).tolist(),  # plain negation would write -0.0
+        offsets=blend.offsets.tolist(),
         scores=table,
         note=note,
     )

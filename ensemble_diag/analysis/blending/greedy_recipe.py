@@ -202,8 +202,7 @@ def _recipe(problem: Problem, plan: _Plan, scores: pd.DataFrame, *, is_equal: bo
         weights=blend.shares.ravel().tolist(),
         pooling=plan.pooling.name if is_built_in(plan.pooling) else plan.pooling,
         temperature=blend.temperature,
-        tau=adjustment.taus[0].item(),
-        log_prior_ratio=(0.0 - adjustment.tilt).tolist(),  # plain negation would write -0.0
+        offsets=blend.offsets.tolist(),
         scores=scores,
         note=f"{why} {problem.scored_on}",
     )

@@ -106,8 +106,16 @@ class Problem:
             name: reading_of(self.split.provenance(at)) for name, at in zip(members, models, strict=True)
         }
         classes, labels = self.store.classes, class_labels(self.store)
+        mix, size = long_tail.class_mix(self.split) if self.prior is None else (self.prior, None)
         return Recipe(
-            members=members, classes=classes, fit=self.split.name, readings=readings, labels=labels, **fields
+            members=members,
+            classes=classes,
+            fit=self.split.name,
+            readings=readings,
+            labels=labels,
+            class_mix=mix.tolist(),
+            class_mix_examples=size,
+            **fields,
         )
 
 

@@ -74,7 +74,7 @@ def select(
 
 
 def _print_recipe(recipe: ed.Recipe, n_models: int, metric: str) -> None:
-    how = f"{recipe.pooling} pooling, temperature {recipe.temperature:.3f}, tau {recipe.tau:.3f}"
+    how = f"{recipe.pooling} pooling, temperature {recipe.temperature:.3f}"
     say(
         f"Recipe: {len(recipe.members):,} of {n_models:,} models, {'stacked' if recipe.parts else how}",
         style="bold",
