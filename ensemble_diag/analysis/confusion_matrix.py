@@ -33,7 +33,8 @@ def confusion(
     xarray.Dataset
         ``count`` over split, ensemble, pooling, ``class`` (the label) and ``predicted``. On a weighted split
         it is the sum of the weights, and under ``single`` the members' mean. A split without labels gives
-        NaN. `summary` lists the most confused pairs.
+        NaN. `summary` lists the most confused pairs. With several poolings, the attribute
+        ``default_pooling`` names the one that `predict` would use, which `plot.confusion` draws.
 
     Notes
     -----
@@ -51,7 +52,8 @@ def confusion(
     for split, into in zip(context.splits, counts, strict=True):
         into[:] = _of_split(context, split, plan)
     variable = ("split", "ensemble", "pooling", "class", "predicted"), counts, {"n_classes": classes}
-    return context.result({"count": variable}, {}, pooling=plan.names, predicted=context.store.classes)
+    attrs = {"default_pooling": context.pooling(None).name} if len(plan.poolings) > 1 else {}
+    return context.result({"count": variable}, attrs, pooling=plan.names, predicted=context.store.classes)
 
 
 def _of_split(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> np.ndarray:

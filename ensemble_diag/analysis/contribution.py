@@ -18,7 +18,7 @@ from ensemble_diag.analysis.core.served import Members, Served, weights_of
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.resolved import one_ensemble
-from ensemble_diag.poolings import VOTE, PoolingLike, checked_pooling
+from ensemble_diag.poolings import VOTE, PoolingLike
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import SplitData, StoreLike, as_store
 from ensemble_diag.store.records import Provenance
@@ -52,7 +52,8 @@ def contributions(
         As for `compare`.
     members, pooling
         As for `predict`: by default all the store's models. A `Recipe` gives its members, weights and
-        pooling (``logit`` for a stack). Its other terms, fitted for all members together, are left out.
+        pooling; a stack's members take the default pooling. Its other terms, which were fitted for all
+        the members together, are left out.
     metric
         A name, or a `Metric`.
     shapley
@@ -69,13 +70,14 @@ def contributions(
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
     recipe = members if isinstance(members, Recipe) else None
-    if pooling is None:
-        pooling = recipe.pooling if recipe and recipe.pooling != "stack" else "logit"
-    store, used = as_store(store), checked_pooling(pooling, also=[VOTE])
+    if pooling is None and recipe and recipe.pooling != "stack":
+        pooling = recipe.pooling
+    store = as_store(store)
     plain = weights_of(members) if isinstance(members, Recipe) else members
     context = AnalysisContext(
         store, one_ensemble(store, plain), splits, Resources.checked(n_jobs, memory, client)
     )
+    used = context.pooling(pooling, also=[VOTE])
     [goal] = under_poolings([checked_metric(metric, context.store.classes)], [used])
     whole = context.ensembles.under([used])
     if shapley and len(whole.models) > _MOST_MEMBERS:

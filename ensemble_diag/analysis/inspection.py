@@ -22,7 +22,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.tallies import ENTROPY, PROBABILITY_TIE, RIGHT
 from ensemble_diag.ensembles.resolved import one_ensemble, resolve
-from ensemble_diag.poolings import LOGIT, PROB, PoolingLike
+from ensemble_diag.poolings import PROB, PoolingLike
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
 from ensemble_diag.store.default_splits import chosen_split
@@ -83,7 +83,7 @@ def inspect(
         raise ValueError(f"{option('pooling', pooling)} has no pooled probabilities. Use 'logit' or 'prob'.")
     ensemble = one_ensemble(store, members)  # type: ignore[arg-type]
     context = AnalysisContext(store, ensemble, _complete_split(store, members, split), resources)
-    (data,), chosen = context.splits, context.poolings(None if pooling is None else [pooling], (), [LOGIT])
+    (data,), chosen = context.splits, [context.pooling(pooling)]
     context.try_out([], chosen)
 
     pooled, classes = context.served.pooled(context.ensembles, chosen), np.array(store.classes, object)

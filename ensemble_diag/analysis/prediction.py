@@ -18,6 +18,7 @@ from ensemble_diag.recipes import labelled
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.default_splits import chosen_split
+from ensemble_diag.store.floors import default_pooling
 
 
 def predict(
@@ -38,7 +39,9 @@ def predict(
     members
         Names or positions, a dict of name to weight, or a `Recipe`. By default every model of the store.
     pooling
-        ``logit`` (the default), ``prob``, ``median`` or a `Pooling`. A recipe has its own.
+        ``logit``, ``prob``, ``median`` or a `Pooling`. A recipe has its own. The default is ``logit``, or
+        ``prob`` if a member gives probabilities of exactly zero on any split, as trees and nearest
+        neighbours do. Classes that all members mask, such as padding, do not count as zeros.
     split
         By default ``test``, or the only split.
 
@@ -46,6 +49,7 @@ def predict(
     -------
     xarray.DataArray
         Float64 probabilities over example and class, with the examples' ids and the classes' names.
+        The attribute ``pooling`` names the pooling that was used.
     """
     resources = Resources.checked(n_jobs, memory)
     if isinstance(members, Recipe):
@@ -54,14 +58,14 @@ def predict(
         return labelled.of_store(members, store, split, resources.memory, in_store_order=True)
     if pooling in ("single", "vote"):
         raise ValueError(f"{option('pooling', pooling)} has no pooled probabilities. Use 'logit' or 'prob'.")
-    chosen = checked_pooling("logit" if pooling is None else pooling)
-    logs = pooled_log_probs(as_store(store), members, chosen, split, resources)
+    chosen = None if pooling is None else checked_pooling(pooling)
+    logs = _pooled_log_probs(as_store(store), members, chosen, split, resources)
     np.exp(logs.values, out=logs.values)
     return logs
 
 
-def pooled_log_probs(
-    store: LogitStore, members: Any, pooling: Pooling, split: str | None, resources: Resources
+def _pooled_log_probs(
+    store: LogitStore, members: Any, pooling: Pooling | None, split: str | None, resources: Resources
 ) -> xr.DataArray:
     data = chosen_split(store, split)
     resolved = resolve(store, one_ensemble(store, members))
@@ -70,6 +74,7 @@ def pooled_log_probs(
             f"Split {data.name!r} has no predictions of {listing(resolved.meta.index[missing])}. "
             f"Add them, or leave them out of {option('members')}."
         )
+    pooling = pooling or default_pooling(store, resolved.predictors.models)
     try_poolings(data, resolved.predictors, [pooling])
     predictor = resolved.predictors.under([pooling])
     log_probs = sweep(data, predictor, Predict(), resources, data.name)["log_probs"][0]

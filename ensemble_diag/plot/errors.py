@@ -62,13 +62,14 @@ def confusion(
 ) -> Axes:
     """The `top` most confused pairs of `confusion`, as label → prediction, each with its share of the class.
 
-    By default they are 20, or as many as can be named, of the ensemble ``all`` under ``logit``.
+    By default they are 20, or as many as can be named, of the ensemble ``all`` under the pooling that
+    `predict` would use.
     """
     reading = Reading(result, "confusion", "ed.confusion(store)")
     reading.keep("count")
     reading.pick_split(split)
     reading.pick("ensemble", ensemble, "all")
-    pooling = reading.pick("pooling", pooling, "logit")
+    pooling = reading.pick("pooling", pooling, reading.data.attrs.get("default_pooling", "logit"))
     reading.span("class", "predicted")
     top = None if top is None else checked_count("top", top)
 

@@ -17,8 +17,9 @@ from ensemble_diag.analysis.core.trial import try_metrics, try_poolings
 from ensemble_diag.engine.examples import Examples
 from ensemble_diag.engine.resources import Resources, readable
 from ensemble_diag.ensembles.resolved import resolve
-from ensemble_diag.poolings import DEFAULT_POOLINGS, Pooling, Poolings, checked_poolings
+from ensemble_diag.poolings import DEFAULT_POOLINGS, Pooling, PoolingLike, Poolings, checked_poolings
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
+from ensemble_diag.store.floors import default_pooling
 from ensemble_diag.store.records import id_attributes
 
 Names: TypeAlias = str | Iterable[str]
@@ -86,6 +87,12 @@ class AnalysisContext:
         if self.served.is_all:
             also, default = [*also, RECIPE], [RECIPE]
         return checked_poolings(default if given is None else given, also)
+
+    def pooling(self, given: PoolingLike | None, also: Collection[Pooling] = ()) -> Pooling:
+        """The one pooling of an analysis. By default it is ``prob`` if a member has exact zeros."""
+        if given is None and not self.served.is_all:
+            return default_pooling(self.store, self.ensembles.distinct_models)
+        return self.poolings(None if given is None else [given], also)[0]
 
     def try_out(self, metrics: Sequence[MetricSpec], poolings: Iterable[Pooling]) -> None:
         """Run users' own functions once, before the long work."""
