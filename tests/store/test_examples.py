@@ -196,13 +196,14 @@ def test_views_of_a_long_file_compose_and_save(tmp_path, form):
     part = open_store(tmp_path / "part")
     np.testing.assert_array_equal(logits_of(part, "model1"), logits[1, rows[::-2]])
     assert part.examples("test").index.tolist() == rows[::-2].tolist()
-    assert (part.train_counts[-1], version(tmp_path / "part")) == (200, 1)
+    assert (part.train_counts[-1], version(tmp_path / "part")) == (200, 2)
     with refused(view, "read-only"):
         view.annotate("test", age=rows)
 
 
 def test_columns_never_show_in_format_1_or_in_part(tmp_path, monkeypatch):
     store, publish, moments = filled(open_store(tmp_path / "zoo", mode="a")), disk.publish, []
+    (tmp_path / "zoo" / "store.json").write_text('{"format": "ensemble-diag store", "version": 1}')
 
     def look():
         copy = shutil.copytree(tmp_path / "zoo", tmp_path / f"crash{len(moments)}")

@@ -16,12 +16,13 @@ from ensemble_diag.store.backends import disk, hdf5
 from ensemble_diag.store.backends.base import Backend, changed
 from ensemble_diag.store.backends.receipts import Receipts
 from ensemble_diag.store.backends.stored_logits import LogitFile, identity_of
-from ensemble_diag.store.backends.version import ANNOTATED, FORMAT, PLAIN, check_version
+from ensemble_diag.store.backends.version import FORMAT, VERSION, check_version
 from ensemble_diag.store.records import Axes, Changes, Columns, Logits, Meta, Provenance
 from ensemble_diag.store.validation.limits import check_limits
 
 COLUMNS = ("example_ids", "labels")
 _SPARE_BYTES = 1 << 15
+_HEADER = json.dumps({"format": FORMAT, "version": VERSION}).encode()  # the content of store.json
 
 
 def looks_like_store(path: Path) -> bool:
@@ -29,7 +30,8 @@ def looks_like_store(path: Path) -> bool:
     return (path / "store.json").is_file() or (path / "n_classes.json").is_file()
 
 
-def check_format(path: Path) -> None:
+def check_format(path: Path) -> int:
+    """Return the store's format version, or raise if the folder is not a store that can be read."""
     if not path.exists():
         raise ValueError(f'There is no store at {path}. Check the path; mode="a" creates a store.')
     if not looks_like_store(path):
@@ -40,8 +42,9 @@ def check_format(path: Path) -> None:
     with disk.parsing(path / "store.json") as content:
         stated = json.loads(content)
         hdf5.expect("format", stated["format"], FORMAT)
-        version = stated["version"]
+        version: int = stated["version"]
     check_version(path / "store.json", version)
+    return version
 
 
 def logit_keys(path: Path) -> dict[str, set[str]]:
@@ -77,10 +80,6 @@ def _change_file(split_folder: Path, number: int) -> Path:
     return split_folder / "columns" / f"{number:06}.h5"
 
 
-def _stating(version: int) -> bytes:
-    return json.dumps({"format": FORMAT, "version": version}).encode()
-
-
 class _Staged(NamedTuple):
     logits: Path
     spare: Path  # keeps room for the model's record, so that the disk does not fill between two models
@@ -109,7 +108,7 @@ class FolderBackend(Backend):
             disk.make_folder(self.path)
         except (FileExistsError, NotADirectoryError) as error:
             raise ValueError(f"A store is a folder, but a file is in the way of {self.path}.") from error
-        self._write(self.path / "store.json", _stating(PLAIN))
+        self._write(self.path / "store.json", _HEADER)
 
     def _read_catalogue(self) -> None:
         """Logits are published last, so they decide what exists: a killed writer's records are ignored."""
@@ -149,15 +148,16 @@ class FolderBackend(Backend):
         return columns
 
     def change_columns(self, split: str, changes: Changes) -> bool:
-        """The version goes up first, so that no older release ever opens a store that has columns."""
         count, _ = self._columns.get(split, (0, {}))
-        check_format(self.path)  # a newer release may have raised the version since
-        with (
-            disk.temporary_file(self.path, hdf5.encode_changes(split, changes)) as draft,
-            disk.temporary_file(self.path, _stating(ANNOTATED)) as stated,
-        ):
-            disk.publish(stated, self.path / "store.json", overwrite=True)
+        with disk.temporary_file(self.path, hdf5.encode_changes(split, changes)) as draft:
+            self._migrate()
             return self._publish(draft, _change_file(self._folder(split), count + 1))
+
+    def _migrate(self) -> None:
+        """Upgrade a format 1 folder, which cannot hold example columns. Only store.json has to change."""
+        if check_format(self.path) < VERSION:
+            with disk.temporary_file(self.path, _HEADER) as draft:
+                disk.publish(draft, self.path / "store.json", overwrite=True)
 
     def has(self, split: str, model: str) -> bool:
         return self._logits_path(split, model).exists()

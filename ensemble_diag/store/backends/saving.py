@@ -11,7 +11,7 @@ import numpy as np
 from ensemble_diag.store.backends import disk, drafts, hdf5
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.backends.folder import FolderBackend
-from ensemble_diag.store.backends.version import ANNOTATED, FORMAT, PLAIN
+from ensemble_diag.store.backends.version import FORMAT, VERSION
 from ensemble_diag.store.records import Axes, Columns
 
 
@@ -126,11 +126,11 @@ def _catalogue(source: Backend, models: list[str], splits: list[str]) -> dict[st
 
 def _fill_file(source: Backend, catalogue: dict[str, Any], file: h5py.File, draft: _Draft) -> None:
     hdf5.set_text(file, format=FORMAT)
+    file.attrs["version"] = VERSION
     columns = {record["name"]: source.columns(record["name"]) for record in catalogue["splits"]}
     for record in catalogue["splits"]:
         if columns[record["name"]]:
             record["columns"] = list(columns[record["name"]])
-    file.attrs["version"] = ANNOTATED if any(columns.values()) else PLAIN
     file["catalogue"] = np.bytes_(disk.encode_record(catalogue))
     for record in catalogue["splits"]:
         split, group = record["name"], file.create_group(record["group"])

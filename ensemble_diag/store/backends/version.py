@@ -1,16 +1,19 @@
-"""The name and version of the format, which both forms of store state."""
+"""The name and version of the store format.
+
+Every store is written in the current version. Version 1 is version 2 without example columns, so the same
+code reads both, and `FolderBackend._migrate` upgrades a folder before it gets its first column.
+"""
 
 from pathlib import Path
 
 from ensemble_diag.store.backends.disk import DamagedFileError
 
 FORMAT = "ensemble-diag store"
-PLAIN, ANNOTATED = 1, 2  # a store states the lowest version that can hold it
-VERSION = ANNOTATED  # the newest that can be read
+VERSION = 2
 
 
 def check_version(path: Path, stated: object) -> None:
-    """`path` is the file that states the version."""
+    """Refuse a version that cannot be read. `path` is the file that states it."""
     if not isinstance(stated, int) or stated < 1:
         raise DamagedFileError(path, f"its format version is {stated!r}")
     if stated > VERSION:
