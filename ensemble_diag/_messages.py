@@ -22,9 +22,7 @@ def option(name: str, value: object = ...) -> str:
     """
     if (as_flag := _as_flag.get()) and (flag := as_flag(name, value)):
         return flag
-    if value is ...:
-        return f"{name}="
-    return f'kind="{value}"' if name == "kind" else f"{name}={value!r}"  # programs match these quotes
+    return f"{name}=" if value is ... else f"{name}={value!r}"
 
 
 def advice_for(*, python: str, command: str) -> str:

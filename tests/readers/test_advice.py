@@ -165,7 +165,7 @@ def test_in_memory(extra):
 def test_counts_of_votes():
     votes = pd.DataFrame([[5, 1, 1], [2, 2, 1], [1, 1, 8]], columns=CLASSES)
     votes.to_csv("m.csv", index=False)
-    with pytest.raises(ValueError, match=r"score_columns='0-2'.*kind=\"probs\""):
+    with pytest.raises(ValueError, match=r"score_columns='0-2'.*kind=.probs"):
         read("m.csv")
     with pytest.raises(ValueError, match="pass the scores as an array"):
         ed.LogitStore.from_arrays([votes])

@@ -36,9 +36,9 @@ def test_probabilities_on_another_scale(real, scale, kind):
 
 
 def test_one_column_of_percentages_is_read_once_it_is_declared(real):
-    with pytest.warns(UserWarning, match='log-odds.*kind="percent"'):
+    with pytest.warns(UserWarning, match="log-odds.*kind=.percent"):
         make([100 * real.A[0]], real.animal)
-    with pytest.raises(ValueError, match='kind="percent"'):
+    with pytest.raises(ValueError, match="kind=.percent"):
         make([100 * real.A[0]], real.animal, kind="probs")
     assert_scores(make([100 * real.A[0]], real.animal, kind="percent"), A_FIRST)
 
@@ -133,7 +133,7 @@ def test_honest_logits_pass_without_a_word(form, n_classes):
 
 
 def test_logits_of_one_sum_are_never_taken_for_probabilities(real):
-    with pytest.raises(ValueError, match=r'ambiguous.*kind="logits"'):
+    with pytest.raises(ValueError, match=r"ambiguous.*kind=.logits"):
         make([real.Z[0] + 5])
     assert_scores(make([real.Z[0] + 5], real.Y, kind="logits"), P_FIRST)
 

@@ -12,7 +12,7 @@ def near(value):
 
 def test_kind_is_judged_from_the_whole_array(store):
     scores = np.array([[0.2, 0.7], [0.9, 0.4], [3.0, -1.0]])
-    with refused(store, 'ambiguous.*kind="logits"'):
+    with refused(store, "ambiguous.*kind=.logits"):
         store.add("a", scores[:2], labels=[1, 1])
     store.add("a", scores, labels=[1, 1, 0])
     assert nll(store, "a") == near(0.488768)
