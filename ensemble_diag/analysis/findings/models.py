@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,21 @@ from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import Estimate
 from ensemble_diag.analysis.findings.scope import RESAMPLES, Lack, Scope
 from ensemble_diag.analysis.ranking import leaderboard
-from ensemble_diag.store import accuracies
+from ensemble_diag.store import SplitData, accuracies
+from ensemble_diag.store.ingest.chance import agreement
 
 MOST_COMPARED = 300  # models, since pairs and leaving one out grow with the square
 MOST_MAPPED = 20
 _SAME_LOGITS = 1e-3
+_NO_BETTER, _PLAINLY_BETTER = 2.5, 5  # standard errors above chance
+_ENOUGH_TO_TELL = 200  # examples times the Gini impurity of the labels, which is small if classes are rare
 _LEAKED = 0.25  # of its usual error rate, against the other models, that a model has on one split
 
 
 class Fault(Enum):
     LEAKED = auto()  # far better on one split than its place on another suggests
     CHANCE = auto()
+    PERMUTED = auto()
     COPY = auto()
     HURTS = auto()
 
@@ -114,18 +119,18 @@ def _faults(scope: Scope, compared: np.ndarray, disagreement: np.ndarray) -> lis
 
     # A model's errors against the median model's, with a few added so that small counts raise no alarm.
     few = 10 / min(scope.fit.n_examples, reference.n_examples)
-    standing = {name: (own + few) / (np.median(own) + few) for name, own in errors.items()}
+    # On unbalanced classes, the median model may err more often than always guessing the commonest one.
+    usual = {
+        split.name: min(np.median(errors[split.name]), 1 - class_mix(split)[0].max())
+        for split in (scope.fit, reference)
+    }
+    standing = {name: (own + few) / (usual[name] + few) for name, own in errors.items()}
     for name, other in zip(standing, reversed(standing), strict=True):
         for model in np.flatnonzero(standing[name] < _LEAKED * (standing[other] if name != other else 0.5)):
             found[model][Fault.LEAKED] = name
 
-    mix, size = class_mix(reference)
-    blind = 1 - mix @ mix  # the error of guessing by the classes' shares
-    if errors[reference.name].min() < 0.75 * blind:
-        for model in np.flatnonzero(
-            errors[reference.name] >= blind - 2 * np.sqrt(blind * (1 - blind) / size)
-        ):
-            found[model][Fault.CHANCE] = ""
+    for model, fault in _at_chance(reference, 1 - errors[reference.name]).items():
+        found[model][fault] = ""
 
     logits = np.empty((2, min(reference.n_examples, 200), reference.n_classes), np.float32)
     for later, earlier in compared[np.argwhere(np.tril(disagreement == 0, -1))]:
@@ -134,3 +139,31 @@ def _faults(scope: Scope, compared: np.ndarray, disagreement: np.ndarray) -> lis
             if np.ptp(logits[0] - logits[1], axis=1).max() < _SAME_LOGITS:
                 found[later][Fault.COPY] = names[earlier]
     return found
+
+
+def _at_chance(split: SplitData, accuracy: np.ndarray) -> dict[int, Fault]:
+    """The models whose scores say nothing about the labels, or whose classes are out of order."""
+    mix, size = class_mix(split)
+    assert split.labels is not None
+
+    def read(model: int, start: int, stop: int) -> np.ndarray:
+        block = np.empty((1, stop - start, split.n_classes), np.float32)
+        split.read(np.array([model]), start, stop, block)
+        return block[0]
+
+    # No guess is more accurate than the commonest class, so a model that clearly beats it needs no test.
+    error = np.sqrt(max(mix.max() * (1 - mix.max()), 1 / size) / size)
+    leads = (accuracy - mix.max()) / error
+    tested = {
+        int(model): agreement(partial(read, model), split.labels, split.n_classes, split.weights)
+        for model in np.flatnonzero(leads < _PLAINLY_BETTER)
+    }
+    best = max([leads.max(), *(each.z_score for each in tested.values())])
+    can_tell = best >= _PLAINLY_BETTER or size * (1 - mix @ mix) >= _ENOUGH_TO_TELL
+    faults = {}
+    for model, found in tested.items():
+        if can_tell and max(found.z_score, leads[model]) < _NO_BETTER:
+            faults[model] = Fault.CHANCE
+        elif found.is_permuted:
+            faults[model] = Fault.PERMUTED
+    return faults

@@ -24,8 +24,10 @@ from ensemble_diag.analysis.findings.estimates import FEW
 from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
+from ensemble_diag.poolings import PROB
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
 from ensemble_diag.store.default_splits import first_to_fit, first_to_report, fit_split, is_for_fitting
+from ensemble_diag.store.floors import default_pooling, has_zeros
 from ensemble_diag.store.ingest.provenance import zeros_below
 
 MEASURES = ("accuracy", "nll", "brier")
@@ -157,8 +159,11 @@ class Scope:
 
     @cached_property
     def pooling(self) -> str:
-        """The pooling that answers are quoted under: that with the lower NLL on the fit split."""
-        if self.fit.labels is None:
+        """The pooling that answers are quoted under: that with the lower NLL on the fit split.
+
+        It is ``prob`` if a model has exact zeros, since the NLL of ``logit`` then depends on their floor.
+        """
+        if self.fit.labels is None or default_pooling(self.store) is PROB:
             return "prob"
         result = evaluate(self.store, self.groups[:1], splits=self.fit.name, metrics="nll", **self.machine)
         logit, prob = result["nll"].sel(pooling=list(POOLINGS)).values.ravel()
@@ -224,14 +229,15 @@ class Scope:
 
 def _warn_of_zeros(store: LogitStore, split: SplitData) -> None:
     """Whoever reads the page has not seen the warning of the import."""
+    if not has_zeros(split):
+        return
     names = [
         name for at, name in enumerate(store.models.index) if zeros_below(split.provenance(at)) is not None
     ]
     if names:
         warn(
             f"Probabilities of exactly zero from {listing(names, most=4)} were raised to a floor, by "
-            f"default 1e-12. "
-            "Their own NLL, and that of averaged logits, depend on it."
+            "default 1e-12. Their own NLL depends on it, and the report averages probabilities."
         )
 
 

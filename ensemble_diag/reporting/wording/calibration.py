@@ -49,7 +49,7 @@ def _headline(scope: Scope, found: Calibration) -> str:
 
 
 def _basis(scope: Scope) -> str:
-    target = ", with every class counting equally" if scope.target_prior else ""
+    target = ", with the examples weighted so that all classes count equally" if scope.target_prior else ""
     if scope.has_own_fit:
         return f"The plain averages' temperatures were fitted on {say.quoted(scope.fit.name)}{target}."
     return f"Cross-fitted{target}: each fold of the examples is scored at the temperature of the rest."

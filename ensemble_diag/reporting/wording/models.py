@@ -8,6 +8,7 @@ from ensemble_diag.reporting.wording.sections import Answer, Cell, Table
 _MARKS = {
     Fault.LEAKED: "suspiciously good",
     Fault.CHANCE: "at chance",
+    Fault.PERMUTED: "classes mixed up",
     Fault.COPY: "a copy",
     Fault.HURTS: "weak",
 }
@@ -49,6 +50,7 @@ def _faults(found: Models, fault: Fault) -> list[str]:
         {
             Fault.LEAKED: f"{names} {is_} suspiciously good on {about}: did training see it?",
             Fault.CHANCE: f"{names} {is_} no more accurate than guessing: check the rows and classes.",
+            Fault.PERMUTED: f"{names} {is_} worse than guessing on some classes: check the order of classes.",
             Fault.COPY: f"{names} {'is a copy' if is_one else 'are copies'} of {about}.",
             Fault.HURTS: f"{names} {is_} weak: {'it' if is_one else 'each'} makes an equal average worse.",
         }[fault]

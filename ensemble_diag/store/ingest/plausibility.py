@@ -7,6 +7,7 @@ import numpy as np
 
 from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.store.backends.base import Backend
+from ensemble_diag.store.ingest.chance import agreement
 from ensemble_diag.store.ingest.model import Ingested
 from ensemble_diag.store.ingest.provenance import reading_of
 from ensemble_diag.store.records import FOLDS, Axes, Provenance
@@ -14,6 +15,7 @@ from ensemble_diag.store.records import FOLDS, Axes, Provenance
 _WITH_BACKGROUND = 1001
 _OTHER_CLASS = "The lone column may be for the other class: head it with its class's name, as in 'prob_0'"
 _PEERS = 5  # models of the store that a doubtful one is held against
+_PLAINLY_GOOD = 10  # standard errors above chance
 _FEWEST_SWAPPED = 20  # rows
 _BEYOND_CHANCE = 12  # in nats: chance gives such a result less than once in 160,000 times
 
@@ -45,8 +47,18 @@ def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose:
             f"scores[:, 1:], or for files {option('score_columns', '1-1000')}."
         )
     counts = [np.bincount(classes, minlength=n_classes) for classes in (predicted, labels)]
+    provenance = provenance | {
+        "accuracy": accuracy,
+        "chance": float(counts[0] @ counts[1]) / len(labels) ** 2,
+    }
+    if (
+        _lead(provenance, len(labels)) <= _PLAINLY_GOOD
+    ):  # on unbalanced classes, accuracy can hide a good model
+        corrected = agreement(lambda start, stop: logits[start:stop], labels, n_classes)
+        if not corrected.is_permuted:
+            provenance = provenance | {"kappa_z": round(corrected.z_score, 2)}
     return Findings(
-        provenance | {"accuracy": accuracy, "chance": float(counts[0] @ counts[1]) / len(labels) ** 2},
+        provenance,
         found.uneven,
         judged=not found.given.trained_here,
         labelled_by_fold=found.given.labelled_by_fold,
@@ -69,16 +81,16 @@ def _warn_of_chance(backend: Backend, split: str, models: dict[str, Findings], n
         return []
     peers = sorted(backend.splits.get(split, set()) - set(records))[:_PEERS]
     others = [*records.values(), *(backend.logits(split, name).provenance for name in peers)]
-    good = [other["accuracy"] for other in others if "chance" in other and _lead(other, n_examples) > 10]
+    best = max((other for other in others if "chance" in other), key=lambda other: _lead(other, n_examples))
+    if (best_lead := _lead(best, n_examples)) <= _PLAINLY_GOOD:
+        return []
     # On few examples, a model that is merely weak cannot be told from chance either.
-    doubtful = [
-        name for name in doubtful if good and _gain(records[name]) < (max(good) - records[name]["chance"]) / 6
-    ]
+    doubtful = [name for name in doubtful if _lead(records[name], n_examples) < best_lead / 6]
     if doubtful:
         lone = reading_of(records[doubtful[0]]).is_one_column
         warn(
             f"On split {split!r}, the accuracy of {listing(doubtful)} is at chance level or below "
-            f"({records[doubtful[0]]['accuracy']:.3f}), while another model reaches {max(good):.3f}. "
+            f"({records[doubtful[0]]['accuracy']:.3f}), while another model clearly beats chance. "
             "The rows may be in another order than the labels (a shuffling loader?)"
             f"{'. ' + _OTHER_CLASS if lone else ', or the columns may be'}."
         )
@@ -113,7 +125,7 @@ def _warn_of_joined_rows(models: dict[str, Findings], split: str, axes: Axes) ->
     records, n_examples = [found.provenance for found in models.values()], axes.shape[0]
     if n_examples < 100 or not records:
         return
-    if not all(FOLDS in each and _lead(each, n_examples) < 2 for each in records):
+    if not all(FOLDS in each and _lead(each, n_examples) < 2.5 for each in records):
         return
     joined_order = "in the order of the folds' rows put end to end, which is not that of the training set"
     columns = (
@@ -165,9 +177,9 @@ def _divergence(seen: float, expected: float) -> float:
 
 
 def _lead(record: Provenance, n_examples: int) -> float:
-    """How many standard errors the accuracy lies above chance."""
+    """How many standard errors the model lies above chance, as it stands or with its prior removed."""
     error = math.sqrt(max(record["chance"] * (1 - record["chance"]), 1 / n_examples) / n_examples)
-    return _gain(record) / error
+    return max(_gain(record) / error, float(record.get("kappa_z", -math.inf)))
 
 
 def _gain(record: Provenance) -> float:
