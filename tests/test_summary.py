@@ -6,10 +6,12 @@ import xarray as xr
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 from scipy.special import softmax
 
 import ensemble_diag as ed
 from ensemble_diag.analysis.tables.summaries import summary
+from ensemble_diag.ensembles import subsets
 from tests.reference_values import FOLDER
 
 FAMILY = {"loss": "nll", "estimator": "plugin", "family": "models equal in weight_decay"}
@@ -33,8 +35,8 @@ def result():
     )
 
 
-def test_all_ensembles_are_averaged_by_default(result):
-    table = summary(result)
+def test_an_empty_by_averages_all_ensembles(result):
+    table = summary(result, by=[])
     assert table.index.tolist() == [
         ("val", "single"),
         ("val", "logit"),
@@ -63,7 +65,7 @@ def test_by_ensemble_averages_nothing(result):
 
 def test_a_nan_is_never_skipped(result):
     result["nll"][0, 0, 0] = np.nan
-    table = summary(result)
+    table = summary(result, by=[])
     assert table["nll"].isna().tolist() == [True, False, False, False]
     assert table.as_text()["nll"].iloc[0] == "NaN"
 
@@ -72,7 +74,7 @@ def test_further_dimensions_become_rows(result):
     per_class = xr.concat([result["nll"], 2 * result["nll"]], "class").assign_coords(
         {"class": ["owl", "bee"]}
     )
-    table = summary(per_class)
+    table = summary(per_class, by=[])
     assert table.index.names == ["split", "pooling", "class"]
     assert table.loc[("test", "logit", "bee"), "nll"] == pytest.approx(
         2 * result["nll"].values[1, :, 1].mean()
@@ -80,8 +82,8 @@ def test_further_dimensions_become_rows(result):
 
 
 def test_selections_lose_their_rows(result):
-    assert summary(result.sel(split="test")).index.tolist() == ["single", "logit"]
-    assert summary(result.sel(split="test", pooling="logit")).to_markdown().count("\n") == 2
+    assert summary(result.sel(split="test"), by=[]).index.tolist() == ["single", "logit"]
+    assert summary(result.sel(split="test", pooling="logit"), by=[]).to_markdown().count("\n") == 2
 
 
 def test_variables_that_are_text_or_have_no_ensembles(result):
@@ -92,6 +94,95 @@ def test_variables_that_are_text_or_have_no_ensembles(result):
     assert table["status"].tolist() == ["mixed", "flat"] * 2
     assert table["in_sample"].tolist() == [True, True, False, False]
     assert "model_temperature" not in table
+
+
+@pytest.fixture(scope="module")
+def zoo():
+    """Two families of three seeds."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=200)
+    logits = rng.normal(size=(6, 200, 3)) + np.repeat([1, 3], 3)[:, None, None] * np.eye(3)[labels]
+    meta = {"loss": ["erm"] * 3 + ["focal"] * 3, "seed": [0, 1, 2] * 2}
+    return ed.LogitStore.from_arrays(logits, labels, models=list("abcdef"), meta=meta)
+
+
+def nll_of(store, ensembles):
+    return ed.evaluate(store, ensembles, metrics="nll").sel(split="test", pooling="prob")
+
+
+def test_each_family_has_a_row_and_no_spread(zoo):
+    result = nll_of(zoo, None)
+    table = summary(result)
+    assert table.index.tolist() == ["erm", "focal", "all"]
+    assert table.columns.tolist() == ["nll", "ensembles"]
+    np.testing.assert_array_equal(table["nll"], result["nll"])
+    assert "count_std" not in summary(ed.confusion(zoo))
+
+
+@pytest.mark.parametrize(
+    ("build", "counts"),
+    [
+        (lambda zoo: subsets(zoo, 2), {0: 15}),
+        (lambda zoo: subsets(zoo, [2, 5]), {2: 15, 5: 6}),
+        (lambda zoo: subsets(zoo, 2, by="loss"), {"erm": 3, "focal": 3}),
+        (
+            lambda zoo: ed.ensembles.sample(zoo, [2, 3], 2, by="loss"),
+            {("erm", 2): 2, ("erm", 3): 1, ("focal", 2): 2, ("focal", 3): 1},
+        ),
+        (lambda zoo: ed.ensembles.binned(zoo, 2, bins=2, n=9, split="test"), {"bin0": 3, "bin1": 3}),
+        (
+            lambda zoo: ed.ensembles.families(zoo) + ed.ensembles.heterogeneous(zoo, shuffles=1),
+            {"erm": 1, "focal": 1, "all": 1, "shuffle/size3/*": 2},
+        ),
+        (
+            lambda zoo: subsets(zoo.sel(model=["a", "b"]), 2) + subsets(zoo.sel(loss="focal"), 2),
+            {"erm": 1, "focal": 3},
+        ),
+        (lambda zoo: {"old": ["a", "b"], "new": ["a", "c"]}, {"old": 1, "new": 1}),
+        (lambda zoo: [["a", "b"], ["a", "c"], ["d", "e"], ["a", "d"]], {"erm": 2, "focal": 1, "mixed": 1}),
+        (lambda zoo: [["a", "b"], ["a", "c"], {"a": 9, "b": 1}], {"size2/*": 2, "ensemble2": 1}),
+        (
+            lambda zoo: {"ship": ed.select(zoo), **dict(subsets(zoo, 2).items())},
+            {"ship": 1, "size2/*": 15},
+        ),
+    ],
+)
+def test_only_repeats_are_averaged(zoo, build, counts):
+    assert summary(nll_of(zoo, build(zoo)))["ensembles"].to_dict() == counts
+
+
+def test_repeats_are_found_in_a_saved_selection(zoo, tmp_path):
+    nll_of(zoo, subsets(zoo, 2, by="loss")).to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
+    result = xr.load_dataset(tmp_path / "result.nc", engine="h5netcdf").isel(ensemble=[0, 3, 1])
+    table, values = summary(result), result["nll"].values
+    assert table.index.name == "loss"
+    np.testing.assert_allclose(table["nll"], [values[[0, 2]].mean(), values[1]])
+    np.testing.assert_allclose(table["nll_std"], [values[[0, 2]].std(ddof=1), np.nan])
+
+
+def test_plots_average_only_repeats(zoo):
+    def lines(plot, result):
+        ax = plot(result, ax=Figure().subplots())
+        return [line.get_ydata() for line in ax.lines if len(line.get_ydata())]
+
+    by_class = ed.diversity(zoo, per="class")
+    np.testing.assert_allclose(lines(ed.plot.class_disagreement, by_class), by_class["disagreement"][0])
+    sizes = nll_of(zoo, subsets(zoo, [1, 2, 3], by="loss"))
+    means = summary(sizes, by=["loss", "size"])["nll"].to_numpy()
+    np.testing.assert_allclose(lines(ed.plot.size_curve, sizes), means.reshape(2, 3))
+    growing = nll_of(zoo, {"one": ["a"], "two": ["a", "d"], "three": ["a", "d", "e"]})
+    np.testing.assert_allclose(lines(ed.plot.size_curve, growing), [growing["nll"]])
+
+
+def test_tables_name_a_target_prior(zoo):
+    assert "prior" not in summary(ed.calibrate(zoo)).note
+    for prior, words in (("uniform", "(uniform)"), ([2, 1, 1], "0: 0.5, 1: 0.25, 2: 0.25")):
+        table = summary(ed.calibrate(zoo, target_prior=prior))
+        assert words in table.note
+        assert words in table.to_latex()
+    assert (
+        "weighted to the target prior" in summary(ed.frontier(zoo, budgets=[1], target_prior="uniform")).note
+    )
 
 
 @pytest.fixture

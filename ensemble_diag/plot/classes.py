@@ -6,10 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ensemble_diag.analysis.core.long_tail import mean_of_defined
-from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.names import name_ticks, shortened
 from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
-from ensemble_diag.plot.reading import By, Reading, Result
+from ensemble_diag.plot.reading import By, Reading, Result, mean_and_sd
 from ensemble_diag.plot.style import crossed_line, dots, group_colour, group_line
 
 _MOST_JOINED = 40  # through more classes, a line is a scribble
@@ -22,6 +21,7 @@ def class_disagreement(
 ) -> Axes:
     """The disagreement on each class, from `diversity` with ``per="class"``, with a line for each group.
 
+    By default a group holds the ensembles that are repeats of one another, as in `summary`.
     Classes run from the most frequent in training, where the store has counts. Past 40 classes each is a
     dot, and the line joins the means in 20 bins of neighbours. After Fig. 2 of Buchanan et al. (2023).
     """
@@ -73,7 +73,7 @@ def _read(reading: Reading, names: list[str], split: str | None, by: By) -> list
     if _is_ranked(reading):
         reading.data = reading.data.isel({"class": np.argsort(-reading["class_train_count"], kind="stable")})
     reading.drop_undefined("ensemble", *names)
-    return reading.group(by)
+    return reading.group_for_means(by)
 
 
 def _is_ranked(reading: Reading) -> bool:
@@ -97,9 +97,9 @@ def _class_axis(panel: Panel, reading: Reading) -> None:
 
 
 def _draw(panel: Panel, reading: Reading, name: str, styles: list[dict[str, Any]]) -> None:
-    table = summary(reading.data[name], by="group")
+    table = mean_and_sd(reading.data[name], "group")
     x = np.arange(reading.data.sizes["class"])
-    means, sds = (table[column].to_numpy().reshape(-1, len(x)) for column in (name, f"{name}_std"))
+    means, sds = (table[column].to_numpy().reshape(-1, len(x)) for column in table)
     for mean, sd, style in zip(means, sds, styles, strict=True):
         if len(x) <= _MOST_JOINED:
             panel.ax.plot(x, mean, **style)

@@ -31,6 +31,8 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
         reading.facts.append(f"cross-fitted on {shortened([attrs['fit']], 32)[0]}")
     if "method" in attrs:
         reading.facts.append(f"method: {attrs['method']}")
+    if "target_prior" in attrs:
+        reading.facts.append(f"weighted to the prior: {shortened([attrs['target_prior']], 32)[0]}")
 
     panel = Panel(reading, ax)
     direction = {None: "", True: ", higher is better", False: ", lower is better"}[metric.higher_is_better]

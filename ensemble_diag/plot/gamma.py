@@ -8,10 +8,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ensemble_diag._messages import listing
-from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.panel import Panel
 from ensemble_diag.plot.points import numbers_in
-from ensemble_diag.plot.reading import MetricLike, Reading, Result
+from ensemble_diag.plot.reading import MetricLike, Reading, Result, mean_and_sd
 from ensemble_diag.plot.style import GROUP_COLOURS, POOLING_COLOURS
 from ensemble_diag.poolings import PoolingLike
 
@@ -99,7 +98,7 @@ def _overlap(values: xr.DataArray) -> bool:
 
 
 def _estimate(values: xr.DataArray, as_range: bool) -> _Estimate:
-    mean, sd = summary(values)[["value", "value_std"]].iloc[0]
+    mean, sd = mean_and_sd(values, []).iloc[0]
     if as_range:
         return _Estimate(mean, values.min().item(), values.max().item())
     reach = 2 * sd / np.sqrt(len(values))

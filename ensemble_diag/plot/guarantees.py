@@ -16,35 +16,38 @@ _ROW_HEIGHT = 0.6  # that the poolings share
 def coverage(result: Result, *, split: str | None = None, ax: Axes | None = None) -> Axes:
     """The coverage of `conformal` against its target, with a mark for each ensemble and pooling.
 
-    Each split is a row, which names its mean set size. With `per=`, the rows are the parts of one split.
+    Each split is a row, which names its mean set size, or the range over ensembles that are not repeats.
+    With `per=`, the rows are the parts of one split.
     """
     reading = Reading(result, "coverage", "ed.conformal(store)")
     alpha = reading.data.attrs.get("alpha")
     target = None if alpha is None else 1 - alpha
-    return _reached(reading, ("coverage", "set_size"), "size {:.2f}", "coverage", target, split, ax)
+    return _reached(reading, ("coverage", "set_size"), ("size {}", ".2f"), "coverage", target, split, ax)
 
 
 def abstention(result: Result, *, split: str | None = None, ax: Axes | None = None) -> Axes:
     """The error of `abstain` against its limit, with a mark for each ensemble and pooling.
 
-    Each split is a row, which names the mean share answered. With `per=`, they are the parts of one split.
+    Each split is a row, which names the mean share answered, or the range over ensembles that are not
+    repeats. With `per=`, the rows are the parts of one split.
     """
     reading = Reading(result, "abstention", "ed.abstain(store, max_error=...)")
     target = reading.data.attrs.get("max_error")
     return _reached(
-        reading, ("error", "answered"), "answers {:.0%}", "error when answering", target, split, ax
+        reading, ("error", "answered"), ("answers {}", ".0%"), "error when answering", target, split, ax
     )
 
 
 def _reached(
     reading: Reading,
     names: tuple[str, str],
-    price: str,
+    wording: tuple[str, str],
     label: str,
     target: float | None,
     split: str | None,
     ax: Axes | None,
 ) -> Axes:
+    price, form = wording
     is_void = "guaranteed" in reading.data and not reading["guaranteed"].all()
     reading.keep(*names)
     parts = [str(dim) for dim in reading.data.dims if dim not in ("split", "ensemble", "pooling")]
@@ -67,9 +70,11 @@ def _reached(
     if not (poolings := reading.poolings(names[0])):
         return panel.empty("Every value is NaN. The split may lack labels, or nothing was answered.")
     means = reading.data.mean(["pooling", "ensemble"])
+    reading.group_for_means(None)
+    prices = reading.data[names[1]].mean("pooling").to_pandas().T.groupby(reading["group"]).mean()
     rows = [
-        name if np.isnan(value) else f"{name} ({price.format(value)})"
-        for name, value in zip(reading.labels(dim), means[names[1]].values, strict=True)
+        name if np.isnan(low) else f"{name} ({price.format(_span(low, high, form))})"
+        for name, low, high in zip(reading.labels(dim), prices.min(), prices.max(), strict=True)
     ]
     y, _ = named_rows(panel, rows, means[names[0]].values, f"values of {dim}, by {label}")
     for place, (pooling, name) in enumerate(poolings.items()):
@@ -82,3 +87,7 @@ def _reached(
         panel.ax.axvline(target, **GUIDE)
         panel.line_key(f"asked for: {target:.10g}", **GUIDE)
     return panel.finish()
+
+
+def _span(low: float, high: float, form: str) -> str:
+    return " to ".join(dict.fromkeys([format(low, form), format(high, form)]))

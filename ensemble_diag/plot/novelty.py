@@ -3,6 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
+from ensemble_diag.ensembles.repeats import repeat_keys
 from ensemble_diag.plot.names import name_ticks
 from ensemble_diag.plot.panel import SHARE, Panel
 from ensemble_diag.plot.reading import Reading, Result
@@ -21,7 +22,8 @@ def detection(
 ) -> Axes:
     """How well each score of `detect` tells one split from the reference, with a mark for each ensemble.
 
-    `metric` is ``roc_auc`` (the default) or ``fpr_at_95``. A bar is the mean, and the dotted line is chance.
+    `metric` is ``roc_auc`` (the default) or ``fpr_at_95``. The dotted line is chance. If the ensembles are
+    repeats of one another, a bar marks their mean.
     """
     reading = Reading(result, "detection", "ed.detect(store)")
     metric, reference = (
@@ -38,13 +40,14 @@ def detection(
     if not (poolings := reading.poolings(metric)):
         return panel.empty()
     scores, lane = reading.labels("score"), 0.7 / len(poolings)
+    are_repeats = repeat_keys(reading.data).empty
     for place, (pooling, name) in enumerate(poolings.items()):
         values = reading.data[metric].sel(pooling=pooling).values
         y = lane * ((len(poolings) - 1) / 2 - place) - np.arange(len(scores))
         look = {"color": reading.looks.colour(pooling), "marker": reading.looks.marker(pooling)}
         held = np.isfinite(values)
         panel.ax.scatter(values[held], np.broadcast_to(y, values.shape)[held], **dots(held.sum(), **look))
-        if len(values) > 1:
+        if len(values) > 1 and are_repeats:
             y = y[some := held.any(0)]
             panel.ax.vlines(np.nanmean(values[:, some], 0), y - lane / 2, y + lane / 2, color=look["color"])
             panel.facts.append("bars: mean of ensembles")

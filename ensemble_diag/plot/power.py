@@ -7,9 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from ensemble_diag._messages import listing
-from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.panel import Panel
-from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
+from ensemble_diag.plot.reading import By, MetricLike, Reading, Result, mean_and_sd
 from ensemble_diag.plot.style import FAINT, GROUP_COLOURS, INK, MOST_GROUPS, POOLING_COLOURS, group_line
 from ensemble_diag.poolings import alpha_of
 
@@ -30,7 +29,8 @@ def power_curve(
 
     A line is the mean over a group's ensembles, and a star marks the best of the alphas in the result, or
     each of those that tie. The band is the standard deviation of an ensemble's curve about its own mean, so
-    it shows whether the ensembles agree on the shape, however much they differ in level.
+    it shows whether the ensembles agree on the shape, however much they differ in level. By default a
+    group holds the ensembles that are repeats of one another, as in `summary`.
 
     "edge" says that a better alpha may lie beyond those drawn. Choose alpha on one split, and report another.
     """
@@ -46,7 +46,7 @@ def power_curve(
     # An ensemble that counted at some alphas only would bend the mean.
     reading.data = reading.data.where((abs(reading.data["value"]) < np.inf).all("pooling"))
     reading.drop_undefined("ensemble", "value")
-    groups = reading.group(by)
+    groups = reading.group_for_means(by)
 
     panel = Panel(reading, ax)
     panel.x("alpha (power of the mean)")
@@ -55,7 +55,7 @@ def power_curve(
         return panel.empty()
     values = reading.data["value"]
     means, sds = (
-        summary(part.rename("value"), by="group")[column].to_numpy().reshape(len(groups), -1)
+        mean_and_sd(part, "group")[column].to_numpy().reshape(len(groups), -1)
         for part, column in ((values, "value"), (values - values.mean("pooling"), "value_std"))
     )
     colours = [INK] if groups == [""] else GROUP_COLOURS

@@ -13,6 +13,8 @@ from ensemble_diag.analysis.core.metric_names import check_metric_name
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.user_metric import Metric
 from ensemble_diag.analysis.descriptions import Description, described, metrics_in, name_of
+from ensemble_diag.analysis.tables.summaries import summary
+from ensemble_diag.ensembles.repeats import repeat_keys
 from ensemble_diag.ensembles.resolved import MIXED
 from ensemble_diag.plot.names import shortened
 from ensemble_diag.plot.style import POOLING_COLOURS, PoolingLooks
@@ -80,7 +82,8 @@ class Reading:
         self.data = self.data.rename({name: "value"})
         self.facts += filter(None, [held[name].direction])
         if "order" in self.data.attrs:
-            self.facts.append("calibrated")
+            has_prior = "target_prior" in self.data.attrs
+            self.facts.append("calibrated for a target prior" if has_prior else "calibrated")
         if "tau" in self.data.attrs:
             self.facts.append(f"tau = {self.data.attrs['tau']:g}")
         return held[name]
@@ -177,6 +180,25 @@ class Reading:
         for place in np.flatnonzero(self["ensemble"] == "all"):  # alone, it goes by its own name
             if set(names[place].split(", ")) == {MIXED} and names.count(names[place]) == 1:
                 names[place] = "all"
+        return self._numbered(names)
+
+    def group_for_means(self, by: By, *, along_size: bool = False) -> list[str]:
+        """As `group`, but by default a group holds only ensembles that are repeats of one another.
+
+        With `along_size` a group is a curve through the sizes, and one curve is enough if no size would then
+        average unlike ensembles.
+        """
+        if by is not None or not self.data.sizes["ensemble"]:
+            return self.group(by)
+        keys = repeat_keys(self.data)
+        if along_size:
+            if not keys.assign(size=self["size"]).drop_duplicates()["size"].duplicated().any():
+                return self.group([])
+            keys = repeat_keys(self.data, across_sizes=True)
+        columns = [[_value_name(str(name), value) for value in values] for name, values in keys.items()]
+        return self._numbered([", ".join(row) for row in zip(*columns, strict=True)] or [""] * len(keys))
+
+    def _numbered(self, names: list[str]) -> list[str]:
         numbers, distinct = pd.factorize(np.array(names, dtype=object))
         self.data = self.data.assign_coords(group=("ensemble", numbers))
         return list(distinct)
@@ -186,6 +208,11 @@ class Reading:
         """Of a decomposition. A merge can lose the attribute, but only NLL has a dependency."""
         loss = self._whole.attrs.get("loss", "nll" if "dependency" in self._whole else "")
         return _LOSS_LABELS.get(loss, "loss")
+
+
+def mean_and_sd(values: xr.DataArray, by: By) -> pd.DataFrame:
+    """One variable's summary, with the columns ``value`` and ``value_std`` even if there is no spread."""
+    return pd.DataFrame(summary(values.rename("value"), by=by)).reindex(columns=["value", "value_std"])
 
 
 def _check_held(what: str, name: str, held: Sequence[str]) -> None:

@@ -3,9 +3,8 @@
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ensemble_diag.analysis.tables.summaries import summary
 from ensemble_diag.plot.panel import Panel
-from ensemble_diag.plot.reading import By, MetricLike, Reading, Result
+from ensemble_diag.plot.reading import By, MetricLike, Reading, Result, mean_and_sd
 from ensemble_diag.plot.style import crossed_line
 
 
@@ -20,14 +19,15 @@ def size_curve(
     """A metric of `evaluate` against ensemble size: a colour for each pooling, a line style for each group.
 
     With more than four groups, the two swap. A line is the mean over the ensembles of one size, and its band
-    their standard deviation, as `summary` gives them. After Fig. 1 of Buchanan et al. (2023).
+    their standard deviation, as `summary` gives them. By default only repeats are averaged, so each group of
+    models that ensembles were drawn from has its own line. After Fig. 1 of Buchanan et al. (2023).
     """
     reading = Reading(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
     described = reading.keep_metric(metric)
     reading.pick_split(split)
     reading.span("ensemble", "pooling")
     reading.drop_undefined("ensemble", "value")
-    groups = reading.group(by)
+    groups = reading.group_for_means(by, along_size=True)
 
     panel = Panel(reading, ax)
     panel.x("ensemble size (members)")
@@ -38,7 +38,7 @@ def size_curve(
     kinds = sorted(poolings, key=lambda pooling: pooling == "single")  # the solid line is an ensemble's
     for pooling, name in poolings.items():
         kind = kinds.index(pooling)
-        table = summary(reading.data.sel(pooling=pooling), by=["group", "size"]).reset_index()
+        table = mean_and_sd(reading.data["value"].sel(pooling=pooling), ["group", "size"]).reset_index()
         for number, rows in table.sort_values("size").groupby("group"):
             size, mean, sd = (rows[column].to_numpy() for column in ("size", "value", "value_std"))
             style = crossed_line(reading.looks.line(pooling), kind, number, len(groups))

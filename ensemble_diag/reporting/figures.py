@@ -25,11 +25,11 @@ _MOST_PAIRED = 40  # models, since pairs grow with the square
 
 def blend(scope: Scope, found: Blend) -> Iterator[Image]:
     if found.frontier is not None and found.frontier.sizes["budget"] > 1:
+        weighted = ", weighted so that all classes count equally" if scope.target_prior else ""
         yield drawn(
             "The best blend at each cost",
-            f"Scores on held-out folds of {say.quoted(scope.fit.name)}, where the choice was made. "
-            f"Blends that a "
-            "cheaper one beats are left out.",
+            f"Scores on held-out folds of {say.quoted(scope.fit.name)}, where the choice was made{weighted}. "
+            "Blends that a cheaper one beats are left out.",
             plot.frontier,
             found.frontier,
         )
@@ -115,6 +115,7 @@ def size(scope: Scope, found: Size) -> Iterator[Image]:
             plot.size_curve,
             found.result,
             metric=metric,
+            by=[],  # they are all drawn from the whole store
         )
 
 

@@ -8,7 +8,7 @@ from ensemble_diag.analysis.descriptions import described
 from ensemble_diag.analysis.tables.marks import SCORE, Meaning, standings
 from ensemble_diag.analysis.tables.text import Summary
 
-_CONTRIBUTION = "Positive helps. leave_one_out is what the ensemble loses without the model."
+_CONTRIBUTION = "Positive helps. leave_one_out is what {} loses without the model."
 
 
 def is_leaderboard(result: xr.Dataset) -> bool:
@@ -27,9 +27,10 @@ def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
     """Each split's rows by rank. Those without a score come last."""
     splits = rows.index.get_level_values("split") if "split" in rows.index.names else np.zeros(len(rows))
     rows = rows.iloc[np.lexsort([rows["rank"].to_numpy(), pd.factorize(splits)[0]])]
+    leader = f" ({result.attrs['baseline']})" if "baseline" in result.attrs else ""
     note = (
-        "A difference is from the leader, paired, and its p-value is adjusted by Holm's method over all "
-        "pairs of a split's rows."
+        f"A difference is from the leader{leader}, paired, and its p-value is adjusted by Holm's method over "
+        "all pairs of a split's rows."
     )
     if "seed_noise" in rows:
         retrained = rows["seed_noise"][rows[SCORE].notna()]
@@ -73,6 +74,9 @@ def frontier_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
 
 def contributions_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
     table = Summary(rows)
-    table.attrs = {**result.attrs, "contribution": _CONTRIBUTION}
+    table.attrs = {
+        **result.attrs,
+        "contribution": _CONTRIBUTION.format(result.attrs.get("baseline", "the ensemble")),
+    }
     table._meaning = Meaning(has_interval=True)
     return table

@@ -9,7 +9,6 @@ import xarray as xr
 from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.core.metrics import METRICS
-from ensemble_diag.analysis.core.served import RECIPE
 from ensemble_diag.analysis.descriptions import metrics_in
 from ensemble_diag.analysis.tables.marks import SCORE, Meaning
 from ensemble_diag.analysis.tables.mistakes import (
@@ -28,6 +27,7 @@ from ensemble_diag.analysis.tables.ranked import (
     leaderboard_table,
 )
 from ensemble_diag.analysis.tables.text import DIRECTIONS, SPREAD, Summary
+from ensemble_diag.ensembles.repeats import repeat_keys
 from ensemble_diag.ensembles.resolved import MIXED
 
 COUNT = "ensembles"
@@ -37,23 +37,26 @@ _PLAIN_DIMS = {"group", "other_model", "metric"}  # of compare, pairwise and sca
 
 
 def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None = None) -> Summary:
-    """The mean and spread of each variable over the ensembles of a result, as papers print them.
+    """Turn a result into a table, with the mean and spread over ensembles that are repeats of one another.
 
     Parameters
     ----------
     result
         What an analysis returned, or a selection from it.
     by
-        Coordinates whose values get rows of their own: meta columns, ``"size"`` for a size curve, or
-        ``"ensemble"`` for no averaging. By default all the ensembles are averaged, however unlike.
+        Coordinates whose values get rows of their own: meta columns, ``"size"``, or ``"ensemble"`` for no
+        averaging. ``[]`` averages all the ensembles. By default only repeats are averaged, which are the
+        ensembles of one size that a builder such as `subsets` drew from one group of models. Each family,
+        recipe, and named or weighted ensemble has its own row. Ensembles given without names are repeats
+        if they agree in size and in their members' meta, apart from ``seed``.
 
     Returns
     -------
     pandas.DataFrame
-        A DataFrame with a row for each split, value of `by`, pooling and any other dimension. A variable such
-        as ``nll`` gives the columns ``nll``, its mean, and ``nll_std``, its sample standard deviation
-        (divisor n - 1, so NaN for one ensemble). The column ``ensembles`` holds n. `to_markdown`, `to_latex`
-        and `as_text` write each pair as ``mean ± spread``.
+        A DataFrame with a row for each split, group of ensembles, pooling and any other dimension. A variable
+        such as ``nll`` gives the columns ``nll``, its mean, and ``nll_std``, its sample standard deviation
+        (divisor n - 1), which is left out if no row has one. The column ``ensembles`` holds n. `to_markdown`,
+        `to_latex` and `as_text` write each pair as ``mean ± spread``.
 
     Notes
     -----
@@ -86,7 +89,7 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
         return inspection_table(dataset)
     if is_confusion(dataset):
         dataset = whole_confusion(dataset)
-        return confusion_table(dataset, *_groups(dataset, by))
+        return _without_empty_spreads(confusion_table(dataset, *_groups(dataset, by)), dataset)
     if is_leaderboard(dataset):
         dataset = dataset if "group" in dataset.dims else dataset.expand_dims("group")
         return _with_notes(leaderboard_table(_own_rows(dataset, by), dataset), dataset)
@@ -116,7 +119,14 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
         )
     table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))
     table.attrs, table._meaning = dict(dataset.attrs), meaning
-    return _with_notes(table, dataset)
+    return _with_notes(_without_empty_spreads(table, dataset), dataset)
+
+
+def _without_empty_spreads(table: Summary, dataset: xr.Dataset) -> Summary:
+    for name in map(SPREAD.format, dataset.data_vars):
+        if name in table and name not in dataset and table[name].isna().all():
+            del table[name]
+    return table
 
 
 def _with_notes(table: Summary, dataset: xr.Dataset) -> Summary:
@@ -224,15 +234,15 @@ def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.DataFrame, np.ndarray]:
     """The values of `by` for each group, in order of first appearance, and the group of each ensemble."""
-    has_recipes = "recipes" in dataset.attrs or RECIPE.name in np.atleast_1d(
-        dataset.coords.get("pooling", "")
-    )
-    if by is None and has_recipes and dataset.sizes["ensemble"] > 1:  # their mean is nothing that is served
-        by = "ensemble"
-    if by is None or (isinstance(by, list | tuple) and not by):
+    if by is None:
+        values = repeat_keys(dataset)
+    elif isinstance(by, list | tuple) and not by:
+        values = pd.DataFrame()
+    else:
+        known = [str(name) for name, coord in dataset.coords.items() if coord.dims == ("ensemble",)]
+        values = pd.DataFrame({name: dataset[name].values for name in checked_names("column", by, known)})
+    if values.empty:
         return pd.DataFrame(index=[0]), np.zeros(dataset.sizes["ensemble"], np.int64)
-    known = [str(name) for name, coord in dataset.coords.items() if coord.dims == ("ensemble",)]
-    values = pd.DataFrame({name: dataset[name].values for name in checked_names("column", by, known)})
     codes = np.column_stack([_numbered(values[name])[0] for name in values])
     _, firsts, group_of = np.unique(codes, axis=0, return_index=True, return_inverse=True)
     return values.iloc[firsts], group_of.ravel()
