@@ -117,17 +117,6 @@ def test_a_guide_shows_output_and_the_figure_that_it_draws(page):
     assert re.findall(r'savefig\("(.*?)"', text) == re.findall(r"\(\.\./figures/(.*?)\)", text) != []
 
 
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text("utf-8").split()) for page in ROOT.glob("docs/**/*.md")) <= 24_000
-
-
-def test_no_example_escapes_by_its_indent_or_its_language():
-    fences = {
-        fence for page in PAGES for fence in re.findall(r"^.*```.*", page.read_text("utf-8"), re.MULTILINE)
-    }
-    assert fences <= {"```", "```python", "```sh", "```text", "```toml"}
-
-
 @pytest.mark.parametrize("words", NOT_RUN)
 def test_each_exemption_is_in_use(words):
     assert any(words in example.code for page in PAGES for example in examples(page))

@@ -12,12 +12,12 @@ from ensemble_diag.analysis.blending.greedy import as_cost
 from ensemble_diag.analysis.blending.held_out import Selection, sampled
 from ensemble_diag.analysis.blending.limits import Cost, checked_budget
 from ensemble_diag.analysis.blending.problem import Problem
+from ensemble_diag.analysis.blending.stack import fit_recipe
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.design import Design, described
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, interval, score_interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, metric_for
 from ensemble_diag.analysis.core.sampling import step_of
-from ensemble_diag.analysis.selection import checked_method
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.store import StoreLike, as_store
 
@@ -29,7 +29,7 @@ def frontier(
     *,
     cost: Cost = None,
     metric: MetricLike = "nll",
-    method: str = "stack",
+    method: str | None = None,
     budgets: Sequence[float] | None = None,
     fit: str | None = None,
     steps: int = 25,
@@ -58,10 +58,10 @@ def frontier(
         The attributes ``best`` and ``cheapest`` are the budgets of the best blend and of the cheapest that
         ties with it.
     """
-    make, most_own_folds = checked_method(method)
     problem = Problem.checked(
         as_store(store),
         Resources.checked(n_jobs, memory, client),
+        method=method,
         metric=metric,
         fit=fit,
         target_prior=target_prior,
@@ -69,24 +69,23 @@ def frontier(
         steps=steps,
         folds=folds,
         seed=seed,
-        most_own_folds=most_own_folds,
     )
     made: dict[float, Selection] = {}
     for budget in checked_budgets(problem, budgets):
         limited = replace(problem, limit=replace(problem.limit, budget=budget))
         if made:
             with warnings_to(lambda _: None):  # the first has given them
-                made[budget] = make(limited)
+                made[budget] = fit_recipe(limited)
         else:
-            made[budget] = make(limited)
+            made[budget] = fit_recipe(limited)
     result = compared(problem, made)
     result["score"].attrs = metric_for(metric, problem.split.n_classes).attrs
     unit = cost if isinstance(cost, str) else "models" if cost is None else "cost"
-    return result.assign_attrs(method=method, cost=unit)
+    return result.assign_attrs(cost=unit)
 
 
 def checked_budgets(problem: Problem, given: Any, count: int = _BUDGETS) -> list[float]:
-    costs = np.sort(problem.limit.costs[problem.models])
+    costs = np.sort(problem.limit.costs)
     if given is not None:
         if not np.size(given):
             raise ValueError(f"Give at least one number in {option('budgets')}, or leave it out.")
@@ -104,10 +103,10 @@ def checked_budgets(problem: Problem, given: Any, count: int = _BUDGETS) -> list
 
 def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
     """The frontier of selections, by their budgets."""
-    goal, design, names = problem.goal, Design.of(problem.aimed), problem.store.models.index
+    goal, design, names = problem.goal, Design.for_intervals(problem.aimed), problem.store.models.index
     recipes = [each.recipe for each in made.values()]
     samples = sampled(problem, [each.held_out for each in made.values()], [goal])[goal.name]
-    costs = np.array([problem.limit.costs[names.get_indexer(recipe.members)].sum() for recipe in recipes])
+    costs = np.array([problem.cost_of(names.get_indexer(recipe.members)) for recipe in recipes])
     losses, kept = as_cost(goal, samples[:, 0]), list[int]()
     for place in np.lexsort((losses, costs)):
         if not kept or losses[place] < losses[kept[-1]]:
@@ -134,6 +133,11 @@ def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
         "recipe": np.array([recipes[place].to_json() for place in kept], object),
     }
     attrs = {"metric": problem.goal_name, "fit": problem.split.name, "folds": problem.folds.described}
+    attrs["method"] = problem.method
+    if problem.goal_name != "balanced_accuracy":  # Its name says how it is weighted.
+        attrs |= long_tail.prior_attrs(problem.prior, problem.store.classes)
     ends = {"best": budgets[-1], "cheapest": budgets[tied.argmax()]}
     variables = {name: ("budget", values) for name, values in found.items()}
-    return xr.Dataset(variables, {"budget": budgets}, attrs | ends | described([problem.split]))
+    return xr.Dataset(
+        variables, {"budget": budgets}, attrs | ends | described([problem.split], intervals=True)
+    )

@@ -21,6 +21,7 @@ from ensemble_diag.store.backends.parts import Parts
 from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.readers.example_columns import as_text, is_missing, one_for_each, typed
 from ensemble_diag.store.records import SplitData
+from ensemble_diag.store.row_order import cutting_order
 from ensemble_diag.store.validation.alignment import positions_of, show_ids
 
 FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
@@ -80,7 +81,7 @@ def chosen_rows(
 
 
 def cut_in_two(backend: Backend, splits: list[str], split: SplitData, share: float, seed: int) -> Parts:
-    """Not by class: held examples are like new ones only if their labels had no say in the draw."""
+    """Hold out a random share of the groups, or else a contiguous block of each class's rows."""
     if not isinstance(share, Real) or not 0 < share < 1:
         raise ValueError(f"{option('share')} must be above 0 and below 1, not {share!r}.")
     names = split.name + FIT_PART, split.name + HELD_PART
@@ -95,9 +96,11 @@ def cut_in_two(backend: Backend, splits: list[str], split: SplitData, share: flo
             f"Split {split.name!r} has {counted(count, unit)}, so {option('share', share)} leaves one part "
             "empty. Each needs at least one."
         )
-    held = np.random.default_rng(checked_count("seed", seed, 0)).permutation(count)[units] < round(
-        share * count
-    )
+    seed, size = checked_count("seed", seed, 0), round(share * count)
+    if split.groups is None:
+        held = np.isin(units, cutting_order(split, units, seed)[-size:])
+    else:
+        held = np.random.default_rng(seed).permutation(count)[units] < size
     parts: dict[str, tuple[Backend, str]] = {}
     for name in splits:
         if name != split.name:

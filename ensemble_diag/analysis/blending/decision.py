@@ -17,6 +17,7 @@ from ensemble_diag.store import SplitData
 
 _MOST_SCORES = 2**22  # examples times classes
 _MOST_CLASSES = 20  # that each get an offset of their own
+_NEVER_PREDICTED = -1e3
 _WIDTH = 1.5  # of the smoothing of a search's scores, in steps
 
 
@@ -34,18 +35,22 @@ def tuned_offsets(problem: Problem, held_out: CrossFitted, rows: np.ndarray) -> 
         split, labels=problem.labels[rows], example_ids=None, n_examples=len(rows), columns=columns
     )
     log_probs, offsets = held_out.log_probs(rows), np.zeros(classes)
+    seen = np.setdiff1d(np.arange(classes), problem.unseen)
+    if len(seen) < 2:
+        return offsets
+    log_probs[:, problem.unseen] = _NEVER_PREDICTED  # or the search would learn to suppress them
 
     searches = [(np.array([-0.5, 0.5]), np.arange(-25, 26) / 5)]
     if classes > 2:
         mix, size = class_mix(split)
         searches = [(-np.log(classes * np.maximum(mix, 1 / size)), np.arange(-5, 16) / 10)]
         searches += [
-            (np.arange(classes) == one, np.arange(-10, 11) / 2.5)
-            for one in range(classes if classes <= _MOST_CLASSES else 0)
+            (np.arange(classes) == one, np.arange(-10, 11) / 2.5) for one in seen if classes <= _MOST_CLASSES
         ]
     for direction, steps in searches:
         moved = with_only(split, [Kept((log_probs + offsets).astype(np.float32))])
         offsets += direction * _shortest_good_step(steps, _gains(problem, moved, direction * 1.0, steps))
+    offsets[problem.unseen] = offsets[seen].mean()
     return offsets
 
 

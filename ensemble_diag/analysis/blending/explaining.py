@@ -1,30 +1,32 @@
-"""What a stacked recipe tells its user: its scores beside its rivals', and why it was chosen."""
+"""What a recipe tells its user: its scores beside its rivals', why it was chosen, and any likely leak."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import counted
+from ensemble_diag._messages import counted, listing, warn
+from ensemble_diag.analysis.blending.candidates import GREEDY, SINGLE, Candidates
 from ensemble_diag.analysis.blending.decision import needs_tuning
 from ensemble_diag.analysis.blending.held_out import CrossFitted, Fitted, sampled
 from ensemble_diag.analysis.blending.problem import Problem
-from ensemble_diag.analysis.core.design import Design
+from ensemble_diag.analysis.core.design import Design, described
 from ensemble_diag.analysis.core.inference import Evidence, interval
+from ensemble_diag.analysis.core.long_tail import prior_attrs
 from ensemble_diag.analysis.core.sampling import step_of
-from ensemble_diag.recipes import Recipe
-from ensemble_diag.recipes.stacking import STACK, Part, Stack
+from ensemble_diag.analysis.tables.notes import design_notes
+from ensemble_diag.recipes.stacking import Stack
 
-_SLOPE_OF_ROOT = 0.35  # against the log, at a probability of one half
+# A model is a likely leak if its NLL is below this share of the best of the rest. Among the honest zoos of
+# the benchmarks, the best model has at least LEAKFIG of the next one's NLL.
+_LEAK_RATIO = 0.4
+_LEAST_LEAD = 30  # The lead must also add up to this many nats, which a few lucky examples do not give.
 
 
 def scores(problem: Problem, held_out: Mapping[str, CrossFitted]) -> pd.DataFrame:
-    """The recipe comes first. `gap` is its goal minus that of each row."""
-    samples, goal, design = (
-        sampled(problem, list(held_out.values()), problem.metrics),
-        problem.goal,
-        Design.of(problem.aimed),
-    )
+    """Tabulate the held-out scores. The recipe comes first, and `gap` is its score minus each row's."""
+    samples = sampled(problem, list(held_out.values()), problem.metrics)
+    goal, design = problem.goal, Design.for_intervals(problem.aimed)
     table = pd.DataFrame(
         {metric.name: samples[metric.name][:, 0] for metric in problem.metrics}, list(held_out)
     )
@@ -36,73 +38,70 @@ def scores(problem: Problem, held_out: Mapping[str, CrossFitted]) -> pd.DataFram
     return table.rename(columns={goal.name: problem.goal_name})
 
 
-def pulls(parts: Sequence[Part]) -> np.ndarray:
-    """Each member's share of how far the scores move with the members' own, where these are undecided."""
-    total = np.zeros(len(parts[0].weights))
-    for part in parts:
-        own = part.roots
-        if part.crossed is not None:
-            matrices = part.crossed.reshape(len(part.bias), len(own), -1)
-            own = own + np.einsum("cmc->m", matrices) / len(part.bias) - matrices.mean((0, 2))
-        total += part.share * (part.power * part.weights + part.logs + _SLOPE_OF_ROOT * own)
-    total = np.maximum(np.abs(total), 1e-9)
-    return total / total.sum()
-
-
-def recipe(problem: Problem, fitted: Fitted, table: pd.DataFrame, note: str) -> Recipe:
-    blend = fitted.blend
-    return problem.recipe(
-        fitted.models,
-        weights=blend.shares.ravel().tolist(),
-        pooling=STACK if isinstance(blend.pooling, Stack) else blend.pooling.name,
-        parts=[part.fields() for part in blend.pooling.parts] if isinstance(blend.pooling, Stack) else None,
-        temperature=blend.temperature,
-        offsets=blend.offsets.tolist(),
-        scores=table,
-        note=note,
-    )
-
-
-def note(
-    problem: Problem,
-    fitted: Fitted,
-    offsets: np.ndarray,
-    kept: str | None,
-    gains: np.ndarray,
-    n_used: int,
-) -> str:
-    """`kept` names the simple blend that tied with the stack, if any. `gains` are the stack's over each."""
-    models = counted(len(fitted.models), "model")
-    if kept is None:
-        said = [
-            f"A stack of {models}, since on the folds that chose it no simpler blend was known to do "
-            f"as well: against the best of them, it changed the NLL there by {-gains.min():+.1%}."
-        ]
-    else:
-        what = {
-            "best single model": f"The one model {problem.store.models.index[fitted.models[0]]!r}",
-            "greedy": f"A greedy blend of {models}",
-        }
-        said = [
-            f"{what.get(kept, f'The {kept} of {models}')} with a temperature, since a stack does no better "
-            f"on held-out folds."
-        ]
+def note(candidates: Candidates, fitted: Fitted, kept: str | None, gain: float, is_tuned: bool) -> str:
+    """Say what was chosen and why. `kept` names a simple blend, and `gain` is the stack's over the best."""
+    problem, sentences = candidates.problem, []
+    if leak := _likely_leak(candidates):
+        warn(leak)
+        sentences.append(leak)
+    sentences.append(_reason(problem, fitted, kept, gain))
     if problem.prior is not None:
-        said.append(
-            "Its classes are moved from the fit split's mix to the target's, to which all scores are "
-            "weighted."
+        target = prior_attrs(problem.prior, problem.store.classes)["target_prior"]
+        sentences.append(
+            f"It is adjusted to the target class mix ({target}), and all scores are weighted to that."
         )
-    if needs_tuning(problem.goal):
-        said.append(
-            f"Its classes have offsets that are tuned for {problem.goal_name}, so its output is not "
-            f"calibrated."
-            if offsets.any()
-            else f"No offsets to its classes improved {problem.goal_name}."
+    if len(problem.unseen):
+        unseen = listing(np.array(problem.store.classes)[problem.unseen], most=4)
+        sentences.append(f"The fit split has no example of {unseen}, where the members' own scores are kept.")
+    if is_tuned:
+        sentences.append(
+            f"Its class offsets are tuned for {problem.goal_name}, so its output is not calibrated."
         )
+    elif needs_tuning(problem.goal):
+        sentences.append(f"No class offsets improved {problem.goal_name}.")
     if np.isfinite(problem.limit.budget):
-        said.append(
-            f"It costs {problem.limit.costs[fitted.models].sum():g} of a budget of {problem.limit.budget:g}."
+        sentences.append(
+            f"It costs {problem.cost_of(fitted.models):g} of a budget of {problem.limit.budget:g}."
         )
-    if n_used < np.count_nonzero(problem.weights):
-        said.append(f"It was fitted on {n_used:,} of the examples, and scored on all.")
-    return " ".join([*said, problem.scored_on])
+    if len(candidates.rows) < np.count_nonzero(problem.weights):
+        sentences.append(f"It was fitted on {len(candidates.rows):,} of the examples, and scored on all.")
+    weighted = "" if problem.split.weights is None else ", with sample weights"
+    sentences.append(f"It was scored on {problem.folds.described}{weighted}.")
+    if clusters := described([problem.split], intervals=True).get("clusters"):
+        sentences += design_notes({"clusters": clusters})
+    return " ".join(sentences)
+
+
+def _reason(problem: Problem, fitted: Fitted, kept: str | None, gain: float) -> str:
+    models, pooling = counted(len(fitted.models), "model"), fitted.blend.pooling
+    if kept is None or isinstance(pooling, Stack):
+        return (
+            f"A stack of {models} was chosen, since no simpler blend was known to do as well: on the folds "
+            f"that chose it, its NLL was {abs(gain):.1%} {'lower' if gain >= 0 else 'higher'} than the best "
+            "of them."
+        )
+    if problem.method == "greedy":
+        return f"Greedy selection chose {models} under {pooling.name} pooling, with a temperature."
+    blend = {
+        SINGLE: f"The one model {problem.store.models.index[fitted.models[0]]!r}",
+        GREEDY: f"A greedy blend of {models}",
+    }.get(kept, f"The {kept} of {models}")
+    return f"{blend} was kept, with a temperature, since a stack does no better on held-out folds."
+
+
+def _likely_leak(candidates: Candidates) -> str:
+    """Name the models that are implausibly better than the rest, which must be the larger part of the zoo."""
+    problem, order = candidates.problem, np.argsort(candidates.model_losses, kind="stable")
+    losses = candidates.model_losses[order[: (len(order) + 1) // 2]]
+    leads = np.diff(losses) * candidates.counts.sum()
+    gaps = np.flatnonzero((losses[:-1] < _LEAK_RATIO * losses[1:]) & (leads > _LEAST_LEAD))
+    if not len(gaps):
+        return ""
+    count = gaps[-1] + 1
+    names = listing(problem.store.models.index[problem.models[order[:count]]])
+    return (
+        f"There is a likely leak in {names}: an NLL of {losses[count - 1]:.3g} on split "
+        f"{problem.split.name!r} is implausibly good beside the {losses[count]:.3g} of the best other model. "
+        "If training saw these examples, the recipe's scores are too good: use out-of-fold predictions, or "
+        "leave that model out."
+    )

@@ -1,104 +1,106 @@
-"""Greedy selection with replacement (Caruana et al. 2004), along several paths in the same sweeps."""
+"""Greedy ensemble selection with replacement (Caruana et al., 2004), for the NLL.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+Each step adds the model that most lowers the NLL of the equally weighted picks, and the best prefix of the
+picks is kept. One search serves every pooling; only the way in which it scores its candidates differs.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.blending.limits import Limit
 from ensemble_diag.analysis.core.context import examples_of
 from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.metrics import MetricSpec, by_path, needs_of
+from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec, needs_of
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Outcomes
-from ensemble_diag.engine.predictors import Adjustment, Predictors
+from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.running import sweep
+from ensemble_diag.poolings import Pooling
 
-_ROUNDING = 1e-6  # a longer blend must gain more than this
+_ROUNDING = 1e-6  # A longer blend must gain more than this.
 
-
-@dataclass(frozen=True)
-class Paths:
-    """Searches side by side. Each has a pooling, a mask of the evidence and perhaps an adjustment."""
-
-    poolings: np.ndarray
-    masks: np.ndarray
-    adjustment: Adjustment | None = None
+# Takes the (search, step) picks so far, and gives the (search, model) NLL with each model added to them.
+StepLosses = Callable[[np.ndarray], np.ndarray]
 
 
-def masked_scores(
-    evidence: Evidence, predictors: Predictors, metrics: Sequence[MetricSpec], own: np.ndarray | None = None
-) -> Arrays:
-    """Each metric by (predictor, mask), or with `own` by predictor, on that mask of each.
+def select_probabilities(true_probs: np.ndarray, weights: np.ndarray, limit: Limit, steps: int) -> np.ndarray:
+    """Return the picks under prob pooling, which needs only each model's probability of the true class."""
+    true_probs, shares = true_probs[:, weights > 0], weights[weights > 0] / weights.sum()
 
-    One that is no mean over examples takes the examples that a mask does not zero, with the split's weights.
+    def losses(picks: np.ndarray) -> np.ndarray:
+        totals = (true_probs[own].sum(0) + np.float32(1e-12) for own in picks)
+        return np.log(picks.shape[1] + 1) - np.array([np.log(each + true_probs) @ shares for each in totals])
+
+    eligible = _eligible_models(limit)
+    return _best_prefix(*search(losses, eligible, limit, steps))
+
+
+def select_pooled(evidence: Evidence, pooling: Pooling, limit: Limit, steps: int) -> list[np.ndarray]:
+    """Return the picks for each of the evidence's masks under any pooling. Each step is one sweep."""
+    eligible, n_masks = _eligible_models(limit), len(evidence.masks)
+    losses = partial(pooled_losses, evidence, pooling, np.repeat(np.arange(n_masks), len(eligible)))
+    picks, path_losses = search(losses, np.tile(eligible, (n_masks, 1)), limit, steps)
+    return list(map(_best_prefix, np.split(picks, n_masks), np.split(path_losses, n_masks)))
+
+
+def search(
+    losses: StepLosses, eligible: np.ndarray, limit: Limit, steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run one search for each row of `eligible`, and return the (search, step) picks and losses."""
+    picks, found = np.zeros((len(eligible), steps), np.int64), np.zeros((len(eligible), steps))
+    for step in range(steps):
+        allowed = eligible & np.array([limit.can_add(so_far) for so_far in picks[:, :step]])
+        offers = np.where(allowed, np.nan_to_num(losses(picks[:, :step]), nan=1e300), np.inf)
+        picks[:, step], found[:, step] = offers.argmin(1), offers.min(1)
+    return picks, found
+
+
+def pooled_losses(evidence: Evidence, pooling: Pooling, mask_of: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """Score each search's picks with each model added, on that search's mask."""
+    models, offers = np.flatnonzero(evidence.split.present), []
+    for own in picks:
+        # The added model comes last, so the engine pools the others once.
+        members, counts = np.unique(models[own], return_counts=True)
+        table = np.column_stack([np.tile(members, (len(models), 1)), models])
+        weights = np.tile(np.append(counts, 1.0), len(models))
+        offers.append(Predictors.of(np.arange(len(models) + 1) * table.shape[1], table.ravel(), weights))
+    found = masked_scores(evidence, sum(offers[1:], offers[0]).under([pooling]), METRICS["nll"])
+    return found.reshape(len(picks), len(models), -1)[np.arange(len(picks)), :, mask_of]
+
+
+def masked_scores(evidence: Evidence, predictors: Predictors, metric: MetricSpec) -> np.ndarray:
+    """Return the metric by (predictor, mask).
+
+    A metric that is not a mean over examples is computed on the examples that the mask keeps, with the
+    split's own weights.
     """
-    found: Arrays = {}
-    for lot in by_path(metrics):
-        finish, needs = partial(_on_masks, lot, evidence.masks, own), needs_of(lot, for_sums=True)
-        job = Score(examples_of(evidence.split), needs, finish, masks=evidence.masks, copies=2)
-        found |= sweep(evidence.split, predictors, job, evidence.resources)
-    rows = np.arange(len(predictors))
-    return {metric.name: found[metric.name][... if own is None else (rows, own)] for metric in metrics}
-
-
-def _on_masks(
-    metrics: Sequence[MetricSpec], masks: np.ndarray, own: np.ndarray | None, outcomes: Outcomes
-) -> Arrays:
-    found = {metric.name: np.full((len(outcomes), len(masks)), np.nan) for metric in metrics}
-    for metric in metrics:
-        if metric.mean_of is not None:
-            found[metric.name] = outcomes.tallies.sums[:, metric.mean_of] / masks.sum(1)
-            continue
-        for place, mask in enumerate(masks):
-            rows = np.arange(len(outcomes)) if own is None else np.flatnonzero(own[outcomes.rows] == place)
-            if len(rows):
-                part = outcomes.of_predictors(rows).of_examples(np.flatnonzero(mask))
-                found[metric.name][rows, place] = metric.formula(part)[:, 0]
-    return found
+    finish, needs = partial(_score_on_masks, metric, evidence.masks), needs_of([metric], for_sums=True)
+    job = Score(examples_of(evidence.split), needs, finish, masks=evidence.masks, copies=2)
+    return sweep(evidence.split, predictors, job, evidence.resources)[metric.name]
 
 
 def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
-    """Lower is better, and what is undefined is worst."""
+    """Turn scores into costs, so that lower is better and an undefined score is the worst."""
     return np.nan_to_num(-values if metric.higher_is_better else values, nan=1e300)
 
 
-def greedy(
-    evidence: Evidence, paths: Paths, metric: MetricSpec, steps: int, limit: Limit
-) -> tuple[np.ndarray, np.ndarray]:
-    """The model that each path picks at each step, and the cost after it, both by (path, step)."""
-    models = np.flatnonzero(evidence.split.present)
-    picks, costs = np.zeros((len(paths.poolings), steps), np.int64), np.zeros((len(paths.poolings), steps))
-    with Progress("selecting", steps) as progress:
-        for step in range(steps):
-            offers = [_candidates(so_far, models, limit) for so_far in picks[:, :step]]
-            path_of = np.repeat(np.arange(len(offers)), [len(offer) for offer in offers])
-            adjustment = paths.adjustment and paths.adjustment.take(path_of)
-            candidates = replace(
-                sum(offers[1:], offers[0]), poolings=paths.poolings[path_of], adjustment=adjustment
-            )
-            scores = masked_scores(evidence, candidates, [metric], paths.masks[path_of])
-            cost = as_cost(metric, scores[metric.name])
-            for path in range(len(offers)):
-                own = np.flatnonzero(path_of == path)
-                best = own[cost[own].argmin()]
-                picks[path, step] = candidates.models[candidates.offsets[best + 1] - 1]  # the model it adds
-                costs[path, step] = cost[best]
-            progress.update()
-    return picks, costs
+def _score_on_masks(metric: MetricSpec, masks: Sequence[np.ndarray], outcomes: Outcomes) -> Arrays:
+    if metric.mean_of is not None:
+        return {metric.name: outcomes.tallies.sums[:, metric.mean_of] / np.sum(masks, 1)}
+    by_mask = [metric.formula(outcomes.of_examples(np.flatnonzero(mask)))[:, 0] for mask in masks]
+    return {metric.name: np.stack(by_mask, 1)}
 
 
-def _candidates(picks: np.ndarray, models: np.ndarray, limit: Limit) -> Predictors:
-    """The blend so far with each model added. It comes last, so the engine pools the others once."""
-    members, counts = np.unique(picks, return_counts=True)
-    models = models[limit.offers(members, models)]
-    table = np.column_stack([np.tile(members, (len(models), 1)), models])
-    weights = np.tile(np.append(counts, 1.0), len(models))
-    return Predictors.of(np.arange(len(models) + 1) * table.shape[1], table.ravel(), weights)
+def _eligible_models(limit: Limit) -> np.ndarray:
+    """List the sets of models to search. The best model may use up a budget, so try cheaper sets too."""
+    caps = [np.inf] if limit.allows(np.arange(len(limit.costs))) else limit.budget / np.array([1, 2, 4])
+    sets = np.unique([limit.affordable(cap) for cap in caps], axis=0)
+    return sets[sets.any(1)]
 
 
-def best_prefix(picks: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """The shortest run of first picks with the least cost."""
-    return picks[: np.argmax(costs <= costs.min() + _ROUNDING) + 1]
+def _best_prefix(picks: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """Return the shortest run of first picks with the lowest loss, from the best of several searches."""
+    best = losses.min(1).argmin()
+    return picks[best, : np.argmax(losses[best] <= losses[best].min() + _ROUNDING) + 1]

@@ -18,20 +18,26 @@ _ROUNDING = 1 + 1e-9  # costs of 0.1 and 0.2 fit a budget of 0.3
 
 @dataclass(frozen=True, eq=False)
 class Limit:
-    costs: np.ndarray  # by position in the store
+    """Models are given by their position in `costs`."""
+
+    costs: np.ndarray
     budget: float = np.inf
-    most: float = np.inf  # different models
+    most: float = np.inf  # The largest number of different models.
 
     def allows(self, members: np.ndarray) -> bool:
         return len(members) <= self.most and self.costs[members].sum() <= self.budget * _ROUNDING
 
-    def offers(self, members: np.ndarray, models: np.ndarray) -> np.ndarray:
-        """Which of `models` can be added to the different `members`: again, or for the first time."""
-        fits = self.costs[members].sum() + self.costs[models] <= self.budget * _ROUNDING
-        return np.isin(models, members) | (fits & (len(members) < self.most))
+    def can_add(self, picks: np.ndarray) -> np.ndarray:
+        """Say for each model whether it can join `picks`, either again or for the first time."""
+        is_member = np.bincount(picks, minlength=len(self.costs)) > 0
+        fits = self.costs[is_member].sum() + self.costs <= self.budget * _ROUNDING
+        return is_member | (fits & (is_member.sum() < self.most))
+
+    def affordable(self, cap: float) -> np.ndarray:
+        return self.costs <= cap * _ROUNDING
 
     def filled(self, members: np.ndarray, ranked: np.ndarray) -> np.ndarray:
-        """`members`, and each of `ranked` in turn for which there is still room."""
+        """Add to `members` each of `ranked` in turn for which there is still room."""
         if self.allows(everyone := np.union1d(members, ranked)):
             return everyone
         for model in ranked:
@@ -41,8 +47,8 @@ class Limit:
 
 
 def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndarray:
-    """By position in the store. Only the models that are `present` need one."""
-    names = store.models.index
+    """Return the cost of each model that is `present`. The others need none."""
+    names = store.models.index[present]
     if cost is None:
         return np.ones(len(names))
     if isinstance(cost, str):
@@ -55,16 +61,14 @@ def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndar
     given = {str(name): value for name, value in cost.items()}
     if len(given) < len(cost):
         raise ValueError(f"{option('cost')} names some model twice. Give one number for each.")
-    if lacking := [name for name in names[present] if not _is_cost(given.get(name))]:
+    if lacking := [name for name in names if not _is_cost(given.get(name))]:
         found = repr(given[lacking[0]]) if lacking[0] in given else "no entry"
         raise ValueError(
             f"{option('cost')} must give each model a number of 0 or more, but does not for "
             f"{listing(lacking, most=4)}: "
             f"the first has {found}."
         )
-    return np.array(
-        [given[name] if needed else 0 for name, needed in zip(names, present, strict=True)], float
-    )
+    return np.array([given[name] for name in names], float)
 
 
 def checked_budget(budget: Any, costs: np.ndarray) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.core.design import Design
-from ensemble_diag.analysis.core.folds import cut
+from ensemble_diag.analysis.core.folds import cut, held_out
 from ensemble_diag.store.records import OWN_FOLDS, SAMPLE_WEIGHT
 
 _INNER = 4  # folds, where the outer ones are too few to serve
@@ -27,7 +27,13 @@ class Nesting:
     rounds: list[Round]  # in the same order
 
     @classmethod
-    def of(cls, problem: Problem) -> "Nesting":
+    def flat(cls, problem: Problem) -> "Nesting":
+        """Use no inner folds. A choice among a few simple blends can be made on their own examples."""
+        masks = np.vstack([np.ones(len(problem.fold_of), bool), ~held_out(problem.fold_of)])
+        return cls(masks, [Round(place, np.where(mask, place, -1)) for place, mask in enumerate(masks)])
+
+    @classmethod
+    def nested(cls, problem: Problem) -> "Nesting":
         fold_of, count = problem.fold_of, int(problem.fold_of.max()) + 1
         masks = [np.ones(len(fold_of), bool), *(fold_of != fold for fold in range(count))]
         rounds = [Round(0, 1 + fold_of)]
@@ -40,13 +46,12 @@ class Nesting:
                 np.array(masks), rounds + [Round(1 + fold, shared[fold, fold_of]) for fold in range(count)]
             )
 
-        split, rng = problem.split, np.random.default_rng(problem.seed)
+        split = problem.split
         columns = {name: values for name, values in split.columns.items() if name != OWN_FOLDS}
         for fold in range(count):
             seen = fold_of != fold
-            inner = cut(
-                replace(split, columns=columns | {SAMPLE_WEIGHT: Design.of(split).shares * seen}), _INNER, rng
-            )
+            weighted = replace(split, columns=columns | {SAMPLE_WEIGHT: Design.of(split).shares * seen})
+            inner = cut(weighted, _INNER, problem.seed)
             rounds.append(Round(1 + fold, np.where(seen, len(masks) + inner, -1)))
             masks += [seen & (inner != each) for each in range(inner.max() + 1)]
         return cls(np.array(masks), rounds)

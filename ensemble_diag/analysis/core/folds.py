@@ -7,6 +7,7 @@ import numpy as np
 from ensemble_diag._messages import counted, option, warn
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.store import SplitData
+from ensemble_diag.store.row_order import cutting_order
 from ensemble_diag.store.validation.cut_groups import cut_groups
 
 DEFAULT_FOLDS = 5
@@ -20,7 +21,7 @@ class Folds:
 
 
 def folds_of(split: SplitData, folds: int, repeats: int, seed: int, most_own: int = MOST_OWN) -> Folds:
-    """The split's own, if it has some, or else `repeats` random cuts."""
+    """Return the split's own folds if it has some, or else `repeats` different cuts."""
     own = _own_folds(split)
     if own is not None and (count := int(own.max()) + 1) <= most_own:
         if folds not in (count, DEFAULT_FOLDS) or repeats > 1:
@@ -31,29 +32,37 @@ def folds_of(split: SplitData, folds: int, repeats: int, seed: int, most_own: in
         return Folds([np.maximum(own, 0)], f"the split's own {count} folds")
     if own is None and split.folds is not None:
         warn(f"All of split {split.name!r} is in one fold, so new folds are cut.")
-    rng, design = np.random.default_rng(seed), Design.of(split)
-    cuts = [cut(split, folds, rng) for _ in range(repeats)]
-    described = f"{int(cuts[0].max()) + 1} random folds"
+    design = Design.of(split)
+    cuts = [cut(split, folds, seed * repeats + repeat) for repeat in range(repeats)]
+    count = int(cuts[0].max()) + 1
     if own is not None:
-        described += f" that keep the split's own {count:,} whole"
+        described = f"{count} random folds that keep the split's own {own.max() + 1:,} whole"
     elif design.groups is not None:
-        described += f" that keep {counted(design.n_units, 'group')} whole"
+        described = f"{count} random folds that keep {counted(design.n_units, 'group')} whole"
+    else:
+        described = f"{count} stratified folds"
     return Folds(cuts, described)
 
 
-def cut(split: SplitData, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """A fold for each example. Each class is dealt out evenly, so that few folds miss a rare one."""
+def cut(split: SplitData, folds: int, seed: int) -> np.ndarray:
+    """Give each example a fold. Each class is spread evenly, so that few folds miss a rare one.
+
+    Groups and the split's own folds are dealt out whole. Other rows are cut into contiguous blocks.
+    """
     labels, design = split.labels, Design.of(split)
     assert labels is not None
     if design.n_units < 2:
         unit = "example" if design.groups is None else "group"
         raise ValueError(f"Cross-fitting needs at least two {unit}s, and the split to fit on has one.")
-    if (own := _own_folds(split)) is not None:
-        return _deal(own, labels, design.shares, folds, rng)
-    if design.groups is not None:
-        return _deal(design.unit_of, labels, design.shares, folds, rng)
-    shuffled, fold_of = rng.permutation(np.flatnonzero(design.shares > 0)), np.zeros(len(labels), np.int32)
-    fold_of[shuffled[np.argsort(labels[shuffled], kind="stable")]] = np.arange(len(shuffled)) % folds
+    own = _own_folds(split)
+    if own is not None or design.groups is not None:
+        units = design.unit_of if own is None else own
+        return _deal(units, labels, design.shares, folds, np.random.default_rng(seed))
+    rows, fold_of = (
+        cutting_order(split, np.flatnonzero(design.shares > 0), seed),
+        np.zeros(len(labels), np.int32),
+    )
+    fold_of[rows] = np.arange(len(rows)) * min(folds, len(rows)) // len(rows)
     return fold_of
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import warnings_to
-from ensemble_diag.analysis.blending import stack
 from ensemble_diag.analysis.blending.held_out import Selection, with_only
 from ensemble_diag.analysis.blending.problem import Problem
+from ensemble_diag.analysis.blending.stack import fit_recipe
 from ensemble_diag.analysis.confidence import curves
-from ensemble_diag.analysis.core.folds import DEFAULT_FOLDS
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.analysis.core.sampling import Sampler
 from ensemble_diag.analysis.findings.estimates import Change, Changes, Estimate
@@ -104,28 +103,17 @@ def find(scope: Scope) -> Blend | Lack:
         "fit": scope.fit.name,
         "target_prior": scope.target_prior,
     }
-    problem = Problem.checked(
-        scope.store,
-        scope.resources,
-        cost=scope.cost,
-        steps=25,
-        folds=DEFAULT_FOLDS,
-        seed=0,
-        most_own_folds=stack.MOST_OWN_FOLDS,
-        **options,
-    )
+    problem = Problem.checked(scope.store, scope.resources, cost=scope.cost, **options)
     *smaller, whole = checked_budgets(problem, None, _BUDGETS)
-    made = {whole: stack.stack(problem)}
+    made = {whole: fit_recipe(problem)}
 
     def cost_of(recipe: Recipe) -> float:
-        return float(problem.limit.costs[scope.store.models.index.get_indexer(recipe.members)].sum())
+        return problem.cost_of(scope.store.models.index.get_indexer(recipe.members))
 
     recipe = made[whole].recipe
     for budget in (each for each in smaller if each < cost_of(recipe)):
-        made[budget] = stack.stack(replace(problem, limit=replace(problem.limit, budget=budget)))
-    frontier = (
-        compared(problem, made).assign_attrs(method="stack", cost=scope.cost_unit) if len(made) > 1 else None
-    )
+        made[budget] = fit_recipe(replace(problem, limit=replace(problem.limit, budget=budget)))
+    frontier = compared(problem, made).assign_attrs(cost=scope.cost_unit) if len(made) > 1 else None
     cheapest = whole if frontier is None else frontier.attrs["cheapest"]
 
     sources = [_on_reference(scope, made[budget]) for budget in dict.fromkeys([whole, cheapest])]
@@ -135,9 +123,7 @@ def find(scope: Scope) -> Blend | Lack:
         change = over.pop("cheaper")[scope.goal.name].reversed()
         cheaper = Cheaper(made[cheapest].recipe, cheapest, cost_of(made[cheapest].recipe), change)
     defaults = {"metric": "nll", "target_prior": None}
-    given = {"method": "stack"} | {
-        name: value for name, value in options.items() if value != defaults.get(name)
-    }
+    given = {name: value for name, value in options.items() if value != defaults.get(name)}
     return Blend(scope, recipe, given, cost_of(recipe), sources[0], scores, over, frontier, cheaper)
 
 

@@ -45,7 +45,7 @@ def find(scope: Scope, blend: Blend | Lack) -> Trust | Lack:
         return blend
     if scope.reference.n_examples < 2 * FEW or scope.design.n_units < 2:
         return Lack.HALVES
-    half_of = cut(scope.reference, 2, np.random.default_rng(0))
+    half_of = cut(scope.reference, 2, seed=0)
     store, error = blend.as_store(val=half_of == 0, test=half_of == 1), 1 - blend.scores["accuracy"].value
     # Thresholds are fitted as if examples were alike, and the page says where that voids the guarantee.
     for split, special in {"val": (GROUPS, OWN_FOLDS, SAMPLE_WEIGHT), "test": (GROUPS, OWN_FOLDS)}.items():

@@ -26,13 +26,11 @@ def select(
     source: Source,
     machine: Machine,
     costs: Costs,
-    method: Annotated[
-        str | None, Option(metavar="NAME", help="stack, which is recommended, or greedy (the default).")
-    ] = None,
+    method: Annotated[str | None, Option(metavar="NAME", help="stack (the default) or greedy.")] = None,
     metric: Goal = "nll",
     fit: Fit = None,
     pooling: Annotated[
-        list[str] | None, names_option(f"Those that greedy tries, of {POOLED} (default: logit and prob).")
+        list[str] | None, names_option(f"Use greedy selection, and try these poolings, of {POOLED}.")
     ] = None,
     steps: Steps = None,
     max_models: Annotated[int | None, Option(metavar="N", help="Use at most N different models.")] = None,
@@ -46,7 +44,7 @@ def select(
         Path | None, Option("--out", "-o", metavar="FILE", help="Save the recipe, as .json, for predict.")
     ] = None,
 ) -> None:
-    """Choose a blend of models. Start with --method stack."""
+    """Choose a blend of models, and save it as a recipe."""
     if out:
         check_destination(out, [*source.inputs(), *costs.inputs()], [".json"])
     chosen = machine.options(
@@ -66,10 +64,6 @@ def select(
     if out:
         recipe.save(out)
     _print_recipe(recipe, len(store.models), metric)
-    if target_prior or metric == "balanced_accuracy":
-        say("Examples are weighted to the target class mix in every score.")
-    if method is None:
-        say("This is greedy selection. Try --method stack, which weighs it against freer blends.")
     say(f"Wrote {out}" if out else "--out recipe.json saves the recipe for predict.")
 
 
@@ -84,18 +78,15 @@ def _print_recipe(recipe: ed.Recipe, n_models: int, metric: str) -> None:
     print_table(heaviest_first.map("{:.3f}".format).to_frame(), more="--out saves them all.")
     say(f"Cross-fitted scores on split {recipe.fit}", style="bold")
     cells = recipe.scores.map(number_text).rename_axis("predictor")
-    if has_gaps := "gap" in cells:
-        cells = cells.drop(columns=["ci_low", "ci_high"]).assign(**interval_cells(cells))
-        cells.loc[recipe.scores["gap"].isna(), ["gap", INTERVAL]] = ""
+    cells = cells.drop(columns=["ci_low", "ci_high"]).assign(**interval_cells(cells))
+    cells.loc["recipe", ["gap", INTERVAL]] = ""
     print_table(cells)
     say("Each fold is scored by a blend made on the others. The recipe itself is fitted on the whole split.")
-    if has_gaps:
-        say(
-            f"A gap is the recipe's {metric} minus that row's, with its paired interval. Each rival has a "
-            "temperature."
-        )
-    if recipe.note:
-        say(recipe.note)
+    say(
+        f"A gap is the recipe's {metric} minus that row's, with its paired interval. "
+        "Each rival has a temperature."
+    )
+    say(recipe.note)
 
 
 def frontier(

@@ -49,7 +49,7 @@ def described(scope: Scope, recipe: Recipe) -> str:
         members = say.series(map(say.quoted, recipe.members))
     if recipe.parts:
         return f"a stack of {members}" if count > 1 else f"{members}, recalibrated class by class"
-    offsets = " and with offsets to the classes" if recipe.tau else ""
+    offsets = " and with offsets to the classes" if any(recipe.offsets) else ""
     fitted = f"at a temperature of {recipe.temperature:.2f}{offsets}"
     if count == 1:
         return f"{members} alone, {fitted}"
