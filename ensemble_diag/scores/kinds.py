@@ -43,6 +43,11 @@ def detect_kind(values: np.ndarray, whose: Whose) -> str:
     return "probs" if _are_scaled_probabilities(sample, whose) else "logits"
 
 
+def are_log_probabilities(values: np.ndarray) -> bool:
+    """Return whether the exponentials of every row sum to 1, as the output of a log-softmax does."""
+    return bool(values.max() <= SLACK and sums_to_one(np.exp(values)).all())
+
+
 def sums_to_one(values: np.ndarray) -> np.ndarray:
     return np.abs(values.sum(axis=-1, dtype=np.float64) - 1) <= SLACK
 
@@ -84,18 +89,22 @@ def _of_one_column(column: np.ndarray, whose: Whose) -> str:
             f"The scores of {whose} are one column with no positive value, which is ambiguous. Say what it "
             f"is with {option('kind', 'logits')} or {whose.kind('log_probs')}."
         )
-    if inside.mean() >= _NEARLY_ALL and len(column) >= ENOUGH_ROWS and np.ptp(column[inside]) > 0.5:
-        warn(
-            f"The scores of {whose} were read as log-odds, though they lie in [0, 1] like probabilities, "
-            f"except in {count_rows(~inside)}. Mend those rows, or pass {whose.kind('logits')} if they are "
-            "log-odds."
+    many = len(column) >= ENOUGH_ROWS
+    if many and inside.mean() >= _NEARLY_ALL and np.ptp(column[inside]) > 0.5:
+        raise ValueError(
+            f"The scores of {whose} look like probabilities, except in {count_rows(~inside)}. Fix those "
+            f"rows, or pass {whose.kind('logits')} if they are log-odds."
         )
-    elif _never_negative(lowest, highest):
-        warn(
-            f"The scores of {whose} were read as log-odds, though they are never negative and reach "
-            f"{highest:.4g}. If they are percentages, pass {whose.kind('percent')}; on another scale, divide "
-            f"by it. If they are log-odds, pass {whose.kind('logits')}."
+    if _never_negative(lowest, highest):
+        advice = (
+            f"they are never negative and reach {highest:.4g}. If they are percentages, pass "
+            f"{whose.kind('percent')}; on another scale, divide by it. If they are log-odds, pass "
+            f"{whose.kind('logits')}."
         )
+        if many:
+            raise ValueError(f"The scores of {whose} are ambiguous: {advice}")
+        # A few log-odds can all be positive by chance.
+        warn(f"The scores of {whose} were read as log-odds, though {advice}")
     return "logits"
 
 
@@ -121,7 +130,7 @@ def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whos
     ):
         raise ValueError(
             f"The scores of {whose} look like probabilities, except in "
-            f"{count_rows(~are_probabilities(values))}. Mend those rows, or pass {whose.kind('logits')} if "
+            f"{count_rows(~are_probabilities(values))}. Fix those rows, or pass {whose.kind('logits')} if "
             "all are logits."
         )
 

@@ -31,7 +31,7 @@ def test_each_model_has_its_own_kind():
     for file, values in zip(files, MIXED.values(), strict=True):
         np.save(file, values)
     for build in (lambda **kind: make(MIXED, **kind), lambda **kind: read(files, **kind)):
-        with pytest.warns(UserWarning, match=r"kind={'forest': 'percent'}"):
+        with pytest.raises(ValueError, match=r"kind={'forest': 'percent'}"):
             build()
         with pytest.raises(ValueError, match=r"kind={'svm': 'logits'}"):
             build(kind="percent")

@@ -36,9 +36,11 @@ def test_probabilities_on_another_scale(real, scale, kind):
 
 
 def test_one_column_of_percentages_is_read_once_it_is_declared(real):
-    with pytest.warns(UserWarning, match="log-odds.*kind=.percent"):
+    with pytest.raises(ValueError, match=r"ambiguous.*kind=.percent"):
         make([100 * real.A[0]], real.animal)
-    with pytest.raises(ValueError, match="kind=.percent"):
+    with pytest.warns(UserWarning, match=r"log-odds.*kind=.percent"):
+        make([np.array([2.5, 0.5, 3.1])], [1, 0, 1])
+    with pytest.raises(ValueError, match=r"kind=.percent"):
         make([100 * real.A[0]], real.animal, kind="probs")
     assert_scores(make([100 * real.A[0]], real.animal, kind="percent"), A_FIRST)
 
@@ -47,7 +49,7 @@ def test_a_few_wild_rows_do_not_turn_probabilities_into_logits(real):
     real.P[0, 17, 0], real.A[0, 17] = 1.5, -0.3
     with pytest.raises(ValueError, match=r"look like probabilities, except in 1 of 200 rows \(first: row 17"):
         make([real.P[0]])
-    with pytest.warns(UserWarning, match="except in 1 of 200 rows.*row 17.*kind="):
+    with pytest.raises(ValueError, match=r"except in 1 of 200 rows.*row 17.*kind="):
         make([real.A[0]])
 
 

@@ -9,7 +9,7 @@ from ensemble_diag._messages import check_name, option, warn
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import Whose
-from ensemble_diag.scores.kinds import detect_kind, sums_to_one
+from ensemble_diag.scores.kinds import are_log_probabilities, detect_kind, sums_to_one
 from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
@@ -41,6 +41,8 @@ def whose(given: Predictions, split: str) -> str:
 
 def declared_or_detected(values: np.ndarray, given: Predictions, where: Whose) -> Reading:
     kind = _detected(values, given, where) if given.own_kind == "auto" else given.own_kind
+    if kind == "logits" and values.shape[1] > 1:
+        return Reading(kind, normalized=are_log_probabilities(values))
     if kind != "probs" or values.shape[1] == 1 or sums_to_one(values).all():
         return Reading(kind)
     sums = values.sum(axis=1, dtype=np.float64)
