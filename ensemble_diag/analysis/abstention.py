@@ -16,6 +16,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.tallies import last_keys, uncertainties_of
 from ensemble_diag.poolings import Poolings
 from ensemble_diag.recipes import promises, thresholds
+from ensemble_diag.recipes.guarantees import FitExamples
 from ensemble_diag.store import StoreLike
 
 _MOST_ASKED = 20  # of the predictors that answer nothing, how many are asked what they would need
@@ -41,7 +42,8 @@ def abstain(
 
     Of the 20 thresholds that answer 5%, 10%, ... 100% of the fit split, it takes the one that answers most
     with a Clopper-Pearson bound on its error, at level 0.05 / 20, within `max_error`. The promise thus holds
-    with 95% confidence. If there is none, the threshold is infinite, and nothing is answered.
+    with 95% confidence. If there is none, the threshold is infinite, and nothing is answered. For a recipe
+    with a target prior, it uses the largest stratified sample of the fit split that has that class mix.
 
     Parameters
     ----------
@@ -63,8 +65,8 @@ def abstain(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    study = ThresholdStudy(context, poolings, fit, one_per_group, seed)
-    tried = study.fit(Needs.RANKS, partial(_tried, study.examples.rows), 3 * thresholds.CANDIDATES)
+    study = ThresholdStudy(context, poolings, fit, one_per_group, seed, FitExamples.for_abstention)
+    tried = study.fit(Needs.RANKS, lambda chosen: partial(_tried, chosen.rows), 3 * thresholds.CANDIDATES)
     candidates, answered, errors = np.split(tried, 3, axis=1)
     found = thresholds.safest_threshold(candidates, answered, errors, max_error)
     found[np.isnan(candidates[:, 0])] = np.nan
@@ -73,9 +75,10 @@ def abstain(
     shortage, silent = "", np.flatnonzero(found == thresholds.NEVER)
     if len(silent):
         best = silent[np.argsort((errors / answered)[silent].mean(axis=1))[:_MOST_ASKED]]
-        needed = thresholds.examples_for_abstention(answered[best], errors[best], max_error).min()
+        needed = thresholds.examples_for_abstention(answered[best], errors[best], max_error)
+        chosen = next(each for each, rows in study.batches if best[needed.argmin()] in rows)
         whose = f" by {len(silent):,} of {len(found):,} predictors. For the best of them" * (len(found) > 1)
-        reason = study.examples.shortage_for_abstention(max_error, needed)
+        reason = chosen.shortage_for_abstention(max_error, needed.min())
         shortage = f"Nothing is answered{whose}: {reason[0].lower()}{reason[1:]}"
     return study.result(found[:, None], reached, {"max_error": max_error}, promises.of_abstention, shortage)
 

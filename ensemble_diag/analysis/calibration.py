@@ -13,6 +13,7 @@ from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, Variable
 from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures
+from ensemble_diag.analysis.core.masks import masking_models, with_masks
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
 from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec
 from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
@@ -131,6 +132,8 @@ def calibrate(
     fitted, labels = fit_split(context.store, fit)
     scored = {split.name: split for split in context.splits}
     fitted = scored.get(fitted.name) or context.served.added_to(fitted, context.resources)
+    masking = masking_models(fitted, plan.models)
+    fitted = with_masks(fitted, masking)
     cross_fit = (fit is None and fitted.name != VAL) if cross_fit is None else cross_fit
     is_scored = fitted.name in scored
     folded = folding.folds_of(fitted, folds, repeats, seed) if cross_fit and is_scored else None
@@ -146,7 +149,9 @@ def calibrate(
     by_cut = np.split(betas[:, 1:], len(cuts), 1) if cuts else []
     crossed = [_Scaling(own, cut, own_first) for own, cut in zip(by_cut, cuts, strict=True)] or whole
     by_split = [
-        _mean_scores(context, split, plan, chosen, crossed if split.name == fitted.name else whole)
+        _mean_scores(
+            context, with_masks(split, masking), plan, chosen, crossed if split.name == fitted.name else whole
+        )
         for split in context.splits
     ]
 
@@ -160,6 +165,7 @@ def calibrate(
     )
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
     attrs |= described([*context.splits, fitted]) | ({"folds": folded.described} if folded else {})
+    attrs |= long_tail.prior_attrs(target_prior, context.store.classes)
     return context.result(
         variables, attrs, pooling=plan.names, model=context.resolved.meta.index[plan.models]
     )

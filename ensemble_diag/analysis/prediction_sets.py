@@ -15,6 +15,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.tallies import NLL
 from ensemble_diag.poolings import Poolings
 from ensemble_diag.recipes import promises, thresholds
+from ensemble_diag.recipes.guarantees import FitExamples
 from ensemble_diag.store import StoreLike
 
 
@@ -38,7 +39,8 @@ def conformal(
     """Fit prediction sets that hold the true class with probability `1 - alpha`, and try them on every split.
 
     A set is the classes whose probability q reaches the threshold: the `floor(alpha (n + 1))`-th smallest
-    q of the true class, among the n examples of the fit split. It may be empty.
+    q of the true class, among the n examples of the fit split. It may be empty. For a recipe with a target
+    prior the examples are reweighted, so that the guarantee holds under that class mix.
 
     Parameters
     ----------
@@ -75,25 +77,31 @@ def conformal(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    study = ThresholdStudy(context, poolings, fit, one_per_group, seed)
+    study = ThresholdStudy(
+        context, poolings, fit, one_per_group, seed, partial(FitExamples.for_sets, by_class=by_class)
+    )
     width = context.n_classes if by_class else 1
     check_room(8 * len(study.everyone) * width, "Ask for fewer ensembles at a time.")
     # For the NLL alone, the kernels take a short cut that loses the digits of a probability near 1.
     needs = Needs.NLL | Needs.PREDICTIONS
-    found = study.fit(needs, partial(_fitted, study.examples.rows, alpha, by_class), width)
+    found = study.fit(
+        needs, lambda chosen: partial(_fitted, chosen.rows, chosen.prior, alpha, by_class), width
+    )
     reached = study.reached(found, CountSets, ("coverage", "set_size"))
-    shortage = study.examples.shortage_for_sets(alpha, by_class)
+    shortages = (chosen.shortage_for_sets(alpha, by_class) for chosen, _ in study.batches)
+    shortage = " ".join(dict.fromkeys(filter(None, shortages)))
     settings = {"alpha": alpha, "by_class": int(bool(by_class))}
     return study.result(found, reached, settings, promises.of_sets, shortage)
 
 
-def _fitted(rows: np.ndarray, alpha: float, by_class: bool, outcomes: Outcomes) -> np.ndarray:
+def _fitted(
+    rows: np.ndarray, prior: np.ndarray | None, alpha: float, by_class: bool, outcomes: Outcomes
+) -> np.ndarray:
     examples, losses = outcomes.examples, outcomes.tallies.sums[:, NLL]
+    labels = examples.labels[rows]
 
     def fit(some: slice) -> np.ndarray:
         own = of_rows(losses[some], rows)
-        if by_class:
-            return thresholds.class_thresholds(own, examples.labels[rows], examples.n_classes, alpha)
-        return thresholds.set_thresholds(own, alpha)[:, None]
+        return thresholds.thresholds_for_sets(own, labels, examples.n_classes, alpha, by_class, prior)
 
     return in_chunks(outcomes, fit)

@@ -9,6 +9,7 @@ from ensemble_diag.recipes.stacking import Stack
 from ensemble_diag.scores.zeros import floored_by_row
 
 _TINY = 1e-280  # below this, a sum of probabilities may have lost terms to underflow
+_LEAST_PROBABILITY = float(np.finfo(np.float64).tiny)
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,23 +19,32 @@ class Blend:
     log_floors: np.ndarray  # likewise
     temperature: float
     offsets: np.ndarray  # for each class
+    masks: bool = False  # whether a class that every member gives a zero keeps probability 0
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """(example, class), from (member, example, class) logits in which a zero is -inf."""
-        return softmax(self._scores(logits))
+        scores = self._scores(logits)
+        if not self.masks:
+            return softmax(scores)
+        # Only a masked class gets exactly 0, so that prediction sets can tell it from one that underflowed.
+        return np.where(scores == -np.inf, 0, np.maximum(softmax(scores), _LEAST_PROBABILITY))
 
-    def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return log_softmax(self._scores(logits))
+    def log_probabilities(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
+        """Where the zeros have been floored already, as in a store, `masked` marks the masked classes."""
+        return log_softmax(self._scores(logits, masked))
 
-    def _scores(self, logits: np.ndarray) -> np.ndarray:
+    def _scores(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
         values = logits.astype(np.float64)
         if values.min() == -np.inf:
+            if self.masks:
+                masked = values.max(axis=0) == -np.inf
             values = floored_by_row(values, self.log_floors)
-        return self._pooled(values) / self.temperature + self.offsets
+        scores = self._pooled(values, masked) / self.temperature + self.offsets
+        return scores if masked is None else np.where(masked, -np.inf, scores)
 
-    def _pooled(self, logits: np.ndarray) -> np.ndarray:
+    def _pooled(self, logits: np.ndarray, masked: np.ndarray | None) -> np.ndarray:
         if isinstance(self.pooling, Stack):
-            return self.pooling(log_softmax(logits))
+            return self.pooling(log_softmax(logits), masked)
         if code_of(self.pooling) == code_of(LOGIT):
             return (self.shares * logits).sum(0)
         if code_of(self.pooling) == code_of(PROB):

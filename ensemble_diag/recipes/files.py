@@ -96,11 +96,17 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     schema.check_old_adjustment(content)
     offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
     content = content | {"offsets": offsets, "class_mix": None, "class_mix_examples": None}
-    # These guarantees were not checked against the recipe's class mix. Sets by class hold under any mix.
+    if isinstance(readings := content.get("readings"), dict):
+        content["readings"] = {
+            name: reading | {"normalized": None, "masks": False} if isinstance(reading, dict) else reading
+            for name, reading in readings.items()
+        }
     for name in ("sets", "abstention"):
-        fitted = content.get(name)
-        if isinstance(fitted, dict) and fitted.get("void", "") is None and not fitted.get("by_class"):
-            content[name] = fitted | {"void": promises.UNKNOWN_MIX}
+        if isinstance(fitted := content.get(name), dict):
+            fitted["reweighted"] = False
+            # The guarantee was not checked against the recipe's class mix. Sets by class hold under any mix.
+            if fitted.get("void", "") is None and not fitted.get("by_class"):
+                fitted["void"] = promises.UNKNOWN_MIX
     return content
 
 

@@ -1,13 +1,13 @@
 """The examples that thresholds are fitted on, and whether a guarantee follows from them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ensemble_diag._messages import advice_for, checked_count, counted, listing, option
-from ensemble_diag.recipes import thresholds
+from ensemble_diag.recipes import promises, thresholds
 from ensemble_diag.store import LogitStore, SplitData
 from ensemble_diag.store.default_splits import TEST, VAL, fit_split, labelled_splits
 from ensemble_diag.store.selecting import HELD_PART, share_examples
@@ -15,16 +15,22 @@ from ensemble_diag.store.selecting import HELD_PART, share_examples
 if TYPE_CHECKING:
     from ensemble_diag.recipes.recipe import Recipe
 
-_OTHER_MIX = 1e-3  # the p-value below which labels were not drawn from a prior
+_OTHER_MIX = 1e-3  # the p-value below which two splits are taken to have different class mixes
+_LEAST_EXPECTED = 5  # classes with a lower expected count are merged for that test
 
 
 @dataclass(frozen=True, eq=False)
 class FitExamples:
+    """The examples on which thresholds are fitted, and the class mix that they are to hold under."""
+
     store: LogitStore
     split: SplitData
     rows: np.ndarray  # of the split, ascending
     labels: np.ndarray  # of those rows
     one_per_group: bool
+    seed: int
+    prior: np.ndarray | None = None  # a declared target prior, in the store's order of classes
+    lacking: tuple[str, ...] = ()  # classes of the prior with no example, if that leaves the mix out of reach
 
     @classmethod
     def of(
@@ -41,10 +47,30 @@ class FitExamples:
                 )
             rows = np.random.default_rng(seed).permutation(rows)
             rows = np.sort(rows[np.unique(split.groups[rows], return_index=True)[1]])
-        return cls(store, split, rows, labels[rows], one_per_group)
+        return cls(store, split, rows, labels[rows], one_per_group, seed)
+
+    def for_sets(self, recipe: "Recipe", by_class: bool) -> Self:
+        """Aim at the recipe's target prior, if it has one. Sets by class hold under any mix as they are."""
+        return self if by_class else replace(self, prior=self._target_prior(recipe))
+
+    def for_abstention(self, recipe: "Recipe") -> Self:
+        """Draw the largest stratified sample that follows the recipe's target prior, if it has one."""
+        prior, counts = self._target_prior(recipe), self._counts
+        if prior is None:
+            return self
+        if lacking := np.array(self.store.classes)[(prior > 0) & (counts == 0)].tolist():
+            return replace(self, lacking=tuple(lacking))
+        rng, size = np.random.default_rng(self.seed), np.min(counts[prior > 0] / prior[prior > 0])
+        # Systematic rounding gives each class exactly its share on average.
+        wanted = np.diff(np.floor(np.append(0, size * prior.cumsum()) + rng.random()))
+        order = rng.permutation(len(self.rows))
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        labels = self.labels[order]
+        kept = np.sort(order[np.arange(len(order)) - np.searchsorted(labels, labels) < wanted[labels]])
+        return replace(self, rows=self.rows[kept], labels=self.labels[kept], prior=prior)
 
     def flaws(self, recipe: "Recipe | None" = None, *, by_class: bool = False) -> list[str]:
-        """Each reason why there is no guarantee, with what to do."""
+        """List each reason why there is no guarantee, with what to do."""
         split, found = self.split, []
         if recipe and share_examples(recipe.fit, split.name):
             cut = advice_for(python="store.hold_out(split)", command="`ensemble-diag hold-out`")
@@ -63,21 +89,27 @@ class FitExamples:
                 f"The examples of split {split.name!r} have weights, which the thresholds ignore. Fit on a "
                 "split that is drawn as new examples will be, with no weights."
             )
-        if recipe and not by_class and self._is_for_another_mix(recipe):
-            found.append(
-                f"The recipe is for a target prior, which split {split.name!r} is not known to follow. Fit "
-                "on a split with that mix of classes, or use sets by class, which hold under any mix."
-            )
+        if recipe and not by_class and (flaw := self._flaw_in_mix(recipe)):
+            found.append(flaw)
         return found
 
     def shortage_for_sets(self, alpha: float, by_class: bool) -> str:
         """Empty if there are enough examples."""
         needed, name = thresholds.examples_for_sets(alpha), self.split.name
         start = f"{option('alpha', alpha)} needs {counted(needed, 'example')}"
+        if self.prior is not None:
+            if thresholds.reserved_share(self._counts, self.prior) <= alpha + 1e-12:
+                return ""
+            rare = np.array(self.store.classes)[self._counts * alpha < self.prior]
+            return (
+                f"Under the target prior, {option('alpha', alpha)} needs more examples of "
+                f"{listing(rare) or 'the rare classes'} than split {name!r} gives, so every set holds every "
+                "class."
+            )
         if not by_class:
             have = f"{start}, and split {name!r} gives {len(self.rows):,}, so every set holds every class."
             return have if len(self.rows) < needed else ""
-        rare = np.array(self.store.classes)[np.bincount(self.labels, minlength=self.split.n_classes) < needed]
+        rare = np.array(self.store.classes)[self._counts < needed]
         have = f"{start} of a class. Split {name!r} gives fewer of {listing(rare)}: every set holds those."
         return have if len(rare) else ""
 
@@ -86,13 +118,66 @@ class FitExamples:
         if np.isinf(needed):
             return f"{start}: even the surest 5% of split {self.split.name!r} err that often. Allow more."
         unit = "group" if self.one_per_group else "example"
+        drawn = "" if self.prior is None else " that follow the target prior"
         return (
-            f"{start} from the {counted(len(self.rows), unit)} of split {self.split.name!r}. At the "
+            f"{start} from the {counted(len(self.rows), unit)} of split {self.split.name!r}{drawn}. At the "
             f"same rates of error it would take about {needed:,.0f}."
         )
 
-    def _is_for_another_mix(self, recipe: "Recipe") -> bool:
-        return recipe.class_mix_examples is None
+    @property
+    def _counts(self) -> np.ndarray:
+        return np.bincount(self.labels, minlength=self.split.n_classes)
+
+    def _mix_of(self, recipe: "Recipe") -> np.ndarray:
+        """The recipe's class mix, in the store's order of classes."""
+        mix, classes = np.array(recipe.class_mix, float), self.store.classes
+        if set(classes) == set(recipe.classes):
+            by_name = dict(zip(recipe.classes, mix, strict=True))
+            mix = np.array([by_name[name] for name in classes])
+        return mix / mix.sum()
+
+    def _target_prior(self, recipe: "Recipe") -> np.ndarray | None:
+        is_declared = recipe.class_mix is not None and recipe.class_mix_examples is None
+        return self._mix_of(recipe) if is_declared else None
+
+    def _flaw_in_mix(self, recipe: "Recipe") -> str:
+        """Say why the thresholds may not hold under the recipe's class mix, if there is a reason."""
+        if recipe.class_mix is None:
+            return promises.UNKNOWN_MIX
+        mix, split = self._mix_of(recipe), self.split
+        assert split.labels is not None
+        if recipe.class_mix_examples is None:
+            if not self.lacking:
+                return ""
+            return (
+                f"The recipe's target prior includes {listing(self.lacking)}, of which split {split.name!r} "
+                "gives no example. Fit on a split that has every class."
+            )
+        counts = np.bincount(split.labels, split.weights, len(mix))
+        sizes = np.array([recipe.class_mix_examples, split.n_examples], float)
+        if split.groups is not None:  # a group's examples may all be of one class
+            sizes *= split.n_examples / np.sum(np.bincount(split.groups) ** 2.0)
+        if not _are_different_mixes(np.stack([mix, counts / counts.sum()]), sizes):
+            return ""
+        return (
+            f"The recipe is for the class mix of split {recipe.fit!r}, and split {split.name!r} has another. "
+            f"Select with {option('target_prior')} to declare the mix of new examples, or use sets by class, "
+            "which hold under any mix."
+        )
+
+
+def _are_different_mixes(mixes: np.ndarray, sizes: np.ndarray) -> bool:
+    """Apply Pearson's test of homogeneity to two class mixes, each estimated from so many examples."""
+    from scipy.special import chdtrc
+
+    pooled = sizes @ mixes / sizes.sum()
+    order = np.argsort(pooled, kind="stable")
+    expected = pooled[order] * sizes.min()
+    # Rare classes are merged with their neighbours in frequency, and every other class is a cell of its own.
+    cells = np.unique(np.floor(expected.cumsum() / _LEAST_EXPECTED).clip(1), return_inverse=True)[1]
+    gaps, shares = np.bincount(cells, (mixes[0] - mixes[1])[order]), np.bincount(cells, pooled[order])
+    misfit = np.sum(gaps**2 / shares) / np.sum(1 / sizes)
+    return len(shares) > 1 and bool(chdtrc(len(shares) - 1, misfit) < _OTHER_MIX)
 
 
 def _unseen_split(store: LogitStore, recipes: Collection["Recipe"]) -> str | None:

@@ -8,19 +8,14 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._messages import listing, option, warn
-from ensemble_diag.scores.arrays import as_array
-from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, have_other_totals, to_logits
+from ensemble_diag.scores.arrays import as_array, count_rows
+from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import OTHERS, Kind, Whose, for_model, kind_of
-from ensemble_diag.scores.kinds import (
-    ENOUGH_ROWS,
-    are_probabilities,
-    detect_kind,
-    sums_to_one,
-    surely_probabilities,
-)
+from ensemble_diag.scores.kinds import ENOUGH_ROWS, are_probabilities, sums_to_one, surely_probabilities
 from ensemble_diag.scores.reading import Reading, in_words
 
 _PLAIN = frozenset((np.ndarray, list, float, np.float32, np.float64))
+_USUAL_TOTALS = np.array([100, 255])
 
 
 def by_member(scores: Any, members: list[str]) -> list[Any]:
@@ -56,9 +51,7 @@ def is_labelled(scores: Any) -> bool:
     )
 
 
-def as_rows(
-    given: Any, name: str, reading: Reading | None, classes: list[str], flexible: bool = False
-) -> np.ndarray:
+def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) -> np.ndarray:
     """As (example, column). A vector is one example, unless the member gives one column."""
     plain = type(given) is np.ndarray and given.dtype.char in "fd" and given.size
     if not plain:
@@ -68,13 +61,11 @@ def as_rows(
         n_classes = len(classes)
         one_example = _is_one_example(values, name, reading, n_classes)
         if one_example and values.size != n_classes == 2:
-            one_example = False
-            if not flexible:  # or a batch of two would be taken for one example
-                raise ValueError(
-                    f"The recipe was fitted on two columns of {name!r}, but its scores have shape "
-                    f"{values.shape}. Give both columns, or the second class's alone with the shape "
-                    "(examples, 1)."
-                )
+            raise ValueError(
+                f"The recipe was fitted on two columns of {name!r}, but its scores have shape "
+                f"{values.shape}. Give both columns, or the second class's alone with the shape "
+                "(examples, 1)."
+            )
         values = values.reshape((1, -1) if one_example else (-1, 1))
     return values if plain and values.ndim == 2 else as_matrix(values, repr(name))
 
@@ -104,11 +95,10 @@ def _is_one_example(values: np.ndarray, name: str, reading: Reading | None, n_cl
         return False
     if values.min() >= 0 and sums_to_one(values):
         return True
-    warn(
-        f"The two scores of {name!r} were read as two examples, since the recipe does not record whether "
+    raise ValueError(
+        f"The two scores of {name!r} may be one example or two, since the recipe does not record whether "
         "that model gives one column or two. Give them the shape (2, 1), or (1, 2) for one example."
     )
-    return False
 
 
 def warn_if_overruled(kind: Kind, readings: Mapping[str, Reading]) -> None:
@@ -136,48 +126,67 @@ def _is_read_alike(reading: Reading, kind: str) -> bool:
     )
 
 
-def chosen_reading(
-    values: np.ndarray, remembered: Reading | None, kind: str, whose: Whose, *, flexible: bool
-) -> Reading:
-    """How to read checked (example, column) values: as declared, or else as remembered.
+def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, whose: Whose) -> Reading:
+    """Choose how to read checked (example, column) scores: as declared, or else as they were at the fit.
 
-    If `flexible`, scores that cannot well be of the remembered kind are read as what they are, with a
-    warning. A lone column within [0, 1] can be of any kind, so it never is.
+    The other rows of a batch may cause a warning or an error, but never change how a row is read.
     """
-    if kind != "auto" or remembered is None:
-        kind = detect_kind(values, whose) if kind == "auto" else kind
+    if kind != "auto":
         return replace(remembered or Reading(kind), kind=kind, rescaled=True, row_total=None)
+    if remembered is None:
+        return Reading(_kind_by_row(values, whose))
+    _check_same_kind(values, remembered, whose)
+    return remembered
+
+
+def _check_same_kind(values: np.ndarray, remembered: Reading, whose: Whose) -> None:
+    """Catch probabilities given in place of another kind. The reverse fails when the rows are converted."""
     lone = values.shape[1] == 1
-    if (
-        remembered.kind != "probs"
-        and (lone or not remembered.is_probability)
-        and surely_probabilities(values)
-    ):
-        found, flexible = "probs", flexible and not lone
-    elif flexible and _are_no_probabilities(values, remembered):
-        found = detect_kind(values, whose)
+    if remembered.kind == "probs" or (remembered.is_probability and not lone):
+        return
+    if surely_probabilities(values):
+        found = "probs"
+    elif not lone and surely_probabilities(values / 100):
+        found = "percent"
     else:
-        return remembered
-    if found == remembered.kind:
-        return remembered
-    warn(
+        return
+    fact = (
         f"The scores of {whose} look like {in_words(found)}, but the recipe was fitted on "
-        f"{in_words(remembered.kind)}. They were read as {in_words(found if flexible else remembered.kind)}. "
+        f"{in_words(remembered.kind)}."
+    )
+    advice = (
         f"If they are {in_words(found)}, pass {whose.kind(found)}; if not, {whose.kind(remembered.kind)}."
     )
-    return replace(remembered, kind=found, rescaled=True, row_total=None) if flexible else remembered
+    if not lone and len(values) >= ENOUGH_ROWS:
+        raise ValueError(f"{fact} {advice}")
+    # A lone column or a few rows can look so by chance, which must not stop a service.
+    warn(f"{fact} They were read as {in_words(remembered.kind)}. {advice}")
 
 
-def _are_no_probabilities(values: np.ndarray, reading: Reading) -> bool:
-    if reading.kind != "probs" or len(values) < 2:
-        return False
-    if values.shape[1] == 1 and values.min() >= -SLACK:  # they could be percentages as well as log-odds
-        return False
-    if reading.rescaled:
-        fitting = (values.min(axis=1) >= 0) & ~have_other_totals(values, reading)
+def _kind_by_row(values: np.ndarray, whose: Whose) -> str:
+    """Find the kind of a member whose recipe does not record it, as no recipe of format 1 does.
+
+    A row is probabilities if it lies within [0, 1] and sums to 1, and logits otherwise. Scores are refused
+    where that rule is unsafe.
+    """
+    probable, positive = are_probabilities(values), values.min(axis=1) >= 0
+    totals = values.sum(axis=1, keepdims=True, dtype=np.float64)
+    if values.shape[1] == 1:
+        doubt = "one column does not show it"
+    elif probable.all():
+        return "probs"
+    elif probable.any():
+        doubt = f"they look like probabilities in {count_rows(probable)} and like logits in the others"
+    elif (scaled := positive & (np.abs(totals / _USUAL_TOTALS - 1) <= SLACK).any(axis=1)).any():
+        doubt = f"they sum to 100 or 255 in {count_rows(scaled)}, as scaled probabilities do"
+    elif len(values) >= ENOUGH_ROWS and positive.all():
+        doubt = "they are never negative, like probabilities or votes, but do not sum to 1"
     else:
-        fitting = are_probabilities(values)
-    return bool(fitting.mean() < 0.5)
+        return "logits"
+    raise ValueError(
+        f"The recipe does not record the kind of the scores of {whose}, and {doubt}. Say what they are with "
+        f"{option('kind', 'logits')} or {whose.kind('probs')}, or select again."
+    )
 
 
 def n_columns(reading: Reading | None, n_classes: int) -> int | None:
@@ -240,9 +249,9 @@ class ArrayReader:
         values = checked_values(values, whose)
         kind = kinds if isinstance(kinds, str) else kind_of(kinds, self._members[group[0]])
         if kind != "auto" or reading is None:
-            reading = chosen_reading(values[0], reading, kind, whose[0], flexible=False)
+            reading = chosen_reading(values[0], reading, kind, whose[0])
         elif (values.shape[1] >= ENOUGH_ROWS) if values.shape[2] == 1 else not reading.is_probability:
             for at, total in enumerate(values[:, 0].sum(-1).tolist()):  # the first row clears most at once
-                if abs(total - 1) <= SLACK or values.shape[2] == 1:
-                    chosen_reading(values[at], reading, kind, whose[at], flexible=False)  # for its warning
+                if abs(total - 1) <= SLACK or abs(total / 100 - 1) <= SLACK or values.shape[2] == 1:
+                    _check_same_kind(values[at], reading, whose[at])
         return to_logits(values, reading, whose)

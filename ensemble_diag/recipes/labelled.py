@@ -22,7 +22,7 @@ from ensemble_diag.recipes.inputs import (
 )
 from ensemble_diag.scores.declaring import Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
-from ensemble_diag.scores.zeros import restore_zeros
+from ensemble_diag.scores.zeros import finite_logits, restore_zeros
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
 from ensemble_diag.store.access import names_its_classes
 from ensemble_diag.store.default_splits import chosen_split
@@ -39,27 +39,24 @@ if TYPE_CHECKING:
 
 _VALUES_PER_BLOCK = 1 << 21
 _BYTES_PER_VALUE = 48  # of a member's logit, and the float64 copies that blending makes of it
-_LEAST_LOGIT = -1e30  # the engine takes finite logits
 
 
-def of_objects(
-    recipe: "Recipe", given: Mapping[str, Any], kind: Kind, split: str, *, flexible: bool
-) -> xr.DataArray:
+def of_objects(recipe: "Recipe", given: Mapping[str, Any], kind: Kind, split: str) -> xr.DataArray:
     """From the arrays, tables or Series of exactly the members."""
-    scores = {name: _shaped(recipe, name, each, flexible) for name, each in given.items()}
+    scores = {name: _shaped(recipe, name, each) for name, each in given.items()}
     kinds, widths = {name: kind_of(kind, name) for name in scores}, _widths(recipe)
     models = [
         replace(model, n_columns=widths[model.name])
         for model in array_predictions(Predictions(None, scores, kinds), None)
     ]
-    return of_predictions(recipe, models, split, flexible=flexible)
+    return of_predictions(recipe, models, split)
 
 
 def _widths(recipe: "Recipe") -> dict[str, int | None]:
     return {name: n_columns(recipe.readings.get(name), len(recipe.classes)) for name in recipe.members}
 
 
-def _shaped(recipe: "Recipe", name: str, scores: Any, flexible: bool) -> Any:
+def _shaped(recipe: "Recipe", name: str, scores: Any) -> Any:
     if isinstance(scores, pd.Series) and sorted(map(str, scores.index)) == sorted(recipe.classes):
         reading = recipe.readings.get(name)
         if scores.index.dtype.kind not in "iu" or len(scores) > 2 or (reading and reading.columns == "all"):
@@ -68,19 +65,17 @@ def _shaped(recipe: "Recipe", name: str, scores: Any, flexible: bool) -> Any:
         return scores
     if isinstance(scores, xr.DataArray) and scores.ndim == 2 and "class" in scores.coords:
         return scores.transpose(..., "class").to_pandas()
-    return as_rows(scores, name, recipe.readings.get(name), recipe.classes, flexible)
+    return as_rows(scores, name, recipe.readings.get(name), recipe.classes)
 
 
-def of_predictions(
-    recipe: "Recipe", models: Iterable[Predictions], split: str, *, flexible: bool
-) -> xr.DataArray:
+def of_predictions(recipe: "Recipe", models: Iterable[Predictions], split: str) -> xr.DataArray:
     """From predictions as the readers give them, which are lined up by id and by class name."""
 
     positions = [str(position) for position in range(len(recipe.classes))]
     axes = Axes() if recipe.classes == positions else Axes(len(positions), list(recipe.classes))
     logits, provenances = {}, {}
     for given in models:
-        found = ingested(given, axes, split, partial(_reading, recipe, flexible))
+        found = ingested(given, axes, split, partial(_reading, recipe))
         axes, logits[given.name], provenances[given.name] = found.axes, found.logits, found.given.provenance
     check_members(recipe.members, logits)
     columns, classes = _columns(recipe, axes.classes, axes.class_names is not None, provenances)
@@ -91,14 +86,10 @@ def of_predictions(
     return _labelled(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
 
 
-def _reading(
-    recipe: "Recipe", flexible: bool, values: np.ndarray, given: Predictions, whose: Whose
-) -> Reading:
+def _reading(recipe: "Recipe", values: np.ndarray, given: Predictions, whose: Whose) -> Reading:
     names = class_names(given)
     _columns(recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {})
-    reading = chosen_reading(
-        values, recipe.readings.get(given.name), given.own_kind, whose, flexible=flexible
-    )
+    reading = chosen_reading(values, recipe.readings.get(given.name), given.own_kind, whose)
     turned = reading.is_one_column and names == recipe.classes[::-1]
     return reading.turned() if turned else reading
 
@@ -112,7 +103,7 @@ def of_files(
     check_members(recipe.members, files.names, how)
     warn_if_overruled(files.shared.kind, recipe.readings)
     with files.advising():
-        return of_predictions(recipe, files, split, flexible=True)
+        return of_predictions(recipe, files, split)
 
 
 def of_store(
@@ -183,7 +174,7 @@ class BoundRecipe:
         for rows in _blocks(start, stop, self.block_rows):
             logs = self.blend.log_probabilities(self._members(rows))
             # Measured from the likeliest class, float32 cannot make a tie of a narrow lead.
-            logits = np.maximum(logs - logs.max(1, keepdims=True), _LEAST_LOGIT)
+            logits = finite_logits(logs - logs.max(1, keepdims=True))
             out[rows.start - start : rows.stop - start, self.columns] = logits
 
     def _members(self, rows: slice) -> np.ndarray:

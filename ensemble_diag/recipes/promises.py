@@ -39,4 +39,5 @@ def _stated(subject: str, promise: str, fields: Mapping[str, Any]) -> str:
     start = _origin(subject, fields)
     if fields["void"]:
         return f"{start} There is no guarantee. {fields['void']}"
-    return f"{start} For new examples drawn like those, {promise}."
+    mix = ", but with the class mix of the target prior" if fields["reweighted"] else ""
+    return f"{start} For new examples drawn like those{mix}, {promise}."

@@ -122,8 +122,7 @@ class Recipe:
     ) -> xr.DataArray:
         """Probabilities with example ids and class names, from a store or a dict of model name to scores.
 
-        Unlike `apply`, it reads scores that are plainly of another kind than at the fit as that kind, with a
-        warning. A lone column within [0, 1] is always read as it was at the fit.
+        A dict is read exactly as `apply` reads it. For a store, `split` names the split to predict.
         """
         import xarray as xr
 
@@ -133,7 +132,7 @@ class Recipe:
         if isinstance(scores, xr.Dataset) or not isinstance(scores, Mapping):
             return labelled.of_store(self, scores, split)
         given = dict(zip(self.members, by_member(scores, self.members), strict=True))
-        return labelled.of_objects(self, given, kind, split or "test", flexible=True)
+        return labelled.of_objects(self, given, kind, split or "test")
 
     def with_sets(
         self,
@@ -147,7 +146,8 @@ class Recipe:
     ) -> Self:
         """A copy with the thresholds of `conformal`, for `predict_set`.
 
-        Where the guarantee does not hold, it warns, and `sets["void"]` says why.
+        The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a warning, and
+        `sets["void"]` says why.
         """
         from ensemble_diag.recipes.thresholding import fitted_sets
 
@@ -165,7 +165,8 @@ class Recipe:
     ) -> Self:
         """A copy with the threshold of `abstain`, for `answers`.
 
-        Where the guarantee does not hold, it warns, and `abstention["void"]` says why.
+        The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a warning, and
+        `abstention["void"]` says why.
         """
         from ensemble_diag.recipes.thresholding import fitted_abstention
 
@@ -183,7 +184,8 @@ class Recipe:
     def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
         if self.sets is None:
             raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
-        return probabilities >= np.asarray(self.sets["thresholds"])
+        reached: np.ndarray = probabilities >= np.asarray(self.sets["thresholds"])
+        return reached & (probabilities > 0) if self._blend.masks else reached
 
     def _answered(self, probabilities: np.ndarray) -> np.ndarray:
         if self.abstention is None:
@@ -191,14 +193,23 @@ class Recipe:
         threshold = self.abstention["threshold"]
         return probabilities.max(axis=1) >= (np.inf if threshold is None else threshold)
 
-    def to_sklearn(self, estimators: Mapping[str, Any]) -> RecipeClassifier:
-        """A fitted scikit-learn classifier that blends a dict of model name to fitted classifier.
+    def to_sklearn(
+        self, estimators: Mapping[str, Any], *, response_method: str | Mapping[str, str] | None = None
+    ) -> RecipeClassifier:
+        """Wrap the recipe and its members' fitted estimators as one fitted scikit-learn classifier.
 
-        It calls `predict_proba`, or `decision_function` where the recipe was fitted on a member's logits.
+        Parameters
+        ----------
+        estimators
+            A dict of model name to fitted classifier.
+        response_method
+            "predict_proba", "predict_log_proba" or "decision_function", or a dict of model name to one of
+            these. By default each estimator is asked for the kind of output that the recipe was fitted on.
+            If the recipe does not record that, a `ValueError` asks for this option.
         """
         from ensemble_diag.recipes.classifier import RecipeClassifier
 
-        return RecipeClassifier(self, estimators)
+        return RecipeClassifier(self, estimators, response_method=response_method)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as JSON. An earlier file is replaced only by a complete one."""
@@ -294,9 +305,7 @@ class Recipe:
         if any(map(is_labelled, arrays)):
             from ensemble_diag.recipes import labelled
 
-            found = labelled.of_objects(
-                self, dict(zip(self.members, arrays, strict=True)), kind, "test", flexible=False
-            )
+            found = labelled.of_objects(self, dict(zip(self.members, arrays, strict=True)), kind, "test")
             return found.to_numpy(), found["class"].to_numpy().tolist()
         return self._blend.probabilities(self._reader.logits(arrays, kind)), self.classes
 
@@ -316,4 +325,5 @@ class Recipe:
             np.array(floors)[:, None, None],
             self.temperature,
             np.array(self.offsets, dtype=float),
+            masks=any(self.readings[name].masks for name in self.members if name in self.readings),
         )

@@ -62,20 +62,23 @@ _LISTS = {
     ("members", "weights"): _number("positive, a number from 1e-100 to 1e100", 1e-100, 1e100),
     ("classes", "offsets"): _NATS,
 }
+_FLAG = _Value("true or false", lambda value: isinstance(value, bool))
 _READING = {
     "kind": _one_of(*(kind for kind in KINDS if kind != "auto")),
     "columns": _one_of(*COLUMNS, None),
-    "rescaled": _Value("true or false", lambda value: isinstance(value, bool)),
+    "rescaled": _FLAG,
     "log_floor": _number("a negative number", -1e39, -1e-100),
     "row_total": _Value("null or positive", lambda value: value is None or _POSITIVE.accepts(value)),
+    "normalized": _Value("true, false or null", lambda value: value is None or _FLAG.accepts(value)),
+    "masks": _FLAG,
 }
-_FLAG = _READING["rescaled"]
 _SHARE = _Value("above 0 and below 1", lambda value: _POSITIVE.accepts(value) and value < 1)
 _PROBABILITY = _number("a number from 0 to 1", 0, 1)
 _ORIGIN = {
     "fit": _TEXT,
     "n_examples": _Value("a whole number from 1", lambda value: type(value) is int and value > 0),
     "one_per_group": _FLAG,
+    "reweighted": _FLAG,
     "void": _Value("null or text", lambda value: value is None or _TEXT.accepts(value)),
 }
 

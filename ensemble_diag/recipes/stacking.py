@@ -55,7 +55,7 @@ class Stack:
 
     parts: Sequence[Part]
 
-    def __call__(self, log_probs: np.ndarray) -> np.ndarray:
+    def __call__(self, log_probs: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
         """(example, class) log-probabilities, from those by (member, example, class)."""
         table, roots = self._table, np.exp(log_probs / 2)
         probs = roots * roots
@@ -70,6 +70,8 @@ class Stack:
         for own, part in zip(scores, self.parts, strict=True):
             if part.crossed is not None:
                 own += np.einsum("nd,cd->nc", roots.transpose(1, 0, 2).reshape(len(own), -1), part.crossed)
+        if masked is not None:
+            scores[:, masked] = -np.inf
         shares = np.log(table["share"] / table["share"].sum())
         return np.logaddexp.reduce(log_softmax(scores) + shares[:, None, None], axis=0)
 

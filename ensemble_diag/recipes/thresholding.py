@@ -19,14 +19,14 @@ def fitted_sets(
     recipe: "Recipe", store: StoreLike, alpha: float, by_class: bool, **chosen: Any
 ) -> dict[str, Any]:
     alpha = thresholds.checked_share("alpha", alpha)
-    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen)
-    probabilities, labels = _predicted(recipe, examples)
+    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen).for_sets(recipe, by_class)
+    probabilities, labels, columns = _predicted(recipe, examples)
     with np.errstate(divide="ignore"):
         losses = -np.log(probabilities[np.arange(len(labels)), labels])[None]
-    if by_class:
-        found = thresholds.class_thresholds(losses, labels, len(recipe.classes), alpha)[0]
-    else:
-        found = thresholds.set_thresholds(losses, alpha).repeat(len(recipe.classes))
+    found = thresholds.thresholds_for_sets(
+        losses, examples.labels, len(columns), alpha, by_class, examples.prior
+    )[0]
+    found = found[columns] if by_class else found.repeat(len(recipe.classes))
     if shortage := examples.shortage_for_sets(alpha, by_class):
         warn(shortage)
     own = {"alpha": alpha, "by_class": bool(by_class), "thresholds": found.tolist()}
@@ -35,8 +35,8 @@ def fitted_sets(
 
 def fitted_abstention(recipe: "Recipe", store: StoreLike, max_error: float, **chosen: Any) -> dict[str, Any]:
     max_error = thresholds.checked_share("max_error", max_error)
-    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen)
-    probabilities, labels = _predicted(recipe, examples)
+    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen).for_abstention(recipe)
+    probabilities, labels, _ = _predicted(recipe, examples)
     confidence, wrong = probabilities.max(axis=1), probabilities.argmax(axis=1) != labels
     places = thresholds.candidate_places(len(labels))
     candidates = thresholds.confidence_thresholds(np.sort(1 - confidence)[places])
@@ -50,11 +50,11 @@ def fitted_abstention(recipe: "Recipe", store: StoreLike, max_error: float, **ch
     return own | _origin(examples, examples.flaws(recipe))
 
 
-def _predicted(recipe: "Recipe", examples: FitExamples) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities and labels, both in the recipe's order of classes."""
+def _predicted(recipe: "Recipe", examples: FitExamples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give probabilities and labels in the recipe's order of classes, and each class's place in the store."""
     check_members(recipe.members, examples.store.models.index[examples.split.present])
     bound = BoundRecipe.of(recipe, examples.store, examples.split)
-    return bound.probabilities()[examples.rows], np.argsort(bound.columns)[examples.labels]
+    return bound.probabilities()[examples.rows], np.argsort(bound.columns)[examples.labels], bound.columns
 
 
 def _origin(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
@@ -64,5 +64,6 @@ def _origin(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
         "fit": examples.split.name,
         "n_examples": len(examples.rows),
         "one_per_group": bool(examples.one_per_group),
+        "reweighted": examples.prior is not None,
         "void": " ".join(flaws) or None,
     }

@@ -31,15 +31,62 @@ def examples_for_sets(alpha: float) -> int:
     return math.ceil(1 / _as_written(alpha)) - 1
 
 
+def thresholds_for_sets(
+    losses: np.ndarray,
+    labels: np.ndarray,
+    n_classes: int,
+    alpha: float,
+    by_class: bool,
+    prior: np.ndarray | None,
+) -> np.ndarray:
+    """Compute (predictor, class) thresholds if `by_class`, and (predictor, 1) otherwise, from `-log q[y]`."""
+    if by_class:
+        return class_thresholds(losses, labels, n_classes, alpha)
+    if prior is None:
+        return set_thresholds(losses, alpha)[:, None]
+    return reweighted_thresholds(losses, labels, prior, alpha)[:, None]
+
+
 def set_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
     """The `floor(alpha (n + 1))`-th smallest q[y], or 0, from `-log q[y]` as (predictor, example)."""
     count = losses.shape[1]
     rank = math.floor(_as_written(alpha) * (count + 1))
     if not rank:
         return np.zeros(len(losses))
-    loss = np.partition(losses, count - rank, axis=1)[:, count - rank].astype(float)
+    return _just_below(np.partition(losses, count - rank, axis=1)[:, count - rank])
+
+
+def reweighted_thresholds(
+    losses: np.ndarray, labels: np.ndarray, prior: np.ndarray, alpha: float
+) -> np.ndarray:
+    """Compute thresholds whose sets cover `1 - alpha` of new examples with the class mix `prior`.
+
+    An example weighs its class's share over its class's count. The threshold is the largest q[y] below which
+    lies a weight of at most `alpha - reserved_share`, or 0 if that is negative.
+
+    Why it holds: without the reserve, the examples below the threshold weigh at most alpha, so the same is
+    true on average of one example of each class. Putting a new example in the place of one of its own class
+    moves no more than the largest weight, which the reserve covers.
+    """
+    counts = np.bincount(labels, minlength=len(prior))
+    allowed = alpha - reserved_share(counts, prior) + 1e-12
+    if allowed < 0:
+        return np.zeros(len(losses))
+    order = np.argsort(-losses, axis=1)
+    passed = (prior[labels] / counts[labels])[order].cumsum(axis=1) <= allowed
+    rows, places = np.arange(len(losses)), np.minimum(passed.sum(axis=1), len(labels) - 1)
+    return _just_below(losses[rows, order[rows, places]])
+
+
+def reserved_share(counts: np.ndarray, prior: np.ndarray) -> float:
+    """The part of alpha that is set aside: the largest weight, and the share of classes with no example."""
+    return float((prior / np.maximum(counts, 1))[counts > 0].max() + prior[counts == 0].sum())
+
+
+def _just_below(losses: np.ndarray) -> np.ndarray:
     # Near 1 the slack shrinks with 1 - q, so that confident examples are still told apart.
-    return np.exp(-loss - np.minimum(10 * _SLACK * loss, _SLACK) - _SPACING)
+    losses = losses.astype(float)
+    return np.exp(-losses - np.minimum(10 * _SLACK * losses, _SLACK) - _SPACING)
 
 
 def class_thresholds(losses: np.ndarray, labels: np.ndarray, n_classes: int, alpha: float) -> np.ndarray:

@@ -17,6 +17,10 @@ class Reading:
     rescaled: bool = False  # probabilities whose rows need not sum to 1
     log_floor: float = LOG_FLOOR  # what a zero is raised to
     row_total: float | None = None  # what rescaled rows sum to, if they share one sum
+    normalized: bool | None = None  # whether logits for every class were log-probabilities; None if unknown
+    masks: bool = (
+        False  # whether a zero rules its class out, as padding does; decided when a recipe is fitted
+    )
 
     @property
     def is_one_column(self) -> bool:

@@ -6,6 +6,9 @@ from ensemble_diag.scores.reading import LOG_FLOOR
 
 # A stored zero lies this far below every real value, in nats, so that the two can be told apart.
 GAP = 2e-7
+# How far a masked class lies below the rest of its row, for the engine. No temperature up to 100 revives it.
+_MASK_DEPTH = 1e4
+_LEAST_LOGIT = -1e30
 
 
 def floored(logits: np.ndarray) -> tuple[np.ndarray, float | None]:
@@ -30,6 +33,15 @@ def floored_by_row(logits: np.ndarray, log_floor: np.ndarray) -> np.ndarray:
     zero = logits == -np.inf
     least = logits.min(-1, keepdims=True, where=~zero, initial=np.inf)
     return np.where(zero, np.minimum(least, _normaliser(logits) + log_floor), logits)
+
+
+def finite_logits(logits: np.ndarray) -> np.ndarray:
+    """Replace each -inf by a logit so low that its class stays masked, since the engine needs finite ones."""
+    if logits.min() > _LEAST_LOGIT:
+        return logits
+    masked, logits = logits == -np.inf, np.maximum(logits, _LEAST_LOGIT)
+    least = logits.min(-1, keepdims=True, where=~masked, initial=np.inf)
+    return np.where(masked, least - _MASK_DEPTH, logits)
 
 
 def _normaliser(logits: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 from ensemble_diag.analysis.blending.held_out import gathered
 from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.core.design import Design
+from ensemble_diag.analysis.core.masks import masked_classes
 from ensemble_diag.poolings import log_softmax
 from ensemble_diag.recipes.stacking import smoothed_logs
 
@@ -25,6 +26,7 @@ _MOST_REPEATS = (
     10  # whole weights with a higher mean are a survey's, and count no more examples than there are
 )
 _LEAST_LOG = -160.0  # whose root a float32 holds
+_MASKED = -1e4  # the log count of a masked slot, which stands for no class
 
 
 class Block(NamedTuple):
@@ -65,12 +67,12 @@ class Features:
         for rows in (slice(start, start + step) for start in range(0, len(self.rows), step)):
             labels = self.labels[rows]
             pieces = [
-                self._slots(log_softmax(logits), labels[places], rng)
+                self._slots(log_softmax(logits), masked_classes(split, models, logits), labels[places], rng)
                 for places, logits in gathered(split, models, self.rows[rows])
             ]
             logs, true, classes, log_counts = (np.concatenate(each, -1) for each in zip(*pieces, strict=True))
             if self.has_all_classes:
-                classes, log_counts = classes[:, :1], log_counts[:, :1]
+                classes, log_counts = classes[:, :1], log_counts if log_counts.any() else log_counts[:, :1]
             roots = np.exp(np.maximum(logs, _LEAST_LOG) / 2)
             values = np.ascontiguousarray(np.concatenate([smoothed_logs(roots**2, split.n_classes), roots]))
             block = Block(rows, values, true, classes, log_counts)
@@ -92,12 +94,14 @@ class Features:
             self.true_probs = self.true_probs[places]
 
     def _slots(
-        self, logs: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+        self, logs: np.ndarray, masked: np.ndarray | None, labels: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, ...]:
         """A piece of a block: log-probabilities (model, slot, example), and the rest of its fields."""
+        penalties = np.zeros(logs.shape[1:], np.float32)
+        if masked is not None:
+            penalties[masked] = _MASKED
         if self.has_all_classes:
-            classes = np.arange(self.n_classes)[:, None]
-            return logs.transpose(0, 2, 1), labels, classes, np.zeros(classes.shape, np.float32)
+            return logs.transpose(0, 2, 1), labels, np.arange(self.n_classes)[:, None], penalties.T
         rows = np.arange(len(labels))[:, None]
         chances = np.sqrt(np.exp(logs).mean(0, dtype=float)) + 1e-8  # flatter, as a temperature may make them
         chances[rows, labels[:, None]] = 0
@@ -110,6 +114,7 @@ class Features:
         log_counts = np.hstack([np.zeros(certain.shape), -np.log(_DRAWN * chances[rows, drawn])]).astype(
             np.float32
         )
+        log_counts += penalties[rows, classes]
         return logs[:, rows, classes].transpose(0, 2, 1), 0 * labels, classes.T, log_counts.T
 
 

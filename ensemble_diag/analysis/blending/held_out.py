@@ -7,17 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble_diag.analysis.blending.problem import Problem
+from ensemble_diag.analysis.core.masks import masked_classes
 from ensemble_diag.analysis.core.metrics import MetricSpec
 from ensemble_diag.analysis.core.sampling import Sampler
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.blending import Blend
+from ensemble_diag.scores.zeros import finite_logits
 from ensemble_diag.store import SplitData
 from ensemble_diag.store.records import Logits, Provenance
 
 _VALUES_PER_READ = 2**18
-_LEAST_LOG = -1e30  # a source's logits are finite
 
 
 class Fitted(NamedTuple):
@@ -46,7 +47,8 @@ class CrossFitted:
             for fold in np.unique(folds):
                 own, fitted = folds == fold, self.by_fold[fold]
                 members = logits[np.ix_(np.searchsorted(models, fitted.models), own)]
-                found[places[own]] = np.maximum(fitted.blend.log_probabilities(members), _LEAST_LOG)
+                masked = masked_classes(self.split, fitted.models, members)
+                found[places[own]] = finite_logits(fitted.blend.log_probabilities(members, masked))
         return found
 
 

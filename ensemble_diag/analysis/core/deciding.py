@@ -1,6 +1,7 @@
 """What `conformal` and `abstain` share: thresholds are fitted on one split, and tried on every split."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import xarray as xr
 from ensemble_diag._messages import listing, warn
 from ensemble_diag.analysis.core.context import AnalysisContext, Variable
 from ensemble_diag.analysis.core.design import described
+from ensemble_diag.analysis.core.masks import masking_models, with_masks
 from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan
 from ensemble_diag.engine.choosing import on_one_path
 from ensemble_diag.engine.examples import Examples
@@ -16,10 +18,12 @@ from ensemble_diag.engine.jobs import Arrays, Score, SweepJob
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.poolings import SINGLE, Poolings
+from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.guarantees import FitExamples
 from ensemble_diag.store.selecting import share_examples
 
 _CHUNK = 150_000  # values that are worked on in one go, while they are in cache
+_LEAST_THRESHOLD = 1e-300
 
 
 class ThresholdStudy:
@@ -32,7 +36,9 @@ class ThresholdStudy:
         fit: str | None,
         one_per_group: bool,
         seed: int,
+        aim: Callable[[FitExamples, Recipe], FitExamples],
     ) -> None:
+        """`aim` adapts the examples to the class mix that a recipe is for."""
         self.context, served = context, context.served
         self.plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=[SINGLE]), served)
         self.everyone = self.plan.everyone
@@ -40,21 +46,37 @@ class ThresholdStudy:
         self.examples = FitExamples.of(context.store, fit, served.recipes.values(), one_per_group, seed)
         context.try_out([], self.plan.poolings)
         stored, scored = self.examples.split, {split.name: split for split in context.splits}
-        self._fitted = scored.get(stored.name) or served.added_to(stored, context.resources)
-        self._resources = on_one_path(context.resources, [self._fitted, *context.splits], self.everyone)
+        self.by_recipe = {row: aim(self.examples, recipe) for row, recipe in served.recipes.items()}
         models = context.ensembles.distinct_models
+        self._masking = masking_models(stored, models)
+        fitted = scored.get(stored.name) or served.added_to(stored, context.resources)
+        self._fitted = with_masks(fitted, self._masking)
+        self._resources = on_one_path(context.resources, [self._fitted, *context.splits], self.everyone)
         lacking = context.resolved.meta.index[models[~stored.present[models]]]
         if len(lacking):
             warn(f"Split {stored.name!r}, which is fitted on, lacks {listing(lacking)}: no thresholds there.")
 
-    def fit(self, needs: Needs, finish: Callable[[Outcomes], np.ndarray], width: int) -> np.ndarray:
-        """(predictor, width), as `finish` makes it from the outcome of each example of the fit split."""
-        split = self._fitted
+    @cached_property
+    def batches(self) -> list[tuple[FitExamples, np.ndarray]]:
+        """The predictors that can be fitted, grouped by the examples that they are fitted on."""
+        everyone, found = self.everyone, []
+        rest = everyone.within(self._fitted.present)
+        for place, examples in enumerate(self.by_recipe.values()):
+            if examples.prior is not None:
+                is_own = everyone.models[everyone.offsets[rest]] == self.context.served.first_model + place
+                found.append((examples, rest[is_own]))
+                rest = rest[~is_own]
+        return [(examples, rows) for examples, rows in [(self.examples, rest), *found] if len(rows)]
+
+    def fit(
+        self, needs: Needs, finish: Callable[[FitExamples], Callable[[Outcomes], np.ndarray]], width: int
+    ) -> np.ndarray:
+        """Compute (predictor, width) values from the outcome of each example of the fit split."""
+        split, found = self._fitted, np.full((len(self.everyone), width), np.nan)
         assert split.labels is not None
-        found, rows = np.full((len(self.everyone), width), np.nan), self.everyone.within(split.present)
-        if len(rows):
-            examples = Examples(split.labels, split.n_classes, per="example" if needs.losses else None)
-            job = Score(examples, needs, _Named(finish))
+        examples = Examples(split.labels, split.n_classes, per="example" if needs.losses else None)
+        for chosen, rows in self.batches:
+            job = Score(examples, needs, _Named(finish(chosen)))
             found[rows] = sweep(split, self.everyone.take(rows), job, self._resources, "fit")["fit"]
         return found
 
@@ -72,8 +94,10 @@ class ThresholdStudy:
             labels = np.zeros(split.n_examples, np.int32) if split.labels is None else split.labels
             examples = context.examples(split, labels, context.per)
             if examples is not None and len(rows) and (has_labels or context.per != "class"):
-                own = job(examples, thresholds[rows])
-                scores = sweep(split, self.everyone.take(rows), own, self._resources, split.name)
+                masked, limits = with_masks(split, self._masking), thresholds[rows]
+                # Even a threshold of 0 lets no masked class into a set.
+                own = job(examples, limits if masked is split else np.maximum(limits, _LEAST_THRESHOLD))
+                scores = sweep(masked, self.everyone.take(rows), own, self._resources, split.name)
                 for name in names if has_labels else names[1:]:
                     found[name][rows] = scores.pop(name)
             by_split.append(self.plan.arrange(Scores.parted(found, self.plan.models)))
@@ -95,13 +119,22 @@ class ThresholdStudy:
         context, examples, by_class = self.context, self.examples, bool(settings.get("by_class"))
         recipes, name = context.served.recipes, examples.split.name
         shared = examples.flaws()
-        own = {row: examples.flaws(recipe, by_class=by_class) for row, recipe in recipes.items()}
+        own = {row: self.by_recipe[row].flaws(recipe, by_class=by_class) for row, recipe in recipes.items()}
         guaranteed = np.full(len(context.resolved), not shared)
         guaranteed[list(own)] = [not flaws for flaws in own.values()]
         void = " ".join(dict.fromkeys([*shared, *(flaw for flaws in own.values() for flaw in flaws)]))
         attrs = {**settings, "fit": name, "n_examples": len(examples.rows)}
         attrs["one_per_group"] = int(examples.one_per_group)
-        guarantee = in_words({**attrs, "void": "" if guaranteed.any() else void})
+        aimed = {row: each for row, each in self.by_recipe.items() if each.prior is not None}
+        is_aimed = len(aimed) == len(guaranteed) == 1
+        if is_aimed:
+            attrs["n_examples"] = len(aimed[0].rows)
+        guarantee = in_words({**attrs, "reweighted": is_aimed, "void": "" if guaranteed.any() else void})
+        if aimed and not is_aimed and guaranteed[list(aimed)].any():
+            whose = listing(context.served.names[row] for row in aimed if guaranteed[row])
+            guarantee += f" For {whose}, this holds under the class mix of the recipe's target prior."
+        if aimed:
+            guarantee += " The values reached on each split are under that split's own class mix."
         if void:
             whose = f" for {listing(np.array(context.served.names)[~guaranteed])}" if guaranteed.any() else ""
             warn(lack := f"There is no guarantee{whose}. {void}")

@@ -18,6 +18,7 @@ def provenance_of_reading(found: Ingested, log_floor: float | None) -> Provenanc
         "log_floor": log_floor,
         "rescaled": reading.rescaled or None,
         "row_total": reading.row_total,
+        "normalized": reading.normalized,
         "kind_detected": given.own_kind == "auto" or None,
         "first_label": None if given.labels is None else _first_label(given),
         "column_name": given.column_name if reading.is_one_column else None,
@@ -46,6 +47,7 @@ def reading_of(provenance: Provenance) -> Reading:
         provenance.get("rescaled", False),
         LOG_FLOOR if log_floor is None else log_floor,
         provenance.get("row_total"),
+        provenance.get("normalized"),
     )
 
 
