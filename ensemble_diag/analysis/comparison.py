@@ -1,6 +1,7 @@
 """`compare`: is a difference real?"""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,20 +13,27 @@ from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.grouping import grouped
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, verdict
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics, under_poolings
+from ensemble_diag.analysis.core.rivals import RIVALS, rivals_of
 from ensemble_diag.analysis.core.sampling import Sampler, step_of
 from ensemble_diag.analysis.core.scoring import member_shares
 from ensemble_diag.analysis.core.seed_noise import Mean, check_sums, sums_of_means
 from ensemble_diag.analysis.core.served import RECIPE, EnsemblesLike, Served
+from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.resolved import resolve
 from ensemble_diag.poolings import VOTE, Pooling, PoolingLike, Poolings, checked_pooling, checked_poolings
 from ensemble_diag.recipes.recipe import Recipe
-from ensemble_diag.store import StoreLike
+from ensemble_diag.store import SplitData, StoreLike
+from ensemble_diag.store.floors import default_pooling
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float] | Recipe
 
-_NAMES = ["difference", "ci_low", "ci_high", "p_value", "verdict", "seed_noise", "higher_is_better"]
+INCONCLUSIVE = "inconclusive"
+_NAMES = [
+    *("difference", "ci_low", "ci_high", "p_value", "verdict"),
+    *("seed_noise", "floor_decides", "higher_is_better"),
+]
 
 
 def compare(
@@ -55,9 +63,10 @@ def compare(
         By default each ensemble is a group. With meta columns, a group is the ensembles of one size that
         share them, and its difference is their mean; ``[]`` gives one group for each size.
     baseline, pooling
-        Compare the ensembles, under `pooling` (by default ``logit``), with this one: the name of one of
-        them or of a model, members, weights or a `Recipe`. ``"single"`` compares each with the mean of its
-        members, and is the default where some are recipes, which keep their own pooling.
+        Compare the ensembles, under `pooling` (by default as for `predict`), with this one: the name of one
+        of them or of a model, members, weights or a `Recipe`. ``"single"`` compares each with the mean of its
+        members. Where some ensembles are recipes, which keep their own pooling, there are two baselines by
+        default: the best single model, and the plain average of all models' probabilities.
     poolings
         Without a baseline, the two that are compared: by default ``logit`` minus ``prob``.
     correction
@@ -72,10 +81,20 @@ def compare(
         ``difference``, ``ci_low``, ``ci_high``, ``p_value`` and ``verdict`` by split, group and metric. The
         verdict is the better pooling (with a baseline, ``better`` or ``worse``) or ``inconclusive``.
         ``seed_noise`` is true where the interval also covers retraining the group's models, which needs
-        several ensembles and no model that is in them all. A named baseline is held fixed.
+        several ensembles and no model that is in them all. A named baseline is held fixed. The attribute
+        ``baseline`` names it. With the two default baselines of a recipe, the variables also have the
+        dimension ``baseline``, with the labels ``best single model`` and ``plain average``.
 
     Notes
     -----
+    As in a recipe's own table of scores, both default baselines get a temperature, and a shift to the
+    recipe's target prior if it has one. These are fitted, and the best model is chosen by the recipe's
+    metric, on the recipe's fit split. Ensembles that are not recipes meet the baselines of the first recipe.
+
+    Where members give probabilities of exactly zero, two poolings are also compared with the zeros raised to
+    floors of 1e-16 and 1e-3 (less for over ten classes). A verdict that does not hold at both is
+    ``inconclusive``, the variable ``floor_decides`` is true, and the interval spans those of all the floors.
+
     The default metrics are `accuracy`, `nll` and `brier`. A difference below 1e-6 is rounding, and is given
     as 0. An interval excludes zero exactly where the uncorrected p-value is below 0.05. A split without
     labels gives NaN, as does a group with a model that lacks the split, and one example or one group of
@@ -89,60 +108,113 @@ def compare(
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    by_default = baseline is None and bool(context.served)
-    if by_default and poolings is not None:
+    if context.served and baseline is None and poolings is not None:
         raise ValueError(
             f"A recipe ({context.served.listed}) has a pooling of its own, so there are no two to compare. "
             f"Leave out {option('poolings')}, and name what to compare it with as {option('baseline')}."
         )
-    baseline = "single" if by_default else baseline
-    used = _poolings(baseline, pooling, poolings)
-    # A recipe that is only the baseline is one more model again, after those of the others.
-    rival = Served(
-        context.store,
-        ["baseline"],
-        {0: baseline} if isinstance(baseline, Recipe) else {},
-        len(context.splits[0].present),
-    )
-    context.splits = [rival.added_to(split, context.resources) for split in context.splits]
-    chosen = under_poolings(checked_metrics(metrics, context.store.classes), used)
+    of_poolings = baseline is None and not context.served
+    against_rivals = baseline is None and not of_poolings
+    if of_poolings:
+        used = _two_poolings(pooling, poolings)
+    elif poolings is not None:
+        raise ValueError(f"With {option('baseline')}, name one pooling, as {option('pooling')}.")
+    else:
+        named = None if baseline is None else _named_baseline(context, baseline)
+        members = context.ensembles + named.members if named and named.members else context.ensembles
+        used = [checked_pooling(pooling or default_pooling(context.store, members.distinct_models), [VOTE])]
+    chosen = under_poolings(checked_metrics(metrics, context.store.classes, for_votes=VOTE in used), used)
     if correction is not None:
         check_name("correction", correction, ["holm"])
-    predictors, differences = _differences(context, baseline, rival, used)
-    means, coords = grouped(context, by, _NAMES)
-    samplers = [Sampler(split, chosen, context.resources, n_boot, seed) for split in context.splits]
-    for sampler in samplers:
-        check_sums(sampler, means)
+    means, coords = grouped(context, by, [*_NAMES, "baseline"] if against_rivals else _NAMES)
+    for split in context.splits:
+        check_sums(Sampler(split, chosen, context.resources, n_boot, seed), means)
     context.try_out(chosen, used)
 
-    evidence = np.array([_evidence(sampler, predictors, differences, means) for sampler in samplers])
-    sizes = np.array([sampler.design.effective_size for sampler in samplers])[:, None, None]
-    steps = np.array([[[step_of(metric, split) for metric in chosen]] for split in context.splits])
-    variables = interval(Evidence(*np.moveaxis(evidence, -1, 0)), steps, sizes)
-    sides = (used[0].name, used[1].name) if baseline is None else ("better", "worse")
-    rising = np.array([metric.higher_is_better for metric in chosen])
-    verdicts = verdict(variables["ci_low"], variables["ci_high"], rising, (*sides, "inconclusive")).astype(
-        object
-    )
-    if correction:
-        variables["p_value"] = np.array([holm(of_split) for of_split in variables["p_value"]])
-        verdicts[variables["p_value"] >= LEVEL] = "inconclusive"
-    over_seeds = np.array([[mean.holds is not None] for mean in means])
-    variables |= {"verdict": verdicts, "seed_noise": over_seeds & np.isfinite(variables["ci_low"])}
+    if of_poolings:
+        plan = _between_poolings(context, used)
+    else:
+        plan = _against(context, named, used[0]) if named else _against_rivals(context, used[0])
+    # The differences have a block of rows for each baseline, and each block has all the groups.
+    starts = range(0, plan.differences.shape[0], len(context.ensembles))
+    means = [replace(mean, ensembles=mean.ensembles + start) for mean in means for start in starts]
+
+    def tested(split: SplitData) -> Arrays:
+        return _tested(Sampler(split, chosen, context.resources, n_boot, seed), plan, means, correction)
+
+    by_split = [tested(plan.recipes.added_to(split, context.resources)) for split in context.splits]
+    floored = [context.under_other_floors(split) if of_poolings else [] for split in context.splits]
+    if any(floored):
+        by_split = [
+            _across_floors(found, map(tested, splits))
+            for found, splits in zip(by_split, floored, strict=True)
+        ]
+    variables = {name: np.array([found[name] for found in by_split]) for name in by_split[0]}
 
     coords |= {
         "split": [split.name for split in context.splits],
         "metric": [metric.name for metric in chosen],
-        "higher_is_better": ("metric", rising.astype(np.int8)),
+        "higher_is_better": ("metric", np.array([metric.higher_is_better for metric in chosen], np.int8)),
     }
-    first = RECIPE.name if context.served.is_all else used[0].name
-    second = "single (the mean of the members)" if by_default else "baseline"
-    attrs: dict[str, Any] = {"comparison": f"{first} minus {used[1].name if baseline is None else second}"}
-    attrs |= ({"baseline": "single"} if by_default else {}) | context.served.described(context.splits, rival)
-    attrs |= {"poolings": list(sides)} if baseline is None else {}
-    attrs |= ({"correction": correction} if correction else {}) | described(context.splits)
-    dims = ("split", "group", "metric")
+    dims = ["split", "group", "metric"]
+    if against_rivals:
+        dims.insert(2, "baseline")
+        coords["baseline"] = list(RIVALS)
+        shape = len(context.splits), -1, len(RIVALS), len(chosen)
+        variables = {name: values.reshape(shape) for name, values in variables.items()}
+    attrs = plan.attrs | context.served.described(context.splits, plan.recipes)
+    attrs |= context.floor_attrs(variables["floor_decides"]) if any(floored) else {}
+    attrs |= ({"correction": correction} if correction else {}) | described(context.splits, intervals=True)
     return xr.Dataset({name: (dims, values) for name, values in variables.items()}, coords, attrs)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What to score, and how the differences are made of those scores."""
+
+    predictors: Predictors
+    differences: Any  # sparse (difference, predictor), with a row for each baseline and ensemble
+    recipes: Served  # baselines that are recipes, which are scored as further models of each split
+    attrs: dict[str, Any]
+    sides: tuple[str, str] = ("better", "worse")
+
+
+@dataclass(frozen=True)
+class _NamedBaseline:
+    """A recipe, one of the compared ensembles, or other members. With none of these it is ``single``."""
+
+    name: str
+    recipe: Recipe | None = None
+    row: int | None = None
+    members: Predictors | None = None
+
+
+def _tested(sampler: Sampler, plan: _Plan, means: list[Mean], correction: str | None) -> Arrays:
+    """The result's variables on one split, as (mean, metric)."""
+    evidence = _evidence(sampler, plan.predictors, plan.differences, means)
+    steps = [step_of(metric, sampler.split) for metric in sampler.metrics]
+    found = interval(Evidence(*np.moveaxis(evidence, -1, 0)), steps, sampler.design.effective_size)
+    rising = np.array([metric.higher_is_better for metric in sampler.metrics])
+    verdicts = verdict(found["ci_low"], found["ci_high"], rising, (*plan.sides, INCONCLUSIVE)).astype(object)
+    if correction:
+        found["p_value"] = holm(found["p_value"])
+        verdicts[found["p_value"] >= LEVEL] = INCONCLUSIVE
+    over_seeds = np.array([[mean.holds is not None] for mean in means])
+    return found | {"verdict": verdicts, "seed_noise": over_seeds & np.isfinite(found["ci_low"])}
+
+
+def _across_floors(found: Arrays, at_other_floors: Iterable[Arrays]) -> Arrays:
+    """Withdraw each verdict that another floor does not support, and widen its interval to span them all."""
+    is_clear = found["verdict"] != INCONCLUSIVE
+    decided, low, high, p_value = np.zeros_like(is_clear), found["ci_low"], found["ci_high"], found["p_value"]
+    for other in at_other_floors if is_clear.any() else []:
+        decided |= is_clear & (other["verdict"] != found["verdict"])
+        low, high = np.fmin(low, other["ci_low"]), np.fmax(high, other["ci_high"])
+        agrees = other["difference"] * found["difference"] > 0
+        p_value = np.fmax(p_value, np.where(agrees, other["p_value"], 1))
+    changed = {"ci_low": low, "ci_high": high, "p_value": p_value, "verdict": INCONCLUSIVE}
+    withdrawn = {name: np.where(decided, values, found[name]) for name, values in changed.items()}
+    return found | withdrawn | {"floor_decides": decided}
 
 
 def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means: list[Mean]) -> np.ndarray:
@@ -161,19 +233,11 @@ def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means:
     return found
 
 
-def _poolings(
-    baseline: Baseline | None, pooling: PoolingLike | None, poolings: Poolings | None
-) -> list[Pooling]:
-    """The two that are compared, or the one under which ensembles meet a baseline."""
-    if baseline is not None:
-        if poolings is not None:
-            raise ValueError(f"With {option('baseline')}, name one pooling, as {option('pooling')}.")
-        return [checked_pooling(pooling or "logit", also=[VOTE])]
+def _two_poolings(pooling: PoolingLike | None, poolings: Poolings | None) -> list[Pooling]:
     if pooling is not None:
         raise ValueError(
-            f"{option('pooling')} goes with {option('baseline')}. Leave it out to compare logit with "
-            f"prob, or "
-            "name two poolings."
+            f"{option('pooling')} goes with {option('baseline')}. Leave it out to compare logit with prob, "
+            "or name two poolings."
         )
     pair = checked_poolings(("logit", "prob") if poolings is None else poolings, also=[VOTE])
     if len(pair) != 2:
@@ -183,43 +247,101 @@ def _poolings(
     return pair
 
 
-def _differences(
-    context: AnalysisContext, baseline: Baseline | None, rival: Served, poolings: list[Pooling]
-) -> tuple[Predictors, Any]:
-    """What to score, and a sparse (ensemble, predictor) that makes each ensemble's difference of it."""
+def _between_poolings(context: AnalysisContext, pair: list[Pooling]) -> _Plan:
     from scipy import sparse
 
-    ensembles, each = context.ensembles, sparse.eye_array(len(context.ensembles), format="csr")
-    if baseline is None:
-        return ensembles.under(poolings[:1]) + ensembles.under(poolings[1:]), sparse.hstack(
-            [each, -each], "csr"
-        )
-    if isinstance(baseline, str) and baseline == "single":
-        models = ensembles.distinct_models
-        others, shares = Predictors.alone(models), member_shares(ensembles, models)
-    else:
-        others, shares = (
-            _baseline(context, baseline, rival, poolings),
-            sparse.csr_array(np.ones((len(ensembles), 1))),
-        )
-        if gaps := [split.name for split in context.splits if not split.present[others.models].all()]:
-            warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")
-    return context.served.pooled(ensembles, poolings) + others, sparse.hstack([each, -shares], "csr")
+    each, first, second = sparse.eye_array(len(context.ensembles)), pair[0].name, pair[1].name
+    return _Plan(
+        context.ensembles.under(pair[:1]) + context.ensembles.under(pair[1:]),
+        sparse.hstack([each, -each], "csr"),
+        _as_models(context, []),
+        {"comparison": f"{first} minus {second}", "poolings": [first, second]},
+        (first, second),
+    )
 
 
-def _baseline(
-    context: AnalysisContext, baseline: Baseline, rival: Served, poolings: list[Pooling]
-) -> Predictors:
+def _named_baseline(context: AnalysisContext, baseline: Baseline) -> _NamedBaseline:
     if isinstance(baseline, Recipe):
-        return Predictors.alone(np.array([rival.first_model]))
-    if isinstance(baseline, str):
-        names = context.resolved.names
-        check_name(
-            f"ensemble or model for {option('baseline')}",
-            baseline,
-            ["single", *names, *context.resolved.meta.index],
-        )
-        if baseline in names:
-            return context.served.pooled(context.ensembles, poolings).take(np.array([names.index(baseline)]))
-        baseline = [baseline]
-    return resolve(context.store, {"baseline": baseline}).predictors.under(poolings)
+        return _NamedBaseline(f"a recipe of {listing(baseline.members, most=3)}", recipe=baseline)
+    if not isinstance(baseline, str):
+        members = resolve(context.store, {"baseline": baseline}).predictors
+        names = context.resolved.meta.index[members.models]
+        if len(names) == 1:
+            return _NamedBaseline(names[0], members=members)
+        kind = "weighted ensemble" if np.ptp(members.weights) else "ensemble"
+        return _NamedBaseline(f"the {kind} of {listing(names, most=3)}", members=members)
+    ensembles = context.resolved.names
+    known = ["single", *ensembles, *context.resolved.meta.index]
+    check_name(f"ensemble or model for {option('baseline')}", baseline, known)
+    if baseline == "single":
+        return _NamedBaseline(baseline)
+    if baseline in ensembles:
+        return _NamedBaseline(baseline, row=ensembles.index(baseline))
+    return _named_baseline(context, [baseline])
+
+
+def _against(context: AnalysisContext, baseline: _NamedBaseline, pooling: Pooling) -> _Plan:
+    from scipy import sparse
+
+    ensembles, name = context.ensembles, baseline.name
+    pooled = context.served.pooled(ensembles, [pooling])
+    recipes = _as_models(context, [baseline.recipe] if baseline.recipe else [])
+    shares = sparse.csr_array(np.ones((len(ensembles), 1)))
+    if baseline.recipe:
+        others = Predictors.alone(np.array([recipes.first_model]))
+        _warn_of_gaps(context, context.resolved.meta.index.get_indexer(baseline.recipe.members))
+    elif baseline.row is not None:
+        others = pooled.take(np.array([baseline.row]))
+        _warn_of_gaps(context, others.models)
+    elif baseline.members:
+        others = baseline.members.under([pooling])
+        _warn_of_gaps(context, others.models)
+        if context.served.is_all and len(others.models) > 1:
+            name += f", under {pooling.name} pooling"
+    else:
+        others = Predictors.alone(ensembles.distinct_models)
+        shares, name = member_shares(ensembles, others.models), "single, the mean of the members"
+    differences = sparse.hstack([sparse.eye_array(len(ensembles)), -shares], "csr")
+    comparison = f"{_pooled_as(context, pooling)} minus baseline ({name})"
+    return _Plan(pooled + others, differences, recipes, {"comparison": comparison, "baseline": baseline.name})
+
+
+def _against_rivals(context: AnalysisContext, pooling: Pooling) -> _Plan:
+    """Each recipe meets its own rivals, and any other ensemble meets those of the first recipe."""
+    from scipy import sparse
+
+    recipes, n_ensembles = context.served.recipes, len(context.ensembles)
+    rivals = [rivals_of(context, recipe) for recipe in recipes.values()]
+    served = _as_models(context, [recipe for each in rivals for recipe in each.recipes])
+    whose = np.zeros(n_ensembles, int)
+    whose[list(recipes)] = np.arange(len(recipes))
+    each, of_rivals = sparse.eye_array(n_ensembles), sparse.eye_array(len(served.recipes), format="csr")
+    differences = sparse.block_array(
+        [[each, -of_rivals[len(RIVALS) * whose + kind]] for kind in range(len(RIVALS))], format="csr"
+    )
+    others = Predictors.alone(served.first_model + np.arange(len(served.recipes)))
+    descriptions = [each.description for each in rivals]
+    if len(set(descriptions)) > 1:
+        names = (context.served.names[row] for row in recipes)
+        descriptions = [f"For {name!r}: {text}" for name, text in zip(names, descriptions, strict=True)]
+    attrs = {
+        "comparison": f"{_pooled_as(context, pooling)} minus the {' or the '.join(RIVALS)}",
+        "baseline": ", ".join(RIVALS),
+        "rivals": " ".join(dict.fromkeys(descriptions)),
+    }
+    return _Plan(context.served.pooled(context.ensembles, [pooling]) + others, differences, served, attrs)
+
+
+def _as_models(context: AnalysisContext, recipes: list[Recipe]) -> Served:
+    """Recipes that are only baselines become further models, after those that the splits have so far."""
+    names = ["baseline"] * len(recipes)
+    return Served(context.store, names, dict(enumerate(recipes)), len(context.splits[0].present))
+
+
+def _pooled_as(context: AnalysisContext, pooling: Pooling) -> str:
+    return RECIPE.name if context.served.is_all else pooling.name
+
+
+def _warn_of_gaps(context: AnalysisContext, models: np.ndarray) -> None:
+    if gaps := [split.name for split in context.splits if not split.present[models].all()]:
+        warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")

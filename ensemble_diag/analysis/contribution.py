@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_count, option
+from ensemble_diag._messages import checked_count, counted, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_room
+from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.inference import Evidence, interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
 from ensemble_diag.analysis.core.metrics import MetricSpec
@@ -102,6 +103,8 @@ def contributions(
             if shapley:
                 found[3, place] = _exact(subsets) if subsets.size <= _MOST_EXACT else _sampled(subsets, seed)
     attrs = {"metric": goal.name, "label": goal.label, "pooling": used.name}
+    attrs["baseline"] = f"the ensemble of {counted(len(whole.models), 'model')}"
+    attrs |= described(context.splits, intervals=True)
     if recipe:
         attrs["members"] = "a recipe's members and weights, without its temperature or other fitted terms"
         attrs |= Served(store, ["members"], {0: recipe}).described(context.splits)

@@ -20,6 +20,7 @@ from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles import builders
 from ensemble_diag.poolings import LOGIT, PROB, VOTE, Pooling, Poolings, code_of
 from ensemble_diag.store import SplitData, StoreLike, as_store, family_ids
+from ensemble_diag.store.floors import has_zeros
 
 
 @dataclass(frozen=True)
@@ -136,11 +137,14 @@ def decompose(
             gaps = [terms["gap"][:, column[pooling]] for terms in by_split]
             variables[name] = context.variable(gaps, ("ensemble",), context.per)
     rule = f"models equal in {', '.join(columns)}" if columns else "all models"
-    return context.result(
-        variables,
-        {"loss": loss, "estimator": estimator, "family": rule},
-        pooling=[each.name for each in chosen],
-    )
+    attrs = {"loss": loss, "estimator": estimator, "family": rule}
+    relatives = _relatives(context, families)
+    if loss == "nll" and (floored := [each.name for each in context.splits if has_zeros(each, relatives)]):
+        attrs["floor"] = (
+            f"Some models give probabilities of exactly zero on {listing(floored)}. Their loss, and so the "
+            "gaps, depend on the floor under those zeros: use compare to tell whether a pooling wins."
+        )
+    return context.result(variables, attrs, pooling=[each.name for each in chosen])
 
 
 def _check_options(loss: str, chosen: list[Pooling], estimator: str) -> None:

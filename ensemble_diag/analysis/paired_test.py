@@ -1,6 +1,5 @@
 """`mcnemar`: the exact test of logit against prob accuracy."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,14 @@ import xarray as xr
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, examples_of
 from ensemble_diag.analysis.core.design import Design
-from ensemble_diag.analysis.core.inference import exact_p_value
+from ensemble_diag.analysis.core.inference import LEVEL, exact_p_value
 from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.poolings import LOGIT, PROB
-from ensemble_diag.store import StoreLike
+from ensemble_diag.store import SplitData, StoreLike
 
 
 def mcnemar(
@@ -34,6 +33,9 @@ def mcnemar(
     two-sided ``p_value``, by split and ensemble. It covers the choice of examples, not retraining.
     The test needs independent examples that count alike, so a split with groups or weights is refused.
     So is a recipe: use `compare` with `metrics="accuracy"`.
+
+    Where members have exact zeros and a significant result depends on the floor under them, as in `compare`,
+    ``floor_decides`` is true and ``p_value`` is the largest at any of the floors.
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     if context.served:
@@ -48,18 +50,31 @@ def mcnemar(
             f"McNemar's test needs independent examples that count alike, and {listing(unfit)} has groups or "
             f"sample weights. Use compare with {option('metrics', 'accuracy')}, which allows for both."
         )
-    job_of = partial(Score, needs=Needs.PREDICTIONS, finish=_count, run_length=2, copies=2)
-    counts = np.full((3, len(context.splits), len(context.ensembles)), np.nan)
-    for place, split in enumerate(context.splits):
-        rows = context.ensembles.within(split.present)
-        if split.labels is not None and len(rows):
-            pairs = context.ensembles.take(rows).under([LOGIT, PROB])
-            logit, prob = sweep(split, pairs, job_of(examples_of(split)), context.resources, split.name)[
-                "counts"
-            ].T
-            counts[:, place, rows] = logit, prob, exact_p_value(logit, prob)
-    by_name = zip(("logit_only", "prob_only", "p_value"), counts, strict=True)
-    return context.result({name: (("split", "ensemble"), values) for name, values in by_name}, {})
+    counts = np.array([_tested(context, split) for split in context.splits]).swapaxes(0, 1)
+    found = dict(zip(("logit_only", "prob_only", "p_value"), counts, strict=True))
+    attrs: dict[str, str] = {}
+    if any(floored := [context.under_other_floors(split) for split in context.splits]):
+        logit, prob, p_value = counts
+        highest = p_value.copy()
+        for place, splits in enumerate(floored):
+            for other in (_tested(context, split) for split in splits):
+                agrees = (other[0] - other[1]) * (logit[place] - prob[place]) > 0
+                highest[place] = np.maximum(highest[place], np.where(agrees, other[2], 1))
+        decided = (p_value < LEVEL) & (highest >= LEVEL)
+        found |= {"p_value": np.where(decided, highest, p_value), "floor_decides": decided}
+        attrs |= context.floor_attrs(decided)
+    return context.result({name: (("split", "ensemble"), values) for name, values in found.items()}, attrs)
+
+
+def _tested(context: AnalysisContext, split: SplitData) -> np.ndarray:
+    """The two counts and the p-value, each by ensemble."""
+    found, rows = np.full((3, len(context.ensembles)), np.nan), context.ensembles.within(split.present)
+    if split.labels is not None and len(rows):
+        pairs = context.ensembles.take(rows).under([LOGIT, PROB])
+        job = Score(examples_of(split), Needs.PREDICTIONS, _count, run_length=2, copies=2)
+        logit, prob = sweep(split, pairs, job, context.resources, split.name)["counts"].T
+        found[:, rows] = logit, prob, exact_p_value(logit, prob)
+    return found
 
 
 def _count(outcomes: Outcomes) -> Arrays:

@@ -1,6 +1,7 @@
 """`decomposition` and `intervals`: a row for each ensemble or group."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -89,12 +90,22 @@ def intervals(
 ) -> Axes:
     """Each difference of `compare` with its 95% interval, in the colour of its verdict.
 
-    A square marks an interval that also covers retraining the models, and a dot one that does not.
+    A square marks an interval that also covers retraining the models, and a dot one that does not. A group
+    that is compared with several baselines has a row for each.
     """
     reading = Reading(result, "intervals", "ed.compare(store)")
-    reading.keep("difference", "ci_low", "ci_high", "verdict", "seed_noise")
+    floors = ["floor_decides"] if "floor_decides" in reading.data else []
+    reading.keep("difference", "ci_low", "ci_high", "verdict", "seed_noise", *floors)
     metric = reading.pick("metric", metric, "accuracy", stated=False)
     reading.pick_split(split)
+    comparison = reading.data.attrs.get("comparison", "difference")
+    if "baseline" in reading.data.coords and "rivals" in reading.data.attrs:
+        reading.span("group", "baseline")
+        pairs = product(reading.labels("group"), reading.labels("baseline"))
+        rows = reading.data.stack(row=["group", "baseline"], create_index=False)
+        rows = rows.drop_vars(["group", "baseline"]).rename(row="group")
+        reading.data = rows.assign_coords(group=[f"{group} minus {baseline}" for group, baseline in pairs])
+        comparison = "difference"
     reading.span("group")
     reading.drop_undefined("group", "difference")
 
@@ -104,7 +115,7 @@ def intervals(
         described = metrics_in(reading.data)[metric]
         label = described.label
         panel.facts += filter(None, [described.direction])
-    panel.x(f"{label}, {reading.data.attrs.get('comparison', 'difference')}")
+    panel.x(f"{label}, {comparison}")
     difference, retrained = reading["difference"], reading["seed_noise"].astype(bool)
     if not len(difference):
         return panel.empty()
@@ -124,6 +135,8 @@ def intervals(
     panel.ax.update_datalim([(0, 0)], updatey=False)
     covered = reading.units + (" and retraining" if retrained.all() else "")
     panel.facts.append(f"{1 - LEVEL:.0%} intervals over {covered}")
+    if floors and reading["floor_decides"].any():
+        panel.facts.append("some span the floors under exact zeros")
     if retrained.any() and not retrained.all():
         panel.line_key("also over retraining", color=INK, marker="s", markersize=4, linestyle="")
     return panel.finish()

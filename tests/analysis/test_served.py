@@ -153,7 +153,7 @@ def test_its_gap_is_from_its_members_and_may_be_negative(store, recipe):
     for name in ("diversity", "dependency", "bias"):
         np.testing.assert_allclose(result[name][:, 0], result[name][:, 1])
     assert ed.decompose(store, bold, **options)["gap"].item() == pytest.approx(single - own, rel=1e-5)
-    compared = ed.compare(store, bold, metrics="nll", **TEST)
+    compared = ed.compare(store, bold, baseline="single", metrics="nll", **TEST)
     assert compared["difference"].item() == pytest.approx(own - single, rel=1e-5)
     assert compared.attrs["baseline"] == "single"
 

@@ -1,6 +1,7 @@
 """What every analysis starts from and ends with: checked arguments, and a labelled result."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +20,7 @@ from ensemble_diag.engine.resources import Resources, readable
 from ensemble_diag.ensembles.resolved import resolve
 from ensemble_diag.poolings import DEFAULT_POOLINGS, Pooling, PoolingLike, Poolings, checked_poolings
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
-from ensemble_diag.store.floors import default_pooling
+from ensemble_diag.store.floors import default_pooling, has_zeros, other_floors, with_floor
 from ensemble_diag.store.records import id_attributes
 
 Names: TypeAlias = str | Iterable[str]
@@ -93,6 +94,28 @@ class AnalysisContext:
         if given is None and not self.served.is_all:
             return default_pooling(self.store, self.ensembles.distinct_models)
         return self.poolings(None if given is None else [given], also)[0]
+
+    def under_other_floors(self, split: SplitData) -> list[SplitData]:
+        """The split with the lowest and the highest reasonable floor; none if no member has exact zeros."""
+        models = self.ensembles.distinct_models
+        if not has_zeros(split, models):
+            return []
+        views = (with_floor(self.store, floor, models) for floor in other_floors(self.n_classes))
+        return [replace(split, sources=split_data(view, split.name).sources) for view in views]
+
+    def floor_attrs(self, decided: np.ndarray) -> dict[str, str]:
+        """The attribute that explains the verdicts which the floor decides. `decided` is by split first."""
+        if not decided.any():
+            return {}
+        splits = listing(split.name for split, own in zip(self.splits, decided, strict=True) if own.any())
+        lowest, highest = other_floors(self.n_classes)
+        return {
+            "floor": (
+                "Some members give probabilities of exactly zero, which were raised to a floor. On "
+                f"{splits} some results change with a floor between {lowest:.0e} and {highest:.0e}. Where "
+                "the floor decides (floor_decides), the result is inconclusive."
+            )
+        }
 
     def try_out(self, metrics: Sequence[MetricSpec], poolings: Iterable[Pooling]) -> None:
         """Run users' own functions once, before the long work."""

@@ -11,6 +11,7 @@ from ensemble_diag.analysis.findings.estimates import Change, Changes, Estimate
 from ensemble_diag.analysis.findings.examples import changes, ensemble_scores, mean_scores
 from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
 from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.store.floors import has_zeros
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ class LoneModel:
 
 def find(scope: Scope) -> Gain | UnlabelledGain | LoneModel | Lack:
     if scope.lack(Lack.LABELS):
-        return scope.lack(Lack.SECOND_MODEL) or _unlabelled(scope)
+        if lack := scope.lack(Lack.SECOND_MODEL):
+            return lack
+        # Only logit pooling has a gain that needs no labels, and the floor under a zero would decide it.
+        return Lack.LABELS if has_zeros(scope.reference) else _unlabelled(scope)
     everyone = ensemble_scores(scope, scope.pooling)
     if scope.lack(Lack.SECOND_MODEL):
         return LoneModel(

@@ -9,9 +9,9 @@ from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.distribution_shift import LEAST_MODELS, shift
 from ensemble_diag.analysis.findings.blend import Blend
 from ensemble_diag.analysis.findings.estimates import Change, Estimate
-from ensemble_diag.analysis.findings.examples import ensemble_scores, member_scores
+from ensemble_diag.analysis.findings.examples import across_floors, ensemble_scores, member_scores
 from ensemble_diag.analysis.findings.scope import Lack, Scope
-from ensemble_diag.store import SplitData, split_data
+from ensemble_diag.store import LogitStore, SplitData, split_data
 
 
 @dataclass(frozen=True)
@@ -51,19 +51,25 @@ def find(scope: Scope, blend: Blend | None) -> OtherSplits | Lack:
 
 
 def _measured(scope: Scope, split: SplitData, blend: Blend | None) -> Measured:
-    right = {name: ensemble_scores(scope, name, split)["accuracy"] for name in ("logit", "prob")}
+    right = ensemble_scores(scope, scope.pooling, split)["accuracy"]
     design = Design.of(split)
     if blend and (served := blend.by_example(split)):
         accuracy, at_home = Estimate.of_rate(served["accuracy"], design), blend.held_out
     else:
-        served, accuracy = None, Estimate.of_rate(right[scope.pooling], design)
+        served, accuracy = None, Estimate.of_rate(right, design)
         at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
+
+    def logit_minus_prob(store: LogitStore) -> Change:
+        own = split_data(store, split.name)
+        logit, prob = (ensemble_scores(scope, name, own)["accuracy"] for name in ("logit", "prob"))
+        return Change.paired("accuracy", logit, prob, design)
+
     return Measured(
         split,
         accuracy,
         Change.between(accuracy, Estimate.of_rate(at_home["accuracy"], scope.design)),
-        Change.paired("accuracy", right[scope.pooling], member_scores(scope, split)["accuracy"], design),
-        Change.paired("accuracy", right["logit"], right["prob"], design),
+        Change.paired("accuracy", right, member_scores(scope, split)["accuracy"], design),
+        across_floors(scope, split, logit_minus_prob(scope.store), logit_minus_prob),
         served is not None,
     )
 

@@ -1,6 +1,6 @@
 """Logit pooling against prob pooling. Every change here is logit minus prob."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import xarray as xr
@@ -8,6 +8,7 @@ import xarray as xr
 from ensemble_diag.analysis.comparison import compare
 from ensemble_diag.analysis.core.inference import LEVEL
 from ensemble_diag.analysis.findings.estimates import Change, Changes, Verdict
+from ensemble_diag.analysis.findings.examples import across_floors
 from ensemble_diag.analysis.findings.gain import by_group, compared
 from ensemble_diag.analysis.findings.scope import Lack, Scope
 
@@ -33,6 +34,17 @@ class Pooling:
     comparison: xr.Dataset
 
     @property
+    def has_zeros(self) -> bool:
+        return "floor_decides" in self.comparison
+
+    def decided_by_floor(self, group: str) -> list[str]:
+        """The metrics in which the winner depends on the floor under the members' exact zeros."""
+        if not self.has_zeros:
+            return []
+        decided = self.comparison["floor_decides"].isel(split=0).sel(group=group)
+        return decided["metric"].values[decided.values].tolist()
+
+    @property
     def family_winners(self) -> set[str]:
         """The poolings that win in some family, by more than the luckiest of so many families would."""
         p_values = self.comparison["p_value"].isel(split=0).drop_sel(group="all").to_pandas()
@@ -53,9 +65,15 @@ def find(scope: Scope) -> Pooling | Lack:
     diversity, dependency = ((nll["single"] - nll[name]).clip(0).to_dict() for name in ("logit", "prob"))
     calibrated = None
     if not scope.lack(Lack.EXAMPLES, Lack.GROUPS, Lack.MISTAKES):
-        logit, prob = scope.calibrated["nll"].values[0]
-        calibrated = Change.paired("nll", logit, prob, scope.design)
+        calibrated = across_floors(
+            scope, scope.reference, _calibrated(scope), lambda store: _calibrated(replace(scope, store=store))
+        )
     return Pooling(differences, diversity, dependency, calibrated, _retrained(scope), comparison)
+
+
+def _calibrated(scope: Scope) -> Change:
+    logit, prob = scope.calibrated["nll"].values[0]
+    return Change.paired("nll", logit, prob, scope.design)
 
 
 def winner(change: Change) -> str | None:

@@ -1,5 +1,6 @@
 """The commands that ask whether a difference is real: `compare` and `mcnemar`."""
 
+from collections import ChainMap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from ensemble_diag.cli.choice import Chosen
 from ensemble_diag.cli.display import interval_cells, p_text, print_by_split, print_summary, say, say_design
 from ensemble_diag.cli.options import POOLED, Metrics, Resamples, names, names_option
 from ensemble_diag.cli.running import Analysis
+from ensemble_diag.store.floors import default_pooling
 
 
 def compare(
@@ -29,8 +31,8 @@ def compare(
     pooling: Annotated[
         list[str] | None,
         names_option(
-            f"The two to compare (default: logit,prob), or with --baseline one (default: logit). "
-            f"From vote, {POOLED}."
+            f"The two to compare (default: logit,prob), or with --baseline one (default: logit, or "
+            f"prob for scores with zeros). From vote, {POOLED}."
         ),
     ] = None,
     correction: Annotated[
@@ -41,7 +43,7 @@ def compare(
     """Compare two poolings, or ensembles with a baseline.
 
     With --size, the subsets of one size and group are judged together, and the interval covers retraining.
-    A --recipe is compared with the mean of its members, unless there is a --baseline.
+    A --recipe is compared with the best single model and the plain average, unless there is a --baseline.
     """
     run, choice, members = analysis.run, analysis.choice, names(baseline)
     store, chosen = analysis.open()
@@ -58,16 +60,22 @@ def compare(
     else:
         by = (names(choice.by) or []) if choice.size else None
         result = ed.compare(store, chosen.ensembles, by=by, **options)
+    if members and len(members) == 1 and not isinstance(options["baseline"], str):
+        # A recipe's file and a family have names that only the command knows.
+        known, named = result.attrs["baseline"], f"{members[0]}, {result.attrs['baseline']}"
+        result.attrs |= {"baseline": named, "comparison": result.attrs["comparison"].replace(known, named)}
     with run.delivering(result, chosen.note):
-        print_by_split(_verdicts(result))
-        say(
-            f"A difference is {result.attrs['comparison']}"
-            + (f" ({', '.join(members)})." if members else ".")
-        )
+        if "baseline" in result.dims:
+            for rival in result["baseline"].values:
+                say(f"Against the {rival}:")
+                print_by_split(_verdicts(result.sel(baseline=rival, drop=True)))
+        else:
+            print_by_split(_verdicts(result))
+        say(f"A difference is {result.attrs['comparison']}.")
         if "f1" in result["metric"]:
             say(MACRO_F1)
         say_design(result)
-        _say_what_is_covered(result["seed_noise"].any(["split", "metric"]), chosen)
+        _say_what_is_covered(result["seed_noise"].any(set(result.dims) - {"group"}), chosen)
         if result["seed_noise"].any() and not choice.by:
             say("If a group's models differ in more than their seed, that widens its interval too.")
     run.warn_of_missing_labels(store)
@@ -94,12 +102,14 @@ def _pooling_options(poolings: list[str] | None, *, has_baseline: bool) -> dict[
         raise ValueError(
             f"--pooling takes two names to compare, as in median,prob, or one with --baseline, but has "
             f"{len(poolings)}. Leave it out to compare "
-            + ("under logit pooling." if has_baseline else "logit with prob.")
+            + ("under the default pooling." if has_baseline else "logit with prob.")
         )
     return {"pooling": poolings[0]} if has_baseline else {"poolings": poolings}
 
 
 def _compare_each_kind(store: ed.LogitStore, chosen: Chosen, options: dict[str, Any]) -> xr.Dataset:
+    if options.get("baseline") is not None and "pooling" not in options:  # the same for every kind
+        options["pooling"] = default_pooling(store)
     parts, correction = [], options.pop("correction", None)
     if correction is not None:
         check_name("correction", correction, ["holm"])
@@ -108,7 +118,10 @@ def _compare_each_kind(store: ed.LogitStore, chosen: Chosen, options: dict[str, 
         part = ed.compare(store, chosen.ensembles[rows], by=[], **options)
         groups = [f"{kind}/{group}" for group in part["group"].values]
         parts.append(part.assign_coords({"group": groups, chosen.tag: ("group", [kind] * len(groups))}))
-    result = xr.concat(parts, "group")
+    if any("floor_decides" in part for part in parts):  # which a kind without zeros lacks
+        for part in parts:
+            part["floor_decides"] = part.get("floor_decides", xr.zeros_like(part["seed_noise"]))
+    result = xr.concat(parts, "group", combine_attrs=lambda attrs, context: dict(ChainMap(*attrs)))
     if correction:  # over all the kinds at once
         result["p_value"].values = np.array([holm(of_split) for of_split in result["p_value"].values])
         result["verdict"].values[result["p_value"].values >= LEVEL] = "inconclusive"
@@ -125,7 +138,14 @@ def _verdicts(result: xr.Dataset) -> pd.DataFrame:
         "p": table["p_value"].map(p_text),
         "verdict": text["verdict"],
     }
-    return pd.DataFrame(cells)
+    return pd.DataFrame(cells | _floor_cells(table))
+
+
+def _floor_cells(table: pd.DataFrame) -> dict[str, pd.Series]:
+    """A column that marks the rows whose verdict the floor decides, if there are any."""
+    if "floor_decides" not in table or not table["floor_decides"].any():
+        return {}
+    return {"floor": (table["floor_decides"] > 0).map({True: "decides", False: ""})}
 
 
 def _say_what_is_covered(retraining: xr.DataArray, chosen: Chosen) -> None:
@@ -153,7 +173,7 @@ def mcnemar(analysis: Analysis) -> None:
             say(f"{SIGNIFICANT} is the share of the ensembles with p below 0.05.")
         else:
             counts = table.as_text(digits=0)[["logit_only", "prob_only"]]
-            print_by_split(counts.assign(p_value=table["p_value"].map(p_text)))
+            print_by_split(counts.assign(p_value=table["p_value"].map(p_text), **_floor_cells(table)))
             say_design(found.result)
         say(
             "The counts are of examples that only that pooling gets right. The test is exact and two-sided, "

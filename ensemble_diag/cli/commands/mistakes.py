@@ -1,8 +1,9 @@
 """The commands that say where not to trust an ensemble: `inspect`, `confusion` and `detect`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
@@ -11,6 +12,7 @@ from ensemble_diag.cli.display import REST, print_by_split, print_summary, print
 from ensemble_diag.cli.options import POOLED, Poolings, SoftPoolings, names
 from ensemble_diag.cli.running import Analysis, AnalysisRun
 from ensemble_diag.store.default_splits import GIVE_LABELS
+from ensemble_diag.store.floors import default_pooling
 
 # What each order puts first, and whether that is the lowest.
 _ORDERS = {
@@ -25,7 +27,10 @@ _ORDERS = {
 def inspect(
     run: AnalysisRun,
     recipe: Annotated[Path | None, Option(metavar="FILE", help="Inspect this recipe.")] = None,
-    pooling: Annotated[str | None, Option(metavar="NAME", help=f"One of {POOLED} (default: logit).")] = None,
+    pooling: Annotated[
+        str | None,
+        Option(metavar="NAME", help=f"One of {POOLED} (default: logit, or prob for scores with zeros)."),
+    ] = None,
     sort: Annotated[
         str | None, Option(metavar="COLUMN", help=f"What comes first, by one of {', '.join(_ORDERS)}.")
     ] = None,
@@ -66,8 +71,12 @@ def confusion(analysis: Analysis, pooling: Poolings = None) -> None:
 
     --out writes the whole matrices.
     """
-    default = None if analysis.choice.recipe else ["logit"]
-    with analysis.of(ed.confusion, poolings=names(pooling) or default) as found:
+
+    def matrices(store: ed.LogitStore, ensembles: Any, **options: Any) -> xr.Dataset:
+        default = None if analysis.choice.recipe else [default_pooling(store)]
+        return ed.confusion(store, ensembles, poolings=names(pooling) or default, **options)
+
+    with analysis.of(matrices) as found:
         table = found.summary()
         if table.empty:
             say("No mistakes were found.")

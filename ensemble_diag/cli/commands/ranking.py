@@ -15,7 +15,10 @@ from ensemble_diag.cli.running import Analysis, AnalysisRun
 from ensemble_diag.ensembles.members import distinct
 
 Metric = Annotated[str | None, Option(metavar="NAME", help="The one metric to judge by (default: nll).")]
-Pooling = Annotated[str | None, Option(metavar="NAME", help=f"One of vote, {POOLED} (default: logit).")]
+Pooling = Annotated[
+    str | None,
+    Option(metavar="NAME", help=f"One of vote, {POOLED} (default: logit, or prob for scores with zeros)."),
+]
 
 
 def leaderboard(

@@ -33,7 +33,10 @@ def predict(
     recipe: Annotated[Path | None, Option(metavar="FILE", help="What select --out saved.")] = None,
     pooling: Annotated[
         str | None,
-        Option(metavar="NAME", help="Without --recipe, pool all models: logit (the default) or prob."),
+        Option(
+            metavar="NAME",
+            help="Without --recipe, pool all by logit (the default) or prob (if some have zeros).",
+        ),
     ] = None,
     top_class: Annotated[
         str | None, Option(metavar="COLUMN", help="Write only the likeliest class, in a column of this name.")

@@ -3,8 +3,10 @@
 from ensemble_diag.analysis.findings.estimates import Changes, Verdict
 from ensemble_diag.analysis.findings.gain import Gain, LoneModel, UnlabelledGain
 from ensemble_diag.analysis.findings.scope import MEASURES, Lack, Scope
+from ensemble_diag.poolings import PROB
 from ensemble_diag.reporting.wording import phrases as say
 from ensemble_diag.reporting.wording.sections import Answer, Cell, Table, unanswered
+from ensemble_diag.store.floors import default_pooling
 
 _TERMS = {
     "Ensemble": "Several models whose outputs are averaged into one prediction. The models are its members.",
@@ -75,10 +77,14 @@ def _families(found: Gain) -> list[str]:
 
 
 def _basis(scope: Scope) -> str:
-    chosen = f"The pooling (by NLL) and the best model (by {say.noun(scope, scope.goal.name)}) were picked on"
+    best = f"best model (by {say.noun(scope, scope.goal.name)})"
+    if default_pooling(scope.store) is PROB:
+        chosen = f"Probabilities are averaged because some are exactly zero. The {best} was picked on"
+    else:
+        chosen = f"The pooling (by NLL) and the {best} were picked on"
     if scope.has_own_fit:
         return f"{chosen} {say.quoted(scope.fit.name)}."
-    return f"{chosen} the scored examples, which flatters each a little."
+    return f"{chosen} the scored examples, which is a little optimistic."
 
 
 def _family_term(scope: Scope) -> str:

@@ -26,6 +26,7 @@ def write(scope: Scope, found: Pooling, blend: Blend | None) -> Answer:
     changes = found.differences["all"]
     sentences = [
         f"Averaging logits in place of probabilities {say.all_move(*changes.values())}.",
+        *_of_floor(found),
         *_reason(found),
         *_after_scaling(found),
         *_families(found),
@@ -52,6 +53,8 @@ def _headline(found: Pooling) -> str:
         sides = (f"{say.AVERAGED[pooling]} for {_named(won[pooling])}" for pooling in POOLINGS)
         return f"It depends on the metric: {', '.join(sides)}."
     dissent = found.family_winners - set(won)
+    if not won and found.decided_by_floor("all"):
+        return "Inconclusive: the winner depends on the floor under the members' exact zeros."
     if not won:
         is_tie = all(change.verdict == Verdict.NEGLIGIBLE for change in changes.values())
         answer = "The difference is too small to matter" if is_tie else "These data cannot tell"
@@ -71,6 +74,21 @@ def _headline(found: Pooling) -> str:
 
 def _named(metrics: list[str]) -> str:
     return say.series(say.METRICS[name] for name in metrics)
+
+
+def _of_floor(found: Pooling) -> list[str]:
+    """Why some differences have no winner, however many examples there are."""
+    if metrics := found.decided_by_floor("all"):
+        where = f"In {_named(metrics)}"
+    elif groups := [name for name in found.differences if found.decided_by_floor(name)]:
+        where = f"For {say.series(map(say.quoted, groups))}"
+    else:
+        return []
+    return [
+        f"{where} the comparison is inconclusive, because it depends on the floor to which the members' "
+        "exact zeros are raised; the intervals span the reasonable floors. Averaging probabilities needs no "
+        "floor, so it is the safer choice."
+    ]
 
 
 def _reason(found: Pooling) -> list[str]:
@@ -175,7 +193,8 @@ def _reason_table(scope: Scope, found: Pooling) -> Table:
         cells = [Cell(f"{value:.3f}", strong=pooling == won) for pooling, value in terms.items()]
         rows.append([say.group_cell(scope, name), *cells])
     return Table(
-        "Why: the NLL that each pooling saves. Logit wins in NLL exactly when diversity is the larger.",
+        "Why: the NLL that each pooling saves. Logit wins in NLL exactly when diversity is the larger."
+        + (" Both depend on the floor under the members' exact zeros." if found.has_zeros else ""),
         ["Ensemble", "Diversity (logit)", "Dependency (prob)"],
         rows,
     )
