@@ -131,7 +131,7 @@ def test_each_fold_is_scored_at_the_temperature_of_the_others(order, classes):
     zoo = Zoo(*correlated(5, 61, classes, scale=2), np.array([0.1, 0.2, 0.3, 0.15, 0.25]))
     options = {"order": order, "poolings": POOLED, "metrics": "nll", "per": "example"}
     result = ed.calibrate(zoo.store(), zoo.ensemble(), folds=3, seed=4, **options)
-    for held in folds.held_out(folds.cut(split_data(zoo.store(), "test"), 3, np.random.default_rng(4))):
+    for held in folds.held_out(folds.cut(split_data(zoo.store(), "test"), 3, 4)):
         store = Zoo(zoo.logits[:, ~held], zoo.labels[~held], zoo.weights).store(split="val")
         for name, logits in zip(store.models.index, zoo.logits, strict=True):
             store.add(name, logits[held], labels=zoo.labels[held], kind="logits")
@@ -140,12 +140,12 @@ def test_each_fold_is_scored_at_the_temperature_of_the_others(order, classes):
 
 
 def test_repeated_cuts_are_averaged():
-    store, rng = store_of("test"), np.random.default_rng(0)
+    store = store_of("test")
     data = store.to_xarray("test")
     log_probs, labels = twin.pool(data["logits"], np.ones(3), "logit"), data["labels"].values
     losses = []
-    for _ in range(3):
-        for held in folds.held_out(folds.cut(split_data(store, "test"), 2, rng)):
+    for seed in range(3):
+        for held in folds.held_out(folds.cut(split_data(store, "test"), 2, seed)):
             beta = 1 / plain.temperature(log_probs[~held], labels[~held])[0]
             losses.append(plain.nll(plain.adjusted(log_probs[None], [1], "logit", beta), labels, held))
     assert_close(ed.calibrate(store, folds=2, repeats=3, poolings="logit")["nll"], np.mean(losses))

@@ -4,12 +4,14 @@ import json
 import resource
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ensemble_diag as ed
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "recipe-2" / "recipe.json"
+GOLDEN = Path(__file__).parents[1] / "golden" / "recipe-3" / "recipe.json"
 READING = {"kind": "probs", "columns": "all", "rescaled": False, "log_floor": -30, "row_total": None}
+READING |= {"normalized": None, "masks": False}
 
 
 @pytest.mark.parametrize(
@@ -18,15 +20,20 @@ READING = {"kind": "probs", "columns": "all", "rescaled": False, "log_floor": -3
         ({"temperature": "0.8"}, "temperature must be .*a number.*'0.8'"),
         ({"temperature": 1e-320}, "temperature must be"),
         ({"temperature": True}, "temperature must be"),
-        ({"tau": None}, "tau must be .* null"),
-        ({"tau": float("nan")}, "tau must be"),
-        ({"tau": 10**400}, "tau must be"),
+        ({"offsets": [0, 0, float("nan")]}, r"offsets\[2\] must be"),
+        ({"offsets": [0, 0, 10**400]}, r"offsets\[2\] must be"),
+        ({"offsets": [0, 0]}, "offsets must be one number for each"),
+        ({"class_mix": [0.5, 0.4, 0]}, "class_mix must be .*summing to 1"),
+        ({"class_mix": None, "class_mix_examples": 10}, "class_mix_examples must be null"),
+        ({"class_mix_examples": 0}, "class_mix_examples must be"),
+        ({"version": 2}, "has no 'tau'"),
+        ({"version": 2, "tau": float("nan"), "log_prior_ratio": [0, 0, 0]}, "tau must be"),
         ({"weights": [1, "2", 3]}, r"weights\[1\] must be"),
         ({"weights": [1, [2], 3]}, r"weights\[1\] must be"),
         ({"weights": [1e308] * 3}, r"weights\[0\] must be"),
         ({"members": "abc"}, "members must be a list"),
         ({"classes": [0, 1]}, r"classes\[0\] must be text"),
-        ({"log_prior_ratio": [0, None]}, r"log_prior_ratio\[1\] must be"),
+        ({"version": 2, "tau": 1, "log_prior_ratio": [0, None]}, r"log_prior_ratio\[1\] must be"),
         ({"fit": None}, "fit must be text"),
         ({"version": "2"}, "its version is '2'"),
         ({"version": 0}, "its version is 0"),
@@ -58,6 +65,13 @@ def test_faulty_json_is_refused(tmp_path, text, message):
         ed.Recipe.load(tmp_path / "r.json")
 
 
+def test_the_golden_recipe_of_format_3_predicts_what_it_always_did():
+    recipe, expected = ed.Recipe.load(GOLDEN), json.loads(GOLDEN.with_name("expected.json").read_bytes())
+    np.testing.assert_allclose(recipe.apply(expected["scores"]), expected["probabilities"], rtol=1e-5)
+    assert recipe.predict_set(expected["scores"]).tolist() == expected["sets"]
+    assert recipe.answers(expected["scores"]).tolist() == expected["answers"]
+
+
 def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
     path, recipe, limits = (
         tmp_path / "r.json",
@@ -71,4 +85,4 @@ def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
             recipe.save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], GOLDEN.read_bytes())
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], recipe.to_json().encode())

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy.special import softmax
 
 import ensemble_diag as ed
 from tests.zoos import correlated
@@ -31,9 +32,36 @@ def test_the_golden_recipe_predicts_what_it_always_did(recipe):
     assert_golden(recipe.predict_proba(LOGITS | {"unused": "not even scores"}))
 
 
-def test_the_golden_recipe_is_written_as_it_was_read(recipe, tmp_path):
-    recipe.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == (GOLDEN / "recipe.json").read_bytes()
+def test_an_old_recipe_is_saved_in_the_current_format(recipe):
+    content = json.loads(recipe.to_json())
+    assert (content["version"], content["class_mix"]) == (3, None)
+    assert "tau" not in content
+    assert_golden(ed.Recipe.from_json(recipe.to_json()).predict_proba(LOGITS))
+
+
+def test_each_row_is_read_alone(recipe):
+    for row, expected in enumerate(EXPECTED["probabilities"]):
+        logits = {name: rows[row] for name, rows in LOGITS.items()}
+        for scores in (logits, {name: softmax(each) for name, each in logits.items()}):
+            np.testing.assert_allclose(recipe.apply(scores)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[0.2, 0.8], [1.5, -2]],
+        [[20.0, 80]],
+        [[0.3]],
+        [[-2.0], [0.3]],
+        np.random.default_rng(0).random((40, 2)) / 3,
+    ],
+)
+def test_scores_whose_rows_do_not_show_their_kind_are_refused(recipe, rows):
+    binary, scores = replace(recipe, classes=["no", "yes"], offsets=[0, 0]), dict.fromkeys(LOGITS, rows)
+    for call in (binary.apply, binary.predict_proba):
+        with pytest.raises(ValueError, match="kind='logits'"):
+            call(scores)
+        assert len(call(scores, kind="logits")) == len(rows)
 
 
 def test_a_reloaded_recipe_predicts_the_same(tmp_path):
@@ -88,7 +116,7 @@ def test_other_classes_and_bad_scores_are_refused(recipe):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "Upgrade ensemble-diag"),
+        ({"version": 4}, "Upgrade ensemble-diag"),
         ({"format": "other"}, "its format is 'other'"),
         ({"weights": [1]}, "one number for each of its members"),
         ({"temperature": -1}, "must be positive"),

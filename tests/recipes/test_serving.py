@@ -171,8 +171,10 @@ def test_scores_of_another_kind_are_never_read_in_silence():
         with pytest.raises((ValueError, UserWarning), match="kind="):
             recipe.apply({"a": other["a"][0]})
         np.testing.assert_allclose(recipe.apply(other, kind=right), recipe.apply(fitted), atol=1e-6)
-        with pytest.warns(UserWarning, match="but the recipe was fitted on"):
-            np.testing.assert_allclose(recipe.predict_proba(other), recipe.apply(fitted), atol=1e-6)
+        for call in (recipe.apply, recipe.predict_proba):
+            for scale in (1, 100):
+                with pytest.raises(ValueError, match="kind="):
+                    call({"a": scale * other["a"]})
 
 
 @pytest.mark.parametrize(
@@ -283,7 +285,7 @@ print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.st
     answer, packages = printed.splitlines()
     assert answer == "sí"
     assert {name for name in packages.split() if not name.startswith("_")} == {"ensemble_diag", "numpy"}
-    assert (tmp_path / "again.json").read_bytes() == (GOLDEN / "recipe-2" / "recipe.json").read_bytes()
+    assert ed.Recipe.load(tmp_path / "again.json").members == ["forest", "votes", "réseau"]
 
 
 def test_the_golden_recipe_predicts_what_it_always_did():

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,15 +79,6 @@ def test_a_recipe_that_saw_the_examples_promises_nothing(whole, view, plain):
     with pytest.warns(UserWarning, match="no guarantee for 'seen'"):
         mixed = ed.conformal(view, {"seen": of_all, "unseen": plain, "both": ["a", "b"]})
     assert mixed["guaranteed"].values.tolist() == [False, True, True]
-
-
-def test_only_sets_by_class_hold_under_a_target_prior(plain):
-    counts = np.array([600, 300, 100])
-    store = ed.LogitStore.from_arrays(FORESTS, LABELS, classes=plain.classes, train_counts=counts)
-    uniform = replace(plain, tau=1.0, log_prior_ratio=np.log(counts / 1000 * 3).tolist())
-    with pytest.warns(UserWarning, match="target prior"):
-        assert uniform.with_sets(store).sets["void"]
-    assert uniform.with_sets(store, by_class=True).sets["void"] is None
 
 
 def test_a_recipe_may_answer_nothing(plain, view):
