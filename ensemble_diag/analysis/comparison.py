@@ -212,7 +212,7 @@ def _across_floors(found: Arrays, at_other_floors: Iterable[Arrays]) -> Arrays:
         low, high = np.fmin(low, other["ci_low"]), np.fmax(high, other["ci_high"])
         agrees = other["difference"] * found["difference"] > 0
         p_value = np.fmax(p_value, np.where(agrees, other["p_value"], 1))
-    changed = {"ci_low": low, "ci_high": high, "p_value": p_value, "verdict": INCONCLUSIVE}
+    changed: dict[str, Any] = {"ci_low": low, "ci_high": high, "p_value": p_value, "verdict": INCONCLUSIVE}
     withdrawn = {name: np.where(decided, values, found[name]) for name, values in changed.items()}
     return found | withdrawn | {"floor_decides": decided}
 

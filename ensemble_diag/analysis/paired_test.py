@@ -56,8 +56,8 @@ def mcnemar(
     if any(floored := [context.under_other_floors(split) for split in context.splits]):
         logit, prob, p_value = counts
         highest = p_value.copy()
-        for place, splits in enumerate(floored):
-            for other in (_tested(context, split) for split in splits):
+        for place, versions in enumerate(floored):
+            for other in (_tested(context, split) for split in versions):
                 agrees = (other[0] - other[1]) * (logit[place] - prob[place]) > 0
                 highest[place] = np.maximum(highest[place], np.where(agrees, other[2], 1))
         decided = (p_value < LEVEL) & (highest >= LEVEL)

@@ -38,7 +38,7 @@ def rivals_of(context: AnalysisContext, recipe: Recipe) -> Rivals:
     """
     store = context.store
     splits = {name: split_data(store, name) for name in store.splits}
-    members = store.models.index.get_indexer(recipe.members)  # type: ignore[arg-type]
+    members = store.models.index.get_indexer(recipe.members)
     complete = {name: split for name, split in splits.items() if split.present[members].all()}
     is_usable = np.ones(len(store.models), bool)
     for split in complete.values():
