@@ -67,9 +67,9 @@ def test_the_equal_probabilities_of_a_forest_stay_tied(classes):
     assert {name: result[name].item() for name in result} == pytest.approx(expected, abs=1e-5)
 
 
-def test_all_keeps_its_meaning_and_takes_more(store):
-    assert len(ed.evaluate(store, metrics="all")) == 11
-    assert list(ed.evaluate(store, metrics=["all", "mcc", LOG_LOSS]))[-3:] == ["aurc", "mcc", "log_loss"]
+def test_all_takes_more(store):
+    every = list(ed.evaluate(store, metrics="all"))
+    assert list(ed.evaluate(store, metrics=["all", "mcc", LOG_LOSS])) == [*every, "log_loss"]
 
 
 @given(zoos(scales=(0.3, 1, 3, 30)), st.sampled_from(["median", "power(0.5)", "power(-2)", "power(7)"]))

@@ -99,7 +99,7 @@ OWN = ed.Metric(own_loss, higher_is_better=False)
 ANALYSES = {
     "own metric": lambda store: ed.evaluate(store, metrics=OWN, poolings=["single", "median"]),
     "frequency": lambda store: ed.evaluate(store, per="frequency", tau=1),
-    "column": lambda store: ed.evaluate(store, metrics=["all", OWN], per="site"),
+    "column": lambda store: ed.evaluate(store, metrics=["all", "top5_accuracy", OWN], per="site"),
     "decompose": lambda store: ed.decompose(store, estimator="jackknife", per="class"),
     "decompose by column": lambda store: ed.decompose(store, loss="zero_one", per="site"),
     "diversity": ed.diversity,

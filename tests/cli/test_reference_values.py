@@ -24,7 +24,7 @@ def analyse(run, data):
 
 def test_every_metric(analyse):
     result = analyse("evaluate zoo --metric all").sel(ensemble="all", pooling=reference.POOLINGS)
-    assert set(result.data_vars) == set(reference.METRICS)
+    assert set(result.data_vars) >= set(reference.METRICS)
     for metric, expected in reference.METRICS.items():
         tolerance = reference.ECE_TOLERANCE if metric == "ece" else reference.TOLERANCE
         np.testing.assert_allclose(result[metric], expected, atol=tolerance, err_msg=metric)

@@ -31,7 +31,7 @@ def test_classes_run_from_the_most_frequent(results):
     assert_xy(*lines(ax, GROUP_COLOURS[1]), range(4), rates.sel(loss="weighted"))
     assert (ticks(ax.xaxis), ax.get_xlabel()) == (order["class"], "class (2,000 to 10 training examples)")
 
-    ax = draw("class_diversity", results["class_diversity"])
+    ax = draw("class_diversity", results["class_diversity"], by=[])
     means = results["class_diversity"].sel(order).mean("ensemble")
     assert_xy(*lines(ax, LOGIT), range(4), means["diversity"])
     assert_xy(*lines(ax, PROB), range(4), means["dependency"])

@@ -47,7 +47,7 @@ def by_alpha(values):
 
 
 def test_each_pooling_has_its_own_line_and_names_stay_text(own):
-    ax = draw("size_curve", own)
+    ax = draw("size_curve", own, by=[])
     assert {"$cost$", "_$max$", "power(0.5)", "median"} <= set(svg_texts(ax.figure))
     assert "lower is better" in ax.get_title()
     assert len({to_hex(line.get_color()) for line in ax.lines}) == 4
@@ -124,7 +124,7 @@ def test_a_users_metric_is_not_taken_for_one_of_ours(own):
 
 
 def test_a_summary_says_which_way_is_better(own):
-    table = ed.summary(own)
+    table = ed.summary(own, by=[])
     assert table.note == "For $cost$, lower is better. For trust, higher is better."
     assert table.to_markdown().endswith(r"For \$cost\$, lower is better. For trust, higher is better.")
     assert table.loc[("fog", "_$max$"), "trust"] == pytest.approx(
@@ -161,7 +161,7 @@ def test_the_power_curve_is_the_mean_with_its_best_alpha(powers, metric, name, c
 
 def test_the_band_leaves_out_the_ensembles_levels(powers):
     def width(result):
-        edge = draw("power_curve", result).collections[0].get_paths()[0].vertices
+        edge = draw("power_curve", result, by=[]).collections[0].get_paths()[0].vertices
         return np.ptp(edge[edge[:, 0] == 2, 1])
 
     values = by_alpha(powers["nll"])
@@ -172,9 +172,9 @@ def test_the_band_leaves_out_the_ensembles_levels(powers):
 
 def test_ties_are_not_passed_off_as_one_best_alpha(powers):
     flat = powers["nll"].copy(data=np.ones(powers["nll"].shape))
-    assert legend(draw("power_curve", flat))[0] == "alike at every alpha"
+    assert legend(draw("power_curve", flat, by=[]))[0] == "alike at every alpha"
     flat.loc[{"pooling": ["power(0.25)", "power(2)"]}] = 0.5
-    assert legend(draw("power_curve", flat))[0] == "best at 0.25 and 2"
+    assert legend(draw("power_curve", flat, by=[]))[0] == "best at 0.25 and 2"
 
 
 def test_a_thousand_curves_stay_legible(powers):

@@ -51,7 +51,7 @@ def find(scope: Scope, blend: Blend | Lack) -> Calibration | Lack:
         each(store, poolings="logit", **options, **scope.local).isel(split=0, ensemble=0, pooling=0)
         for each in (evaluate, calibrate)
     )
-    is_tuned = (needs_tuning(scope.goal) and bool(blend.recipe.tau)) or scope.metric == "balanced_accuracy"
+    is_tuned = (needs_tuning(scope.goal) and any(blend.recipe.offsets)) or scope.metric == "balanced_accuracy"
     return Calibration(_scaling(scope, before, after), is_tuned, averages, blend.curves)
 
 
