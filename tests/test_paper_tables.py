@@ -109,7 +109,7 @@ def test_a_breakdown_has_a_best_for_each_value(scores):
 
 
 def test_a_renamed_mean_keeps_its_spread(scores):
-    table = ed.summary(scores).rename(columns={"nll": "NLL"})
+    table = ed.summary(scores, by=[]).rename(columns={"nll": "NLL"})
     assert table.as_text(digits=1)["NLL"].tolist() == ["0.4 ± 0.1", "0.8 ± 0.1"]
     assert "NLL ↓" in table.to_markdown()
 

@@ -11,8 +11,6 @@ from ensemble_diag.analysis.core.metrics import METRICS
 from tests import twin
 from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
 
-EVERY = ["all", "top5_accuracy"]  # which "all" leaves out where there are few classes
-
 
 def assert_matches_twin(zoo, copies=1):
     result = ed.evaluate(zoo.store(), zoo.ensemble(copies), metrics=every_metric(zoo), poolings=POOLINGS)
@@ -71,7 +69,8 @@ def test_mixed_sizes_and_weights_in_one_sweep():
 
 @given(zoos(), st.sampled_from(["logit", "prob"]), st.sampled_from([1, 20]))
 def test_each_example_matches_the_twin(zoo, pooling, copies):
-    result = ed.evaluate(zoo.store(), zoo.ensemble(copies), metrics=EVERY, poolings=pooling, per="example")
+    metrics = every_metric(zoo)
+    result = ed.evaluate(zoo.store(), zoo.ensemble(copies), metrics=metrics, poolings=pooling, per="example")
     expected = twin.per_example(twin.pool(zoo.logits, zoo.weights, pooling), zoo.labels)
     assert {name for name in result if "example" in result[name].dims} == set(expected)
     for name in set(expected) - undecided(zoo, pooling):
@@ -80,7 +79,7 @@ def test_each_example_matches_the_twin(zoo, pooling, copies):
 
 @given(zoos(classes=(2, 3, 10, 257)), st.sampled_from(["logit", "prob"]))
 def test_each_class_matches_the_twin_on_its_examples(zoo, pooling):
-    result = ed.evaluate(zoo.store(), zoo.ensemble(), metrics=EVERY, poolings=pooling, per="class")
+    result = ed.evaluate(zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=pooling, per="class")
     log_probs = twin.pool(zoo.logits, zoo.weights, pooling)
     classes = log_probs.shape[1]
     by_class = {

@@ -133,11 +133,11 @@ def test_confusion_is_scikit_learns(weights, tmp_path):
 def test_the_summary_lists_the_most_confused_pairs():
     found = ed.confusion(store_of(), {"a": [0, 1], "b": [2, 3]}, poolings="prob")
     mean = found["count"].mean("ensemble").squeeze().to_pandas()
-    table = ed.summary(found).droplevel(["split", "pooling"])
+    table = ed.summary(found, by=[]).droplevel(["split", "pooling"])
     assert table["count"].tolist() == sorted(mean.to_numpy()[~np.eye(4, dtype=bool)], reverse=True)[:10]
     for (label, predicted), share in table["share"].items():
         assert share == pytest.approx(mean.loc[label, predicted] / mean.loc[label].sum())
-    assert ed.summary(found, by="ensemble").index.unique("ensemble").tolist() == ["a", "b"]
+    assert ed.summary(found).index.unique("ensemble").tolist() == ["a", "b"]
     assert "share" not in ed.summary(found.sel(predicted=["dog", "ant"]))
 
 

@@ -98,7 +98,7 @@ def test_compare_says_whether_retraining_is_covered(run, store):
 def test_p_values_are_counted_and_not_averaged(store):
     result = ed.mcnemar(store, splits="test")
     result["p_value"][:] = [0.01, 0.5, 0.9]
-    assert ed.summary(result)["share_significant"].tolist() == [1 / 3]
+    assert ed.summary(result, by=[])["share_significant"].tolist() == [1 / 3]
     assert ed.summary(result, by="ensemble")["p_value"].tolist() == [0.01, 0.5, 0.9]
 
 
