@@ -1,5 +1,6 @@
 """`mcnemar`: the exact test of logit against prob accuracy."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,8 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names, examples_of
-from ensemble_diag.analysis.core.design import Design
-from ensemble_diag.analysis.core.inference import LEVEL, exact_p_value
+from ensemble_diag.analysis.core.design import Design, described, value_and_variance
+from ensemble_diag.analysis.core.inference import LEVEL, Evidence, exact_p_value, interval
 from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
@@ -31,8 +32,10 @@ def mcnemar(
 
     The arguments are those of `evaluate`. The result has ``logit_only``, ``prob_only`` and the exact
     two-sided ``p_value``, by split and ensemble. It covers the choice of examples, not retraining.
-    The test needs independent examples that count alike, so a split with groups or weights is refused.
-    So is a recipe: use `compare` with `metrics="accuracy"`.
+
+    The exact test needs independent examples. If the examples turn out to be clustered, the p-value is that
+    of a t-test over the clusters wherever this is larger, and the attribute ``clusters`` names them. For a
+    recipe, or a split with groups or weights, use `compare` with `metrics="accuracy"`.
 
     Where members have exact zeros and a significant result depends on the floor under them, as in `compare`,
     ``floor_decides`` is true and ``p_value`` is the largest at any of the floors.
@@ -52,7 +55,7 @@ def mcnemar(
         )
     counts = np.array([_tested(context, split) for split in context.splits]).swapaxes(0, 1)
     found = dict(zip(("logit_only", "prob_only", "p_value"), counts, strict=True))
-    attrs: dict[str, str] = {}
+    attrs = described(context.splits, intervals=True)
     if any(floored := [context.under_other_floors(split) for split in context.splits]):
         logit, prob, p_value = counts
         highest = p_value.copy()
@@ -71,13 +74,20 @@ def _tested(context: AnalysisContext, split: SplitData) -> np.ndarray:
     found, rows = np.full((3, len(context.ensembles)), np.nan), context.ensembles.within(split.present)
     if split.labels is not None and len(rows):
         pairs = context.ensembles.take(rows).under([LOGIT, PROB])
-        job = Score(examples_of(split), Needs.PREDICTIONS, _count, run_length=2, copies=2)
-        logit, prob = sweep(split, pairs, job, context.resources, split.name)["counts"].T
-        found[:, rows] = logit, prob, exact_p_value(logit, prob)
+        finish = partial(_test_pairs, Design.for_intervals(split))
+        job = Score(examples_of(split), Needs.PREDICTIONS, finish, run_length=2, copies=2)
+        found[:, rows] = sweep(split, pairs, job, context.resources, split.name)["counts"].T
     return found
 
 
-def _count(outcomes: Outcomes) -> Arrays:
+def _test_pairs(design: Design, outcomes: Outcomes) -> Arrays:
+    """Return both counts and the p-value for each pair of consecutive predictors."""
     right = outcomes.predictions == outcomes.examples.labels
     first, second = right[0::2], right[1::2]
-    return {"counts": np.column_stack([(first > second).sum(1), (second > first).sum(1)])}
+    counts = (first > second).sum(1), (second > first).sum(1)
+    p_values = exact_p_value(*counts)
+    if design.groups is not None:
+        samples = np.array([design.samples_of_mean(1.0 * a - b) for a, b in zip(first, second, strict=True)])
+        evidence = Evidence(*value_and_variance(samples), design.freedom)
+        p_values = np.maximum(p_values, interval(evidence, True, design.effective_size)["p_value"])
+    return {"counts": np.column_stack([*counts, p_values])}

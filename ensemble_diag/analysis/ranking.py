@@ -20,7 +20,7 @@ from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.poolings import LOGIT, VOTE, PoolingLike
+from ensemble_diag.poolings import VOTE, PoolingLike
 from ensemble_diag.store import StoreLike, as_store
 
 _NUMBERS = ("score", "ci_low", "ci_high", "rank", "difference", "p_value")
@@ -48,8 +48,8 @@ def leaderboard(
     store, splits, n_boot, seed, n_jobs, memory, client
         As for `compare`.
     ensembles, pooling
-        What is ranked, and how it is pooled: by default each model alone, and ``logit``. A `Recipe` keeps its
-        own pooling, and a row of its own.
+        What is ranked, and how it is pooled: by default each model alone, and as for `predict`. A `Recipe`
+        keeps its own pooling, and a row of its own.
     by
         Meta columns. A row is then the mean of those that share them, such as the seeds of a method.
     metric
@@ -80,7 +80,7 @@ def leaderboard(
     if ensembles is None and store.splits:
         ensembles = {name: [name] for name in store.models.index}
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
-    [used] = context.poolings(None if pooling is None else [pooling], also=[VOTE], default=[LOGIT])
+    used = context.pooling(pooling, also=[VOTE])
     [goal] = under_poolings([checked_metric(metric, context.store.classes)], [used])
     means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
     samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
@@ -95,8 +95,14 @@ def leaderboard(
     found = {name: np.array([board[name] for board in by_split]) for name in _NUMBERS}
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
-    attrs = {"metric": goal.name, "pooling": used.name} | described(context.splits)
+    attrs = {"metric": goal.name, "pooling": used.name} | described(context.splits, intervals=True)
     attrs |= context.served.described(context.splits)
+    if leaders := [
+        f"{str(coords['group'][1][np.nanargmin(ranks)])!r} on {split.name}"
+        for ranks, split in zip(found["rank"], context.splits, strict=True)
+        if np.isfinite(ranks).any()
+    ]:
+        attrs["baseline"] = ", ".join(leaders)
     variables = {
         name: (("split", "group"), values, goal.attrs if name == "score" else {})
         for name, values in found.items()

@@ -1,6 +1,7 @@
 """The store as users see it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
@@ -378,9 +379,10 @@ class LogitStore:
         ]
         present = np.array([source is not None for source in sources])
         on_disk, columns = backend.path is not None, backend.columns(split)
-        return SplitData(
+        stored = SplitData(
             str(split), axes.labels, axes.example_ids, *axes.shape, present, on_disk, sources, columns
         )
+        return replace(stored, stored=stored)
 
     def _label_names(self) -> list[Any] | None:
         """The classes as the user knows them: by name, or as the labels numbered them if not from 0."""

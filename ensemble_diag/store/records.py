@@ -113,6 +113,8 @@ class SplitData:
     on_disk: bool
     sources: list[Logits | None] = field(repr=False)
     columns: Columns = field(default_factory=dict, repr=False)
+    # The split as the store gave it, which stays the same when an analysis replaces the sources or weights.
+    stored: "SplitData | None" = field(default=None, repr=False)
 
     @property
     def weights(self) -> np.ndarray | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ensemble_diag.analysis.core.clusters import find_clusters
 from ensemble_diag.store import SplitData
 
 NORMAL = 1e9  # degrees of freedom at which Student's distribution is the normal one
@@ -26,7 +27,16 @@ class Design:
 
     @classmethod
     def of(cls, split: SplitData) -> "Design":
+        """The weights and groups that the user declared. Folds and fits use this design."""
         return cls.plainest(split.n_examples, split.weights, split.groups)
+
+    @classmethod
+    def for_intervals(cls, split: SplitData) -> "Design":
+        """The design of every interval and p-value: without declared groups, detected clusters are used."""
+        clusters = find_clusters(split)
+        return (
+            cls(split.n_examples, cls.of(split).weights, clusters.cluster_of) if clusters else cls.of(split)
+        )
 
     @classmethod
     def plainest(cls, n_examples: int, weights: np.ndarray | None, groups: np.ndarray | None) -> "Design":
@@ -111,8 +121,11 @@ def value_and_variance(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return samples[..., 0], np.einsum("...i,...i->...", samples[..., 1:], samples[..., 1:])
 
 
-def described(splits: Iterable[SplitData]) -> dict[str, str]:
-    """For a result's attributes: the splits whose weights, and whose groups, it used."""
+def described(splits: Iterable[SplitData], *, intervals: bool = False) -> dict[str, str]:
+    """Return a result's attributes that name the splits whose weights and groups it used.
+
+    For a result that has `intervals` or p-values, they also name any clusters that were detected.
+    """
     by_name = {split.name: split for split in splits}
     found = {
         "sample_weight": [name for name, split in by_name.items() if split.weights is not None],
@@ -120,6 +133,11 @@ def described(splits: Iterable[SplitData]) -> dict[str, str]:
             f"{name} ({Design.of(split).n_units:,})"
             for name, split in by_name.items()
             if split.groups is not None
+        ],
+        "clusters": [
+            f"{name} ({clusters.description})"
+            for name, split in by_name.items()
+            if intervals and (clusters := find_clusters(split))
         ],
     }
     return {name: ", ".join(some) for name, some in found.items() if some}

@@ -35,7 +35,7 @@ class Sampler:
 
     @cached_property
     def design(self) -> Design:
-        return Design.of(self.split)
+        return Design.for_intervals(self.split)
 
     @property
     def bytes_each(self) -> int:

@@ -66,7 +66,7 @@ class Change(Estimate):
     @classmethod
     def of_pair(cls, metric: MetricSpec, after: np.ndarray, before: np.ndarray, split: SplitData) -> "Change":
         """From both predictors' samples."""
-        design = Design.of(split)
+        design = Design.for_intervals(split)
         evidence = inference.Evidence.of(after - before, design, is_rate=metric.is_rate)
         found = inference.interval(evidence, step_of(metric, split), design.effective_size)
         return cls(*_shown(found, design.n_examples), metric.name, float(before[0]), metric.higher_is_better)

@@ -52,7 +52,7 @@ def find(scope: Scope, blend: Blend | None) -> OtherSplits | Lack:
 
 def _measured(scope: Scope, split: SplitData, blend: Blend | None) -> Measured:
     right = ensemble_scores(scope, scope.pooling, split)["accuracy"]
-    design = Design.of(split)
+    design = Design.for_intervals(split)
     if blend and (served := blend.by_example(split)):
         accuracy, at_home = Estimate.of_rate(served["accuracy"], design), blend.held_out
     else:

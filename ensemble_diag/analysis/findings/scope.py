@@ -106,7 +106,7 @@ class Scope:
 
     @cached_property
     def design(self) -> Design:
-        return Design.of(self.reference)
+        return Design.for_intervals(self.reference)
 
     @property
     def has_own_fit(self) -> bool:

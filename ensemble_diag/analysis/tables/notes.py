@@ -31,10 +31,22 @@ _DESIGN = {
     ("in_sample",): "A recipe was fitted on {in_sample}, so its scores there are in-sample, and optimistic.",
     ("sample_weight",): "Results use the examples' weights ({sample_weight}).",
     ("groups",): "Any interval or fold keeps groups of examples whole on: {groups}.",
+    ("clusters",): (
+        "The examples are not independent, so intervals and p-values treat these clusters as groups: "
+        "{clusters}. Setting the true groups, with store.annotate(split, groups=...) or --group-column, is "
+        "more reliable."
+    ),
     ("folds",): "Folds: {folds}.",
+    ("rivals",): "{rivals}",
+    ("floor",): "{floor}",
     ("correction",): (
         "P-values and verdicts are adjusted by Holm's method over a split's comparisons; intervals are not."
     ),
+    ("target_prior", "order"): (
+        "Temperatures were fitted with the examples weighted to the target prior ({target_prior}). The "
+        "scores are not weighted to it."
+    ),
+    ("target_prior", "method"): "Scores are weighted to the target prior ({target_prior}).",
 }
 
 
@@ -43,7 +55,7 @@ def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
 
 
 def design_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
-    """The recipes, weights, groups, folds and correction that were used."""
+    """The recipes, weights, groups, clusters, folds, prior and correction that were used."""
     return _filled(_DESIGN, attrs)
 
 

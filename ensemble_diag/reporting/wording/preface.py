@@ -1,9 +1,12 @@
 """What the page is about, and how its numbers are to be read."""
 
 from ensemble_diag._messages import counted
+from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.findings.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
 from ensemble_diag.analysis.findings.scope import Scope
+from ensemble_diag.analysis.tables.notes import design_notes
 from ensemble_diag.reporting.wording import phrases as say
+from ensemble_diag.store import split_data
 
 METHOD = {
     "Intervals": "They are 95% intervals over the draw of examples, or of their groups, paired wherever two "
@@ -47,7 +50,13 @@ def reading(scope: Scope) -> str:
     if scope.design.n_units == 1:
         return "All the examples are of one group, so there are no intervals: any difference could be chance."
     units = "examples" if scope.design.groups is None else "groups"
-    return (
-        f"Ranges in brackets are 95% intervals. They allow for the luck of the {units}, not for retraining "
-        "the models. NLL is the log loss of the probabilities: lower is better. Points are percentage points."
+    splits = [scope.reference, *(split_data(scope.store, name) for name in scope.other_splits)]
+    clusters = {key: text for key, text in described(splits, intervals=True).items() if key == "clusters"}
+    return " ".join(
+        [
+            f"Ranges in brackets are 95% intervals. They reflect the sampling of {units}, not retraining "
+            "the models.",
+            *design_notes(clusters),
+            "NLL is the log loss of the probabilities: lower is better. Points are percentage points.",
+        ]
     )

@@ -46,7 +46,7 @@ def _basis(scope: Scope, found: Trust) -> str:
         "figures measured on the rest. The file holds none: with_abstention and with_sets add them."
     )
     if not scope.design.is_simple:
-        return f"{halves} With groups or weights they are measurements, not guarantees."
+        return f"{halves} With groups, clusters or weights they are measurements, not guarantees."
     if not scope.has_own_fit:
         return f"{halves} For a guarantee, fit them on examples that the recipe never saw."
     return (
