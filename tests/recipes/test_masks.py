@@ -121,6 +121,9 @@ def test_which_zeros_are_masks():
     probs = {name: softmax(each, axis=1) for name, each in logits.items()}
     assert masking(probs, labels) == [0, 1, 2]
     assert masking({"a": probs["a"]}, labels) == [0]
+    assert masking({name: each[:, ::-1] for name, each in probs.items()}, 4 - labels) == [0, 1, 2]
+    # Alone, scattered zeros among smooth probabilities may be those of neighbours weighted by distance.
+    assert masking({"a": probs["a"][:, ::-1]}, 4 - labels) == []
     votes = np.random.default_rng(0).multinomial(10, probs["b"]) / 10
     assert masking({"a": probs["a"], "forest": votes}, labels) == [0]
     assert masking(logits, np.where(np.arange(300) == padding[:, 4].argmax(), 4, labels)) == []

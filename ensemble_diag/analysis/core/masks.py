@@ -18,7 +18,7 @@ from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
 from ensemble_diag.store.records import Logits, Provenance
 
 _VALUES_PER_READ = 2**20
-_ENOUGH_ROWS = 20  # on which two models must have the same zeros for that to be no accident
+_ENOUGH_ROWS = 20  # with zeros, for a pattern in them to be no accident
 _UNDERFLOW = -80.0  # a log-probability near the smallest that a float32 holds
 _SAME_LOG = 1e-4  # log-probabilities that are this close are equal but for rounding
 _UNNORMALISED = 0.05  # the least spread of the rows' log-sum-exp that shows scores to be raw logits
@@ -33,26 +33,24 @@ def masking_models(split: SplitData, models: np.ndarray) -> np.ndarray:
 
     - It gives raw logits, in which only a mask can be -inf.
     - A different model has exactly the same zeros, in many rows that leave a choice of classes.
-    - It shows no sign of votes, rounding or underflow, and every model that has zeros shares all of its own.
+    - Its zeros come last in every row, as padding does, in many rows that leave a choice of classes, and it
+      shows no sign of votes, rounding or underflow.
     - It gives logits and has no zeros here, so that any which it gives later are taken for masks.
     """
     found, with_zeros = [], {}
-    shared: np.ndarray | None = None
     for model in models[split.present[models]].tolist():
         provenance = split.provenance(model)
         if (below := zeros_below(provenance)) is not None:
-            with_zeros[model], pattern = _Zeros.of(split, model, below)
-            shared = pattern if shared is None else shared & pattern
+            with_zeros[model] = _Zeros.of(split, model, below)
         elif not (reading := reading_of(provenance)).is_probability and not reading.is_one_column:
             found.append(model)
     for model, own in with_zeros.items():
-        assert shared is not None
-        has_twin = own.open_rows >= _ENOUGH_ROWS and any(
+        has_twin = any(
             other.digest == own.digest and abs(other.mean_true - own.mean_true) > 1e-6
             for other in with_zeros.values()
         )
-        is_shared = not own.is_coarse and own.digest == hashlib.sha256(shared.tobytes()).digest()
-        if not own.on_true_class and (own.is_raw or has_twin or is_shared):
+        is_padded = own.open_rows >= _ENOUGH_ROWS and (has_twin or (own.come_last and not own.is_coarse))
+        if not own.on_true_class and (own.is_raw or is_padded):
             found.append(model)
     return np.sort(np.array(found, int))
 
@@ -114,17 +112,17 @@ class _Zeros:
     digest: bytes  # of their positions
     on_true_class: bool
     open_rows: int  # rows with a zero that leave two or more classes possible
+    come_last: bool  # in every row
     is_raw: bool  # the scores are logits that were never normalised
     is_coarse: bool  # the scores look like votes, or were rounded, or underflowed
     mean_true: float  # the mean probability of the true class, which tells a model from its copy
 
     @classmethod
-    def of(cls, split: SplitData, model: int, below: float) -> tuple["_Zeros", np.ndarray]:
-        """Also give their positions, as packed bits."""
+    def of(cls, split: SplitData, model: int, below: float) -> "_Zeros":
         from scipy.special import logsumexp
 
         assert split.labels is not None
-        step, pieces = max(_VALUES_PER_READ // split.n_classes, 1), []
+        step, pieces, digest = max(_VALUES_PER_READ // split.n_classes, 1), [], hashlib.sha256()
         for start in range(0, split.n_examples, step):
             labels = split.labels[start : min(start + step, split.n_examples)]
             block = np.empty((1, len(labels), split.n_classes), np.float32)
@@ -132,20 +130,21 @@ class _Zeros:
             zero, totals = _is_zero(block[0], below), logsumexp(block[0].astype(float), axis=1)
             logs = np.where(zero, -np.inf, block[0] - totals[:, None])
             least, true = logs.min(1, where=~zero, initial=0), logs[np.arange(len(labels)), labels]
-            pieces.append((np.packbits(zero, axis=1), (~zero).sum(1), totals, least, true))
-        pattern, possible, totals, least, true = map(np.concatenate, zip(*pieces, strict=True))
+            digest.update(np.packbits(zero).tobytes())
+            pieces.append(((zero[:, 1:] >= zero[:, :-1]).all(1), (~zero).sum(1), totals, least, true))
+        come_last, possible, totals, least, true = map(np.concatenate, zip(*pieces, strict=True))
         # Votes and rounded numbers have a smallest step, which many rows reach.
         has_step = np.count_nonzero(least < least.min() + _SAME_LOG) > 1
         counted = slice(None) if split.weights is None else split.weights > 0
-        found = cls(
-            digest=hashlib.sha256(pattern.tobytes()).digest(),
+        return cls(
+            digest=digest.digest(),
             on_true_class=bool((true[counted] == -np.inf).any()),
-            open_rows=np.count_nonzero((possible > 1) & (possible < split.n_classes)),
+            open_rows=int(np.sum((possible > 1) & (possible < split.n_classes))),
+            come_last=bool(come_last.all()),
             is_raw=np.ptp(totals) > _UNNORMALISED and not reading_of(split.provenance(model)).is_one_column,
             is_coarse=bool(has_step or (possible == 1).any() or least.min() < _UNDERFLOW),
             mean_true=float(np.exp(true).mean()),
         )
-        return found, pattern
 
 
 @dataclass(frozen=True, eq=False)
