@@ -1,6 +1,6 @@
 """Whether prediction sets and abstention keep their promises, agree with MAPIE, and are quick.
 
-Name the parts to run, of cuts, tail, mapie and speed. `cuts` and `mapie` need ENSEMBLE_DIAG_DATA.
+Name the parts to run, of cuts, prior, tail, mapie and speed. `cuts` and `mapie` need ENSEMBLE_DIAG_DATA.
 """
 
 import os
@@ -21,19 +21,52 @@ def resnets(data: Path) -> ed.LogitStore:
     return ed.LogitStore.from_files(sorted(folder.glob("*seed*.npy")), labels=folder / "labels.npy")
 
 
+def random_cut(store: ed.LogitStore, seed: int) -> ed.LogitStore:
+    """Hold out a random fifth of the rows. `hold_out` itself follows their order."""
+    data, cut = store.to_xarray("test"), ed.LogitStore()
+    held, rest = np.split(np.random.default_rng(seed).permutation(data.sizes["example"]), [2_000])
+    for split, rows in (("test-held", held), ("test-fit", rest)):
+        for name, logits in zip(store.models.index, data["logits"].values, strict=True):
+            cut.add(name, logits[rows], labels=data["labels"].values[rows], split=split, kind="logits")
+    return cut
+
+
 def cuts(store: ed.LogitStore, count: int = 200) -> pd.DataFrame:
     """Fit on a random 2,000 of the 10,000 examples, and try on the others."""
     rows, everyone = [], [list(store.models.index)]
     for seed in range(count):
-        view, options = (
-            store.hold_out("test", share=0.2, seed=seed),
-            {"splits": "test-fit", "poolings": "prob"},
-        )
+        view, options = random_cut(store, seed), {"splits": "test-fit", "poolings": "prob"}
         sets = ed.conformal(view, everyone, alpha=TARGET, **options)
         answers = ed.abstain(view, everyone, max_error=TARGET, **options)
         found = sets["coverage"], sets["set_size"], answers["error"], answers["answered"]
         rows.append({each.name: each.item() for each in found})
     return pd.DataFrame(rows)
+
+
+def prior(count: int = 200) -> pd.DataFrame:
+    """Fit thresholds on 4,000 rows with the class mix 90/7/3, and try them under a uniform target prior."""
+    rng, mix = np.random.default_rng(0), [0.9, 0.07, 0.03]
+
+    def drawn(n_rows: int, shares: list[float] | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        labels = rng.choice(3, n_rows, p=shares)
+        signal = np.diag([3, 1.2, 1.0])[labels] + rng.normal(size=(n_rows, 3))
+        return {name: signal + rng.normal(0, 0.5, signal.shape) for name in "ab"}, labels
+
+    recipe = ed.select(ed.LogitStore.from_arrays(*drawn(4_000, mix), split="val"), target_prior="uniform")
+    scores, labels = drawn(30_000, None)
+    probabilities, rows = recipe.apply(scores), []
+    true, wrong = probabilities[np.arange(len(labels)), labels], probabilities.argmax(1) != labels
+    for _ in range(count):
+        held = ed.LogitStore.from_arrays(*drawn(4_000, mix), split="test")
+        fitted = recipe.with_sets(held, alpha=0.1).with_abstention(held, max_error=0.15)
+        assert fitted.sets is not None
+        answered = fitted.answers(scores)
+        error = wrong[answered].sum() / max(answered.sum(), 1)
+        coverage = np.mean(true >= fitted.sets["thresholds"][0])
+        rows.append(
+            {"coverage": coverage, "answered": answered.mean(), "error": error, "exceeded": error > 0.15}
+        )
+    return pd.DataFrame(rows).astype(float).agg(["mean", "min", "max"])
 
 
 def tail() -> pd.DataFrame:
@@ -71,7 +104,7 @@ def against_mapie(store: ed.LogitStore, count: int = 20) -> pd.DataFrame:
 
     found, everyone = [], [list(store.models.index)]
     for seed in range(count):
-        view = store.hold_out("test", share=0.2, seed=seed)
+        view = random_cut(store, seed)
         held, new = (
             ed.predict(view, pooling="prob", split=name).values for name in ("test-held", "test-fit")
         )
@@ -119,11 +152,11 @@ if __name__ == "__main__":
     from benchmarks.timing import machine
 
     data = os.environ.get("ENSEMBLE_DIAG_DATA")
-    parts = {"tail": tail, "speed": speed}
+    parts = {"prior": prior, "tail": tail, "speed": speed}
     if data:
         parts["cuts"] = lambda: _summed_up(cuts(resnets(Path(data))))
         parts["mapie"] = lambda: against_mapie(resnets(Path(data)))
     print(machine())
-    for name in sys.argv[1:] or ["cuts", "tail", "mapie", "speed"]:
+    for name in sys.argv[1:] or ["cuts", "prior", "tail", "mapie", "speed"]:
         table = parts[name]().to_markdown(floatfmt=".4f") if name in parts else "needs ENSEMBLE_DIAG_DATA"
         print(f"\n{name}\n\n{table}")

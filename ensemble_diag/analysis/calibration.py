@@ -74,7 +74,7 @@ def calibrate(
         ``"uniform"``, or a share for each class: the mix to which the fit split is reweighted for fitting.
     cross_fit, folds, repeats, seed
         Whether each fold of the fit split is scored at the T fitted on its other folds, and over how many
-        random cuts that is averaged. A split with folds of its own is cut by those.
+        different cuts that is averaged. A split with folds of its own is cut by those.
 
     Returns
     -------
@@ -105,8 +105,10 @@ def calibrate(
     | `missing` | a member has no predictions on the fit split | NaN |
 
     The fit split is scored in sample if it is `val` or is named by `fit`, unless `cross_fit=True`.
-    Cross-fitting deals each class evenly into the folds, unless the split has folds or groups. `folds=2,
-    repeats=5` gives the calibrated log-likelihood of Ashukha et al. (2020).
+    Cross-fitting cuts each class's rows into contiguous blocks, unless the split has folds or groups. On
+    shuffled rows, `folds=2, repeats=5` corresponds to the calibrated log-likelihood of Ashukha et al. (2020).
+
+    A masked class, such as the padding of a multiple-choice question, gets no probability at any temperature.
 
     `target_prior` may also be a dict by class name. It weights each example by its class's share over its
     class's frequency in the fit split; a class with no example is left out, with a warning. The metrics that
