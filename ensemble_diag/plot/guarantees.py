@@ -1,6 +1,7 @@
 """`coverage` and `abstention`: what was promised, and what is reached."""
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from ensemble_diag._messages import counted
@@ -71,7 +72,7 @@ def _reached(
         return panel.empty("Every value is NaN. The split may lack labels, or nothing was answered.")
     means = reading.data.mean(["pooling", "ensemble"])
     reading.group_for_means(None)
-    prices = reading.data[names[1]].mean("pooling").to_pandas().T.groupby(reading["group"]).mean()
+    prices = pd.DataFrame(reading.data[names[1]].mean("pooling").values.T).groupby(reading["group"]).mean()
     rows = [
         name if np.isnan(low) else f"{name} ({price.format(_span(low, high, form))})"
         for name, low, high in zip(reading.labels(dim), prices.min(), prices.max(), strict=True)

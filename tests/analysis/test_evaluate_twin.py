@@ -79,7 +79,9 @@ def test_each_example_matches_the_twin(zoo, pooling, copies):
 
 @given(zoos(classes=(2, 3, 10, 257)), st.sampled_from(["logit", "prob"]))
 def test_each_class_matches_the_twin_on_its_examples(zoo, pooling):
-    result = ed.evaluate(zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=pooling, per="class")
+    result = ed.evaluate(
+        zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=pooling, per="class"
+    )
     log_probs = twin.pool(zoo.logits, zoo.weights, pooling)
     classes = log_probs.shape[1]
     by_class = {

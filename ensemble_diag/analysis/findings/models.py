@@ -129,8 +129,8 @@ def _faults(scope: Scope, compared: np.ndarray, disagreement: np.ndarray) -> lis
         for model in np.flatnonzero(standing[name] < _LEAKED * (standing[other] if name != other else 0.5)):
             found[model][Fault.LEAKED] = name
 
-    for model, fault in _at_chance(reference, 1 - errors[reference.name]).items():
-        found[model][fault] = ""
+    for place, fault in _at_chance(reference, 1 - errors[reference.name]).items():
+        found[place][fault] = ""
 
     logits = np.empty((2, min(reference.n_examples, 200), reference.n_classes), np.float32)
     for later, earlier in compared[np.argwhere(np.tril(disagreement == 0, -1))]:
@@ -155,8 +155,8 @@ def _at_chance(split: SplitData, accuracy: np.ndarray) -> dict[int, Fault]:
     error = np.sqrt(max(mix.max() * (1 - mix.max()), 1 / size) / size)
     leads = (accuracy - mix.max()) / error
     tested = {
-        int(model): agreement(partial(read, model), split.labels, split.n_classes, split.weights)
-        for model in np.flatnonzero(leads < _PLAINLY_BETTER)
+        model: agreement(partial(read, model), split.labels, split.n_classes, split.weights)
+        for model in np.flatnonzero(leads < _PLAINLY_BETTER).tolist()
     }
     best = max([leads.max(), *(each.z_score for each in tested.values())])
     can_tell = best >= _PLAINLY_BETTER or size * (1 - mix @ mix) >= _ENOUGH_TO_TELL
