@@ -1,4 +1,4 @@
-"""`select(method="stack")` beside what AutoML systems ship, on rows that no blend saw.
+"""`select` beside what AutoML systems ship, on rows that no blend saw.
 
 Usage: python -m benchmarks.blending [FOLDER OF ZOOS].
 ENSEMBLE_DIAG_DATA names the folder of real predictions.
@@ -24,7 +24,7 @@ Half = tuple[np.ndarray, np.ndarray]
 FOLDS = 5
 
 
-def selected(probs: np.ndarray, labels: np.ndarray, **options: str) -> ed.Recipe:
+def selected(probs: np.ndarray, labels: np.ndarray, **options: object) -> ed.Recipe:
     return ed.select(ed.LogitStore.from_arrays(probs, labels, kind="probs", label_base=0), **options)
 
 
@@ -37,16 +37,22 @@ def timed(call: Callable, *arguments: object, **options: object) -> tuple:
     return call(*arguments, **options), time.perf_counter() - start
 
 
+def cost(labels: np.ndarray, probs: np.ndarray) -> float:
+    """A missed positive costs 10, and a false alarm 1."""
+    predicted = probs.argmax(1)
+    return float(np.mean(10 * (predicted < labels) + (predicted > labels)))
+
+
 def trial(fit: Half, test: Half) -> dict[tuple[str, str], float]:
     probs, labels = test
     reference, its_seconds = timed(blenders.greedy, *fit)
-    recipe, seconds = timed(selected, *fit, method="stack")
+    recipe, seconds = timed(selected, *fit)
     blends = {
         "reference": reference,
         "best single model": blenders.best_single(*fit),
         "logistic regression": blenders.logistic_stack(*fit),
         "sketch": blenders.sketch(*fit),
-        "greedy": served(selected(*fit)),
+        "greedy": served(selected(*fit, method="greedy")),
         "stack": served(recipe),
     }
     found = {("nll", name): blenders.nll(blend(probs), labels) for name, blend in blends.items()}
@@ -56,11 +62,15 @@ def trial(fit: Half, test: Half) -> dict[tuple[str, str], float]:
         "balanced_accuracy": lambda q: sk.balanced_accuracy_score(labels, q.argmax(1)),
         "f1": lambda q: sk.f1_score(labels, q.argmax(1), average="macro"),
         "mcc": lambda q: sk.matthews_corrcoef(labels, q.argmax(1)),
-    } | ({"roc_auc": lambda q: sk.roc_auc_score(labels, q[:, 1])} if probs.shape[2] == 2 else {})
-    for metric, score in scorers.items():
-        found[metric, "reference"] = score(reference(probs))
+    }
+    if probs.shape[2] == 2:
+        scorers["roc_auc"] = lambda q: sk.roc_auc_score(labels, q[:, 1])
+        scorers["cost"] = lambda q: cost(labels, q)
+    for name, score in scorers.items():
+        found[name, "reference"] = score(reference(probs))
+        metric = ed.Metric(cost, higher_is_better=False) if name == "cost" else name
         for method in ("greedy", "stack"):
-            found[metric, method] = score(served(selected(*fit, metric=metric, method=method))(probs))
+            found[name, method] = score(served(selected(*fit, metric=metric, method=method))(probs))
     return found
 
 
@@ -69,7 +79,7 @@ def geometric_mean(ratios: pd.Series | pd.DataFrame) -> float | pd.Series:
 
 
 def tables(folder: Path) -> None:
-    selected(*next(blenders.trials(folder))[1], method="stack")  # so that no import is timed
+    selected(*next(blenders.trials(folder))[1])  # so that no import is timed
     found = pd.DataFrame([pd.Series(trial(fit, test)) for _, fit, test in blenders.trials(folder)])
     ratios = found["nll"].drop(columns="reference").div(found["nll", "reference"], axis=0)
     columns = {
@@ -106,7 +116,7 @@ def networks(data: Path) -> None:
     makers = {
         "reference": blenders.greedy,
         "plain average": lambda *fit: blenders.with_temperature(lambda new: new.mean(0), *fit),
-        "stack": lambda *fit: served(selected(*fit, method="stack")),
+        "stack": lambda *fit: served(selected(*fit)),
     }
     table = {
         name: {
@@ -119,7 +129,7 @@ def networks(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", UserWarning)  # of exact zeros, and of greedy's lack of training counts
+    warnings.simplefilter("ignore", UserWarning)  # of exact zeros
     print(machine("scikit-learn"), end="\n\n")
     data = Path(os.environ["ENSEMBLE_DIAG_DATA"])
     tables(Path(*sys.argv[1:2] or [data / "tabular-zoos"]))

@@ -1,5 +1,7 @@
 """Time temperature fits, greedy selection and `compare`, each beside what it should be held against."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
@@ -7,10 +9,9 @@ from scipy.special import log_softmax
 import ensemble_diag as ed
 from benchmarks import baselines
 from benchmarks.timing import machine, median_seconds
-from ensemble_diag.analysis.blending.greedy import Paths, greedy
+from ensemble_diag.analysis.blending.greedy import pooled_losses, search
 from ensemble_diag.analysis.blending.limits import Limit
 from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import LOGIT
 from ensemble_diag.store import split_data
@@ -34,14 +35,13 @@ def measure() -> list[tuple[str, str, float, float]]:
     store, ensembles = ed.LogitStore.from_arrays(logits, labels), baselines.members(MODELS, ENSEMBLES)
     few = ensembles[:8]
     evidence = Evidence(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
+    losses, limit = partial(pooled_losses, evidence, LOGIT, np.array([0])), Limit(np.ones(MODELS))
     calls = {
         "calibrate": lambda: ed.calibrate(store, ensembles, fit="test", poolings=BOTH, metrics="nll"),
         "scipy": lambda: list(baselines.scipy_temperature(logits, labels, few)),
-        "greedy": lambda: greedy(
-            evidence, Paths(np.array([LOGIT]), np.array([0])), METRICS["nll"], STEPS, Limit(np.ones(MODELS))
-        ),
+        "greedy": lambda: search(losses, np.ones((1, MODELS), bool), limit, STEPS),
         "numpy": lambda: numpy_greedy(logits, labels),
-        "select": lambda: ed.select(store, steps=STEPS),
+        "select": lambda: ed.select(store, method="greedy", steps=STEPS),
         "compare": lambda: ed.compare(store, ensembles, by=[]),
         "evaluate": lambda: ed.evaluate(store, ensembles),
     }
@@ -52,11 +52,11 @@ def measure() -> list[tuple[str, str, float, float]]:
     np.testing.assert_array_equal(first["greedy"][0][0], first["numpy"])
 
     seconds = median_seconds(calls, rounds=3)
-    searches = len(BOTH) * 6  # on the whole split, and without each of five folds
+    searches = 6  # of logits: on the whole split, and without each of five folds
     return [
         ("calibrate", "SciPy's fit", seconds["calibrate"], seconds["scipy"] * ENSEMBLES / len(few)),
         (f"{STEPS} greedy steps", "NumPy's", seconds["greedy"], seconds["numpy"]),
-        ("select", f"{searches} of NumPy's", seconds["select"], searches * seconds["numpy"]),
+        ("greedy select", f"{searches} of NumPy's", seconds["select"], searches * seconds["numpy"]),
         ("compare, one group", "evaluate", seconds["compare"], seconds["evaluate"]),
     ]
 

@@ -71,7 +71,7 @@ ORDERS = {
 
 
 def trial(fit: Rows, new: Rows, rng: np.random.Generator) -> dict[str, float]:
-    found = {}
+    found = {"plain average": blenders.nll(softmax(new[0], -1).mean(0), new[1])}
     for name in ("default", "random folds"):
         store = ed.LogitStore.from_arrays(*fit, kind="logits", split="val")
         if name != "default":
@@ -92,6 +92,7 @@ def measure(order: str, trials: int) -> dict[str, float]:
         "worst": excess.max(),
         "mean with random folds": found["random folds, excess"].mean(),
         "new NLL against random folds": (found["default"] / found["random folds"]).mean() - 1,
+        "against the plain average": (found["default"] / found["plain average"]).mean() - 1,
     }
 
 

@@ -1,4 +1,4 @@
-"""Time and peak memory of `select(method="stack")` beside the default, on large zoos that stay on disk."""
+"""Time and peak memory of `select` under each method, on large zoos that stay on disk."""
 
 import tempfile
 import tracemalloc

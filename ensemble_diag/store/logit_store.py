@@ -345,10 +345,12 @@ class LogitStore:
         return self._over(RowView(self._backend, rows), (names, list(rows)))
 
     def hold_out(self, split: str, *, share: float = 0.5, seed: int = 0) -> Self:
-        """A read-only view with a split cut in two at random: `val` becomes `val-fit` and `val-held`.
+        """Return a read-only view with a split cut in two: `val` becomes `val-fit` and `val-held`.
 
-        Choose a recipe with `fit="val-fit"`; thresholds are then fitted on `val-held`, which has `share` of
-        the examples, or of the groups. Groups stay whole.
+        Choose a recipe with `fit="val-fit"`; thresholds are then fitted on `val-held`. It has `share` of the
+        groups, drawn at random. Without groups it has the last `share` of each class's rows, so that rows in
+        order of site or time are held out together; another `seed` holds out another block. Rows that are
+        sorted by a model's score are drawn at random.
         """
         parts = selecting.cut_in_two(self._backend, self.splits, self._split_data(split), share, seed)
         return self._over(parts, (self._names, list(parts.splits)))

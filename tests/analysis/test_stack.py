@@ -1,4 +1,4 @@
-"""`select(method="stack")` and `frontier`."""
+"""`select` and `frontier`."""
 
 import json
 import subprocess
@@ -19,9 +19,10 @@ from sklearn import metrics as sk
 import ensemble_diag as ed
 from benchmarks import blenders
 from ensemble_diag.analysis.blending import features as featuring
-from ensemble_diag.analysis.blending import stack
+from ensemble_diag.analysis.blending.candidates import REGRESSIONS
 from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.blending.regression import Head, Regression
+from ensemble_diag.analysis.blending.stack import fit_recipe
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.recipes.stacking import Stack
 from tests.analysis.results import half_as_many
@@ -41,16 +42,15 @@ def unlike(examples, seed, classes=4):
 
 
 def stacked(logits, labels, **options):
-    return ed.select(store_of(val=(logits, labels)), method="stack", **options)
+    return ed.select(store_of(val=(logits, labels)), **options)
 
 
 def applied(recipe, logits):
     return recipe.apply({f"model{place}": own for place, own in enumerate(logits)})
 
 
-def problem_of(store):
-    options = dict.fromkeys(["fit", "target_prior", "cost"]) | {"steps": 5, "folds": 5, "seed": 0}
-    return Problem.checked(store, Resources.checked(), metric="nll", most_own_folds=10, **options)
+def problem_of(store, **options):
+    return Problem.checked(store, Resources.checked(), steps=5, **options)
 
 
 def by_the_manual(content, logits):
@@ -72,9 +72,7 @@ def by_the_manual(content, logits):
         if part["crossed"]:
             z = z + np.hstack(list(np.sqrt(probs))) @ np.transpose(part["crossed"])
         total = total + part["share"] * softmax(z, -1)
-    return softmax(
-        np.log(total) / content["temperature"] - content["tau"] * np.array(content["log_prior_ratio"]), -1
-    )
+    return softmax(np.log(total) / content["temperature"] + content["offsets"], -1)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +80,7 @@ def recipe():
     return stacked(*unlike(600, 1))
 
 
-@pytest.mark.parametrize("form", stack._FREE[:2] + stack._FREE[3:])
+@pytest.mark.parametrize("form", REGRESSIONS[:2] + REGRESSIONS[3:])
 def test_a_fit_reaches_the_optimum_of_its_float64_twin(form):
     logits, labels = unlike(150, 1, classes=3)
     mask, tilts, weights = np.arange(150) % 4 > 0, np.array([[1.0, 0, -1]]), np.full(4, 0.25)
@@ -106,7 +104,7 @@ def test_a_fit_reaches_the_optimum_of_its_float64_twin(form):
             "bias": form.bias * bias + tilt * tilts[0],
             "crossed": (form.crossed * crossed).reshape(3, 12).tolist(),
         }
-        return by_the_manual({"parts": [own], "temperature": 1, "tau": 0, "log_prior_ratio": 0}, logits)
+        return by_the_manual({"parts": [own], "temperature": 1, "offsets": 0}, logits)
 
     best = minimize(
         lambda x: x @ x / 2 - np.log(probabilities(x)[mask, labels[mask]]).sum(), np.zeros(49), tol=1e-3
@@ -127,7 +125,7 @@ def test_unlike_models_are_stacked_and_the_promise_is_kept(recipe):
     assert scores.index.tolist() == ["recipe", "best single model", "plain average", "greedy"]
     np.testing.assert_allclose(scores["gap"][1:], scores["nll"]["recipe"] - scores["nll"][1:], atol=1e-6)
     assert (scores["ci_high"][1:] < 0).all()
-    assert recipe.note.startswith("A stack of 4 models, since on the folds that chose it")
+    assert (recipe.pooling, len(recipe.members)) == ("stack", 4)
 
 
 @pytest.mark.parametrize("folds", [2, 5])
@@ -139,10 +137,7 @@ def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds):
     for each in (labels, shuffled):
         store = store_of(val=(logits, each))
         store.annotate("val", folds=own)
-        options = {"fit": None, "target_prior": None, "cost": None, "steps": 5, "folds": 5, "seed": 0}
-        made = stack.stack(
-            Problem.checked(store, Resources.checked(), metric="f1", most_own_folds=10, **options)
-        )
+        made = fit_recipe(problem_of(store, metric="f1"))
         found.append(np.exp(made.held_out.log_probs(np.arange(300))))
     change = np.abs(found[0] - found[1]).max(1)
     assert change[own == 0].max() < 0.02 < 0.2 < change[own == 1].max()
@@ -151,9 +146,10 @@ def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds):
 def test_a_simpler_blend_that_ties_is_kept():
     best, labels = truth(1500, seed=1)
     junk = np.random.default_rng(5).normal(size=(3, *best.shape)) + 0.3 * best
-    alone = stacked(np.array([*junk, best], np.float32), labels)
+    with pytest.warns(UserWarning, match="leak in 'model3'"):
+        alone = stacked(np.array([*junk, best], np.float32), labels)
     assert (alone.members, alone.parts) == (["model3"], None)
-    assert alone.note.startswith("The one model 'model3' with a temperature, since a stack does no better")
+    assert "'model3'" in alone.note
     average = stacked(*noisy(5, examples=1500))
     assert (average.pooling, average.weights) == ("logit", [0.2] * 5)
     assert json.loads(average.to_json()).get("parts") is None
@@ -266,10 +262,8 @@ def test_many_classes_and_rows_are_sampled_within_memory_which_changes_nothing(t
     tight = ed.select(tmp_path / "zoo", method="stack", folds=4, memory="2MB", n_jobs=1)
     assert (tight.parts, tight.weights, tight.temperature) == (roomy.parts, roomy.weights, roomy.temperature)
     assert "fitted on 1,500 of the examples" in roomy.note
-    released = ed.select(tmp_path / "zoo", steps=5, folds=2)
-    ours, theirs = (
-        blenders.nll(applied(each, logits[:, 2000:]), labels[2000:]) for each in (roomy, released)
-    )
+    greedy = ed.select(tmp_path / "zoo", method="greedy", steps=5, folds=2)
+    ours, theirs = (blenders.nll(applied(each, logits[:, 2000:]), labels[2000:]) for each in (roomy, greedy))
     assert ours < 1.01 * theirs
 
 
@@ -336,12 +330,6 @@ def test_a_summary_does_not_average_recipes(recipe):
     for others in ({"again": recipe}, {"pair": ["model0", "model1"]}):
         table = ed.summary(ed.evaluate(store, {"ship": recipe} | others, metrics="nll"))
         assert set(table.index.get_level_values("ensemble")) == {"ship", *others}
-
-
-def test_greedy_says_when_it_falls_back():
-    assert ed.select(store_of(val=noisy(4, examples=200)), metric="f1", steps=3).note.startswith(
-        "The equal blend, since"
-    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

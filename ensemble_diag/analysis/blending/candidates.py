@@ -19,7 +19,7 @@ import numpy as np
 from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.blending.features import Features
 from ensemble_diag.analysis.blending.greedy import as_cost, masked_scores, select_pooled, select_probabilities
-from ensemble_diag.analysis.blending.held_out import CrossFitted, Fitted, with_only
+from ensemble_diag.analysis.blending.held_out import CrossFitted, Fitted, gathered, with_only
 from ensemble_diag.analysis.blending.problem import SMOOTH, Problem
 from ensemble_diag.analysis.blending.regression import Form, Head, Regression
 from ensemble_diag.analysis.core.design import Design
@@ -41,9 +41,10 @@ REGRESSIONS = (
     Form("prob", 1e-6, power=1, tilts=1, logs=0.2, roots=1, bias=0.5, crossed=0.4),
     Form("prob", 1e-6, power=1, tilts=1, logs=0.6, roots=2, bias=0.5, crossed=2),
 )
-_NO_FLOOR = 1e-30  # A simple blend is served without a floor; this one only keeps its fit finite.
 _WEAK_PRIOR = 2  # The standard deviation of a simple blend's inverse temperature, and of its class tilts.
 _INVERSE_TEMPERATURES = 2 ** np.arange(-4, 3.1, 0.75)  # The grid on which single models are compared.
+_NO_FLOOR = 1e-30  # A simple blend is served without a floor; this one only keeps its fit finite.
+_LARGE_MARGIN = 12  # With a typical margin above this, in nats, many scores would reach that floor.
 _SLOPE_OF_ROOT = 0.35  # The slope of sqrt(p) against log(p), at p = 1/2.
 
 
@@ -119,12 +120,10 @@ def fit_candidates(problem: Problem, masks: np.ndarray) -> Candidates:
         simple = [(SINGLE, PROB, single), (AVERAGE, PROB, equal), (GREEDY, PROB, greedy)]
         if problem.method == "stack" and LOGIT in problem.poolings:
             simple.insert(2, (LOGIT_AVERAGE, LOGIT, equal))
-        simple += [(GREEDY, pooling, weights) for pooling, weights in searched.items() if pooling is LOGIT]
-        blends = fitter.simple_blends(simple)
+        blends = fitter.simple_blends([*simple, *((GREEDY, *each) for each in searched.items())])
         progress.update()
         if problem.method == "stack":
             blends += fitter.regressions(equal)
-        blends += [fitter.other_pooling(*each, cleanup) for each in searched.items() if each[0] is not LOGIT]
         progress.update()
 
     rows, groups = features.rows, Design.of(problem.split).groups
@@ -143,32 +142,50 @@ class _Fitter:
         self.shift = np.zeros(len(log_mix)) if problem.prior is None else np.log(problem.prior) - log_mix
         tilts = np.array([log_mix] if counts is None else [log_mix, np.log(np.maximum(counts, 1))])
         self._tilts = tilts - tilts.mean(1, keepdims=True)
+        margin = _typical_margin(problem)
         # Scores on a tiny scale, such as cosine similarities, need a large inverse temperature.
-        self._power_prior = float(np.clip(1 / _typical_spread(features), _WEAK_PRIOR, HIGHEST))
+        self._power_prior = float(np.clip(1 / margin, _WEAK_PRIOR, HIGHEST))
+        # Scores on a huge scale, such as summed log-likelihoods, would underflow as features.
+        self._first_temperature = min(margin, 1 / LOWEST) if margin > _LARGE_MARGIN else 1.0
 
     def simple_blends(self, blends: Sequence[tuple[str, Pooling, np.ndarray]]) -> list[Candidate]:
-        forms = [(self._simple_form(pooling), weights[:, self._used]) for _, pooling, weights in blends]
-        fits = self._fit(self._features, forms)
+        if self._first_temperature == 1 and all(pooling in (LOGIT, PROB) for _, pooling, _ in blends):
+            forms = [(self._simple_form(pooling), weights[:, self._used]) for _, pooling, weights in blends]
+            fits = self._fit(self._features, forms)
+        else:
+            fits = [self._fit_after_pooling(pooling, weights) for _, pooling, weights in blends]
         return [Candidate(name, pooling, *fit) for (name, pooling, _), fit in zip(blends, fits, strict=True)]
 
     def regressions(self, equal: np.ndarray) -> list[Candidate]:
         fits = self._fit(self._features, [(form, equal[:, self._used]) for form in REGRESSIONS])
         return [Candidate(REGRESSION, None, *fit) for fit in fits]
 
-    def other_pooling(self, pooling: Pooling, weights: np.ndarray, cleanup: ExitStack) -> Candidate:
-        """Fit a greedy blend whose pooling a regression cannot compute, by treating it as a single model."""
+    def _fit_after_pooling(self, pooling: Pooling, weights: np.ndarray) -> tuple[list[Part], np.ndarray]:
+        """Fit a blend that the features cannot give, by pooling it first and treating it as one model."""
         problem, one_fold, sources = self._problem, np.zeros(len(self._problem.labels), int), []
         for own in weights:
             models = problem.models[own > 0]
-            pooled = Fitted(models, problem.blend(models, pooling, own[own > 0], 1.0, 0))
-            sources.append(CrossFitted(problem.split, [pooled], one_fold))
-        features = Features(replace(problem, split=with_only(problem.split, sources)), cleanup)
-        [(parts, true_log_probs)] = self._fit(features, [(self._simple_form(PROB), np.eye(len(sources)))])
+            blend = problem.blend(models, pooling, own[own > 0], self._first_temperature, 0)
+            sources.append(CrossFitted(problem.split, [Fitted(models, blend)], one_fold))
+        with ExitStack() as cleanup:
+            pooled = replace(problem, split=with_only(problem.split, sources))
+            features = Features(pooled, cleanup, same_rows=self._features)
+            [(fits, true_log_probs)] = self._fit(features, [(self._simple_form(PROB), np.eye(len(sources)))])
         parts = [
-            replace(part, weights=own, logs=0 * own, roots=0 * own)
-            for part, own in zip(parts, weights[:, self._used], strict=True)
+            Part(
+                1,
+                pooling.name,
+                own,
+                1e-300,
+                fit.power / self._first_temperature,
+                0 * own,
+                0 * own,
+                fit.bias,
+                None,
+            )
+            for fit, own in zip(fits, weights[:, self._used], strict=True)
         ]
-        return Candidate(GREEDY, pooling, parts, true_log_probs)
+        return parts, true_log_probs
 
     def _simple_form(self, pooling: Pooling) -> Form:
         tilts = 0 if self._problem.prior is None else _WEAK_PRIOR
@@ -236,10 +253,11 @@ def _calibrated_losses(features: Features, weights: np.ndarray) -> np.ndarray:
     return losses.min(0) - np.where((best > 0) & (best < last), dip, 0)
 
 
-def _typical_spread(features: Features) -> float:
-    """Return the median model's standard deviation of log-probabilities within a row, on the first block."""
-    logs = 2 * np.log(next(iter(features)).roots)
-    return max(float(np.median(logs.std(1).mean(1))), 1e-9)
+def _typical_margin(problem: Problem) -> float:
+    """Return how many nats lie between the two likeliest classes, in the median of the first rows."""
+    _, logits = next(gathered(problem.split, problem.models, np.arange(problem.split.n_examples)))
+    second, first = np.moveaxis(np.partition(logits, -2)[..., -2:], -1, 0)
+    return max(float(np.median(first - second)), 1e-9)
 
 
 def _log_class_mix(problem: Problem) -> np.ndarray:

@@ -17,9 +17,9 @@ from ensemble_diag.analysis.core.sampling import step_of
 from ensemble_diag.analysis.tables.notes import design_notes
 from ensemble_diag.recipes.stacking import Stack
 
-# A model is a likely leak if its NLL is below this share of the best of the rest. Among the honest zoos of
-# the benchmarks, the best model has at least LEAKFIG of the next one's NLL.
-_LEAK_RATIO = 0.4
+# A model is a likely leak if its NLL is below this share of the best of the rest. Each further model that
+# does as well makes an honest lead more plausible, so k models must be below the k-th power of it.
+_LEAK_RATIO = 0.5
 _LEAST_LEAD = 30  # The lead must also add up to this many nats, which a few lucky examples do not give.
 
 
@@ -94,7 +94,8 @@ def _likely_leak(candidates: Candidates) -> str:
     problem, order = candidates.problem, np.argsort(candidates.model_losses, kind="stable")
     losses = candidates.model_losses[order[: (len(order) + 1) // 2]]
     leads = np.diff(losses) * candidates.counts.sum()
-    gaps = np.flatnonzero((losses[:-1] < _LEAK_RATIO * losses[1:]) & (leads > _LEAST_LEAD))
+    limits = _LEAK_RATIO ** np.arange(1, len(losses)) * losses[1:]
+    gaps = np.flatnonzero((losses[:-1] < limits) & (leads > _LEAST_LEAD))
     if not len(gaps):
         return ""
     count = gaps[-1] + 1

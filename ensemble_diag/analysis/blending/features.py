@@ -47,15 +47,25 @@ class Block(NamedTuple):
 
 
 class Features:
-    """Blocks are held in memory if they fit in half of it, and otherwise in a temporary file."""
+    """Blocks are held in memory if they fit in half of it, and otherwise in a temporary file.
 
-    def __init__(self, problem: Problem, cleanup: ExitStack) -> None:
+    Where classes get parameters of their own, a class that the split lacks is left out of the softmax. The
+    fit then learns nothing about it, rather than learning that it never occurs.
+    """
+
+    def __init__(self, problem: Problem, cleanup: ExitStack, same_rows: "Features | None" = None) -> None:
         split, rng, models = problem.split, np.random.default_rng(problem.seed), problem.models
         self.n_models, self.n_classes = len(models), split.n_classes
         self.has_all_classes = split.n_classes <= _MOST_CLASSES
         slots = split.n_classes if self.has_all_classes else 1 + _LIKELIEST + _DRAWN
         most = max(min(_MOST_ROWS, _MOST_SCORES // slots, _MOST_TRUE // len(models)), _LEAST_ROWS)
-        self.rows, self.weights = _thinned(problem.labels, _in_examples(problem), most, rng)
+        self.rows: np.ndarray
+        self.weights: np.ndarray
+        if same_rows is None:
+            self.rows, self.weights = _thinned(problem.labels, _in_examples(problem), most, rng)
+        else:
+            self.rows, self.weights = same_rows.rows, same_rows.weights
+        self.seen = ~np.isin(np.arange(split.n_classes), problem.unseen)
         self.labels = problem.labels[self.rows]
         in_memory = 8 * len(models) * slots * len(self.rows) <= problem.resources.memory // 2
         self._file = None if in_memory else cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -77,6 +87,8 @@ class Features:
             values = np.ascontiguousarray(np.concatenate([smoothed_logs(roots**2, split.n_classes), roots]))
             block = Block(rows, values, true, classes, log_counts)
             self.true_probs[:, rows] = block.at_true(block.roots) ** 2
+            if self.has_all_classes and 1 < self.seen.sum() < self.n_classes:
+                self.true_probs[:, rows] /= np.square(roots[:, self.seen]).sum(1) + 1e-12
             if self._file:
                 np.save(self._file, values)
             self._blocks.append(block._replace(values=np.empty(0)) if self._file else block)
@@ -101,6 +113,7 @@ class Features:
         if masked is not None:
             penalties[masked] = _MASKED
         if self.has_all_classes:
+            penalties[:, ~self.seen] = _MASKED
             return logs.transpose(0, 2, 1), labels, np.arange(self.n_classes)[:, None], penalties.T
         rows = np.arange(len(labels))[:, None]
         chances = np.sqrt(np.exp(logs).mean(0, dtype=float)) + 1e-8  # flatter, as a temperature may make them

@@ -11,6 +11,7 @@ from ensemble_diag.analysis.blending.limits import Cost, Limit, checked_costs
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.analysis.core.folds import DEFAULT_FOLDS, Folds, folds_of
+from ensemble_diag.analysis.core.masks import fitted_readings
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric
 from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
 from ensemble_diag.analysis.core.trial import try_metrics, try_poolings
@@ -143,7 +144,7 @@ class Problem:
 
     def recipe(self, models: np.ndarray, blend: Blend, scores: pd.DataFrame, note: str) -> Recipe:
         members, pooling = self.store.models.index[models].tolist(), blend.pooling
-        readings = [reading_of(self.split.provenance(model)) for model in models]
+        readings = fitted_readings(self.split, models)
         mix, size = long_tail.class_mix(self.split) if self.prior is None else (self.prior, None)
         return Recipe(
             members=members,
@@ -158,7 +159,7 @@ class Problem:
             offsets=blend.offsets.tolist(),
             classes=self.store.classes,
             labels=class_labels(self.store),
-            class_mix=mix.tolist(),
+            class_mix=(mix / mix.sum()).tolist(),
             class_mix_examples=size,
             readings=dict(zip(members, readings, strict=True)),
             fit=self.split.name,

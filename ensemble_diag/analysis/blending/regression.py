@@ -106,7 +106,7 @@ class Regression:
     def _spread(self, form: Form, used: np.ndarray) -> np.ndarray:
         members = np.append(form.logs * used, form.roots * used)[: self._n_members]
         by_class = np.append(
-            form.bias, form.crossed * np.repeat(used, self.features.n_classes)[: self._width]
+            form.bias, form.crossed * np.outer(used, self.features.seen).ravel()[: self._width]
         )
         by_class = np.tile(by_class[: self._width], self.features.n_classes)
         return np.concatenate([[form.power], np.full(len(self.tilts), form.tilts), members, by_class]).astype(

@@ -65,6 +65,8 @@ def fit_recipe(problem: Problem) -> Selection:
 
 
 def _choose_mixture(candidates: Candidates, round_: Round) -> _Choice:
+    if len(candidates.problem.unseen) == candidates.problem.split.n_classes - 1:
+        return _Choice(candidates.alone(candidates.position(AVERAGE)), AVERAGE)  # One class teaches nothing.
     rows, logs = _inner_log_probs(candidates, round_)
     design, names = candidates.design.take(rows), [each.name for each in candidates.blends]
     counts = dict(_PRIOR_COUNTS)
