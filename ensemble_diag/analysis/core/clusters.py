@@ -31,9 +31,9 @@ _MIN_CLUSTERS = 4  # With three clusters, Student's t alone would double the wid
 _MAX_GRADES = 20  # A column with more values than this is not taken for a graded attribute.
 _MAX_BLOCKS, _FINEST_BLOCKS = 64, 256
 
-# Limits on the sample that is tested, which keep its cost independent of the size of the store.
-_MAX_MODELS, _MAX_MARGINS, _MAX_LOGITS = 32, 2**17, 2**24
-_WINDOWS, _LOGITS_PER_READ = 256, 2**17
+# Limits on the sample that is tested, which bound its time and memory whatever the size of the store.
+_MAX_MODELS, _MAX_MARGINS, _MAX_LOGITS = 32, 2**16, 2**24
+_WINDOWS, _LOGITS_PER_READ = 256, 2**15
 _MAX_KEYED_ROWS, _MAX_KEYED_CLASSES = 512, 20
 
 # A column whose name has one of these words holds sampling units, however much it resembles an attribute.
@@ -111,15 +111,11 @@ class _Sample:
         ]
         return cls(split, models, rows, *map(np.concatenate, zip(*parts, strict=True)))
 
-    @cached_property
     def scores(self) -> np.ndarray:
         """Bounded margins and leanings, in which a site's effect on a model is easiest to detect."""
         both = np.hstack([self.margins, self.leanings])
-        return np.tanh(both / np.maximum(2 * np.median(np.abs(both), 0), 1e-6))
-
-    @cached_property
-    def difficulty(self) -> np.ndarray:
-        return -self.scores[:, : self.margins.shape[1]].mean(1)
+        both /= np.maximum(2 * np.median(np.abs(both), 0, overwrite_input=True), 1e-6)
+        return np.tanh(both, out=both)
 
     @cached_property
     def losses(self) -> np.ndarray:
@@ -150,12 +146,15 @@ class _Sample:
 
         Decorrelating magnifies the small differences between similar models, which comparisons depend on.
         """
-        scores = _standardised(_centred(self.scores, strata))
-        variances, axes = np.linalg.eigh(scores.T @ scores / len(scores))
-        axes, variances = axes[:, variances > 1e-6], variances[variances > 1e-6]
-        own = scores @ (axes / np.sqrt(variances) @ axes.T)
-        features = np.hstack([_centred(self.difficulty[:, None], strata), own])
-        return _standardised(_centred(np.clip(_standardised(features), -3, 3), strata))
+        values = _centred(self.scores(), strata)
+        difficulty, values = -values[:, : len(self.models)].mean(1), _standardised(values)
+        variances, axes = np.linalg.eigh(values.T @ values / len(values))
+        axes, variances = axes[:, variances > 1e-5], variances[variances > 1e-5]
+        values = values @ (axes / np.sqrt(variances) @ axes.T)
+        values = np.column_stack([difficulty, values])
+        values = _standardised(values)
+        values = _centred(values.clip(-3, 3, out=values), strata)
+        return _standardised(values)
 
 
 def _read(split: SplitData, models: np.ndarray, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -173,7 +172,7 @@ def _margins(logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Return, as (row, model), the logit of each row's class minus the largest other logit."""
     rows, others = np.arange(len(classes)), logits.copy()
     others[:, rows, classes] = -np.inf
-    return (logits[:, rows, classes] - others.max(2)).T
+    return (logits[:, rows, classes] - others.max(2)).T.clip(-1e30, 1e30).astype(np.float32)
 
 
 def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -192,11 +191,11 @@ def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _by_columns(split: SplitData, sample: _Sample) -> tuple[list[Clusters], np.ndarray]:
     """Return the columns that cluster the rows, finest first, and strata of the classes and attributes."""
-    columns = dict(_categorical_columns(split))
     candidates, strata = list[Clusters](), sample.labels
-    features = sample.features(strata) if columns else None
+    if not (columns := dict(_categorical_columns(split))):
+        return candidates, strata
+    features = sample.features(strata)
     for name in sorted(columns, key=lambda name: -columns[name].max()):
-        assert features is not None
         codes = _numbered(columns[name][sample.rows])
         if _p_value(features, codes) >= _LEVEL / len(columns):
             continue
@@ -330,13 +329,13 @@ def _block_starts(features: np.ndarray) -> np.ndarray:
     """
     size = len(features)
     starts = np.unique(np.linspace(0, size, min(_FINEST_BLOCKS, size // 4), endpoint=False).astype(int))
-    totals = np.vstack([np.zeros(features.shape[1]), features.cumsum(0)])
-    edges, best, highest = np.append(starts, size), starts, -np.inf
+    totals = np.vstack([np.zeros(features.shape[1]), features.cumsum(0, dtype=float)])
+    edges, best, highest = np.append(starts, size), starts, 0.0
     while (count := len(edges) - 1) >= _MIN_CLUSTERS:
         sums, sizes = np.diff(totals[edges], axis=0), np.diff(edges)
         merit = np.sum(sums**2) / (1 - np.sum((sizes / size) ** 2)) * count**0.3
         if count <= _MAX_BLOCKS and merit > highest:
-            best, highest = edges[:-1], merit
+            best, highest = edges[:-1], float(merit)
         joined = sizes[:-1] + sizes[1:]
         costs = np.sum(np.diff(sums / sizes[:, None], axis=0) ** 2, 1) * sizes[:-1] * sizes[1:] / joined
         costs[joined > size / 2] = np.inf
@@ -353,10 +352,11 @@ def _p_value(features: np.ndarray, codes: np.ndarray) -> float:
     from scipy.special import chdtrc
 
     sizes = np.bincount(codes)
-    freedom = np.sum(1 - 1 / sizes)
+    freedom = float(np.sum(1 - 1 / sizes))
     if not features.size or len(sizes) < 2 or freedom < 1:
         return 1.0
-    products = (_sums(features, codes) ** 2 / sizes[:, None]).sum(0) - (1 / sizes[codes]) @ features**2
+    products = -np.einsum("i,ij,ij->j", 1 / sizes[codes], features, features)
+    products += [np.sum(np.bincount(codes, column) ** 2 / sizes) for column in features.T]
     statistics = np.maximum(products + freedom, 0)
     freedom = max(freedom - 1, 1)
     # Correlated features, such as copies of one model, count as fewer.
@@ -377,17 +377,21 @@ def _numbered(values: np.ndarray) -> np.ndarray:
 
 def _sums(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Sum the rows of `values` that have the same code."""
-    from scipy.sparse import csc_array
-
-    size = len(codes)
-    return csc_array((np.ones(size), codes, np.arange(size + 1)), (int(codes.max()) + 1, size)) @ values
+    sums = np.empty((codes.max() + 1, values.shape[1]))
+    for column, each in enumerate(values.T):
+        sums[:, column] = np.bincount(codes, each)
+    return sums
 
 
 def _centred(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    return values - (_sums(values, codes) / np.maximum(np.bincount(codes), 1)[:, None])[codes]
+    """Subtract from each row the mean of the rows that have its code."""
+    means = (_sums(values, codes) / np.maximum(np.bincount(codes), 1)[:, None]).astype(values.dtype)[codes]
+    return np.subtract(values, means, out=means)
 
 
 def _standardised(centred: np.ndarray) -> np.ndarray:
     """Scale each centred column to unit variance, and drop those that are constant."""
     scales = np.sqrt(np.einsum("ij,ij->j", centred, centred) / len(centred))
-    return centred[:, scales > 1e-9] / scales[scales > 1e-9]
+    kept = centred[:, scales > 1e-6]
+    kept /= scales[scales > 1e-6]
+    return kept

@@ -54,7 +54,7 @@ def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
     return _filled(_SETTINGS, attrs) + design_notes(attrs)
 
 
-def design_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
+def design_notes(attrs: Mapping[Any, Any]) -> list[str]:
     """The recipes, weights, groups, clusters, folds, prior and correction that were used."""
     return _filled(_DESIGN, attrs)
 
