@@ -63,8 +63,8 @@ def selection(store: ed.LogitStore, network: str, folder: Folder) -> None:
             recipe.predict_proba(models, split="test"),
         ]
         scores = [balanced_accuracy_score(labels, blend.values.argmax(axis=1)) for blend in blends]
-        rows[loss] = [*np.round(scores, 4), recipe.pooling, round(recipe.tau, 2)]
-    table = pd.DataFrame.from_dict(rows, "index", columns=["plain average", "select", "pooling", "tau"])
+        rows[loss] = [*np.round(scores, 4), recipe.pooling]
+    table = pd.DataFrame.from_dict(rows, "index", columns=["plain average", "select", "pooling"])
     folder.table(f"Balanced accuracy on test of a blend chosen on val: {network}", table)
 
 

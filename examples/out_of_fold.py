@@ -61,7 +61,7 @@ if __name__ == "__main__":
     store = ed.LogitStore.from_files(
         "predictions/oof_*.csv", pattern="oof_{model}_fold{fold}", join="fold", split="val"
     )
-    recipe = ed.select(store, method="stack")
+    recipe = ed.select(store)
     recipe.save("recipe.json")
     print(recipe, end="\n\n")
 

@@ -48,8 +48,22 @@ def test_the_file_has_every_seed_and_the_labels_of_the_cut(split, data):
         np.testing.assert_array_equal(store.to_xarray(split)["labels"], images["labels"])
 
 
-def test_an_adjusted_prob_pool_is_what_select_ships():
-    store = ed.open_store(KEPT)
-    recipe = ed.select(store, metric="balanced_accuracy")
-    score = ed.evaluate(store, recipe, splits="test", metrics="accuracy")["accuracy"].item()
-    assert f"{recipe.pooling} pooling and a tau of {recipe.tau:.2f}, and\nscores {score:.3f}" in PAGE
+def balanced_accuracy(store, blend, **options):
+    found = ed.evaluate(store, blend, splits="test", metrics="balanced_accuracy", **options)
+    return found["balanced_accuracy"].item()
+
+
+def test_the_page_shows_what_select_scores():
+    store, goal = ed.open_store(KEPT), {"metric": "balanced_accuracy"}
+    shown = re.search(
+        r"`select` scores ([\d.]+) on `test` with its default stack, and ([\d.]+)", PAGE
+    ).groups()
+    found = [balanced_accuracy(store, ed.select(store, method=each, **goal)) for each in (None, "greedy")]
+    assert found == pytest.approx(list(map(float, shown)), abs=0.002)
+    for loss, *cells in rows(PAGE.partition("### An adjustment afterwards")[2])[1:4]:
+        store = ed.demo_store().sel(loss=loss)
+        found = [
+            balanced_accuracy(store, None, poolings="prob"),
+            balanced_accuracy(store, ed.select(store, **goal)),
+        ]
+        assert found == pytest.approx(list(map(float, cells)), abs=0.002)

@@ -54,7 +54,7 @@ def test_the_long_tailed_study(study):
         f"| test | balanced-softmax | logit | {np.mean(fours):.4f} ± {np.std(fours, ddof=1):.4f} |" in tables
     )
     assert re.findall(r"## Tables? (\d)", tables) == ["2", "2", "3", "4"]
-    plain, selected = map(float, re.search(r"\| erm \| ([\d.]+) \| ([\d.]+) \| [lp]", tables).groups())
+    plain, selected = map(float, re.search(r"\| erm \| ([\d.]+) \| ([\d.]+) \| [lps]", tables).groups())
     assert plain == pytest.approx(accuracy(store, np.arange(5)))
     assert selected > plain + 0.1
     assert figures == ["fig1-net", "fig2-net", "fig3-net"]

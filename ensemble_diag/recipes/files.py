@@ -101,11 +101,13 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
             name: reading | {"normalized": None, "masks": False} if isinstance(reading, dict) else reading
             for name, reading in readings.items()
         }
+    # Format 2 checked a guarantee against a target prior only if the offsets showed one. A stack kept the
+    # prior in its parts, and only its note tells of it. Sets by class hold under any mix.
+    is_unchecked = not any(offsets) and "to the target's" in str(content.get("note"))
     for name in ("sets", "abstention"):
         if isinstance(fitted := content.get(name), dict):
             fitted["reweighted"] = False
-            # The guarantee was not checked against the recipe's class mix. Sets by class hold under any mix.
-            if fitted.get("void", "") is None and not fitted.get("by_class"):
+            if is_unchecked and fitted.get("void", "") is None and not fitted.get("by_class"):
                 fitted["void"] = promises.UNKNOWN_MIX
     return content
 

@@ -49,7 +49,7 @@ def report(
 ) -> Path:
     """Write one HTML page that says what to do with these models, how sure that is, and why.
 
-    It opens with one recipe, that of ``select(method="stack")``, and offers it as a download. Then come the
+    It opens with one recipe, that of `select`, and offers it as a download. Then come the
     models, the recipe's mistakes, when to trust it, and the explanation. Where the store cannot support an
     answer, the page says what it would need. It needs no network.
 

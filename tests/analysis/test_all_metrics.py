@@ -20,8 +20,8 @@ def store_of(classes):
 @pytest.mark.parametrize(
     ("classes", "left_out"),
     [
-        (["no", "yes"], {"top5_accuracy"}),
-        (["none", "mild", "severe"], {"top5_accuracy", *FOR_TWO}),
+        (["no", "yes"], set()),
+        (["none", "mild", "severe"], FOR_TWO),
         (list("abcdef"), {"quadratic_kappa", *FOR_TWO}),
         (list("012345"), FOR_TWO),
     ],

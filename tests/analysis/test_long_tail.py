@@ -7,6 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
+from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures, fit_with_tau
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.poolings import POOLINGS
+from ensemble_diag.store import split_data
 from tests import twin
 from tests import twin_calibration as plain
 from tests.analysis.results import half_as_many
@@ -83,13 +88,13 @@ def test_frequency_groups_average_their_classes(analysis, rule, groups):
 @pytest.mark.parametrize("pooling", ["logit", "prob"])
 @pytest.mark.parametrize(("scale", "skew"), [(1, 1), (1, 0), (0.05, 1), (20, 1), (1, -1), (1, 4)])
 def test_temperature_and_tau_match_scipy(pooling, scale, skew):
-    store = made_up(scale, skew, models=list("01234"))
-    recipe, val = ed.select(store, target_prior="uniform", poolings=pooling, steps=3), store.to_xarray("val")
-    log_probs = twin.pool(val["logits"].sel(model=recipe.members), recipe.weights, pooling)
-    labels = val["labels"].values
+    store, ensemble = made_up(scale, skew), Predictors.unweighted([np.arange(5)]).under([POOLINGS[pooling]])
+    logits, labels = (store.to_xarray("val")[name].values for name in ("logits", "labels"))
+    evidence = Evidence(split_data(store, "val"), labels, plain.balancing(labels)[None], Resources.checked())
+    found = fit_with_tau(evidence, ensemble, fit_temperatures(evidence, ensemble)[0], -LOG_PRIOR)
+    log_probs = twin.pool(logits, np.ones(5), pooling)
     expected = plain.temperature_and_tau(log_probs, labels, plain.balancing(labels), -LOG_PRIOR)
-    assert (recipe.temperature, recipe.tau) == pytest.approx(expected, rel=1e-4, abs=1e-5)
-    np.testing.assert_allclose(recipe.log_prior_ratio, LOG_PRIOR + np.log(10))
+    assert (1 / found.betas.item(), found.taus.item()) == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
 def test_select_undoes_the_skew_of_real_models_from_val_alone(resnets):
@@ -101,7 +106,7 @@ def test_select_undoes_the_skew_of_real_models_from_val_alone(resnets):
     recipe = ed.select(store, metric="balanced_accuracy", fit="val")
     assert accuracy_on_test(recipe, store) >= 0.90
     blind = ed.select(store.sel(split="val"), metric="balanced_accuracy", fit="val")
-    assert (blind.weights, blind.temperature, blind.tau) == (recipe.weights, recipe.temperature, recipe.tau)
+    assert blind.to_json() == recipe.to_json()
 
 
 def test_select_does_not_harm_models_that_have_no_skew(resnets):
@@ -128,11 +133,6 @@ def test_doubtful_fits_warn(analysis):
         analysis(made_up())
     with pytest.warns(UserWarning, match="'val' has no example of '9'"):
         analysis(made_up(val=[*VAL[:9], 0]), target_prior="uniform")
-
-
-def test_without_training_counts_a_recipe_has_no_adjustment():
-    with pytest.warns(UserWarning, match="no train_counts="):
-        assert ed.select(made_up(train_counts=None), metric="balanced_accuracy", steps=2).tau == 0
 
 
 @pytest.mark.parametrize(

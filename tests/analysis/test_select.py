@@ -234,9 +234,9 @@ def test_a_class_that_the_split_lacks_keeps_its_probability(options, classes):
     assert served[:, 1].mean() == pytest.approx(softmax(logits[:, lacking], -1)[..., 1].mean(), abs=0.1)
 
 
-@pytest.mark.parametrize("leaked", [["model1"], ["model1", "model4"]])
-def test_a_member_that_is_implausibly_good_is_named(leaked):
-    logits, labels = correlated(6, 500, 3)
+@pytest.mark.parametrize(("models", "leaked"), [(6, ["model1"]), (6, ["model1", "model4"]), (2, ["model0"])])
+def test_a_member_that_is_implausibly_good_is_named(models, leaked):
+    logits, labels = correlated(models, 500, 3)
     logits[[int(name[-1]) for name in leaked]] += 5 * np.eye(3)[labels]
     with pytest.warns(UserWarning, match="likely leak"):
         recipe = ed.select(ed.LogitStore.from_arrays(logits, labels))

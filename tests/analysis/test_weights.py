@@ -77,7 +77,7 @@ def own_loss(labels, probs, sample_weight=None):
 
 def recipe_as_dataset(recipe):
     return recipe.scores.to_xarray().assign(
-        weights=("model", recipe.weights), t=recipe.temperature, tau=recipe.tau
+        weights=("model", recipe.weights), t=recipe.temperature, offsets=("class", recipe.offsets)
     )
 
 
@@ -99,7 +99,7 @@ OWN = ed.Metric(own_loss, higher_is_better=False)
 ANALYSES = {
     "own metric": lambda store: ed.evaluate(store, metrics=OWN, poolings=["single", "median"]),
     "frequency": lambda store: ed.evaluate(store, per="frequency", tau=1),
-    "column": lambda store: ed.evaluate(store, metrics=["all", "top5_accuracy", OWN], per="site"),
+    "column": lambda store: ed.evaluate(store, metrics=["all", OWN], per="site"),
     "decompose": lambda store: ed.decompose(store, estimator="jackknife", per="class"),
     "decompose by column": lambda store: ed.decompose(store, loss="zero_one", per="site"),
     "diversity": ed.diversity,
@@ -143,7 +143,7 @@ def test_a_result_says_what_it_used(tmp_path):
         assert (attrs["sample_weight"], attrs["groups"]) == ("val, test", "test (6)")
         assert not {"sample_weight", "groups"} & set(analysis(plain).attrs)
     assert ed.calibrate(store, cross_fit=True).attrs["folds"] == "the split's own 3 folds"
-    assert ed.select(store, steps=1).note.endswith("Scored on the split's own 3 folds, with sample weights.")
+    assert ed.select(store, steps=1).note.endswith("scored on the split's own 3 folds, with sample weights.")
 
 
 def test_what_cannot_use_weights_refuses_by_name():

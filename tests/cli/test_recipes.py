@@ -57,11 +57,10 @@ COSTS = {f"{loss}-seed{seed}": cost for loss, cost in (("balanced", 1), ("erm", 
 PAIRS = ",".join(f"{name}={cost}" for name, cost in COSTS.items())
 
 
-def test_only_the_default_method_leads_to_stack(run, zoo):
-    assert "--method stack" in run("select zoo").words
-    words = run("select zoo --method stack --out ship.json").words
+def test_select_prints_the_default_recipe_and_its_rivals(run, zoo):
+    words = run("select zoo --out ship.json").words
     recipe = ed.Recipe.load("ship.json")
-    assert "--method stack" not in words
+    assert recipe.to_json() == ed.select("zoo", method="stack").to_json()
     assert recipe.note in words
     rival = recipe.scores.drop("recipe").iloc[0]
     assert f"{rival['ci_low']:.4f} to {rival['ci_high']:.4f}" in words

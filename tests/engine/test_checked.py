@@ -95,10 +95,10 @@ def every_analysis(models, examples, classes):
     some = {"weighted": weights, "pair": [0, 1]} | {f"all{i}": range(models) for i in range(models)}
     every = ["single", "logit", "prob", "vote"]
     for per in (None, "class", "example"):
-        yield ed.evaluate(zoo, some, metrics=["all", "top5_accuracy"], poolings=every, per=per)
+        yield ed.evaluate(zoo, some, metrics="all", poolings=every, per=per)
         yield ed.decompose(zoo, some, per=per)
         yield ed.diversity(zoo, some, per=per)
-    yield ed.evaluate(zoo, some, metrics=["all", "top5_accuracy"], poolings=every, tau=1)
+    yield ed.evaluate(zoo, some, metrics="all", poolings=every, tau=1)
     yield ed.evaluate(zoo, some, metrics=["accuracy", "quadratic_kappa"])
     for loss in ("brier", "zero_one"):
         yield ed.decompose(zoo, some, loss=loss)
@@ -111,7 +111,7 @@ def every_analysis(models, examples, classes):
     yield ed.conformal(zoo, some, alpha=0.5, fit="test", poolings=["logit", "prob"])
     zoo.annotate("test", sample_weight=np.arange(examples) % 3 + 0.5)
     for per in (None, "class"):
-        yield ed.evaluate(zoo, some, metrics=["all", "top5_accuracy"], per=per)
+        yield ed.evaluate(zoo, some, metrics="all", per=per)
     yield ed.pairwise(zoo)
 
 

@@ -86,3 +86,12 @@ def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], recipe.to_json().encode())
+
+
+@pytest.mark.parametrize(("note", "is_void"), [("", False), ("Its classes are moved to the target's.", True)])
+def test_an_old_guarantee_is_kept_unless_a_prior_was_ignored(note, is_void):
+    content = json.loads((Path(__file__).parents[1] / "golden/recipe-2/stack.json").read_text())
+    sets = {"alpha": 0.1, "by_class": False, "thresholds": [0.2] * len(content["classes"]), "void": None}
+    sets |= {"fit": "held", "n_examples": 100, "one_per_group": False}
+    recipe = ed.Recipe.from_json(json.dumps(content | {"sets": sets, "note": note, "tau": 0}))
+    assert bool(recipe.sets["void"]) == is_void

@@ -103,7 +103,7 @@ def test_the_target_is_uniform_only_where_the_scored_classes_are_balanced(read, 
     kept = np.random.default_rng(0).random(len(labels)) < counts[labels] / 1000
     page = read(store_of(test=(logits[:, kept] + np.log(counts), labels[kept]), train_counts=counts))
     assert "It aims at the class mix of “test”" in page.says("recipe")
-    assert "ed.select(store, method='stack', fit='test')" in page.code()
+    assert "ed.select(store, fit='test')" in page.code()
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_which_splits_are_scored_and_fitted_on(read, labelled, options, scored, 
         store_of({name: (logits, labels if has else None) for name, has in labelled.items()}), **options
     )
     assert f"in the split “{scored}”" in page.text
-    assert f"ed.select(store, method='stack', fit={fitted!r})" in page.code()
+    assert f"ed.select(store, fit={fitted!r})" in page.code()
     assert ("Cross-fitted" in page.says("recipe")) == (scored == fitted)
 
 

@@ -20,6 +20,7 @@ from ensemble_diag.recipes.stacking import Stack
 # A model is a likely leak if its NLL is below this share of the best of the rest. Each further model that
 # does as well makes an honest lead more plausible, so k models must be below the k-th power of it.
 _LEAK_RATIO = 0.5
+_LEAK_RATIO_IN_A_PAIR = 0.1  # A single other model may simply be weak.
 _LEAST_LEAD = 30  # The lead must also add up to this many nats, which a few lucky examples do not give.
 
 
@@ -92,9 +93,10 @@ def _reason(problem: Problem, fitted: Fitted, kept: str | None, gain: float) -> 
 def _likely_leak(candidates: Candidates) -> str:
     """Name the models that are implausibly better than the rest, which must be the larger part of the zoo."""
     problem, order = candidates.problem, np.argsort(candidates.model_losses, kind="stable")
-    losses = candidates.model_losses[order[: (len(order) + 1) // 2]]
+    losses = candidates.model_losses[order[: max((len(order) + 1) // 2, 2)]]
     leads = np.diff(losses) * candidates.counts.sum()
-    limits = _LEAK_RATIO ** np.arange(1, len(losses)) * losses[1:]
+    ratio = _LEAK_RATIO if len(order) > 2 else _LEAK_RATIO_IN_A_PAIR
+    limits = ratio ** np.arange(1, len(losses)) * losses[1:]
     gaps = np.flatnonzero((losses[:-1] < limits) & (leads > _LEAST_LEAD))
     if not len(gaps):
         return ""

@@ -103,8 +103,6 @@ def checked_metrics(given: Metrics, classes: Sequence[str], *, for_votes: bool =
 def _applies(metric: MetricSpec, classes: Sequence[str], for_votes: bool) -> bool:
     if for_votes and not metric.defined_for_votes:
         return False
-    if metric.name == "top5_accuracy":
-        return len(classes) > 5  # with fewer it is always 1
     if metric.name == "quadratic_kappa":
         return not _is_only_alphabetical(classes)
     return len(classes) == 2 or not metric.only_for_two

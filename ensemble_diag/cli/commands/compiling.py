@@ -40,7 +40,7 @@ def _run_every_kernel(classes: int) -> None:
     ed.conformal(store)
     ed.calibrate(store, fit="test")
     ed.curves(store)
-    metrics = ["all", "top5_accuracy"]  # "all" leaves it out where there are few classes
+    metrics = "all"
     ed.evaluate(store, metrics=metrics)
     store.annotate("test", sample_weight=np.linspace(1, 2, _EXAMPLES))
     ed.evaluate(store, metrics=metrics)
