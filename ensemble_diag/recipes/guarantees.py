@@ -9,6 +9,7 @@ import numpy as np
 from ensemble_diag._messages import advice_for, checked_count, counted, listing, option
 from ensemble_diag.recipes import promises, thresholds
 from ensemble_diag.store import LogitStore, SplitData
+from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.store.default_splits import TEST, VAL, fit_split, labelled_splits
 from ensemble_diag.store.selecting import HELD_PART, share_examples
 
@@ -83,6 +84,12 @@ class FitExamples:
             found.append(
                 f"The examples of split {split.name!r} come in groups, so they are not independent. "
                 f"{option('one_per_group', True)} fits on one from each."
+            )
+        if clusters := find_clusters(split):
+            found.append(
+                f"The examples of split {split.name!r} are alike within {clusters.description}, so they are "
+                "not independent. Annotate the split with its groups, such as sites or days, and fit with "
+                f"{option('one_per_group', True)}."
             )
         if split.weights is not None and np.ptp(weights := split.weights[self.rows]) > 1e-12 * weights.max():
             found.append(

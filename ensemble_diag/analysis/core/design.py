@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag.analysis.core.clusters import find_clusters
+from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.store import SplitData
 
 NORMAL = 1e9  # degrees of freedom at which Student's distribution is the normal one

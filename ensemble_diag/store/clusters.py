@@ -3,7 +3,7 @@
 Examples from one site, speaker or period are not independent, and an interval that treats them as
 independent is too narrow. `find_clusters` tests whether the models' margins are more alike within the
 split's folds, within the values of an annotated column, or within runs of adjacent rows than chance allows.
-The clusters that it finds take the place of groups in intervals and p-values, and nowhere else.
+The clusters that it finds take the place of groups in intervals and p-values, and void a guarantee.
 
 Dependence that a new sample would reproduce is not clustering. The class, a model's score and an attribute
 such as a difficulty grade all explain the margins, but their values are not drawn at random from a
@@ -20,8 +20,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag.poolings import log_softmax
-from ensemble_diag.store import SplitData
-from ensemble_diag.store.records import OWN_FOLDS, SPECIAL_COLUMNS
+from ensemble_diag.store.records import OWN_FOLDS, SPECIAL_COLUMNS, SplitData
 
 _LEVEL = 0.005  # The false alarm rate of the test of row order, and of the tests of all columns together.
 _MIN_DESIGN_EFFECT = 1.25  # Clusters that inflate the variance of a loss by less than this are ignored.
