@@ -58,6 +58,7 @@ class Predictions:
     provenance: Provenance = field(default_factory=dict)
     trained_here: bool = False  # then a poor accuracy is no sign of rows or columns out of order
     column_name: str | None = None  # the heading of a lone column of scores, which may name its class
+    predicted: Any = None  # a table's column of predicted classes: its raw cells, in the order of the rows
     axes_given: bool = False  # then the user has vouched for what the rows and columns are
     among_others: bool = False  # whether the call has other models
     n_columns: int | None = None  # of scores, where a recipe knows how many to expect
