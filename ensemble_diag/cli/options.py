@@ -169,6 +169,12 @@ class Reading:
             metavar="NAMES|FILE", help="The class names, as in none,mild,severe; or a file of one to a line."
         ),
     ] = None
+    positive_class: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Which of two classes precision, recall and a lone score column are for."
+        ),
+    ] = None
     example_ids: Annotated[Path | None, Option(metavar="FILE", help="The id of each row.")] = None
     train_counts: Annotated[
         Path | None, Option(metavar="FILE", help="How many training examples each class had.")

@@ -8,6 +8,7 @@ import pandas as pd
 from ensemble_diag._messages import counted, listing
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.records import GROUPS, OWN_FOLDS, Columns
+from ensemble_diag.store.validation.positive_class import positive_name
 
 MOST_ROWS = 12
 
@@ -40,9 +41,15 @@ def _headline(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
 
 
 def _classes(backend: Backend) -> str:
-    names, counts = backend.axes(None).class_names, backend.train_counts
-    text = f"Classes: {listing(names) if names else 'unnamed'}"
+    axes, counts = backend.axes(None), backend.train_counts
+    names = listing(axes.class_names) if axes.class_names else "unnamed"
+    text = f"Classes: {names}{positive_clause(positive_name(axes))}"
     return text if counts is None else f"{text}; {counts.min():,} to {counts.max():,} training examples each"
+
+
+def positive_clause(name: str | None) -> str:
+    """Return the words that follow a list of classes to name the positive one."""
+    return "" if name is None else f"; the positive class is {name!r}"
 
 
 def _split_table(backend: Backend, models: pd.DataFrame, splits: list[str]) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Copying one split of a store to an xarray Dataset."""
 
 import json
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,14 +9,17 @@ import xarray as xr
 
 from ensemble_diag._messages import listing
 from ensemble_diag.store.readers.arrays import COUNTED, DIMENSIONS
-from ensemble_diag.store.records import SplitData, id_attributes
+from ensemble_diag.store.records import Axes, SplitData, id_attributes
+from ensemble_diag.store.validation.lone_column import conventional_positive
+from ensemble_diag.store.validation.positive_class import positive_position
+
+_POSITIVE = "positive_class"  # a flag for each class, so that it follows a reordering or a renaming
 
 
-def to_dataset(
-    data: SplitData, models: pd.DataFrame, classes: list[str], counts: np.ndarray | None
-) -> xr.Dataset:
+def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.ndarray | None) -> xr.Dataset:
     """The models that have this split, in a form that `from_xarray` reads back without guessing."""
-    taken = {"logits", "labels", "train_counts", *data.columns}
+    classes = axes.classes
+    taken = {"logits", "labels", "train_counts", _POSITIVE, *data.columns}
     if clashes := taken.intersection(models.columns):
         raise ValueError(
             f"A Dataset needs the name of the meta column {listing(clashes)}. Rename the column."
@@ -39,4 +43,18 @@ def to_dataset(
         dataset.coords[name] = "example", column.copy()
     if counts is not None:
         dataset["train_counts"] = "class", counts.copy()
+    position = positive_position(axes)
+    if axes.positive_given is not None or (
+        axes.positive_scored is not None and position != conventional_positive(classes)
+    ):
+        dataset[_POSITIVE] = "class", np.arange(2) == position
     return dataset
+
+
+def positive_option(dataset: xr.Dataset | xr.DataArray, classes: Any) -> dict[str, str]:
+    """Return the `positive_class=` that `to_dataset` recorded. `classes` are the names to be given."""
+    flags = dataset.get(_POSITIVE) if isinstance(dataset, xr.Dataset) else None
+    if flags is None or flags.dims != ("class",) or flags.size != 2 or flags.sum() != 1:
+        return {}
+    names = np.ravel(range(2) if classes is None else classes)
+    return {_POSITIVE: str(names[flags.to_numpy().argmax()])} if len(names) == 2 else {}

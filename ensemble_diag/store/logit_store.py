@@ -25,6 +25,7 @@ from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, PathLike, Predictions, SplitData
 from ensemble_diag.store.validation.axis_order import axis_names
 from ensemble_diag.store.validation.meta import checked_train_counts, model_table
+from ensemble_diag.store.validation.positive_class import positive_name
 
 
 class LogitStore:
@@ -56,6 +57,7 @@ class LogitStore:
         models: Sequence[str] | None = None,
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
         classes: ArrayLike | None = None,
+        positive_class: str | int | bool | None = None,
         example_ids: ArrayLike | None = None,
         train_counts: ArrayLike | Mapping[str, int] | None = None,
         label_base: int | None = None,
@@ -72,7 +74,8 @@ class LogitStore:
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
-        admit(store._backend, split, array_predictions(shared, models, axes), train_counts=train_counts)
+        given = array_predictions(shared, models, axes)
+        admit(store._backend, split, given, train_counts=train_counts, positive_class=positive_class)
         return store
 
     @classmethod
@@ -97,7 +100,8 @@ class LogitStore:
         in a separate step. An example whose class was left out is an error. Labels without that attribute
         count the columns as they stand.
         """
-        store = cls.from_arrays(**xarray_arguments(dataset, options))
+        arguments = xarray_arguments(dataset, options)
+        store = cls.from_arrays(**export.positive_option(dataset, arguments["classes"]) | arguments)
         annotating.annotate(store._backend, store.splits[0], xarray_columns(dataset))
         return store
 
@@ -112,6 +116,7 @@ class LogitStore:
         models: Sequence[str] | None = None,
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
         classes: ArrayLike | None = None,
+        positive_class: str | int | bool | None = None,
         example_ids: ArrayLike | None = None,
         train_counts: ArrayLike | Mapping[str, int] | None = None,
     ) -> Self:
@@ -124,7 +129,7 @@ class LogitStore:
         store = cls()
         shared = Predictions(None, X, "probs", y, None, classes, example_ids, meta)
         given = estimator_predictions(estimators, shared, models)
-        admit(store._backend, split, given, train_counts=train_counts)
+        admit(store._backend, split, given, train_counts=train_counts, positive_class=positive_class)
         return store
 
     def add(
@@ -137,6 +142,7 @@ class LogitStore:
         kind: str = "auto",
         meta: Mapping[str, Any] | None = None,
         classes: ArrayLike | None = None,
+        positive_class: str | int | bool | None = None,
         example_ids: ArrayLike | None = None,
         overwrite: bool = False,
         label_base: int | None = None,
@@ -154,6 +160,8 @@ class LogitStore:
             How the model was made, such as `{"loss": "focal", "seed": 0}`. None keeps what it has.
         classes, example_ids
             Names of these columns and rows, by which they are put in the store's order.
+        positive_class
+            Which of two classes is the positive one. A store needs it only once. See `positive_class`.
         overwrite
             Whether to replace logits that the model already has on this split.
         label_base
@@ -165,7 +173,8 @@ class LogitStore:
             raise ValueError(f"add takes one model. Give {option('axes', axes)} to from_arrays or add_files.")
         check_kind(kind, [name])
         given = Predictions(name, logits, kind, labels, label_base, classes, example_ids, meta)
-        admit(self._writable_backend(), split, [with_axes(given, order)], overwrite=overwrite)
+        backend = self._writable_backend()
+        admit(backend, split, [with_axes(given, order)], overwrite=overwrite, positive_class=positive_class)
 
     def add_files(
         self,
@@ -178,6 +187,7 @@ class LogitStore:
         models: Sequence[str] | None = None,
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
         classes: PathLike | ArrayLike | None = None,
+        positive_class: str | int | bool | None = None,
         example_ids: PathLike | ArrayLike | None = None,
         train_counts: PathLike | ArrayLike | Mapping[str, int] | None = None,
         overwrite: bool = False,
@@ -238,7 +248,15 @@ class LogitStore:
             paths, shared, layout, Naming(pattern, models, join, average), train_counts=train_counts
         )
         with files.advising():
-            admit(backend, split, files, overwrite=overwrite, train_counts=files.train_counts, resume=True)
+            admit(
+                backend,
+                split,
+                files,
+                overwrite=overwrite,
+                train_counts=files.train_counts,
+                resume=True,
+                positive_class=positive_class,
+            )
 
     @property
     def models(self) -> pd.DataFrame:
@@ -257,6 +275,15 @@ class LogitStore:
     def classes(self) -> list[str]:
         """The class names in column order: "0", "1", ... if none were given."""
         return list(self._backend.axes(None).classes)
+
+    @property
+    def positive_class(self) -> str | None:
+        """The one of two `classes` that precision, recall and the like refer to. None for more classes.
+
+        It is `positive_class=` if that was given, or else the class that the first models' lone columns of
+        scores were for, or else the class called true, yes, positive or 1, or else the second class.
+        """
+        return positive_name(self._backend.axes(None))
 
     @property
     def train_counts(self) -> np.ndarray | None:
@@ -357,7 +384,8 @@ class LogitStore:
 
     def to_xarray(self, split: str) -> xr.Dataset:
         """A copy of one split: `logits(model, example, class)` of the models that have it, and `labels`."""
-        return export.to_dataset(self._split_data(split), self.models, self.classes, self.train_counts)
+        axes = self._backend.axes(None)
+        return export.to_dataset(self._split_data(split), self.models, axes, self.train_counts)
 
     def save(self, path: PathLike) -> None:
         """Copy the store, or this view, to a new folder, or to one file if the path ends in .h5 or .nc."""

@@ -26,6 +26,7 @@ AVERAGED = "averaged"  # in provenance: how many files were averaged
 
 GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # columns that every analysis uses
 SPECIAL_COLUMNS = (GROUPS, SAMPLE_WEIGHT, OWN_FOLDS)
+CLASS_FIELDS = ("n_classes", "class_names", "positive_given", "positive_scored")  # in the order of writing
 
 
 def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
@@ -65,6 +66,7 @@ class Predictions:
     categories: tuple[str, ...] = ()  # of labels that are an ordered Categorical, unless `classes=` was given
     labelled_by_fold: bool = False  # whether each joined file had the labels of its own rows
     descriptions: tuple[Description, ...] = ()  # in the order of these rows
+    positive_class: Any = None  # as the call gave it; set by `admit`
     averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
 
     @property
@@ -81,6 +83,13 @@ class Axes:
     n_examples: int | None = None
     example_ids: np.ndarray | None = None
     labels: np.ndarray | None = None
+    positive_given: int | None = None  # of two classes, the position of the one that `positive_class=` named
+    positive_scored: int | None = None  # and of the one that the lone columns of the first models were for
+
+    @property
+    def of_classes(self) -> dict[str, Any]:
+        """The fields that all splits of a store share."""
+        return {name: getattr(self, name) for name in CLASS_FIELDS}
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -23,7 +23,7 @@ from ensemble_diag.cli.options import (
 from ensemble_diag.ensembles.groups import as_text
 from ensemble_diag.store import accuracies, split_data
 from ensemble_diag.store.access import annotate_from
-from ensemble_diag.store.display import column_list
+from ensemble_diag.store.display import column_list, positive_clause
 from ensemble_diag.store.filling import filled_store
 from ensemble_diag.store.ingest.provenance import reading_of
 from ensemble_diag.store.readers.files.names import find_files
@@ -76,7 +76,7 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
         say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
         say(f"  {data.n_examples} x {data.n_classes} {_origin(known, store.classes)}, {labels}")
     say()
-    say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+    say(f"{len(store.classes):,} classes: {listing(store.classes)}{positive_clause(store.positive_class)}")
     if data.columns:
         _say_columns(store, split)
 
@@ -148,7 +148,7 @@ def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
         say(f"The store {path} is empty.")
         return
     say(f"Store {path}", style="bold")
-    say(f"{len(store.classes):,} classes: {listing(store.classes)}")
+    say(f"{len(store.classes):,} classes: {listing(store.classes)}{positive_clause(store.positive_class)}")
     say()
     data = {split: split_data(store, split) for split in store.splits}
     splits = {

@@ -107,7 +107,7 @@ class MemoryBackend(Backend):
 
     def axes(self, split: str | None) -> Axes:
         rows = self._axes.get(split, self._classes)
-        return replace(rows, class_names=self._classes.class_names)
+        return replace(rows, **self._classes.of_classes)
 
     def logits(self, split: str, model: str) -> Logits:
         return self._logits[split, model]
@@ -119,7 +119,7 @@ class MemoryBackend(Backend):
         yield LogitArray(frozen(logits), provenance)
 
     def settle(self, split: str, axes: Axes) -> bool:
-        self._classes = Axes(axes.n_classes, axes.class_names)
+        self._classes = Axes(**axes.of_classes)
         self._axes[split] = axes
         return True
 

@@ -17,7 +17,7 @@ from ensemble_diag.store.backends.base import Backend, changed
 from ensemble_diag.store.backends.receipts import Receipts
 from ensemble_diag.store.backends.stored_logits import LogitFile, identity_of
 from ensemble_diag.store.backends.version import FORMAT, VERSION, check_version
-from ensemble_diag.store.records import Axes, Changes, Columns, Logits, Meta, Provenance
+from ensemble_diag.store.records import CLASS_FIELDS, Axes, Changes, Columns, Logits, Meta, Provenance
 from ensemble_diag.store.validation.limits import check_limits
 
 COLUMNS = ("example_ids", "labels")
@@ -135,9 +135,8 @@ class FolderBackend(Backend):
             read = partial(hdf5.read_column_file, split=split, n_examples=record["n_examples"])
             labels = self._read_if_there(self._folder(split) / "labels.h5", read)
             ids = self._read_if_there(self._folder(split) / "example_ids.h5", read)
-        class_names = self._read_if_there(self.path / "class_names.json")
-        n_classes = self._read_if_there(self.path / "n_classes.json")
-        return Axes(n_classes, class_names, record and record["n_examples"], ids, labels)
+        shared = {name: self._read_if_there(self.path / f"{name}.json") for name in reversed(CLASS_FIELDS)}
+        return Axes(n_examples=record and record["n_examples"], example_ids=ids, labels=labels, **shared)
 
     def columns(self, split: str) -> Columns:
         count, columns = self._columns.get(split, (0, {}))
@@ -183,8 +182,7 @@ class FolderBackend(Backend):
         """Each field gives the next its meaning, so a writer stops at the first that it loses."""
         record = {"name": split, "n_examples": axes.n_examples, "added": self._now()}
         values = {
-            self.path / "n_classes.json": axes.n_classes,
-            self.path / "class_names.json": axes.class_names,
+            **{self.path / f"{name}.json": value for name, value in axes.of_classes.items()},
             self._folder(split) / "split.json": record,
             **{self._folder(split) / f"{name}.h5": getattr(axes, name) for name in COLUMNS},
         }

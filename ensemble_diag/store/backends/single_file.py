@@ -14,7 +14,7 @@ from ensemble_diag.store.backends import disk, hdf5
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.backends.stored_logits import LogitSlice, identity_of, is_unchanged
 from ensemble_diag.store.backends.version import FORMAT, check_version
-from ensemble_diag.store.records import Axes, Columns, Logits
+from ensemble_diag.store.records import CLASS_FIELDS, Axes, Columns, Logits
 from ensemble_diag.store.validation.limits import check_limits
 
 
@@ -57,7 +57,8 @@ class SingleFileBackend(Backend):
             for split, record in self._records.items()
         }
         self.splits = {split: set(models) for split, models in self._positions.items()}
-        self._axes: dict[str | None, Axes] = {None: Axes(catalogue["n_classes"], catalogue["class_names"])}
+        shared: dict[str, Any] = {name: catalogue.get(name) for name in CLASS_FIELDS}
+        self._axes: dict[str | None, Axes] = {None: Axes(**shared)}
         self._columns: dict[str, Columns] = {}
         if catalogue["train_counts"] is not None:
             self.train_counts = frozen(np.array(catalogue["train_counts"]))

@@ -14,6 +14,7 @@ from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.columns import ColumnsOfCall
 from ensemble_diag.store.ingest.model import Ingested, ingested, whose
 from ensemble_diag.store.ingest.plausibility import Findings, examined
+from ensemble_diag.store.ingest.positive import ingested_as_positive, with_positive_class
 from ensemble_diag.store.ingest.provenance import provenance_of_reading
 from ensemble_diag.store.ingest.review import review, warn_of_other_names
 from ensemble_diag.store.records import Axes, Meta, Predictions
@@ -39,6 +40,7 @@ def admit(
     overwrite: bool = False,
     train_counts: Any = None,
     resume: bool = False,
+    positive_class: Any = None,
 ) -> None:
     """Add models, reading one at a time. Bad input adds none. `models` may be gone through again.
 
@@ -58,7 +60,10 @@ def admit(
                 overwrite=overwrite,
                 resume=resume,
                 may_reorder=may_reorder,
+                positive_class=positive_class,
             )
+            added = {name: entry.findings.provenance for name, entry in entries.items()}
+            axes = with_positive_class(backend, axes, added, positive_class)
             counts = backend.train_counts if train_counts is None else train_counts
             if counts is not None:
                 counts = checked_train_counts(counts, axes.classes)
@@ -86,6 +91,7 @@ def _stage_all(
     overwrite: bool,
     resume: bool,
     may_reorder: bool,
+    positive_class: Any,
 ) -> tuple[dict[str, _Entry], Axes]:
     axes = backend.axes(split)
     entries: dict[str, _Entry] = {}
@@ -102,7 +108,7 @@ def _stage_all(
         if taken and not resume:
             raise _name_taken(name, split)
         meta = None if given.meta is None else checked_meta(given.meta, name)
-        found = _in_order_of_labels(given, axes, split, may_reorder=may_reorder)
+        found = _in_order_of_labels(given, axes, split, positive_class, may_reorder=may_reorder)
         logits, log_floor = floored(found.logits)
         axes = found.axes
         for part in (found.given, *found.others):
@@ -120,9 +126,11 @@ def _stage_all(
     return entries, axes
 
 
-def _in_order_of_labels(given: Predictions, axes: Axes, split: str, *, may_reorder: bool) -> Ingested:
+def _in_order_of_labels(
+    given: Predictions, axes: Axes, split: str, positive_class: Any, *, may_reorder: bool
+) -> Ingested:
     """Ordered categories set the order of a new store's classes, if the columns have names to go by."""
-    found = ingested(given, axes, split)
+    found = ingested_as_positive(given, axes, split, positive_class)
     order = in_category_order(found.axes.class_names, found.given.categories)
     if order and may_reorder and axes.n_classes is None and not found.reading.is_one_column:
         found = ingested(given, Axes(len(order), order), split)
