@@ -75,7 +75,7 @@ def test_a_threshold_is_fitted_and_applied_on_one_path(tuned_batches, monkeypatc
     assert len(tuned_batches) in (0, 2)
 
 
-def test_a_kernel_is_ready_once_it_is_on_disk(tmp_path, monkeypatch):
+def test_a_kernel_is_ready_once_it_is_on_disk_for_this_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     code = """
 from ensemble_diag.engine.kernels.counting import count_mistakes
@@ -86,6 +86,9 @@ count_mistakes(np.zeros((1, 16), np.uint8), np.zeros(16, np.int32), np.empty(0),
 """
     printed = [subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2)]
     assert printed == ["False\n", "True\n"]
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    question = code.partition("import numpy")[0]
+    assert subprocess.check_output([sys.executable, "-c", question], text=True) == "False\n"
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -50,11 +50,14 @@ def cache_folder(compiled: Any) -> str | None:
 
 
 def is_ready(compiled: Any) -> bool:
-    """Whether a kernel has been compiled, in this process or an earlier one."""
+    """Whether a kernel has been compiled in this process, or is in the cache for this CPU."""
     if compiled.signatures:
         return True
-    folder = cache_folder(compiled)
-    return folder is not None and any(Path(folder).glob(f"*.{compiled.py_func.__qualname__}-*.nbi"))
+    if cache_folder(compiled) is None:
+        return False
+    # numba has no public way to ask this. Its index is empty if another numba or other source wrote it.
+    index, cpu = compiled._cache._cache_file._load_index(), compiled.targetctx.codegen().magic_tuple()
+    return any(target == cpu for _, target, _ in index)
 
 
 class _Notice(event.Listener):
