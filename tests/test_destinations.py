@@ -2,11 +2,11 @@
 
 import errno
 import os
-import resource
 import stat
+import struct
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,9 @@ from ensemble_diag.cli.export import write_result
 from ensemble_diag.reporting import page
 from ensemble_diag.reporting.questions import Section
 from ensemble_diag.reporting.wording.sections import unanswered
+from tests.store.helpers import refusing
 
+ACL = "system.posix_acl_access"
 RESULT = xr.Dataset({"nll": ("ensemble", np.arange(400.0))}, {"ensemble": [f"e{n}" for n in range(400)]})
 WRITERS = {
     "x.md": lambda path: ed.summary(RESULT, by="ensemble").to_markdown(path),
@@ -49,6 +51,7 @@ def older():
 
 @contextmanager
 def files_of_at_most(size):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -95,17 +98,75 @@ def test_a_new_file_has_the_mode_of_the_umask_and_may_have_the_longest_name():
     assert (stat.S_IMODE(path.stat().st_mode), contents()) == (0o640, {path.name: "é".encode()})
 
 
-def test_the_data_are_synced_before_they_replace_and_a_folder_need_not_sync(older, monkeypatch):
-    seen = []
+@pytest.mark.parametrize(("code", "expected"), [(errno.EINVAL, "newer"), (errno.EDQUOT, "older")])
+def test_a_file_system_may_lack_fsync_but_a_failed_one_keeps_the_older_file(
+    older, monkeypatch, code, expected
+):
+    monkeypatch.setattr(os, "fsync", refusing(os.fsync, code, lambda _: True))
+    with suppress(OSError):
+        write_text(older, "newer")
+    assert contents() == {"x.md": expected.encode()}
 
-    def fsync(descriptor):
-        seen.append(older.read_text())
-        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-            raise OSError(errno.EINVAL, "Invalid argument")
 
-    monkeypatch.setattr(os, "fsync", fsync)
+def share_with_one_user(path, attribute=ACL, group=0):
+    """Set the ACL `u::rw,u:4242:r,g::GROUP,m::r,o::-`, in the kernel's encoding."""
+    entries = [(1, 6, -1), (2, 4, 4242), (4, group, -1), (16, 4, -1), (32, 0, -1)]
+    try:
+        os.setxattr(
+            path, attribute, struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *e) for e in entries)
+        )
+    except (AttributeError, OSError):
+        pytest.skip("This file system has no POSIX ACLs.")
+
+
+def give_to_another_group(path):
+    try:
+        os.chown(path, 4242, 4343)
+    except (AttributeError, OSError):
+        pytest.skip("Only root can give a file away.")
+
+
+def permissions(path):
+    status = path.stat()
+    acl = ACL in os.listxattr(path) and os.getxattr(path, ACL)
+    return status.st_mode, status.st_uid, status.st_gid, acl
+
+
+RESTRICTIONS = {
+    "ACL": share_with_one_user,
+    "default ACL of the folder": lambda path: share_with_one_user(path.parent, "system.posix_acl_default"),
+    "group": give_to_another_group,
+}
+
+
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+def test_replacing_a_file_does_not_change_who_can_read_it(older, restriction):
+    older.chmod(0o640)
+    RESTRICTIONS[restriction](older)
+    before = permissions(older)
+    with replacing(older) as draft:
+        draft.write_text("newer")
+        assert (draft.parent, draft.stat().st_mode & 0o077) == (Path.cwd(), 0)
+    assert (permissions(older), contents()) == (before, {"x.md": b"newer"})
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(0o640, 0o600), (0o664, 0o644), (0o604, 0o600)])
+def test_a_group_that_cannot_be_kept_gives_its_access_to_no_other(older, monkeypatch, mode, expected):
+    give_to_another_group(older)
+    older.chmod(mode)
+    monkeypatch.setattr(os, "chown", refusing(os.chown, errno.EPERM, lambda *_: True))
     write_text(older, "newer")
-    assert seen == ["older", "newer"]
+    assert (stat.S_IMODE(older.stat().st_mode), contents()) == (expected, {"x.md": b"newer"})
+
+
+def test_users_named_in_an_acl_keep_access_if_the_group_cannot_be_kept(older, monkeypatch):
+    share_with_one_user(older)
+    without_group = os.getxattr(older, ACL)
+    share_with_one_user(older, group=4)
+    give_to_another_group(older)
+    monkeypatch.setattr(os, "chown", refusing(os.chown, errno.EPERM, lambda *_: True))
+    write_text(older, "newer")
+    assert os.getxattr(older, ACL) == without_group
 
 
 @pytest.mark.parametrize("name", ["missing/x.md", "folder", "loop", "x" * 300, "/dev/full"])
@@ -155,7 +216,8 @@ def test_a_file_that_cannot_be_replaced_is_written_over_with_a_warning(older, mo
     if obstacle == "mounted alone":
         monkeypatch.setattr(Path, "replace", busy)
     else:
-        monkeypatch.setattr(os, "access", lambda path, _: Path(path).is_file())
+        monkeypatch.setattr(os, "access", lambda path, _: Path(path) != Path.cwd())
+    check_writable(older, [".md"], "--out")
     with pytest.warns(UserWarning, match=r"'x\.md' cannot be replaced"):
         write_text(older, "newer")
     assert contents() == {"x.md": b"newer"}

@@ -1,5 +1,7 @@
 """The command `ensemble-diag`: arguments in, tables out."""
 
+import io
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -86,9 +88,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     complaints = Complaints(typer.main.get_command(app))
     if argv is None:  # the process is ours, so other libraries' warnings become plain lines too
         warnings.showwarning = complaints.warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected output is cp1252 on Windows
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings_to(complaints.warning), options_as_flags(complaints.as_flag):
         try:
-            app(argv, prog_name="ensemble-diag")
+            # The readers expand wildcards in paths. In other arguments, they stand for columns or models.
+            app(argv, prog_name="ensemble-diag", windows_expand_args=False)
         except (ValueError, OSError, MemoryError) as error:
             complaints.error(error)
             raise SystemExit(1) from None

@@ -4,17 +4,17 @@ import hashlib
 import io
 import pickle
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from ensemble_diag._destinations import drafts_of, replacing
+from ensemble_diag._messages import option, warn
+from ensemble_diag.zoo.locks import acquire_lock
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,18 @@ class Checkpoint:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Raises `filelock.Timeout` on entry while another job holds it."""
-        with FileLock(self.path.with_suffix(".lock"), timeout=0):
-            for draft in drafts_of(self.path):  # of a job that was killed while it saved
-                shutil.rmtree(draft.parent, ignore_errors=True)
+        if lock := acquire_lock(self.path.with_suffix(".lock"), wait=False):
+            with lock:
+                for draft in drafts_of(self.path):  # of a job that was killed while it saved
+                    with suppress(OSError):
+                        draft.unlink()
+                yield
+        else:
+            warn(
+                f"The file system of {self.folder} has no locks, so this job trains every run that is "
+                "not stored, even if another job is at it. Give jobs that run at once each its own "
+                f"{option('shard')}."
+            )
             yield
 
     def load(self) -> dict[str, Any] | None:

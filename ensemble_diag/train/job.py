@@ -1,7 +1,6 @@
 """The runs of a recipe on their way into a store: checked first, then trained and stored one by one."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ from ensemble_diag.train.loop import DivergedError, Members, fit, score
 from ensemble_diag.train.runs import TrainingRun
 from ensemble_diag.zoo.arithmetic import computing, uses_tf32
 from ensemble_diag.zoo.job import library_versions
-from ensemble_diag.zoo.locks import has_locks
 from ensemble_diag.zoo.models import weights_digest
 from ensemble_diag.zoo.running import is_out_of_memory
 
@@ -60,20 +58,11 @@ class TrainingJob:
     def run(self) -> Iterator[Outcome]:
         """Each run's outcome, as soon as it is known."""
         self.checkpoints.mkdir(parents=True, exist_ok=True)
-        if not (locking := has_locks(self.checkpoints)):
-            warn(
-                f"The file system of {self.checkpoints} has no locks, so this job trains every run that is "
-                "not stored, even if another job is at it. Give jobs that run at once each its own "
-                f"{option('shard')}."
-            )
         left = []
         for run in self.runs:
             checkpoint = self._checkpoint(run)
             try:
-                with (
-                    checkpoint.lock() if locking else nullcontext(),
-                    computing(self.feeder.device, tf32=self._tf32),
-                ):
+                with checkpoint.lock(), computing(self.feeder.device, tf32=self._tf32):
                     outcome = self._complete(run, checkpoint)
             except Timeout:
                 left.append(run)

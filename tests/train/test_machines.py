@@ -10,6 +10,7 @@ import pytest
 from tests.optional import needs
 from tests.store.helpers import no_locks, refusing
 from tests.train.tiny import logits, torch, train
+from tests.windows import imitate_windows
 from tests.zoo.toys import provenance_of, tf32_switches
 
 loop, feeding = needs("ensemble_diag.train.loop"), needs("ensemble_diag.train.feeding")
@@ -114,3 +115,12 @@ def test_members_that_do_not_fit_together_are_trained_in_turn_to_the_same_logits
     ):
         cramped = train(path, tmp_path / "cramped", device="cpu")
     np.testing.assert_array_equal(logits(cramped), logits(roomy))
+
+
+def test_a_checkpoint_is_written_and_replaced_under_the_rules_of_windows(checkpoint, monkeypatch):
+    with checkpoint.lock(), monkeypatch.context() as windows:
+        imitate_windows(windows)
+        for epochs in (1, 2):
+            checkpoint.save({"epochs": epochs})
+            assert checkpoint.load()["epochs"] == epochs
+    assert list(checkpoint.folder.glob("*.tmp")) == []

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from tests.optional import needs
 needs("PIL")
 pooch = needs("pooch")
 
-from ensemble_diag.zoo.data import fetching, open_images
+from ensemble_diag.zoo.data import open_images
 from ensemble_diag.zoo.data.fetching import data_root
 from tests.store.helpers import no_folder_renames, no_locks, refusing
 from tests.zoo.miniatures import encoded, idx, md5, shades, solid, tar, zipped
@@ -43,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(fetching, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(pooch.core, "time", SimpleNamespace(sleep=lambda _: None))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.status, server.promised, server.content = 0, 200, None, ARCHIVE
         server.hiccups = []
@@ -120,18 +121,21 @@ def test_a_bad_download_leaves_nothing_and_can_be_repeated(publish, server, tmp_
     assert len(open_images(manifest, root=tmp_path)) == 2
 
 
-def test_a_download_names_this_library_and_outlasts_hiccups(publish, server, tmp_path, capsys):
+def test_a_download_names_this_library_and_outlasts_hiccups(publish, server, tmp_path):
     cut = {"content": ARCHIVE[:900]}
     server.hiccups = [{"status": 503}, cut, cut | {"promised": len(ARCHIVE)}]
     assert len(open_images(publish(), root=tmp_path)) == 2
-    assert (server.requests, capsys.readouterr().err.count("Trying again")) == (4, 3)
+    assert server.requests == 4
     assert server.agent.startswith("ensemble-diag/")
 
 
-@pytest.mark.parametrize(
-    ("fault", "tries"), [({"status": 429}, 4), ({"status": 404}, 1), ({"content": ARCHIVE[::-1]}, 1)]
-)
-def test_only_what_may_pass_is_tried_again(publish, server, tmp_path, fault, tries):
+def test_a_download_has_the_permissions_of_any_new_file(publish, tmp_path):
+    open_images(manifest := publish(), root=tmp_path)
+    assert (tmp_path / "mine/pets.tar").stat().st_mode == manifest.stat().st_mode
+
+
+@pytest.mark.parametrize(("fault", "tries"), [({"status": 429}, 4), ({"content": ARCHIVE[::-1]}, 1)])
+def test_retries_end_and_a_complete_download_is_not_repeated(publish, server, tmp_path, fault, tries):
     manifest = publish()
     vars(server).update(fault)
     with pytest.raises(ValueError, match="Nothing was kept"):

@@ -5,7 +5,6 @@ import hashlib
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,12 +18,11 @@ from ensemble_diag.manifests.schema import DataFile, DataManifest
 from ensemble_diag.store.backends.drafts import draft_of
 from ensemble_diag.zoo.data import archives
 from ensemble_diag.zoo.data.arrays import reading
-from ensemble_diag.zoo.locks import has_locks
+from ensemble_diag.zoo.locks import acquire_lock
 
 ROOT_VARIABLE = "ENSEMBLE_DIAG_DATASETS"
 _ELSEWHERE = f"To use another place, give the folder above it as the data root, or set {ROOT_VARIABLE}."
-_PAUSES = (2, 10, 30)  # seconds before each further try of a download
-_PASSING = (408, 429, 500, 502, 503, 504)  # statuses that may be gone by then
+_RETRIES = 3
 
 
 def data_root(root: Path | None) -> Path:
@@ -91,11 +89,10 @@ class Home:
         with self._alone() as scratch:
             if target.exists():  # another job was first
                 return
-            _say(f"Downloading {file.url} to {target}")
             try:
                 _transfer(file, scratch / target.name)
-            except OSError as error:
-                if not _is_of_the_network(error):
+            except (OSError, ValueError) as error:
+                if isinstance(error, OSError) and not hasattr(error, "response"):  # an error of the disk
                     raise
                 raise ValueError(f"The download of {file.url} failed: {error}. {by_hand}") from error
             if fault := _fault(scratch / target.name, file):
@@ -106,12 +103,11 @@ class Home:
     @contextmanager
     def _alone(self) -> Iterator[Path]:
         """An empty scratch folder, for one job at a time: the shards of a run all want the same files."""
-        filelock = require("filelock", extra="torch", to="fetch a data set")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with ExitStack() as stack:
-                if has_locks(self.folder):
-                    stack.enter_context(filelock.FileLock(self.folder / ".lock"))
+                if lock := acquire_lock(self.folder / ".lock", wait=True):
+                    stack.enter_context(lock)
                     scratch = self.folder / ".incomplete"
                     shutil.rmtree(scratch, ignore_errors=True)  # what a killed job left
                     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -125,30 +121,19 @@ class Home:
 
 
 def _transfer(file: DataFile, path: Path) -> None:
-    """pooch's own retries would also repeat a 404, and gigabytes that have the wrong checksum."""
+    """Download with pooch's retries. pooch gets no checksum, or it would repeat a complete but wrong file."""
+    pooch = _pooch()
     agent = f"ensemble-diag/{metadata.version('ensemble-diag')}"  # some hosts refuse a library's default
-    download = _pooch().HTTPDownloader(sys.stderr.isatty(), chunk_size=2**20, headers={"User-Agent": agent})
-    for pause in _PAUSES:
-        try:
-            download(file.url, path, None)
-        except OSError as error:
-            response = getattr(error, "response", None)
-            if not _is_of_the_network(error) or (
-                response is not None and response.status_code not in _PASSING
-            ):
-                raise
-            fault = str(error)
-        else:
-            if path.stat().st_size >= (file.size or 0):
-                return
-            fault = "it was cut short"
-        print(f"The download of {file.url} failed ({fault}). Trying again in {pause} s.", file=sys.stderr)
-        time.sleep(pause)
-    download(file.url, path, None)
+    http = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=2**20, headers={"User-Agent": agent})
 
+    def download(url: str, output: str, _: object) -> None:
+        Path(output).unlink()  # pooch creates it for its owner alone, but data sets are often shared
+        http(url, output, None)
+        if (size := Path(output).stat().st_size) < (file.size or 0):
+            raise ValueError(f"it has {size:,} bytes, not {file.size:,}")
 
-def _is_of_the_network(error: OSError) -> bool:
-    return hasattr(error, "response")  # as all errors of requests have, and none of the disk
+    fetcher = pooch.Pooch(path.parent, "", {path.name: None}, {path.name: file.url}, retry_if_failed=_RETRIES)
+    fetcher.fetch(path.name, downloader=download)
 
 
 def _fault(path: Path, file: DataFile) -> str | None:
