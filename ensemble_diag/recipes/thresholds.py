@@ -28,7 +28,7 @@ def checked_share(name: str, value: object) -> float:
 
 def examples_for_sets(alpha: float) -> int:
     """The fewest with which a set can leave a class out."""
-    return math.ceil(1 / _as_written(alpha)) - 1
+    return math.ceil(1 / _as_meant(alpha)) - 1
 
 
 def thresholds_for_sets(
@@ -50,7 +50,7 @@ def thresholds_for_sets(
 def set_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
     """The `floor(alpha (n + 1))`-th smallest q[y], or 0, from `-log q[y]` as (predictor, example)."""
     count = losses.shape[1]
-    rank = math.floor(_as_written(alpha) * (count + 1))
+    rank = min(math.floor(_as_meant(alpha) * (count + 1)), count)
     if not rank:
         return np.zeros(len(losses))
     return _just_below(np.partition(losses, count - rank, axis=1)[:, count - rank])
@@ -135,6 +135,9 @@ def _is_within(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np
     return chance <= RISK / CANDIDATES
 
 
-def _as_written(share: float) -> Fraction:
-    """In floats, 0.29 * 100 is below 29."""
-    return Fraction(repr(share))
+def _as_meant(share: float) -> Fraction:
+    """Raise a share by its rounding error, so that it gives the intended rank.
+
+    In floating point, 0.29 * 100 is below 29, and 1 - 0.9 is below 0.1.
+    """
+    return Fraction(share) + Fraction(_SPACING)

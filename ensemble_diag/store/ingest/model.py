@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from ensemble_diag._messages import check_name, option, warn
 from ensemble_diag.scores.arrays import as_array
@@ -11,9 +12,10 @@ from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.kinds import are_log_probabilities, detect_kind, sums_to_one
 from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
+from ensemble_diag.store.ingest.contradictions import Scores, check_not_top_confidence, check_reading
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
-from ensemble_diag.store.validation.alignment import OtherRowsError, aligned
+from ensemble_diag.store.validation.alignment import OtherRowsError, aligned, rows_in_split_order
 from ensemble_diag.store.validation.axis_order import check_columns_are_classes
 from ensemble_diag.store.validation.labels import check_task
 from ensemble_diag.store.validation.limits import check_fits, check_limits
@@ -61,7 +63,8 @@ def _detected(values: np.ndarray, given: Predictions, where: Whose) -> str:
     return detect_kind(values, where)
 
 
-def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser = declared_or_detected) -> Ingested:
+def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser | None = None) -> Ingested:
+    """Check and convert one model's predictions. A recipe that is being served passes its own `choose`."""
     found = _one(given, axes, whose(given, split), choose)
     if not given.averaged:
         return found
@@ -90,7 +93,7 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=np.float64)
 
 
-def _one(given: Predictions, axes: Axes, where: str, choose: Chooser) -> Ingested:
+def _one(given: Predictions, axes: Axes, where: str, choose: Chooser | None) -> Ingested:
     check_name("kind", given.own_kind, KINDS)
     given = unwrapped(given, where)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
@@ -99,22 +102,41 @@ def _one(given: Predictions, axes: Axes, where: str, choose: Chooser) -> Ingeste
         check_fits(f"The array of {where}", shape)
     values = checked_values(as_matrix(given.scores, where)[None], [where])[0]
     given = replace(given, scores=None, averaged=())
+    asking, serving = Whose(where, given.name if given.among_others else None), choose is not None
+    if values.shape[1] == 1:
+        check_not_top_confidence(values[:, 0], given, asking, serving=serving)
     if given.labels is not None:
         check_task(given.labels, values.shape[1], where)
     labels = axes.labels if given.labels is None and given.example_ids is None else given.labels
     if labels is not None and not given.axes_given and not given.trained_here:
         check_columns_are_classes(values, labels, where, logits=given.own_kind == "logits")
 
-    asking = Whose(where, given.name if given.among_others else None)
-    reading = choose(values, given, asking)
+    reading = (choose or declared_or_detected)(values, given, asking)
     if values.shape[1] > 1:
         reading = replace(reading, columns="all")
     else:
         given, reading = _lone_column(given, reading, axes)
-    logits, axes = aligned(to_logits(values[None], reading, [asking])[0], given, axes, where)
+    own_logits = to_logits(values[None], reading, [asking])[0]
+    logits, axes = aligned(own_logits, given, axes, where)
+    scores = Scores(
+        values, own_logits, _labels_in_own_order(given, axes), reading, given, asking, axes.classes
+    )
+    check_reading(scores, serving=serving)
     if reading.is_one_column and class_names(given) == axes.classes[::-1]:
         reading = reading.turned()
     return Ingested(logits, axes, reading, given, reading.rescaled and (reading.row_total or 0) < 1)
+
+
+def _labels_in_own_order(given: Predictions, axes: Axes) -> np.ndarray | None:
+    """Return the split's labels in the order of a model's own rows, as positions among its own columns."""
+    if axes.labels is None:
+        return None
+    labels = axes.labels
+    if given.example_ids is not None:
+        labels = np.empty_like(labels)
+        labels[rows_in_split_order(given, axes)] = axes.labels
+    names = class_names(given)
+    return labels if names is None else pd.Index(names).get_indexer(pd.Index(axes.classes))[labels]
 
 
 def _lone_column(given: Predictions, reading: Reading, axes: Axes) -> tuple[Predictions, Reading]:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing, option
+from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.store.readers.tables.frames import index_ids
 from ensemble_diag.store.records import Predictions
 from ensemble_diag.store.validation.class_order import category_order
 from ensemble_diag.store.validation.meta import meta_rows, model_names
+
+_ROWS_TO_PREDICT = 1000
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class _Classifier:
     inputs: Any
     classes: np.ndarray  # what its columns stand for
     features: np.ndarray | None = None  # the columns of `inputs` that it was fitted on, if not all
+    is_member: bool = False  # of a forest or bagger, which never calls its members' predict
 
     def probabilities(self) -> np.ndarray:
         return self.estimator.predict_proba(
@@ -42,20 +45,74 @@ def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> 
         shared,
         classes=classes.astype(str),
         categories=category_order(shared.labels) if shared.classes is None else (),
-        labels=_label_names(shared.labels, classes),
+        labels=_label_names(shared.labels, classes, classifiers),
+        axes_given=True,
         example_ids=index_ids(shared.scores) if shared.example_ids is None else shared.example_ids,
     )
     for name, classifier, meta in zip(names, classifiers, meta_rows(shared.meta, names), strict=True):
-        columns = classes.get_indexer(classifier.classes)
+        columns = _columns(classifier.classes, classes)
         if (columns < 0).any():
             raise ValueError(
                 f"{name!r} predicts {listing(classifier.classes[columns < 0])}, but {option('classes')} does "
-                "not. List every class, as the estimators' classes_ have them."
+                "not. List every class as the estimators' classes_ have them, or, if those are 0, 1, 2, ..., "
+                "give a name for each in that order."
             )
         found = classifier.probabilities()
+        _warn_of_own_threshold(name, classifier, found)
         scores = np.zeros((len(found), len(classes)))
         scores[:, columns] = found
         yield replace(shared, name=name, scores=scores, meta=meta)
+
+
+def _columns(own: np.ndarray, classes: pd.Index) -> np.ndarray:
+    """Return the position of each of an estimator's classes, or -1.
+
+    An estimator that was fitted on encoded labels, as the members of a voting or stacking classifier are,
+    knows the classes by their positions.
+    """
+    for columns in (
+        classes.get_indexer(pd.Index(own)),
+        classes.astype(str).get_indexer(pd.Index(own.astype(str))),
+    ):
+        if columns.min() >= 0:
+            return columns
+    are_positions = own.dtype.kind in "biuf" and np.isin(own, np.arange(len(classes))).all()
+    if are_positions and (len(own) == len(classes) or columns.max() < 0):
+        return own.astype(int)
+    return columns
+
+
+def _warn_of_own_threshold(name: str, classifier: _Classifier, probabilities: np.ndarray) -> None:
+    """Warn if `predict` cuts the probabilities of two classes elsewhere than at a half."""
+    from sklearn.utils import _safe_indexing  # It is public, despite its name.
+
+    estimator = classifier.estimator
+    if classifier.is_member or probabilities.shape[1] != 2 or not hasattr(estimator, "predict"):
+        return
+    rows = np.argsort(probabilities[:, 1])
+    inputs = classifier.inputs
+    if len(rows) > _ROWS_TO_PREDICT and (isinstance(inputs, np.ndarray | pd.DataFrame | pd.Series | list)):
+        rows = rows[np.linspace(0, len(rows) - 1, _ROWS_TO_PREDICT).astype(int)]
+        predicted = np.ravel(estimator.predict(_safe_indexing(inputs, rows)))
+    else:
+        predicted = np.ravel(estimator.predict(inputs))
+        predicted = predicted[rows] if len(predicted) == len(rows) else predicted[:0]
+    if not len(predicted) or not np.isin(predicted, classifier.classes).all():
+        return
+    second, says_second = probabilities[rows, 1], predicted == classifier.classes[1]
+    below, above = second[~says_second].max(initial=0), second[says_second].min(initial=1)
+    differing = np.mean((says_second != (second > 0.5)) & (np.abs(second - 0.5) > 1e-6))
+    # A support vector machine calibrates its probabilities separately, so they always disagree a little.
+    parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
+    is_svm = any(key.endswith("probability") and value is True for key, value in parameters.items())
+    if below <= above and differing > (0.05 if is_svm else 0):
+        warn(
+            f"{name!r} has a decision threshold of its own: it predicts {str(classifier.classes[1])!r} from a "
+            f"probability of about {(below + above) / 2:.2g}. The store keeps its probabilities and predicts "
+            f"the likeliest class, which differs in {differing:.1%} of the rows, so accuracy, recall and "
+            "precision will not be those of its predict method. Metrics of probabilities are unaffected. To "
+            "accept this, give the output of predict_proba to from_arrays."
+        )
 
 
 def _classifiers(estimators: Any, inputs: Any) -> list[_Classifier]:
@@ -75,7 +132,7 @@ def _classifiers(estimators: Any, inputs: Any) -> list[_Classifier]:
     )
     features = getattr(estimators, "estimators_features_", [None] * len(estimators.estimators_))
     return [
-        _Classifier(member, array, classes[_classes_of(member).astype(int)], columns)
+        _Classifier(member, array, classes[_classes_of(member).astype(int)], columns, is_member=True)
         for member, columns in zip(estimators.estimators_, features, strict=True)
     ]
 
@@ -118,12 +175,16 @@ def _all_classes(classifiers: Sequence[_Classifier], stated: Any) -> pd.Index:
     return pd.Index(sorted(classes))
 
 
-def _label_names(labels: Any, classes: pd.Index) -> Any:
-    """y holds the estimators' own classes, never column positions."""
+def _label_names(labels: Any, classes: pd.Index, classifiers: Sequence[_Classifier]) -> Any:
+    """Return y as class names. It holds the classes, or the codes that the estimators know them by."""
     if labels is None:
         return None
     values = as_array(labels, "The labels y")
     if values.ndim != 1 and values.shape[1:] != (1,):
         return labels
     positions = classes.get_indexer(values.ravel())
+    if positions.min(initial=0) < 0:
+        own = max((classifier.classes for classifier in classifiers), key=len)
+        if (codes := pd.Index(own).get_indexer(values.ravel())).min() >= 0:
+            positions = _columns(own, classes)[codes]
     return np.where(positions < 0, values.ravel().astype(str), classes.astype(str).to_numpy(str)[positions])
