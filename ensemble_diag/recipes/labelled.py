@@ -75,7 +75,9 @@ def of_predictions(recipe: "Recipe", models: Iterable[Predictions], split: str) 
     axes = Axes() if recipe.classes == positions else Axes(len(positions), list(recipe.classes))
     logits, provenances = {}, {}
     for given in models:
-        found = ingested(given, axes, split, partial(_reading, recipe))
+        found = ingested(given, axes, split, partial(_reading, recipe), serving=True)
+        if found.doubt:  # A doubtful batch must not stop a service.
+            warn(found.doubt)
         axes, logits[given.name], provenances[given.name] = found.axes, found.logits, found.given.provenance
     check_members(recipe.members, logits)
     columns, classes = _columns(recipe, axes.classes, axes.class_names is not None, provenances)

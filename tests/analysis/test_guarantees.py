@@ -99,6 +99,19 @@ def test_memory_and_threads_change_nothing_and_a_result_can_be_saved(call, tmp_p
     assert loaded["in_sample"].values.tolist() == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("alpha", "n_rows", "rank"),
+    [(1 - 0.9, 39, 4), (1 - 0.9, 9, 1), (1 - 0.8, 49, 10), (0.29, 99, 29), (0.0999, 39, 3)],
+)
+def test_rounding_in_alpha_does_not_change_the_rank(alpha, n_rows, rank):
+    logits, labels = correlated(1, n_rows, 3)
+    store = ed.LogitStore.from_arrays(logits, labels, split="val", label_base=0)
+    store.add("model0", logits[0, ::-1] / 2, labels=labels[::-1], split="test")
+    true = softmax(logits[0].astype(float), -1)[np.arange(n_rows), labels]
+    found = ed.conformal(store, alpha=alpha, poolings="prob")["threshold"].item()
+    assert found == pytest.approx(np.sort(true)[rank - 1], rel=2e-4)
+
+
 def test_a_split_without_labels_has_sizes_and_one_without_a_model_has_nothing():
     store = two_splits()
     for name in "ab":

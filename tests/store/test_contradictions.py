@@ -124,6 +124,19 @@ def test_a_high_threshold_explains_a_predicted_class_that_varies():
     assert_read_as(with_predicted(second, second > 0.9, labels), second)
 
 
+def test_a_lone_column_is_checked_for_the_positive_class_when_that_is_the_first():
+    options = {"classes": ["yes", "no"]}
+    labels, logits = simulated(skill=0.15, prior=[0.9, 0.1])
+    first = softmax(logits, axis=1)[:, 0]
+    assert first.min() > 0.5
+    assert_read_as(make(first, labels, **options), 1 - first)
+    labels, logits = simulated(skill=1.0)
+    with pytest.raises(ValueError, match="top class"):
+        make(softmax(logits, axis=1).max(axis=1), labels, **options)
+    with pytest.raises(ValueError, match="regression"):
+        make(0.85 - 0.7 * labels + 0.2 * np.random.default_rng(1).normal(size=600), labels, **options)
+
+
 FOLDS = {
     "first": slice(120),
     "last": slice(-20, None),

@@ -152,8 +152,10 @@ def test_a_masked_class_is_a_zero(real, mask):
 
 def test_zeros_on_the_true_class_are_counted(real):
     real.A[0, :40] = 0
+    with pytest.raises(ValueError, match="never predicted"):
+        make([real.A[0]], real.animal)
     with pytest.warns(UserWarning, match="23 zeros on the true class, adding 3.178 to its NLL"):
-        store = make([real.A[0]], real.animal)
+        store = make([np.c_[1 - real.A[0], real.A[0]]], real.animal)
     assert -np.log(probabilities(store)[0, np.arange(200), real.animal]).mean() == pytest.approx(
         3.209348, abs=1e-5
     )

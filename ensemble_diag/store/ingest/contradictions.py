@@ -22,7 +22,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing, option, warn
+from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import count_rows
 from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.kinds import ENOUGH_ROWS
@@ -77,24 +77,19 @@ def check_not_top_confidence(column: np.ndarray, given: Predictions, whose: Whos
     raise ValueError(_top_confidence(whose, sign, remedy))
 
 
-def check_reading(scores: Scores, *, serving: bool) -> None:
-    """Refuse scores that contradict their reading.
+def contradiction(scores: Scores, *, serving: bool) -> str | None:
+    """Return a message that says how the scores contradict their reading, or None if they do not.
 
-    A recipe's batch may have been selected in any way, and must not stop a service. When `serving`, a
-    contradiction is therefore a warning, and a small batch is not checked.
+    A recipe knows the kind of its members' scores, and a small batch may have been selected in any way.
+    Neither is checked when `serving`.
     """
     if scores.given.trained_here or (serving and len(scores.values) < ENOUGH_ROWS):
-        return
-    checks = [_unpredicted_rows]
+        return None
+    if message := _unpredicted_rows(scores):
+        return message
     if scores.reading.is_one_column:
-        checks += [_folded_column] if serving else [_folded_column, _regression]
-    elif not scores.given.axes_given:
-        checks += [_ranks, _pairwise_margins]
-    for check in checks:
-        if message := check(scores):
-            if not serving:
-                raise ValueError(message)
-            warn(message)
+        return _folded_column(scores) or (None if serving else _regression(scores))
+    return None if scores.given.axes_given else _ranks(scores) or _pairwise_margins(scores)
 
 
 # The confidence of the predicted class
@@ -124,7 +119,7 @@ def _folded_column(scores: Scores) -> str | None:
     """Detect a confidence without the help of a heading or of the predicted classes."""
     if not scores.reading.is_probability or named_class(scores.given.column_name, scores.classes) is not None:
         return None
-    if not _is_sorted(scores, (1,)):
+    if not _is_sorted(scores, (int(scores.reading.columns == "second"),)):
         return None
     remedy = "give it as a table or Series headed with that class's name, as in 'prob_1'"
     return _top_confidence(scores.whose, "it is never below a half", remedy)

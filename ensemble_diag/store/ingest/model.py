@@ -12,7 +12,7 @@ from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.kinds import are_log_probabilities, detect_kind, sums_to_one
 from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
-from ensemble_diag.store.ingest.contradictions import Scores, check_not_top_confidence, check_reading
+from ensemble_diag.store.ingest.contradictions import Scores, check_not_top_confidence, contradiction
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
 from ensemble_diag.store.validation.alignment import OtherRowsError, aligned, rows_in_split_order
@@ -32,6 +32,7 @@ class Ingested:
     reading: Reading
     given: Predictions  # with what its objects held, and without its scores
     uneven: bool  # declared probabilities whose rows have different sums, or one below 1
+    doubt: str | None  # how the data contradict the reading; a store refuses it, and a recipe warns of it
     others: tuple[Predictions, ...] = ()  # as `given`, for those that were averaged with it
 
 
@@ -63,16 +64,23 @@ def _detected(values: np.ndarray, given: Predictions, where: Whose) -> str:
     return detect_kind(values, where)
 
 
-def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser | None = None) -> Ingested:
-    """Check and convert one model's predictions. A recipe that is being served passes its own `choose`."""
-    found = _one(given, axes, whose(given, split), choose)
+def ingested(
+    given: Predictions,
+    axes: Axes,
+    split: str,
+    choose: Chooser = declared_or_detected,
+    *,
+    serving: bool = False,
+) -> Ingested:
+    """Check and convert one model's predictions, for a store or, if `serving`, for a recipe."""
+    found = _one(given, axes, whose(given, split), choose, serving)
     if not given.averaged:
         return found
     total, axes = _log_probs(found.logits), found.axes
     for part in given.averaged:
         where = whose(replace(part, name=given.name), split)
         try:
-            other = _one(replace(part, name=given.name), axes, where, choose)
+            other = _one(replace(part, name=given.name), axes, where, choose, serving)
         except OtherRowsError as error:
             raise ValueError(
                 f"{error} {option('average')} is for files that hold the same rows. If each holds its own "
@@ -84,7 +92,7 @@ def ingested(given: Predictions, axes: Axes, split: str, choose: Chooser | None 
                 f"{in_words(found.reading.kind)}. Save them alike, or say what they are with "
                 f"{option('kind')}."
             )
-        found = replace(found, others=(*found.others, other.given))
+        found = replace(found, others=(*found.others, other.given), doubt=found.doubt or other.doubt)
         total, axes = np.logaddexp(total, _log_probs(other.logits)), other.axes
     return replace(found, logits=(total - np.log(1 + len(given.averaged))).astype(np.float32), axes=axes)
 
@@ -93,7 +101,7 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=np.float64)
 
 
-def _one(given: Predictions, axes: Axes, where: str, choose: Chooser | None) -> Ingested:
+def _one(given: Predictions, axes: Axes, where: str, choose: Chooser, serving: bool) -> Ingested:
     check_name("kind", given.own_kind, KINDS)
     given = unwrapped(given, where)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
@@ -102,7 +110,7 @@ def _one(given: Predictions, axes: Axes, where: str, choose: Chooser | None) -> 
         check_fits(f"The array of {where}", shape)
     values = checked_values(as_matrix(given.scores, where)[None], [where])[0]
     given = replace(given, scores=None, averaged=())
-    asking, serving = Whose(where, given.name if given.among_others else None), choose is not None
+    asking = Whose(where, given.name if given.among_others else None)
     if values.shape[1] == 1:
         check_not_top_confidence(values[:, 0], given, asking, serving=serving)
     if given.labels is not None:
@@ -111,7 +119,7 @@ def _one(given: Predictions, axes: Axes, where: str, choose: Chooser | None) -> 
     if labels is not None and not given.axes_given and not given.trained_here:
         check_columns_are_classes(values, labels, where, logits=given.own_kind == "logits")
 
-    reading = (choose or declared_or_detected)(values, given, asking)
+    reading = choose(values, given, asking)
     if values.shape[1] > 1:
         reading = replace(reading, columns="all")
     else:
@@ -121,10 +129,10 @@ def _one(given: Predictions, axes: Axes, where: str, choose: Chooser | None) -> 
     scores = Scores(
         values, own_logits, _labels_in_own_order(given, axes), reading, given, asking, axes.classes
     )
-    check_reading(scores, serving=serving)
+    doubt = contradiction(scores, serving=serving)
     if reading.is_one_column and class_names(given) == axes.classes[::-1]:
         reading = reading.turned()
-    return Ingested(logits, axes, reading, given, reading.rescaled and (reading.row_total or 0) < 1)
+    return Ingested(logits, axes, reading, given, reading.rescaled and (reading.row_total or 0) < 1, doubt)
 
 
 def _labels_in_own_order(given: Predictions, axes: Axes) -> np.ndarray | None:

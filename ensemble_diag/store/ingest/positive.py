@@ -20,7 +20,13 @@ from ensemble_diag.store.validation.positive_class import checked_positive, posi
 
 def ingested_as_positive(given: Predictions, axes: Axes, split: str, positive_class: Any) -> Ingested:
     """Read one model. A lone column whose heading names no class is the score of the positive class."""
-    given = replace(given, positive_class=positive_class)
+    found = _for_its_class(replace(given, positive_class=positive_class), axes, split, positive_class)
+    if found.doubt:  # Only now is it known which class a lone column is for.
+        raise ValueError(found.doubt)
+    return found
+
+
+def _for_its_class(given: Predictions, axes: Axes, split: str, positive_class: Any) -> Ingested:
     found = ingested(given, axes, split)
     classes = found.axes.classes
     if not found.reading.is_one_column or _names_class(found):
