@@ -121,6 +121,21 @@ def test_each_group_opens_in_xarray(rich, tmp_path):
         xr.testing.assert_equal(again, expected)
 
 
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")  # on importing netCDF4
+@pytest.mark.parametrize("engine", ["h5netcdf", "netCDF4"])
+def test_text_is_read_as_text_by_either_engine_of_xarray(tmp_path, engine):
+    pytest.importorskip(engine)  # no extra has netCDF4, which would become xarray's default in all tests
+    store = LogitStore.from_arrays({"é": LOGITS[0, :2, :2]}, [0, 1], classes=["猫", "d"], kind="logits")
+    store.annotate("test", site=["Zürich", "b"])
+    store.save(tmp_path / "zoo.h5")
+    group = xr.load_dataset(tmp_path / "zoo.h5", group="split0", engine=engine.lower())
+    found = [group[name].to_numpy().tolist() for name in ("model", "class", "site")]
+    assert found == [["é"], ["猫", "d"], ["Zürich", "b"]]
+    np.testing.assert_array_equal(group["logits"][0], LOGITS[0, :2, :2])
+    with h5py.File(tmp_path / "zoo.h5") as file:
+        assert file["split0/site"].attrs.get_id("_Encoding").get_type().get_class() == h5py.h5t.ARRAY
+
+
 def test_a_split_pickles_small_and_reads_any_rows(single):
     packed = pickle.dumps(split_data(open_store(single), "test"))
     assert len(packed) < 2000

@@ -94,7 +94,9 @@ def add_column(group: h5py.Group, name: str, values: np.ndarray) -> h5py.Dataset
     dataset = group.create_dataset(name, data=stored)
     dataset.attrs["crc32"] = zlib.crc32(stored.tobytes())
     if kind == "U":  # these attributes are the ones that xarray goes by
-        set_text(dataset, _Encoding="utf-8")
+        # h5netcdf needs this one, but with netCDF4 xarray would decode the text twice. So its type is
+        # an HDF5 array, which netCDF4 skips.
+        dataset.attrs.create("_Encoding", np.array([b"utf-8"]), dtype=np.dtype(("S5", (1,))))
     elif kind == "b":
         set_text(dataset, dtype="bool")
     elif kind == "M":
