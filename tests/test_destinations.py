@@ -1,6 +1,7 @@
 """The one writer of result files, and each result that goes through it."""
 
 import errno
+import json
 import os
 import stat
 import struct
@@ -150,6 +151,22 @@ def test_replacing_a_file_does_not_change_who_can_read_it(older, restriction):
     assert (permissions(older), contents()) == (before, {"x.md": b"newer"})
 
 
+@pytest.mark.parametrize("restriction", RESTRICTIONS)
+def test_overwriting_in_a_store_does_not_change_who_can_read_its_files(restriction):
+    store, logits = ed.open_store("zoo", "a"), np.array([[2.0, -1], [-1, 3]])
+    store.add("m", logits, labels=[0, 1], kind="logits")
+    store.train_counts = [1, 2]
+    files = [path for path in Path("zoo").rglob("*") if path.is_file()]
+    for path in files:
+        path.chmod(0o640)
+        RESTRICTIONS[restriction](path)
+    before = list(map(permissions, files))
+    store.add("m", 2 * logits, kind="logits", meta={"seed": 1}, overwrite=True)
+    store.train_counts = [3, 4]
+    assert list(map(permissions, files)) == before
+    np.testing.assert_array_equal(ed.open_store("zoo").to_xarray("test")["logits"][0], 2 * logits)
+
+
 @pytest.mark.parametrize(("mode", "expected"), [(0o640, 0o600), (0o664, 0o644), (0o604, 0o600)])
 def test_a_group_that_cannot_be_kept_gives_its_access_to_no_other(older, monkeypatch, mode, expected):
     give_to_another_group(older)
@@ -192,6 +209,15 @@ def test_a_read_only_file_or_a_link_to_nowhere_is_refused_early(older):
     Path("link.md").symlink_to("missing/x.md")
     with pytest.raises(ValueError, match=r"links into '.*missing', a folder that does not exist"):
         check_writable(Path("link.md"), [".md"], "--out")
+
+
+def test_dates_in_json_are_iso_text():
+    days = np.array(["2024-03-01T12:30:00.000250", "NaT"], "datetime64[ns]")
+    write_result(xr.Dataset({"nll": ("example", [1.0, 2.0])}, {"day": ("example", days)}), Path("x.json"))
+    assert [row["day"] for row in json.loads(Path("x.json").read_text())] == [
+        "2024-03-01T12:30:00.000250",
+        None,
+    ]
 
 
 def test_a_pipe_stays_a_pipe():

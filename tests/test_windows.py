@@ -92,6 +92,17 @@ def test_a_wildcard_for_columns_does_not_match_files(monkeypatch):
     np.testing.assert_allclose(ed.open_store("zoo").to_xarray("test")["logits"][0], LOGITS[0], rtol=1e-6)
 
 
+def test_wildcards_that_the_shell_left_find_a_store_and_protect_inputs(capsys):
+    run(f"import zoo {FILES}")
+    run("evaluate zo* --out x.csv")
+    assert np.isfinite(pd.read_csv("x.csv")["nll"]).all()
+    np.savetxt("m0.csv", LOGITS[0], delimiter=",")
+    with pytest.raises(SystemExit, match="1"):
+        main(["evaluate", "m*.csv", "--labels", "labels.npy", "--out", "m0.csv"])
+    assert "--out" in capsys.readouterr().err
+    np.testing.assert_array_equal(np.loadtxt("m0.csv", delimiter=","), LOGITS[0])
+
+
 def test_redirected_output_escapes_what_cp1252_lacks(monkeypatch):
     ed.LogitStore.from_arrays(LOGITS, LABELS, classes=["猫", "chèvre", "dog"]).save("zoo")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "cp1252"))

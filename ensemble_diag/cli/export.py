@@ -31,7 +31,9 @@ def write_result(result: xr.Dataset, path: Path) -> None:
         if path.suffix.lower() == ".nc":
             draft.write_bytes(_netcdf(result))
         elif path.suffix.lower() == ".json":
-            _rows(result).to_json(draft, orient="records", double_precision=15, indent=1)
+            _rows(result).to_json(
+                draft, orient="records", double_precision=15, date_format="iso", date_unit="us", indent=1
+            )
         else:
             write_csv(_rows(result), draft)
 

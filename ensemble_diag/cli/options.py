@@ -246,7 +246,7 @@ class Source:
                     f"{option(stray[0])} is for loose files, but {str(self.paths[0])!r} is a store. "
                     f"Leave the option out, {instead}."
                 )
-            return ed.open_store(self.paths[0])
+            return ed.open_store(find_files(self.paths)[0])
         split, *others = self.splits or ["test"]
         if others:
             raise ValueError("Loose files make one split. For several, import each into a store first.")

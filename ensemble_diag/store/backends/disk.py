@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ensemble_diag._destinations import copy_permissions
 from ensemble_diag._machine import machine_id
 
 KEY = r"[a-z0-9-]+-[0-9a-f]{16}"  # whatever `file_key` gives
@@ -86,6 +87,7 @@ def publish(temporary: Path, target: Path, *, overwrite: bool = False) -> bool:
     with naming(target):
         make_folder(target.parent)
         if overwrite:
+            copy_permissions(target, temporary)
             temporary.replace(target)
         elif not _link(temporary, target):
             return False
