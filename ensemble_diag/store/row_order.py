@@ -77,5 +77,5 @@ def _sampled_scores(split: SplitData) -> tuple[np.ndarray, np.ndarray]:
         of_true_class = probs[:, np.arange(len(labels)), labels]
         scores = np.dstack([probs.max(2), probs.argmax(2), of_true_class, probs[..., :_MOST_CLASSES]])
         all_labels.append(labels)
-        all_scores.append(np.hstack(scores).astype(np.float32))
+        all_scores.append(np.hstack(list(scores)).astype(np.float32))
     return np.concatenate(all_labels), np.concatenate(all_scores)

@@ -7,9 +7,9 @@ from scipy import stats
 
 import ensemble_diag as ed
 from benchmarks import clusters as made
-from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.analysis.core.design import Design
 from ensemble_diag.store.access import split_data
+from ensemble_diag.store.clusters import find_clusters
 
 ENDS = ["ci_low", "ci_high", "p_value"]
 
@@ -150,3 +150,8 @@ def test_the_report_names_the_clusters(in_order, tmp_path):
 def test_constant_and_extreme_logits_are_not_clustered(scale):
     data = made.irrelevant(np.random.default_rng(0), 2)
     assert clusters_of(data._replace(log_odds=scale * data.log_odds).store()) is None
+
+
+def test_a_guarantee_is_void_on_clustered_rows(in_order):
+    with pytest.warns(UserWarning, match="not independent.*one_per_group"):
+        assert not ed.conformal(in_order, fit="test")["guaranteed"].any()

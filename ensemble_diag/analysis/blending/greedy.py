@@ -4,7 +4,7 @@ Each step adds the model that most lowers the NLL of the equally weighted picks,
 picks is kept. One search serves every pooling; only the way in which it scores its candidates differs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -86,7 +86,7 @@ def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(-values if metric.higher_is_better else values, nan=1e300)
 
 
-def _score_on_masks(metric: MetricSpec, masks: Sequence[np.ndarray], outcomes: Outcomes) -> Arrays:
+def _score_on_masks(metric: MetricSpec, masks: np.ndarray, outcomes: Outcomes) -> Arrays:
     if metric.mean_of is not None:
         return {metric.name: outcomes.tallies.sums[:, metric.mean_of] / np.sum(masks, 1)}
     by_mask = [metric.formula(outcomes.of_examples(np.flatnonzero(mask)))[:, 0] for mask in masks]

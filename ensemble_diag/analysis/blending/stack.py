@@ -60,7 +60,7 @@ def fit_recipe(problem: Problem) -> Selection:
         rival = [candidates.mixed(shares, each.mask) for each in nesting.rounds[1:]]
         held_out[name] = CrossFitted(problem.split, rival, problem.fold_of)
     scores = explaining.scores(problem, held_out)
-    note = explaining.note(candidates, whole, choices[0].kept, choices[0].gain, offsets[0].any())
+    note = explaining.note(candidates, whole, choices[0].kept, choices[0].gain, bool(offsets[0].any()))
     return Selection(problem.recipe(whole.models, whole.blend, scores, note), held_out["recipe"])
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.store import SplitData
+from ensemble_diag.store.clusters import find_clusters
 
 NORMAL = 1e9  # degrees of freedom at which Student's distribution is the normal one
 
