@@ -154,4 +154,4 @@ def test_constant_and_extreme_logits_are_not_clustered(scale):
 
 def test_a_guarantee_is_void_on_clustered_rows(in_order):
     with pytest.warns(UserWarning, match="not independent.*one_per_group"):
-        assert not ed.conformal(in_order, fit="test")["guaranteed"].any()
+        assert not ed.conformal(in_order.store(), fit="test")["guaranteed"].any()

@@ -92,9 +92,9 @@ def test_greedy_blends_of_many_different_models_match_the_twin(classes, pooling)
     zoo = Zoo(*correlated(12, 200, classes), np.ones(12))
     zoo.logits[:] += np.random.default_rng(1).normal(scale=2, size=zoo.logits.shape)
     evidence = evidence_of(zoo)
-    for own, cost, mask in zip(*searched(evidence, pooling, 12), evidence.masks, strict=True):
+    for own, losses, mask in zip(*searched(evidence, pooling, 12), evidence.masks, strict=True):
         assert len(set(own)) > 4
-        assert_close(cost[-1], plain.blend_score(zoo.logits, own, zoo.labels, pooling, "nll", mask))
+        assert_close(losses[-1], plain.blend_score(zoo.logits, own, zoo.labels, pooling, "nll", mask))
 
 
 def test_the_search_on_true_classes_picks_what_the_reference_does():
