@@ -1,6 +1,5 @@
 """What --cost says: a meta column, NAME=NUMBER pairs, or a table."""
 
-import csv
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typer import Option
 import ensemble_diag as ed
 from ensemble_diag._messages import listing
 from ensemble_diag.cli.options import Source, names
+from ensemble_diag.store.readers.tables.text import read_text
 
 _SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -66,15 +66,10 @@ def _pair(text: str) -> list[str]:
 
 def _rows(path: Path, store: ed.LogitStore) -> list[list[str]]:
     """Without the header, if there is one."""
-    try:
-        lines = [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-        delimiter = next((each for each in "\t;," if lines and each in lines[0]), None)
-        rows = list(csv.reader(lines, delimiter=delimiter)) if delimiter else [line.split() for line in lines]
-    except (UnicodeDecodeError, csv.Error):
-        raise ValueError(f"--cost {str(path)!r} is not a table of UTF-8 text. Save it as CSV.") from None
-    if not rows or any(len(row) != 2 for row in rows):
+    table = read_text(path, header=False, scores=False)
+    if table.shape[1] != 2:
         raise ValueError(f"--cost {str(path)!r} must have two columns in each row: a model, and its cost.")
-    rows = [[cell.strip() for cell in row] for row in rows]
+    rows: list[list[str]] = table.fillna("").to_numpy().tolist()
     name, number = rows[0]
     return rows[1:] if name not in store.models.index and (not name or _number(number) is None) else rows
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._messages import listing, option, warn
-from ensemble_diag.scores.arrays import as_array, count_rows
+from ensemble_diag.scores.arrays import as_array, count_rows, is_ragged, padded
 from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import OTHERS, Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.kinds import ENOUGH_ROWS, are_probabilities, sums_to_one, surely_probabilities
@@ -55,6 +55,9 @@ def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) 
     """As (example, column). A vector is one example, unless the member gives one column."""
     plain = type(given) is np.ndarray and given.dtype.char in "fd" and given.size
     if not plain:
+        if reading and reading.masks and is_ragged(given):
+            rows = padded(given, f"The scores of {name!r}", len(classes))
+            given = rows.filled(0 if reading.is_probability else -np.inf)
         given = as_array(_in_class_order(given, name, classes), f"The scores of {name!r}")
     values: np.ndarray = given
     if values.ndim < 2:

@@ -1,5 +1,6 @@
 """Small steps that every check of a user's array takes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,28 @@ def as_array(given: Any, what: str) -> np.ndarray:
     if array.dtype.kind in "OT" and array.ndim:
         array = _without_objects(array, what)
     return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+
+
+def is_ragged(given: Any) -> bool:
+    """Return whether `given` is a list of vectors of different lengths."""
+    if not isinstance(given, list | tuple) or not all(hasattr(row, "__len__") for row in given):
+        return False
+    if any(isinstance(row, str | Mapping) or getattr(row, "ndim", 1) != 1 for row in given):
+        return False
+    return len(set(map(len, given))) > 1
+
+
+def padded(rows: Any, what: str, n_columns: int = 0) -> np.ma.MaskedArray:
+    """Stack vectors of different lengths into at least `n_columns` columns, and mask the cells left over."""
+    vectors = [as_array(row, f"{what}, in row {at:,},") for at, row in enumerate(rows)]
+    for at, vector in enumerate(vectors):
+        if vector.ndim != 1 or not vector.size or vector.dtype.kind not in "fiub":
+            raise ValueError(f"{what} need a list of numbers in every row, but row {at:,} is {rows[at]!r}.")
+    lengths = np.array([len(vector) for vector in vectors])
+    padding = np.arange(max(lengths.max(), n_columns)) >= lengths[:, None]
+    values = np.zeros(padding.shape)
+    values[~padding] = np.concatenate(vectors)
+    return np.ma.MaskedArray(values, padding)
 
 
 def _without_tensors(given: Any) -> Any:

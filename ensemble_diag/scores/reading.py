@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 KINDS = ("auto", "logits", "probs", "log_probs", "percent")
 COLUMNS = ("all", "first", "second")
+PADDED = "padded"  # in provenance: the zeros are exactly the padding of rows of different lengths
 LOG_FLOOR = math.log(1e-12)
 SUM_TOLERANCE = 0.02  # rounded text and float16 are probabilities only roughly
 TOTAL_TOLERANCE = 0.05  # of a row total; wider than the sums of rows that count as having one

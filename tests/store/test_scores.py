@@ -110,7 +110,7 @@ def test_the_store_shares_no_memory_with_the_caller(store):
         (X[:, :1], "auto", "one class"),
         (X[:, 0], "auto", "one column of whole numbers"),
         (X[None], "auto", r"shape \(1, 3, 2\)"),
-        ([[1, 2], [3]], "auto", "rectangular"),
+        ([[1, 2], 3], "auto", "rectangular"),
         (X.astype(str), "auto", "real numbers"),
         (X.astype(complex), "auto", "real numbers"),
         (np.ma.masked_equal(X, 3), "auto", "masked"),

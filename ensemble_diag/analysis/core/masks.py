@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ensemble_diag.scores.reading import Reading
+from ensemble_diag.scores.reading import PADDED, Reading
 from ensemble_diag.scores.zeros import finite_logits, restore_zeros
 from ensemble_diag.store import SplitData
 from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
@@ -31,6 +31,7 @@ def masking_models(split: SplitData, models: np.ndarray) -> np.ndarray:
 
     A model with a zero on the true class never qualifies. Any other does if one of these holds:
 
+    - Its zeros are the padding that was added to rows of different lengths when they were read.
     - It gives raw logits, in which only a mask can be -inf.
     - A different model has exactly the same zeros, in many rows that leave a choice of classes.
     - Its zeros come last in every row, as padding does, in many rows that leave a choice of classes, and it
@@ -50,7 +51,7 @@ def masking_models(split: SplitData, models: np.ndarray) -> np.ndarray:
             for other in with_zeros.values()
         )
         is_padded = own.open_rows >= _ENOUGH_ROWS and (has_twin or (own.come_last and not own.is_coarse))
-        if not own.on_true_class and (own.is_raw or is_padded):
+        if not own.on_true_class and (own.is_raw or is_padded or split.provenance(model).get(PADDED)):
             found.append(model)
     return np.sort(np.array(found, int))
 

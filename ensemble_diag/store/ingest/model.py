@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import check_name, option, warn
-from ensemble_diag.scores.arrays import as_array
-from ensemble_diag.scores.conversion import as_matrix, checked_values, to_logits
+from ensemble_diag.scores.arrays import as_array, is_ragged, padded
+from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import Whose
 from ensemble_diag.scores.kinds import are_log_probabilities, detect_kind, sums_to_one
-from ensemble_diag.scores.reading import COLUMNS, KINDS, SUM_TOLERANCE, Reading, in_words
+from ensemble_diag.scores.reading import COLUMNS, KINDS, PADDED, SUM_TOLERANCE, Reading, in_words
 from ensemble_diag.store.ingest.contradictions import Scores, check_not_top_confidence, contradiction
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
@@ -103,7 +103,10 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
 
 def _one(given: Predictions, axes: Axes, where: str, choose: Chooser, serving: bool) -> Ingested:
     check_name("kind", given.own_kind, KINDS)
-    given = unwrapped(given, where)
+    given = unwrapped(given, where, axes=axes)
+    asking = Whose(where, given.name if given.among_others else None)
+    if is_ragged(given.scores):
+        given = _with_padding(given, axes, asking, choose)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
     if len(shape) == 2:  # before a lazy array is read
         check_limits(f"The array of {where}", examples=shape[0], classes=shape[1])
@@ -145,6 +148,16 @@ def _labels_in_own_order(given: Predictions, axes: Axes) -> np.ndarray | None:
         labels[rows_in_split_order(given, axes)] = axes.labels
     names = class_names(given)
     return labels if names is None else pd.Index(names).get_indexer(pd.Index(axes.classes))[labels]
+
+
+def _with_padding(given: Predictions, axes: Axes, where: Whose, choose: Chooser) -> Predictions:
+    """Pad rows of different lengths with masks: 0 among probabilities, and -inf among logits."""
+    n_classes = len(class_names(given) or ()) or axes.n_classes or given.n_columns or 0
+    rows = padded(given.scores, f"The scores of {where}", n_classes)
+    are_shares = rows.min() >= -SLACK and choose(rows.filled(0), given, where).is_probability
+    zero = 0 if are_shares else -np.inf
+    noted = {PADDED: True} if rows.min() > zero else {}
+    return replace(given, scores=rows.filled(zero), provenance=given.provenance | noted)
 
 
 def _lone_column(given: Predictions, reading: Reading, axes: Axes) -> tuple[Predictions, Reading]:

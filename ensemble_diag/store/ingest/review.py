@@ -3,7 +3,7 @@
 from ensemble_diag._messages import advice_for, counted, listing, option, warn
 from ensemble_diag.scores.declaring import for_model
 from ensemble_diag.scores.kinds import ENOUGH_ROWS
-from ensemble_diag.scores.reading import in_words
+from ensemble_diag.scores.reading import PADDED, in_words
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.plausibility import Findings, warn_of_accuracies
 from ensemble_diag.store.ingest.provenance import reading_of
@@ -84,7 +84,10 @@ def _warn_of_one_label(backend: Backend, split: str, axes: Axes, models: dict[st
 
 def _warn_of_floors(models: dict[str, Findings], split: str, n_examples: int) -> None:
     floors = {
-        name: floor for name, found in models.items() if (floor := found.provenance["floor"]) is not None
+        name: floor
+        for name, found in models.items()
+        if (floor := found.provenance["floor"]) is not None
+        and (found.true_zeros or not found.provenance.get(PADDED))
     }
     if not floors:
         return

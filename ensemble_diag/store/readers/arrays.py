@@ -14,7 +14,7 @@ from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.declaring import check_kind
 from ensemble_diag.store.readers.example_columns import is_column_name
 from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.readers.objects import is_prediction_output, unwrapped
+from ensemble_diag.store.readers.objects import is_prediction_output, joined_batches, unwrapped
 from ensemble_diag.store.readers.tables.frames import as_table
 from ensemble_diag.store.records import ID_NAME, Predictions
 from ensemble_diag.store.validation.axis_order import (
@@ -69,6 +69,8 @@ def with_axes(model: Predictions, order: list[str]) -> Predictions:
         return model
     if [axis for axis in order if axis != "model"] in (["example", "class"], ["example"]):
         return replace(model, axes_given=True)
+    if order[:2] == ["batch", "example"] and isinstance(model.scores, list | tuple):
+        return joined_batches(replace(model, axes_given=True), repr(model.name))
     where = f"The array of {model.name!r}"
     if (table := as_table(model.scores)) is not None and order[-2:] == ["class", "example"]:
         return replace(model, scores=table.T, axes_given=True)
@@ -78,7 +80,7 @@ def with_axes(model: Predictions, order: list[str]) -> Predictions:
 def _along_axes(scores: Any, order: list[str]) -> list[Any]:
     listed = isinstance(scores, list | tuple)
     if "model" not in order:  # the axes of one model, or of each of a list
-        several = listed and len(scores) > 0 and np.ndim(scores[0]) == len(order)
+        several = listed and len(scores) > 0 and _depth(scores[0]) == len(order)
         return list(scores) if several else [scores]
     if listed and order[0] == "model":
         return list(scores)
@@ -86,6 +88,11 @@ def _along_axes(scores: Any, order: list[str]) -> list[Any]:
     check_axes(values.shape, order, "The array of logits")
     check_limits("The input", models=values.shape[order.index("model")])
     return list(np.moveaxis(values, order.index("model"), 0))
+
+
+def _depth(scores: Any) -> int:
+    """Count the axes of an array, or of nested lists that may be ragged. A tuple is one batch's outputs."""
+    return 1 + _depth(scores[0]) if isinstance(scores, list) and scores else len(getattr(scores, "shape", ()))
 
 
 def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
@@ -119,9 +126,10 @@ def _by_model(scores: Any) -> list[Any]:
         raise ValueError(
             "Pass labelled arrays to LogitStore.from_xarray, which follows their dimension names."
         )
-    if is_prediction_output(scores):
+    first = scores[0] if isinstance(scores, list) and scores else None
+    if is_prediction_output(scores) or isinstance(first, Mapping):
         return [scores]
-    if isinstance(scores, list) and scores and isinstance(scores[0], list) and np.ndim(scores[0][:1]) == 1:
+    if isinstance(first, list) and all(map(np.isscalar, first[:1])):
         raise ValueError(
             f"The logits are a list of lists of numbers. {expected}; for one model, [logits]. "
             "For one-column binary scores, make each model's column an array."

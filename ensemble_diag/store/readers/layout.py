@@ -13,12 +13,17 @@ from ensemble_diag.store.validation.axis_order import axis_names
 SCORE_NAMES = (
     *("logits", "logit", "log_probs", "logprobs", "probabilities", "probs", "proba", "prob", "softmax"),
     *("y_pred", "y_proba", "y_prob", "y_score", "predictions", "preds", "scores", "outputs"),
+    *("pred_score", "loglikelihoods"),
 )
 LABEL_NAMES = (
     *("labels", "label", "targets", "target", "ground_truth", "y_true", "y", "label_ids", "label_id"),
     *("true_labels", "true_label", "true_class", "truth", "gt", "actual", "y_test", "class", "class_id"),
+    *("gt_label", "gold"),
 )
-ID_NAMES = ("id", "ids", "example_id", "example_ids", "sample_id", "sample_ids", "image_id", "image_ids")
+ID_NAMES = (
+    *("id", "ids", "example_id", "example_ids", "sample_id", "sample_ids", "image_id", "image_ids"),
+    "sample_idx",
+)
 ROW_NUMBER_NAMES = ("index", "indices", "idx", "row", "unnamed_0", "")
 CLASS_NAMES = ("classes", "class_names", "label_names")
 

@@ -1,5 +1,6 @@
-"""Objects that hold more than scores: DataFrames, Series, and what a Hugging Face trainer predicts."""
+"""Objects that hold more than scores: tables, lists of batches, and what a Hugging Face trainer predicts."""
 
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,13 @@ import pandas as pd
 
 from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array, count_rows
+from ensemble_diag.store.readers.files.containers import are_examples, container_predictions
+from ensemble_diag.store.readers.files.entries import flattened
 from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.readers.tables.frames import in_pandas, index_ids, with_ids
+from ensemble_diag.store.readers.tables.combining import combined
+from ensemble_diag.store.readers.tables.frames import in_pandas, index_ids, only_counts, with_ids
 from ensemble_diag.store.readers.tables.roles import frame_predictions
-from ensemble_diag.store.records import Predictions
+from ensemble_diag.store.records import Axes, Predictions
 from ensemble_diag.store.validation.class_order import category_order
 
 
@@ -19,12 +23,21 @@ def is_prediction_output(given: Any) -> bool:
     return isinstance(given, tuple) and hasattr(given, "predictions") and hasattr(given, "label_ids")
 
 
-def unwrapped(given: Predictions, whose: str, layout: FileLayout | None = None) -> Predictions:
+def unwrapped(
+    given: Predictions, whose: str, layout: FileLayout | None = None, *, axes: Axes | None = None
+) -> Predictions:
     """The same predictions, with whatever their objects know moved into fields of its own."""
+    axes = axes or Axes()
     if is_prediction_output(given.scores):
         given = _from_prediction_output(given, whose)
     fields = ("scores", "labels", "example_ids")
     given = replace(given, **{field: in_pandas(getattr(given, field)) for field in fields})
+    if (
+        isinstance(given.scores, list | tuple)
+        and "source" not in given.provenance
+        and _are_batches(given, axes)
+    ):
+        given = joined_batches(given, whose, axes.n_examples)
     if given.classes is None:
         given = replace(given, categories=category_order(given.labels) or given.categories)
     if isinstance(given.scores, pd.DataFrame):
@@ -32,6 +45,44 @@ def unwrapped(given: Predictions, whose: str, layout: FileLayout | None = None) 
     elif isinstance(given.scores, pd.Series):
         given = _from_series(given.scores, given)
     return with_ids(given)
+
+
+def _are_batches(given: Predictions, axes: Axes) -> bool:
+    """Return whether a list holds the outputs for batches, rather than a row of scores for each example."""
+    items = given.scores
+    first = flattened(items[0]) if items and not given.axes_given else {}
+    if not first or not all(isinstance(item, Sized) for item in items):
+        return False
+    if list(first) != [""] or first[""].shape[1:]:
+        return True
+    if (axes.n_classes or 0) > 2:  # a vector cannot be a batch of binary scores
+        return False
+    lengths, n_rows = [len(item) for item in items], _n_labels(given) or axes.n_examples
+    if n_rows is not None:
+        return n_rows == sum(lengths) > len(items)
+    return hasattr(items[0], "shape") and len(set(lengths)) > 1 and not are_examples(lengths, None)
+
+
+def _n_labels(given: Predictions) -> int | None:
+    """Count the labels, which may be in batches too."""
+    return next((entry.shape[0] for entry in flattened(given.labels).values()), None)
+
+
+def joined_batches(given: Predictions, whose: str, n_rows: int | None = None) -> Predictions:
+    """Join one model's list of batches end to end, as if it had been read from a file."""
+    if all(isinstance(batch, pd.DataFrame | pd.Series) for batch in given.scores):
+        counting = all(only_counts(batch.index) for batch in given.scores)
+        return replace(given, scores=pd.concat(given.scores, ignore_index=counting))
+    where, entries = f"The list of {whose}", flattened(given.scores, as_pieces=True)
+    if not all(entry.pieces for entry in entries.values()):
+        raise ValueError(
+            f"{where} holds batches that differ in their keys, columns or types. Save them alike."
+        )
+    if isinstance(labels := given.labels, list) and len(labels) == len(given.scores) and np.ndim(labels[0]):
+        given = replace(given, labels=np.concatenate([as_array(each, "The labels") for each in labels]))
+    n_rows = next((each.shape[0] for each in entries.values()), None) if given.axes_given else n_rows
+    found = next(container_predictions(where, entries, FileLayout(), _n_labels(given) or n_rows))
+    return replace(combined(found, given, where), provenance=given.provenance)
 
 
 def _from_series(scores: pd.Series, given: Predictions) -> Predictions:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import option
-from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.scores.arrays import as_array, is_ragged
 from ensemble_diag.store.readers.descriptions import of_array
 from ensemble_diag.store.readers.files.entries import Entry
 from ensemble_diag.store.readers.files.keys import Keys
@@ -32,29 +33,23 @@ def member_names(file: Path, entries: dict[str, Entry], layout: FileLayout) -> l
 
 
 def container_predictions(
-    file: Path, entries: dict[str, Entry], layout: FileLayout, n_labels: int | None
+    file: Path | str, entries: dict[str, Entry], layout: FileLayout, n_labels: int | None
 ) -> Iterator[Predictions]:
     """Each model of a file, read when its turn comes. `n_labels` counts labels that are kept elsewhere."""
     keys = Keys(file, entries, layout)
     for scores in _find_scores(keys, layout):
         labels = keys.labels(scores.key, layout.label_column)
-        _check_pieces_are_batches(scores, entries[labels] if labels is not None else None, n_labels)
+        scores = _with_pieces_settled(scores, entries[labels] if labels is not None else None, n_labels)
         found = {"labels": labels, "example_ids": keys.ids(scores.key, layout.id_column)}
-        beside = {role: key for role, key in found.items() if key is not None}
         provenance = {"source": scores.where} | ({} if labels is None else {"labels_from": f"key {labels!r}"})
         describing = [(role, str(keys.chosen(scores.key, column))) for role, column in layout.describing]
         named = keys.classes(scores.key)
         classes = None if named is None else entries[named].read(f"{named!r} in {file}")
         array = None if scores.is_list_of_models else scores.entry.open()
         for place in range(scores.n_models):
-            own: dict[str, Any] = {
-                role: scores.read_beside(entries[key], place, f"{key!r} in {file}")
-                for role, key in beside.items()
-            }
-            own["descriptions"] = tuple(
-                of_array(role, key, scores.read_beside(entries[key], place, f"{key!r} in {file}"), file)
-                for role, key in describing
-            )
+            read = partial(scores.read_beside, keys, place)
+            own: dict[str, Any] = {role: read(key) for role, key in found.items() if key is not None}
+            own["descriptions"] = tuple(of_array(role, key, read(key), file) for role, key in describing)
             yield _narrowed(
                 Predictions(None, scores.read(array, place), classes=classes, provenance=provenance, **own),
                 layout,
@@ -63,8 +58,9 @@ def container_predictions(
 
 def _narrowed(model: Predictions, layout: FileLayout) -> Predictions:
     """Only the columns that `score_columns=` names, as when column 0 is a "background" class."""
-    if layout.score_columns is None or model.scores.ndim != 2:
+    if layout.score_columns is None or np.ndim(model.scores[0]) != 1:
         return model
+    model = replace(model, scores=as_array(model.scores, f"The scores of {model.provenance['source']}"))
     first_row = pd.DataFrame(model.scores[:1], columns=model.classes)
     kept = Table(first_row, model.provenance["source"]).positions(layout.score_columns)
     classes = None if model.classes is None else model.classes[kept]
@@ -116,16 +112,19 @@ class _Scores:
                 "pooled."
             )
 
-    def read(self, array: Any, place: int) -> np.ndarray:
+    def read(self, array: Any, place: int) -> Any:
+        if is_ragged(array) and self.axes in ([], ["example", "class"]):
+            return array  # it is padded once its kind is known
         if self.is_list_of_models:
             values = self.entry.pieces[place].read(self.where)
         else:
             index = tuple(place if axis == "model" else slice(None) for axis in self.axes)
-            values = as_array(array[index or ...], f"The scores of {self.where}")
+            values = as_array(array[index] if "model" in self.axes else array, f"The scores of {self.where}")
         return by_example(values, self.axes, self.where)
 
-    def read_beside(self, entry: Entry, place: int, where: str) -> np.ndarray:
+    def read_beside(self, keys: Keys, place: int, key: str) -> np.ndarray:
         """Labels or ids, which may be divided into models or batches as the scores are."""
+        entry, where = keys.entries[key], f"{key!r} in {keys.file}"
         if self.is_list_of_models and len(entry.pieces) == self.n_models:
             return entry.pieces[place].read(where)
         values = entry.read(where)
@@ -140,26 +139,42 @@ def _find_scores(keys: Keys, layout: FileLayout) -> list[_Scores]:
     found = []
     for key in keys.scores(layout.key):
         entry = keys.entries[key]
-        axes = [
-            axis for axis in layout.axis_names if not (entry.pieces and axis == "batch")
-        ]  # joined already
+        axes = [axis for axis in layout.axis_names if not (entry.pieces and axis == "batch")]  # now joined
+        if axes == ["example", "class"] == layout.axis_names and len(entry.shape) == 1 and entry.pieces:
+            entry = _as_rows(entry)
         found.append(_Scores(key, f"{keys.file}[{key}]" if key else str(keys.file), entry, axes))
         found[-1].check()
     return found
 
 
-def _check_pieces_are_batches(scores: _Scores, labels: Entry | None, n_labels: int | None) -> None:
-    """A list of arrays of one length could be batches or models, unless the labels tell."""
+def _with_pieces_settled(scores: _Scores, labels: Entry | None, n_labels: int | None) -> _Scores:
+    """Decide whether a list of arrays holds batches, models or examples. The number of labels often tells."""
     pieces = scores.entry.pieces
-    if scores.axes or len(pieces) < 2 or len({piece.shape for piece in pieces}) > 1:
-        return
+    if scores.axes or len(pieces) < 2:
+        return scores
+    lengths = [piece.shape[0] for piece in pieces]
     if labels is not None:
         lists = [piece.read(scores.where) for piece in labels.pieces]
         repeated = bool(lists) and all(np.array_equal(each, lists[0]) for each in lists)
         n_labels = None if repeated else labels.shape[0]
-    if n_labels != scores.entry.shape[0]:
+    if len(scores.shape) == 1 and are_examples(lengths, n_labels):
+        return replace(scores, entry=_as_rows(scores.entry))
+    if len(set(lengths)) == 1 and n_labels != sum(lengths):
         raise ValueError(
             f"{scores.where} is a list of {len(pieces):,} arrays of shape {pieces[0].shape}. If each is a "
             f"batch, pass {option('axes', 'batch,example,class')}. If each is a model, pass "
-            f"{option('axes', 'model,example,class')}."
+            f"{option('axes', 'model,example,class')}; if an example, {option('axes', 'example,class')}."
         )
+    return scores
+
+
+def are_examples(lengths: list[int], n_labels: int | None) -> bool:
+    """Return whether vectors of these lengths are examples' scores, rather than batches of binary scores."""
+    if n_labels is not None:
+        return n_labels == len(lengths) < sum(lengths)
+    return len(set(lengths[:-1])) > 1 and len(lengths) > min(lengths)  # only a last batch is shorter
+
+
+def _as_rows(entry: Entry) -> Entry:
+    rows = [piece.open() for piece in entry.pieces]
+    return Entry((len(rows), max(map(len, rows))), entry.kind, lambda: rows)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.scores.arrays import as_array, is_ragged
 from ensemble_diag.store.validation.limits import check_fits
 
 _MOST_SPLITS = 3  # a list of so few (scores, labels) pairs is as likely train, validation and test
@@ -23,7 +24,7 @@ class Entry:
 
     def read(self, where: str) -> np.ndarray:
         check_fits(where, self.shape)
-        return as_array(self.open()[...], f"The values of {where}")
+        return as_array(self.open(), f"The values of {where}")
 
     @property
     def is_column(self) -> bool:
@@ -37,6 +38,8 @@ def flattened(item: Any, *, as_pieces: bool = False) -> dict[str, Entry]:
     if isinstance(item, Mapping):
         return _nested({str(key): flattened(part, as_pieces=as_pieces) for key, part in item.items()})
     if isinstance(item, list | tuple) and item:
+        if isinstance(item[0], list) and is_ragged(item) and all(isinstance(x, Real) for x in item[0]):
+            return {"": Entry((len(item), max(map(len, item))), "f", lambda: item)}
         if _is_plain_array(item):
             return flattened(as_array(item, "The values of a list"))
         parts = [flattened(part, as_pieces=as_pieces) for part in item]
@@ -56,8 +59,8 @@ def _is_plain_array(items: list[Any] | tuple[Any, ...]) -> bool:
     """Whether these are numbers, texts or rows of them, as from `tolist`."""
     first = items[0]
     if isinstance(first, list) and first:
-        return _is_plain_array(first) and len({np.shape(row) for row in items}) == 1
-    return all(np.isscalar(value) for value in items)
+        return _is_plain_array(first) and len({np.array(row, object).shape for row in items}) == 1
+    return all(map(np.isscalar, items))
 
 
 def _nested(parts: dict[str, dict[str, Entry]]) -> dict[str, Entry]:

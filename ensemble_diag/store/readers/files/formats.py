@@ -1,56 +1,83 @@
 """Opening a file of any format, as a table or as named arrays that are not read yet."""
 
+import csv
+import json
+import lzma
 import pickle
+import re
 import zipfile
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from tokenize import TokenError
 from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
 import pandas as pd
+from pandas.io.common import get_handle
 
 from ensemble_diag._extras import require
-from ensemble_diag._messages import option
+from ensemble_diag._messages import listing, option
 from ensemble_diag.store.readers.files.entries import Entry, flattened
-from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.readers.tables.frames import as_table
+from ensemble_diag.store.readers.layout import LABEL_NAMES, SCORE_NAMES, FileLayout, plain
+from ensemble_diag.store.readers.tables.frames import are_records, as_table, in_pandas
 from ensemble_diag.store.readers.tables.text import read_text
 from ensemble_diag.store.validation.limits import check_fits, check_limits
 
 Contents: TypeAlias = pd.DataFrame | dict[str, Entry]
 
-TEXT = (".csv", ".tsv", ".txt", ".dat", ".tab", ".gz", ".bz2", ".xz")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
+TEXT = (".csv", ".tsv", ".txt", ".dat", ".tab", *_COMPRESSED)
 PICKLES = (".pkl", ".pickle", ".p")
+_JSON = (".json", ".jsonl", ".ndjson")
 _DAMAGE = (OSError, ValueError, EOFError, OverflowError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 @contextmanager
 def opened(file: Path, layout: FileLayout, *, scores: bool = True) -> Iterator[Contents]:
     """What a file holds. The entries can be read until the block ends. Text without `scores` stays text."""
-    suffix = file.suffix.lower()
+    suffix = _suffix(file)
     with ExitStack() as closing:
         if suffix in _BINARY:
-            yield _BINARY[suffix](file, layout, closing)
+            contents = _BINARY[suffix](file, layout, closing)
+        elif suffix in _JSON:
+            contents = _objects(file, _json(file), layout)
+        elif suffix == ".xlsx":
+            contents = _workbook(file, layout, scores)
         elif suffix in PICKLES or _starts_like_a_pickle(file):
-            yield _pickle(file, layout)
+            _check_pickle_allowed(str(file), layout)
+            with _parsing(file, "a pickle", Exception):
+                loaded = pd.read_pickle(file)
+            contents = _objects(file, loaded, layout)
         elif suffix in TEXT or not suffix:
-            named = (layout.id_column, layout.label_column, *(column for _, column in layout.describing))
-            spelled = (column for column in named if column is not None)
-            yield read_text(file, header=layout.header, spelled=spelled, scores=scores)
+            contents = _text(file, layout, scores)
         else:
             raise ValueError(
-                f"{file} is not in a format that can be read: .npy, .npz, .csv, .tsv, .txt, .parquet, .h5, "
-                ".pt or a pickle. Save it as one of these, or load it yourself and pass it to from_arrays."
+                f"{file} is not in a format that can be read: .npy, .npz, .csv, .tsv, .txt, .json, .jsonl, "
+                ".xlsx, .parquet, .feather, .h5, .pt, .safetensors or a pickle. Save it as one of these, or "
+                "load it yourself and pass it to from_arrays."
             )
+        if isinstance(contents, pd.DataFrame) and layout.key is not None and "key" not in contents.attrs:
+            raise ValueError(f"{file} is a single table. Leave out {option('key')}.")
+        yield contents
 
 
 def is_data_file(file: Path) -> bool:
-    return file.is_file() and file.suffix.lower() in (*_BINARY, *TEXT, *PICKLES) and file.name[0] != "."
+    """Return whether a file in a model's folder may hold its predictions, rather than settings or weights."""
+    known = [*_BINARY, *TEXT, *PICKLES, ".xlsx", ".jsonl", ".ndjson"]
+    if plain(file.name.partition(".")[0]) not in (*SCORE_NAMES, *LABEL_NAMES):
+        known = [suffix for suffix in known if suffix not in (*_JSON, ".xlsx", ".safetensors")]
+    return file.is_file() and _suffix(file) in known and file.name[0] != "."
+
+
+def _suffix(file: Path) -> str:
+    inner = Path(file.stem).suffix.lower()
+    return inner if inner in _JSON and file.suffix.lower() in _COMPRESSED else file.suffix.lower()
 
 
 @contextmanager
@@ -64,6 +91,47 @@ def _parsing(file: Path, form: str, errors: Any = _DAMAGE) -> Iterator[None]:
         ) from error
 
 
+def _text(file: Path, layout: FileLayout, scores: bool) -> pd.DataFrame:
+    named = (layout.id_column, layout.label_column, *(column for _, column in layout.describing))
+    spelled = (column for column in named if column is not None)
+    return read_text(file, header=layout.header, spelled=spelled, scores=scores)
+
+
+def _json(file: Path) -> Any:
+    with _parsing(file, "JSON", (*_DAMAGE, lzma.LZMAError, RecursionError)):
+        with get_handle(file, "rb", compression="infer", is_text=False) as stream:
+            text = stream.handle.read()
+        if _suffix(file) != ".json":  # the line breaks stay, so that an error names the right line
+            text = b"[%b]" % re.sub(rb"(?<=\S)(?=[ \t\r]*\n\s*\S)", b",", text.removeprefix(BOM_UTF8))
+        return json.loads(text)
+
+
+def _workbook(file: Path, layout: FileLayout, scores: bool) -> Contents:
+    """Read a sheet as delimited text, which has the rules for titles, headers and blank rows."""
+    require("openpyxl", extra="excel", to=f"read {file}")
+    with _parsing(file, "an Excel workbook", Exception):
+        sheets = pd.read_excel(file, None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    key = _chosen_table(file, [name for name, sheet in sheets.items() if sheet.size], layout)
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, "sheet.csv")
+        cells = sheets[key].loc[:, sheets[key].ne("").any()]
+        cells.to_csv(copy, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC)
+        try:
+            table = _text(copy, layout, scores)
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(copy), str(file))) from None
+    table.attrs["key"] = key
+    return table
+
+
+def _chosen_table(file: Path, names: list[str], layout: FileLayout) -> str:
+    found = [name for name in names if layout.key is None or name == str(layout.key)]
+    if len(found) != 1:
+        advice = f"Choose one with {option('key')}, or save it alone." if names else "Save it again."
+        raise ValueError(f"{file} holds the tables {listing(names) or 'none'}, where one is needed. {advice}")
+    return found[0]
+
+
 def _npy(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
     with _parsing(file, "a NumPy array"), file.open("rb") as stream:
         shape, dtype = _npy_header(stream)
@@ -71,7 +139,7 @@ def _npy(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
         _check_pickle_allowed(f"{file} holds Python objects, so it", layout)
         with _parsing(file, "a NumPy array", Exception):
             loaded = np.load(file, allow_pickle=True)
-        return _objects(loaded.tolist(), layout)
+        return _objects(file, loaded.tolist(), layout)
     mapped = _parsing(file, "a NumPy array")(partial(np.lib.format.open_memmap, file, mode="r"))
     return {"": Entry(shape, dtype.kind, mapped)}
 
@@ -123,7 +191,33 @@ def _parquet(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
     check_limits(str(file), examples=claimed.num_rows, classes=claimed.num_columns)
     check_fits(str(file), (claimed.num_rows, claimed.num_columns), 8)
     with _parsing(file, "Parquet"):
-        return pd.read_parquet(file)
+        return as_table(parquet.read_table(file))
+
+
+def _feather(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
+    ipc = require("pyarrow.ipc", extra="parquet", to=f"read {file}")
+    with _parsing(file, "an Arrow file"), file.open("rb") as stream:
+        read = ipc.open_file if stream.peek().startswith(b"ARROW1") else ipc.open_stream
+        return as_table(read(stream).read_all())
+
+
+def _safetensors(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
+    safetensors = require("safetensors", extra="safetensors", to=f"read {file}")
+
+    def load(key: str, dtype: str) -> Any:
+        if needs_torch := dtype.startswith(("BF", "F8")):  # NumPy has no such types
+            require("torch", extra="torch", to=f"read the {dtype} numbers of {file}")
+        with safetensors.safe_open(file, "pt" if needs_torch else "np") as tensors:
+            return tensors.get_tensor(key)
+
+    with _parsing(file, "safetensors", Exception), safetensors.safe_open(file, "np") as tensors:
+        parts = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118 - it is no dict
+        headers = [(key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()]
+    return {
+        key: Entry(shape, "f" if "F" in dtype else "i", partial(load, key, dtype))
+        for key, shape, dtype in headers
+        if shape
+    }
 
 
 def _torch(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
@@ -137,7 +231,7 @@ def _torch(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
             subject = f"{file} is damaged or holds more than tensors (NumPy arrays, say). If intact, it"
             _check_pickle_allowed(subject, layout)
         raise
-    return _objects(loaded, layout)
+    return _objects(file, loaded, layout)
 
 
 def _starts_like_a_pickle(file: Path) -> bool:
@@ -145,16 +239,15 @@ def _starts_like_a_pickle(file: Path) -> bool:
         return stream.read(1) == pickle.PROTO
 
 
-def _pickle(file: Path, layout: FileLayout) -> Contents:
-    _check_pickle_allowed(str(file), layout)
-    with _parsing(file, "a pickle", Exception):
-        loaded = pd.read_pickle(file)
-    return _objects(loaded, layout)
-
-
-def _objects(loaded: Any, layout: FileLayout) -> Contents:
+def _objects(file: Path, loaded: Any, layout: FileLayout) -> Contents:
     if (table := as_table(loaded)) is not None:
         return table
+    if isinstance(loaded, dict) and (layout.key is None or are_records(loaded.get(layout.key))):
+        records = {str(key): part for key, part in loaded.items() if are_records(part)}
+        if records and not any(plain(key) in SCORE_NAMES for key in loaded if str(key) not in records):
+            table = in_pandas(records[key := _chosen_table(file, list(records), layout)])
+            table.attrs["key"] = key
+            return table
     return flattened(loaded, as_pieces=bool({"batch", "model"} & set(layout.axis_names)))
 
 
@@ -171,5 +264,7 @@ _BINARY = {
     ".npz": _npz,
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), _hdf5),
     **dict.fromkeys((".parquet", ".pq"), _parquet),
+    **dict.fromkeys((".feather", ".arrow"), _feather),
+    ".safetensors": _safetensors,
     **dict.fromkeys((".pt", ".pth", ".th"), _torch),
 }

@@ -25,7 +25,7 @@ _SCORE_WORD = re.compile(rf"(?<![a-z])({'|'.join(SCORE_NAMES)})(?![a-z])", re.IG
 class Keys:
     """The entries of one file, and the rules that find each role among them."""
 
-    def __init__(self, file: Path, entries: dict[str, Entry], layout: FileLayout) -> None:
+    def __init__(self, file: Path | str, entries: dict[str, Entry], layout: FileLayout) -> None:
         if not entries:
             raise ValueError(f"{file} holds no arrays. Save the scores as an (example, class) array.")
         self.file, self.entries = file, entries

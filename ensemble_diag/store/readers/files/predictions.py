@@ -222,11 +222,8 @@ def _table_models(
 ) -> dict[str, Predictions]:
     """A table's one model, or with "example,model" the model of each column, under its heading."""
     axes = layout.axis_names
-    if layout.key is not None or len(axes) > 2:
-        raise ValueError(
-            f"{file} is a table, with two axes. Leave out {option('key')}, and give {option('axes')} two "
-            "names or none."
-        )
+    if len(axes) > 2:
+        raise ValueError(f"{file} is a table, with two axes. Give {option('axes')} two names or none.")
     model = table_predictions(frame, str(file), layout, n_columns)
     model = replace(model, provenance={"source": str(file), **model.provenance})
     if axes[1:] == ["example"]:  # the table's ids name what its rows are, and its header counts the examples

@@ -1,5 +1,6 @@
 """Any library's table as pandas', and what its index says of the rows."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,32 +9,59 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag.scores.arrays import as_array
+from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, SCORE_NAMES, plain
 from ensemble_diag.store.records import ID_NAME, UNSCORED, Predictions
 
 
 def as_table(given: Any) -> pd.DataFrame | None:
-    """A table of pandas, polars, Arrow or another library as a pandas DataFrame. None for anything else."""
+    """Convert a table of any library, or a list of records, to a DataFrame. Return None for anything else."""
     table = in_pandas(given)
     return table if isinstance(table, pd.DataFrame) else None
 
 
 def in_pandas(given: Any) -> Any:
-    """Another library's table or column as pandas', and anything else as it is."""
+    """Convert a table, a column or a list of records to pandas, and return anything else as it is."""
     if given is None or isinstance(given, pd.DataFrame | pd.Series | np.ndarray):
         return given
+    if are_records(given):
+        return pd.json_normalize([{str(key): _cell(cell) for key, cell in row.items()} for row in given])
+    if type(given).__module__.startswith("pyarrow") and hasattr(given, "to_pandas"):
+        return given.to_pandas(integer_object_nulls=True)  # floats would round large integers
     found = nw.from_native(given, allow_series=True, pass_through=True)
     if isinstance(found, nw.LazyFrame):
         raise ValueError(
             f"A {type(given).__name__} is a lazy table, whose rows are not computed yet. "
             "Compute them first, as with .collect() in polars, and pass the result."
         )
-    if isinstance(found, nw.Series):
-        values = found.to_numpy()  # polars' own to_pandas needs pyarrow
-        return pd.Series(list(values) if values.ndim > 1 else values, name=found.name or None)
     if isinstance(found, nw.DataFrame):
         return pd.DataFrame({column.name: in_pandas(column) for column in found.iter_columns()})
-    is_unchunked = hasattr(given, "__arrow_c_array__") and hasattr(given, "to_pandas")
-    return given.to_pandas() if is_unchunked else given  # narwhals knows only Arrow's chunked types
+    if not isinstance(found, nw.Series):
+        return given
+    if isinstance(found.dtype, nw.Enum):
+        values = pd.Categorical(found.to_list(), found.dtype.categories, ordered=True)
+    elif found.dtype.is_integer() and found.null_count():
+        values = np.array(found.to_list(), object)
+    else:
+        values = found.to_numpy()  # polars' own to_pandas needs pyarrow
+    return pd.Series(list(values) if values.ndim > 1 else values, name=found.name or None)
+
+
+def are_records(given: Any) -> bool:
+    """Return whether this is a list with a dict for each example, rather than for each batch."""
+    if not isinstance(given, list | tuple) or not given or not all(isinstance(x, Mapping) for x in given):
+        return False
+    named = [np.array(_cell(cell), object) for key, cell in given[0].items() if plain(key) in SCORE_NAMES]
+    if any(getattr(cell, "ndim", 0) > 1 for cell in named or given[0].values()):
+        return False
+    keys = [key for key in given[0] if plain(key) in (*LABEL_NAMES, *ID_NAMES)]
+    cells = (_cell(row.get(key)) for key in keys for row in given)
+    return not any(isinstance(cell, list) and np.count_nonzero(cell) != 1 for cell in cells)  # not one-hot
+
+
+def _cell(value: Any) -> Any:
+    """Convert an array or a tensor to Python values, and unpack a list that holds only one."""
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+    return _cell(value[0]) if isinstance(value, list) and len(value) == 1 else value
 
 
 def id_name(ids: Any) -> dict[str, str]:
