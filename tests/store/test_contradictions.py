@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from scipy.special import expit, log_softmax, softmax
 from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.linear_model import LinearRegression
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LinearRegression, RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
@@ -163,6 +163,15 @@ def test_rows_that_were_never_predicted_are_refused(rows, form):
             make(scores, **options)
 
 
+def test_unpredicted_rows_are_found_among_clipped_logits():
+    labels, logits = simulated()
+    log_odds = (logits[:, 1] - logits[:, 0]).clip(-3, 3)
+    assert_read_as(make(log_odds, labels), expit(log_odds))
+    log_odds[FOLDS["scattered"]] = 0
+    with pytest.raises(ValueError, match="never predicted"):
+        make(log_odds, labels)
+
+
 def test_rows_are_checked_against_the_labels_of_their_ids():
     labels, logits = simulated()
     store = make(logits, labels, example_ids=np.arange(600), classes=["a", "b"])
@@ -241,6 +250,22 @@ def test_small_log_odds_are_not_taken_for_a_regression(skill, share, scale):
         assert_read_as(make(log_odds, given), expit(log_odds))
 
 
+@pytest.mark.parametrize(
+    ("model", "share", "separation"),
+    [
+        (SVC(), 0.9, 0.2),
+        (RidgeClassifier(), 0.9, 1.5),
+        (GradientBoostingClassifier(n_estimators=5, random_state=0), 0.7, 1.5),
+    ],
+)
+def test_small_margins_for_a_common_class_are_not_taken_for_a_regression(model, share, separation):
+    X, y = make_classification(
+        1000, 8, n_informative=5, weights=[1 - share], class_sep=separation, random_state=2
+    )
+    margins = model.fit(X[:400], y[:400]).decision_function(X[400:])
+    assert_read_as(make(margins, y[400:]), expit(margins))
+
+
 @pytest.mark.parametrize("n_classes", [3, 4, 6])
 def test_margins_between_pairs_of_classes_are_refused(n_classes):
     X, y = make_classification(600, 8, n_informative=6, n_classes=n_classes, random_state=0)
@@ -254,6 +279,12 @@ def test_margins_between_pairs_of_classes_are_refused(n_classes):
     assert_read_as(make(differences, axes="example,class"), softmax(differences, axis=1))
     by_class = model.set_params(decision_function_shape="ovr").decision_function(X[300:])
     assert_read_as(make(by_class, y[300:], kind="logits"), softmax(by_class, axis=1))
+
+
+def test_labels_of_only_the_first_classes_do_not_make_logits_margins():
+    labels, logits = simulated(n_classes=10)
+    logits, labels = logits[labels < 5], labels[labels < 5]
+    assert_read_as(make(logits, labels), softmax(logits, axis=1))
 
 
 @pytest.mark.parametrize("order", [[0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]])

@@ -17,7 +17,6 @@ few rows to tell. An option switches off only the check whose question it answer
 import math
 import re
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -36,7 +35,8 @@ _HALF = {"auto": 0.5, "probs": 0.5, "percent": 50.0, "logits": 0.0, "log_probs":
 _VARIED = 10  # The number of distinct values below which scores are treated as discrete.
 _SHORTEST_RUN = 10  # The number of consecutive rows that count as a run.
 _NEAREST = 128  # The number of rows nearest to a tie that are used to estimate the density there.
-_MISSING_ROWS = 15  # If this many rows are expected to be out of order, chance gives none once in 3 million.
+_SAMPLE = 20_000  # The most rows that are compared with one another.
+_MISSING_ROWS = 15  # If this many rows are expected to be out of order, chance cannot explain finding none.
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +189,7 @@ def _labels_deny_top_column(logits: np.ndarray, is_top: np.ndarray) -> bool:
     A model that is merely biased towards one class still scores that class's examples higher.
     """
     claimed = 1 / np.exp(logits.astype(np.float64) - logits[:, :1]).sum(axis=1)
-    if len(np.unique(claimed)) < _VARIED or not is_top.any() or is_top.all():
+    if np.ptp(claimed) == 0 or not is_top.any() or is_top.all():
         return False
     shortfall = claimed.mean() - is_top.mean()
     error = math.sqrt((claimed * (1 - claimed)).sum() + 1) / len(claimed)
@@ -212,16 +212,16 @@ def _unpredicted_rows(scores: Scores) -> str | None:
     if zero.sum() < 3 or zero.all():
         return None
     others = values[~zero]
-    counts = np.unique(others[:: max(len(others) // 20_000, 1)], axis=0, return_counts=True)[1]
+    n_distinct = len(_repeats(others))
     if lone and (scores.reading.kind != "logits" or others.min() > 0):
         # Zero is the end of the scale, where trees, rounding and clipping all put honest values.
-        found = _is_unpredicted_run(zero, values, scores.labels, len(counts)) or (
-            len(counts) >= ENOUGH_ROWS and _zeros_ignore_labels(zero, np.abs(values[:, 0]), scores.labels)
+        found = _is_unpredicted_run(zero, values, scores.labels, n_distinct) or (
+            n_distinct >= ENOUGH_ROWS and _zeros_ignore_labels(zero, np.abs(values[:, 0]), scores.labels)
         )
     else:
         is_rectified = others.min() == 0 and (others == 0).any(axis=0).all()
-        found = _is_unpredicted_run(zero, values, None, len(counts)) or (
-            not is_rectified and _is_spike(int(zero.sum()), counts, len(others), lone=lone)
+        found = _is_unpredicted_run(zero, values, None, n_distinct) or (
+            not is_rectified and n_distinct >= _VARIED and _is_spike(int(zero.sum()), others)
         )
     if not found:
         return None
@@ -234,14 +234,19 @@ def _unpredicted_rows(scores: Scores) -> str | None:
     )
 
 
-def _is_spike(n_zeros: int, counts: np.ndarray, n_others: int, *, lone: bool) -> bool:
-    """Return whether rows of 0 are far more frequent than any other row. `counts` is from a sample."""
-    if len(counts) < _VARIED:
-        return False
-    if counts.sum() == n_others and len(counts) >= 0.9 * n_others:  # The other rows hardly ever repeat.
-        return n_zeros >= (6 if lone else 3)
-    commonest = 1 + (counts.max() - 1) * n_others / counts.sum()
-    return bool(n_zeros >= 4 * commonest + 5)
+def _repeats(rows: np.ndarray) -> np.ndarray:
+    """Estimate how often each distinct row occurs, from a sample of the rows and their first columns."""
+    step = 1 + len(rows) // _SAMPLE
+    return 1 + step * (np.unique(rows[::step, :16], axis=0, return_counts=True)[1] - 1)
+
+
+def _is_spike(n_zeros: int, others: np.ndarray) -> bool:
+    """Return whether rows of 0 are far more frequent than rows near 0, which rounding repeats as often."""
+    if len(_repeats(others)) >= 0.9 * len(others):  # Rows hardly ever repeat.
+        return n_zeros >= (6 if others.shape[1] == 1 else 3)
+    sizes = np.abs(others).max(axis=1)
+    near = others[sizes <= np.quantile(sizes, 0.25, method="lower")]
+    return bool(n_zeros >= 4 * _repeats(near).max() + 5)
 
 
 def _is_unpredicted_run(
@@ -298,7 +303,7 @@ def _pairwise_margins(scores: Scores) -> str | None:
     margins = scores.values[rows].astype(np.float64)
     if not np.isfinite(margins).all():
         return None
-    first, second = np.array(list(combinations(range(n_classes), 2))).T
+    first, second = np.triu_indices(n_classes, 1)
     # Differences of class scores are determined by the margins of the first class against the others.
     behind = np.c_[np.zeros(len(margins)), margins[:, : n_classes - 1]]
     residual = np.abs(behind[:, second] - behind[:, first] - margins).max()
@@ -306,7 +311,7 @@ def _pairwise_margins(scores: Scores) -> str | None:
     if not are_differences and (
         scores.labels is None
         or scores.labels.max() >= n_classes
-        or not any(_votes_fit_labels(sign * margins, scores.labels[rows], first, second) for sign in (1, -1))
+        or not any(_votes_fit_labels(margins, sign, scores.labels[rows], n_classes) for sign in (1, -1))
     ):
         return None
     return (
@@ -316,18 +321,21 @@ def _pairwise_margins(scores: Scores) -> str | None:
     )
 
 
-def _votes_fit_labels(margins: np.ndarray, labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether each column separates its own pair, and voting is clearly more accurate than argmax."""
-    winners, n_classes = np.where(margins > 0, first, second), second.max() + 1
+def _votes_fit_labels(margins: np.ndarray, sign: int, labels: np.ndarray, n_classes: int) -> bool:
+    """Return whether voting is clearly more accurate than argmax. `sign` favours a pair's first class."""
+    first, second = np.triu_indices(n_classes, 1)
+    winners = np.where(sign * margins > 0, first, second)
     votes = np.stack([(winners == each).sum(axis=1) for each in range(n_classes)], axis=1)
     by_vote, by_column = votes.argmax(axis=1) == labels, margins.argmax(axis=1) == labels
     gained, lost = (by_vote & ~by_column).sum(), (by_column & ~by_vote).sum()
     if gained - lost <= 4 * math.sqrt(gained + lost):  # McNemar's test
         return False
-    # Class scores in the wrong order can also gain from voting, but leave some pair unseparated.
+    if n_classes > 3:  # The labels also name fewer classes than there are columns.
+        return True
+    # Three class scores in the wrong order can also gain from voting, but leave some pair unseparated.
     sides = [(own[labels == i], own[labels == j]) for own, i, j in zip(margins.T, first, second, strict=True)]
-    separations = [_z_score(*pair) for pair in sides if min(map(len, pair)) >= 5]
-    return bool(separations) and bool(np.quantile(separations, 0.1, method="lower") > 2.5)
+    separations = [sign * _z_score(*pair) for pair in sides if min(map(len, pair)) >= 5]
+    return bool(separations) and min(separations) > 2.5
 
 
 # A regression on labels of 0 and 1
@@ -356,15 +364,21 @@ def _regression(scores: Scores) -> str | None:
 
 
 def _estimates_labels(column: np.ndarray, is_own: np.ndarray) -> bool:
-    """Return whether the column has a clearly better Brier score as probabilities than as log-odds."""
+    """Return whether the Brier score and accuracy are clearly better as probabilities than as log-odds."""
     as_probability = (column.clip(0, 1) - is_own) ** 2
     gain = ((1 + np.tanh(column / 2)) / 2 - is_own) ** 2 - as_probability
     if gain.mean() <= 3 * gain.std() / math.sqrt(len(gain)) or as_probability.mean() > 1.1 * is_own.var():
         return False
     # Small margins, as boosting or class weights give, also gain. But they put the classes on two sides of 0.
-    low, high = column[~is_own], column[is_own]
-    error = column.std() * math.sqrt(1 / len(low) + 1 / len(high))
-    return bool(low.mean() > -0.25 * high.mean() and low.mean() + high.mean() > 2 * error)
+    low, high = column[~is_own].mean(), column[is_own].mean()
+    if low <= -0.25 * high:
+        return False
+    # A regression's mean is near that of its labels, or near a half if it weighted the classes.
+    if column.mean() > max(is_own.mean(), 0.5) + 0.05 + 1 / math.sqrt(len(column)):
+        return False
+    # Between the two cuts, most examples must be of the other class.
+    between = is_own[(column > 0) & (column < 0.5)]
+    return bool(len(between) - 2 * between.sum() > 2 * math.sqrt(len(between)))
 
 
 def _clusters_at_0_and_1(column: np.ndarray) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from ensemble_diag._messages import check_name, option, warn
 from ensemble_diag.scores.arrays import as_array, is_ragged, padded
@@ -15,7 +14,7 @@ from ensemble_diag.scores.reading import COLUMNS, KINDS, PADDED, SUM_TOLERANCE, 
 from ensemble_diag.store.ingest.contradictions import Scores, check_not_top_confidence, contradiction
 from ensemble_diag.store.readers.objects import unwrapped
 from ensemble_diag.store.records import Axes, Predictions
-from ensemble_diag.store.validation.alignment import OtherRowsError, aligned, rows_in_split_order
+from ensemble_diag.store.validation.alignment import OtherRowsError, aligned
 from ensemble_diag.store.validation.axis_order import check_columns_are_classes
 from ensemble_diag.store.validation.labels import check_task
 from ensemble_diag.store.validation.limits import check_fits, check_limits
@@ -128,26 +127,12 @@ def _one(given: Predictions, axes: Axes, where: str, choose: Chooser, serving: b
     else:
         given, reading = _lone_column(given, reading, axes)
     own_logits = to_logits(values[None], reading, [asking])[0]
-    logits, axes = aligned(own_logits, given, axes, where)
-    scores = Scores(
-        values, own_logits, _labels_in_own_order(given, axes), reading, given, asking, axes.classes
-    )
+    logits, axes, own_labels = aligned(own_logits, given, axes, where)
+    scores = Scores(values, own_logits, own_labels, reading, given, asking, axes.classes)
     doubt = contradiction(scores, serving=serving)
     if reading.is_one_column and class_names(given) == axes.classes[::-1]:
         reading = reading.turned()
     return Ingested(logits, axes, reading, given, reading.rescaled and (reading.row_total or 0) < 1, doubt)
-
-
-def _labels_in_own_order(given: Predictions, axes: Axes) -> np.ndarray | None:
-    """Return the split's labels in the order of a model's own rows, as positions among its own columns."""
-    if axes.labels is None:
-        return None
-    labels = axes.labels
-    if given.example_ids is not None:
-        labels = np.empty_like(labels)
-        labels[rows_in_split_order(given, axes)] = axes.labels
-    names = class_names(given)
-    return labels if names is None else pd.Index(names).get_indexer(pd.Index(axes.classes))[labels]
 
 
 def _with_padding(given: Predictions, axes: Axes, where: Whose, choose: Chooser) -> Predictions:

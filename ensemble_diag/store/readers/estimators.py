@@ -109,9 +109,9 @@ def _warn_of_own_threshold(name: str, classifier: _Classifier, probabilities: np
         warn(
             f"{name!r} has a decision threshold of its own: it predicts {str(classifier.classes[1])!r} from "
             f"a probability of about {(below + above) / 2:.2g}. The store keeps its probabilities and "
-            f"predicts the likeliest class, which differs in {differing:.1%} of the rows, so accuracy, recall "
-            "and precision will not be those of its predict method. Metrics of probabilities are unaffected. "
-            "To accept this, give the output of predict_proba to from_arrays."
+            f"predicts the likeliest class, which differs in {differing:.1%} of the rows, so accuracy, "
+            "recall and precision will not be those of its predict method. Metrics of probabilities are "
+            "unaffected. To accept this, give the output of predict_proba to from_arrays."
         )
 
 

@@ -16,8 +16,14 @@ class OtherRowsError(ValueError):
     """A model's rows are not those of its split."""
 
 
-def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> tuple[np.ndarray, Axes]:
-    """The logits in the split's order, and the split's axes with whatever this model is first to bring."""
+def aligned(
+    logits: np.ndarray, given: Predictions, axes: Axes, whose: str
+) -> tuple[np.ndarray, Axes, np.ndarray | None]:
+    """Match one model's rows and columns to those of the split.
+
+    Return the logits in the split's order, the split's axes with whatever this model is first to bring, and
+    the split's labels in the order of the model's own rows, as positions among its own columns.
+    """
     n_rows, n_columns = logits.shape
     names = None if given.classes is None else _checked_classes(given.classes, n_columns, whose)
     ids = None if given.example_ids is None else _checked_ids(given.example_ids, n_rows, whose)
@@ -35,9 +41,13 @@ def aligned(logits: np.ndarray, given: Predictions, axes: Axes, whose: str) -> t
             labels = np.argsort(columns).astype(np.int32)[labels]
         axes = _match_labels(axes, labels if rows is None else labels[rows], rows is not None, whose)
 
+    own_labels = axes.labels
+    if own_labels is not None:
+        own_labels = own_labels if columns is None else np.asarray(columns)[own_labels]
+        own_labels = own_labels if rows is None else own_labels[np.argsort(rows)]
     if columns is not None:
         logits = logits.take(columns, axis=1)
-    return (logits if rows is None else logits.take(rows, axis=0)), axes
+    return (logits if rows is None else logits.take(rows, axis=0)), axes, own_labels
 
 
 def rows_in_split_order(given: Predictions, axes: Axes) -> np.ndarray:
