@@ -15,7 +15,7 @@ from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures
 from ensemble_diag.analysis.core.masks import masking_models, with_masks
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec, positive_attrs
 from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
 from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.analysis.core.temperature_search import STATUSES
@@ -126,7 +126,7 @@ def calibrate(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    chosen = checked_metrics(metrics, context.store.classes)
+    chosen = checked_metrics(metrics, context.store)
     plan = _plan(context, context.poolings(poolings, also=[SINGLE]), order)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)
@@ -167,7 +167,7 @@ def calibrate(
     )
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
     attrs |= described([*context.splits, fitted]) | ({"folds": folded.described} if folded else {})
-    attrs |= long_tail.prior_attrs(target_prior, context.store.classes)
+    attrs |= long_tail.prior_attrs(target_prior, context.store.classes) | positive_attrs(chosen)
     return context.result(
         variables, attrs, pooling=plan.names, model=context.resolved.meta.index[plan.models]
     )

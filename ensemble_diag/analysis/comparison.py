@@ -13,6 +13,7 @@ from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.grouping import grouped
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, verdict
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics, under_poolings
+from ensemble_diag.analysis.core.metrics import positive_attrs
 from ensemble_diag.analysis.core.rivals import RIVALS, rivals_of
 from ensemble_diag.analysis.core.sampling import Sampler, step_of
 from ensemble_diag.analysis.core.scoring import member_shares
@@ -123,7 +124,7 @@ def compare(
         named = None if baseline is None else _named_baseline(context, baseline)
         members = context.ensembles + named.members if named and named.members else context.ensembles
         used = [checked_pooling(pooling or default_pooling(context.store, members.distinct_models), [VOTE])]
-    chosen = under_poolings(checked_metrics(metrics, context.store.classes, for_votes=VOTE in used), used)
+    chosen = under_poolings(checked_metrics(metrics, context.store, for_votes=VOTE in used), used)
     if correction is not None:
         check_name("correction", correction, ["holm"])
     means, coords = grouped(context, by, [*_NAMES, "baseline"] if against_rivals else _NAMES)
@@ -162,7 +163,7 @@ def compare(
         coords["baseline"] = list(RIVALS)
         shape = len(context.splits), -1, len(RIVALS), len(chosen)
         variables = {name: values.reshape(shape) for name, values in variables.items()}
-    attrs = plan.attrs | context.served.described(context.splits, plan.recipes)
+    attrs = plan.attrs | context.served.described(context.splits, plan.recipes) | positive_attrs(chosen)
     attrs |= context.floor_attrs(variables["floor_decides"]) if any(floored) else {}
     attrs |= ({"correction": correction} if correction else {}) | described(context.splits, intervals=True)
     return xr.Dataset({name: (dims, values) for name, values in variables.items()}, coords, attrs)

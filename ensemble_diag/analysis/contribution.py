@@ -12,7 +12,7 @@ from ensemble_diag.analysis.core.context import AnalysisContext, Names, check_ro
 from ensemble_diag.analysis.core.design import described
 from ensemble_diag.analysis.core.inference import Evidence, interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
-from ensemble_diag.analysis.core.metrics import MetricSpec
+from ensemble_diag.analysis.core.metrics import MetricSpec, positive_attrs
 from ensemble_diag.analysis.core.sampling import COPIES, Sampler, step_of
 from ensemble_diag.analysis.core.scoring import score
 from ensemble_diag.analysis.core.served import Members, Served, weights_of
@@ -22,11 +22,13 @@ from ensemble_diag.ensembles.resolved import one_ensemble
 from ensemble_diag.poolings import VOTE, PoolingLike
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import SplitData, StoreLike, as_store
+from ensemble_diag.store.access import positive_class_of
 from ensemble_diag.store.records import Provenance
 
 _VARIABLES = ("leave_one_out", "ci_low", "ci_high", "shapley")
 _MOST_EXACT = 12  # members, for which every subset is scored
 _SUBSETS = 2**_MOST_EXACT  # that are scored, at least, for more
+_TIE_BREAK = 1e-4  # a logit that survives float32 rounding
 _MOST_MEMBERS = 200  # the work of Shapley values grows with the cube of their number
 _MEMBERS_PER_SWEEP = 500_000
 
@@ -79,7 +81,7 @@ def contributions(
         store, one_ensemble(store, plain), splits, Resources.checked(n_jobs, memory, client)
     )
     used = context.pooling(pooling, also=[VOTE])
-    [goal] = under_poolings([checked_metric(metric, context.store.classes)], [used])
+    [goal] = under_poolings([checked_metric(metric, context.store)], [used])
     whole = context.ensembles.under([used])
     if shapley and len(whole.models) > _MOST_MEMBERS:
         raise ValueError(
@@ -90,11 +92,12 @@ def contributions(
     check_room(200 * len(whole.models) ** 2, "Name fewer members.", copies=1)
     context.try_out([goal], [used])
 
+    negative = 0 if goal.positive_class is None else 1 - positive_class_of(context.store).position
     found = np.full((len(_VARIABLES), len(context.splits), len(whole.models)), np.nan)
     for place, split in enumerate(context.splits):
         if split.labels is not None and split.present[whole.models].all():
             split = replace(
-                split, present=np.append(split.present, True), sources=[*split.sources, _Uniform()]
+                split, present=np.append(split.present, True), sources=[*split.sources, _Uniform(negative)]
             )
             subsets = _Subsets(context, split, whole, goal)
             found[:3, place] = _leave_one_out(
@@ -102,7 +105,7 @@ def contributions(
             )
             if shapley:
                 found[3, place] = _exact(subsets) if subsets.size <= _MOST_EXACT else _sampled(subsets, seed)
-    attrs = {"metric": goal.name, "label": goal.label, "pooling": used.name}
+    attrs = {"metric": goal.name, "label": goal.label, "pooling": used.name} | positive_attrs([goal])
     attrs["baseline"] = f"the ensemble of {counted(len(whole.models), 'model')}"
     attrs |= described(context.splits, intervals=True)
     if recipe:
@@ -116,8 +119,11 @@ def contributions(
     return context.result(variables, attrs, model=context.resolved.meta.index[whole.models])
 
 
+@dataclass(frozen=True)
 class _Uniform:
     """The logits of a model that knows nothing. It is the last of the split's, and stands for no members."""
+
+    predicted: int  # the class that wins its tie: the negative one, for a metric of the positive class
 
     @property
     def provenance(self) -> Provenance:
@@ -125,6 +131,8 @@ class _Uniform:
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         out[:] = 0
+        if self.predicted:
+            out[:, self.predicted] = _TIE_BREAK
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ def name_of(given: Any) -> Any:
 def described(name: str, attrs: Mapping[Any, Any]) -> Description:
     """By its attributes. Older results have none, but hold only built-in metrics."""
     known = METRICS.get(name)
+    if known and known.class_label and "positive_class" in attrs:
+        known = replace(known, label=known.class_label.format(str(attrs["positive_class"])))
     if known and attrs.get("label", known.label) == known.label:
         return Description(known.label, known.higher_is_better, known.range, is_built_in=True)
     higher = attrs.get("higher_is_better")
@@ -49,8 +52,9 @@ def metrics_in(result: xr.Dataset) -> dict[str, Description]:
     if "metric" in result.coords and "ensemble" not in result.coords:  # not a meta column
         names = np.ravel(result["metric"]).tolist()
         higher = np.ravel(result.coords.get("higher_is_better", [None] * len(names)))
+        positive = {key: value for key, value in result.attrs.items() if key == "positive_class"}
         return {
-            name: described(name, {"higher_is_better": each})
+            name: described(name, {"higher_is_better": each, **positive})
             for name, each in zip(names, higher, strict=True)
         }
     held = {str(name): values for name, values in result.data_vars.items() if _is_metric(values, result)}

@@ -9,7 +9,7 @@ from ensemble_diag._messages import option
 from ensemble_diag.analysis.core.context import AnalysisContext, Names
 from ensemble_diag.analysis.core.long_tail import checked_tau, log_train_prior
 from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS
+from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, positive_attrs
 from ensemble_diag.analysis.core.scoring import ScoringPlan, metric_variables, score
 from ensemble_diag.analysis.core.served import EnsemblesLike
 from ensemble_diag.engine.predictors import Adjustment
@@ -106,7 +106,7 @@ def evaluate(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
     used = context.poolings(poolings, also=(SINGLE, VOTE))
-    chosen = checked_metrics(metrics, context.store.classes, for_votes=used == [VOTE])
+    chosen = checked_metrics(metrics, context.store, for_votes=used == [VOTE])
     plan = ScoringPlan.of(context.ensembles, used, context.served)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)
@@ -118,6 +118,5 @@ def evaluate(
     for split in context.splits:
         scores = score(context, split, split.labels, plan.models, plan.pooled, chosen, adjustment)
         by_split.append(plan.arrange(scores))
-    return context.result(
-        metric_variables(context, chosen, by_split), {"tau": tau} if tau else {}, pooling=plan.names
-    )
+    attrs = ({"tau": tau} if tau else {}) | positive_attrs(chosen)
+    return context.result(metric_variables(context, chosen, by_split), attrs, pooling=plan.names)

@@ -16,7 +16,8 @@ from ensemble_diag.analysis.blending.stack import fit_recipe
 from ensemble_diag.analysis.core import long_tail
 from ensemble_diag.analysis.core.design import Design, described
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, interval, score_interval
-from ensemble_diag.analysis.core.metric_names import MetricLike, metric_for
+from ensemble_diag.analysis.core.metric_names import MetricLike
+from ensemble_diag.analysis.core.metrics import METRICS, positive_attrs
 from ensemble_diag.analysis.core.sampling import step_of
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.store import StoreLike, as_store
@@ -79,7 +80,7 @@ def frontier(
         else:
             made[budget] = fit_recipe(limited)
     result = compared(problem, made)
-    result["score"].attrs = metric_for(metric, problem.split.n_classes).attrs
+    result["score"].attrs = (METRICS[metric] if metric == "balanced_accuracy" else problem.goal).attrs
     unit = cost if isinstance(cost, str) else "models" if cost is None else "cost"
     return result.assign_attrs(cost=unit)
 
@@ -133,7 +134,7 @@ def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
         "recipe": np.array([recipes[place].to_json() for place in kept], object),
     }
     attrs = {"metric": problem.goal_name, "fit": problem.split.name, "folds": problem.folds.described}
-    attrs["method"] = problem.method
+    attrs |= {"method": problem.method} | positive_attrs([problem.goal])
     if problem.goal_name != "balanced_accuracy":  # Its name says how it is weighted.
         attrs |= long_tail.prior_attrs(problem.prior, problem.store.classes)
     ends = {"best": budgets[-1], "cheapest": budgets[tied.argmax()]}

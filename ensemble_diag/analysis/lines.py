@@ -77,8 +77,9 @@ def scatter_fit(
     fits = [_fit_over_ensembles(*pair).expand_dims(metric=[name]) for name, pair in points.items()]
     alike = xr.broadcast(*fits, exclude=["metric"])
     joined = xr.concat(alike, "metric", join="exact", coords="minimal", compat="override")
+    positive = {key: value for key, value in result.attrs.items() if key == "positive_class"}
     return joined.transpose("split", "metric", ..., missing_dims="ignore").assign_attrs(
-        x=name_of(x), y=name_of(y)
+        x=name_of(x), y=name_of(y), **positive
     )
 
 

@@ -14,6 +14,7 @@ from ensemble_diag.analysis.core.design import described, value_and_variance
 from ensemble_diag.analysis.core.grouping import grouped
 from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm_among, interval, score_interval
 from ensemble_diag.analysis.core.metric_names import MetricLike, checked_metric, under_poolings
+from ensemble_diag.analysis.core.metrics import positive_attrs
 from ensemble_diag.analysis.core.sampling import Sampler, step_of
 from ensemble_diag.analysis.core.seed_noise import Mean, Spread, check_sums, sums_of_means
 from ensemble_diag.analysis.core.served import EnsemblesLike
@@ -81,7 +82,7 @@ def leaderboard(
         ensembles = {name: [name] for name in store.models.index}
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     used = context.pooling(pooling, also=[VOTE])
-    [goal] = under_poolings([checked_metric(metric, context.store.classes)], [used])
+    [goal] = under_poolings([checked_metric(metric, context.store)], [used])
     means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
     samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
     for sampler in samplers:
@@ -96,7 +97,7 @@ def leaderboard(
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
     attrs = {"metric": goal.name, "pooling": used.name} | described(context.splits, intervals=True)
-    attrs |= context.served.described(context.splits)
+    attrs |= context.served.described(context.splits) | positive_attrs([goal])
     if leaders := [
         f"{str(coords['group'][1][np.nanargmin(ranks)])!r} on {split.name}"
         for ranks, split in zip(found["rank"], context.splits, strict=True)

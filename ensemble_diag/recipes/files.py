@@ -25,7 +25,14 @@ FIELDS = [
     "readings",
     "labels",
 ]
-OPTIONAL = {"note": "", "parts": None, "sets": None, "abstention": None}
+OPTIONAL = {
+    "positive_class": None,
+    "positive_source": None,
+    "note": "",
+    "parts": None,
+    "sets": None,
+    "abstention": None,
+}
 _MOST_BYTES = 200_000_000  # a recipe for a million classes takes under a third of this
 
 
@@ -96,6 +103,7 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     schema.check_old_adjustment(content)
     offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
     content = content | {"offsets": offsets, "class_mix": None, "class_mix_examples": None}
+    content |= {"positive_class": None, "positive_source": None}
     if isinstance(readings := content.get("readings"), dict):
         content["readings"] = {
             name: reading | {"normalized": None, "masks": False} if isinstance(reading, dict) else reading

@@ -12,7 +12,7 @@ from ensemble_diag.scores.arrays import as_array, count_rows, is_ragged, padded
 from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
 from ensemble_diag.scores.declaring import OTHERS, Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.kinds import ENOUGH_ROWS, are_probabilities, sums_to_one, surely_probabilities
-from ensemble_diag.scores.reading import Reading, in_words
+from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
 
 _PLAIN = frozenset((np.ndarray, list, float, np.float32, np.float64))
 _USUAL_TOTALS = np.array([100, 255])
@@ -66,7 +66,7 @@ def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) 
         if one_example and values.size != n_classes == 2:
             raise ValueError(
                 f"The recipe was fitted on two columns of {name!r}, but its scores have shape "
-                f"{values.shape}. Give both columns, or the second class's alone with the shape "
+                f"{values.shape}. Give both columns, or the positive class's alone with the shape "
                 "(examples, 1)."
             )
         values = values.reshape((1, -1) if one_example else (-1, 1))
@@ -142,6 +142,13 @@ def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, wh
     return remembered
 
 
+def for_lone_column(reading: Reading, positive: int | None) -> Reading:
+    """A lone column is for the class that it was for at the fit, or else for the positive class."""
+    if reading.is_one_column or positive is None:
+        return reading
+    return replace(reading, columns=COLUMNS[1 + positive])
+
+
 def _check_same_kind(values: np.ndarray, remembered: Reading, whose: Whose) -> None:
     """Catch probabilities given in place of another kind. The reverse fails when the rows are converted."""
     lone = values.shape[1] == 1
@@ -202,8 +209,10 @@ def n_columns(reading: Reading | None, n_classes: int) -> int | None:
 class ArrayReader:
     """Turns a recipe's members' arrays into logits. Members that are read alike are converted at once."""
 
-    def __init__(self, members: list[str], readings: Mapping[str, Reading], classes: list[str]) -> None:
-        self._members, self._classes = members, classes
+    def __init__(
+        self, members: list[str], readings: Mapping[str, Reading], classes: list[str], positive: int | None
+    ) -> None:
+        self._members, self._classes, self._positive = members, classes, positive
         groups: dict[object, list[int]] = {}
         for at, name in enumerate(members):
             groups.setdefault(replace(readings[name], log_floor=0) if name in readings else at, []).append(at)
@@ -257,4 +266,6 @@ class ArrayReader:
             for at, total in enumerate(values[:, 0].sum(-1).tolist()):  # the first row clears most at once
                 if abs(total - 1) <= SLACK or abs(total / 100 - 1) <= SLACK or values.shape[2] == 1:
                     _check_same_kind(values[at], reading, whose[at])
+        if values.shape[2] == 1:
+            reading = for_lone_column(reading, self._positive)
         return to_logits(values, reading, whose)

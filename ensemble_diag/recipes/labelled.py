@@ -16,6 +16,7 @@ from ensemble_diag.recipes.inputs import (
     as_rows,
     check_members,
     chosen_reading,
+    for_lone_column,
     is_labelled,
     n_columns,
     warn_if_overruled,
@@ -24,7 +25,7 @@ from ensemble_diag.scores.declaring import Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
 from ensemble_diag.scores.zeros import finite_logits, restore_zeros
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
-from ensemble_diag.store.access import names_its_classes
+from ensemble_diag.store.access import names_its_classes, positive_class_of
 from ensemble_diag.store.default_splits import chosen_split
 from ensemble_diag.store.ingest.model import class_names, ingested
 from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
@@ -92,6 +93,8 @@ def _reading(recipe: "Recipe", values: np.ndarray, given: Predictions, whose: Wh
     names = class_names(given)
     _columns(recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {})
     reading = chosen_reading(values, recipe.readings.get(given.name), given.own_kind, whose)
+    if values.shape[1] == 1:
+        reading = for_lone_column(reading, recipe._positive)
     turned = reading.is_one_column and names == recipe.classes[::-1]
     return reading.turned() if turned else reading
 
@@ -149,7 +152,10 @@ class BoundRecipe:
         named = names_its_classes(store)
         columns, classes = _columns(recipe, store.classes, named, provenances)
         # A store without class names could not tell which class a heading such as "prob_cat" is for.
-        turned = [not named and _is_turned(recipe, *each) for each in provenances.items()]
+        # Nor could one with names tell which class a lone column is for, if only the recipe was told.
+        was_told = positive_class_of(store).source == "option"
+        may_turn = not named or (recipe.positive_source == "option" and store.classes == classes)
+        turned = [may_turn and _is_turned(recipe, *each, was_told) for each in provenances.items()]
         floors = list(map(zeros_below, provenances.values()))
         return cls(
             recipe._blend, split, models, floors, turned, columns, classes, _block_rows(recipe, memory)
@@ -198,14 +204,15 @@ def _blocks(start: int, stop: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
-def _is_turned(recipe: "Recipe", member: str, provenance: Provenance) -> bool:
+def _is_turned(recipe: "Recipe", member: str, provenance: Provenance, was_told: bool) -> bool:
     """Whether a lone column was stored for the other class than it names, or than it was for at the fit."""
     stored, fitted = reading_of(provenance), recipe.readings.get(member)
     if not stored.is_one_column:
         return False
     if (position := named_class(provenance.get("column_name"), recipe.classes)) is not None:
         return stored.columns != COLUMNS[1 + position]
-    return fitted is not None and fitted.is_one_column and fitted.columns != stored.columns
+    expected = for_lone_column(fitted or Reading(stored.kind), recipe._positive)
+    return not was_told and expected.is_one_column and expected.columns != stored.columns
 
 
 def _warn_of_other_kinds(recipe: "Recipe", provenances: dict[str, Provenance], data: SplitData) -> None:

@@ -59,6 +59,10 @@ class Recipe:
     classes, labels
         The class names. If the classes have no names and their labels did not count from 0, `labels` holds
         what `predict` calls them.
+    positive_class, positive_source
+        The positive one of two `classes`, as in `LogitStore.positive_class`, and what decided it: "option",
+        "column", "name" or "position". Both are None for more classes, and in a recipe of an older format,
+        which takes the second class.
     class_mix
         The share of each class among the examples that the recipe is for, or None if that is unknown.
     class_mix_examples
@@ -85,6 +89,8 @@ class Recipe:
     scores: _Table = _Table()
     readings: Mapping[str, Reading] = field(default_factory=dict)
     labels: list[str] | None = None
+    positive_class: str | None = None
+    positive_source: str | None = None
     note: str = ""
     parts: list[dict[str, Any]] | None = None
     sets: dict[str, Any] | None = None
@@ -275,6 +281,11 @@ class Recipe:
         return list(zip(self.members, self.weights, strict=True))
 
     @property
+    def _positive(self) -> int | None:
+        """The position of the positive class, if one is recorded."""
+        return None if self.positive_class is None else list(self.classes).index(self.positive_class)
+
+    @property
     def _pooling_name(self) -> str:
         return self.pooling if isinstance(self.pooling, str) else self.pooling.name
 
@@ -311,7 +322,7 @@ class Recipe:
 
     @cached_property
     def _reader(self) -> ArrayReader:
-        return ArrayReader(self.members, self.readings, self.classes)
+        return ArrayReader(self.members, self.readings, self.classes, self._positive)
 
     @cached_property
     def _blend(self) -> Blend:

@@ -110,12 +110,21 @@ def check_blend(fields: Mapping[str, Any]) -> None:
             or (_LIST.accepts(labels) and len(labels) == n_classes and all(map(_TEXT.accepts, labels)))
         ),
     ).check(fields["labels"], "labels")
+    _check_positive_class(fields)
     _check_class_mix(fields, n_classes)
     if fields["pooling"] == STACK:
         _check_parts(fields["parts"], len(fields["members"]), n_classes)
     elif fields["parts"] is not None:
         raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
     _check_thresholds(fields, n_classes)
+
+
+def _check_positive_class(fields: Mapping[str, Any]) -> None:
+    choices = [None, *fields["classes"]] if len(fields["classes"]) == 2 else [None]
+    _Value("null, or one of its classes if it has two", lambda name: name in choices).check(
+        fields["positive_class"], "positive_class"
+    )
+    _one_of("option", "column", "name", "position", None).check(fields["positive_source"], "positive_source")
 
 
 def _check_class_mix(fields: Mapping[str, Any], n_classes: int) -> None:

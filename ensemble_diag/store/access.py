@@ -11,6 +11,7 @@ from ensemble_diag.store.annotating import annotate_from_file
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.records import SplitData
+from ensemble_diag.store.validation.positive_class import PositiveClass, positive_of
 
 StoreLike: TypeAlias = LogitStore | str | os.PathLike[str] | xr.Dataset
 
@@ -45,6 +46,11 @@ def class_labels(store: LogitStore) -> list[str] | None:
     """How the labels spelled classes that have no names, if not as 0, 1, 2, ..."""
     spelled = None if names_its_classes(store) else store._label_names()
     return spelled and list(map(str, spelled))
+
+
+def positive_class_of(store: LogitStore) -> PositiveClass:
+    """Return the position of the positive class of a two-class store, and what decided it."""
+    return positive_of(store._backend.axes(None))
 
 
 def names_its_classes(store: LogitStore) -> bool:

@@ -10,8 +10,7 @@ import xarray as xr
 from ensemble_diag._messages import listing
 from ensemble_diag.store.readers.arrays import COUNTED, DIMENSIONS
 from ensemble_diag.store.records import Axes, SplitData, id_attributes
-from ensemble_diag.store.validation.lone_column import conventional_positive
-from ensemble_diag.store.validation.positive_class import positive_position
+from ensemble_diag.store.validation.positive_class import positive_of
 
 _POSITIVE = "positive_class"  # a flag for each class, so that it follows a reordering or a renaming
 
@@ -43,10 +42,9 @@ def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.nda
         dataset.coords[name] = "example", column.copy()
     if counts is not None:
         dataset["train_counts"] = "class", counts.copy()
-    position = positive_position(axes)
-    if axes.positive_given is not None or (
-        axes.positive_scored is not None and position != conventional_positive(classes)
-    ):
+    position, source = positive_of(axes)
+    by_names = positive_of(Axes(2, classes, positive_by_name=True)).position
+    if len(classes) == 2 and (source == "option" or position != by_names):
         dataset[_POSITIVE] = "class", np.arange(2) == position
     return dataset
 

@@ -26,7 +26,8 @@ AVERAGED = "averaged"  # in provenance: how many files were averaged
 
 GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # columns that every analysis uses
 SPECIAL_COLUMNS = (GROUPS, SAMPLE_WEIGHT, OWN_FOLDS)
-CLASS_FIELDS = ("n_classes", "class_names", "positive_given", "positive_scored")  # in the order of writing
+# What all splits of a store share, in the order of writing.
+CLASS_FIELDS = ("n_classes", "positive_by_name", "class_names", "positive_given", "positive_scored")
 
 
 def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
@@ -85,6 +86,7 @@ class Axes:
     labels: np.ndarray | None = None
     positive_given: int | None = None  # of two classes, the position of the one that `positive_class=` named
     positive_scored: int | None = None  # and of the one that the lone columns of the first models were for
+    positive_by_name: bool | None = None  # whether the class names may decide; older stores lack it
 
     @property
     def of_classes(self) -> dict[str, Any]:

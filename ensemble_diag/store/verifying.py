@@ -12,7 +12,7 @@ from ensemble_diag.store.backends.disk import DamagedFileError
 from ensemble_diag.store.backends.receipts import Receipts
 from ensemble_diag.store.backends.stored_logits import LogitFile, LogitSlice, identity_of
 from ensemble_diag.store.opening import absolute, names_single_file
-from ensemble_diag.store.records import PathLike
+from ensemble_diag.store.records import CLASS_FIELDS, PathLike
 
 _RUNS_AT_ONCE = 64
 
@@ -55,7 +55,8 @@ def _examine_folder(path: Path) -> Findings:
     if held:
         with found.noting_damage():
             n_classes = disk.read_record(path / "n_classes.json")
-    for optional in filter(receipts.expects, [path / "class_names.json", path / "train_counts.json"]):
+    shared = [path / f"{name}.json" for name in (*CLASS_FIELDS, "train_counts") if name != "n_classes"]
+    for optional in filter(receipts.expects, shared):
         with found.noting_damage():
             disk.read_record(optional)
     with_logits = set().union(*held.values())

@@ -127,7 +127,7 @@ AVERAGE = (
 
 
 def test_a_submission_like_the_sample(run, binary):
-    pd.DataFrame({"id": binary.index[::-1], "target": 0}).to_csv("sample.csv", index=False)
+    pd.DataFrame({"id": binary.index[::-1], "target": 0.5}).to_csv("sample.csv", index=False)
     assert "probability of class 1" in run(f"{AVERAGE} --like sample.csv -o out.csv").words
     table, recipe = written(), ed.Recipe.load("r.json")
     assert (table.index.name, table.columns.tolist()) == ("id", ["target"])

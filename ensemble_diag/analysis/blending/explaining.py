@@ -13,6 +13,7 @@ from ensemble_diag.analysis.blending.problem import Problem
 from ensemble_diag.analysis.core.design import Design, described
 from ensemble_diag.analysis.core.inference import Evidence, interval
 from ensemble_diag.analysis.core.long_tail import prior_attrs
+from ensemble_diag.analysis.core.metrics import positive_attrs
 from ensemble_diag.analysis.core.sampling import step_of
 from ensemble_diag.analysis.tables.notes import design_notes
 from ensemble_diag.recipes.stacking import Stack
@@ -68,6 +69,7 @@ def note(candidates: Candidates, fitted: Fitted, kept: str | None, gain: float, 
         sentences.append(f"It was fitted on {len(candidates.rows):,} of the examples, and scored on all.")
     weighted = "" if problem.split.weights is None else ", with sample weights"
     sentences.append(f"It was scored on {problem.folds.described}{weighted}.")
+    sentences += design_notes(positive_attrs([problem.goal]))
     if clusters := described([problem.split], intervals=True).get("clusters"):
         sentences += design_notes({"clusters": clusters})
     return " ".join(sentences)

@@ -22,7 +22,7 @@ from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.blending import Blend
 from ensemble_diag.recipes.stacking import STACK, Stack
 from ensemble_diag.store import LogitStore, SplitData, split_data
-from ensemble_diag.store.access import class_labels
+from ensemble_diag.store.access import class_labels, positive_class_of
 from ensemble_diag.store.default_splits import fit_split
 from ensemble_diag.store.floors import has_zeros
 from ensemble_diag.store.ingest.provenance import reading_of
@@ -159,6 +159,8 @@ class Problem:
             offsets=blend.offsets.tolist(),
             classes=self.store.classes,
             labels=class_labels(self.store),
+            positive_class=self.store.positive_class,
+            positive_source=positive_class_of(self.store).source if self.split.n_classes == 2 else None,
             class_mix=(mix / mix.sum()).tolist(),
             class_mix_examples=size,
             readings=dict(zip(members, readings, strict=True)),
@@ -195,7 +197,7 @@ def _method_and_poolings(
 def _goal(
     store: LogitStore, metric: MetricLike, target_prior: long_tail.Prior | None
 ) -> tuple[MetricSpec, np.ndarray | None]:
-    goal = checked_metric(metric, store.classes)
+    goal = checked_metric(metric, store)
     if goal.own and goal.name in ("accuracy", *SMOOTH, "gap", "ci_low", "ci_high"):
         raise ValueError(
             f"A recipe's scores have a column {goal.name!r} already. Give your metric another name."

@@ -56,24 +56,24 @@ def precision_area(ranking: Ranking) -> float:
     return np.sum(weights * true / (true + false), where=weights > 0) / weights.sum()
 
 
-def mean_area(area: Callable[[Ranking], float], outcomes: Outcomes) -> np.ndarray:
-    """As (predictor, 1): that of the second of two classes, or the mean over those that have examples."""
+def mean_area(area: Callable[[Ranking], float], outcomes: Outcomes, positive: int = 1) -> np.ndarray:
+    """As (predictor, 1): that of the `positive` of two classes, or the mean over those that have examples."""
     found = np.full((len(outcomes), 1), np.nan)
 
     def fill(row: int) -> None:
         with np.errstate(invalid="ignore"):
-            found[row] = np.mean([area(ranking) for ranking in rankings(outcomes, row)])
+            found[row] = np.mean([area(ranking) for ranking in rankings(outcomes, row, positive)])
 
     outcomes.workers.run(fill, range(len(outcomes)))
     return found
 
 
-def rankings(outcomes: Outcomes, row: int) -> Iterator[Ranking]:
+def rankings(outcomes: Outcomes, row: int, positive: int = 1) -> Iterator[Ranking]:
     """By log-odds, since probabilities near 1 lose their order."""
     examples = outcomes.examples
     if examples.n_classes == 2:
-        scores = outcomes.order_of_confidence(row) * (2.0 * outcomes.predictions[row] - 1)
-        yield Ranking(scores, examples.labels == 1, examples.places)
+        scores = outcomes.order_of_confidence(row) * np.where(outcomes.predictions[row] == positive, 1, -1)
+        yield Ranking(scores, examples.labels == positive, examples.places)
         return
     probabilities, tiny = outcomes.tallies.probabilities[row], np.finfo(float).tiny
     beside_top = probabilities.sum(1, where=probabilities <= 0.5)

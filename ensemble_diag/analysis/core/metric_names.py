@@ -12,6 +12,8 @@ from ensemble_diag._user_functions import chosen_once
 from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
 from ensemble_diag.analysis.core.user_metric import Metric
 from ensemble_diag.poolings import VOTE, Pooling
+from ensemble_diag.store import LogitStore
+from ensemble_diag.store.access import class_labels, positive_class_of
 
 MetricLike: TypeAlias = str | Metric
 Metrics: TypeAlias = MetricLike | Iterable[MetricLike]
@@ -34,8 +36,8 @@ _MEANINGS = (
         "balanced_accuracy balanced_acc bal_acc bacc uar macro_recall recall_macro mean_recall "
         "unweighted_average_recall macro_accuracy mean_per_class_accuracy",
     ),
-    _Meaning(("recall",), "recall sensitivity tpr", "It is that of the second of two classes."),
-    _Meaning(("precision",), "precision ppv", "It is that of the second of two classes."),
+    _Meaning(("recall",), "recall sensitivity tpr", "It is that of the positive class."),
+    _Meaning(("precision",), "precision ppv", "It is that of the positive class."),
     _Meaning(("binary_f1",), "binary_f1 f1_binary positive_f1 f1_positive f1_pos dice"),
     _Meaning(("top5_accuracy",), "top5_accuracy top5 top5_acc acc5 top_k_accuracy"),
     _Meaning(("f1",), "f1 macro_f1 f1_macro f f_measure", "It is the macro average."),
@@ -59,11 +61,17 @@ _MEANINGS = (
 )
 
 
-def checked_metric(given: Any, classes: Sequence[str]) -> MetricSpec:
-    return _for_grades([metric_for(given, len(classes))], classes)[0]
+def checked_metric(given: Any, store: LogitStore) -> MetricSpec:
+    return _for_store([metric_for(given, len(store.classes))], store)[0]
 
 
-def _for_grades(metrics: list[MetricSpec], classes: Sequence[str]) -> list[MetricSpec]:
+def _for_store(metrics: list[MetricSpec], store: LogitStore) -> list[MetricSpec]:
+    """Point the metrics at the store's positive class, and check the order of its grades."""
+    classes = store.classes
+    if len(classes) == 2 and any(metric.class_formula for metric in metrics):
+        position = positive_class_of(store).position
+        name = (class_labels(store) or classes)[position]
+        metrics = [metric.for_positive(position, name) for metric in metrics]
     if any(metric.name == "quadratic_kappa" and not metric.own for metric in metrics):
         warn_of_sorted_grades(classes)
     return metrics
@@ -86,9 +94,9 @@ def metric_for(given: Any, n_classes: int, *others: str) -> MetricSpec:
     return METRICS[given].for_classes(n_classes)
 
 
-def checked_metrics(given: Metrics, classes: Sequence[str], *, for_votes: bool = False) -> list[MetricSpec]:
+def checked_metrics(given: Metrics, store: LogitStore, *, for_votes: bool = False) -> list[MetricSpec]:
     """Resolve names, `Metric` objects and "all". With `for_votes`, "all" is the metrics that a vote has."""
-    n_classes = len(classes)
+    classes = store.classes
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not listed:
         raise ValueError(f"Name at least one metric. The choices are {listing(METRICS, most=len(METRICS))}.")
@@ -96,7 +104,7 @@ def checked_metrics(given: Metrics, classes: Sequence[str], *, for_votes: bool =
         own = {each.name for each in listed if isinstance(each, Metric)}
         every = [name for name in METRICS if name not in own and _applies(METRICS[name], classes, for_votes)]
         listed = [*every, *(each for each in listed if each != "all")]
-    checked = _for_grades([metric_for(each, n_classes, "all") for each in listed], classes)
+    checked = _for_store([metric_for(each, len(classes), "all") for each in listed], store)
     return chosen_once("metric", list({metric.own or metric.name: metric for metric in checked}.values()))
 
 

@@ -38,6 +38,10 @@ class MetricSpec:
     own: Metric | None = None  # a user's
     influence: Callable[[Outcomes, int], np.ndarray] | None = None  # without it, intervals need resampling
     is_rate: bool = False  # each example is right or wrong
+    # For a metric of the positive class: its label, with a place for the class, and its formula for either.
+    class_label: str = ""
+    class_formula: Callable[..., np.ndarray] | None = None
+    positive_class: str | None = None  # the name of the class, once `for_positive` has set it
 
     @classmethod
     def of(cls, metric: Metric) -> "MetricSpec":
@@ -47,7 +51,7 @@ class MetricSpec:
 
     @classmethod
     def counted(
-        cls, name: str, label: str, lowest: float, function: Callable[[Counts], np.ndarray], two: bool = False
+        cls, name: str, label: str, lowest: float, function: Callable[[Counts], np.ndarray]
     ) -> "MetricSpec":
         """From a function of the confusion matrix's counts, which is at best 1. It runs on the kernels."""
         formula = partial(_of_counts, function)
@@ -59,7 +63,6 @@ class MetricSpec:
             Needs.PREDICTIONS,
             (),
             formula,
-            only_for_two=two,
             influence=partial(on_counts, function),
         )
 
@@ -67,6 +70,16 @@ class MetricSpec:
         if count > _MOST_FOR_DELTA and self.needs == Needs.PREDICTIONS and not self.is_rate:
             return replace(self, influence=None)
         return replace(self, needs=self.needs_for_two) if count == 2 and self.needs_for_two else self
+
+    def for_positive(self, position: int, name: str) -> "MetricSpec":
+        """Return the metric for this positive class of two. Most metrics do not depend on it."""
+        if self.class_formula is None:
+            return self
+        formula, influence = partial(self.class_formula, positive=position), None
+        if self.needs == Needs.PREDICTIONS:
+            formula, influence = partial(_of_counts, formula), partial(on_counts, formula)
+        label = self.class_label.format(name)
+        return replace(self, label=label, formula=formula, influence=influence, positive_class=name)
 
     def breakdown(self, per: str | None) -> str | None:
         return per if per in self.per or per == "column" else None
@@ -83,7 +96,13 @@ class MetricSpec:
     @property
     def attrs(self) -> dict[str, str | int]:
         """What a result keeps, so that tables and plots need no more. NetCDF has no booleans."""
-        return {"label": self.label, "higher_is_better": int(self.higher_is_better)}
+        return {"label": self.label, "higher_is_better": int(self.higher_is_better)} | positive_attrs([self])
+
+
+def positive_attrs(metrics: Iterable[MetricSpec]) -> dict[str, str]:
+    """Return the attribute that names the positive class, if one of these metrics depends on it."""
+    names = [metric.positive_class for metric in metrics if metric.positive_class is not None]
+    return {"positive_class": names[0]} if names else {}
 
 
 def _of_counts(function: Callable[[Counts], np.ndarray], outcomes: Outcomes) -> np.ndarray:
@@ -116,17 +135,17 @@ def _f1_by_class(counts: Counts) -> np.ndarray:
     return 2 * counts.hits / (counts.support + counts.predicted)
 
 
-def binary_f1(counts: Counts) -> np.ndarray:
-    return _f1_by_class(counts)[..., 1]
+def binary_f1(counts: Counts, positive: int = 1) -> np.ndarray:
+    return _f1_by_class(counts)[..., positive]
 
 
-def precision(counts: Counts) -> np.ndarray:
+def precision(counts: Counts, positive: int = 1) -> np.ndarray:
     """0 where no example is called positive, so that such a member leaves a mean defined."""
-    return np.nan_to_num(counts.hits[..., 1] / counts.predicted[..., 1])
+    return np.nan_to_num(counts.hits[..., positive] / counts.predicted[..., positive])
 
 
-def recall(counts: Counts) -> np.ndarray:
-    return counts.hits[..., 1] / counts.support[..., 1]
+def recall(counts: Counts, positive: int = 1) -> np.ndarray:
+    return counts.hits[..., positive] / counts.support[..., positive]
 
 
 def mcc(counts: Counts) -> np.ndarray:
@@ -201,6 +220,12 @@ def _area(name: str, label: str, area: Callable[..., float]) -> MetricSpec:
     return MetricSpec(name, label, True, (0, 1), Needs.PROBABILITIES, (), formula, needs_for_two=for_two)
 
 
+def _of_positive(name: str, label: str, class_label: str, function: Callable[..., np.ndarray]) -> MetricSpec:
+    """Declare a metric of the positive class's counts, which exists only for two classes."""
+    metric = MetricSpec.counted(name, label, 0, function)
+    return replace(metric, only_for_two=True, class_label=class_label, class_formula=function)
+
+
 METRICS = {
     metric.name: metric
     for metric in (
@@ -245,13 +270,17 @@ METRICS = {
         MetricSpec("error_ap", "error AP", True, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, error_ap),
         MetricSpec("aurc", "AURC", False, (0, 1), Needs.RANKS | Needs.RISK, _CLASS, aurc),
         replace(_area("roc_auc", "ROC AUC", roc_area), influence=on_roc_auc),
-        _area("average_precision", "average precision", precision_area),
+        replace(
+            _area("average_precision", "average precision", precision_area),
+            class_label="average precision of {!r}",
+            class_formula=partial(mean_area, precision_area),
+        ),
         MetricSpec.counted("mcc", "MCC", -1, mcc),
         MetricSpec.counted("kappa", "Cohen's kappa", -1, kappa),
         MetricSpec.counted("quadratic_kappa", "quadratic kappa", -1, quadratic_kappa),
-        MetricSpec.counted("precision", "precision", 0, precision, two=True),
-        MetricSpec.counted("recall", "recall", 0, recall, two=True),
-        MetricSpec.counted("binary_f1", "F1 of the positive class", 0, binary_f1, two=True),
+        _of_positive("precision", "precision", "precision of {!r}", precision),
+        _of_positive("recall", "recall", "recall of {!r}", recall),
+        _of_positive("binary_f1", "F1 of the positive class", "F1 of {!r}", binary_f1),
     )
 }
 

@@ -92,7 +92,7 @@ def rivals_of(context: AnalysisContext, recipe: Recipe) -> Rivals:
 def _goal(store: LogitStore, recipe: Recipe) -> MetricSpec:
     """The metric that the recipe was chosen by. A recipe does not keep a user's own, so NLL stands in."""
     name = next(iter(recipe.scores.columns), None)
-    return checked_metric(name if name in METRICS else "nll", store.classes)
+    return checked_metric(name if name in METRICS else "nll", store)
 
 
 def _target_prior(store: LogitStore, recipe: Recipe, fit: SplitData) -> np.ndarray | None:

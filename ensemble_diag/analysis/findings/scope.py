@@ -94,7 +94,7 @@ class Scope:
         # A column that all models share would only lengthen the families' names.
         models = store.models
         columns = [name for name in columns if name in models and models[name].nunique(dropna=False) > 1]
-        fitted, goal = _fitted_on(store, fit, scored), checked_metric(metric, store.classes)
+        fitted, goal = _fitted_on(store, fit, scored), checked_metric(metric, store)
         checked_costs(store, cost, scored.present)
         try_metrics([scored, fitted], [goal], resources)
         _warn_of_zeros(store, scored)

@@ -27,6 +27,7 @@ _SETTINGS = {
     ("shapley",): "Shapley values ({shapley}) add up to the gain over the uniform prediction.",
 }
 _DESIGN = {
+    ("positive_class",): "The positive class is {positive_class!r}.",
     ("recipes",): "A recipe ({recipes}) is scored as it is served, under every pooling but single.",
     ("in_sample",): "A recipe was fitted on {in_sample}, so its scores there are in-sample, and optimistic.",
     ("sample_weight",): "Results use the examples' weights ({sample_weight}).",
@@ -55,7 +56,7 @@ def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
 
 
 def design_notes(attrs: Mapping[Any, Any]) -> list[str]:
-    """The recipes, weights, groups, clusters, folds, prior and correction that were used."""
+    """The positive class, recipes, weights, groups, clusters, folds, prior and correction that were used."""
     return _filled(_DESIGN, attrs)
 
 

@@ -135,6 +135,9 @@ def _with_notes(table: Summary, dataset: xr.Dataset) -> Summary:
         metrics = {dataset.attrs.get("metric", SCORE): metrics[SCORE]}
     if _has_macro_f1(dataset) and ("f1" not in metrics or metrics["f1"].label == METRICS["f1"].label):
         table.attrs["f1"] = "macro"
+    for values in dataset.data_vars.values():  # a lone variable has lost the attributes of its result
+        if "positive_class" in values.attrs:
+            table.attrs["positive_class"] = values.attrs["positive_class"]
     if directions := {name: metric.direction for name, metric in metrics.items() if metric.direction}:
         table.attrs[DIRECTIONS] = directions
     return table

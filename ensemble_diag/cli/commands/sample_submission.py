@@ -1,20 +1,74 @@
 """Predictions in the shape of a competition's sample file: its header, its ids and its order of rows."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import check_name, listing, warn
+from ensemble_diag.analysis.tables.spreadsheets import inert, looks_like_formula
 from ensemble_diag.store.readers.files.formats import opened
 from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.readers.tables.columns import Table
-from ensemble_diag.store.validation.lone_column import named_class
+from ensemble_diag.store.readers.tables.columns import MISSING, Table, as_numbers
+from ensemble_diag.store.validation.lone_column import conventional_positive, named_class
+from ensemble_diag.store.validation.positive_class import PositiveClass
+
+_PROBABILITY = re.compile(r"(?<![a-z])(p|prob|probs|probas?|probability|probabilities)(?![a-z])")
+_PREDICTION = re.compile(r"(?<![a-z])(y|target|label|class|category|score|expected|pred[a-z]*)(?![a-z])")
+_WORD_PAIRS = ("0 1", "-1 1", "-1 +1", "false true", "no yes", "n y", "f t", "neg pos", "negative positive")
+# The ways in which a sample may spell the negative and the positive class.
+_SPELLINGS = [case(pair).split() for pair in _WORD_PAIRS for case in (str.lower, str.title, str.upper)]
+
+Filling = tuple[pd.Series, str]  # a column's values, and what they are in words
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The headings that `--top-class`, `--probability` and `--keep` name."""
+
+    top_class: str | None
+    probability: Sequence[str]
+    keep: Sequence[str]
+
+    @property
+    def headings(self) -> list[str]:
+        return [*([] if self.top_class is None else [self.top_class]), *self.probability, *self.keep]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the sample, with the distinct values that it shows in place of predictions."""
+
+    position: int
+    heading: str
+    shown: frozenset[str]
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """The values as numbers, with NaN for text."""
+        return as_numbers(np.array(sorted(self.shown)))
+
+    @property
+    def could_be_probability(self) -> bool:
+        return bool(((self.numbers >= 0) & (self.numbers <= 1)).all())
+
+    @property
+    def shows_probability(self) -> bool:
+        """Tell whether it has fractions, or one value that is written with decimals, such as 0.0."""
+        is_decimal = len(self.shown) == 1 and not min(self.shown).isdigit()
+        return self.could_be_probability and (is_decimal or bool((self.numbers % 1).any()))
+
+    def shows_only(self, names: Sequence[str]) -> bool:
+        return all(value in names or value.removesuffix(".0") in names for value in self.shown)
 
 
 class Sample:
-    def __init__(self, file: Path) -> None:
+    """A sample submission."""
+
+    def __init__(self, file: Path, roles: Roles) -> None:
         if not file.is_file():
             raise ValueError(f"--like {str(file)!r} is not a file. Name the sample submission.")
         with opened(file, FileLayout(header=True), scores=False) as contents:
@@ -22,38 +76,52 @@ class Sample:
                 raise ValueError(
                     f"--like takes a table with a column of ids and one for predictions, unlike {file}."
                 )
-        self.file, self.table = file, Table(contents, str(file))
+        self.file, self.table, self.roles = file, Table(contents, str(file)), roles
+        headings = pd.Index(self.table.names)
+        if headings.has_duplicates:
+            raise ValueError(
+                f"{file} repeats the headings {listing(headings[headings.duplicated()])}. Keep one of each."
+            )
+        for heading in roles.headings:
+            check_name(f"column in {file} named", heading, self.table.names)
+        if len(set(roles.headings)) < len(roles.headings):
+            raise ValueError("Name each column only once among --top-class, --probability and --keep.")
 
     def filled(
-        self, probabilities: pd.DataFrame, *, has_ids: bool, top_class: str | None
+        self, probabilities: pd.DataFrame, positive: PositiveClass, *, has_ids: bool
     ) -> tuple[pd.DataFrame, str]:
-        """The table to write, and what its predictions are, in words."""
+        """Return the sample with predictions in place of its examples, and what they are in words."""
         id_at = self._id_column(probabilities.index if has_ids else None)
-        ids = pd.Index(np.asarray(self.table.ids(id_at)).astype(str))
-        rows = probabilities.iloc[self._rows(ids, probabilities.index, has_ids)]
-        others = [at for at in range(len(self.table.names)) if at != id_at]
-        headings = [self.table.names[at] for at in others]
-        if top_class is not None and headings != [top_class]:
+        if self.table.names[id_at] in set(self.roles.headings) - set(self.roles.keep):
             raise ValueError(
-                f"--top-class {top_class!r} must be the one column beside the ids of {self.file}, "
-                f"which has {listing(headings)}."
+                f"Column {self.table.names[id_at]!r} of {self.file} holds the ids. Name another column with "
+                "--top-class or --probability."
             )
-        if len(others) > 1:
-            values, words = (
-                [rows[name] for name in self._classes(headings, rows.columns)],
-                "each class's probability",
-            )
-        else:
-            column, words = self._one_column(others[0], rows, top_class is not None)
-            values = [column]
-        by_position = {id_at: ids} | dict(zip(others, values, strict=True))
-        table = pd.DataFrame({at: by_position[at].to_numpy() for at in sorted(by_position)})
-        return table.set_axis(self.table.names, axis=1), words
+        ids = pd.Index(self.table.filled(id_at).astype(str))
+        rows = probabilities.iloc[self._rows(ids, probabilities.index, has_ids)]
+        placeholders = set(MISSING) - set(rows.columns)
+        columns = [
+            Column(at, heading, frozenset(self.table.cells(at).dropna().astype(str).unique()) - placeholders)
+            for at, heading in enumerate(self.table.names)
+            if at != id_at and heading not in self.roles.keep
+        ]
+        fillings = _Filler(rows, positive, self.file).fill(columns, self.roles)
+        table = self.table.frame.set_axis(self.table.names, axis=1).copy()
+        for column, (values, _) in fillings.items():
+            table[column.heading] = values.to_numpy()
+        return table, " and ".join(dict.fromkeys(words for _, words in fillings.values()))
 
     def _id_column(self, ids: pd.Index | None) -> int:
-        """The column with the heading of the predictions' ids, or with a usual one, or else the first."""
+        """Find the column with the predictions' ids. Headings break a tie, and decide if there are no ids."""
         own = [at for at, name in enumerate(self.table.names) if ids is not None and name == ids.name]
-        return next(filter(None, [own, *self.table.id_columns()]), [0])[0]
+        usual = [at for rank in self.table.id_columns() for at in rank]
+        ranked = list(dict.fromkeys([*own, *usual, *range(len(self.table.names))]))
+        known = None if ids is None else set(ids.astype(str))
+        for at in ranked[:1] if own or usual else ranked:
+            cells = self.table.cells(at).astype(str)
+            if cells.is_unique and (known is None or set(cells) == known):
+                return at
+        return ranked[0]
 
     def _rows(self, wanted: pd.Index, ids: pd.Index, has_ids: bool) -> np.ndarray:
         if not wanted.is_unique:
@@ -80,38 +148,170 @@ class Sample:
             )
         return rows
 
-    def _one_column(self, at: int, rows: pd.DataFrame, wants_class: bool) -> tuple[pd.Series, str]:
-        classes, heading = rows.columns.tolist(), self.table.names[at]
-        shown = set(self.table.cells(at).dropna().astype(str))
-        holds_names = not self.table.numeric[at] or (shown <= {"True", "False"} and bool(shown))
-        if len(classes) == 2 and not wants_class and not holds_names:
-            name = classes[1 if (position := named_class(heading, classes)) is None else position]
-            return rows[name], f"the probability of class {name}"
-        if classes == ["0", "1"] and shown and shown <= {"True", "False"}:
-            return rows.idxmax(axis=1) == "1", "the likeliest class"
-        if holds_names and (stray := shown - set(classes)):
-            warn(
-                f"{self.file} has {listing(sorted(stray), most=3)} in {heading!r}, but the classes that are "
-                f"written there are {listing(classes)}. --classes names them."
-            )
-        return rows.idxmax(axis=1), "the likeliest class"
 
-    def _classes(self, headings: list[str], columns: pd.Index) -> list[str]:
-        """The class of each heading."""
-        classes = columns.tolist()
-        if sorted(headings) == sorted(classes):
-            return headings
-        positions = [named_class(heading, classes) for heading in headings]
-        if len(headings) == len(classes) and set(positions) == set(range(len(classes))):
-            return columns[positions].tolist()
-        first = int(classes[0]) if classes[0] in ("0", "1") else 0
-        if classes != [str(first + position) for position in range(len(headings))]:
+class _Filler:
+    """Decides which of a sample's columns are for predictions, and what kind of value each gets."""
+
+    def __init__(self, probabilities: pd.DataFrame, positive: PositiveClass, file: Path) -> None:
+        self.probabilities, self.positive, self.file = probabilities, positive, file
+        self.classes: list[str] = probabilities.columns.tolist()
+
+    def fill(self, columns: list[Column], roles: Roles) -> dict[Column, Filling]:
+        """Return the values of the columns that are for predictions. The others are to be copied."""
+        by_heading = {column.heading: column for column in columns}
+        fillings = self._asked_probabilities([by_heading[heading] for heading in roles.probability])
+        if roles.top_class is not None:
+            fillings[by_heading[roles.top_class]] = self._top_class(by_heading[roles.top_class])
+        undecided = [each for each in columns if each not in fillings and self._may_be_predicted(each)]
+        if not roles.probability:
+            named = self._class_columns(undecided)
+            fillings |= self._probabilities(named)
+            undecided = [each for each in undecided if each not in named]
+        if roles.probability or roles.top_class is not None:
+            return fillings
+        if len(undecided) == 1 and (self._shows_classes(undecided[0]) or not fillings):
+            return fillings | {undecided[0]: self._as_shown(undecided[0])}
+        if undecided or not fillings:
+            raise self._question(undecided or columns)
+        return fillings
+
+    def _question(self, columns: list[Column]) -> ValueError:
+        shown = sorted({value for column in columns for value in column.shown})
+        one = "the positive class's probability, or for " if len(self.classes) == 2 else ""
+        return ValueError(
+            f"It is unclear what to write under {listing(column.heading for column in columns)} in "
+            f"{self.file}. The sample shows {listing(shown, most=3) or 'nothing'} there, but the classes are "
+            f"{listing(self.classes)}. Pass --top-class COLUMN for the likeliest class, --probability "
+            f"COLUMNS for {one}each class's probability in that order, or --keep COLUMNS to copy a column."
+        )
+
+    def _may_be_predicted(self, column: Column) -> bool:
+        heading = column.heading.lower()
+        return (
+            column.could_be_probability
+            or column.heading in self.classes
+            or self._shows_classes(column)
+            or bool(_PREDICTION.search(heading) or _PROBABILITY.search(heading))
+        )
+
+    def _spelling(self, column: Column) -> list[str] | None:
+        """Return the words for the negative and the positive class, if the column shows such a pair."""
+        return next(filter(column.shows_only, _SPELLINGS), None) if len(self.classes) == 2 else None
+
+    def _shows_classes(self, column: Column) -> bool:
+        """Tell whether the values are classes. A constant 0 or 1 may also stand for a probability."""
+        if column.could_be_probability and (len(column.shown) < 2 or not column.shows_only(["0", "1"])):
+            return False
+        return column.shows_only(self.classes) or self._spelling(column) is not None
+
+    def _as_shown(self, column: Column) -> Filling:
+        """Fill the one column for predictions with the kind of value that it shows."""
+        if len(self.classes) > 2:
+            if column.shows_only(self.classes) and not _PROBABILITY.search(column.heading.lower()):
+                return self._top_class(column)
+        elif column.could_be_probability and _PROBABILITY.search(column.heading.lower()):
+            return self._one_probability(column)
+        elif self._shows_classes(column):
+            return self._top_class(column)
+        elif column.shows_probability:
+            return self._one_probability(column)
+        raise self._question([column])
+
+    def _class_columns(self, columns: list[Column]) -> dict[Column, int]:
+        """Find the columns that hold a probability for each class, and return the position of each class."""
+        columns = [column for column in columns if column.could_be_probability]
+        every = list(range(len(self.classes)))
+        by_name = {each: position for each in columns if (position := self._named(each.heading)) is not None}
+        if sorted(by_name.values()) == every:
+            return by_name
+        # Headings such as class_1, class_2, ... count the classes, unless those have names of their own.
+        first = 1 if self.classes[0] == "1" else 0
+        numbered = {
+            each: match for each in columns if (match := re.fullmatch(r"(\D*)(\d{1,9})", each.heading))
+        }
+        numbers = {each: int(match[2]) for each, match in numbered.items()}
+        stems, lowest = {match[1] for match in numbered.values()}, min(numbers.values(), default=0)
+        if len(stems) != 1 or lowest > 1 or sorted(number - lowest for number in numbers.values()) != every:
+            return {}
+        if len(every) == 2 and named_class(f"{min(stems)}1", None) is None:  # as with fold1 and fold2
+            return {}
+        if self.classes == [str(first + position) for position in every]:
+            return {column: number - lowest for column, number in numbers.items()}
+        if len(every) == 2 and lowest == 0:
+            return {each: self._side() if number else 1 - self._side() for each, number in numbers.items()}
+        return {}
+
+    def _named(self, heading: str) -> int | None:
+        """Return the position of the class whose name a heading holds, as prob_cat does."""
+        if heading in self.classes:
+            return self.classes.index(heading)
+        position = named_class(heading, self.classes)
+        if position is None:
+            return None
+        # A heading that only counts the classes, such as prob_1, points elsewhere once they are moved.
+        is_by_name = named_class(heading, self.classes[-1:] + self.classes[:-1]) != position
+        return position if is_by_name or self.classes == ["0", "1"] else None
+
+    def _asked_probabilities(self, columns: list[Column]) -> dict[Column, Filling]:
+        if len(columns) == 1 and len(self.classes) == 2:
+            return {columns[0]: self._one_probability(columns[0])}
+        if len(columns) not in (0, len(self.classes)):
             raise ValueError(
-                f"{self.file} has the columns {listing(headings)}, but the classes are {listing(classes)}. "
-                "Give a sample with a column for each class, or with one column."
+                f"--probability names {len(columns):,} of the sample's columns, but the classes are "
+                f"{listing(self.classes)}. Name a column for each, in that order."
             )
-        numbers = [int(match[0]) for heading in headings if (match := re.search(r"\d{1,9}$", heading))]
-        if len(set(numbers)) == len(headings):
-            return columns[np.argsort(np.argsort(numbers))].tolist()
-        warn(f"The classes have no names, so they are taken to be {listing(headings)}, in that order.")
-        return classes
+        named = {column: self._named(column.heading) for column in columns}
+        if set(named.values()) == set(range(len(self.classes))):
+            return self._probabilities({each: at for each, at in named.items() if at is not None})
+        return self._probabilities({column: position for position, column in enumerate(columns)})
+
+    def _probabilities(self, positions: dict[Column, int]) -> dict[Column, Filling]:
+        words = "each class's probability"
+        return {column: (self.probabilities.iloc[:, at], words) for column, at in positions.items()}
+
+    def _one_probability(self, column: Column) -> Filling:
+        if (position := self._named(column.heading)) is None:
+            position = 1 - self._side() if named_class(column.heading, None) == 0 else self._side()
+        return self.probabilities.iloc[:, position], f"the probability of class {self.classes[position]}"
+
+    def _top_class(self, column: Column) -> Filling:
+        """Return the likeliest class, spelled as the sample spells classes."""
+        names, words = self.classes, "the likeliest class"
+        if not column.shows_only(names) and (spelling := self._spelling(column)):
+            signs = self._named(column.heading), conventional_positive(names)
+            side = next((each for each in signs if each is not None), None)
+            side = self._side() if side is None else side
+            names = spelling if side else spelling[::-1]
+            words += f" ({names[side]} for {self.classes[side]})"
+        elif new := [name for name in names if looks_like_formula(name) and not _is_safe(name, column)]:
+            warn(f"A spreadsheet would run {listing(new, most=3)}, so each is written after an apostrophe.")
+            names = [str(inert(name)) if name in new else name for name in names]
+        return pd.Series(np.array(names)[self.probabilities.to_numpy().argmax(axis=1)]), words
+
+    def _side(self) -> int:
+        """Return the position of the class that a column such as `target` is for, or refuse to guess.
+
+        Class names such as 0 and 1 outrank a lone column of scores, which may be the complement, `prob_0`.
+        """
+        (position, source), by_name = self.positive, conventional_positive(self.classes)
+        if source == "option" or by_name == position:
+            return position
+        if by_name is not None and source is not None:
+            return by_name
+        if by_name is None and source == "column":
+            return position
+        if by_name is None and source is None:
+            warn(
+                f"The store or recipe records no positive class, so {self.classes[position]!r} is taken for "
+                "it. Pass --positive-class to confirm that, or to name the other."
+            )
+            return position
+        raise ValueError(
+            f"{self.file} does not say which of the classes {listing(self.classes)} it asks about. Name that "
+            "class with --positive-class."
+        )
+
+
+def _is_safe(name: str, column: Column) -> bool:
+    """Tell whether the sample holds this class name already, or it is only a number or a sign."""
+    return name in column.shown or re.fullmatch(r"[-+]\d*(\.\d+)?", name) is not None

@@ -15,13 +15,14 @@ import ensemble_diag as ed
 from ensemble_diag._destinations import replacing
 from ensemble_diag._messages import counted, listing, warn
 from ensemble_diag.analysis.tables.spreadsheets import looks_like_formula
-from ensemble_diag.cli.commands.sample_submission import Sample
+from ensemble_diag.cli.commands.sample_submission import Roles, Sample
 from ensemble_diag.cli.display import print_table, say
 from ensemble_diag.cli.export import check_destination, write_csv
-from ensemble_diag.cli.options import Source, given
+from ensemble_diag.cli.options import Source, given, names, names_option
 from ensemble_diag.recipes import labelled
-from ensemble_diag.store.access import class_labels
+from ensemble_diag.store.access import class_labels, positive_class_of
 from ensemble_diag.store.records import ID_NAME
+from ensemble_diag.store.validation.positive_class import PositiveClass, checked_positive
 
 _SHOWN_ROWS, _SHOWN_COLUMNS = 5, 6
 _ANSWERED = "answered"
@@ -44,11 +45,18 @@ def predict(
     like: Annotated[
         Path | None, Option(metavar="FILE", help="A sample submission, whose header, ids and order are kept.")
     ] = None,
+    probability: Annotated[
+        list[str] | None,
+        names_option(
+            "With --like, the column for the positive class's probability, or one for each class.", "COLUMNS"
+        ),
+    ] = None,
+    keep: Annotated[list[str] | None, names_option("With --like, columns to copy.", "COLUMNS")] = None,
 ) -> None:
     """Write a blend's predictions, with your ids and class names.
 
-    With a store, --id-column gives the column of ids another name. A recipe with thresholds also gives
-    its sets and its refusals.
+    With a store, --id-column gives the column of ids another name. With --like, --positive-class says
+    which class a lone column is for. A recipe with thresholds also gives its sets and its refusals.
     """
     check_destination(out, [*source.inputs(), *filter(None, [like])], [".csv"])
     if recipe and pooling:
@@ -56,15 +64,21 @@ def predict(
     splits = source.splits or []
     if len(splits) > 1:
         raise ValueError("predict writes one table. Give one --split.")
-    sample = Sample(like) if like else None
+    if (probability or keep) and not like:
+        raise ValueError(
+            "--probability and --keep name columns of a sample submission. Give one with --like."
+        )
+    sample = Sample(like, Roles(top_class, names(probability) or [], names(keep) or [])) if like else None
     blend = ed.Recipe.load(recipe) if recipe else None
-    found, labels, how = _predicted(source, blend, pooling)
+    found, labels, positive, how = _predicted(source, blend, pooling)
 
     has_ids = ID_NAME in found["example"].attrs
     probabilities = found.to_pandas().rename_axis(index=_id_name(source, found), columns=None)
     by_label = probabilities.set_axis(labels or probabilities.columns, axis=1)
+    if (asked := source.reading.positive_class) is not None:
+        positive = PositiveClass(checked_positive(asked, by_label.columns.tolist()), "option")
     if sample:
-        table, what = sample.filled(by_label, has_ids=has_ids, top_class=top_class)
+        table, what = sample.filled(by_label, positive, has_ids=has_ids)
         how = f"{what} from {how}"
     else:
         values = by_label.idxmax(axis=1).to_frame(top_class) if top_class else probabilities
@@ -73,7 +87,10 @@ def predict(
             values[top_class] = values[top_class].where(decisions[_ANSWERED], "")
         table, how = _table(values, decisions), f"from {how}"
     with replacing(out) as draft:
-        write_csv(table, draft)
+        if sample:  # whose text is copied exactly, since a program will match it
+            table.to_csv(draft, index=False)
+        else:
+            write_csv(table, draft)
 
     first = table.iloc[:_SHOWN_ROWS, : 1 + _SHOWN_COLUMNS].map(
         lambda x: f"{x:.4f}" if isinstance(x, float) else x
@@ -93,17 +110,24 @@ def predict(
     if not has_ids and not sample:
         say("The predictions have no ids, so the rows are numbered from 0.")
     texts = [*table.columns, *table.select_dtypes(exclude="number").to_numpy().ravel()]
-    if changed := dict.fromkeys(filter(looks_like_formula, texts)):
-        warn(f"A spreadsheet would run {listing(changed, most=3)}, so each is written after an apostrophe.")
+    if not (formulas := listing(dict.fromkeys(filter(looks_like_formula, texts)), most=3)):
+        return
+    if sample:
+        say(f"A spreadsheet would take {formulas} for a formula, so do not open the file in one.")
+    else:
+        warn(
+            f"A spreadsheet would run {formulas}, so each is written after an apostrophe. For a submission, "
+            "pass --like, which copies the sample's ids exactly."
+        )
 
 
 def _predicted(
     source: Source, recipe: ed.Recipe | None, pooling: str | None
-) -> tuple[xr.DataArray, list[str] | None, str]:
-    """The probabilities, the classes as labels spell them if that differs, and the blend in words."""
+) -> tuple[xr.DataArray, list[str] | None, PositiveClass, str]:
+    """Return the probabilities, the labels' spelling of the classes, the positive one, and a description."""
     split = next(iter(source.splits or []), None)
     if source.is_store():
-        source = replace(source, reading=replace(source.reading, id_column=None))
+        source = replace(source, reading=replace(source.reading, id_column=None, positive_class=None))
     if recipe is None:
         store = source.open()
         found = ed.predict(store, **given(pooling=pooling, split=split))
@@ -111,7 +135,8 @@ def _predicted(
         models = (
             f"the {counted(n_models, 'picked model')}" if source.picks_models else f"all {n_models:,} models"
         )
-        return found, class_labels(store), f"{found.attrs['pooling']} pooling of {models}"
+        how = f"{found.attrs['pooling']} pooling of {models}"
+        return found, class_labels(store), positive_class_of(store), how
     if source.picks_models:
         kept = source.open().models.index
         if lacking := [name for name in recipe.members if name not in kept]:
@@ -124,7 +149,8 @@ def _predicted(
     else:
         found = labelled.of_files(recipe, source.paths, split or "test", source.reading.options())
     labels = recipe.labels if found["class"].to_numpy().tolist() == recipe.classes else None
-    return found, labels, f"the recipe's {counted(len(recipe.members), 'model')}"
+    positive = PositiveClass(1 if recipe._positive is None else recipe._positive, recipe.positive_source)
+    return found, labels, positive, f"the recipe's {counted(len(recipe.members), 'model')}"
 
 
 def _id_name(source: Source, found: xr.DataArray) -> str:

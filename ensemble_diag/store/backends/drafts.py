@@ -12,12 +12,12 @@ import psutil
 
 from ensemble_diag._machine import machine_id
 from ensemble_diag.store.backends import disk
+from ensemble_diag.store.records import CLASS_FIELDS
 
 _PATIENCE = 7 * 24 * 3600  # seconds, for a writer on another machine, which cannot be asked after
 _ORDER = (  # of writing, in which each file gives the next their meaning
     "store.json",
-    "n_classes.json",
-    "class_names.json",
+    *(f"{name}.json" for name in CLASS_FIELDS),
     "splits/*/split.json",
     "splits/*/example_ids.h5",
     "splits/*/labels.h5",

@@ -116,8 +116,7 @@ def _catalogue(source: Backend, models: list[str], splits: list[str]) -> dict[st
         )
     kept = [model for model in models if any(model in source.splits[split] for split in splits)]
     return {
-        "n_classes": source.axes(None).n_classes,
-        "class_names": source.axes(None).class_names,
+        **source.axes(None).of_classes,
         "train_counts": None if source.train_counts is None else source.train_counts.tolist(),
         "models": [{"name": model, "meta": source.models[model]} for model in kept],
         "splits": records,

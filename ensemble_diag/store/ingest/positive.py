@@ -60,6 +60,8 @@ def with_positive_class(
     `added` holds the provenance of the call's new models, by name.
     """
     before = backend.axes(None)
+    if axes.n_classes == 2 and axes.class_names is not None and before.class_names is None:
+        axes = replace(axes, positive_by_name=True)
     if positive_class is not None:
         known = chain(added.items(), islice(_stored(backend), 5))
         first_label = next((each["first_label"] for _, each in known if "first_label" in each), None)
