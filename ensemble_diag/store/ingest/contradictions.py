@@ -60,8 +60,8 @@ def check_not_top_confidence(column: np.ndarray, given: Predictions, whose: Whos
     if serving and len(column) < ENOUGH_ROWS:
         return
     heading = re.sub(r"[\W_]", "", (given.column_name or "").lower())
-    cells = np.asarray([] if given.predicted is None else given.predicted).ravel()
-    predicted, names = pd.factorize(np.where(cells.astype(object) == "", None, cells))
+    cells = pd.Series(np.ravel([] if given.predicted is None else given.predicted))
+    predicted, names = pd.factorize(cells.mask(cells.isin([""])))
     half = _HALF[given.own_kind] * (100 if given.own_kind == "auto" and column.max() > 50 else 1)
     never_below_half = bool(column.min() >= half - 1e-6)
     remedy = "leave out the column of predicted classes"
@@ -189,7 +189,7 @@ def _labels_deny_top_column(logits: np.ndarray, is_top: np.ndarray) -> bool:
     A model that is merely biased towards one class still scores that class's examples higher.
     """
     claimed = 1 / np.exp(logits.astype(np.float64) - logits[:, :1]).sum(axis=1)
-    if np.ptp(claimed) == 0 or not is_top.any() or is_top.all():
+    if len(claimed) < 2 * _VARIED or np.ptp(claimed) == 0 or not is_top.any() or is_top.all():
         return False
     shortfall = claimed.mean() - is_top.mean()
     error = math.sqrt((claimed * (1 - claimed)).sum() + 1) / len(claimed)
@@ -208,7 +208,7 @@ def _unpredicted_rows(scores: Scores) -> str | None:
     values, lone = scores.values, scores.reading.is_one_column
     if values[:, 0].all():
         return None
-    zero = ~values.any(axis=1)
+    zero = np.count_nonzero(values, axis=1) == 0
     if zero.sum() < 3 or zero.all():
         return None
     others = values[~zero]
