@@ -61,9 +61,12 @@ bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.structure
 	$(FULL_VENV)/bin/python -m benchmarks.blending
 	$(FULL_VENV)/bin/python -m benchmarks.stacking
+	$(FULL_VENV)/bin/python -m benchmarks.row_order
+	$(FULL_VENV)/bin/python -m benchmarks.clusters
 	$(FULL_VENV)/bin/python -m benchmarks.mistakes
 	$(FULL_VENV)/bin/python -m benchmarks.guarantees
 	$(FULL_VENV)/bin/python -m benchmarks.store
+	$(FULL_VENV)/bin/python -m benchmarks.long_table
 	$(FULL_VENV)/bin/python -m benchmarks.serving
 	$(FULL_VENV)/bin/python -m benchmarks.collect
 	$(FULL_VENV)/bin/python -m benchmarks.report

@@ -32,7 +32,7 @@ from ensemble_diag.poolings import (
     code_of,
 )
 from ensemble_diag.store import SplitData, StoreLike
-from ensemble_diag.store.default_splits import VAL, fit_split
+from ensemble_diag.store.default_splits import VALIDATION, fit_split
 from ensemble_diag.store.records import Logits, Provenance
 
 ORDERS = ("pool-then-calibrate", "calibrate-then-pool", "joint")
@@ -136,7 +136,7 @@ def calibrate(
     fitted = scored.get(fitted.name) or context.served.added_to(fitted, context.resources)
     masking = masking_models(fitted, plan.models)
     fitted = with_masks(fitted, masking)
-    cross_fit = (fit is None and fitted.name != VAL) if cross_fit is None else cross_fit
+    cross_fit = (fit is None and fitted.name not in VALIDATION) if cross_fit is None else cross_fit
     is_scored = fitted.name in scored
     folded = folding.folds_of(fitted, folds, repeats, seed) if cross_fit and is_scored else None
     cuts = folded.cuts if folded else []

@@ -14,7 +14,7 @@ from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.cli.picking import picked
 from ensemble_diag.poolings import POOLINGS
 from ensemble_diag.scores.declaring import OTHERS, Kind
-from ensemble_diag.store.default_splits import VAL
+from ensemble_diag.store.default_splits import is_for_fitting
 from ensemble_diag.store.opening import is_store
 from ensemble_diag.store.readers.files.names import find_files
 from ensemble_diag.store.readers.layout import ROLES
@@ -134,6 +134,14 @@ class Reading:
         str | None,
         Option(metavar="COLUMNS", help="Where the scores are, as in cat,dog or 11-20 or 'prob_*'."),
     ] = None
+    model_column: Annotated[
+        list[str] | None,
+        names_option("The columns of a long table that tell its models apart; '' for none.", "COLUMNS"),
+    ] = None
+    split_column: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The column that tells a table's splits apart; '' for none."),
+    ] = None
     group_column: GroupColumn = None
     weight_column: WeightColumn = None
     fold_column: FoldColumn = None
@@ -153,6 +161,9 @@ class Reading:
     ] = None
     header: Annotated[
         bool | None, Option("--header/--no-header", help="Whether a text file's first row names its columns.")
+    ] = None
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The encoding of text files (default: UTF-8).")
     ] = None
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Load pickles, which can run any code.")] = (
         False
@@ -182,7 +193,11 @@ class Reading:
 
     def options(self) -> dict[str, Any]:
         parsed = {"models": names(self.models), "allow_pickle": self.allow_pickle or None, "kind": self._kind}
-        listed = {"example_columns": names(self.example_columns), "classes": self._classes}
+        listed = {
+            "example_columns": names(self.example_columns),
+            "model_column": names(self.model_column),
+            "classes": self._classes,
+        }
         return given(**asdict(self) | parsed | listed)
 
     @property
@@ -247,17 +262,25 @@ class Source:
                     f"Leave the option out, {instead}."
                 )
             return ed.open_store(find_files(self.paths)[0])
-        split, *others = self.splits or ["test"]
-        if others:
-            raise ValueError("Loose files make one split. For several, import each into a store first.")
-        return ed.LogitStore.from_files(self.paths, split=split, **self.reading.options())
+        split, *others = self.splits or [None]
+        store = ed.LogitStore.from_files(
+            self.paths, split=None if others else split, **self.reading.options()
+        )
+        if others and len(store.splits) == 1:
+            raise ValueError("These files make one split. For several, import each into a store first.")
+        return store
 
     def narrowed(self, fit: str | None) -> ed.LogitStore:
         """The chosen splits and the one to fit on, for a function that has no `splits=`."""
         store = self.open()
         if not self.splits:
             return store
-        return store.sel(split=[*self.splits, *(name for name in store.splits if name == (fit or VAL))])
+        return store.sel(
+            split=[
+                *self.splits,
+                *(name for name in store.splits if name == fit or (fit is None and is_for_fitting(name))),
+            ]
+        )
 
     def inputs(self) -> Iterator[Path]:
         yield from find_files(self.paths)

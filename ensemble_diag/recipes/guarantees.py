@@ -10,7 +10,7 @@ from ensemble_diag._messages import advice_for, checked_count, counted, listing,
 from ensemble_diag.recipes import promises, thresholds
 from ensemble_diag.store import LogitStore, SplitData
 from ensemble_diag.store.clusters import find_clusters
-from ensemble_diag.store.default_splits import TEST, VAL, fit_split, labelled_splits
+from ensemble_diag.store.default_splits import TEST, VALIDATION, fit_split, labelled_splits
 from ensemble_diag.store.selecting import HELD_PART, share_examples
 
 if TYPE_CHECKING:
@@ -191,6 +191,6 @@ def _unseen_split(store: LogitStore, recipes: Collection["Recipe"]) -> str | Non
     """What was held out, `val` or `test`, if no recipe saw it. Any other split may be a shifted one."""
     labelled = labelled_splits(store)
     usual = [name for name in labelled if name.endswith(HELD_PART)]
-    usual += [name for name in (VAL, TEST) if name in labelled and (recipes or usual)]
+    usual += [name for name in (*VALIDATION, TEST) if name in labelled and (recipes or usual)]
     unseen = (name for name in usual if not any(share_examples(each.fit, name) for each in recipes))
     return next(unseen, usual[0] if usual else None)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,6 +31,7 @@ from ensemble_diag.store.ingest.model import class_names, ingested
 from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
 from ensemble_diag.store.readers.arrays import array_predictions
 from ensemble_diag.store.readers.files.predictions import FilePredictions
+from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.records import Axes, PathLike, Predictions, Provenance, id_attributes
 from ensemble_diag.store.validation.alignment import check_header_only_counts
 from ensemble_diag.store.validation.lone_column import named_class
@@ -45,11 +46,10 @@ _BYTES_PER_VALUE = 48  # of a member's logit, and the float64 copies that blendi
 def of_objects(recipe: "Recipe", given: Mapping[str, Any], kind: Kind, split: str) -> xr.DataArray:
     """From the arrays, tables or Series of exactly the members."""
     scores = {name: _shaped(recipe, name, each) for name, each in given.items()}
-    kinds, widths = {name: kind_of(kind, name) for name in scores}, _widths(recipe)
-    models = [
-        replace(model, n_columns=widths[model.name])
-        for model in array_predictions(Predictions(None, scores, kinds), None)
-    ]
+    kinds = {name: kind_of(kind, name) for name in scores}
+    models = array_predictions(
+        Predictions(None, scores, kinds), None, FileLayout(split=split), _widths(recipe)
+    )
     return of_predictions(recipe, models, split)
 
 
@@ -103,7 +103,7 @@ def of_files(
     recipe: "Recipe", paths: Iterable[PathLike], split: str, options: dict[str, Any]
 ) -> xr.DataArray:
     """From files, read with the options of `from_files`. Those of other models are left alone."""
-    files = FilePredictions.of(paths, options, only=_widths(recipe))
+    files = FilePredictions.of(paths, options | {"split": split}, only=_widths(recipe))
     how = f", with the {option('pattern')} that it was imported with, or with {option('models')}"
     check_members(recipe.members, files.names, how)
     warn_if_overruled(files.shared.kind, recipe.readings)

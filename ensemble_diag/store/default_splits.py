@@ -11,6 +11,7 @@ from ensemble_diag.store.records import SplitData
 from ensemble_diag.store.selecting import FIT_PART
 
 TEST, VAL = "test", "val"
+VALIDATION = (VAL, "valid", "validation", "dev", "oof")  # the usual names of the split to fit on
 GIVE_LABELS = (  # for commands
     "Give --labels with the predictions; a store takes them through `ensemble-diag import`, with --overwrite."
 )
@@ -28,8 +29,8 @@ def first_to_score(names: Iterable[str]) -> str:
 
 
 def is_for_fitting(name: str) -> bool:
-    """`val`, or what `hold_out` left of a split."""
-    return name == VAL or name.endswith(FIT_PART)
+    """Return whether a split is `val`, has another usual name for it, or is what `hold_out` left of a split."""
+    return name in VALIDATION or name.endswith(FIT_PART)
 
 
 def first_to_fit(names: Iterable[str]) -> str:
@@ -37,13 +38,15 @@ def first_to_fit(names: Iterable[str]) -> str:
 
 
 def first_shifted(names: Iterable[str], reference: str) -> str:
-    return min(names, key=lambda name: (name == reference, name == VAL), default="")
+    return min(names, key=lambda name: (name == reference, is_for_fitting(name)), default="")
 
 
 def first_to_report(store: LogitStore, fit: str | None) -> str:
     """A split with labels if there is one: `test` first, and the split to fit on last."""
     names = labelled_splits(store) or store.splits
-    return first_to_score([name for name in names if name != (fit or VAL)] or names)
+    return first_to_score(
+        [name for name in names if name != fit and (fit or not is_for_fitting(name))] or names
+    )
 
 
 def chosen_split(store: LogitStore, split: str | None) -> SplitData:

@@ -17,11 +17,16 @@ from ensemble_diag.store.backends.base import Backend, MemoryBackend
 from ensemble_diag.store.backends.view import RowView
 from ensemble_diag.store.ingest.admission import admit
 from ensemble_diag.store.opening import open_backend, save_copy
-from ensemble_diag.store.readers.arrays import array_predictions, with_axes, xarray_arguments, xarray_columns
+from ensemble_diag.store.readers.arrays import (
+    array_predictions,
+    read_object,
+    xarray_arguments,
+    xarray_columns,
+)
 from ensemble_diag.store.readers.estimators import estimator_predictions
 from ensemble_diag.store.readers.files.names import Naming
 from ensemble_diag.store.readers.files.predictions import FilePredictions
-from ensemble_diag.store.readers.layout import FileLayout
+from ensemble_diag.store.readers.layout import FileLayout, table_layout
 from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, PathLike, Predictions, SplitData
 from ensemble_diag.store.validation.axis_order import axis_names
 from ensemble_diag.store.validation.meta import checked_train_counts, model_table
@@ -53,7 +58,7 @@ class LogitStore:
         labels: ArrayLike | None = None,
         *,
         kind: Kind = "auto",
-        split: str = "test",
+        split: str | None = None,
         models: Sequence[str] | None = None,
         meta: pd.DataFrame | Mapping[str, Any] | None = None,
         classes: ArrayLike | None = None,
@@ -62,6 +67,7 @@ class LogitStore:
         train_counts: ArrayLike | Mapping[str, int] | None = None,
         label_base: int | None = None,
         axes: str | Sequence[str] | None = None,
+        **columns: Any,
     ) -> Self:
         """A store in memory, from a (model, example, class) array, a list, or a dict of name to array.
 
@@ -69,18 +75,23 @@ class LogitStore:
         such as "example,class,model"; "example,model" is two classes, with a column for each model.
         `kind` may be a dict of model name to kind, with "*" for the others. See `add` for the rest.
 
+        A table is read as its file would be, and takes the options of `add_files` that name columns, such as
+        `model_column`. One long table may stand for all the models. `split` is "test" by default.
+
         The models of a list or an array are `model0`, `model1`, ... unless `models` names them. The store
         copies what it is given. An array that shows signs of another order of axes is refused or warned of.
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
-        given = array_predictions(shared, models, axes)
+        given = array_predictions(shared, models, table_layout(columns, axes, split))
         admit(store._backend, split, given, train_counts=train_counts, positive_class=positive_class)
         return store
 
     @classmethod
-    def from_files(cls, paths: PathLike | Iterable[PathLike], *, split: str = "test", **options: Any) -> Self:
-        """A store in memory, from paths or a glob, one model to a file. `add_files` lists the options."""
+    def from_files(
+        cls, paths: PathLike | Iterable[PathLike], *, split: str | None = None, **options: Any
+    ) -> Self:
+        """A store in memory, from paths or a glob. `add_files` lists the options."""
         store = cls()
         store.add_files(paths, split=split, **options)
         return store
@@ -138,7 +149,7 @@ class LogitStore:
         logits: ArrayLike,
         *,
         labels: ArrayLike | None = None,
-        split: str = "test",
+        split: str | None = None,
         kind: str = "auto",
         meta: Mapping[str, Any] | None = None,
         classes: ArrayLike | None = None,
@@ -147,6 +158,7 @@ class LogitStore:
         overwrite: bool = False,
         label_base: int | None = None,
         axes: str | Sequence[str] | None = None,
+        **columns: Any,
     ) -> None:
         """Add one model's (example, class) scores on one split. Bad input leaves the store as it was.
 
@@ -168,19 +180,24 @@ class LogitStore:
             The label of the first column: 1 for labels from R or MATLAB.
         axes
             The order of the axes, such as "class,example".
+        split
+            The split to add to: "test" by default, or those that a table's `split` column names.
+        **columns
+            For a table, the options of `add_files` that name columns, such as `score_columns`.
         """
-        if "model" in (order := axis_names(axes)):
+        if "model" in axis_names(axes):
             raise ValueError(f"add takes one model. Give {option('axes', axes)} to from_arrays or add_files.")
         check_kind(kind, [name])
         given = Predictions(name, logits, kind, labels, label_base, classes, example_ids, meta)
         backend = self._writable_backend()
-        admit(backend, split, [with_axes(given, order)], overwrite=overwrite, positive_class=positive_class)
+        parts = read_object(given, table_layout(columns, axes, split))
+        admit(backend, split, parts, overwrite=overwrite, positive_class=positive_class)
 
     def add_files(
         self,
         paths: PathLike | Iterable[PathLike],
         *,
-        split: str,
+        split: str | None = None,
         labels: PathLike | ArrayLike | None = None,
         pattern: str | None = None,
         kind: Kind = "auto",
@@ -205,8 +222,11 @@ class LogitStore:
         weight_column: str | int | None = None,
         fold_column: str | int | None = None,
         example_columns: str | Sequence[str | int] | None = None,
+        model_column: str | int | Sequence[str | int] | None = None,
+        split_column: str | int | None = None,
+        encoding: str | None = None,
     ) -> None:
-        """Add a model from each file or folder. If one file is bad, none is added.
+        """Add the models in some files or folders. If one file is bad, none is added.
 
         A model that the split already has, with these very scores, is passed over: an interrupted call can
         be made again to finish.
@@ -217,6 +237,14 @@ class LogitStore:
 
         Parameters
         ----------
+        split
+            The split to add to, which is "test" by default. A table with a `split` column fills each split
+            that it names, or only this one if it is given.
+        model_column, split_column
+            The columns of a long table that tell its models and its splits apart; "" for none. By default
+            they are those headed `model`, `run`, `seed` or `epoch`, and `split`.
+        encoding
+            The encoding of text files, such as "cp1252". The default is UTF-8.
         key
             The array, group or file of a folder that holds the scores. With a `*`, each match is a model.
         label_column, id_column
@@ -242,7 +270,18 @@ class LogitStore:
         shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
         describing = group_column, weight_column, fold_column, example_columns
         layout = FileLayout(
-            key, label_column, id_column, score_columns, axes, header, allow_pickle, *describing
+            key,
+            label_column,
+            id_column,
+            score_columns,
+            axes,
+            header,
+            allow_pickle,
+            *describing,
+            model_column,
+            split_column,
+            split,
+            encoding,
         )
         files = FilePredictions(
             paths, shared, layout, Naming(pattern, models, join, average), train_counts=train_counts

@@ -23,7 +23,9 @@ GIVEN_LABELS = "the labels given"  # in provenance, as "labels_from": they came 
 ID_NAME = "id_name"  # in provenance: the heading of the ids, as the user spelled it
 FOLDS = "folds"  # in provenance: the name and the number of rows of each file that was joined
 AVERAGED = "averaged"  # in provenance: how many files were averaged
+COLUMN_ROLES = "column_roles"  # in provenance: the columns of a table that had each role
 
+MODEL_KEY, SPLIT_KEY = "model key", "split key"  # the roles of the columns that make a table a long one
 GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # columns that every analysis uses
 SPECIAL_COLUMNS = (GROUPS, SAMPLE_WEIGHT, OWN_FOLDS)
 # What all splits of a store share, in the order of writing.
@@ -39,10 +41,29 @@ def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
 class Description:
     """A column of a file that describes examples, as the file has it."""
 
-    role: str | None  # one of the special columns, if it is to be one
+    role: str | None  # one of the special columns or keys, if it is to be one
     heading: str
     cells: Any  # a Series, taken by position
     file: str
+
+
+@dataclass(frozen=True, eq=False)
+class TablePart:
+    """Which model and split some predictions are, of a table or file that holds several."""
+
+    name: str = ""  # of the model, within its file
+    names_itself: bool = False  # whether that name means something without the file's, as "seed0" does not
+    meta: Meta = field(default_factory=dict)
+    split: str | None = None
+    keys: tuple[str, ...] = ()  # the headings of the key columns
+    rows: np.ndarray | None = None  # positions among all the rows of the table
+    n_table_rows: int = 0
+
+    def full_name(self, source: str, *, may_stand_alone: bool) -> str:
+        """Return the model's name in the store, given that of its file or table."""
+        if not self.name:
+            return source
+        return self.name if self.names_itself and may_stand_alone else f"{source}-{self.name}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +89,7 @@ class Predictions:
     labelled_by_fold: bool = False  # whether each joined file had the labels of its own rows
     descriptions: tuple[Description, ...] = ()  # in the order of these rows
     positive_class: Any = None  # as the call gave it; set by `admit`
+    part: TablePart = field(default_factory=TablePart)
     averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
 
     @property

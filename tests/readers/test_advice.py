@@ -48,7 +48,7 @@ CASES = [
         "unknown labels", TABLE.rename(columns={"label": "pet"}), "label_column=", label_column="pet"
     ),
     scores_alone("empty", "", "a row for each example"),
-    scores_alone("short row", TABLE.to_csv(index=False).replace(",cat\n", "\n", 1), "Mend it"),
+    scores_alone("short row", TABLE.to_csv(index=False).replace(",cat\n", "\n", 1), "Fix it"),
     scores_alone("open quote", TABLE.to_csv(index=False) + '"', "no quote is left open"),
     scores_alone("blank label", TABLE.assign(label=[None, *Y[1:]]), "Fill it in"),
     scores_alone("top class", TABLE[["id", "cat"]].assign(pred=Y), "a score for every class"),
@@ -157,7 +157,7 @@ def test_on_the_command_line(files, options, advice, then, mended, capsys):
 )
 def test_in_memory(extra):
     table = TABLE.assign(**extra)
-    with pytest.raises(ValueError, match="In memory, drop the other columns"):
+    with pytest.raises(ValueError, match="_columns?="):
         ed.LogitStore.from_arrays([table])
     assert_clean(ed.LogitStore.from_arrays([table.drop(columns=list(extra))]))
 
@@ -167,11 +167,11 @@ def test_counts_of_votes():
     votes.to_csv("m.csv", index=False)
     with pytest.raises(ValueError, match=r"score_columns='0-2'.*kind=.probs"):
         read("m.csv")
-    with pytest.raises(ValueError, match="pass the scores as an array"):
+    with pytest.raises(ValueError, match="score_columns='0-2'"):
         ed.LogitStore.from_arrays([votes])
     for build in (
         lambda: read("m.csv", score_columns="0-2", kind="probs"),
-        lambda: ed.LogitStore.from_arrays([votes.to_numpy()], kind="probs"),
+        lambda: ed.LogitStore.from_arrays([votes], score_columns="0-2", kind="probs"),
     ):
         with pytest.warns(UserWarning, match="divided by its sum"):
             np.testing.assert_allclose(np.exp(log_probs(build())[0, 2]), [0.1, 0.1, 0.8], rtol=1e-6)

@@ -67,7 +67,7 @@ def test_exact_zeros_are_floored():
         ("cifar10h/human*.csv", VOTES_LAST | {"label_base": None}, "label_base=1"),
         ("verified-calibration/cifar_probs.dat", {}, "run any code.*allow_pickle=True"),
         ("top1-only/snacks.csv", {}, "only the top class"),
-        ("top1-only/snacks.csv", {"score_columns": "confidence"}, "out of range"),
+        ("top1-only/snacks.csv", {"score_columns": "confidence"}, "only the top class"),
         ("expected-cost/cifar10_*", {}, "labels .* differ .* another order"),
         ("expected-cost/cifar10_*/scores.npy", {}, "labels .* differ .* another order"),
         ("expected-cost/cifar10_*", {"labels": "expected-cost/cifar10_vgg19_bn/targets.npy"}, "of its own"),

@@ -121,7 +121,7 @@ def test_labels_among_headerless_scores():
         ("a,b\n0.1,0.9\n0.2,\n", "empty cell in column 'b', row 1"),
         ("a,b\n0.1,0.9\n0.1,0.9\n0.1,0.9\n0.2,0.7,0.1\n", "same number of cells"),
         ("a,b,y\n0.1,0.9,a\n0.2,0.8,\n", "empty cell in column 'y'"),
-        ("y,pred,prob\n0,0,0.9\n1,0,0.8\n", "only the top class"),
+        ("y,pred,prob\n0,0,0.9\n1,1,0.8\n", "only the top class"),
         ("a,b,c\n0.1,0.9,3.5\n0.2,0.8,2.5\n", "beside probabilities in column 'c'"),
         ("a,b,y,target\n0.1,0.9,0,1\n", "label_column="),
     ],

@@ -62,8 +62,7 @@ def _origin(source: Source, store: ed.LogitStore) -> tuple[str, ed.LogitStore]:
         name: str(value) if isinstance(value, Path) else value
         for name, value in source.reading.options().items()
     }
-    keywords = ", ".join(
-        f"{name}={value!r}" for name, value in ({"split": store.splits[0]} | options).items()
-    )
+    split = {"split": store.splits[0] if len(store.splits) == 1 else None}
+    keywords = ", ".join(f"{name}={value!r}" for name, value in (split | options).items())
     whole = replace(source, only=None, where=None).open() if source.picks_models else store
     return f"ed.LogitStore.from_files({paths!r}, {keywords})", whole

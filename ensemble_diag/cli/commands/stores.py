@@ -28,7 +28,7 @@ from ensemble_diag.store.filling import filled_store
 from ensemble_diag.store.ingest.provenance import reading_of
 from ensemble_diag.store.readers.files.names import find_files
 from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.records import AVERAGED, FOLDS, Provenance
+from ensemble_diag.store.records import AVERAGED, COLUMN_ROLES, FOLDS, Provenance, SplitData
 
 
 def import_files(
@@ -37,7 +37,10 @@ def import_files(
         list[Path], Argument(metavar="FILE...", help="Predictions: a file or a folder a model.")
     ],
     reading: Reading,
-    split: Annotated[str, Option(metavar="NAME", help="The split that these predictions are for.")] = "test",
+    split: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The split to fill (default: test, or those that a table names)."),
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace models that the split has.")] = False,
 ) -> None:
     """Add files of predictions to a store."""
@@ -45,28 +48,39 @@ def import_files(
         raise ValueError(
             f"{str(store)!r} is a file. Name the store's folder first, then the files to import."
         )
-    if "," in split:
+    if split and "," in split:
         raise ValueError(f"--split {split!r} names several splits. Import the files of each on their own.")
     found, before = find_files(files), set[object]()
 
     def add(opened: ed.LogitStore) -> None:
-        before.update(split_data(opened, split).sources if split in opened.splits else ())
+        before.update(source for name in opened.splits for source in split_data(opened, name).sources)
         opened.add_files(found, split=split, overwrite=overwrite, **reading.options())
 
     opened = filled_store(store, add)
-    _report_import(opened, split, before)
+    added = {name: _new_models(split_data(opened, name), before) for name in opened.splits}
+    added = {name: models for name, models in added.items() if models}
+    if not added:
+        say("The store has these models already, with the same scores.")
+    for name, models in added.items():
+        if len(added) > 1:
+            say(f"Split {name!r}", style="bold")
+        _report_import(opened, name, models)
+    say(f"{len(opened.classes):,} classes: {listing(opened.classes)}{positive_clause(opened.positive_class)}")
+    for name in added:
+        if split_data(opened, name).columns:
+            _say_columns(opened, name)
     say(f"The store {store} has {counted(len(opened.models), 'model')}, on {listing(opened.splits)}.")
 
 
-def _report_import(store: ed.LogitStore, split: str, before: Container[object]) -> None:
-    """Say how each file was understood, so that a wrong guess is seen at once."""
-    data = split_data(store, split)
-    added = {
+def _new_models(data: SplitData, before: Container[object]) -> dict[int, Provenance]:
+    return {
         row: source.provenance for row, source in enumerate(data.sources) if source and source not in before
     }
-    rows = np.array(list(added), dtype=int)
-    if not added:
-        say("The store has these models already, with the same scores.")
+
+
+def _report_import(store: ed.LogitStore, split: str, added: dict[int, Provenance]) -> None:
+    """Say how each file was understood, so that a wrong guess is seen at once."""
+    data, rows, last_roles = split_data(store, split), np.array(list(added)), None
     for name, known, accuracy in zip(
         store.models.index[rows], added.values(), accuracies(data, rows), strict=True
     ):
@@ -75,10 +89,11 @@ def _report_import(store: ed.LogitStore, split: str, before: Container[object]) 
         )
         say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
         say(f"  {data.n_examples} x {data.n_classes} {_origin(known, store.classes)}, {labels}")
+        if (roles := known.get(COLUMN_ROLES, {})) != last_roles:
+            for role, columns in roles.items():
+                say(f"  {role}: {columns}")
+        last_roles = roles
     say()
-    say(f"{len(store.classes):,} classes: {listing(store.classes)}{positive_clause(store.positive_class)}")
-    if data.columns:
-        _say_columns(store, split)
 
 
 def _say_columns(store: ed.LogitStore, split: str) -> None:

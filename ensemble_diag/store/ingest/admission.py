@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ensemble_diag.store.ingest.plausibility import Findings, examined
 from ensemble_diag.store.ingest.positive import ingested_as_positive, with_positive_class
 from ensemble_diag.store.ingest.provenance import provenance_of_reading
 from ensemble_diag.store.ingest.review import review, warn_of_other_names
+from ensemble_diag.store.readers.tables.long import advice_on_keys
 from ensemble_diag.store.records import Axes, Meta, Predictions
 from ensemble_diag.store.validation.class_order import in_category_order, warn_of_categories
 from ensemble_diag.store.validation.limits import check_limits
@@ -32,9 +33,19 @@ class _Entry:
     findings: Findings
 
 
+@dataclass(eq=False)
+class _NewInSplit:
+    """What one call adds to one split."""
+
+    axes: Axes
+    columns: ColumnsOfCall
+    names: set[str] = field(default_factory=set)
+    entries: dict[str, _Entry] = field(default_factory=dict)  # without the models that are stored already
+
+
 def admit(
     backend: Backend,
-    split: str,
+    split: str | None,
     models: Iterable[Predictions],
     *,
     overwrite: bool = False,
@@ -44,86 +55,103 @@ def admit(
 ) -> None:
     """Add models, reading one at a time. Bad input adds none. `models` may be gone through again.
 
-    With `resume`, a model that is stored already, with the same scores and meta, is passed over.
+    A part of a long table goes to the split that its key names, and any other model to `split`, which is
+    "test" by default. With `resume`, a model that is stored already, with the same scores and meta, is
+    passed over.
     """
-    split = checked_name("split", split)
+    split = "test" if split is None else checked_name("split", split)
     may_reorder = train_counts is None or isinstance(train_counts, Mapping)  # a list counts the columns
     while True:  # it repeats only when another writer fixes a field of `Axes` or a column first
         with _warning_once(), ExitStack() as staging:
-            columns = ColumnsOfCall(backend, split)
-            entries, axes = _stage_all(
+            splits, last = _stage_all(
                 backend,
                 split,
                 models,
                 staging,
-                columns,
                 overwrite=overwrite,
                 resume=resume,
                 may_reorder=may_reorder,
                 positive_class=positive_class,
             )
-            added = {name: entry.findings.provenance for name, entry in entries.items()}
-            axes = with_positive_class(backend, axes, added, positive_class)
+            added = {
+                name: entry.findings.provenance
+                for new in splits.values()
+                for name, entry in new.entries.items()
+            }
+            last = with_positive_class(backend, last, added, positive_class)
             counts = backend.train_counts if train_counts is None else train_counts
             if counts is not None:
-                counts = checked_train_counts(counts, axes.classes)
-            review(backend, split, axes, {name: entry.findings for name, entry in entries.items()})
-            warn_of_other_names(backend, split, {name: entry.meta for name, entry in entries.items()})
-            changes = columns.changes()
+                counts = checked_train_counts(counts, last.classes)
+            for name, new in splits.items():
+                new.axes = replace(new.axes, **last.of_classes)
+                review(backend, name, new.axes, {model: each.findings for model, each in new.entries.items()})
+                warn_of_other_names(backend, name, {model: each.meta for model, each in new.entries.items()})
             # Columns go in before logits, so that a crash leaves no model without its groups.
-            if not backend.settle(split, axes) or (changes and not backend.change_columns(split, changes)):
+            if not all(_settle(backend, name, new) for name, new in splits.items()):
                 continue
-            for name, entry in entries.items():
-                if not backend.publish(split, name, entry.staged, entry.meta, overwrite):
-                    raise _name_taken(name, split)
+            for name, new in splits.items():
+                for model, entry in new.entries.items():
+                    if not backend.publish(name, model, entry.staged, entry.meta, overwrite):
+                        raise _name_taken(model, name)
             if train_counts is not None:
                 backend.set_train_counts(counts)
             return
 
 
+def _settle(backend: Backend, split: str, new: _NewInSplit) -> bool:
+    changes = new.columns.changes()
+    return backend.settle(split, new.axes) and (not changes or backend.change_columns(split, changes))
+
+
 def _stage_all(
     backend: Backend,
-    split: str,
+    default_split: str,
     models: Iterable[Predictions],
     staging: ExitStack,
-    columns: ColumnsOfCall,
     *,
     overwrite: bool,
     resume: bool,
     may_reorder: bool,
     positive_class: Any,
-) -> tuple[dict[str, _Entry], Axes]:
-    axes = backend.axes(split)
-    entries: dict[str, _Entry] = {}
-    names: set[str] = set()
-    n_models = len(backend.models)
+) -> tuple[dict[str, _NewInSplit], Axes]:
+    """Check and stage every model. Return what is new in each split, and the axes of the last model."""
+    splits: dict[str, _NewInSplit] = {}
+    axes, all_names = None, set(backend.models)
     for given in models:
-        name = checked_name("model", given.name)
-        n_models += name not in backend.models
-        check_limits(f"With {name!r}, the store", models=n_models)
-        if name in names:
+        name, split = (
+            checked_name("model", given.name),
+            checked_name("split", given.part.split or default_split),
+        )
+        all_names.add(name)
+        check_limits(f"With {name!r}, the store", models=len(all_names))
+        if split not in splits:
+            splits[split] = _NewInSplit(backend.axes(split), ColumnsOfCall(backend, split))
+        new = splits[split]
+        if name in new.names:
             raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
-        names.add(name)
+        new.names.add(name)
         taken = not overwrite and backend.has(split, name)
         if taken and not resume:
             raise _name_taken(name, split)
         meta = None if given.meta is None else checked_meta(given.meta, name)
-        found = _in_order_of_labels(given, axes, split, positive_class, may_reorder=may_reorder)
+        axes = new.axes if axes is None else replace(new.axes, **axes.of_classes)
+        with advice_on_keys(given.part):
+            found = _in_order_of_labels(given, axes, split, positive_class, may_reorder=may_reorder)
         logits, log_floor = floored(found.logits)
-        axes = found.axes
+        axes = new.axes = found.axes
         for part in (found.given, *found.others):
-            columns.take(name, part, axes)
+            new.columns.take(name, part, axes)
         if not taken:
             provenance = provenance_of_reading(found, log_floor)
             findings = examined(found, logits, provenance, whose(given, split))
             staged = staging.enter_context(backend.stage(split, name, logits, findings.provenance))
-            entries[name] = _Entry(staged, meta, findings)
+            new.entries[name] = _Entry(staged, meta, findings)
         elif not _is_stored(backend, split, name, logits, meta):
             raise _name_taken(name, split)
         del given, found, logits  # make room before the next model is read
-    if not names:
+    if axes is None:
         raise ValueError("The input is empty: give the scores of at least one model.")
-    return entries, axes
+    return splits, axes
 
 
 def _in_order_of_labels(

@@ -13,12 +13,12 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.declaring import check_kind
 from ensemble_diag.store.readers.example_columns import is_column_name
-from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.readers.objects import is_prediction_output, joined_batches, unwrapped
+from ensemble_diag.store.readers.layout import MODEL_KEYS, FileLayout, role_of
+from ensemble_diag.store.readers.objects import is_prediction_output, joined_batches, table_parts
 from ensemble_diag.store.readers.tables.frames import as_table
+from ensemble_diag.store.readers.tables.roles import column_models
 from ensemble_diag.store.records import ID_NAME, Predictions
 from ensemble_diag.store.validation.axis_order import (
-    axis_names,
     by_example,
     check_axes,
     check_models_come_first,
@@ -31,9 +31,17 @@ DIMENSIONS = ("model", "example", "class")
 COUNTED = "classes"  # the attribute of a Dataset's labels that lists, as JSON, the classes that they count
 
 
-def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> list[Predictions]:
-    """Part the scores and meta in `shared` by model. Its other options apply to all."""
-    scores, order = shared.scores, axis_names(axes)
+def array_predictions(
+    shared: Predictions, models: Any, layout: FileLayout, n_columns: Mapping[str, int | None] | None = None
+) -> list[Predictions]:
+    """Divide the scores and meta in `shared` by model. Its other options apply to all.
+
+    `n_columns` gives each model's number of score columns, where a recipe knows them.
+    """
+    scores, order = shared.scores, layout.axis_names
+    table = as_table(scores) if order in ([], ["example", "model"]) else None
+    if table is not None and (found := _models_of_table(replace(shared, scores=table), models, layout)):
+        return found
     if isinstance(scores, Mapping):
         if models is not None:
             raise ValueError(f"The keys of the dict already name the models. Leave out {option('models')}.")
@@ -42,10 +50,6 @@ def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> lis
                 f"The dict has an entry for each model, so {option('axes')} needs only the axes of an entry."
             )
         models, arrays = list(scores), _by_model(tuple(scores.values()))
-    elif order == ["example", "model"] and as_table(scores) is not None:
-        table = unwrapped(replace(shared, classes=None), "the DataFrame", FileLayout(axes=order))
-        models = table.classes if models is None else models
-        shared, arrays = replace(table, classes=shared.classes), list(np.transpose(table.scores))
     elif order:
         arrays = _along_axes(scores, order)
     else:
@@ -58,12 +62,77 @@ def array_predictions(shared: Predictions, models: Any, axes: Any = None) -> lis
     check_kind(shared.kind, names)
     shared = replace(shared, among_others=len(names) > 1)
     return [
-        with_axes(replace(shared, name=name, scores=array, meta=meta), order)
+        part
         for name, array, meta in zip(names, arrays, meta_rows(shared.meta, names), strict=True)
+        for part in read_object(
+            replace(shared, name=name, scores=array, meta=meta, n_columns=(n_columns or {}).get(name)), layout
+        )
     ]
 
 
-def with_axes(model: Predictions, order: list[str]) -> Predictions:
+def _models_of_table(shared: Predictions, models: Any, layout: FileLayout) -> list[Predictions]:
+    """Read one table that holds all the models, in its keys or in its columns. Return none if it has neither."""
+    if layout.axis_names:
+        tables = table_parts(replace(shared, classes=None), layout)
+        parts = [
+            replace(each, classes=shared.classes, axes_given=True)
+            for table in tables
+            for each in column_models(table)
+        ]
+    else:
+        has_keys = layout.names_keys or {*MODEL_KEYS, "split"} & set(
+            map(role_of, [*shared.scores.columns, *shared.scores.index.names])
+        )
+        parts = table_parts(shared, layout) if has_keys else []
+    if not parts:
+        return []
+    own = list(dict.fromkeys(each.part.name for each in parts))
+    if (
+        models is None
+        and isinstance(shared.meta, pd.DataFrame)
+        and is_named(shared.meta)
+        and not parts[0].part.names_itself
+    ):
+        models = shared.meta.index
+    names = dict(
+        zip(
+            own,
+            [name if name and not name.isdigit() else f"model{name or 0}" for name in own]
+            if models is None
+            else model_names(models, len(own)),
+            strict=True,
+        )
+    )
+    check_kind(shared.kind, list(names.values()))
+    meta = dict(zip(own, meta_rows(shared.meta, list(names.values())), strict=True))
+    return [
+        replace(
+            each,
+            name=names[key],
+            meta=(each.part.meta | (meta[key] or {})) or None,
+            among_others=len(own) > 1,
+        )
+        for each in parts
+        for key in [each.part.name]
+    ]
+
+
+def read_object(model: Predictions, layout: FileLayout) -> list[Predictions]:
+    """Read one named array or table. A long table gives a model for each key, named after both."""
+    return [
+        replace(
+            each,
+            name=each.part.full_name(model.name, may_stand_alone=False),
+            kind=model.own_kind if each.part.name else model.kind,
+            meta=each.part.meta | dict({} if model.meta is None else model.meta)
+            if each.part.meta
+            else model.meta,
+        )
+        for each in table_parts(_with_axes(model, layout.axis_names), replace(layout, axes=None))
+    ]
+
+
+def _with_axes(model: Predictions, order: list[str]) -> Predictions:
     """One model, with its scores as (example, class) if `axes=` says that they are otherwise."""
     if not order:
         return model

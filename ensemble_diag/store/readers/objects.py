@@ -9,13 +9,23 @@ import pandas as pd
 
 from ensemble_diag._messages import option
 from ensemble_diag.scores.arrays import as_array, count_rows
+from ensemble_diag.store.readers.descriptions import has_column
+from ensemble_diag.store.readers.files.companions import LabelsFile, labels_in_memory, with_companions
 from ensemble_diag.store.readers.files.containers import are_examples, container_predictions
 from ensemble_diag.store.readers.files.entries import flattened
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.tables.combining import combined
-from ensemble_diag.store.readers.tables.frames import in_pandas, index_ids, only_counts, with_ids
-from ensemble_diag.store.readers.tables.roles import frame_predictions
-from ensemble_diag.store.records import Axes, Predictions
+from ensemble_diag.store.readers.tables.frames import (
+    as_table,
+    in_pandas,
+    index_ids,
+    labels_along,
+    only_counts,
+    with_ids,
+)
+from ensemble_diag.store.readers.tables.long import pivoted
+from ensemble_diag.store.readers.tables.roles import table_predictions
+from ensemble_diag.store.records import COLUMN_ROLES, Axes, Predictions
 from ensemble_diag.store.validation.class_order import category_order
 
 
@@ -23,10 +33,54 @@ def is_prediction_output(given: Any) -> bool:
     return isinstance(given, tuple) and hasattr(given, "predictions") and hasattr(given, "label_ids")
 
 
-def unwrapped(
-    given: Predictions, whose: str, layout: FileLayout | None = None, *, axes: Axes | None = None
-) -> Predictions:
-    """The same predictions, with whatever their objects know moved into fields of its own."""
+def table_parts(given: Predictions, layout: FileLayout) -> list[Predictions]:
+    """Read scores or labels that are a table as their file would be read, with a part for each key."""
+    where = "The DataFrame" if given.name is None else f"The DataFrame of {given.name!r}"
+    scores, labels = given.scores, labels_in_memory(given.labels, layout)
+    if isinstance(scores, list | tuple) and scores and all(isinstance(each, pd.DataFrame) for each in scores):
+        scores = joined_batches(given, where).scores
+    if (frame := as_table(scores)) is not None:
+        given = replace(given, labels=in_pandas(labels), example_ids=in_pandas(given.example_ids))
+        models = _frame_parts(frame, given, layout, where)
+    elif named := [column for column in (layout.score_columns, layout.model_column) if column is not None]:
+        raise ValueError(
+            f"The scores of {given.name!r} are not a table, so they have no column {named[0]!r}."
+        )
+    elif isinstance(labels, LabelsFile):
+        model = unwrapped(replace(given, labels=None), repr(given.name))
+        given = replace(given, labels=labels, example_ids=None, classes=None)
+        models = [with_companions(model, given, layout, f"The array of {given.name!r}")]
+    else:
+        return [given]
+    return [part for model in models for part in pivoted(model, layout.split)]
+
+
+def _frame_parts(
+    frame: pd.DataFrame, given: Predictions, layout: FileLayout, where: str
+) -> list[Predictions]:
+    if isinstance(given.labels, LabelsFile):
+        layout = layout.only_describing(
+            lambda column: has_column(frame, column) or column not in given.labels.columns
+        )
+        if layout.label_column and not has_column(frame, layout.label_column):
+            layout = replace(layout, label_column=None)
+    try:
+        parts = table_predictions(frame, where, layout, given.n_columns)
+    except ValueError as error:
+        advice = " A recipe takes no such options, so pass it only the ids and the scores."
+        raise ValueError(f"{error}{advice if given.n_columns and '=' in str(error) else ''}") from None
+    has_id_column = "id" in parts[0].provenance[COLUMN_ROLES]
+    if given.example_ids is not None and not has_id_column:  # the caller's ids outrank an index
+        parts = [replace(part, example_ids=None) for part in parts]
+    if isinstance(given.labels, pd.Series) and given.labels.index.equals(frame.index):
+        given = replace(given, labels=given.labels.array)
+    if not only_counts(frame.index) and (parts[0].part.rows is None or frame.index.is_unique):
+        given = labels_along(given, frame.index)
+    return [with_companions(part, given, layout, where) for part in parts]
+
+
+def unwrapped(given: Predictions, whose: str, *, axes: Axes | None = None) -> Predictions:
+    """Return the same predictions, with whatever their objects know moved into fields of its own."""
     axes = axes or Axes()
     if is_prediction_output(given.scores):
         given = _from_prediction_output(given, whose)
@@ -40,9 +94,7 @@ def unwrapped(
         given = joined_batches(given, whose, axes.n_examples)
     if given.classes is None:
         given = replace(given, categories=category_order(given.labels) or given.categories)
-    if isinstance(given.scores, pd.DataFrame):
-        given = frame_predictions(given.scores, given, layout or FileLayout())
-    elif isinstance(given.scores, pd.Series):
+    if isinstance(given.scores, pd.Series):
         given = _from_series(given.scores, given)
     return with_ids(given)
 

@@ -1,5 +1,6 @@
 """The files that go with the scores: labels, example ids, class names and training counts."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,21 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.store.readers.descriptions import has_column, is_position, of_array, of_table, rows_of
 from ensemble_diag.store.readers.files.formats import Contents, opened
 from ensemble_diag.store.readers.files.keys import ID_KEYS, Keys
-from ensemble_diag.store.readers.layout import CLASS_NAMES, LABEL_NAMES, Column, FileLayout, plain
+from ensemble_diag.store.readers.layout import (
+    CLASS_NAMES,
+    ID_ROLES,
+    LABEL_NAMES,
+    Column,
+    FileLayout,
+    plain,
+    role_of,
+)
 from ensemble_diag.store.readers.tables.columns import MISSING, Table, as_numbers, only
-from ensemble_diag.store.readers.tables.text import text_stream
-from ensemble_diag.store.records import Description, Predictions
+from ensemble_diag.store.readers.tables.combining import combined
+from ensemble_diag.store.readers.tables.frames import as_table, only_counts
+from ensemble_diag.store.readers.tables.long import key_of, keys_of_arrays, split_key, take
+from ensemble_diag.store.readers.tables.text import read_lines
+from ensemble_diag.store.records import GIVEN_LABELS, SPLIT_KEY, UNSCORED, Description, Predictions
 from ensemble_diag.store.validation.alignment import positions_of
 
 
@@ -22,15 +34,19 @@ from ensemble_diag.store.validation.alignment import positions_of
 class LabelsFile:
     """Labels as a file spells them, with their ids if it has any."""
 
-    file: Path
+    file: Path | str
     values: np.ndarray
     ids: pd.Index | None = None
     may_have_header: bool = False
     left_out: str = ""  # a line that was not taken for a label, though it may stand for one
     descriptions: tuple[Description, ...] = ()
-    columns: tuple[Column, ...] = ()  # how the options name each of those
+    columns: tuple[Column | None, ...] = ()  # how the options name each of those
 
-    def described(self, model: Predictions) -> tuple[Description, ...]:
+    def of_rows(self, rows: np.ndarray) -> "LabelsFile":
+        ids = None if self.ids is None else self.ids[rows]
+        return replace(self, values=self.values[rows], ids=ids, descriptions=rows_of(self.descriptions, rows))
+
+    def described(self, model: Predictions, where: str) -> tuple[Description, ...]:
         """Its other columns, in the order of the rows of a model to which the labels have been attached."""
         found = self.descriptions
         for each in found:
@@ -45,14 +61,14 @@ class LabelsFile:
         wanted, ids = (np.asarray(each).astype(str).ravel() for each in (model.example_ids, self.ids))
         if not pd.Index(ids).is_unique or (rows := positions_of(wanted, ids)).min() < 0:
             raise ValueError(
-                f"The ids of {self.file} do not name each row of {model.provenance['source']} once, so its "
+                f"The ids of {self.file} do not name each row of {where} once, so its "
                 f"{found[0].heading!r} cannot be matched. Check that the two belong together."
             )
         return rows_of(found, rows)
 
-    def attached(self, model: Predictions, layout: FileLayout) -> Any:
+    def attached(self, model: Predictions, layout: FileLayout, where: str) -> Any:
         """The labels in the order of a model's rows, or as a Series to be matched by id."""
-        where, values, ids = model.provenance["source"], self.values, self.ids
+        values, ids = self.values, self.ids
         if ids is not None and model.example_ids is not None:
             scored = ids.astype(str).isin(np.asarray(model.example_ids).astype(str))
             self._check_numbers(model.classes, scored)
@@ -60,9 +76,14 @@ class LabelsFile:
             is_header = self.may_have_header and not scored[0] and values[0] not in values[1:]
             return labels.iloc[1:].rename_axis(ids[0]) if is_header else labels
         if ids is not None and not np.array_equal(ids, np.arange(len(values))):
+            remedy = (
+                option("example_ids", str(self.file))
+                if isinstance(self.file, Path)
+                else "only the column of labels"
+            )
             raise ValueError(
-                f"The labels in {self.file} have ids, but the rows of {where} have none to match. If its "
-                f"rows are in the order of that file, pass {option('example_ids', str(self.file))}."
+                f"The labels in {self.file} have ids, but the rows of {where} have none to match. If the "
+                f"rows are in the same order, pass {remedy}."
             )
         surplus = len(values) - len(model.scores)
         if surplus < 0 and self.left_out:
@@ -90,26 +111,111 @@ class LabelsFile:
         if bad.any() and words.mean() < 0.5:
             raise ValueError(
                 f"{self.file} has {str(self.values[bad][0])!r} in row {bad.argmax():,} (counted from 0), "
-                "among numbers. Mend it, or leave that example out of the labels and the scores."
+                "among numbers. Fix it, or leave that example out of the labels and the scores."
             )
+
+
+def with_companions(model: Predictions, given: Predictions, layout: FileLayout, where: str) -> Predictions:
+    """Join what a file or table holds with the labels, ids and class names that were given apart from it."""
+    given = replace(
+        given, labels=_of_part(given.labels, model), example_ids=_of_part(given.example_ids, model)
+    )
+    labels = given.labels
+    if isinstance(labels, LabelsFile):
+        unlabelled = combined(model, replace(given, labels=None), where)
+        origin = given.provenance | {"labels_from": Path(labels.file).name}
+        whole = combined(
+            model, replace(given, labels=labels.attached(unlabelled, layout, where), provenance=origin), where
+        )
+        whole = replace(whole, descriptions=whole.descriptions + labels.described(unlabelled, where))
+    else:
+        origin = given.provenance | ({} if labels is None else {"labels_from": GIVEN_LABELS})
+        whole = combined(
+            model, replace(given, labels=_by_saved_index(labels, model, where), provenance=origin), where
+        )
+    keys = [each for each in whole.descriptions if each.role == SPLIT_KEY]
+    if keys or model.part.split:  # the labels that are left over are those of other splits
+        whole.provenance.pop(UNSCORED, None)
+    unused = [
+        key for key in keys if model.part.split or (layout.split_column is None and key.cells.nunique() == 1)
+    ]
+    return replace(whole, descriptions=tuple(each for each in whole.descriptions if each not in unused))
+
+
+def _of_part(given: Any, model: Predictions) -> Any:
+    """Narrow labels or ids that were given for a whole long table to the rows of one of its parts."""
+    part = model.part
+    if given is None or part.rows is None:
+        return given
+    index = (
+        given.ids if isinstance(given, LabelsFile) else given.index if isinstance(given, pd.Series) else None
+    )
+    if index is not None and model.example_ids is not None and index.is_unique and not only_counts(index):
+        has_labels = part.split is None or index.astype(str).isin(model.example_ids.astype(str)).any()
+        return given if has_labels else None
+    if isinstance(given, LabelsFile):
+        return given.of_rows(part.rows) if len(given.values) == part.n_table_rows else given
+    if not isinstance(given, Sized) or len(given) != part.n_table_rows:
+        return given
+    rows = take(given, part.rows)
+    return rows.array if isinstance(rows, pd.Series) else rows
+
+
+def _by_saved_index(labels: Any, model: Predictions, where: str) -> Any:
+    """Have a Series with the default index matched to a table's saved index, as pandas would match it."""
+    ids = model.example_ids
+    if not isinstance(labels, pd.Series) or not isinstance(ids, pd.Index) or not only_counts(labels.index):
+        return labels
+    if ids.dtype.kind not in "iu" or ids.is_monotonic_increasing or not ids.isin(labels.index).all():
+        return labels
+    if role_of(ids.name or "") == "row number":
+        return labels.rename_axis("row")
+    if model.labels is None:
+        raise ValueError(
+            f"The ids of {where} are row numbers in another order, and {option('labels')} is a Series with the "
+            "default index, so its rows could be matched by number or by position. Pass "
+            "labels.rename_axis('id') to match them by number, or labels.to_numpy() if they already line up."
+        )
+    return labels
 
 
 def read_labels(file: Path, layout: FileLayout) -> LabelsFile:
     with opened(file, _for_companion(layout), scores=False) as contents:
-        layout = _named_in(contents, layout)
-        descriptions, rest = parted(file, contents, layout)
-        if isinstance(rest, pd.DataFrame):
-            labels = _labels_of_table(file, Table(rest, str(file)), layout)
-        else:
-            has_ids = any(plain(key) in ID_KEYS for key in rest)
-            ids = pd.Index(_array(file, rest, ID_KEYS).ravel(), name="") if has_ids else None
-            labels = LabelsFile(file, _array(file, rest, (plain(layout.label_column),), LABEL_NAMES), ids)
-    return replace(labels, descriptions=descriptions, columns=tuple(each for _, each in layout.describing))
+        return _labels_of(file, contents, layout)
+
+
+def labels_in_memory(given: Any, layout: FileLayout) -> Any:
+    """Read a table with headings such as `id,label` as its file would be read. Leave other labels alone."""
+    table = as_table(given)
+    if table is None or table.shape[1] < 2 or not {"label", *ID_ROLES} & set(map(role_of, table.columns)):
+        return given
+    return _labels_of("the table of labels", table, layout)
+
+
+def _labels_of(file: Path | str, contents: Contents, layout: FileLayout) -> LabelsFile:
+    layout = _named_in(contents, layout)
+    descriptions, rest = parted(file, contents, layout)
+    if isinstance(rest, pd.DataFrame):
+        labels = _labels_of_table(file, Table(rest, str(file)), layout, descriptions)
+    else:
+        has_ids = any(plain(key) in ID_KEYS for key in rest)
+        ids = pd.Index(_array(file, rest, ID_KEYS).ravel(), name="") if has_ids else None
+        values = _array(file, rest, (plain(layout.label_column),), LABEL_NAMES)
+        labels = LabelsFile(
+            file,
+            values,
+            ids,
+            descriptions=descriptions
+            + keys_of_arrays(file, rest, replace(layout, model_column=""), len(values)),
+        )
+    return replace(labels, columns=(layout.split_column, *(each for _, each in layout.describing)))
 
 
 def _for_companion(layout: FileLayout) -> FileLayout:
     return FileLayout(
-        allow_pickle=layout.allow_pickle, example_columns=[each for _, each in layout.describing]
+        allow_pickle=layout.allow_pickle,
+        encoding=layout.encoding,
+        example_columns=[each for _, each in layout.describing],
     )
 
 
@@ -118,7 +224,9 @@ def _named_in(contents: Contents, layout: FileLayout) -> FileLayout:
     return layout.only_describing(lambda column: not is_position(column) and has_column(contents, column))
 
 
-def parted(file: Path, contents: Contents, layout: FileLayout) -> tuple[tuple[Description, ...], Contents]:
+def parted(
+    file: Path | str, contents: Contents, layout: FileLayout
+) -> tuple[tuple[Description, ...], Contents]:
     """The columns that describe examples, and the others. Named ids and labels are among the others too."""
     if not isinstance(contents, pd.DataFrame):
         keys = [
@@ -139,14 +247,22 @@ def parted(file: Path, contents: Contents, layout: FileLayout) -> tuple[tuple[De
     return found, contents.iloc[:, [at for at in range(len(table.names)) if at not in places]]
 
 
-def _labels_of_table(file: Path, table: Table, layout: FileLayout) -> LabelsFile:
+def _labels_of_table(
+    file: Path | str, table: Table, layout: FileLayout, descriptions: tuple[Description, ...]
+) -> LabelsFile:
     ids_at = _id_column(table, layout)
     others = sorted(set(range(len(table.names))) - {ids_at, *table.id_columns()[-1]})
+    free = [at for at in others if at not in _if_there(table, layout.label_column)]
+    if (split := split_key(table, layout, free) if len(others) > 1 else None) is not None:
+        others, descriptions = (
+            [at for at in others if at != split],
+            (*descriptions, key_of(table, split, SPLIT_KEY)),
+        )
     found = _if_there(table, layout.label_column) or table.label_columns() or others
     hot = table.values[:, found]
     if len(found) > 1 and np.isin(hot, (0, 1)).all() and (hot.sum(axis=1) == 1).all():
         values = np.array(table.names)[found][hot.argmax(axis=1)] if table.has_header else hot
-        return LabelsFile(file, values, table.ids(ids_at))
+        return LabelsFile(file, values, table.ids(ids_at), descriptions=descriptions)
     if len(found) != 1:
         raise ValueError(
             f"The labels of {file} {f'could be in {table.show(found)}' if found else 'are missing'}. Give it "
@@ -158,9 +274,10 @@ def _labels_of_table(file: Path, table: Table, layout: FileLayout) -> LabelsFile
     ]
     if table.has_header and len(table.names) == 1 and not table.label_columns():
         left_out.insert(0, f"Its row 0, {table.names[0]!r}, was taken for a header")
-    return LabelsFile(
-        file, table.filled(found[0]), table.ids(ids_at), not table.has_header, "".join(left_out[:1])
-    )
+    ids, unlabelled = table.ids(ids_at), table.unlabelled_rows(found[0], None if ids_at is None else split)
+    values = table.filled(found[0], unlabelled)
+    labels = LabelsFile(file, values, ids, not table.has_header, "".join(left_out[:1]), descriptions)
+    return labels.of_rows(np.flatnonzero(~unlabelled)) if unlabelled.any() else labels
 
 
 def read_ids(file: Path, layout: FileLayout) -> Any:
@@ -197,9 +314,8 @@ def read_descriptions(file: Path, layout: FileLayout, id_heading: str) -> tuple[
 def read_list(file: Path, layout: FileLayout) -> np.ndarray:
     """Class names or counts: an array, or text with one to a line."""
     if file.suffix.lower() == ".txt":  # a name may hold spaces and commas
-        with text_stream(file) as lines:
-            return np.array([line.strip() for line in lines if line.strip()])
-    with opened(file, FileLayout(header=False, allow_pickle=layout.allow_pickle), scores=False) as contents:
+        return np.array([line.strip() for line in read_lines(file, layout.encoding) if line.strip()])
+    with opened(file, replace(_for_companion(layout), header=False), scores=False) as contents:
         if not isinstance(contents, pd.DataFrame):
             return _array(file, contents, CLASS_NAMES)
     if min(shape := contents.shape) != 1:
@@ -207,7 +323,7 @@ def read_list(file: Path, layout: FileLayout) -> np.ndarray:
     return np.array(contents.to_numpy().ravel().tolist())
 
 
-def _array(file: Path, entries: dict[str, Any], *ranks: tuple[str, ...]) -> np.ndarray:
+def _array(file: Path | str, entries: dict[str, Any], *ranks: tuple[str, ...]) -> np.ndarray:
     named = ([key for key in entries if plain(key.rpartition("/")[2]) in names] for names in ranks)
     found = next(filter(None, named), list(entries))
     if len(found) != 1:

@@ -55,6 +55,10 @@ def joined(by_fold: dict[str, Predictions]) -> Predictions:
         labels=_end_to_end([part.labels for part in parts], scores, files, "labels"),
         example_ids=_ids(parts, scores, files),
         column_name=_heading(by_fold),
+        predicted=None
+        if any(part.predicted is None for part in parts)
+        else np.concatenate([part.predicted for part in parts]),
+        part=replace(first.part, rows=None),
         descriptions=_descriptions(parts, scores, files),
         provenance=first.provenance | {FOLDS: dict(zip(by_fold, map(len, scores), strict=True))},
     )

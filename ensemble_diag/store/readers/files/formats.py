@@ -10,6 +10,7 @@ import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -92,9 +93,9 @@ def _parsing(file: Path, form: str, errors: Any = _DAMAGE) -> Iterator[None]:
 
 
 def _text(file: Path, layout: FileLayout, scores: bool) -> pd.DataFrame:
-    named = (layout.id_column, layout.label_column, *(column for _, column in layout.describing))
-    spelled = (column for column in named if column is not None)
-    return read_text(file, header=layout.header, spelled=spelled, scores=scores)
+    return read_text(
+        file, header=layout.header, spelled=layout.named_columns, scores=scores, encoding=layout.encoding
+    )
 
 
 def _json(file: Path) -> Any:
@@ -117,7 +118,7 @@ def _workbook(file: Path, layout: FileLayout, scores: bool) -> Contents:
         cells = sheets[key].loc[:, sheets[key].ne("").any()]
         cells.to_csv(copy, header=False, index=False, quoting=csv.QUOTE_NONNUMERIC)
         try:
-            table = _text(copy, layout, scores)
+            table = _text(copy, replace(layout, encoding=None), scores)
         except ValueError as error:
             raise ValueError(str(error).replace(str(copy), str(file))) from None
     table.attrs["key"] = key

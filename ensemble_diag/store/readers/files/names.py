@@ -43,7 +43,7 @@ def stem(path: Path) -> str:
     """A folder's whole name, or a file's without its suffix, which may be double as in .csv.gz."""
     if path.is_dir():
         return path.resolve().name if path.name in ("", "..") else path.name
-    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name, flags=re.IGNORECASE)).stem
+    return Path(re.sub(r"\.(gz|bz2|xz|zip)$", "", path.name, flags=re.IGNORECASE)).stem
 
 
 @dataclass(frozen=True)

@@ -14,21 +14,38 @@ import pandas as pd
 from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.scores.declaring import check_kind
 from ensemble_diag.store.readers.descriptions import has_column, is_position
-from ensemble_diag.store.readers.files.companions import LabelsFile, read_ids, read_labels, read_list
+from ensemble_diag.store.readers.files.companions import (
+    LabelsFile,
+    labels_in_memory,
+    read_ids,
+    read_labels,
+    read_list,
+    with_companions,
+)
 from ensemble_diag.store.readers.files.containers import container_predictions, member_names
+from ensemble_diag.store.readers.files.entries import Entry
 from ensemble_diag.store.readers.files.folders import files_beside, scores_file
 from ensemble_diag.store.readers.files.folds import fold_advice, joined, missing_folds
 from ensemble_diag.store.readers.files.formats import Contents, opened
 from ensemble_diag.store.readers.files.names import Naming, Source, find_files
 from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.readers.tables.combining import combined, typed_labels
-from ensemble_diag.store.readers.tables.roles import table_predictions
-from ensemble_diag.store.records import AVERAGED, COUNTING_HEADER, GIVEN_LABELS, PathLike, Predictions
+from ensemble_diag.store.readers.tables.combining import typed_labels
+from ensemble_diag.store.readers.tables.long import keys_of_arrays, pivoted
+from ensemble_diag.store.readers.tables.roles import column_models, table_predictions
+from ensemble_diag.store.records import (
+    AVERAGED,
+    Meta,
+    PathLike,
+    Predictions,
+    TablePart,
+)
 from ensemble_diag.store.validation.alignment import OtherRowsError
 from ensemble_diag.store.validation.limits import check_limits
 from ensemble_diag.store.validation.meta import counts_by_name, meta_rows, model_names
 
 _READERS = {"labels": read_labels, "example_ids": read_ids, "classes": read_list, "train_counts": read_list}
+
+_Members = dict[str, tuple[str, Meta]]  # a source's models by their names within it: the full name, and meta
 
 
 class FilePredictions:
@@ -65,12 +82,18 @@ class FilePredictions:
             warn(f"{self.missing_folds} It is the average of those that it has.")
         self._found_elsewhere: dict[str, bool] = {}
         loaded = self._loaded = _read_companions(self.companions, layout)
-        self.members = self._names_and_meta(shared.meta)
-        check_kind(shared.kind, dict.fromkeys([*self.names, *(only or ())]))
+        loaded["labels"] = labels_in_memory(loaded.get("labels", shared.labels), layout)
         self.train_counts = typed_labels(loaded.pop("train_counts", train_counts), None, None)
-        self.shared = replace(
-            shared, axes_given=bool(layout.axis_names), among_others=len(self.names) > 1, **loaded
-        )
+        self.shared = replace(shared, axes_given=bool(layout.axis_names), **loaded)
+        # Only a table's keys show that it holds several models, so reading it twice is the last resort.
+        try:
+            self.members = self._names_and_meta(shared, look_inside=layout.has_many_models)
+            is_settled = set(only or ()) <= set(self.names)
+        except ValueError:
+            is_settled = False
+        if not is_settled:
+            self.members = self._names_and_meta(shared, look_inside=True)
+        self.shared = replace(self.shared, among_others=len(self.names) > 1)
         self.train_counts = counts_by_name(self.train_counts, self.shared.classes)
 
     @classmethod
@@ -105,46 +128,84 @@ class FilePredictions:
 
     @property
     def names(self) -> list[str]:
-        return [name for members in self.members for name in members]
+        return [name for members in self.members for name, _ in members.values()]
 
     def __iter__(self) -> Iterator[Predictions]:
         unchecked = bool(self.fold_advice) and self.naming.models is None and self.shared.labels is None
         for source, members in zip(self.sources, self.members, strict=True):
-            if self.only is not None and not any(name in self.only for name in members):
+            names = [name for name, _ in members.values()]
+            if self.only is not None and not any(name in self.only for name in names):
                 continue
-            n_columns = self.only.get(next(iter(members))) if self.only and not self.layout.axes else None
+            n_columns = self.only.get(names[0]) if self.only and not self.layout.axes else None
             readers = {fold: self._read(file, n_columns) for fold, file in source.files.items()}
-            for name, meta in members.items():
-                model = self._whole({fold: next(reader) for fold, reader in readers.items()})
-                if unchecked and model.example_ids is None:
+            while models := self._next_models(readers, source, members):
+                if unchecked and models[0].example_ids is None:
                     warn(f"Each file was taken for a model of the same examples. {self.fold_advice}")
                     unchecked = False
-                if self.only is None or name in self.only:
-                    yield replace(model, name=name, meta=meta)
-                del model  # make room before the next is read
-            for reader in readers.values():
-                next(reader, None)  # closes the file
+                yield from (model for model in models if self.only is None or model.name in self.only)
+                del models  # make room before the next is read
 
-    def _whole(self, by_fold: dict[str, Predictions]) -> Predictions:
-        parts = [joined(by_fold)] if self.naming.join else by_fold.values()
-        first, *others = (_completed(part, self.shared, self.layout) for part in parts)
-        counted = {AVERAGED: len(by_fold)} if self.naming.average else {}
-        labelled = bool(self.naming.join) and all(part.labels is not None for part in by_fold.values())
-        first = replace(first, labelled_by_fold=labelled)
-        return replace(first, averaged=tuple(others), provenance=first.provenance | counted)
+    def _next_models(
+        self, readers: dict[str, Iterator[Predictions]], source: Source, members: _Members
+    ) -> list[Predictions]:
+        """Read a source's next model from the file of each fold. A file of labels may cut it into splits."""
+        by_fold = {fold: model for fold, reader in readers.items() if (model := next(reader, None))}
+        if not by_fold:
+            return []
+        if (
+            len(by_fold) < len(readers)
+            or len({(each.part.name, each.part.split) for each in by_fold.values()}) > 1
+        ):
+            raise ValueError(
+                f"The files {listing(source.files.values())} hold different models or splits. Save them alike."
+            )
+        part = next(iter(by_fold.values())).part
+        name, meta = members.get(part.name) or members[""]
+        if part.name not in members:
+            name = part.full_name(
+                name, may_stand_alone=self._names_may_stand_alone and self.naming.models is None
+            )
+        labelled = bool(self.naming.join) and all(each.labels is not None for each in by_fold.values())
+        folds = [joined(by_fold)] if self.naming.join else by_fold.values()
+        by_split = zip(*(pivoted(self._completed(fold), self.layout.split) for fold in folds), strict=False)
+        return [
+            replace(
+                first,
+                name=name,
+                meta=(part.meta | (meta or {})) or None,
+                among_others=first.among_others or bool(part.name),
+                labelled_by_fold=labelled,
+                averaged=tuple(others),
+                provenance=first.provenance | ({AVERAGED: len(by_fold)} if self.naming.average else {}),
+            )
+            for first, *others in by_split
+        ]
 
-    def _read(self, path: Path, n_columns: int | None) -> Iterator[Predictions]:
+    def _completed(self, model: Predictions) -> Predictions:
+        model = with_companions(model, self.shared, self.layout, model.provenance["source"])
+        return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
+
+    @property
+    def _names_may_stand_alone(self) -> bool:
+        return len(self.sources) == 1 or self.layout.names_keys
+
+    def _read(self, path: Path, n_columns: int | None = None) -> Iterator[Predictions]:
         file, layout = scores_file(path, self.layout)
         own = self._kept_beside(path, file, layout)
         with opened(file, layout) as contents:
             layout = self._for_scores(layout, contents, own.labels)
             if isinstance(contents, pd.DataFrame):
-                models: Iterable[Predictions] = _table_models(file, contents, layout, n_columns).values()
+                models = iter(
+                    _table_models(file, contents, layout, n_columns, in_order=bool(self.naming.fold_field))
+                )
             else:
-                n_labels = _count(own.labels) or _count(self.shared.labels)
-                models = container_predictions(file, contents, layout, n_labels)
+                models = _array_models(
+                    file, contents, layout, _count(own.labels) or _count(self.shared.labels)
+                )
             # Unlike a loop, `map` does not hold on to one model while the next is read.
-            yield from map(lambda model: _joined(model, own, layout), models)  # noqa: C417
+            yield from map(
+                lambda model: with_companions(model, own, layout, model.provenance["source"]), models
+            )  # noqa: C417
 
     def _kept_beside(self, path: Path, file: Path, layout: FileLayout) -> Predictions:
         """What a model's own folder holds, other than the files that the options name."""
@@ -181,85 +242,81 @@ class FilePredictions:
             self._found_elsewhere[column] = any(map(has, paths))
         return self._found_elsewhere[column]
 
-    def _names_and_meta(self, meta: Any) -> list[dict[str, Any]]:
-        """For each source, the name and the meta of each model in it."""
-        owners = [(at, name) for at, source in enumerate(self.sources) for name in self._members(source)]
+    def _names_and_meta(self, shared: Predictions, *, look_inside: bool) -> list[_Members]:
+        parts = [self._parts(source) if look_inside else [TablePart()] for source in self.sources]
+        owners = [(at, part) for at, own in enumerate(parts) for part in own]
         check_limits("The input", models=len(owners))
-        given = self.naming.models
-        names = [name for _, name in owners] if given is None else model_names(given, len(owners))
+        if self.naming.models is None:
+            alone = self._names_may_stand_alone
+            names = [part.full_name(self.sources[at].name, may_stand_alone=alone) for at, part in owners]
+        else:
+            names = model_names(self.naming.models, len(owners))
         _check_names_differ(names, [self.sources[at] for at, _ in owners], self.fold_advice, self.naming)
-        members: list[dict[str, Any]] = [{} for _ in self.sources]
-        for (at, _), name, extra in zip(owners, names, meta_rows(meta, names), strict=True):
-            members[at][name] = (self.sources[at].meta | (extra or {})) or None
+        check_kind(shared.kind, dict.fromkeys([*names, *(self.only or ())]))
+        members: list[_Members] = [{} for _ in self.sources]
+        for (at, part), name, extra in zip(owners, names, meta_rows(shared.meta, names), strict=True):
+            members[at][part.name] = name, self.sources[at].meta | (extra or {})
         return members
 
-    def _members(self, source: Source) -> list[str]:
-        if not self.layout.has_many_models:
-            return [source.name]
-        listings = set()
-        for path in source.files.values():
-            file, layout = scores_file(path, self.layout)
+    def _parts(self, source: Source) -> list[TablePart]:
+        """List the models in a source's first file."""
+        try:
+            file, layout = scores_file(next(iter(source.files.values())), self.layout)
             with opened(file, layout) as contents:
-                if is_table := isinstance(contents, pd.DataFrame):
-                    listings.add(tuple(_table_models(file, contents, self._for_scores(layout, contents))))
-                else:
-                    listings.add(tuple(member_names(file, contents, layout)))
-        if len(listings) > 1:
-            raise ValueError(
-                f"The files {listing(source.files.values())} hold different models. Save them alike."
+                if layout.has_many_models and not isinstance(contents, pd.DataFrame):
+                    return _stacked_parts(file, contents, layout)
+            return list(
+                {
+                    model.part.name: model.part for model in self._read(next(iter(source.files.values())))
+                }.values()
             )
-        members = list(listings.pop())
-        self_named = "*" in str(layout.key) or (is_table and not all(map(str.isdigit, members)))
-        return (
-            members
-            if self_named and len(self.sources) == 1
-            else [f"{source.name}-{each}" for each in members]
-        )
+        except ValueError:
+            if self.layout.has_many_models:
+                raise
+            return [TablePart()]  # The error is raised again if the file is needed.
+
+
+def _stacked_parts(file: Path, entries: dict[str, Entry], layout: FileLayout) -> list[TablePart]:
+    return [
+        TablePart(name, names_itself="*" in str(layout.key)) for name in member_names(file, entries, layout)
+    ]
+
+
+def _array_models(
+    file: Path, entries: dict[str, Entry], layout: FileLayout, n_labels: int | None
+) -> Iterator[Predictions]:
+    """Read the models of a file of named arrays, which may have keys as a table does."""
+    models = container_predictions(file, entries, layout, n_labels)
+    for part in _stacked_parts(file, entries, layout) if layout.has_many_models else [TablePart()]:
+        model = replace(next(models), part=part)
+        keys = keys_of_arrays(file, entries, layout, len(model.scores))
+        yield from pivoted(replace(model, descriptions=model.descriptions + keys), layout.split)
+        del model
 
 
 def _table_models(
-    file: Path, frame: pd.DataFrame, layout: FileLayout, n_columns: int | None = None
-) -> dict[str, Predictions]:
-    """A table's one model, or with "example,model" the model of each column, under its heading."""
+    file: Path, frame: pd.DataFrame, layout: FileLayout, n_columns: int | None, *, in_order: bool
+) -> list[Predictions]:
+    """Read the models of a table. With `in_order` they are sorted, so that several folds' files line up."""
     axes = layout.axis_names
     if len(axes) > 2:
         raise ValueError(f"{file} is a table, with two axes. Give {option('axes')} two names or none.")
-    model = table_predictions(frame, str(file), layout, n_columns)
-    model = replace(model, provenance={"source": str(file), **model.provenance})
+    source = {"source": str(file)}
+    models = [
+        replace(each, provenance=source | each.provenance)
+        for each in table_predictions(frame, str(file), layout, n_columns)
+    ]
     if axes[1:] == ["example"]:  # the table's ids name what its rows are, and its header counts the examples
-        if model.descriptions:
+        model = models[0]
+        if headings := [each.heading for each in model.descriptions] + list(model.part.keys):
             raise ValueError(
-                f"The rows of {file} are no examples, so its {model.descriptions[0].heading!r} cannot "
-                f"describe them. Put that in the file of {option('labels')}."
+                f"The rows of {file} are no examples, so its {headings[0]!r} cannot describe them. Put that "
+                f"in the file of {option('labels')}."
             )
-        across = Predictions(None, np.transpose(model.scores), provenance={"source": str(file)})
-        model = replace(across, classes=model.example_ids)
-    if "model" not in axes:
-        return {"": model}
-    names = range(model.scores.shape[1]) if model.classes is None else model.classes
-    each = replace(
-        model, classes=None, column_name=None, provenance=model.provenance | {COUNTING_HEADER: False}
-    )
-    return {str(name): replace(each, scores=model.scores[:, at]) for at, name in enumerate(names)}
-
-
-def _joined(model: Predictions, given: Predictions, layout: FileLayout) -> Predictions:
-    where, labels = model.provenance["source"], given.labels
-    if isinstance(labels, LabelsFile):
-        unlabelled = combined(model, replace(given, labels=None), where)
-        given = replace(
-            given, labels=labels.attached(unlabelled, layout), provenance={"labels_from": labels.file.name}
-        )
-        whole = combined(model, given, where)
-        return replace(whole, descriptions=whole.descriptions + labels.described(unlabelled))
-    if labels is not None:
-        given = replace(given, provenance={"labels_from": GIVEN_LABELS})
-    return combined(model, given, where)
-
-
-def _completed(model: Predictions, shared: Predictions, layout: FileLayout) -> Predictions:
-    model = _joined(model, shared, layout)
-    return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
+        models = [Predictions(None, np.transpose(model.scores), classes=model.example_ids, provenance=source)]
+    if in_order:
+        models.sort(key=lambda model: (model.part.name, model.part.split or ""))
+    return [each for model in models for each in column_models(model)] if "model" in axes else models
 
 
 def _read_companions(files: dict[str, Path], layout: FileLayout) -> dict[str, Any]:

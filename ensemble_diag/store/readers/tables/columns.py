@@ -12,23 +12,18 @@ from ensemble_diag._messages import listing, option, suggestion
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.reading import SUM_TOLERANCE
 from ensemble_diag.store.readers.layout import (
-    ID_NAMES,
+    ID_ROLES,
     LABEL_NAMES,
-    ROW_NUMBER_NAMES,
     Column,
     describing_options,
     plain,
+    role_of,
 )
 from ensemble_diag.store.readers.tables.frames import cell_array, only_counts
 
 Found = TypeVar("Found")
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "nan", "NaN", "None", "null", "NULL", "?", "-")
-_ROW_NUMBERS = (*ROW_NUMBER_NAMES, "index_level_0")  # the last is pandas' index in an Arrow table
-_OTHER_ID = re.compile(
-    r"(?!(class|label|target|fold|pred\w*|model|run|batch|seed|split)_?id$)\w+_id"
-    r"|filename|file_name|file|path|image|image_name"
-)
 
 
 class Table:
@@ -41,14 +36,27 @@ class Table:
         self.has_header = not frame.attrs.get("headerless")
         self.names = [str(name) for name in frame.columns]
         self.plain = [plain(name) for name in self.names]
+        self.roles = [role_of(name) for name in self.names]
+        for at in (at for at, name in enumerate(self.plain) if name == "id"):
+            if re.fullmatch(r"Fold\d+", str(frame.iloc[0, at])):  # as tidymodels writes its folds
+                self.roles[at] = "fold"
         self.values = np.full(frame.shape, np.nan, order="F")  # NaN where a cell is no number
         numeric = np.array([dtype.kind in "fiub" for dtype in frame.dtypes])
         self.values[:, numeric] = frame.loc[:, numeric].to_numpy(np.float64, na_value=np.nan)
         for at in np.flatnonzero(~numeric).tolist():
-            self.values[:, at] = as_numbers(self.cells(at))
-            numeric[at] = (np.isnan(self.values[:, at]) == self.cells(at).isna()).all()
+            if not self.holds_lists(at):
+                codes, distinct = pd.factorize(self.cells(at))  # an empty cell has the code -1
+                numbers = as_numbers(distinct)
+                self.values[:, at], numeric[at] = (
+                    np.append(numbers, np.nan)[codes],
+                    not np.isnan(numbers).any(),
+                )
         self.numeric = numeric
         self.fractional = numeric & (~is_whole(self.values) & ~np.isnan(self.values)).any(axis=0)
+
+    def of_rows(self, rows: np.ndarray, where: str) -> "Table":
+        frame = self.frame.iloc[rows]
+        return Table(frame.reset_index(drop=True) if only_counts(self.frame.index) else frame, where)
 
     def cells(self, at: int) -> pd.Series:
         return self.frame.iloc[:, at]
@@ -94,6 +102,11 @@ class Table:
         wanted = set(names)
         return [at for at, name in enumerate(self.plain) if name in wanted]
 
+    def with_role(self, *roles: str) -> list[int]:
+        """Return the columns whose headings imply these roles. A column of fractions may be a class."""
+        found = (at for role in roles for at, own in enumerate(self.roles) if own == role)
+        return [at for at in found if not self.fractional[at]]
+
     def label_columns(self) -> list[int]:
         """One that holds fractions is a class, whatever its name, unless the fractions head the others."""
         letters = {"x", "z"} <= set(self.plain)  # then "y" is one of them
@@ -102,8 +115,9 @@ class Table:
 
     def id_columns(self) -> list[list[int]]:
         """The columns that may hold ids, in ranks from the most likely to the least."""
-        ranks = (ID_NAMES, filter(_OTHER_ID.fullmatch, self.plain), _ROW_NUMBERS)
-        return [[at for at in self.named(names) if not self._could_be_class(at)] for names in ranks]
+        headed = [at for at, name in enumerate(self.plain) if name or at == 0 or self.plain.count("") == 1]
+        ranks = ([at for at in headed if self.roles[at] == role] for role in ID_ROLES)
+        return [[at for at in rank if not self._could_be_class(at)] for rank in ranks]
 
     def _could_be_class(self, at: int) -> bool:
         """Ids may look like fractions, but "id" is also the code of a language."""
@@ -113,23 +127,58 @@ class Table:
         mostly = np.mean(np.isfinite(values) & ~is_whole(values)) > 0.5
         return bool(look_computed(values) or np.nanmax(values) <= 1 + SUM_TOLERANCE or (at > 0 and mostly))
 
-    def filled(self, at: int) -> np.ndarray:
-        """A column of labels or ids."""
-        if (blank := self.cells(at).isna().to_numpy()).any():
+    def check_filled(self, at: int, optional: np.ndarray | bool = False) -> None:
+        if (blank := self.cells(at).isna().to_numpy() & ~np.asarray(optional)).any():
             raise ValueError(
                 f"{self.where} has an empty cell in {self.show([at])}, row {blank.argmax():,} (counted from "
                 "0). Fill it in, or leave the row out."
             )
-        return cell_array(self.cells(at))
+
+    def unlabelled_rows(self, label: int, split: int | None) -> np.ndarray:
+        """Mark the rows of the splits that have no labels at all, as a competition's test set has none."""
+        labelled = self.cells(label).notna().to_numpy()
+        if split is None or labelled.all():
+            return np.zeros(len(labelled), bool)
+        return ~self.cells(split).isin(self.cells(split)[labelled].unique()).to_numpy()
+
+    def filled(self, at: int, optional: np.ndarray | bool = False) -> np.ndarray:
+        """Return a column of labels. Only the `optional` rows may be empty, and their values are arbitrary."""
+        self.check_filled(at, optional)
+        cells = self.cells(at)
+        if self.holds_lists(at):
+            return cell_array(cells)
+        codes, distinct = pd.factorize(cells)
+        return cell_array(pd.Series(distinct))[codes]
 
     def ids(self, at: int | None) -> pd.Index | None:
         """A column's ids, or else the index's unless it only counts the rows, under their heading."""
         if at is None:
             index = self.frame.index
             return None if only_counts(index) else index if index.dtype.kind in "iuf" else index.map(str)
-        ids = pd.Index(self.filled(at), name=self.names[at] if self.has_header else "")
+        self.check_filled(at)
+        codes, distinct = pd.factorize(self.cells(at))
+        ids = pd.Index(cell_array(pd.Series(distinct)), name=self.names[at] if self.has_header else "")
         are_plain = ids.inferred_type == "string" and ids.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all()
-        return ids.astype(np.int64) if are_plain else ids
+        return (ids.astype(np.int64) if are_plain else ids)[codes]
+
+    def holds_lists(self, at: int) -> bool:
+        cells = self.cells(at)
+        return cells.dtype == object and not pd.api.types.is_hashable(cells.iloc[cells.notna().argmax()])
+
+    def lists(self, at: int, rows: int | None = None) -> list[Any] | None:
+        """Return a column's lists of numbers, which may be written as "[0.6, -0.7]", or None if it has none."""
+        cells = self.cells(at).iloc[:rows]
+        if self.holds_lists(at):
+            return cells.tolist() if _are_numbers(cells.iloc[0]) else None
+        if not _are_numbers(_parsed_list(cells.iloc[0])):
+            return None
+        lists = [_parsed_list(cell) for cell in cells.tolist()]
+        if (row := next((row for row, each in enumerate(lists) if not _are_numbers(each)), None)) is not None:
+            raise ValueError(
+                f"{self.where} has {str(cells.iloc[row])[:60]!r} in {self.show([at])}, row {row:,} (counted "
+                "from 0), where a list of scores should be. Fix that row."
+            )
+        return lists
 
     def matrix(self, positions: list[int]) -> np.ndarray:
         values = self.values[:, positions]
@@ -139,7 +188,7 @@ class Table:
             cell = self.frame.iloc[row, at]
             raise ValueError(
                 f"{self.where} has {'NaN or an empty cell' if pd.isna(cell) is True else repr(cell)} in "
-                f"{self.show([at])}, row {row:,} (counted from 0), where a score should be. Mend that row, "
+                f"{self.show([at])}, row {row:,} (counted from 0), where a score should be. Fix that row, "
                 f"or name the scores with {option('score_columns')}, and any labels and ids with "
                 f"{option('label_column')} and {option('id_column')}. {describing_options()}"
             )
@@ -150,10 +199,15 @@ class Table:
         return f"column {shown}" if len(positions) == 1 else f"columns {shown}"
 
 
-def has_role(heading: str) -> bool:
-    """Whether a column of this name may hold ids or labels."""
-    name = plain(heading)
-    return name in (*ID_NAMES, *_ROW_NUMBERS, *LABEL_NAMES) or bool(_OTHER_ID.fullmatch(name))
+def _parsed_list(cell: Any) -> list[float]:
+    """Read a list as Python, NumPy or torch prints it. Anything that is no number becomes NaN."""
+    inside = re.fullmatch(r"(?:\w+\()?\[([^][]*)\][^][]*", str(cell))
+    return list(map(_number, re.findall(r"[^\s,()]+", re.sub(r"np\.\w+", "", inside[1])))) if inside else []
+
+
+def _are_numbers(cell: Any) -> bool:
+    values = np.asarray(cell if np.ndim(cell[:1] if isinstance(cell, list) else cell) == 1 else [])
+    return values.size > 0 and values.dtype.kind in "fi" and not np.isnan(values).any()
 
 
 def look_computed(values: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
     if found.classes is not None and np.size(found.classes) == 1:
         found = replace(found, classes=None, column_name=str(np.ravel(found.classes)[0]))
     scores, classes = _in_given_order(found, given.classes, where)
+    given = replace(given, part=found.part, predicted=found.predicted)
     if given.classes is None:
         given = replace(
             given, categories=category_order(given.labels) or given.categories or found.categories
@@ -36,18 +37,21 @@ def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
 
 def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
     """Labels read as text: class names if they all are, or else numbers or booleans if they can be."""
-    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U":
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U" or not labels.size:
         return labels
-    if base is None and classes is not None:
-        names = _texts(classes)
-        if (positions := _positions(labels.ravel(), names)) is not None:
-            return names[positions].reshape(labels.shape)
-    if np.isin(lower := np.strings.lower(labels), ["true", "false"]).all():
-        return lower == "true"
+    codes, texts = pd.factorize(labels.ravel())
+    return _typed_texts(texts.astype(str), None if base is not None else classes)[codes].reshape(labels.shape)
+
+
+def _typed_texts(texts: np.ndarray, classes: Any) -> np.ndarray:
+    if classes is not None and (positions := _positions(texts, names := _texts(classes))) is not None:
+        return names[positions]
+    if np.isin(lower := np.strings.lower(texts), ["true", "false"]).all():
+        return np.asarray(lower == "true")
     try:
-        return np.strings.replace(labels, ",", ".").astype(np.float64)
+        return np.strings.replace(texts, ",", ".").astype(np.float64)
     except ValueError:
-        return labels
+        return texts
 
 
 def _unmatched(labels: pd.Series, ids: Any, where: str) -> np.ndarray:

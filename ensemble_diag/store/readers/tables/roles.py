@@ -1,8 +1,12 @@
-"""Which columns of a table are the scores, the labels and the ids."""
+"""Give every column of a table a role: scores, label, id, key, example column or ignored.
+
+An option assigns a role, and otherwise the heading does (see `layout.HEADINGS`). The columns that are left
+are the scores, unless their values cast doubt on that.
+"""
 
 import re
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -13,117 +17,188 @@ from ensemble_diag.scores.conversion import SLACK
 from ensemble_diag.scores.kinds import ENOUGH_ROWS
 from ensemble_diag.store.readers.descriptions import of_table
 from ensemble_diag.store.readers.layout import (
-    ID_NAMES,
     LABEL_NAMES,
+    MODEL_KEYS,
     SCORE_NAMES,
     FileLayout,
     describing_options,
 )
 from ensemble_diag.store.readers.tables.columns import Table, look_computed, only, ranges
-from ensemble_diag.store.readers.tables.combining import combined
-from ensemble_diag.store.readers.tables.frames import id_name, labels_along, only_counts
-from ensemble_diag.store.records import COUNTING_HEADER, Predictions, Provenance
+from ensemble_diag.store.readers.tables.frames import id_name
+from ensemble_diag.store.readers.tables.long import (
+    check_not_stacked,
+    key_of,
+    model_keys,
+    pivoted,
+    rows_of_split,
+    select_rows,
+    split_key,
+    with_keys_as_columns,
+)
+from ensemble_diag.store.records import (
+    COLUMN_ROLES,
+    COUNTING_HEADER,
+    MODEL_KEY,
+    SPLIT_KEY,
+    Predictions,
+    Provenance,
+)
 from ensemble_diag.store.validation.class_order import category_order
 
-_PREDICTED = (
-    *("pred", "preds", "prediction", "predicted", "y_pred", "argmax", "top1"),
-    *("pred_label", "pred_class", "predicted_label", "predicted_class"),
-)
-_BOOKKEEPING = ("fold", "kfold", "cv_fold", "fold_id", "split", "seed", "epoch", "model", "correct")
-_CONFIDENCE = ("confidence", "conf", "max_prob", "top_prob")
-_SUMMARIES = (
-    *_CONFIDENCE,
-    *("loss", "nll", "entropy", "margin", "uncertainty", "weight", "sample_weight", "time"),
-    *("weights", "sample_weights"),
-)
 _ESTIMATE = re.compile(r"(^|_)(pred(s|icted|ictions?)?|oof|y_?hat|outputs?)(_|$)")
 _NUMBERED = re.compile(r"(\D*?)(-?\d{1,18})")
 _PREFIX = re.compile(
-    rf"({'|'.join(SCORE_NAMES)}|log_prob|probability|score|pred|p)([_ .:]+(?=.)|(?=\d+$))", re.IGNORECASE
+    rf"\.?({'|'.join(SCORE_NAMES)}|log_prob|probability|score|pred|p)([_ .:]+(?=.)|(?=\d+$))", re.IGNORECASE
 )
-
-
-def frame_predictions(frame: pd.DataFrame, given: Predictions, layout: FileLayout) -> Predictions:
-    """`given` with a DataFrame's scores, and the class names, ids and labels that it holds."""
-    where = "The DataFrame" if given.name is None else f"The DataFrame of {given.name!r}"
-    try:
-        found = table_predictions(frame, where, layout, given.n_columns)
-    except ValueError as error:
-        advice = (
-            " Those options are for files. In memory, drop the other columns, or pass the scores as an "
-            f"array, with {option('classes')}, {option('labels')} and {option('example_ids')}."
-        )
-        raise ValueError(f"{error}{advice if '=' in str(error) else ''}") from None
-    if given.example_ids is not None and not any(Table(frame, where).id_columns()):
-        found = replace(found, example_ids=None)  # the caller's ids outrank an index
-    if isinstance(given.labels, pd.Series) and given.labels.index.equals(frame.index):
-        given = replace(given, labels=given.labels.to_numpy())
-    return combined(found, given if only_counts(frame.index) else labels_along(given, frame.index), where)
 
 
 def table_predictions(
     frame: pd.DataFrame, where: str, layout: FileLayout, n_columns: int | None = None
-) -> Predictions:
-    """`n_columns` is how many columns of scores to expect, if that is known."""
-    table = Table(frame, where)
-    chosen = [] if layout.score_columns is None else table.positions(layout.score_columns)
+) -> list[Predictions]:
+    """Read a table, with a part for each model and split. `n_columns` is the number of scores, if known."""
+    table = whole = Table(with_keys_as_columns(frame, layout), where)
+    named = {table.position(column) for column in layout.named_columns if column != ""}
+    split = split_key(table, layout, [at for at in range(len(table.names)) if at not in named])
+    rows = np.arange(len(frame))
+    if split is not None and layout.split is not None:  # other splits' rows may lack scores
+        rows = rows_of_split(key_of(table, split, SPLIT_KEY), layout.split)
+        table = table.of_rows(rows, f"The split {layout.split!r} of {where}")
     descriptions, described = of_table(table, layout)
-    labels_at, ids_at, spare = _roles(table, layout, chosen, described)
-    if not chosen and n_columns:
-        chosen = _expected_columns(table, layout, spare, n_columns)
-        labels_at = None if labels_at in chosen else labels_at
-    columns = chosen or _score_columns(table, spare, of_models="model" in layout.axis_names)
-    ids = None if layout.id_column == "" else table.ids(ids_at)
-    provenance: Provenance = {} if labels_at is None else {"labels_from": table.show([labels_at])}
-    labels = None if labels_at is None else table.filled(labels_at)
-    found = Predictions(None, None, labels=labels, example_ids=ids, provenance=provenance | id_name(ids))
-    categories = () if labels_at is None else category_order(table.cells(labels_at))
-    found = replace(found, descriptions=descriptions, categories=categories)
-    if len(columns) == 1 and _holds_lists(table, columns[0]):
-        return replace(found, scores=table.cells(columns[0]).tolist())
+    roles = _Roles.of(table, layout, named, split, described, n_columns)
+    keys = [key_of(table, at, SPLIT_KEY if at == split else MODEL_KEY) for at in roles.keys]
+    ids = None if layout.id_column == "" else table.ids(roles.id)
+    provenance: Provenance = {COLUMN_ROLES: roles.shown(table), **id_name(ids)}
+    found = Predictions(
+        None, None, example_ids=ids, descriptions=(*descriptions, *keys), provenance=provenance
+    )
+    found = _with_scores(found, table, roles.scores)
+    if predicted := [at for at in table.with_role("predicted") if at in roles.ignored]:
+        found = replace(found, predicted=table.cells(predicted[0]).to_numpy())
+    unlabelled = (
+        np.ones(len(rows), bool) if roles.label is None else table.unlabelled_rows(roles.label, split)
+    )
+    if roles.label is not None and not unlabelled.all():
+        if not keys and layout.model_column is None:
+            check_not_stacked(table, [*roles.ignored, *roles.described], roles.label)
+        labels, categories = table.filled(roles.label, unlabelled), category_order(table.cells(roles.label))
+        found = replace(found, labels=labels, categories=categories)
+        found.provenance["labels_from"] = table.show([roles.label])
+    if not keys:
+        return [found]
+    are_row_numbers = layout.id_column is None and (roles.id is None or table.roles[roles.id] == "row number")
+    if ids is not None and are_row_numbers and keys[0].role == MODEL_KEY and ids.is_unique:
+        order = ids.argsort()  # They number the stacked rows, and not the examples.
+        found, rows, unlabelled = (
+            replace(select_rows(found, order), example_ids=None),
+            rows[order],
+            unlabelled[order],
+        )
+    return [
+        replace(
+            each,
+            labels=None if unlabelled[each.part.rows].all() else each.labels,
+            part=replace(each.part, rows=rows[each.part.rows], n_table_rows=len(whole.frame)),
+        )
+        for each in pivoted(found, layout.split)
+    ]
+
+
+def column_models(table: Predictions) -> list[Predictions]:
+    """Make a model of each column of scores, as `axes="example,model"` asks."""
+    headings = [
+        str(name) for name in (range(table.scores.shape[1]) if table.classes is None else table.classes)
+    ]
+    headings = [table.column_name] if table.column_name else headings
+    names_itself = not all(map(str.isdigit, headings))
+    shared = replace(
+        table,
+        classes=None,
+        column_name=None,
+        predicted=None,
+        provenance=table.provenance | {COUNTING_HEADER: False},
+    )
+    names = ["-".join(filter(None, (heading, table.part.name))) for heading in headings]
+    return [
+        replace(
+            shared, scores=table.scores[:, at], part=replace(table.part, name=name, names_itself=names_itself)
+        )
+        for at, name in enumerate(names)
+    ]
+
+
+def _with_scores(found: Predictions, table: Table, columns: list[int]) -> Predictions:
+    if len(columns) == 1 and (lists := table.lists(columns[0])):
+        return replace(found, scores=np.array(lists) if len(set(map(len, lists))) == 1 else lists)
     found = replace(found, scores=table.matrix(columns))
-    _check_no_totals(found.scores, where)
+    _check_no_totals(found.scores, table.where)
     return _with_header(found, [table.names[at] for at in columns]) if table.has_header else found
 
 
-def _roles(
-    table: Table, layout: FileLayout, scores: list[int], described: set[int]
-) -> tuple[int | None, int | None, list[int]]:
-    """The column of labels, the column of ids, and the columns that nothing explains."""
-    given = (layout.label_column, layout.id_column)
-    labels, ids = (None if name is None or name == "" else table.position(name) for name in given)
-    if both := [at for at in scores if at in (labels, ids, *described)]:
-        raise ValueError(
-            f"{option('score_columns')} takes in {table.show(both)} of {table.where}, which has another "
-            "role. Give each column one role."
-        )
-    taken = {*scores, labels, ids, *described.difference(table.id_columns()[0])}  # "id" is still the ids
-    label_like = [at for at in table.label_columns() if at not in taken]
-    id_like = [[at for at in rank if at not in taken] for rank in table.id_columns()]
-    first = [0] if 0 not in {*taken, *label_like} and _starts_with_ids(table) else []
-    likeliest = next(filter(None, id_like), first)
-    if layout.label_column is None:
-        labels = only(
-            label_like,
-            f"The labels of {table.where}",
-            table.show(label_like),
-            f"Choose with {option('label_column')}.",
-        )
-    if layout.id_column is None:
-        ids = only(
-            likeliest,
-            f"The example ids of {table.where}",
-            table.show(likeliest),
-            f"Choose with {option('id_column')}.",
-        )
-    unwanted = [at for at in table.named((*_PREDICTED, *_BOOKKEEPING)) if not table.fractional[at]]
-    known = taken.union(label_like, likeliest, unwanted, *id_like)
-    return labels, ids, [at for at in range(len(table.names)) if at not in known]
+@dataclass(frozen=True)
+class _Roles:
+    """The positions of the columns in each role."""
+
+    scores: list[int]
+    label: int | None
+    id: int | None
+    keys: list[int]  # those of the models, and then that of the split
+    described: list[int]
+    ignored: list[int]
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        layout: FileLayout,
+        named: set[int],
+        split: int | None,
+        described: set[int],
+        n_columns: int | None,
+    ) -> "_Roles":
+        scores = [] if layout.score_columns is None else table.positions(layout.score_columns)
+        if both := [at for at in scores if at in named]:
+            raise ValueError(
+                f"{option('score_columns')} takes in {table.show(both)} of {table.where}, which has another "
+                "role. Give each column one role."
+            )
+        taken = {*scores, *named}
+        label_like = [at for at in table.label_columns() if at not in taken]
+        label = _chosen(table, layout.label_column, label_like, "labels", "label_column")
+        free = [at for at in range(len(table.names)) if at not in {*taken, *label_like}]
+        keys = model_keys(table, layout, free) + ([] if split is None else [split])
+
+        taken -= described.intersection(table.id_columns()[0])  # "id" is still the ids
+        id_like = [[at for at in rank if at not in {*taken, *keys}] for rank in table.id_columns()]
+        first = [0] if 0 in free and 0 not in keys and _starts_with_ids(table) else []
+        likeliest = next(filter(None, id_like), first)
+        id_at = _chosen(table, layout.id_column, likeliest, "example ids", "id_column")
+
+        bookkeeping = table.with_role("predicted", *MODEL_KEYS, "split", "fold", "ignored")
+        known = {*likeliest, *keys, *bookkeeping}.union(*id_like)
+        spare = [at for at in free if at not in known]
+        if not scores and n_columns:
+            scores = _expected_columns(table, layout, spare, n_columns)
+            label = None if label in scores else label
+        scores = scores or _score_columns(table, spare, of_models="model" in layout.axis_names)
+        used = {*scores, label, id_at, *keys, *described}
+        ignored = [at for at in range(len(table.names)) if at not in used]
+        return cls(scores, label, id_at, keys, sorted(described), ignored)
+
+    def shown(self, table: Table) -> dict[str, str]:
+        by_role = {"scores": self.scores, "label": [self.label], "id": [self.id], "keys": self.keys}
+        by_role |= {"example columns": self.described, "ignored": self.ignored}
+        return {role: table.show(found) for role, found in by_role.items() if found and None not in found}
+
+
+def _chosen(table: Table, given: str | int | None, likely: list[int], what: str, name: str) -> int | None:
+    if given is not None:
+        return None if given == "" else table.position(given)
+    return only(likely, f"The {what} of {table.where}", table.show(likely), f"Choose with {option(name)}.")
 
 
 def _starts_with_ids(table: Table) -> bool:
     cells = table.cells(0)
-    if not isinstance(cells.iloc[0], str):
+    if not isinstance(cells.iloc[0], str) or table.lists(0, rows=1):
         return False
     if table.numeric[0]:  # no score is written 007
         return bool(cells.is_unique and cells.str.isdigit().all() and cells.str.match(r"0\d").any())
@@ -133,8 +208,8 @@ def _starts_with_ids(table: Table) -> bool:
 def _expected_columns(table: Table, layout: FileLayout, spare: list[int], n_columns: int) -> list[int]:
     """The scores, where their number settles it. In a few rows they may all be whole, as 0.0 is."""
     if len(spare) < n_columns:  # then a "target" or "pred" of 0.0 was taken for a class
-        names = (*_PREDICTED, *(LABEL_NAMES if layout.label_column is None else ()))
-        spare = sorted({*spare, *filter(table.has_decimals, table.named(names))})
+        roles = ["predicted", "label"] if layout.label_column is None else ["predicted"]
+        spare = sorted({*spare, *filter(table.has_decimals, table.with_role(*roles))})
     if len(spare) != n_columns or not table.numeric[spare].all():
         return []
     whole = ~table.fractional[spare]
@@ -143,19 +218,28 @@ def _expected_columns(table: Table, layout: FileLayout, spare: list[int], n_colu
 
 def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[int]:
     """The columns left over, if there is no doubt that all of them are scores."""
-    if lists := [at for at in table.named(SCORE_NAMES) if at in spare and _holds_lists(table, at)]:
-        return [at for at in lists if table.plain[at] == "logits"] or lists
-    _check_not_top_class(table, [at for at in spare if table.fractional[at]])
-    values, names = table.matrix(spare), np.array(table.plain, dtype=object)[spare]
+    if lists := [at for at in spare if not table.numeric[at] and table.lists(at, rows=1)]:
+        ranks = (["logits"], SCORE_NAMES, table.plain)
+        lists = next(filter(None, ([at for at in lists if table.plain[at] in names] for names in ranks)))
+        only(
+            lists,
+            f"The scores of {table.where}",
+            table.show(lists),
+            f"Choose with {option('score_columns')}.",
+        )
+        return lists
+    values, roles = table.matrix(spare), np.array(table.roles, dtype=object)[spare]
     masked = (values == values[0]).all(axis=0) & (values[0] <= -1e4)
-    whole, summary = ~table.fractional[spare] & ~masked, np.isin(names, _SUMMARIES)
+    whole, summary = ~table.fractional[spare] & ~masked, roles == "summary"
+    if len(spare) == 1 and table.with_role("predicted") and re.search("conf|prob", table.plain[spare[0]]):
+        return spare  # The check against the data tells whether it is the top class's confidence.
     if of_models and not whole.all():
         whole &= ~np.isin(values, (0, 1)).all(axis=0)  # a tree is sure of every row
     shares, dispensable = _shares(values)
     suspect = dispensable & (whole | summary)
     if len(values) < ENOUGH_ROWS:  # so few rows may all give a class 0.0
         suspect[suspect] = [
-            table.plain[at] in _SUMMARIES or not table.has_decimals(at) for at in np.compress(suspect, spare)
+            table.roles[at] == "summary" or not table.has_decimals(at) for at in np.compress(suspect, spare)
         ]
     if shares and ((table.has_header and not suspect.any()) or (whole.all() and values.max() == 1)):
         return spare
@@ -174,7 +258,7 @@ def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[i
     prefixes = np.array([_prefix(table.names[at]) for at in spare])
     doubts = {
         "only whole numbers": whole,
-        "a name that is not like a class's": summary | np.isin(names, ID_NAMES) & ~look_computed(values),
+        "a name that is not like a class's": summary | (roles == "id") & ~look_computed(values),
         "another kind of name": prefixes != next(filter(None, prefixes), ""),
         "numbers beside probabilities": dispensable & (len(spare) > 2 and not shares),
         "numbers beside log-probabilities": _beside_log_probabilities(values),
@@ -238,18 +322,6 @@ def _out_of_place(table: Table, spare: list[int]) -> list[int]:
     return [] if paired else [at for at in table.named(LABEL_NAMES) if at in spare]
 
 
-def _check_not_top_class(table: Table, fractional: list[int]) -> None:
-    predicted = set(table.named(_PREDICTED)) - set(fractional)
-    if len(fractional) == 1 and (predicted or table.plain[fractional[0]] in _CONFIDENCE):
-        name = table.names[fractional[0]]
-        raise ValueError(
-            f"{table.where} seems to hold only the top class and its confidence ({name!r}), from which the "
-            "other classes' scores cannot be rebuilt. Save a score for every class. If there are two classes "
-            f"and that column is always for the second, pass {option('score_columns', name)}. Regression is "
-            "not supported."
-        )
-
-
 def _check_task(table: Table, spare: list[int], whole: np.ndarray) -> None:
     targets = [at for at in table.named(LABEL_NAMES) if at in spare]
     if targets and any(_ESTIMATE.search(table.plain[at]) for at in spare):
@@ -271,10 +343,6 @@ def _check_no_totals(scores: np.ndarray, where: str) -> None:
         misses = np.abs(scores[:-1].sum(axis=0) / scores[-1] - 1)
     if len(scores) > 5 and misses.max() < 1e-5 and not is_whole(scores).all():
         raise ValueError(f"The last row of {where} holds the totals of the rows above it. Leave it out.")
-
-
-def _holds_lists(table: Table, at: int) -> bool:
-    return isinstance(table.frame.iloc[0, at], list | np.ndarray)
 
 
 def _prefix(name: str) -> str:

@@ -1,15 +1,12 @@
 """Delimited text as a DataFrame: where it starts, what parts its cells, and whether it has a header."""
 
-import bz2
 import csv
-import gzip
 import lzma
 import re
+import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,45 +14,69 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import option
-from ensemble_diag.store.readers.layout import ID_NAMES, LABEL_NAMES, ROW_NUMBER_NAMES, plain
-from ensemble_diag.store.readers.tables.columns import MISSING, has_role
+from ensemble_diag.store.readers.layout import (
+    ID_NAMES,
+    ID_ROLES,
+    LABEL_NAMES,
+    ROW_NUMBER_NAMES,
+    plain,
+    role_of,
+)
+from ensemble_diag.store.readers.tables.columns import MISSING
 
 Row = list[str]
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NO_SEPARATOR = "\x1f"
+_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _HEADINGS = (*ID_NAMES, *LABEL_NAMES, *ROW_NUMBER_NAMES, "filename")
 _WHOLE = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
 
 
-def read_text(
-    file: Path, *, header: bool | None, spelled: Iterable[object] = (), scores: bool = True
-) -> pd.DataFrame:
-    """The table in a file. Columns that may hold ids or labels stay text, to keep their spelling.
+def read_lines(file: Path, encoding: str | None, most: int | None = None) -> list[str]:
+    """Return the first lines of a text file, which may be compressed."""
+    whole = _read_csv(
+        file,
+        encoding,
+        sep=_NO_SEPARATOR,
+        names=[0],
+        nrows=most,
+        dtype=str,
+        quoting=csv.QUOTE_NONE,
+        na_filter=False,
+    )
+    return [f"{line}\n" for line in whole[0]]
 
-    So do those that `spelled` names or numbers, and all in a file without `scores`. Without a header, the
-    columns are numbered and `attrs["headerless"]` is set. `attrs["blank"]` lists the first empty row.
-    """
-    with text_stream(file) as stream:
-        return _read(stream, file, header, {str(column).lower() for column in spelled}, scores)
 
-
-@contextmanager
-def text_stream(file: Path) -> Iterator[Any]:
+def _read_csv(file: Path, encoding: str | None, **options: Any) -> Any:
     try:
-        with _OPENERS.get(file.suffix.lower(), open)(file, "rt", encoding="utf-8-sig") as stream:
-            yield stream
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text ({error}). Save it again in UTF-8.") from error
-    except (OSError, EOFError, csv.Error, zlib.error, lzma.LZMAError, pd.errors.ParserError) as error:
+        return pd.read_csv(file, encoding=encoding, skip_blank_lines=False, **options)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"{file} cannot be read as {encoding or 'UTF-8'} text ({error}). Name its encoding, as in "
+            f"{option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}, or save it in UTF-8."
+        ) from error
+    except _DAMAGE as error:
         raise ValueError(
             f"{file} cannot be read as a table ({str(error).strip()}). Check that it is complete, "
             "that every row has the same number of cells, and that no quote is left open."
         ) from error
 
 
-def _read(stream: Any, file: Path, header: bool | None, spelled: set[str], scores: bool) -> pd.DataFrame:
-    lines = [*stream.readlines(2**20), *islice(stream, 5)][:200]  # few will do if they are long
+def read_text(
+    file: Path,
+    *,
+    header: bool | None,
+    spelled: Iterable[object] = (),
+    scores: bool = True,
+    encoding: str | None = None,
+) -> pd.DataFrame:
+    """The table in a file. Columns that may hold ids or labels stay text, to keep their spelling.
+
+    So do those that `spelled` names or numbers, and all in a file without `scores`. Without a header, the
+    columns are numbered and `attrs["headerless"]` is set. `attrs["blank"]` lists the first empty row.
+    """
+    lines, spelled = read_lines(file, encoding, 100), {str(column).lower() for column in spelled}
     separator = _separator(lines)
     rows = {number: row for number, row in enumerate(_split(lines, separator)) if any(row)}
     if not rows:
@@ -81,31 +102,40 @@ def _read(stream: Any, file: Path, header: bool | None, spelled: set[str], score
         )
     start, width = list(rows)[named], len(body[0] if named else first)
     if separator == " " and usual == 1:  # in a lone column, a space parts nothing
-        separator, width = "\x1f", 1
+        separator, width = _NO_SEPARATOR, 1
     if any(first[width:]):
-        raise ValueError(f"The header of {file} has {len(first)} cells, but the next row {width}. Mend it.")
+        raise ValueError(f"The header of {file} has {len(first)} cells, but the next row {width}. Fix it.")
     names = (first + [""] * width)[:width] if named else list(map(str, range(width)))
+    may_be_ids = not _is_fraction((body[0] if named else first)[0])
     as_text = {
-        at: str
+        at: object
         for at, name in enumerate(names)
-        if not scores or at == 0 or has_role(name) or {name.lower(), str(at), str(at - width)} & spelled
+        if not scores
+        or (at == 0 and may_be_ids)
+        or role_of(name) in ("label", *ID_ROLES)
+        or {name.lower(), str(at), str(at - width)} & spelled
     }
-    stream.seek(0)
-    frame = pd.read_csv(
-        stream,
+    frame = _read_csv(
+        file,
+        encoding,
         sep=r"\s+" if separator == " " else separator,
         names=range(width),
         skiprows=start,
-        converters=as_text,
+        dtype=as_text,
         keep_default_na=False,  # "NA" and "None" are class names too
         na_values=[""],
         skipinitialspace=True,
-        skip_blank_lines=False,
         low_memory=False,
     ).copy()  # which joins the columns into blocks, so that thousands of them are quick to handle
-    for at in frame.select_dtypes(exclude=["number", "bool"]):
-        frame[at] = frame[at].map(lambda cell: str(cell).strip() or None, na_action="ignore")
-        _check_quotes(frame[at], r"[^\S\n]+" if separator == " " else re.escape(separator), width, file)
+    for at in frame.select_dtypes(exclude=["number", "bool"]):  # as categories, to handle each text once
+        codes, texts = pd.factorize(frame[at])
+        renumbered, texts = pd.factorize(
+            np.array([str(text).strip() or None for text in texts.tolist()], object)
+        )
+        cells = pd.Categorical.from_codes(np.append(renumbered, -1)[codes], texts)
+        frame[at] = cells if scores else cells.astype(object)
+        if "\n" in "".join(texts):
+            _check_quotes(frame[at], r"[^\S\n]+" if separator == " " else re.escape(separator), width, file)
     missing = frame.isna().to_numpy()
     empty, blank = missing.all(axis=0), missing.all(axis=1)
     gaps = np.flatnonzero(blank)

@@ -1,0 +1,38 @@
+"""Time the import of a long CSV file beside `pandas.read_csv` of the same file."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import ensemble_diag as ed
+from benchmarks.timing import machine, median_seconds
+
+MODELS, ROWS = 10, 500_000
+
+
+def write_table(file: Path) -> None:
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=ROWS)
+    for model in range(MODELS):
+        second = 1 / (1 + np.exp(rng.normal(size=ROWS) + 1 - 2 * labels))
+        rows = {
+            "model": f"net{model}",
+            "id": np.arange(ROWS),
+            "label": labels,
+            "prob_0": 1 - second,
+            "prob_1": second,
+        }
+        pd.DataFrame(rows).to_csv(file, mode="a", header=model == 0, index=False, float_format="%.6f")
+
+
+if __name__ == "__main__":
+    print(machine("pandas"), end="\n\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_table(path := Path(scratch, "long.csv"))
+        calls = {"read_csv": lambda: pd.read_csv(path), "from_files": lambda: ed.LogitStore.from_files(path)}
+        seconds = median_seconds(calls, rounds=3)
+    print(f"{MODELS} models x {ROWS:,} rows x 2 classes")
+    print(f"read_csv: {seconds['read_csv']:.2f} s; from_files: {seconds['from_files']:.2f} s")
+    print(f"The import takes {seconds['from_files'] / seconds['read_csv']:.1f} times as long.")
