@@ -99,6 +99,17 @@ def test_a_confidence_beside_the_predicted_class_is_refused(n_rows, n_classes, s
             with_predicted(confidence, cells, given, kind=kind)
 
 
+@pytest.mark.parametrize("n_classes", [2, 4])
+@pytest.mark.parametrize("options", [{}, {"score_columns": "2"}, {"score_columns": "2", "kind": "probs"}])
+def test_naming_the_column_does_not_make_a_files_confidence_a_class(tmp_path, n_classes, options):
+    labels, logits = simulated(n_classes=n_classes)
+    table = pd.DataFrame({"target": labels, "prediction_label": logits.argmax(axis=1)})
+    table["prediction_score"] = softmax(logits, axis=1).max(axis=1)
+    table.to_csv(path := tmp_path / "net.csv", index=False)
+    with pytest.raises(ValueError, match=r"top class.*predicted class"):
+        ed.LogitStore.from_files(path, **options)
+
+
 @pytest.mark.parametrize("heading", ["confidence", "Max Prob", "top1_score", "pred_conf", "score", None])
 def test_a_confidence_alone_is_refused_unless_its_heading_names_a_class(heading):
     labels, logits = simulated(skill=1.0)
