@@ -21,7 +21,8 @@ def as_array(given: Any, what: str) -> np.ndarray:
 
 def is_ragged(given: Any) -> bool:
     """Return whether `given` is a list of vectors of different lengths."""
-    if not isinstance(given, list | tuple) or not all(hasattr(row, "__len__") for row in given):
+    listed = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.dtype == object)
+    if not listed or getattr(given, "ndim", 1) != 1 or not all(hasattr(row, "__len__") for row in given):
         return False
     if any(isinstance(row, str | Mapping) or getattr(row, "ndim", 1) != 1 for row in given):
         return False

@@ -70,6 +70,16 @@ def test_a_broken_line_is_named():
         read("net.jsonl")
 
 
+def test_a_null_among_scores_is_refused_only_if_it_is_read():
+    holed = [[None, 1.5, 0.5], *Z[1:].tolist()]
+    for content in (holed[:2], {"logits": holed, "loss": P[:, 0].tolist()}):
+        Path("net.json").write_text(json.dumps(content))
+        with pytest.raises(ValueError, match="row 0"):
+            read("net.json")
+    Path("net.json").write_text(json.dumps({"logits": Z.tolist(), "labels": Y.tolist(), "size": [None, 3]}))
+    assert_clean(read("net.json"))
+
+
 RECORDS = frame().to_dict("records")
 
 

@@ -47,6 +47,25 @@ def test_a_record_for_each_example(load, record):
     assert_clean(load([record(n) for n in range(12)]))
 
 
+def test_batches_of_records_are_not_read_as_one_column():
+    batches = cut([{"logits": z, "label": y} for z, y in zip(Z, Y, strict=True)])
+    assert_clean(in_memory(batches))
+    with pytest.raises(ValueError, match="one list"):  # in a file, they may be models or splits
+        in_a_pickle(batches)
+
+
+def test_the_order_of_keys_in_records_does_not_matter():
+    rows = [dict(sorted(zip("abc", p, strict=True), key=lambda pair: -pair[1])) for p in P]
+    for start in range(3):
+        store = in_memory(rows[start:])
+        assert store.classes == ["a", "b", "c"]
+        np.testing.assert_allclose(np.exp(log_probs(store))[0], P[start:], atol=1e-6)
+    alike = [dict(zip("cab", p, strict=True)) for p in P]
+    assert in_memory([alike[0] | {"pred": 1}, *alike[1:]]).classes == ["c", "a", "b"]
+    with pytest.raises(ValueError, match="record for each class"):
+        in_memory([[{"label": name, "score": p} for name, p in row.items()] for row in rows])
+
+
 def test_records_are_matched_by_id():
     records = frame().to_dict("records")
     store = LogitStore.from_arrays([records, records[::-1]])
@@ -143,6 +162,7 @@ def in_json_lines(rows, **options):
         in_memory,
         in_a_pickle,
         in_json_lines,
+        lambda rows, **options: in_memory(np.array(rows, object), **options),
         lambda rows, **options: in_memory([row.tolist() for row in rows], **options),
         lambda rows, **options: in_a_pickle({"scores": [row.tolist() for row in rows]}, **options),
         lambda rows, **options: in_memory(pd.DataFrame({"scores": rows}), **options),

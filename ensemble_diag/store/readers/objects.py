@@ -16,6 +16,7 @@ from ensemble_diag.store.readers.files.entries import flattened
 from ensemble_diag.store.readers.layout import FileLayout
 from ensemble_diag.store.readers.tables.combining import combined
 from ensemble_diag.store.readers.tables.frames import (
+    are_records,
     as_table,
     in_pandas,
     index_ids,
@@ -39,6 +40,8 @@ def table_parts(given: Predictions, layout: FileLayout) -> list[Predictions]:
     scores, labels = given.scores, labels_in_memory(given.labels, layout)
     if isinstance(scores, list | tuple) and scores and all(isinstance(each, pd.DataFrame) for each in scores):
         scores = joined_batches(given, where).scores
+    elif isinstance(scores, list) and all(isinstance(each, list) and are_records(each) for each in scores):
+        scores = _joined_records(scores, repr(given.name))
     if (frame := as_table(scores)) is not None:
         given = replace(given, labels=in_pandas(labels), example_ids=in_pandas(given.example_ids))
         models = _frame_parts(frame, given, layout, where)
@@ -97,6 +100,16 @@ def unwrapped(given: Predictions, whose: str, *, axes: Axes | None = None) -> Pr
     if isinstance(given.scores, pd.Series):
         given = _from_series(given.scores, given)
     return with_ids(given)
+
+
+def _joined_records(batches: list[list[Any]], whose: str) -> list[Any]:
+    records = [record for batch in batches for record in batch]
+    if records and records[0].keys() == {"label", "score"} and isinstance(records[0]["label"], str):
+        raise ValueError(
+            f"The scores of {whose} seem to have a record for each class, as a Hugging Face pipeline gives. "
+            "Make one record of each row, with {each['label']: each['score'] for each in row}."
+        )
+    return records
 
 
 def _are_batches(given: Predictions, axes: Axes) -> bool:

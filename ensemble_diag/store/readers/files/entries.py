@@ -41,7 +41,10 @@ def flattened(item: Any, *, as_pieces: bool = False) -> dict[str, Entry]:
         if isinstance(item[0], list) and is_ragged(item) and all(isinstance(x, Real) for x in item[0]):
             return {"": Entry((len(item), max(map(len, item))), "f", lambda: item)}
         if _is_plain_array(item):
-            return flattened(as_array(item, "The values of a list"))
+            array = np.array(item)  # a None makes it an array of objects, which is refused if it is read
+            return {"": Entry(array.shape, array.dtype.kind.replace("O", "f"), lambda: array)}
+        if isinstance(item[0], list) and any(isinstance(part, Mapping) for part in item[0]):
+            return {}  # lists of records are tables, whose rows must not be joined as if they were batches
         parts = [flattened(part, as_pieces=as_pieces) for part in item]
         listed = isinstance(item, list) and (list(parts[0]) == [""] or len(parts) > _MOST_SPLITS)
         if (listed or as_pieces) and all(_form(part) == _form(parts[0]) for part in parts):
@@ -60,7 +63,7 @@ def _is_plain_array(items: list[Any] | tuple[Any, ...]) -> bool:
     first = items[0]
     if isinstance(first, list) and first:
         return _is_plain_array(first) and len({np.array(row, object).shape for row in items}) == 1
-    return all(map(np.isscalar, items))
+    return all(value is None or np.isscalar(value) for value in items)
 
 
 def _nested(parts: dict[str, dict[str, Entry]]) -> dict[str, Entry]:

@@ -27,7 +27,10 @@ class Keys:
 
     def __init__(self, file: Path | str, entries: dict[str, Entry], layout: FileLayout) -> None:
         if not entries:
-            raise ValueError(f"{file} holds no arrays. Save the scores as an (example, class) array.")
+            raise ValueError(
+                f"{file} holds no arrays. Save the scores as an (example, class) array, or as one list with "
+                "a record for each example, as pandas does with orient='records'."
+            )
         self.file, self.entries = file, entries
         self._describing = [_name(str(column)) for _, column in layout.describing]
 

@@ -24,7 +24,9 @@ def in_pandas(given: Any) -> Any:
     if given is None or isinstance(given, pd.DataFrame | pd.Series | np.ndarray):
         return given
     if are_records(given):
-        return pd.json_normalize([{str(key): _cell(cell) for key, cell in row.items()} for row in given])
+        table = pd.json_normalize([{str(key): _cell(cell) for key, cell in row.items()} for row in given])
+        orders = {tuple(row) for row in given if row.keys() == given[0].keys()}
+        return table.sort_index(axis=1) if len(orders) > 1 else table  # no one row may decide the order
     if type(given).__module__.startswith("pyarrow") and hasattr(given, "to_pandas"):
         return given.to_pandas(integer_object_nulls=True)  # floats would round large integers
     found = nw.from_native(given, allow_series=True, pass_through=True)
