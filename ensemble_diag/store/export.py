@@ -49,7 +49,7 @@ def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.nda
     return dataset
 
 
-def positive_option(dataset: xr.Dataset | xr.DataArray, classes: Any) -> dict[str, str]:
+def positive_option(dataset: xr.Dataset | xr.DataArray, classes: Any) -> dict[str, Any]:
     """Return the `positive_class=` that `to_dataset` recorded. `classes` are the names to be given."""
     flags = dataset.get(_POSITIVE) if isinstance(dataset, xr.Dataset) else None
     if flags is None or flags.dims != ("class",) or flags.size != 2 or flags.sum() != 1:

@@ -96,7 +96,7 @@ class MetricSpec:
     @property
     def attrs(self) -> dict[str, str | int]:
         """What a result keeps, so that tables and plots need no more. NetCDF has no booleans."""
-        return {"label": self.label, "higher_is_better": int(self.higher_is_better)} | positive_attrs([self])
+        return {"label": self.label, "higher_is_better": int(self.higher_is_better), **positive_attrs([self])}
 
 
 def positive_attrs(metrics: Iterable[MetricSpec]) -> dict[str, str]:
