@@ -157,7 +157,7 @@ def test_on_the_command_line(files, options, advice, then, mended, capsys):
 )
 def test_in_memory(extra):
     table = TABLE.assign(**extra)
-    with pytest.raises(ValueError, match="_columns?="):
+    with pytest.raises(ValueError, match=r"_columns?="):
         ed.LogitStore.from_arrays([table])
     assert_clean(ed.LogitStore.from_arrays([table.drop(columns=list(extra))]))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -182,7 +183,7 @@ class FilePredictions:
         ]
 
     def _completed(self, model: Predictions) -> Predictions:
-        model = with_companions(model, self.shared, self.layout, model.provenance["source"])
+        model = _completed_by(self.shared, self.layout, model)
         return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
 
     @property
@@ -203,9 +204,7 @@ class FilePredictions:
                     file, contents, layout, _count(own.labels) or _count(self.shared.labels)
                 )
             # Unlike a loop, `map` does not hold on to one model while the next is read.
-            yield from map(
-                lambda model: with_companions(model, own, layout, model.provenance["source"]), models
-            )  # noqa: C417
+            yield from map(partial(_completed_by, own, layout), models)
 
     def _kept_beside(self, path: Path, file: Path, layout: FileLayout) -> Predictions:
         """What a model's own folder holds, other than the files that the options name."""
@@ -274,6 +273,10 @@ class FilePredictions:
             if self.layout.has_many_models:
                 raise
             return [TablePart()]  # The error is raised again if the file is needed.
+
+
+def _completed_by(given: Predictions, layout: FileLayout, model: Predictions) -> Predictions:
+    return with_companions(model, given, layout, model.provenance["source"])
 
 
 def _stacked_parts(file: Path, entries: dict[str, Entry], layout: FileLayout) -> list[TablePart]:

@@ -52,7 +52,9 @@ class Table:
                     not np.isnan(numbers).any(),
                 )
         self.numeric = numeric
-        self.fractional = numeric & (~is_whole(self.values) & ~np.isnan(self.values)).any(axis=0)
+        self.fractional = numeric & _have_fractions(self.values[:100])
+        unsure = numeric & ~self.fractional & [dtype.kind not in "iub" for dtype in frame.dtypes]
+        self.fractional[unsure] = _have_fractions(self.values[:, unsure])
 
     def of_rows(self, rows: np.ndarray, where: str) -> "Table":
         frame = self.frame.iloc[rows]
@@ -156,8 +158,11 @@ class Table:
             index = self.frame.index
             return None if only_counts(index) else index if index.dtype.kind in "iuf" else index.map(str)
         self.check_filled(at)
+        name = self.names[at] if self.has_header else ""
+        if self.cells(at).dtype == np.int64:
+            return pd.Index(self.cells(at).to_numpy(), name=name)
         codes, distinct = pd.factorize(self.cells(at))
-        ids = pd.Index(cell_array(pd.Series(distinct)), name=self.names[at] if self.has_header else "")
+        ids = pd.Index(cell_array(pd.Series(distinct)), name=name)
         are_plain = ids.inferred_type == "string" and ids.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all()
         return (ids.astype(np.int64) if are_plain else ids)[codes]
 
@@ -197,6 +202,10 @@ class Table:
     def show(self, positions: list[int]) -> str:
         shown = listing(self.names[at] for at in positions) if self.has_header else ranges(positions)
         return f"column {shown}" if len(positions) == 1 else f"columns {shown}"
+
+
+def _have_fractions(values: np.ndarray) -> np.ndarray:
+    return np.asarray((~is_whole(values) & ~np.isnan(values)).any(axis=0))
 
 
 def _parsed_list(cell: Any) -> list[float]:

@@ -77,8 +77,9 @@ def _is_determined(table: Table, at: int, others: list[int]) -> bool:
 
 def _group_numbers(columns: list[pd.Series]) -> np.ndarray:
     """Number the combinations of values in the order of their first rows."""
-    numbers = pd.factorize(columns[0], use_na_sentinel=False)[0]
-    for cells in columns[1:]:
+    first, *others = (cells.cat.codes if cells.dtype == "category" else cells for cells in columns)
+    numbers = pd.factorize(first, use_na_sentinel=False)[0]
+    for cells in others:
         codes, distinct = pd.factorize(cells, use_na_sentinel=False)
         numbers = pd.factorize(numbers * len(distinct) + codes)[0]
     return numbers
@@ -150,7 +151,7 @@ def pivoted(whole: Predictions, split: str | None) -> list[Predictions]:
     if split is not None and keys[-1].role == SPLIT_KEY:
         rows = rows_of_split(keys[-1], split)
         keys[-1] = replace(keys[-1], cells=pd.Series(pd.Categorical([split])).repeat(len(whole.scores)))
-    numbers = _group_numbers([key.cells.iloc[rows] for key in keys])
+    numbers = _group_numbers([key.cells.iloc[rows] if len(rows) < len(key.cells) else key.cells for key in keys])
     headings = listing(key.heading for key in keys)
     check_limits(f"With a model for each value of {headings}, {keys[0].file}", models=numbers.max() + 1)
     groups = np.split(rows[np.argsort(numbers, kind="stable")], np.cumsum(np.bincount(numbers))[:-1])

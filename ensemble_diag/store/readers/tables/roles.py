@@ -45,6 +45,7 @@ from ensemble_diag.store.records import (
 )
 from ensemble_diag.store.validation.class_order import category_order
 
+_ROWS_FOR_ROLES = 100_000  # An even sample of this many rows shows which columns sum to 1.
 _ESTIMATE = re.compile(r"(^|_)(pred(s|icted|ictions?)?|oof|y_?hat|outputs?)(_|$)")
 _NUMBERED = re.compile(r"(\D*?)(-?\d{1,18})")
 _PREFIX = re.compile(
@@ -235,7 +236,7 @@ def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[i
         return spare  # The check against the data tells whether it is the top class's confidence.
     if of_models and not whole.all():
         whole &= ~np.isin(values, (0, 1)).all(axis=0)  # a tree is sure of every row
-    shares, dispensable = _shares(values)
+    shares, dispensable = _shares(values[:: len(values) // _ROWS_FOR_ROLES + 1])
     suspect = dispensable & (whole | summary)
     if len(values) < ENOUGH_ROWS:  # so few rows may all give a class 0.0
         suspect[suspect] = [

@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from ensemble_diag.store.readers.tables.columns import MISSING
 
 Row = list[str]
 
+_ID_BYTES = "S16"  # Longer ids are read as text.
 _NO_SEPARATOR = "\x1f"
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _HEADINGS = (*ID_NAMES, *LABEL_NAMES, *ROW_NUMBER_NAMES, "filename")
@@ -115,20 +117,28 @@ def read_text(
         or role_of(name) in ("label", *ID_ROLES)
         or {name.lower(), str(at), str(at - width)} & spelled
     }
-    frame = _read_csv(
+    read = partial(
+        _read_csv,
         file,
         encoding,
         sep=r"\s+" if separator == " " else separator,
         names=range(width),
         skiprows=start,
-        dtype=as_text,
         keep_default_na=False,  # "NA" and "None" are class names too
         na_values=[""],
         skipinitialspace=True,
         low_memory=False,
-    ).copy()  # which joins the columns into blocks, so that thousands of them are quick to handle
+    )
+    # Millions of ids are far quicker to read as bytes than as Python strings.
+    counting = [at for at in as_text if scores and role_of(names[at]) in ID_ROLES and all(row[at:] and row[at].isdigit() for row in body)]
+    frame = read(dtype=as_text | dict.fromkeys(counting, _ID_BYTES))
+    for at in counting:
+        numbers = _plain_integers(frame[at].to_numpy(_ID_BYTES))
+        frame[at] = read(dtype=object, usecols=[at])[at] if numbers is None else numbers
+    if width > 100:
+        frame = frame.copy()  # which joins the columns into blocks, so that thousands are quick to handle
     for at in frame.select_dtypes(exclude=["number", "bool"]):  # as categories, to handle each text once
-        codes, texts = pd.factorize(frame[at])
+        codes, texts = pd.factorize(np.asarray(frame[at]))
         renumbered, texts = pd.factorize(
             np.array([str(text).strip() or None for text in texts.tolist()], object)
         )
@@ -140,11 +150,30 @@ def read_text(
     empty, blank = missing.all(axis=0), missing.all(axis=1)
     gaps = np.flatnonzero(blank)
     padding = empty & (np.array(names) == "") if named else np.logical_and.accumulate(empty[::-1])[::-1]
-    frame = frame.set_axis(names, axis=1).loc[~blank, ~padding].reset_index(drop=True)
+    frame = frame.set_axis(names, axis=1)
+    if blank.any() or padding.any():
+        frame = frame.loc[~blank, ~padding].reset_index(drop=True)
     frame.attrs.update(
         headerless=not named, blank=[0] if start and start - 1 not in rows else gaps[:1].tolist()
     )
     return frame
+
+
+def _plain_integers(cells: np.ndarray) -> np.ndarray | None:
+    """Convert bytes to integers, or return None if a spelling would be lost, as that of 007 would."""
+    letters = np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), -1)
+    if letters[:, -1].any() or not letters[:, 0].all() or ((letters[:, 0] == ord("0")) & (letters[:, 1] > 0)).any():
+        return None
+    numbers = np.zeros(len(cells), np.int64)
+    for column in letters.T:
+        column = column.copy()
+        if not (is_filled := column > 0).any():
+            break
+        if ((digits := column - np.uint8(ord("0")))[is_filled] > 9).any():
+            return None
+        np.multiply(numbers, 10, out=numbers, where=is_filled)
+        np.add(numbers, digits, out=numbers, where=is_filled)
+    return numbers
 
 
 def _check_quotes(cells: pd.Series, separator: str, width: int, file: Path) -> None:
