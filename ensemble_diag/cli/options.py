@@ -262,9 +262,9 @@ class Source:
                     f"Leave the option out, {instead}."
                 )
             return ed.open_store(find_files(self.paths)[0])
-        split, *others = self.splits or [None]
+        split, *others = self.splits or [""]
         store = ed.LogitStore.from_files(
-            self.paths, split=None if others else split, **self.reading.options()
+            self.paths, split=None if others else split or None, **self.reading.options()
         )
         if others and len(store.splits) == 1:
             raise ValueError("These files make one split. For several, import each into a store first.")

@@ -29,7 +29,7 @@ def first_to_score(names: Iterable[str]) -> str:
 
 
 def is_for_fitting(name: str) -> bool:
-    """Return whether a split is `val`, has another usual name for it, or is what `hold_out` left of a split."""
+    """Return whether a split is a validation split by its name, or what `hold_out` left of a split."""
     return name in VALIDATION or name.endswith(FIT_PART)
 
 

@@ -112,7 +112,8 @@ class LogitStore:
         count the columns as they stand.
         """
         arguments = xarray_arguments(dataset, options)
-        store = cls.from_arrays(**export.positive_option(dataset, arguments["classes"]) | arguments)
+        arguments = {**export.positive_option(dataset, arguments["classes"]), **arguments}
+        store = cls.from_arrays(**arguments)
         annotating.annotate(store._backend, store.splits[0], xarray_columns(dataset))
         return store
 

@@ -71,7 +71,7 @@ def array_predictions(
 
 
 def _models_of_table(shared: Predictions, models: Any, layout: FileLayout) -> list[Predictions]:
-    """Read one table that holds all the models, in its keys or in its columns. Return none if it has neither."""
+    """Read the models in the keys or the columns of one table. Return none if it has neither."""
     if layout.axis_names:
         tables = table_parts(replace(shared, classes=None), layout)
         parts = [

@@ -31,7 +31,7 @@ SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "oof", 
 # The role of a column, by a regular expression for its `plain` heading. The first match counts.
 HEADINGS = {
     "label": "|".join(LABEL_NAMES),
-    "predicted": r"(pred|predicted|prediction)(_label|_class|_id)?|preds|predict|y_?pred|response|argmax|top1",
+    "predicted": r"pred(icted|iction)?(_label|_class|_id)?|preds|predict|y_?pred|response|argmax|top1",
     "model": r"model(_name|_?id)?|wflow_id|learner_id|config",
     "run": r"run(_name|_?id)?",
     "seed": r"(random_)?seed(_id)?|random_state",

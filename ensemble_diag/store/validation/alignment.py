@@ -111,8 +111,9 @@ def _checked_ids(given: Any, n_rows: int, whose: str) -> np.ndarray:
         raise ValueError(
             f"{what} repeat {show_ids(np.unique(ids[repeated]))}. Keep one row for each id; "
             "a distributed sampler repeats examples to even out its workers. If a file's ids name groups of "
-            f"examples, such as patients, say so with {option('group_column')}. If it holds several models or "
-            f"splits, name the column that tells them apart with {option('model_column')} or {option('split_column')}."
+            f"examples, such as patients, say so with {option('group_column')}. If it holds several models "
+            f"or splits, name the column that tells them apart with {option('model_column')} or "
+            f"{option('split_column')}."
         )
     return frozen(ids)
 

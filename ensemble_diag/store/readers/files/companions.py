@@ -172,8 +172,8 @@ def _by_saved_index(labels: Any, model: Predictions, where: str) -> Any:
         return labels.rename_axis("row")
     if model.labels is None:
         raise ValueError(
-            f"The ids of {where} are row numbers in another order, and {option('labels')} is a Series with the "
-            "default index, so its rows could be matched by number or by position. Pass "
+            f"The ids of {where} are row numbers in another order, and {option('labels')} is a Series with "
+            "the default index, so its rows could be matched by number or by position. Pass "
             "labels.rename_axis('id') to match them by number, or labels.to_numpy() if they already line up."
         )
     return labels

@@ -158,7 +158,8 @@ class FilePredictions:
             or len({(each.part.name, each.part.split) for each in by_fold.values()}) > 1
         ):
             raise ValueError(
-                f"The files {listing(source.files.values())} hold different models or splits. Save them alike."
+                f"The files {listing(source.files.values())} hold different models or splits. Save them "
+                "alike."
             )
         part = next(iter(by_fold.values())).part
         name, meta = members.get(part.name) or members[""]

@@ -144,7 +144,7 @@ class Table:
         return ~self.cells(split).isin(self.cells(split)[labelled].unique()).to_numpy()
 
     def filled(self, at: int, optional: np.ndarray | bool = False) -> np.ndarray:
-        """Return a column of labels. Only the `optional` rows may be empty, and their values are arbitrary."""
+        """Return a column of labels. Only the `optional` rows may be empty; their values are arbitrary."""
         self.check_filled(at, optional)
         cells = self.cells(at)
         if self.holds_lists(at):
@@ -171,10 +171,13 @@ class Table:
         return cells.dtype == object and not pd.api.types.is_hashable(cells.iloc[cells.notna().argmax()])
 
     def lists(self, at: int, rows: int | None = None) -> list[Any] | None:
-        """Return a column's lists of numbers, which may be written as "[0.6, -0.7]", or None if it has none."""
+        """Return a column's lists of numbers, perhaps written as "[0.6, -0.7]", or None if it has none."""
         cells = self.cells(at).iloc[:rows]
         if self.holds_lists(at):
-            return cells.tolist() if _are_numbers(cells.iloc[0]) else None
+            if not _are_numbers(cells.iloc[cells.notna().argmax()]):
+                return None
+            self.check_filled(at)
+            return cells.tolist()
         if not _are_numbers(_parsed_list(cells.iloc[0])):
             return None
         lists = [_parsed_list(cell) for cell in cells.tolist()]

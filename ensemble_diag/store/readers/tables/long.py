@@ -123,9 +123,10 @@ def rows_of_split(key: Description, split: str) -> np.ndarray:
     matching = [code for code, name in enumerate(names) if name.lower() == split.lower()]
     if not matching:
         raise ValueError(
-            f"{key.file} has no rows of the split {split!r}: its column {key.heading!r} has {listing(names)}. "
-            f"Give one of those as {option('split')}, or leave that option out to read them all. If the column "
-            f"holds folds, pass {option('fold_column', key.heading)}; to ignore it, {option('split_column', '')}."
+            f"{key.file} has no rows of the split {split!r}: its column {key.heading!r} has "
+            f"{listing(names)}. Give one of those as {option('split')}, or leave that option out to read "
+            f"them all. If the column holds folds, pass {option('fold_column', key.heading)}; to ignore it, "
+            f"{option('split_column', '')}."
         )
     return np.flatnonzero(np.isin(codes, matching))
 
@@ -151,7 +152,9 @@ def pivoted(whole: Predictions, split: str | None) -> list[Predictions]:
     if split is not None and keys[-1].role == SPLIT_KEY:
         rows = rows_of_split(keys[-1], split)
         keys[-1] = replace(keys[-1], cells=pd.Series(pd.Categorical([split])).repeat(len(whole.scores)))
-    numbers = _group_numbers([key.cells.iloc[rows] if len(rows) < len(key.cells) else key.cells for key in keys])
+    numbers = _group_numbers(
+        [key.cells.iloc[rows] if len(rows) < len(key.cells) else key.cells for key in keys]
+    )
     headings = listing(key.heading for key in keys)
     check_limits(f"With a model for each value of {headings}, {keys[0].file}", models=numbers.max() + 1)
     groups = np.split(rows[np.argsort(numbers, kind="stable")], np.cumsum(np.bincount(numbers))[:-1])
@@ -213,8 +216,8 @@ def advice_on_keys(part: TablePart) -> Iterator[None]:
             raise
         raise OtherRowsError(
             f"{error} The rows of the table were divided by {listing(part.keys)}. If the keys are other "
-            f"columns, name them with {option('model_column')} and {option('split_column')} ('' for none). If "
-            f"the ids only number the rows of the table, pass {option('id_column', '')}."
+            f"columns, name them with {option('model_column')} and {option('split_column')} ('' for none). "
+            f"If the ids only number the rows of the table, pass {option('id_column', '')}."
         ) from None
 
 
@@ -242,7 +245,8 @@ def check_not_stacked(table: Table, ignored: list[int], label: int) -> None:
         )
         if is_irregular and (labels == first).all():
             raise ValueError(
-                f"{table.where} has the same {len(first):,} labels, in the same order, for each value of {shown}, "
-                f"so it seems to hold {len(sizes):,} models of the same examples. Name that column with "
-                f"{option('model_column')}, or pass {option('model_column', '')} if every row is another example."
+                f"{table.where} has the same {len(first):,} labels, in the same order, for each value of "
+                f"{shown}, so it seems to hold {len(sizes):,} models of the same examples. Name that column "
+                f"with {option('model_column')}, or pass {option('model_column', '')} if every row is "
+                "another example."
             )

@@ -7,6 +7,7 @@ are the scores, unless their values cast doubt on that.
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -186,7 +187,12 @@ class _Roles:
         return cls(scores, label, id_at, keys, sorted(described), ignored)
 
     def shown(self, table: Table) -> dict[str, str]:
-        by_role = {"scores": self.scores, "label": [self.label], "id": [self.id], "keys": self.keys}
+        by_role: dict[str, list[Any]] = {
+            "scores": self.scores,
+            "label": [self.label],
+            "id": [self.id],
+            "keys": self.keys,
+        }
         by_role |= {"example columns": self.described, "ignored": self.ignored}
         return {role: table.show(found) for role, found in by_role.items() if found and None not in found}
 

@@ -130,7 +130,11 @@ def read_text(
         low_memory=False,
     )
     # Millions of ids are far quicker to read as bytes than as Python strings.
-    counting = [at for at in as_text if scores and role_of(names[at]) in ID_ROLES and all(row[at:] and row[at].isdigit() for row in body)]
+    counting = [
+        at
+        for at in as_text
+        if scores and role_of(names[at]) in ID_ROLES and all(row[at:] and row[at].isdigit() for row in body)
+    ]
     frame = read(dtype=as_text | dict.fromkeys(counting, _ID_BYTES))
     for at in counting:
         numbers = _plain_integers(frame[at].to_numpy(_ID_BYTES))
@@ -162,7 +166,11 @@ def read_text(
 def _plain_integers(cells: np.ndarray) -> np.ndarray | None:
     """Convert bytes to integers, or return None if a spelling would be lost, as that of 007 would."""
     letters = np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), -1)
-    if letters[:, -1].any() or not letters[:, 0].all() or ((letters[:, 0] == ord("0")) & (letters[:, 1] > 0)).any():
+    if (
+        letters[:, -1].any()
+        or not letters[:, 0].all()
+        or ((letters[:, 0] == ord("0")) & (letters[:, 1] > 0)).any()
+    ):
         return None
     numbers = np.zeros(len(cells), np.int64)
     for column in letters.T:
