@@ -11,6 +11,7 @@ from hypothesis import given
 import ensemble_diag as ed
 from ensemble_diag.analysis.core.metrics import METRICS
 from ensemble_diag.engine.kernels import tiles
+from tests import twin
 from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
 
 
@@ -88,8 +89,8 @@ def test_a_metric_points_the_way_it_says(name):
 def sweep(request):
     store = ed.LogitStore.from_arrays(*correlated(6, 1500, request.param, scale=3))
     ensembles = ed.ensembles.subsets(store, range(2, 6))
-    return lambda source=store, **options: ed.evaluate(
-        source, ensembles, metrics="all", poolings=POOLINGS, **options
+    return lambda source=store, metrics="all", **options: ed.evaluate(
+        source, ensembles, metrics=metrics, poolings=POOLINGS, **options
     ), store
 
 
@@ -102,7 +103,11 @@ def test_threads_do_not_change_a_bit(sweep, per):
 def test_memory_and_the_disk_do_not_change_a_bit(sweep, tmp_path):
     run, store = sweep
     store.save(tmp_path / "store")
-    xr.testing.assert_identical(run(), run(tmp_path / "store", memory="1.2MB"))
+    whole = run()
+    xr.testing.assert_identical(whole, run(tmp_path / "store", memory="20MB"))
+    # The areas hold every probability of an ensemble at once. The other metrics need far less.
+    light = [name for name in whole if name in METRICS and name not in twin.AREAS]
+    xr.testing.assert_identical(run(metrics=light), run(tmp_path / "store", metrics=light, memory="1.2MB"))
 
 
 @pytest.mark.parametrize(("wide", "rows"), [(False, 16), (False, 112), (True, 16), (True, 48)])

@@ -204,16 +204,15 @@ def test_a_splits_own_folds_are_used_or_refused():
 def test_select_promises_what_new_groups_bear_out():
     """Each of many poor models is good on a few groups, which only a fit that saw those groups can use."""
     rng, promised, got = np.random.default_rng(0), [], []
-    for _ in range(6):
+    for _ in range(18):  # With six groups to fit on, one trial's promise is often off by a third.
         margins, columns = intervals.draw(
             rng, intervals.Setting(groups=106, sizes=(80, 80)), np.full(40, 0.3)
         )
         store = intervals.store_of(margins[:, :480], columns["labels"][:480], groups=columns["groups"][:480])
         blind = intervals.store_of(margins[:, :480], columns["labels"][:480])
-        promised.append([ed.select(each, steps=4).scores["nll"].iloc[0] for each in (store, blind)])
-        probs = ed.select(store, steps=4).predict_proba(
-            intervals.store_of(margins[:, 480:], columns["labels"][480:])
-        )
+        recipes = [ed.select(each, steps=4) for each in (store, blind)]
+        promised.append([recipe.scores["nll"].iloc[0] for recipe in recipes])
+        probs = recipes[0].predict_proba(intervals.store_of(margins[:, 480:], columns["labels"][480:]))
         got.append(sk.log_loss(columns["labels"][480:], probs))
     by_group, by_row = np.mean(promised, 0) / np.mean(got)
     assert by_row < 0.85 < 0.9 < by_group < 1.15

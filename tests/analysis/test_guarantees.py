@@ -50,8 +50,9 @@ def test_sets_lie_between_the_twins_and_those_a_hair_wider(zoo, pooling, alpha, 
 @given(st.integers(0, 999), st.sampled_from([0.03, 0.1, 0.3]), st.booleans())
 def test_abstention_is_the_twins(seed, max_error, tied):
     logits, labels = correlated(2, 403, 3, seed)
-    logits = logits[:, np.arange(403) // 3 * 3] if tied else logits
-    labels = labels[np.arange(403) // 3 * 3] if tied else labels
+    if tied:  # The copies are scattered, because adjacent ones are clusters, which void the guarantee.
+        rows = np.random.default_rng([seed, 1]).permutation(403) // 3
+        logits, labels = logits[:, rows], labels[rows]
     found = ed.abstain(
         ed.LogitStore.from_arrays(logits, labels), [[0, 1]], max_error=max_error, poolings="prob"
     )

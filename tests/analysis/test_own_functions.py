@@ -115,7 +115,8 @@ def test_select_takes_them_and_a_file_holds_only_named_ones(store, pooling, tmp_
     assert_close(recipe.scores["log_loss"], recipe.scores["nll"])
     scores = dict(zip("abcde", LOGITS, strict=True))
     pooled = ed.predict(store, dict(zip(recipe.members, recipe.weights, strict=True)), pooling=pooling)
-    assert_close(recipe.apply(scores), softmax(np.log(pooled.values) / recipe.temperature, -1))
+    expected = softmax(np.log(pooled.values) / recipe.temperature + recipe.offsets, -1)
+    assert_close(recipe.apply(scores), expected)
     if pooling is BOLD:
         with pytest.raises(ValueError, match="your own pooling 'max' cannot be saved"):
             recipe.save(tmp_path / "recipe.json")

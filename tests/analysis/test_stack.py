@@ -144,12 +144,16 @@ def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds):
 
 
 def test_a_simpler_blend_that_ties_is_kept():
-    best, labels = truth(1500, seed=1)
-    junk = np.random.default_rng(5).normal(size=(3, *best.shape)) + 0.3 * best
-    with pytest.warns(UserWarning, match="leak in 'model3'"):
-        alone = stacked(np.array([*junk, best], np.float32), labels)
-    assert (alone.members, alone.parts) == (["model3"], None)
-    assert "'model3'" in alone.note
+    """No stack can beat the best possible model, but now and then one wins on the folds by chance."""
+    kept = 0
+    for seed in range(5):
+        best, labels = truth(1500, seed=seed)
+        junk = np.random.default_rng(5).normal(size=(3, *best.shape)) + 0.3 * best
+        with pytest.warns(UserWarning, match="leak in 'model3'"):
+            found = stacked(np.array([*junk, best], np.float32), labels)
+        kept += (found.members, found.parts) == (["model3"], None) and "one model 'model3'" in found.note
+        assert found.scores["nll"]["recipe"] < 1.005 * found.scores["nll"]["best single model"]
+    assert kept >= 4
     average = stacked(*noisy(5, examples=1500))
     assert (average.pooling, average.weights) == ("logit", [0.2] * 5)
     assert json.loads(average.to_json()).get("parts") is None

@@ -12,6 +12,9 @@ import ensemble_diag as ed
 from ensemble_diag.recipes import thresholds
 
 GOLDEN = Path(__file__).parents[1] / "golden"
+OLD_PRIOR_NOTE = (
+    "Its classes are moved from the fit split's mix to the target's, to which all scores are weighted."
+)
 MIX, UNIFORM = [0.9, 0.07, 0.03], [1 / 3] * 3
 
 
@@ -128,7 +131,9 @@ def test_an_old_recipe_is_guaranteed_only_by_class():
     for by_class in (False, True):
         content["sets"] = {"alpha": 0.1, "by_class": by_class, "thresholds": [0.2] * 3, **origin}
         content["abstention"] = {"max_error": 0.1, "threshold": 0.8, **origin}
-        recipe = ed.Recipe.from_json(json.dumps(content))
+        plain = ed.Recipe.from_json(json.dumps(content))  # Without a target prior, what was saved holds.
+        assert (plain.sets["void"], plain.abstention["void"]) == (None, None)
+        recipe = ed.Recipe.from_json(json.dumps(content | {"note": f"{content['note']} {OLD_PRIOR_NOTE}"}))
         assert (recipe.sets["void"] is None) == by_class
         assert recipe.abstention["void"]
         assert (recipe.sets["thresholds"], recipe.abstention["threshold"]) == ([0.2] * 3, 0.8)

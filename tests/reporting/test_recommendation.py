@@ -35,11 +35,13 @@ def in_its_own_folder(tmp_path, monkeypatch):
     ],
     ids=["stack", "average", "single"],
 )
+@pytest.mark.filterwarnings("ignore:There is a likely leak in 'model1'")
 def test_the_opening_the_file_and_the_code_agree(read, make, opening):
     store_of(val=make(1200, 1), test=make(1000, 2)).save("it's a zoo")
     page = read("it's a zoo", recipe="ship.json")
     assert page.headline("recipe").startswith(opening)
     saved = Path("ship.json").read_text(encoding="utf-8")
+    assert ("likely leak" in saved) == (make is one_good)
     assert page.downloads()["ship.json"] == saved == ed.select("it's a zoo", method="stack").to_json()
     nll = -np.log(page.run()["probabilities"].values[np.arange(1000), make(1000, 2)[1]]).mean()
     assert f"{nll:.3f}" in page.text.split()[:250]

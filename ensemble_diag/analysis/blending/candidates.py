@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ensemble_diag._progress import Progress
-from ensemble_diag.analysis.blending.features import Features
+from ensemble_diag.analysis.blending.features import Features, in_examples
 from ensemble_diag.analysis.blending.greedy import as_cost, masked_scores, select_pooled, select_probabilities
 from ensemble_diag.analysis.blending.held_out import CrossFitted, Fitted, gathered, with_only
 from ensemble_diag.analysis.blending.problem import SMOOTH, Problem
@@ -266,7 +266,7 @@ def _log_class_mix(problem: Problem) -> np.ndarray:
     The mix is shrunk towards the uniform one by as much of the difference as chance explains. A class that
     the split lacks is treated like the others: it gets their mean, or what its training count suggests.
     """
-    mix, size = class_mix(problem.split)
+    mix, size = class_mix(problem.split)[0], in_examples(problem).sum()
     seen, counts = mix > 0, problem.store.train_counts
     uneven, noise = mix - 1 / len(mix), (1 - mix @ mix) / size
     shrunk = np.maximum(mix - uneven * min(noise / max(uneven @ uneven, 1e-300), 1), 0.5 / size)

@@ -62,7 +62,7 @@ class Features:
         self.rows: np.ndarray
         self.weights: np.ndarray
         if same_rows is None:
-            self.rows, self.weights = _thinned(problem.labels, _in_examples(problem), most, rng)
+            self.rows, self.weights = _thinned(problem.labels, in_examples(problem), most, rng)
         else:
             self.rows, self.weights = same_rows.rows, same_rows.weights
         self.seen = ~np.isin(np.arange(split.n_classes), problem.unseen)
@@ -131,7 +131,7 @@ class Features:
         return logs[:, rows, classes].transpose(0, 2, 1), 0 * labels, classes.T, log_counts.T
 
 
-def _in_examples(problem: Problem) -> np.ndarray:
+def in_examples(problem: Problem) -> np.ndarray:
     """The split's weights, on the scale against which a fit's prior is weighed: that of whole examples."""
     weights, design = problem.split.weights, Design.of(problem.split)
     if weights is not None and not (weights % 1).any() and weights[weights > 0].mean() <= _MOST_REPEATS:
