@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from numbers import Integral
 from pathlib import Path
 
@@ -119,3 +119,17 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+@contextmanager
+def warnings_once() -> Iterator[None]:
+    """Give each distinct warning once, since every model of a call may give cause for the same words."""
+    outside, said = copy_context(), set()
+
+    def once(message: str) -> None:
+        if message not in said:
+            said.add(message)
+            outside.run(warn, message)
+
+    with warnings_to(once):
+        yield

@@ -59,7 +59,7 @@ def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) 
             rows = padded(given, f"The scores of {name!r}", len(classes))
             given = rows.filled(0 if reading.is_probability else -np.inf)
         given = as_array(_in_class_order(given, name, classes), f"The scores of {name!r}")
-    values: np.ndarray = given
+    values: np.ndarray = with_padding(given, reading, len(classes))
     if values.ndim < 2:
         n_classes = len(classes)
         one_example = _is_one_example(values, name, reading, n_classes)
@@ -71,6 +71,14 @@ def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) 
             )
         values = values.reshape((1, -1) if one_example else (-1, 1))
     return values if plain and values.ndim == 2 else as_matrix(values, repr(name))
+
+
+def with_padding(values: np.ndarray, reading: Reading | None, n_classes: int) -> np.ndarray:
+    """Pad questions that all have fewer options than the most, for a member that was fitted with masks."""
+    if not (reading and reading.masks and values.ndim and 1 < values.shape[-1] < n_classes):
+        return values
+    widths = [(0, 0)] * (values.ndim - 1) + [(0, n_classes - values.shape[-1])]
+    return np.pad(values.astype(np.float64), widths, constant_values=0 if reading.is_probability else -np.inf)
 
 
 def _in_class_order(given: Any, name: str, classes: list[str]) -> Any:

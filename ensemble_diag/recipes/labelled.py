@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,6 +20,7 @@ from ensemble_diag.recipes.inputs import (
     is_labelled,
     n_columns,
     warn_if_overruled,
+    with_padding,
 )
 from ensemble_diag.scores.declaring import Kind, Whose, for_model, kind_of
 from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
@@ -76,6 +77,10 @@ def of_predictions(recipe: "Recipe", models: Iterable[Predictions], split: str) 
     axes = Axes() if recipe.classes == positions else Axes(len(positions), list(recipe.classes))
     logits, provenances = {}, {}
     for given in models:
+        if given.classes is None and isinstance(given.scores, np.ndarray) and given.scores.ndim == 2:
+            given = replace(
+                given, scores=with_padding(given.scores, recipe.readings.get(given.name), len(positions))
+            )
         found = ingested(given, axes, split, partial(_reading, recipe), serving=True)
         if found.doubt:  # A doubtful batch must not stop a service.
             warn(found.doubt)

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from ensemble_diag._messages import check_name, checked_names, option
+from ensemble_diag._messages import check_name, checked_names, option, warnings_once
 from ensemble_diag.scores.declaring import Kind, check_kind
 from ensemble_diag.store import annotating, display, export, selecting
 from ensemble_diag.store.backends.base import Backend, MemoryBackend
@@ -83,7 +83,8 @@ class LogitStore:
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
-        given = array_predictions(shared, models, table_layout(columns, axes, split))
+        with warnings_once():
+            given = array_predictions(shared, models, table_layout(columns, axes, split))
         admit(store._backend, split, given, train_counts=train_counts, positive_class=positive_class)
         return store
 

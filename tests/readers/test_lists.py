@@ -199,3 +199,16 @@ def test_padding_stays_impossible_in_a_recipe(form):
     served = recipe.apply({"net": rows[:3]})
     assert ((served == 0) == (padded_probs(ROWS[:3]) == 0)).all()
     np.testing.assert_allclose(served, recipe.apply({"net": pd.DataFrame({"scores": rows[:3]})}), atol=1e-6)
+
+
+def test_a_recipe_pads_a_batch_whose_questions_all_have_few_options(tmp_path):
+    recipe = ed.select(in_memory(ROWS, labels=ANSWERS))
+    short = [row for row in ROWS if len(row) == 3][:5]
+    (name,) = recipe.members
+    expected = recipe.apply({name: [*short, max(ROWS, key=len)]})[:5]
+    assert not expected[:, 3:].any()
+    np.testing.assert_allclose(recipe.apply({name: short}), expected)
+    np.testing.assert_allclose(recipe.apply({name: short[0]}), expected[:1])
+    np.testing.assert_allclose(
+        recipe.predict_proba({name: pd.DataFrame({"logits": short})}), expected, atol=1e-6
+    )

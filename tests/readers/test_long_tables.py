@@ -128,6 +128,28 @@ def test_a_split_column_fills_each_split(read, heading):
     assert len(stored(read(frame, split_column="", score_columns="prob_*"))[0]) == 120
 
 
+def test_a_flag_names_splits_and_so_does_a_single_value(read):
+    frame, _, test = two_splits("is_test", (False, True))
+    assert read(frame).splits == ["not_test", "test"]
+    np.testing.assert_allclose(stored(read(frame, split="test")), test, atol=1e-6)
+    frame, _, _ = two_splits(names=("val", "val"))
+    assert (read(frame).splits, read(frame, split="oof").splits) == (["val"], ["oof"])
+
+
+def test_a_setting_beside_logits_is_no_class(read):
+    _, probs = zoo(2)
+    long = pd.concat(
+        [
+            pd.DataFrame(np.log(own) + 1, columns=CLASSES).assign(lr=rate)
+            for own, rate in zip(probs, (0.1, 0.01), strict=True)
+        ],
+        ignore_index=True,
+    )
+    with pytest.raises(ValueError, match=r"'lr'.*model_column"):
+        read(long)
+    np.testing.assert_allclose(stored(read(long, model_column="lr")), probs, atol=1e-6)
+
+
 def test_only_the_split_that_is_asked_for_is_read(read):
     frame, _, test = two_splits()
     frame.loc[:10, "prob_0"] = np.nan
@@ -176,6 +198,15 @@ def test_the_split_column_may_stand_beside_the_labels(tmp_path, as_file, has_ids
         store = Store.from_arrays([scores], labels)
     np.testing.assert_allclose(stored(store), test, atol=1e-6)
     np.testing.assert_array_equal(labels_of(store), frame["label"][80:])
+
+
+def test_labels_with_a_split_column_name_the_split_and_count_its_missing_scores():
+    frame, _, _ = two_splits(names=("val", "test"))
+    frame["id"] = np.arange(120)
+    scores, labels = frame.drop(columns=["label", "split"]), frame[["id", "split", "label"]]
+    assert Store.from_arrays([scores[:80]], labels).splits == ["val"]
+    with pytest.warns(UserWarning, match="^10 labelled"):
+        Store.from_arrays([scores[:70]], labels)
 
 
 def test_labels_by_id_may_cover_only_one_split(read):
@@ -289,11 +320,14 @@ def test_a_saved_index_is_matched_to_a_series_of_labels(read):
     np.testing.assert_array_equal(labels_of(store), labels[order])
 
 
-def test_shuffled_row_numbers_beside_a_series_with_no_index_are_refused(tmp_path):
+def test_labels_in_the_order_of_the_ids_of_shuffled_rows_are_refused(tmp_path):
     labels, probs = zoo(1)
     table(probs[0], id=range(60))[::-1].to_csv(tmp_path / "net.csv", index=False)
-    with pytest.raises(ValueError, match="rename_axis"):
-        Store.from_files(tmp_path / "net.csv", labels=pd.Series(labels))
+    for form in (np.asarray, pd.Series):
+        with pytest.raises(ValueError, match="order of their ids"):
+            Store.from_files(tmp_path / "net.csv", labels=form(labels))
+        in_order = Store.from_files(tmp_path / "net.csv", labels=form(labels[::-1]))
+        np.testing.assert_array_equal(labels_of(in_order), labels[::-1])
     store = Store.from_files(tmp_path / "net.csv", labels=pd.Series(labels).rename_axis("id"))
     np.testing.assert_array_equal(labels_of(store), labels[::-1])
 

@@ -67,7 +67,7 @@ def test_one_bad_file_is_named_and_none_is_added(store, runs, spoil, message):
         ("missing*.npy", {}, "No file matches"),
         (".", {}, "is a folder"),
         ("notes.txt", {}, "hold no scores"),
-        ("notes.xlsx", {}, "not in a format that can be read"),
+        ("notes.docx", {}, "not in a format that can be read"),
         ("*.npy", {}, "pass the file as labels="),
         ("focal*", {"pattern": "{loss}_run{seed}"}, "does not match 'focal-loss-seed2'"),
         ("focal*", {"pattern": "{}-seed{seed}"}, "plain name"),
@@ -78,7 +78,7 @@ def test_one_bad_file_is_named_and_none_is_added(store, runs, spoil, message):
 )
 def test_bad_paths_and_options_are_refused(store, runs, paths, options, message):
     (runs / "notes.txt").write_text("1 2")
-    (runs / "notes.xlsx").write_text("1 2")
+    (runs / "notes.docx").write_text("1 2")
     with refused(store, message):
         store.add_files(runs / paths, split="test", **options)
 

@@ -56,7 +56,7 @@ def test_from_arrays_refuses(logits, options, message):
         ("ce0", {}, "already has.*overwrite=True"),
         ("", {}, "model needs a name"),
         (3, {}, "model needs a name"),
-        ("new", {"split": None}, "split needs a name"),
+        ("new", {"split": 3}, "split needs a name"),
         ("new", {"meta": {"size": 3}}, "'size'.*results use"),
         ("new", {"meta": {"layers": [1, 2]}}, "text, a number or a boolean"),
         ("new", {"meta": "focal"}, "must be a dict"),

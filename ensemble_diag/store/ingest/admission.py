@@ -1,14 +1,13 @@
 """The one way into a store: check every model of a call, and only then let them all in."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from contextvars import copy_context
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import option, warn, warnings_to
+from ensemble_diag._messages import option, warnings_once
 from ensemble_diag.scores.zeros import floored
 from ensemble_diag.store.backends.base import Backend
 from ensemble_diag.store.ingest.columns import ColumnsOfCall
@@ -62,7 +61,7 @@ def admit(
     split = "test" if split is None else checked_name("split", split)
     may_reorder = train_counts is None or isinstance(train_counts, Mapping)  # a list counts the columns
     while True:  # it repeats only when another writer fixes a field of `Axes` or a column first
-        with _warning_once(), ExitStack() as staging:
+        with warnings_once(), ExitStack() as staging:
             splits, last = _stage_all(
                 backend,
                 split,
@@ -164,20 +163,6 @@ def _in_order_of_labels(
         found = ingested(given, Axes(len(order), order), split)
     warn_of_categories(found.axes.classes, found.given.categories)
     return found
-
-
-@contextmanager
-def _warning_once() -> Iterator[None]:
-    """Every file of a call may give cause for the same words."""
-    outside, said = copy_context(), set()
-
-    def once(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            outside.run(warn, message)
-
-    with warnings_to(once):
-        yield
 
 
 def _is_stored(backend: Backend, split: str, name: str, logits: np.ndarray, meta: Meta | None) -> bool:

@@ -5,6 +5,7 @@ class scores would not have:
 
 - A lone column is the confidence of the predicted class, not the probability of one fixed class.
 - Some rows are exactly 0 because they were never predicted.
+- The rows are shuffled, but the labels are in the order of their ids.
 - Every row is sorted, so that the columns are ranks.
 - The columns are the margins of one-against-one classifiers.
 - A lone column is the output of a regression on labels of 0 and 1, not log-odds.
@@ -85,7 +86,7 @@ def contradiction(scores: Scores, *, serving: bool) -> str | None:
     """
     if scores.given.trained_here or (serving and len(scores.values) < ENOUGH_ROWS):
         return None
-    if message := _unpredicted_rows(scores):
+    if message := _unpredicted_rows(scores) or _labels_in_order_of_ids(scores):
         return message
     if scores.reading.is_one_column:
         return _folded_column(scores) or (None if serving else _regression(scores))
@@ -288,6 +289,28 @@ def _z_score(first: np.ndarray, second: np.ndarray) -> float:
     """Return the difference between two samples' means, in standard errors under a common distribution."""
     error = np.concatenate([first, second]).std() * math.sqrt(1 / len(first) + 1 / len(second))
     return float((first.mean() - second.mean()) / max(error, 1e-12))
+
+
+# Labels in another order than the rows
+
+
+def _labels_in_order_of_ids(scores: Scores) -> str | None:
+    """Detect labels that were taken row by row, but fit far better in the order of the sorted ids."""
+    ids = np.asarray(scores.given.example_ids)
+    if scores.labels is None or ids.shape != scores.labels.shape or pd.Index(ids).is_monotonic_increasing:
+        return None
+    rows = np.arange(len(ids))[:: len(ids) // 20_000 + 1]
+    ranks = np.argsort(np.argsort(ids, kind="stable"))[rows]
+    logits = scores.logits[rows].astype(np.float64)
+    probabilities = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+    by_id, by_row = (probabilities[np.arange(len(rows)), scores.labels[each]] for each in (ranks, rows))
+    if (by_id - by_row).mean() * math.sqrt(len(rows)) <= 5 * (by_id - by_row).std():
+        return None
+    return (
+        f"The rows of {scores.whose} are not in the order of their ids, but the labels seem to be: the true "
+        f"class has a mean probability of {by_id.mean():.2f} that way, and {by_row.mean():.2f} row by row. "
+        "Give the labels with their ids, as a table `id,label` or a Series indexed by id, or sort the rows."
+    )
 
 
 # Margins between pairs of classes

@@ -26,7 +26,10 @@ ID_NAMES = (
 )
 ROW_NUMBER_NAMES = ("index", "indices", "idx", "row", "unnamed_0", "")
 CLASS_NAMES = ("classes", "class_names", "label_names")
-SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "dev", "oof", "test", "testing", "holdout")
+SPLIT_NAMES = (
+    *("train", "training", "val", "valid", "validation", "dev", "oof", "cal", "calibration"),
+    *("test", "testing", "eval", "holdout"),
+)
 
 # The role of a column, by a regular expression for its `plain` heading. The first match counts.
 HEADINGS = {
@@ -36,13 +39,14 @@ HEADINGS = {
     "run": r"run(_name|_?id)?",
     "seed": r"(random_)?seed(_id)?|random_state",
     "epoch": r"epoch|checkpoint",
-    "split": r"split(_name|_id)?",
+    "split": r"split(_name|_id)?|is_(train|val|valid|test|holdout)",
     "fold": r"(k|cv_)?fold(_id)?|resample",
     "ignored": r"correct|batch_id|target_id",
     "id": "|".join(ID_NAMES),
     "other id": r"\w+_id|row_ids|file_?name|file|path|image|image_name",
     "row number": "|".join((*ROW_NUMBER_NAMES, "row_?index", "index_level_0")),
-    "summary": r"conf(idence)?|(max|top)_prob|loss|nll|entropy|margin|uncertainty|(sample_)?weights?|time",
+    "summary": r"conf(idence)?|(max|top)_prob|loss|nll|entropy|margin|uncertainty|(sample_)?weights?|time"
+    r"|\w*latency\w*|\w+_(ms|time|seconds)",
 }
 ID_ROLES = ("id", "other id", "row number")  # from the most trusted to the least
 MODEL_KEYS = ("model", "run", "seed", "epoch")  # in the order in which they make up a model's name
@@ -140,7 +144,8 @@ def describing_options() -> str:
     """For the end of a message about a column that may be no class."""
     return (
         f"A column that describes the examples goes in {option('group_column')}, {option('weight_column')}, "
-        f"{option('fold_column')} or {option('example_columns')}."
+        f"{option('fold_column')} or {option('example_columns')}, and one that tells models or splits apart "
+        f"in {option('model_column')} or {option('split_column')}."
     )
 
 

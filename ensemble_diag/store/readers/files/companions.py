@@ -24,7 +24,7 @@ from ensemble_diag.store.readers.layout import (
 from ensemble_diag.store.readers.tables.columns import MISSING, Table, as_numbers, only
 from ensemble_diag.store.readers.tables.combining import combined
 from ensemble_diag.store.readers.tables.frames import as_table, only_counts
-from ensemble_diag.store.readers.tables.long import key_of, keys_of_arrays, split_key, take
+from ensemble_diag.store.readers.tables.long import key_of, keys_of_arrays, names_splits, split_key, take
 from ensemble_diag.store.readers.tables.text import read_lines
 from ensemble_diag.store.records import GIVEN_LABELS, SPLIT_KEY, UNSCORED, Description, Predictions
 from ensemble_diag.store.validation.alignment import positions_of
@@ -131,13 +131,19 @@ def with_companions(model: Predictions, given: Predictions, layout: FileLayout, 
     else:
         origin = given.provenance | ({} if labels is None else {"labels_from": GIVEN_LABELS})
         whole = combined(
-            model, replace(given, labels=_by_saved_index(labels, model, where), provenance=origin), where
+            model, replace(given, labels=_by_saved_index(labels, model), provenance=origin), where
         )
     keys = [each for each in whole.descriptions if each.role == SPLIT_KEY]
-    if keys or model.part.split:  # the labels that are left over are those of other splits
+    if keys and UNSCORED in whole.provenance:  # Only the labels of these splits should have had scores.
+        whole.provenance[UNSCORED] = int(
+            labels.descriptions[-1].cells.isin(keys[0].cells.unique()).sum()
+        ) - len(model.scores)
+    elif model.part.split:
         whole.provenance.pop(UNSCORED, None)
     unused = [
-        key for key in keys if model.part.split or (layout.split_column is None and key.cells.nunique() == 1)
+        key
+        for key in keys
+        if model.part.split or not (layout.split_column or names_splits(key.cells, layout))
     ]
     return replace(whole, descriptions=tuple(each for each in whole.descriptions if each not in unused))
 
@@ -161,22 +167,14 @@ def _of_part(given: Any, model: Predictions) -> Any:
     return rows.array if isinstance(rows, pd.Series) else rows
 
 
-def _by_saved_index(labels: Any, model: Predictions, where: str) -> Any:
+def _by_saved_index(labels: Any, model: Predictions) -> Any:
     """Have a Series with the default index matched to a table's saved index, as pandas would match it."""
     ids = model.example_ids
     if not isinstance(labels, pd.Series) or not isinstance(ids, pd.Index) or not only_counts(labels.index):
         return labels
     if ids.dtype.kind not in "iu" or ids.is_monotonic_increasing or not ids.isin(labels.index).all():
         return labels
-    if role_of(ids.name or "") == "row number":
-        return labels.rename_axis("row")
-    if model.labels is None:
-        raise ValueError(
-            f"The ids of {where} are row numbers in another order, and {option('labels')} is a Series with "
-            "the default index, so its rows could be matched by number or by position. Pass "
-            "labels.rename_axis('id') to match them by number, or labels.to_numpy() if they already line up."
-        )
-    return labels
+    return labels.rename_axis("row") if role_of(ids.name or "") == "row number" else labels
 
 
 def read_labels(file: Path, layout: FileLayout) -> LabelsFile:

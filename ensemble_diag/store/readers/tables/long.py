@@ -1,5 +1,6 @@
 """Long tables, in which key columns say which model or split each row belongs to."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,14 @@ import pandas as pd
 from ensemble_diag._messages import listing, option
 from ensemble_diag.scores.kinds import ENOUGH_ROWS
 from ensemble_diag.store.readers.descriptions import as_columns, rows_of
-from ensemble_diag.store.readers.layout import MODEL_KEYS, SPLIT_NAMES, FileLayout, listed_columns, role_of
+from ensemble_diag.store.readers.layout import (
+    MODEL_KEYS,
+    SPLIT_NAMES,
+    FileLayout,
+    listed_columns,
+    plain,
+    role_of,
+)
 from ensemble_diag.store.readers.tables.columns import Table, only
 from ensemble_diag.store.records import MODEL_KEY, SPLIT_KEY, Description, Predictions, TablePart
 from ensemble_diag.store.validation.alignment import OtherRowsError
@@ -36,10 +44,22 @@ def split_key(table: Table, layout: FileLayout, free: list[int]) -> int | None:
     headed = [at for at in table.with_role("split") if at in free]
     texts = (at for at in free if not table.numeric[at] and not table.roles[at] and not table.holds_lists(at))
     worded = (at for at in texts if all(_is_split_name(each) for each in table.cells(at).unique()))
-    found = [at for at in headed or worded if table.cells(at).nunique(dropna=False) > 1]
+    found = [at for at in headed or worded if names_splits(table.cells(at), layout)]
     return only(
         found, f"The splits of {table.where}", table.show(found), f"Choose with {option('split_column')}."
     )
+
+
+def names_splits(cells: pd.Series, layout: FileLayout) -> bool:
+    """Return whether a split column is a key. One with a single value only names an unnamed split."""
+    return cells.nunique(dropna=False) > 1 or (layout.split is None and _is_split_name(cells.iloc[0]))
+
+
+def _split_name(key: Description, value: object) -> str:
+    """Return the name of the split that a value stands for. `is_test` gives "test" and "not_test"."""
+    if flag := re.fullmatch(r"is_(\w+)", plain(key.heading)):
+        return flag[1] if value else f"not_{flag[1]}"
+    return str(value).lower() if _is_split_name(value) else str(value)
 
 
 def _is_split_name(value: object) -> bool:
@@ -119,7 +139,7 @@ def keys_of_arrays(
 def rows_of_split(key: Description, split: str) -> np.ndarray:
     """Return the positions of the rows of one split, whose name may be in any letter case."""
     codes, values = pd.factorize(key.cells)
-    names = [str(value) for value in _typed(key, pd.Series(values))]
+    names = [_split_name(key, value) for value in _typed(key, pd.Series(values))]
     matching = [code for code, name in enumerate(names) if name.lower() == split.lower()]
     if not matching:
         raise ValueError(
@@ -182,7 +202,7 @@ def _part(
         )
     for key, value in values.items():
         if key.role == SPLIT_KEY:
-            part = replace(part, split=split or (value.lower() if _is_split_name(value) else str(value)))
+            part = replace(part, split=split or _split_name(key, value))
     return replace(select_rows(whole, rows), part=replace(part, keys=tuple(key.heading for key in values)))
 
 

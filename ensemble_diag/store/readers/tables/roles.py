@@ -80,7 +80,7 @@ def table_predictions(
         np.ones(len(rows), bool) if roles.label is None else table.unlabelled_rows(roles.label, split)
     )
     if roles.label is not None and not unlabelled.all():
-        if not keys and layout.model_column is None:
+        if layout.model_column is None and all(key.role == SPLIT_KEY for key in keys):
             check_not_stacked(table, [*roles.ignored, *roles.described], roles.label)
         labels, categories = table.filled(roles.label, unlabelled), category_order(table.cells(roles.label))
         found = replace(found, labels=labels, categories=categories)
@@ -266,6 +266,7 @@ def _score_columns(table: Table, spare: list[int], *, of_models: bool) -> list[i
     doubts = {
         "only whole numbers": whole,
         "a name that is not like a class's": summary | (roles == "id") & ~look_computed(values),
+        "only a few distinct values": _settings(values),
         "another kind of name": prefixes != next(filter(None, prefixes), ""),
         "numbers beside probabilities": dispensable & (len(spare) > 2 and not shares),
         "numbers beside log-probabilities": _beside_log_probabilities(values),
@@ -313,6 +314,16 @@ def _beside_log_probabilities(values: np.ndarray) -> np.ndarray:
         & (len(values) >= 10 and values.shape[1] > 2)
         & (_miss(totals) > SLACK)
     )
+
+
+def _settings(values: np.ndarray) -> np.ndarray:
+    """Mark the columns with few values, such as a learning rate, among columns that hardly ever repeat."""
+    sample = np.sort(values[:: len(values) // 1000 + 1], axis=0)
+    counts = 1 + (sample[1:] != sample[:-1]).sum(axis=0)
+    is_rare_class = sample[-1] <= sample[0, counts.argmax()]  # It is masked, or floored in every row.
+    are_log_probabilities = _miss(np.exp(np.minimum(values[:1000], 1)).sum(axis=1)) <= SLACK
+    are_varied = counts.max() > len(sample) / 10 and counts.max() >= ENOUGH_ROWS and not are_log_probabilities
+    return (counts <= min(counts.max() / 20, 20)) & np.isfinite(sample[0]) & ~is_rare_class & are_varied
 
 
 def _miss(totals: np.ndarray) -> np.ndarray:
