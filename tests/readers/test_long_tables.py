@@ -121,6 +121,7 @@ def two_splits(heading="split", names=("train", "test")):
 @pytest.mark.parametrize("heading", ["split", "Partition"])
 def test_a_split_column_fills_each_split(read, heading):
     frame, train, test = two_splits(heading, ("Train", "Test"))
+    frame.loc[0, heading] = "TRAIN"
     store = read(frame)
     assert store.splits == ["train", "test"]
     np.testing.assert_allclose(stored(store, "train"), train, atol=1e-6)

@@ -136,11 +136,20 @@ def keys_of_arrays(
     )
 
 
+def _split_names(key: Description) -> pd.Series:
+    """Return the name of each row's split."""
+    codes, values = pd.factorize(key.cells)
+    renumbered, names = pd.factorize(
+        pd.Index([_split_name(key, each) for each in _typed(key, pd.Series(values))])
+    )
+    return pd.Series(pd.Categorical.from_codes(renumbered[codes], names))
+
+
 def rows_of_split(key: Description, split: str) -> np.ndarray:
     """Return the positions of the rows of one split, whose name may be in any letter case."""
-    codes, values = pd.factorize(key.cells)
-    names = [_split_name(key, value) for value in _typed(key, pd.Series(values))]
-    matching = [code for code, name in enumerate(names) if name.lower() == split.lower()]
+    of_rows = _split_names(key)
+    names = of_rows.cat.categories.tolist()
+    matching = [name for name in names if name.lower() == split.lower()]
     if not matching:
         raise ValueError(
             f"{key.file} has no rows of the split {split!r}: its column {key.heading!r} has "
@@ -148,7 +157,7 @@ def rows_of_split(key: Description, split: str) -> np.ndarray:
             f"them all. If the column holds folds, pass {option('fold_column', key.heading)}; to ignore it, "
             f"{option('split_column', '')}."
         )
-    return np.flatnonzero(np.isin(codes, matching))
+    return np.flatnonzero(of_rows.isin(matching))
 
 
 def _typed(key: Description, cells: pd.Series) -> list[Any]:
@@ -172,6 +181,8 @@ def pivoted(whole: Predictions, split: str | None) -> list[Predictions]:
     if split is not None and keys[-1].role == SPLIT_KEY:
         rows = rows_of_split(keys[-1], split)
         keys[-1] = replace(keys[-1], cells=pd.Series(pd.Categorical([split])).repeat(len(whole.scores)))
+    elif keys[-1].role == SPLIT_KEY:
+        keys[-1] = replace(keys[-1], cells=_split_names(keys[-1]))
     numbers = _group_numbers(
         [key.cells.iloc[rows] if len(rows) < len(key.cells) else key.cells for key in keys]
     )
@@ -202,7 +213,7 @@ def _part(
         )
     for key, value in values.items():
         if key.role == SPLIT_KEY:
-            part = replace(part, split=split or _split_name(key, value))
+            part = replace(part, split=split or str(value))
     return replace(select_rows(whole, rows), part=replace(part, keys=tuple(key.heading for key in values)))
 
 
