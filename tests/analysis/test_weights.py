@@ -51,10 +51,10 @@ def test_the_scale_of_other_weights_is_irrelevant(zoo, scale):
         assert_close(found[name], expected[name], name)
 
 
-def pair_of_stores(seed, classes):
+def pair_of_stores(seed, classes, n_folds=3, grouped=False):
     """Each has `val` and `test`. Their own folds keep an example with its repeats."""
     logits, labels = correlated(5, 500, classes, seed, scale=2)
-    times, folds = np.random.default_rng([seed, 1]).integers(4, size=500), np.arange(500) % 3
+    times, folds = np.random.default_rng([seed, 1]).integers(4, size=500), np.arange(500) % n_folds
     stores = ed.LogitStore(), ed.LogitStore()
     for split, rows in {"val": np.arange(250), "test": np.arange(250, 500)}.items():
         for store, own in zip(stores, (rows, np.repeat(rows, times[rows])), strict=True):
@@ -65,6 +65,7 @@ def pair_of_stores(seed, classes):
                 folds=folds[own],
                 site=own % 2,
                 **({"sample_weight": times[own]} if own is rows else {}),
+                **({"groups": own // (2 * n_folds) * n_folds + folds[own]} if grouped else {}),
             )
     for store in stores:
         store.train_counts = np.geomspace(500, 20, classes).round()
@@ -79,6 +80,11 @@ def recipe_as_dataset(recipe):
     return recipe.scores.to_xarray().assign(
         weights=("model", recipe.weights), t=recipe.temperature, offsets=("class", recipe.offsets)
     )
+
+
+def greedy(store, **options):
+    """Leave out the intervals, for which an example of weight two is not two independent ones."""
+    return recipe_as_dataset(ed.select(store, method="greedy", **options)).drop_vars(["ci_low", "ci_high"])
 
 
 def binned(store):
@@ -112,8 +118,8 @@ ANALYSES = {
     "compare": lambda store: ed.compare(store, metrics=["nll", "f1", "aurc"], n_boot=5)[["difference"]],
     "leaderboard": lambda store: ed.leaderboard(store, metric="roc_auc")[["score", "rank", "difference"]],
     "contributions": lambda store: ed.contributions(store)[["leave_one_out", "shapley"]],
-    "select": lambda store: recipe_as_dataset(ed.select(store, steps=4, target_prior="uniform")),
-    "select for an area": lambda store: recipe_as_dataset(ed.select(store, steps=3, metric="cal_roc_auc")),
+    "select": lambda store: greedy(store, steps=4, target_prior="uniform"),
+    "select for an area": lambda store: greedy(store, steps=3, metric="cal_roc_auc"),
     "binned": binned,
 }
 
@@ -124,6 +130,15 @@ ANALYSES = {
 def test_every_analysis(name, seed, classes):
     weighted, repeated = pair_of_stores(seed, classes)
     xr.testing.assert_allclose(ANALYSES[name](weighted), ANALYSES[name](repeated), rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("options", [{"target_prior": "uniform"}, {"metric": "cal_roc_auc"}])
+@pytest.mark.parametrize("classes", [2, 5])
+def test_a_stack(options, classes):
+    """Four own folds fix the inner folds too, and groups give both stores the same standard errors."""
+    stores = pair_of_stores(0, classes, n_folds=4, grouped=True)
+    weighted, repeated = (recipe_as_dataset(ed.select(store, steps=4, **options)) for store in stores)
+    xr.testing.assert_allclose(weighted, repeated, rtol=2e-4, atol=2e-5)
 
 
 def test_real_predictions(data):
