@@ -9,9 +9,9 @@ from scipy.special import log_softmax
 import ensemble_diag as ed
 from benchmarks import baselines
 from benchmarks.timing import machine, median_seconds
-from ensemble_diag.analysis.blending.greedy import pooled_losses, search
-from ensemble_diag.analysis.blending.limits import Limit
-from ensemble_diag.analysis.core.fitting import Evidence
+from ensemble_diag.analysis.temperatures import FitData
+from ensemble_diag.blending.greedy import pooled_losses, search
+from ensemble_diag.blending.problem import Limit
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import LOGIT
 from ensemble_diag.store import split_data
@@ -34,7 +34,7 @@ def measure() -> list[tuple[str, str, float, float]]:
     logits, labels = baselines.zoo(MODELS, EXAMPLES, CLASSES)
     store, ensembles = ed.LogitStore.from_arrays(logits, labels), baselines.members(MODELS, ENSEMBLES)
     few = ensembles[:8]
-    evidence = Evidence(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
+    evidence = FitData(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
     losses, limit = partial(pooled_losses, evidence, LOGIT, np.array([0])), Limit(np.ones(MODELS))
     calls = {
         "calibrate": lambda: ed.calibrate(store, ensembles, fit="test", poolings=BOTH, metrics="nll"),

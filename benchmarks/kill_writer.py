@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import ensemble_diag as ed
-from ensemble_diag.store.opening import is_store
-from ensemble_diag.store.verifying import examine
+from ensemble_diag.store.saving import examine, is_store
 
 BASE = np.random.default_rng(0).normal(size=(20_000, 10)).astype(np.float32)
 LABELS = BASE.argmax(axis=1)

@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 import ensemble_diag as ed
 from benchmarks.timing import machine, median_seconds
-from ensemble_diag.scores.reading import Reading
+from ensemble_diag.scores.conversion import Reading
 
 CALLS = 300
 

@@ -6,27 +6,19 @@ from importlib import import_module as _import_module
 
 if _typing.TYPE_CHECKING:
     from ensemble_diag import ensembles, plot
-    from ensemble_diag.analysis.abstention import abstain
-    from ensemble_diag.analysis.calibration import calibrate
-    from ensemble_diag.analysis.comparison import compare
-    from ensemble_diag.analysis.confidence import curves
-    from ensemble_diag.analysis.confusion_matrix import confusion
-    from ensemble_diag.analysis.contribution import contributions
-    from ensemble_diag.analysis.core.user_metric import Metric
+    from ensemble_diag.analysis.calibration import calibrate, curves
+    from ensemble_diag.analysis.comparison import compare, mcnemar
     from ensemble_diag.analysis.decomposition import decompose
-    from ensemble_diag.analysis.detection import detect
     from ensemble_diag.analysis.disagreement import diversity, pairwise
-    from ensemble_diag.analysis.distribution_shift import shift
-    from ensemble_diag.analysis.evaluation import evaluate
-    from ensemble_diag.analysis.frontiers import frontier
-    from ensemble_diag.analysis.inspection import inspect
-    from ensemble_diag.analysis.lines import scatter_fit
-    from ensemble_diag.analysis.paired_test import mcnemar
-    from ensemble_diag.analysis.prediction import predict
-    from ensemble_diag.analysis.prediction_sets import conformal
-    from ensemble_diag.analysis.ranking import leaderboard
-    from ensemble_diag.analysis.selection import select
-    from ensemble_diag.analysis.tables.summaries import summary
+    from ensemble_diag.analysis.distribution_shift import scatter_fit, shift
+    from ensemble_diag.analysis.evaluation import evaluate, predict
+    from ensemble_diag.analysis.metrics import Metric
+    from ensemble_diag.analysis.mistakes import confusion, inspect
+    from ensemble_diag.analysis.ood import detect
+    from ensemble_diag.analysis.ranking import contributions, leaderboard
+    from ensemble_diag.analysis.summaries import summary
+    from ensemble_diag.analysis.thresholds import abstain, conformal
+    from ensemble_diag.blending.selection import frontier, select
     from ensemble_diag.demo import demo_store
     from ensemble_diag.ensembles import Ensembles
     from ensemble_diag.poolings import Pooling
@@ -74,31 +66,31 @@ _ON_FIRST_USE = {
     "Ensembles": "ensembles",
     "LogitStore": "store",
     "open_store": "store",
-    "Metric": "analysis.core.user_metric",
+    "Metric": "analysis.metrics",
     "Pooling": "poolings",
     "demo_store": "demo",
-    "summary": "analysis.tables.summaries",
+    "summary": "analysis.summaries",
     "calibrate": "analysis.calibration",
-    "conformal": "analysis.prediction_sets",
-    "abstain": "analysis.abstention",
+    "conformal": "analysis.thresholds",
+    "abstain": "analysis.thresholds",
     "compare": "analysis.comparison",
-    "contributions": "analysis.contribution",
+    "contributions": "analysis.ranking",
     "leaderboard": "analysis.ranking",
-    "frontier": "analysis.frontiers",
-    "confusion": "analysis.confusion_matrix",
-    "inspect": "analysis.inspection",
-    "detect": "analysis.detection",
-    "curves": "analysis.confidence",
+    "frontier": "blending.selection",
+    "confusion": "analysis.mistakes",
+    "inspect": "analysis.mistakes",
+    "detect": "analysis.ood",
+    "curves": "analysis.calibration",
     "decompose": "analysis.decomposition",
     "diversity": "analysis.disagreement",
     "pairwise": "analysis.disagreement",
     "shift": "analysis.distribution_shift",
     "evaluate": "analysis.evaluation",
-    "scatter_fit": "analysis.lines",
-    "mcnemar": "analysis.paired_test",
-    "predict": "analysis.prediction",
+    "scatter_fit": "analysis.distribution_shift",
+    "mcnemar": "analysis.comparison",
+    "predict": "analysis.evaluation",
     "Recipe": "recipes",
-    "select": "analysis.selection",
+    "select": "blending.selection",
     "report": "reporting.page",
 }
 

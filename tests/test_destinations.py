@@ -15,12 +15,12 @@ import pytest
 import xarray as xr
 
 import ensemble_diag as ed
-from ensemble_diag._destinations import check_writable, replacing, write_text
-from ensemble_diag.analysis.findings.scope import Lack
-from ensemble_diag.cli.export import write_result
+from ensemble_diag._atomic_write import check_writable, replacing, write_text
+from ensemble_diag.cli.output import write_result
 from ensemble_diag.reporting import page
-from ensemble_diag.reporting.questions import Section
-from ensemble_diag.reporting.wording.sections import unanswered
+from ensemble_diag.reporting.page import Section
+from ensemble_diag.reporting.scope import MissingInput
+from ensemble_diag.reporting.sections import unanswered
 from tests.store.helpers import refusing
 
 ACL = "system.posix_acl_access"
@@ -38,9 +38,9 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_no_report_sections(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(page.blend, "find", lambda _: Lack.LABELS)
+    monkeypatch.setattr(page.blend, "find", lambda _: MissingInput.LABELS)
     monkeypatch.setattr(
-        page, "sections", lambda *_, **__: [Section("recipe", "", unanswered(Lack.LABELS), [])]
+        page, "sections", lambda *_, **__: [Section("recipe", "", unanswered(MissingInput.LABELS), [])]
     )
 
 
@@ -228,7 +228,7 @@ def test_a_pipe_stays_a_pipe():
 
 
 def test_standard_output_that_goes_to_a_file_is_added_to(older):
-    code = "from ensemble_diag._destinations import write_text; write_text('/dev/stdout', ' a '); print('b')"
+    code = "from ensemble_diag._atomic_write import write_text; write_text('/dev/stdout', ' a '); print('b')"
     with older.open("a") as log:
         subprocess.run([sys.executable, "-c", code], stdout=log, check=True)
     assert older.read_text() == "older a b\n"

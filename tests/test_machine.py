@@ -8,7 +8,7 @@ import pytest
 
 import ensemble_diag as ed
 from ensemble_diag import _machine
-from ensemble_diag.analysis.core.context import check_room
+from ensemble_diag.analysis.context import check_room
 from ensemble_diag.engine.resources import Resources
 
 V1 = "4:memory:/batch/job\n2:cpu,cpuacct:/batch/job\n1:name=systemd:/\n0::/"

@@ -9,7 +9,7 @@ import typer
 
 import ensemble_diag as ed
 from ensemble_diag.cli import program
-from ensemble_diag.cli.errors import Complaints
+from ensemble_diag.cli.output import ErrorPrinter
 
 PACKAGE = Path(ed.__file__).parent
 # The helper itself; text for a command alone, or for Python alone; and the report, which is read by both.
@@ -21,7 +21,7 @@ CALL = re.compile(r"\badd or add_files\b|\bstore\.(?:save|models|train_counts)\b
 
 @pytest.fixture(scope="module")
 def complaints():
-    return Complaints(typer.main.get_command(program()))
+    return ErrorPrinter(typer.main.get_command(program()))
 
 
 def is_for_python(node):

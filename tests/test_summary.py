@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scipy.special import softmax
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.tables.summaries import summary
+from ensemble_diag.analysis.summaries import summary
 from ensemble_diag.ensembles import subsets
 from tests.reference_values import FOLDER
 

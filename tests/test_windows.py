@@ -13,9 +13,9 @@ import typer
 import xarray as xr
 
 import ensemble_diag as ed
-from ensemble_diag._destinations import write_text
+from ensemble_diag._atomic_write import write_text
 from ensemble_diag.cli import main
-from ensemble_diag.store.verifying import examine
+from ensemble_diag.store.saving import examine
 from tests.windows import imitate_windows
 
 LABELS = np.arange(90) % 3

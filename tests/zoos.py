@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.metrics import METRICS
 from tests import twin
 
 POOLINGS = ("single", "logit", "prob", "vote")

@@ -2,38 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import check_name, checked_count, listing, option, warn
-from ensemble_diag.analysis.core import folds as folding
-from ensemble_diag.analysis.core import long_tail
-from ensemble_diag.analysis.core.context import AnalysisContext, Names, Variable
-from ensemble_diag.analysis.core.design import described
-from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures
-from ensemble_diag.analysis.core.masks import masking_models, with_masks
-from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, MetricSpec, positive_attrs
-from ensemble_diag.analysis.core.scoring import ScoringPlan, member_shares, metric_variables, score
-from ensemble_diag.analysis.core.served import EnsemblesLike
-from ensemble_diag.analysis.core.temperature_search import STATUSES
-from ensemble_diag.engine.jobs import Arrays
+from ensemble_diag.analysis import folds as folding
+from ensemble_diag.analysis import long_tail
+from ensemble_diag.analysis.context import AnalysisContext, Names, Variable, examples_of
+from ensemble_diag.analysis.inference import described
+from ensemble_diag.analysis.masks import masking_models, with_masks
+from ensemble_diag.analysis.metric_names import Metrics, checked_metrics
+from ensemble_diag.analysis.metrics import DEFAULT_METRICS, MetricSpec, positive_attrs
+from ensemble_diag.analysis.recipe_scoring import EnsemblesLike
+from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, member_shares, metric_variables, score
+from ensemble_diag.analysis.temperatures import STATUSES, FitData, fit_temperatures
+from ensemble_diag.engine.jobs import Arrays, Score
+from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.poolings import (
-    JOINT,
-    LOGIT,
-    PROB,
-    SINGLE,
-    Pooling,
-    Poolings,
-    code_of,
-)
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.tallies import EXAMPLES, UNCERTAINTY, WRONG
+from ensemble_diag.poolings import JOINT, LOGIT, PROB, SINGLE, Pooling, Poolings, code_of
+from ensemble_diag.records import Logits, Provenance
 from ensemble_diag.store import SplitData, StoreLike
-from ensemble_diag.store.default_splits import VALIDATION, fit_split
-from ensemble_diag.store.records import Logits, Provenance
+from ensemble_diag.store.access import VALIDATION, fit_split
 
 ORDERS = ("pool-then-calibrate", "calibrate-then-pool", "joint")
 
@@ -145,11 +140,13 @@ def calibrate(
 
     own_first = order == "calibrate-then-pool"
     to_fit = Predictors.alone(plan.models) if own_first else plan.everyone
-    betas, statuses = fit_temperatures(Evidence(fitted, labels, masks, context.resources), to_fit)
+    betas, statuses = fit_temperatures(FitData(fitted, labels, masks, context.resources), to_fit)
 
-    whole = [_Scaling(betas[:, :1], None, own_first)]
+    whole = [_FittedTemperatures(betas[:, :1], None, own_first)]
     by_cut = np.split(betas[:, 1:], len(cuts), 1) if cuts else []
-    crossed = [_Scaling(own, cut, own_first) for own, cut in zip(by_cut, cuts, strict=True)] or whole
+    crossed = [
+        _FittedTemperatures(own, cut, own_first) for own, cut in zip(by_cut, cuts, strict=True)
+    ] or whole
     by_split = [
         _mean_scores(
             context, with_masks(split, masking), plan, chosen, crossed if split.name == fitted.name else whole
@@ -213,7 +210,7 @@ def _weights(
 
 
 @dataclass(frozen=True, eq=False)
-class _Scaling:
+class _FittedTemperatures:
     """Fitted temperatures, ready to apply."""
 
     betas: np.ndarray  # (predictor, fold), the models first
@@ -241,7 +238,7 @@ def _mean_scores(
     split: SplitData,
     plan: ScoringPlan,
     metrics: Sequence[MetricSpec],
-    scalings: Sequence[_Scaling],
+    scalings: Sequence[_FittedTemperatures],
 ) -> Arrays:
     totals: Arrays = {}
     for scaling in scalings:
@@ -286,4 +283,106 @@ def _fit_variables(
         "status": (("ensemble", "pooling"), names[status]),
         "model_temperature": (("model",), temperatures[:count]),
         "model_status": (("model",), names[statuses[:count]]),
+    }
+
+
+# `curves`: how well confidence tells right from wrong, bin by bin and example by example.
+
+_BY_BIN, _BY_FRACTION = ("bin_count", "bin_confidence", "bin_accuracy"), ("risk", "oracle_accuracy")
+
+
+def curves(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    poolings: Poolings | None = None,
+    fractions: Sequence[float] | np.ndarray | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> xr.Dataset:
+    """Reliability bins, risk against coverage, and oracle-collaborative accuracy.
+
+    Parameters
+    ----------
+    store, ensembles, splits, poolings, n_jobs, memory, client
+        As for `evaluate`, but without ``vote``, which has no confidence.
+    fractions
+        Shares a of the N examples, each standing for ``floor(a N)`` of them. By default 0, 0.01, ... 1.
+
+    Returns
+    -------
+    xarray.Dataset
+        Over ``bin`` (the 15 of ``ece``, from ``bin_low`` to ``bin_high``): ``bin_count``, ``bin_confidence``
+        and ``bin_accuracy``. Under ``single`` a bin pools the members' examples. Over ``fraction``: ``risk``,
+        the error rate of the most confident examples, and ``oracle_accuracy``, the accuracy when the least
+        confident count as right.
+
+    Notes
+    -----
+    The curves need labels. Examples of equal confidence share their mistakes, so their order does not matter.
+    An empty bin has a count of 0 and NaN for the rest, and the risk of no example is NaN. Under ``single``,
+    ``risk``, ``oracle_accuracy`` and ``bin_count`` are means over the members. Places in a ranking are
+    counted, here and in ``aurc``, so weights that are not whole numbers are scaled to a mean of 1.
+
+    References
+    ----------
+    Kivlichan et al. (2021), Measuring and Improving Model-Moderator Collaboration using Uncertainty
+    Estimation.
+    """
+    shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
+    if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError(f"{option('fractions')} must be numbers from 0 to 1, not {fractions!r}.")
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=[SINGLE]), context.served)
+    context.try_out([], plan.poolings)
+    points = len(_BY_BIN) * BINS + len(_BY_FRACTION) * len(shares)
+    context.check_size(len(plan.poolings) * points, [None], model_values=len(plan.models) * points)
+    by_split = [_curves_of_split(context, split, plan, shares) for split in context.splits]
+    variables = {
+        name: context.variable([found[name] for found in by_split], ("ensemble", "pooling"), dim)
+        for dim, names in (("bin", _BY_BIN), ("fraction", _BY_FRACTION))
+        for name in names
+    }
+    edges = np.arange(BINS + 1) / BINS
+    result = context.result(variables, {}, pooling=plan.names, bin=range(BINS), fraction=shares.astype(float))
+    return result.assign_coords(bin_low=("bin", edges[:-1]), bin_high=("bin", edges[1:]))
+
+
+def _curves_of_split(
+    context: AnalysisContext, split: SplitData, plan: ScoringPlan, shares: np.ndarray
+) -> Arrays:
+    everyone = plan.everyone
+    lengths = dict.fromkeys(_BY_BIN, BINS) | dict.fromkeys(_BY_FRACTION, len(shares))
+    found = {name: np.full((len(everyone), length), np.nan) for name, length in lengths.items()}
+    rows = everyone.within(split.present)
+    if split.labels is not None and len(rows):
+        examples = examples_of(split)
+        # The slack is for a product such as 0.29 * 100, which falls just short of 29.
+        counts = np.floor(shares * examples.n_places + 1e-9).astype(np.int64)
+        job = Score(examples, Needs.RANKS, partial(_sums, counts))
+        for name, values in sweep(split, everyone.take(rows), job, context.resources, split.name).items():
+            found[name][rows] = values
+    found = plan.arrange(SplitScores.parted(found, plan.models))
+    with np.errstate(invalid="ignore"):
+        return found | {name: found[name] / found["bin_count"] for name in ("bin_confidence", "bin_accuracy")}
+
+
+def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
+    """The curves, with each bin's confidence and accuracy still as sums."""
+    examples = outcomes.examples
+    size, bins = round(examples.n_places), outcomes.bins[:, :, 0] * examples.unit
+    kept, places = np.unique(np.concatenate([counts, size - counts]), return_inverse=True)
+    errors = np.empty((len(bins[0]), len(kept)))
+    outcomes.for_sorted_keys(
+        lambda rows, keys, _: outcomes.scans.errors_among_surest(keys, len(examples), kept, errors[rows])
+    )
+    covered, unreviewed = np.split(errors[:, places], 2, axis=1)
+    return {
+        "bin_count": bins[EXAMPLES],
+        "bin_confidence": bins[EXAMPLES] - bins[UNCERTAINTY],
+        "bin_accuracy": bins[EXAMPLES] - bins[WRONG],
+        "risk": covered / counts,
+        "oracle_accuracy": 1 - unreviewed / size,
     }

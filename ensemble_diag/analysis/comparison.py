@@ -2,31 +2,54 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_count, listing, option, warn
-from ensemble_diag.analysis.core.context import AnalysisContext, Names
-from ensemble_diag.analysis.core.design import described
-from ensemble_diag.analysis.core.grouping import grouped
-from ensemble_diag.analysis.core.inference import LEVEL, Evidence, holm, interval, verdict
-from ensemble_diag.analysis.core.metric_names import Metrics, checked_metrics, under_poolings
-from ensemble_diag.analysis.core.metrics import positive_attrs
-from ensemble_diag.analysis.core.rivals import RIVALS, rivals_of
-from ensemble_diag.analysis.core.sampling import Sampler, step_of
-from ensemble_diag.analysis.core.scoring import member_shares
-from ensemble_diag.analysis.core.seed_noise import Mean, check_sums, sums_of_means
-from ensemble_diag.analysis.core.served import RECIPE, EnsemblesLike, Served
-from ensemble_diag.engine.jobs import Arrays
-from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag._messages import check_name, checked_count, counted, listing, option, warn
+from ensemble_diag.analysis import long_tail, temperatures
+from ensemble_diag.analysis.context import AnalysisContext, Names, examples_of
+from ensemble_diag.analysis.inference import (
+    LEVEL,
+    Design,
+    Estimate,
+    described,
+    exact_p_value,
+    holm,
+    interval,
+    value_and_variance,
+    verdict,
+)
+from ensemble_diag.analysis.metric_names import Metrics, checked_metric, checked_metrics, under_poolings
+from ensemble_diag.analysis.metrics import METRICS, MetricSpec, positive_attrs
+from ensemble_diag.analysis.recipe_scoring import RECIPE, EnsemblesLike, Served
+from ensemble_diag.analysis.sampling import Mean, Sampler, check_sums, grouped, step_of, sums_of_means
+from ensemble_diag.analysis.scoring import member_shares, score
+from ensemble_diag.analysis.temperatures import CONVERGED
+from ensemble_diag.engine.jobs import Arrays, Score
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.resolved import resolve
-from ensemble_diag.poolings import VOTE, Pooling, PoolingLike, Poolings, checked_pooling, checked_poolings
+from ensemble_diag.poolings import (
+    LOGIT,
+    PROB,
+    VOTE,
+    Pooling,
+    PoolingLike,
+    Poolings,
+    checked_pooling,
+    checked_poolings,
+)
+from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.recipes.recipe import Recipe
-from ensemble_diag.store import SplitData, StoreLike
+from ensemble_diag.records import SAMPLE_WEIGHT
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
 from ensemble_diag.store.floors import default_pooling
+from ensemble_diag.store.ingestion import reading_of
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float] | Recipe
 
@@ -194,7 +217,7 @@ def _tested(sampler: Sampler, plan: _Plan, means: list[Mean], correction: str | 
     """The result's variables on one split, as (mean, metric)."""
     evidence = _evidence(sampler, plan.predictors, plan.differences, means)
     steps = [step_of(metric, sampler.split) for metric in sampler.metrics]
-    found = interval(Evidence(*np.moveaxis(evidence, -1, 0)), steps, sampler.design.effective_size)
+    found = interval(Estimate(*np.moveaxis(evidence, -1, 0)), steps, sampler.design.effective_size)
     rising = np.array([metric.higher_is_better for metric in sampler.metrics])
     verdicts = verdict(found["ci_low"], found["ci_high"], rising, (*plan.sides, INCONCLUSIVE)).astype(object)
     if correction:
@@ -220,13 +243,13 @@ def _across_floors(found: Arrays, at_other_floors: Iterable[Arrays]) -> Arrays:
 
 def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means: list[Mean]) -> np.ndarray:
     """As (mean, metric, field of `Evidence`)."""
-    found = np.full((len(means), len(sampler.metrics), len(Evidence._fields)), np.nan)
+    found = np.full((len(means), len(sampler.metrics), len(Estimate._fields)), np.nan)
     if sampler.split.labels is None:
         return found
     for number, sums in sums_of_means(sampler, predictors, differences, means):
         for place, metric in enumerate(sampler.metrics):
             mean, own = means[number], sums[metric.name]
-            evidence = Evidence.of(mean.samples(own), sampler.design, is_rate=metric.is_rate)
+            evidence = Estimate.of(mean.samples(own), sampler.design, is_rate=metric.is_rate)
             if mean.holds is not None:  # the spread holds the examples' noise, which is counted already
                 spread = mean.spread(own)
                 evidence = evidence.plus(np.maximum(spread.variance - spread.noise, 0), spread.freedom)
@@ -346,3 +369,191 @@ def _pooled_as(context: AnalysisContext, pooling: Pooling) -> str:
 def _warn_of_gaps(context: AnalysisContext, models: np.ndarray) -> None:
     if gaps := [split.name for split in context.splits if not split.present[models].all()]:
         warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")
+
+
+# What one would ship in place of a recipe: the best single model, and the plain average.
+
+RIVALS = ("best single model", "plain average")
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """A recipe for each of `RIVALS`, and a sentence that says how they were made."""
+
+    recipes: tuple[Recipe, Recipe]
+    description: str
+
+
+def rivals_of(context: AnalysisContext, recipe: Recipe) -> Rivals:
+    """Choose and calibrate the rivals on the recipe's fit split, for its metric and its target prior.
+
+    They are made of the models that have every split that the recipe's members have. If the store lacks the
+    fit split, nothing is fitted, and the member with the largest weight stands for the best model.
+    """
+    store = context.store
+    splits = {name: split_data(store, name) for name in store.splits}
+    members = store.models.index.get_indexer(recipe.members)
+    complete = {name: split for name, split in splits.items() if split.present[members].all()}
+    is_usable = np.ones(len(store.models), bool)
+    for split in complete.values():
+        is_usable &= split.present
+    models = np.flatnonzero(is_usable)
+    predictors = Predictors.alone(models) + Predictors.unweighted([models]).under([PROB])
+
+    fit = complete.get(recipe.fit)
+    if fit is None or fit.labels is None:
+        adjustment = Adjustment.scaling(np.ones((len(predictors), 1)), context.n_classes)
+        best = int(np.searchsorted(models, members[np.argmax(recipe.weights)]))
+        how = (
+            f"The store lacks the recipe's fit split {recipe.fit!r}, so neither is calibrated, and the best "
+            "model is taken to be the member with the largest weight."
+        )
+    else:
+        prior, goal = _target_prior(store, recipe, fit), _goal(store, recipe)
+        weights = long_tail.example_weights(fit, prior, store.classes)
+        adjustment = _calibration(context, fit, predictors, weights, prior)
+        weighted = fit if prior is None else replace(fit, columns={**fit.columns, SAMPLE_WEIGHT: weights})
+        found = score(context, weighted, fit.labels, models[:0], predictors, [goal], adjustment)
+        costs = found.by_predictor[goal.name][:-1, 0] * (-1 if goal.higher_is_better else 1)
+        best = int(np.where(np.isnan(costs), np.inf, costs).argmin())
+        how = f"The model was chosen by {goal.name}, and each got a temperature, on split {fit.name!r}."
+        if prior is not None:
+            how += " Like the recipe, both aim at its target prior; the scores are not weighted to it."
+
+    def rival(row: int, used: np.ndarray) -> Recipe:
+        names = store.models.index[used].tolist()
+        sources = [] if fit is None else zip(names, map(fit.provenance, used), strict=True)
+        return Recipe(
+            members=names,
+            weights=[1 / len(used)] * len(used),
+            pooling=PROB.name,
+            temperature=float(1 / adjustment.betas[row, 0]),
+            offsets=(adjustment.taus[row, 0] * adjustment.tilt).tolist(),
+            classes=store.classes,
+            fit=recipe.fit,
+            scores={},
+            readings={name: reading_of(provenance) for name, provenance in sources},
+        )
+
+    single, average = rival(best, models[best : best + 1]), rival(-1, models)
+    return Rivals(
+        (single, average),
+        f"The best single model is {single.members[0]!r}, and the plain average is the mean probability of "
+        f"{counted(len(models), 'model')}. {how}",
+    )
+
+
+def _goal(store: LogitStore, recipe: Recipe) -> MetricSpec:
+    """The metric that the recipe was chosen by. A recipe does not keep a user's own, so NLL stands in."""
+    name = next(iter(recipe.scores.columns), None)
+    return checked_metric(name if name in METRICS else "nll", store)
+
+
+def _target_prior(store: LogitStore, recipe: Recipe, fit: SplitData) -> np.ndarray | None:
+    """The class mix that the recipe was declared to be for, in the store's order of classes."""
+    if recipe.class_mix is None or recipe.class_mix_examples is not None:
+        return None
+    prior = np.empty(fit.n_classes)
+    prior[BoundRecipe.of(recipe, store, fit).columns] = recipe.class_mix
+    return prior
+
+
+def _calibration(
+    context: AnalysisContext,
+    fit: SplitData,
+    predictors: Predictors,
+    weights: np.ndarray,
+    prior: np.ndarray | None,
+) -> Adjustment:
+    """Each predictor's temperature and, under a target prior, its logit adjustment towards that prior."""
+    assert fit.labels is not None
+    evidence = temperatures.FitData(fit, fit.labels, weights[None], context.resources)
+    betas, statuses = temperatures.fit_temperatures(evidence, predictors)
+    # A temperature at its limit, as on a split without mistakes, would make the rival a straw man.
+    betas = np.where(statuses == CONVERGED, betas, 1.0)
+    if prior is not None:
+        counts = context.store.train_counts
+        seen = np.maximum(np.bincount(fit.labels, minlength=len(prior)) if counts is None else counts, 0.5)
+        tilt = np.log(np.maximum(prior, 1e-12) * seen.sum() / seen)
+        if np.ptp(tilt) > 1e-6:
+            found = temperatures.fit_with_tau(evidence, predictors, betas, tilt)
+            fitted = statuses == CONVERGED
+            return Adjustment(np.where(fitted, found.betas, 1.0), np.where(fitted, found.taus, 1.0), tilt)
+    return Adjustment.scaling(betas, fit.n_classes)
+
+
+# `mcnemar`: the exact test of logit against prob accuracy.
+
+
+def mcnemar(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> xr.Dataset:
+    """Count the examples that only one pooling gets right, and test the counts against a fair coin.
+
+    The arguments are those of `evaluate`. The result has ``logit_only``, ``prob_only`` and the exact
+    two-sided ``p_value``, by split and ensemble. It covers the choice of examples, not retraining.
+
+    The exact test needs independent examples. If the examples turn out to be clustered, the p-value is that
+    of a t-test over the clusters wherever this is larger, and the attribute ``clusters`` names them. For a
+    recipe, or a split with groups or weights, use `compare` with `metrics="accuracy"`.
+
+    Where members have exact zeros and a significant result depends on the floor under them, as in `compare`,
+    ``floor_decides`` is true and ``p_value`` is the largest at any of the floors.
+    """
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    if context.served:
+        raise ValueError(
+            f"mcnemar tests logit against prob pooling, and a recipe ({context.served.listed}) has a "
+            f"pooling of its own. Use compare with {option('baseline')} and {option('metrics', 'accuracy')}."
+        )
+    if unfit := [
+        split.name for split in context.splits if split.weights is not None or not Design.of(split).is_simple
+    ]:
+        raise ValueError(
+            f"McNemar's test needs independent examples that count alike, and {listing(unfit)} has groups or "
+            f"sample weights. Use compare with {option('metrics', 'accuracy')}, which allows for both."
+        )
+    counts = np.array([_discordant_pairs(context, split) for split in context.splits]).swapaxes(0, 1)
+    found = dict(zip(("logit_only", "prob_only", "p_value"), counts, strict=True))
+    attrs = described(context.splits, intervals=True)
+    if any(floored := [context.under_other_floors(split) for split in context.splits]):
+        logit, prob, p_value = counts
+        highest = p_value.copy()
+        for place, versions in enumerate(floored):
+            for other in (_discordant_pairs(context, split) for split in versions):
+                agrees = (other[0] - other[1]) * (logit[place] - prob[place]) > 0
+                highest[place] = np.maximum(highest[place], np.where(agrees, other[2], 1))
+        decided = (p_value < LEVEL) & (highest >= LEVEL)
+        found |= {"p_value": np.where(decided, highest, p_value), "floor_decides": decided}
+        attrs |= context.floor_attrs(decided)
+    return context.result({name: (("split", "ensemble"), values) for name, values in found.items()}, attrs)
+
+
+def _discordant_pairs(context: AnalysisContext, split: SplitData) -> np.ndarray:
+    """The two counts and the p-value, each by ensemble."""
+    found, rows = np.full((3, len(context.ensembles)), np.nan), context.ensembles.within(split.present)
+    if split.labels is not None and len(rows):
+        pairs = context.ensembles.take(rows).under([LOGIT, PROB])
+        finish = partial(_test_pairs, Design.for_intervals(split))
+        job = Score(examples_of(split), Needs.PREDICTIONS, finish, run_length=2, copies=2)
+        found[:, rows] = sweep(split, pairs, job, context.resources, split.name)["counts"].T
+    return found
+
+
+def _test_pairs(design: Design, outcomes: Outcomes) -> Arrays:
+    """Return both counts and the p-value for each pair of consecutive predictors."""
+    right = outcomes.predictions == outcomes.examples.labels
+    first, second = right[0::2], right[1::2]
+    counts = (first > second).sum(1), (second > first).sum(1)
+    p_values = exact_p_value(*counts)
+    if design.groups is not None:
+        samples = np.array([design.samples_of_mean(1.0 * a - b) for a, b in zip(first, second, strict=True)])
+        evidence = Estimate(*value_and_variance(samples), design.freedom)
+        p_values = np.maximum(p_values, interval(evidence, True, design.effective_size)["p_value"])
+    return {"counts": np.column_stack([*counts, p_values])}

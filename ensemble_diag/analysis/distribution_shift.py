@@ -1,25 +1,25 @@
 """`shift`: accuracy on shifted data, and its estimate without labels."""
 
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import listing, option
-from ensemble_diag.analysis.core.context import AnalysisContext, Names
-from ensemble_diag.analysis.core.design import described
-from ensemble_diag.analysis.core.metrics import METRICS
-from ensemble_diag.analysis.core.pairs import PairCounter, all_pairs
-from ensemble_diag.analysis.core.scoring import Scores, ScoringPlan, score
-from ensemble_diag.analysis.core.served import EnsemblesLike
-from ensemble_diag.analysis.lines import LineFit, least_squares
-from ensemble_diag.engine.examples import Examples
+from ensemble_diag._messages import check_name, listing, option
+from ensemble_diag.analysis.context import AnalysisContext, Names
+from ensemble_diag.analysis.disagreement import PairCounter, all_pairs
+from ensemble_diag.analysis.inference import described
+from ensemble_diag.analysis.metric_names import check_metric_name, name_of
+from ensemble_diag.analysis.metrics import METRICS, Metric
+from ensemble_diag.analysis.recipe_scoring import EnsemblesLike
+from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, score
+from ensemble_diag.engine.batch import Examples
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
-from ensemble_diag.poolings import SINGLE, VOTE, Poolings
+from ensemble_diag.poolings import SINGLE, VOTE, Pooling, Poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
-from ensemble_diag.store.default_splits import TEST, reference_split
+from ensemble_diag.store.access import TEST, reference_split
 
 LEAST_MODELS = 3  # two points always lie on a line
 GOOD_LINE = 0.95  # the R2 above which Baek et al. (2022) trust an estimate
@@ -32,7 +32,7 @@ def is_trusted(agreement_r2: float, n_models: int) -> bool:
 class _Rates(NamedTuple):
     """Of one split."""
 
-    scores: Scores
+    scores: SplitScores
     split: SplitData
     n_examples: float  # counted with their repeats
 
@@ -139,7 +139,7 @@ def _lines(context: AnalysisContext, base: _Rates, splits: list[_Rates]) -> list
     return lines
 
 
-def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: ScoringPlan) -> Scores:
+def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: ScoringPlan) -> SplitScores:
     """The reference's accuracies, carried along the line of agreement. NaN for what lacks the split."""
     from scipy.special import ndtr
 
@@ -149,7 +149,7 @@ def _estimates(base: _Rates, line: dict[str, float], split: SplitData, plan: Sco
 
     whole = plan.pooled.over_members(np.logical_and, split.present[plan.pooled.models])
     known = base.scores
-    return Scores(
+    return SplitScores(
         known.models, carried(known.by_model, split.present[known.models]), carried(known.by_predictor, whole)
     )
 
@@ -180,3 +180,125 @@ def _rates(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> _Ra
     scores = score(context, split, split.labels, models, plan.pooled, [METRICS["accuracy"]])
     size = Examples(np.zeros(split.n_examples, int), 1, split.weights).n_places
     return _Rates(scores, split, size)
+
+
+# `scatter_fit`: a straight line through the ensembles.
+
+FIT = ("slope", "intercept", "r2", "mse")
+
+
+class LineFit:
+    """The line of y on x, and the mean squared distance to the identity, over the defined points.
+
+    The points may come in parts. Sums are taken about the first, so that a constant has no spread at all.
+    """
+
+    def __init__(self) -> None:
+        self._origin, self._sums, self._count = np.zeros(2), np.zeros(6), 0
+
+    def add(self, x: np.ndarray, y: np.ndarray) -> Self:
+        defined = np.isfinite(x) & np.isfinite(y)
+        x, y = x[defined], y[defined]
+        if len(x) and not self._count:
+            self._origin = np.array([x[0], y[0]], float)
+        u, v = x - self._origin[0], y - self._origin[1]
+        self._sums += [terms.sum() for terms in (u, v, u * u, u * v, v * v, (y - x) ** 2)]
+        self._count += len(x)
+        return self
+
+    def result(self) -> dict[str, float]:
+        fit = dict.fromkeys(FIT, np.nan)
+        if not self._count:
+            return fit
+        u, v, uu, uv, vv, fit["mse"] = self._sums / self._count
+        variance_x, covariance, variance_y = uu - u * u, uv - u * v, vv - v * v
+        if variance_x > 0:
+            fit["slope"] = covariance / variance_x
+            fit["intercept"] = self._origin[1] + v - fit["slope"] * (self._origin[0] + u)
+            if variance_y > 0:
+                fit["r2"] = covariance**2 / (variance_x * variance_y)
+        return fit
+
+
+def least_squares(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    return LineFit().add(x, y).result()
+
+
+def scatter_fit(
+    result: xr.Dataset, *, x: str | Pooling | Metric = "prob", y: str | Pooling | Metric = "logit"
+) -> xr.Dataset:
+    """Fit a line through a point for each ensemble: by default, each metric under logit against prob.
+
+    Parameters
+    ----------
+    result
+        What an analysis returned, or several merged.
+    x, y
+        Two poolings, or two variables of the result, such as ``disagreement`` and ``dependency``. A
+        `Pooling` or a `Metric` may stand in place of its name.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``slope``, ``intercept``, ``r2``, and ``mse``, the mean of ``(y - x) ** 2``, by split and metric.
+        Ensembles that are NaN are left out, and ``points`` counts the others. A constant x has no line, and a
+        constant y no r2.
+    """
+    if not isinstance(result, xr.Dataset) or "ensemble" not in result.dims:
+        raise ValueError("scatter_fit takes a Dataset with an ensemble dimension, as evaluate returns.")
+    points = _points(result, x, y)
+    fits = [_fit_over_ensembles(*pair).expand_dims(metric=[name]) for name, pair in points.items()]
+    alike = xr.broadcast(*fits, exclude=["metric"])
+    joined = xr.concat(alike, "metric", join="exact", coords="minimal", compat="override")
+    positive = {key: value for key, value in result.attrs.items() if key == "positive_class"}
+    return joined.transpose("split", "metric", ..., missing_dims="ignore").assign_attrs(
+        x=name_of(x), y=name_of(y), **positive
+    )
+
+
+def _points(
+    result: xr.Dataset, *given: str | Pooling | Metric
+) -> dict[str, tuple[xr.DataArray, xr.DataArray]]:
+    """The x and y of each line, by the name of its metric."""
+    numeric = {
+        str(name): values
+        for name, values in result.data_vars.items()
+        if values.dtype.kind == "f" and "ensemble" in values.dims
+    }
+    pooled = {name: values for name, values in numeric.items() if "pooling" in values.dims}
+    poolings = result["pooling"].values.tolist() if pooled else []
+    x, y = names = [name_of(each) for each in given]
+    # A user's metric and a user's pooling may share a name.
+    if any(isinstance(each, Metric | Pooling) for each in given):
+        of_poolings = not any(isinstance(each, Metric) for each in given)
+    else:
+        of_poolings = all(name in poolings for name in names) or not any(
+            name in list(numeric) for name in names
+        )
+    if not (pooled and of_poolings):
+        for axis, name in zip("xy", names, strict=True):
+            check_metric_name(f"variable for {option(axis)} named", name, numeric)
+        return {y: (numeric[x], numeric[y])}
+    for axis, name in zip("xy", names, strict=True):
+        check_name(f"pooling for {option(axis)} named", name, poolings)
+    return {
+        name: (values.sel(pooling=x, drop=True), values.sel(pooling=y, drop=True))
+        for name, values in pooled.items()
+    }
+
+
+def _fit_over_ensembles(x: xr.DataArray, y: xr.DataArray) -> xr.Dataset:
+    def fit(xs: np.ndarray, ys: np.ndarray) -> tuple[float, ...]:
+        return *least_squares(xs, ys).values(), int(np.sum(np.isfinite(xs) & np.isfinite(ys)))
+
+    names = (*FIT, "points")
+    found = xr.apply_ufunc(
+        fit,
+        x,
+        y,
+        input_core_dims=[["ensemble"]] * 2,
+        output_core_dims=[[]] * len(names),
+        vectorize=True,
+        keep_attrs=False,
+    )
+    return xr.Dataset(dict(zip(names, found, strict=True)))

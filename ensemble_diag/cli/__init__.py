@@ -8,45 +8,41 @@ from collections.abc import Callable, Sequence
 import typer
 
 from ensemble_diag._messages import options_as_flags, warnings_to
-from ensemble_diag.cli.commands import (
+from ensemble_diag.cli import (
     analyses,
-    calibration,
     catalogue,
-    collecting,
-    comparison,
-    compiling,
-    guarantees,
-    lines,
-    mistakes,
-    ranking,
+    comparisons,
+    networks,
     recipes,
-    reporting,
+    reports,
     stores,
-    submission,
-    tour,
-    training,
-    verification,
+    submissions,
 )
-from ensemble_diag.cli.errors import Complaints
-from ensemble_diag.cli.grouping import flattened
+from ensemble_diag.cli import analyses as calibration
+from ensemble_diag.cli import analyses as lines
+from ensemble_diag.cli import analyses as mistakes
+from ensemble_diag.cli import recipes as guarantees
+from ensemble_diag.cli import stores as verification
+from ensemble_diag.cli.options import flattened
+from ensemble_diag.cli.output import ErrorPrinter
 
 __all__ = ["main"]
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": tour.demo,
+    "demo": reports.demo,
     "import": stores.import_files,
     "annotate": stores.annotate,
     "info": stores.info,
     "verify": verification.verify,
-    "report": reporting.report,
+    "report": reports.report,
     "evaluate": analyses.evaluate,
     "decompose": analyses.decompose,
     "calibrate": calibration.calibrate,
     "curves": calibration.curves,
-    "compare": comparison.compare,
-    "leaderboard": ranking.leaderboard,
-    "contributions": ranking.contributions,
-    "mcnemar": comparison.mcnemar,
+    "compare": comparisons.compare,
+    "leaderboard": comparisons.leaderboard,
+    "contributions": comparisons.contributions,
+    "mcnemar": comparisons.mcnemar,
     "scatter-fit": lines.scatter_fit,
     "diversity": analyses.diversity,
     "pairwise": analyses.pairwise,
@@ -60,11 +56,11 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "abstain": guarantees.abstain,
     "hold-out": guarantees.hold_out,
     "thresholds": guarantees.thresholds,
-    "predict": submission.predict,
+    "predict": submissions.predict,
     "manifests": catalogue.manifests,
-    "collect": collecting.collect,
-    "train": training.train,
-    "compile": compiling.compile_kernels,
+    "collect": networks.collect,
+    "train": networks.train,
+    "compile": reports.compile_kernels,
 }
 
 
@@ -85,7 +81,7 @@ def program() -> typer.Typer:
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command on `argv`, by default the program's arguments, and exit with its status."""
     app = program()
-    complaints = Complaints(typer.main.get_command(app))
+    complaints = ErrorPrinter(typer.main.get_command(app))
     if argv is None:  # the process is ours, so other libraries' warnings become plain lines too
         warnings.showwarning = complaints.warning
     if isinstance(sys.stdout, io.TextIOWrapper):  # redirected output is cp1252 on Windows

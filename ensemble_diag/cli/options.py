@@ -1,23 +1,30 @@
 """The options that commands share. A command takes a group by naming its class as a parameter's type."""
 
+import functools
+import inspect
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
+import pandas as pd
 from typer import Argument, Option
 
 import ensemble_diag as ed
-from ensemble_diag._messages import option
-from ensemble_diag.analysis.core.metrics import DEFAULT_METRICS, METRICS
-from ensemble_diag.cli.picking import picked
+from ensemble_diag._messages import check_name, listing, option, warn
+from ensemble_diag.analysis.metrics import DEFAULT_METRICS, METRICS
 from ensemble_diag.poolings import POOLINGS
-from ensemble_diag.scores.declaring import OTHERS, Kind
-from ensemble_diag.store.default_splits import is_for_fitting
-from ensemble_diag.store.opening import is_store
-from ensemble_diag.store.readers.files.names import find_files
-from ensemble_diag.store.readers.layout import ROLES
+from ensemble_diag.readers.file_names import find_files
+from ensemble_diag.readers.layout import ROLES
+from ensemble_diag.readers.text import read_text
+from ensemble_diag.scores.conversion import OTHERS, Kind
+from ensemble_diag.store import split_data
+from ensemble_diag.store.access import is_for_fitting
+from ensemble_diag.store.saving import is_store
 
 
 def names_option(description: str, metavar: str = "NAME") -> Any:
@@ -107,7 +114,7 @@ class Breakdown:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read files of predictions. Each field is the option of `from_files` with that name."""
 
     labels: Annotated[Path | None, Option(metavar="FILE", help="The true class of each example.")] = None
@@ -215,14 +222,14 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Source:
+class InputOptions:
     """Where predictions come from: one store, or loose files."""
 
     paths: Annotated[
         list[Path],
         Argument(metavar="STORE | FILE...", help="A store, or files of predictions with --labels."),
     ]
-    reading: Reading
+    reading: ReadOptions
     split: Annotated[
         list[str] | None, names_option("A store's splits to use (default: all), or the files' split.")
     ] = None
@@ -289,3 +296,205 @@ class Source:
     def is_store(self) -> bool:
         first, *others = find_files(self.paths)
         return not others and is_store(first)
+
+
+# Some of a store's models and examples, picked by --only and --where.
+
+
+def picked(
+    store: ed.LogitStore, only: list[str], where: list[str], splits: list[str] | None
+) -> ed.LogitStore:
+    """The view of the models that `only` names, if it is given, and that meet `where`."""
+    meta = store.models
+    store, where = _of_examples(store, where, splits)
+    named = [name for text in only for name in _parts(text, meta.index) if name]
+    kept = store.sel(named).models.index if only else meta.index
+    for column, values in _wanted(meta, where).items():
+        matching = store.sel(**{column: values}).models.index
+        if not kept.isin(matching).any():
+            raise ValueError(
+                f"No model is left: --where {column} keeps {listing(matching, most=4)}, and the other "
+                f"choices keep {listing(kept, most=4)}. A model must meet them all, so leave one out."
+            )
+        kept = kept[kept.isin(matching)]
+    return store.sel(kept.tolist())
+
+
+def _of_examples(
+    store: ed.LogitStore, where: list[str], splits: list[str] | None
+) -> tuple[ed.LogitStore, list[str]]:
+    """The view of the examples that meet the conditions on their columns, and the other conditions."""
+    columns = {split: split_data(store, split).columns for split in store.splits}
+    wanted: dict[str, list[Any]] = {}
+    others = []
+    for condition in where:
+        column, equals, text = condition.partition("=")
+        column = column.strip()
+        held = [own[column] for own in columns.values() if column in own]
+        if not equals or not held or column in store.models.columns:
+            others.append(condition)
+            continue
+        values = np.unique(np.concatenate(held))
+        known = {str(value): value for value in (values if values.dtype.kind == "M" else values.tolist())}
+        wanted.setdefault(column, []).extend(_value(part, known) for part in _parts(text, known))
+    if not wanted:
+        return store, others
+    # A split that was not asked for, such as the one to fit on, stays if it can be narrowed too.
+    kept = [
+        name for name, own in columns.items() if not splits or name in splits or own.keys() >= set(wanted)
+    ]
+    view = store.sel(split=kept, example=wanted)
+    if lost := [name for name in splits or store.splits if name in kept and name not in view.splits]:
+        warn(f"--where leaves no example of {listing(lost)}.")
+    return view, others
+
+
+def _wanted(meta: pd.DataFrame, where: list[str]) -> dict[str, list[Any]]:
+    wanted: dict[str, list[Any]] = {}
+    for condition in where:
+        column, equals, text = condition.partition("=")
+        column = column.strip()
+        if not column or not equals:
+            raise ValueError(f"--where {condition!r} must be COLUMN=VALUE, as in seed=0 or loss=erm,focal.")
+        if column in ("model", "split"):
+            flag = "--only" if column == "model" else "--split"
+            raise ValueError(f"--where takes a meta column, which {column!r} is not. Use {flag}.")
+        if meta.columns.empty:
+            raise ValueError(
+                f"--where {condition!r} needs meta columns, and these models have none. Read them out of "
+                "the files' names with --pattern, or name the models with --only."
+            )
+        check_name("meta column", column, list(meta.columns))
+        known = {str(value): value for value in meta[column].dropna().tolist()}
+        wanted.setdefault(column, []).extend(_value(part, known) for part in _parts(text, known))
+    return wanted
+
+
+def _parts(text: str, known: Container[str]) -> list[str]:
+    """Commas separate values, unless one value is spelled with them."""
+    return [text] if text in known else [part.strip() for part in text.split(",")]
+
+
+def _value(text: str, known: dict[str, Any]) -> Any:
+    """The column's own value that `text` spells: 1e-3 is 0.001, true is True, and nothing is no value."""
+    if text in known or not text:
+        return known.get(text)
+    for spelling, value in known.items():
+        if isinstance(value, bool) and text.lower() == spelling.lower():
+            return value
+        with suppress(ValueError):
+            if float(text) == value:
+                return value
+    return text
+
+
+# Dataclasses as groups of options, so that each option is declared once for all commands.
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer must see it, with each dataclass parameter replaced by that class's fields."""
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        _call(command, values)
+
+    parameters = list(_parameters(command))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _parameters(target: Any) -> Iterator[inspect.Parameter]:
+    for parameter in inspect.signature(target).parameters.values():
+        if is_dataclass(parameter.annotation):
+            yield from _parameters(parameter.annotation)
+        else:
+            yield parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+
+
+def _call(target: Any, values: dict[str, Any]) -> Any:
+    arguments = {
+        name: _call(parameter.annotation, values) if is_dataclass(parameter.annotation) else values[name]
+        for name, parameter in inspect.signature(target).parameters.items()
+    }
+    return target(**arguments)
+
+
+# What --cost says: a meta column, NAME=NUMBER pairs, or a table.
+
+_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What each model costs to run."""
+
+    cost: Annotated[
+        list[str] | None,
+        Option(
+            metavar="WHAT",
+            help="Each model's cost (default: 1): a meta column, pairs as in small=1,large=8, or a file with "
+            "a column of models and one of costs.",
+        ),
+    ] = None
+
+    def inputs(self) -> Iterator[Path]:
+        return (Path(text) for text in self.cost or [] if _is_file(text))
+
+    def of(self, store: ed.LogitStore, source: InputOptions) -> str | dict[str, float] | None:
+        """As `cost=` takes it."""
+        if not self.cost:
+            return None
+        first, is_alone = self.cost[0], len(self.cost) == 1
+        if is_alone and first in store.models.columns:
+            return first
+        if is_alone and (_is_file(first) or Path(first).suffix.lower() in _SUFFIXES):
+            costs = _numbers(_rows(Path(first), store), f"--cost {first!r}")
+        elif is_alone and "=" not in first:
+            return first  # the library suggests the column that was meant
+        else:
+            costs = _numbers([_pair(text) for text in names(self.cost) or []], "--cost")
+        if source.picks_models:  # the others' costs are no mistake
+            return {name: cost for name, cost in costs.items() if name in store.models.index}
+        return costs
+
+
+def _is_file(text: str) -> bool:
+    return os.path.isfile(text)  # noqa: PTH113 - unlike Path's, it allows text that is too long for a name
+
+
+def _pair(text: str) -> list[str]:
+    name, _, number = text.rpartition("=")
+    if not name:
+        raise ValueError(
+            f"--cost {text!r} is not a pair such as small=1. Give pairs, one column or one file."
+        )
+    return [name.strip(), number]
+
+
+def _rows(path: Path, store: ed.LogitStore) -> list[list[str]]:
+    """Without the header, if there is one."""
+    table = read_text(path, header=False, scores=False)
+    if table.shape[1] != 2:
+        raise ValueError(f"--cost {str(path)!r} must have two columns in each row: a model, and its cost.")
+    rows: list[list[str]] = table.fillna("").to_numpy().tolist()
+    name, number = rows[0]
+    return rows[1:] if name not in store.models.index and (not name or _number(number) is None) else rows
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _numbers(pairs: list[list[str]], where: str) -> dict[str, float]:
+    if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"{where} has several costs for {listing(twice)}. Give each model one.")
+    costs = {}
+    for name, text in pairs:
+        if (number := _number(text)) is None:
+            raise ValueError(f"{where} gives {name!r} the cost {text!r}. Give a number, with no unit.")
+        costs[name] = number
+    return costs

@@ -9,13 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_diag.engine.batch import Batch, BlockShape
-from ensemble_diag.engine.examples import Examples
+from ensemble_diag.engine.batch import Batch, BlockShape, Examples, LogitBlock
 from ensemble_diag.engine.outcomes import BINS, Needs, Outcomes
-from ensemble_diag.engine.padding import aligned, pad_examples
-from ensemble_diag.engine.read_ahead import Block
-from ensemble_diag.engine.tallies import COVERED, IN_BETA, MOMENTS, SET_SIZE, Tallies
-from ensemble_diag.engine.workers import Workers
+from ensemble_diag.engine.resources import Workers
+from ensemble_diag.engine.tallies import COVERED, IN_BETA, MOMENTS, SET_SIZE, Tallies, aligned, pad_examples
 
 Arrays = dict[str, np.ndarray]
 
@@ -153,7 +150,7 @@ class Contrast(SweepJob):
     def __call__(self, batch: Batch) -> Arrays:
         coefficients = self.coefficients[:, batch.rows].tocsc()  # each predictor's losses are read once
 
-        def combine(block: Block, out: np.ndarray) -> None:
+        def combine(block: LogitBlock, out: np.ndarray) -> None:
             tallies = _allocate(batch, self.examples.take(block.examples).each_alone(), self.needs)
             batch.score(tallies, block._replace(start=0), tallies.sums)
             combined = coefficients @ tallies.sums.reshape(len(batch), -1)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ensemble_diag.engine.batch import Scans
-from ensemble_diag.engine.examples import Examples
-from ensemble_diag.engine.padding import pad_examples
+from ensemble_diag.engine.batch import Examples, Scans
+from ensemble_diag.engine.resources import Workers
 from ensemble_diag.engine.tallies import (
     BRIER,
     ENTROPY,
@@ -24,9 +23,9 @@ from ensemble_diag.engine.tallies import (
     TOP5,
     Tallies,
     last_keys,
+    pad_examples,
     weighted_keys,
 )
-from ensemble_diag.engine.workers import Workers
 
 BINS = 15
 _EDGE_SLACK = 1e-6  # keeps a confidence of 0.4 that was rounded down on its edge

@@ -1,13 +1,182 @@
 """The collection that builders return and analyses take."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral, Real
 from typing import Any, TypeAlias, overload
 
 import numpy as np
+import pandas as pd
 
-from ensemble_diag._messages import check_name
-from ensemble_diag.ensembles.members import MemberTable, distinct, offsets_of, read_members
+from ensemble_diag._messages import check_name, suggestion
+
+# Ensembles as flat arrays, and the reading of lists, arrays and dicts into that form.
+
+_FORMS = (
+    "Give a list of lists such as [['a', 'b'], ['a', 'c']], an (ensemble, member) integer array, "
+    "or a dict such as {'pair': ['a', 'b'], 'blend': {'a': 0.7, 'b': 0.3}}."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class MemberTable:
+    """Members in the order given. Those of ensemble e lie at `offsets[e]:offsets[e + 1]`."""
+
+    names: list[str]
+    offsets: np.ndarray
+    model_names: list[str]
+    members: np.ndarray  # positions in model_names
+    weights: np.ndarray  # 1 in a plain list
+
+    def owner(self, entry: int) -> str:
+        """The name of the ensemble that an entry of `members` belongs to."""
+        return self.names[np.searchsorted(self.offsets, entry, side="right") - 1]
+
+    def positions_in(self, known: list[str]) -> np.ndarray:
+        """Each member's position among `known`, which must hold them all."""
+        if self.model_names == known:
+            return self.members
+        position = {name: number for number, name in enumerate(known)}
+        found = np.array([position.get(name, -1) for name in self.model_names], np.int64)[self.members]
+        if found.min() < 0:
+            entry = int(found.argmin())
+            model = self.model_names[self.members[entry]]
+            raise ValueError(
+                f"Ensemble {self.owner(entry)!r} names the model {model!r}, which is not in the store. "
+                + suggestion(model, known)
+            )
+        return found
+
+
+def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def distinct(names: list[str]) -> list[str]:
+    """The names, with '#2', '#3' and so on after any that came before."""
+    taken = set(names)
+    if len(taken) == len(names):
+        return names
+    uses: dict[str, int] = {}
+    result = []
+    for name in names:
+        fresh = name
+        while name in uses and fresh in taken:
+            uses[name] += 1
+            fresh = f"{name}#{uses[name]}"
+        uses.setdefault(name, 1)
+        taken.add(fresh)
+        result.append(fresh)
+    return result
+
+
+def from_blocks(names: list[str], blocks: Sequence[np.ndarray], model_names: list[str]) -> MemberTable:
+    """Equally weighted ensembles, from (ensemble, member) arrays of positions in `model_names`."""
+    sizes = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
+    members = np.concatenate([block.ravel() for block in blocks]).astype(np.int64, copy=False)
+    return MemberTable(distinct(names), offsets_of(sizes), model_names, members, np.ones(len(members)))
+
+
+def read_members(given: Any, known: list[str] | None) -> MemberTable:
+    """Check what a user calls ensembles. Positions count in `known`, and are refused without it."""
+    if isinstance(given, np.ndarray):
+        if given.ndim == 2 and given.size and given.dtype.kind in "iu" and known is not None:
+            return _read_positions(given, known)
+        given = given.tolist()
+    if not _is_collection(given):
+        raise ValueError(f"{given!r} is not a collection of ensembles. {_FORMS}")
+    entries = list(given.values() if isinstance(given, Mapping) else given)
+    if not entries:
+        raise ValueError(f"There are no ensembles. {_FORMS}")
+    names = distinct([str(name) for name in given]) if isinstance(given, Mapping) else numbered(len(entries))
+
+    numbers = {model: number for number, model in enumerate(known or [])}
+    sizes, members, weights = [], [], []
+    for name, entry in zip(names, entries, strict=True):
+        models, shares = _read_one(name, entry)
+        sizes.append(len(models))
+        members += [numbers.setdefault(_model_name(name, model, known), len(numbers)) for model in models]
+        weights += shares
+    return MemberTable(
+        names, offsets_of(sizes), list(numbers), np.array(members, np.int64), np.array(weights)
+    )
+
+
+def numbered(count: int) -> list[str]:
+    return [f"ensemble{number}" for number in range(count)]
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _read_positions(positions: np.ndarray, known: list[str]) -> MemberTable:
+    names = numbered(len(positions))
+    if positions.min() < 0 or positions.max() >= len(known):
+        row, column = np.argwhere((positions < 0) | (positions >= len(known)))[0]
+        raise _out_of_range(names[row], positions[row, column], known)
+    return from_blocks(names, [positions], known)
+
+
+def _read_one(name: str, entry: Any) -> tuple[list[Any], list[float]]:
+    """The members of one ensemble and their weights."""
+    if isinstance(entry, pd.Series) and entry.index.inferred_type == "string" and entry.dtype.kind in "iuf":
+        entry = entry.groupby(level=0, sort=False).agg(lambda weights: weights.sum(skipna=False)).to_dict()
+    if hasattr(entry, "predict_proba") and hasattr(entry, "members"):
+        raise ValueError(
+            f"Ensemble {name!r} is a recipe, which an Ensembles cannot hold. Give the analysis a plain dict, "
+            "such as {'ship': recipe, **dict(ensembles.items())}."
+        )
+    if not _is_collection(entry):
+        raise ValueError(f"Ensemble {name!r} is {entry!r}, not a list of members. {_FORMS}")
+    models = list(entry)
+    if not models:
+        raise ValueError(f"Ensemble {name!r} has no members. Name at least one model.")
+    return models, _checked_weights(name, entry) if isinstance(entry, Mapping) else [1.0] * len(models)
+
+
+def _checked_weights(name: str, weights: Mapping[Any, Any]) -> list[float]:
+    for model, weight in weights.items():
+        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise ValueError(
+                f"Ensemble {name!r} gives the model {model!r} the weight {weight}. "
+                "A weight must be a finite number, and not negative."
+            )
+    shares = [float(weight) for weight in weights.values()]
+    if not 0 < sum(shares) < math.inf:
+        raise ValueError(
+            f"The weights of ensemble {name!r} add up to {sum(shares):g}. Give them a positive, finite sum."
+        )
+    return shares
+
+
+def _model_name(ensemble: str, model: Any, known: list[str] | None) -> str:
+    if isinstance(model, str):
+        return str(model)
+    if not isinstance(model, Integral) or isinstance(model, bool):
+        raise ValueError(
+            f"Ensemble {ensemble!r} holds {model}, which is neither a model's name nor its position. {_FORMS}"
+        )
+    if known is None:
+        raise ValueError(
+            f"Ensemble {ensemble!r} holds the position {model}, which means nothing without a store. "
+            "Name the models, or pass the positions straight to the analysis."
+        )
+    if not 0 <= int(model) < len(known):
+        raise _out_of_range(ensemble, int(model), known)
+    return known[int(model)]
+
+
+def _out_of_range(ensemble: str, position: int, known: list[str]) -> ValueError:
+    return ValueError(
+        f"Ensemble {ensemble!r} holds the position {position}, but the store's {len(known):,} models "
+        f"are at positions 0 to {len(known) - 1}."
+    )
+
+
+# The collection that builders return and analyses take.
 
 Members: TypeAlias = tuple[str, ...] | dict[str, float]
 

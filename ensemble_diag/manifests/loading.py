@@ -1,17 +1,31 @@
 """Finds a manifest by name or path, and reads it."""
 
+import math
+import re
 import tomllib
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.manifests import rules
-from ensemble_diag.manifests.datasets import completed_dataset
-from ensemble_diag.manifests.schema import DataManifest, StudyManifest, ZooManifest
-from ensemble_diag.manifests.tables import BadKey, child, converted
-from ensemble_diag.manifests.zoos import completed_zoo
+from ensemble_diag.manifests import schema
+from ensemble_diag.manifests.schema import (
+    INTERPOLATIONS,
+    LAYOUTS,
+    BadKey,
+    DataFile,
+    DataManifest,
+    DatasetPart,
+    Options,
+    PreprocessingSpec,
+    StudyManifest,
+    ZooEntry,
+    ZooManifest,
+    child,
+    converted,
+)
 
 AnyManifest = DataManifest | ZooManifest | StudyManifest
 
@@ -92,7 +106,7 @@ def _read(path: Path, kind: str | None) -> AnyManifest:
         raise ValueError(f"The manifest '{path}' is not valid TOML: {error}") from None
     cls = _CLASSES[_popped_kind(table, kind)]
     manifest = converted({"name": path.stem} | table, cls)
-    rules.check_plain_name("name", manifest.name)
+    schema.check_plain_name("name", manifest.name)
     manifest = replace(manifest, path=path)
     if isinstance(manifest, DataManifest):
         return completed_dataset(manifest)
@@ -105,7 +119,7 @@ def _popped_kind(table: dict[str, Any], wanted: str | None) -> str:
     if "kind" not in table:
         raise BadKey("kind", f"is missing. Set it, on the first line, to one of {listing(_CLASSES)}.")
     kind = converted(table.pop("kind"), str, "kind")
-    rules.check_choice("kind", kind, _CLASSES)
+    schema.check_choice("kind", kind, _CLASSES)
     if wanted not in (None, kind):
         raise BadKey("kind", f"is {kind!r}, but a {_NOUNS[wanted]} is needed here.")
     return kind
@@ -141,3 +155,190 @@ def _full_name(key: str, data: str, *, folder: Path, seen: dict[str, str]) -> st
     if data not in seen:
         seen[data] = _mentioned(key, _located(data, folder), "dataset").full_name
     return seen[data]
+
+
+# Checks a data set's manifest, and fills in what it may leave out.
+
+_PATH_OPTIONS = ("images", "labels", "folder", "devkit", "meta")
+_COMPANIONS = {"imbalance": "seed", "seed": "imbalance", "counts": "imbalance", "meta": "names_key"}
+
+
+def completed_dataset(manifest: DataManifest) -> DataManifest:
+    schema.check_choice("layout", manifest.layout, LAYOUTS)
+    directory = manifest.directory or manifest.name
+    schema.check_inside("directory", directory)
+    for name, file in manifest.files.items():
+        _check_file(child("files", name), name, file)
+    _check_options("options", manifest.options, manifest.layout)
+
+    manifest = replace(manifest, directory=directory, n_classes=_n_classes(manifest))
+    parts = {name: _completed_part(name, part, manifest) for name, part in manifest.parts.items()}
+    if not parts:
+        _check_complete("options", manifest.options, None, manifest)
+        parts = {"all": DatasetPart(files=tuple(manifest.files), options=manifest.options)}
+    if not manifest.default_part and len(parts) > 1:
+        raise BadKey("default_part", f"is missing. Name one of {listing(parts)}.")
+    default = manifest.default_part or next(iter(parts))
+    schema.check_choice("default_part", default, parts)
+    return replace(manifest, parts=parts, default_part=default, part_name=default)
+
+
+def _n_classes(manifest: DataManifest) -> int | None:
+    schema.check_positive("n_classes", manifest.n_classes)
+    schema.check_distinct("class_names", manifest.class_names)
+    named = len(manifest.class_names)
+    if named and manifest.n_classes not in (None, named):
+        raise BadKey("n_classes", f"is {manifest.n_classes}, but `class_names` has {named} names.")
+    return named or manifest.n_classes
+
+
+def _check_file(key: str, name: str, file: DataFile) -> None:
+    schema.check_inside(key, name)
+    schema.check_positive(f"{key}.size", file.size)
+    _check_digest(f"{key}.md5", file.md5, 32)
+    _check_digest(f"{key}.sha256", file.sha256, 64)
+    _check_digest(f"{key}.content_md5", file.content_md5, 32)
+    for member, digest in file.members.items():
+        schema.check_inside(child(f"{key}.members", member), member)
+        _check_digest(child(f"{key}.members", member), digest, 32)
+    if file.url is None:
+        return
+    if not file.url.startswith(("https://", "http://")):
+        raise BadKey(f"{key}.url", f"must start with https:// or http://, but is {file.url!r}.")
+    if not (file.md5 or file.sha256 or file.content_md5):
+        raise BadKey(key, "has a url but no checksum. Add its `sha256` or `md5`.")
+
+
+def _check_digest(key: str, digest: str | None, length: int) -> None:
+    if digest is not None and not re.fullmatch(f"[0-9a-f]{{{length}}}", digest):
+        raise BadKey(key, f"must be {length} hexadecimal digits in lower case, not {digest!r}.")
+
+
+def _completed_part(name: str, part: DatasetPart, manifest: DataManifest) -> DatasetPart:
+    key = child("parts", name)
+    schema.check_plain_name(key, name)
+    schema.check_positive(f"{key}.n_images", part.n_images)
+    for file in part.files:
+        schema.check_choice(f"{key}.files", file, manifest.files)
+    _check_options(f"{key}.options", part.options, manifest.layout)
+    options = replace(manifest.options, **_given(part.options))
+    _check_complete(f"{key}.options", options, part.n_images, manifest)
+    return replace(part, files=part.files or tuple(manifest.files), options=options)
+
+
+def _given(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in asdict(options).items() if value not in (None, ())}
+
+
+def _check_options(key: str, options: Options, layout: str) -> None:
+    """Each option by itself, under the key where it was written."""
+    allowed = LAYOUTS[layout].required + LAYOUTS[layout].optional
+    for name, value in _given(options).items():
+        if name not in allowed:
+            raise BadKey(
+                f"{key}.{name}", f"is not for the layout {layout!r}, which takes {listing(allowed)}."
+            )
+        if name in _PATH_OPTIONS:
+            schema.check_inside(f"{key}.{name}", value)
+    for batch in options.batches:
+        schema.check_inside(f"{key}.batches", batch)
+    if options.exclude == "":
+        raise BadKey(f"{key}.exclude", "is empty, which would leave out every file. Remove it.")
+    if options.severity is not None and not 1 <= options.severity <= 5:
+        raise BadKey(f"{key}.severity", f"must be from 1 to 5, not {options.severity}.")
+    if options.seed is not None and not 0 <= options.seed < 2**32:
+        raise BadKey(f"{key}.seed", f"must be from 0 to 2**32 - 1, not {options.seed}.")
+    if options.imbalance is not None and not 0 < options.imbalance <= 1:
+        raise BadKey(
+            f"{key}.imbalance",
+            f"must be above 0 and at most 1, not {options.imbalance}. For a ratio of 100 to 1, write 0.01.",
+        )
+
+
+def _check_complete(key: str, options: Options, n_images: int | None, manifest: DataManifest) -> None:
+    """A part's options together, with those of the whole manifest."""
+    given = _given(options)
+    for name in LAYOUTS[manifest.layout].required:
+        if name not in given:
+            raise BadKey(f"{key}.{name}", f"is missing. The layout {manifest.layout!r} needs it.")
+    for name, companion in _COMPANIONS.items():
+        if name in given and companion not in given:
+            raise BadKey(f"{key}.{companion}", f"is missing. `{name}` needs it.")
+    counts = options.counts
+    if counts and manifest.n_classes not in (None, len(counts)):
+        raise BadKey(f"{key}.counts", f"has {len(counts)} counts for {manifest.n_classes} classes.")
+    if counts and n_images not in (None, sum(counts)):
+        raise BadKey(f"{key}.counts", f"adds up to {sum(counts):,}, but `n_images` is {n_images:,}.")
+
+
+# Checks a zoo's manifest, and fills in what it may leave out.
+
+_NAMED_SPECS = {  # by their first word: the pattern of the rest, and an example
+    "timm": (r"[^.]+\..+", "timm/resnet18.a1_in1k"),
+    "torchvision": (r"[^.]+\..+", "torchvision/resnet50.IMAGENET1K_V1"),
+    "hub": (r"[^/]+/.+/[^/]+", "hub/OWNER/REPO/ENTRY"),
+}
+
+
+def completed_zoo(zoo: ZooManifest, full_name: Callable[[str, str], str]) -> ZooManifest:
+    """`full_name(key, data)` gives the one spelling of a data set that the zoo mentions under `key`."""
+    if not zoo.models:
+        raise BadKey("models", "is empty. Add a [[models]] table for each model.")
+    schema.check_distinct("models", [entry.name for entry in zoo.models])
+    _check_preprocessing("preprocessing", zoo.preprocessing)
+    models = (_completed_entry(f"models[{i}]", entry, zoo, full_name) for i, entry in enumerate(zoo.models))
+    return replace(zoo, models=tuple(models))
+
+
+def _completed_entry(
+    key: str, entry: ZooEntry, zoo: ZooManifest, full_name: Callable[[str, str], str]
+) -> ZooEntry:
+    if not entry.name.strip():
+        raise BadKey(f"{key}.name", "is empty. Name the model.")
+    if (entry.spec is None) == (entry.unavailable is None):
+        raise BadKey(key, f"({entry.name!r}) needs either a `spec` or, in `unavailable`, why it has none.")
+    for name, value in entry.meta.items():
+        if not isinstance(value, str | int | float):
+            raise BadKey(child(f"{key}.meta", name), f"must be text, a number, true or false, not {value!r}.")
+    _check_preprocessing(f"{key}.preprocessing", entry.preprocessing)
+    return replace(
+        entry,
+        spec=None if entry.spec is None else _located_spec(f"{key}.spec", entry.spec, zoo.path.parent),
+        preprocessing=entry.preprocessing or zoo.preprocessing,
+        expected=_accuracies(f"{key}.expected", entry.expected, full_name),
+        expected_recropped=_accuracies(f"{key}.expected_recropped", entry.expected_recropped, full_name),
+    )
+
+
+def _located_spec(key: str, spec: str, folder: Path) -> str:
+    """A spec that means the same from any working folder: a checkpoint's path starts at the manifest."""
+    source, _, rest = spec.partition("/")
+    if source in _NAMED_SPECS:
+        pattern, example = _NAMED_SPECS[source]
+        if not re.fullmatch(pattern, rest):
+            raise BadKey(key, f"is {spec!r}, which does not say which weights. Write it like {example!r}.")
+        return spec
+    if not spec.strip():
+        raise BadKey(key, "is empty. Name a model, or the path of a checkpoint.")
+    return f"{source}/{folder / rest}" if source == "cifar-resnet" else str(folder / spec)
+
+
+def _accuracies(
+    key: str, given: Mapping[str, float], full_name: Callable[[str, str], str]
+) -> dict[str, float]:
+    for data, accuracy in given.items():
+        if not 0 <= accuracy <= 1:
+            raise BadKey(child(key, data), f"must be from 0 to 1, not {accuracy}. For 76.1%, write 0.761.")
+    return {full_name(child(key, data), data): accuracy for data, accuracy in given.items()}
+
+
+def _check_preprocessing(key: str, steps: PreprocessingSpec | None) -> None:
+    if steps is None:
+        return
+    for name, values in (("mean", steps.mean), ("std", steps.std)):
+        if len(values) != 3 or not all(map(math.isfinite, values)):
+            raise BadKey(f"{key}.{name}", f"must be 3 numbers, for red, green and blue, not {list(values)}.")
+    schema.check_positive(f"{key}.std", min(steps.std))
+    schema.check_positive(f"{key}.resize", steps.resize)
+    schema.check_positive(f"{key}.crop", steps.crop)
+    schema.check_choice(f"{key}.interpolation", steps.interpolation, INTERPOLATIONS)

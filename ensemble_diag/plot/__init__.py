@@ -20,20 +20,18 @@ or merged beforehand, and `by` may name `size` or a coordinate that you add.
 - **NaN.** Ensembles without values are left out, and the title counts them.
 """
 
-from ensemble_diag.plot.classes import class_disagreement, class_diversity
-from ensemble_diag.plot.confidence import reliability, risk_coverage
-from ensemble_diag.plot.costs import frontier
-from ensemble_diag.plot.errors import confusion, mistakes
-from ensemble_diag.plot.gamma import gamma_curve
-from ensemble_diag.plot.guarantees import abstention, coverage
-from ensemble_diag.plot.novelty import detection
-from ensemble_diag.plot.pairs import heat_map
-from ensemble_diag.plot.power import power_curve
-from ensemble_diag.plot.probit import accuracy_line
-from ensemble_diag.plot.ranking import contributions, leaderboard
-from ensemble_diag.plot.rows import decomposition, intervals
-from ensemble_diag.plot.scatters import gap_scatter, pooling_scatter, tradeoff
-from ensemble_diag.plot.sizes import size_curve
+from ensemble_diag.plot.curves import class_disagreement, class_diversity, frontier, power_curve, size_curve
+from ensemble_diag.plot.rows import contributions, decomposition, heat_map, intervals, leaderboard
+from ensemble_diag.plot.scatters import accuracy_line, gamma_curve, gap_scatter, pooling_scatter, tradeoff
+from ensemble_diag.plot.uncertainty import (
+    abstention,
+    confusion,
+    coverage,
+    detection,
+    mistakes,
+    reliability,
+    risk_coverage,
+)
 
 __all__ = [
     "abstention",

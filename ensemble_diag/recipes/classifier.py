@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from ensemble_diag._messages import check_name, listing, option
 from ensemble_diag.recipes.inputs import check_members
-from ensemble_diag.scores.reading import Reading
+from ensemble_diag.scores.conversion import Reading
 
 if TYPE_CHECKING:
     from ensemble_diag.recipes.recipe import Recipe

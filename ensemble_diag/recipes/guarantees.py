@@ -1,20 +1,26 @@
-"""The examples that thresholds are fitted on, and whether a guarantee follows from them."""
+"""Fitting a recipe's thresholds on a store. Each function gives one field of its file."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ensemble_diag._messages import advice_for, checked_count, counted, listing, option
-from ensemble_diag.recipes import promises, thresholds
-from ensemble_diag.store import LogitStore, SplitData
+from ensemble_diag._messages import advice_for, checked_count, counted, listing, option, warn
+from ensemble_diag.recipes import thresholds
+from ensemble_diag.recipes import thresholds as promises
+from ensemble_diag.recipes.inputs import check_members
+from ensemble_diag.recipes.labelled import BoundRecipe
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
+from ensemble_diag.store.access import TEST, VALIDATION, fit_split, labelled_splits
 from ensemble_diag.store.clusters import find_clusters
-from ensemble_diag.store.default_splits import TEST, VALIDATION, fit_split, labelled_splits
 from ensemble_diag.store.selecting import HELD_PART, share_examples
 
 if TYPE_CHECKING:
     from ensemble_diag.recipes.recipe import Recipe
+
+
+# The examples that thresholds are fitted on, and whether a guarantee follows from them.
 
 _OTHER_MIX = 1e-3  # the p-value below which two splits are taken to have different class mixes
 _LEAST_EXPECTED = 5  # classes with a lower expected count are merged for that test
@@ -194,3 +200,60 @@ def _unseen_split(store: LogitStore, recipes: Collection["Recipe"]) -> str | Non
     usual += [name for name in (*VALIDATION, TEST) if name in labelled and (recipes or usual)]
     unseen = (name for name in usual if not any(share_examples(each.fit, name) for each in recipes))
     return next(unseen, usual[0] if usual else None)
+
+
+# Fitting a recipe's thresholds on a store. Each function gives one field of its file.
+
+
+def fitted_sets(
+    recipe: "Recipe", store: StoreLike, alpha: float, by_class: bool, **chosen: Any
+) -> dict[str, Any]:
+    alpha = thresholds.checked_share("alpha", alpha)
+    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen).for_sets(recipe, by_class)
+    probabilities, labels, columns = _predicted(recipe, examples)
+    with np.errstate(divide="ignore"):
+        losses = -np.log(probabilities[np.arange(len(labels)), labels])[None]
+    found = thresholds.thresholds_for_sets(
+        losses, examples.labels, len(columns), alpha, by_class, examples.prior
+    )[0]
+    found = found[columns] if by_class else found.repeat(len(recipe.classes))
+    if shortage := examples.shortage_for_sets(alpha, by_class):
+        warn(shortage)
+    own = {"alpha": alpha, "by_class": bool(by_class), "thresholds": found.tolist()}
+    return own | _origin(examples, examples.flaws(recipe, by_class=by_class))
+
+
+def fitted_abstention(recipe: "Recipe", store: StoreLike, max_error: float, **chosen: Any) -> dict[str, Any]:
+    max_error = thresholds.checked_share("max_error", max_error)
+    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen).for_abstention(recipe)
+    probabilities, labels, _ = _predicted(recipe, examples)
+    confidence, wrong = probabilities.max(axis=1), probabilities.argmax(axis=1) != labels
+    places = thresholds.candidate_places(len(labels))
+    candidates = thresholds.confidence_thresholds(np.sort(1 - confidence)[places])
+    passed = confidence >= candidates[:, None]
+    counts = passed.sum(axis=1), (passed & wrong).sum(axis=1)
+    found = float(thresholds.safest_threshold(candidates, *counts, max_error))
+    if never := found == thresholds.NEVER:
+        needed = float(thresholds.examples_for_abstention(*counts, max_error))
+        warn(f"The recipe will answer nothing. {examples.shortage_for_abstention(max_error, needed)}")
+    own = {"max_error": max_error, "threshold": None if never else found}
+    return own | _origin(examples, examples.flaws(recipe))
+
+
+def _predicted(recipe: "Recipe", examples: FitExamples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give probabilities and labels in the recipe's order of classes, and each class's place in the store."""
+    check_members(recipe.members, examples.store.models.index[examples.split.present])
+    bound = BoundRecipe.of(recipe, examples.store, examples.split)
+    return bound.probabilities()[examples.rows], np.argsort(bound.columns)[examples.labels], bound.columns
+
+
+def _origin(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
+    if flaws:
+        warn(" ".join(["There is no guarantee.", *flaws]))
+    return {
+        "fit": examples.split.name,
+        "n_examples": len(examples.rows),
+        "one_per_group": bool(examples.one_per_group),
+        "reweighted": examples.prior is not None,
+        "void": " ".join(flaws) or None,
+    }

@@ -9,10 +9,21 @@ import numpy as np
 
 from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.scores.arrays import as_array, count_rows, is_ragged, padded
-from ensemble_diag.scores.conversion import SLACK, as_matrix, checked_values, to_logits
-from ensemble_diag.scores.declaring import OTHERS, Kind, Whose, for_model, kind_of
-from ensemble_diag.scores.kinds import ENOUGH_ROWS, are_probabilities, sums_to_one, surely_probabilities
-from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
+from ensemble_diag.scores.conversion import (
+    COLUMNS,
+    OTHERS,
+    SLACK,
+    Kind,
+    ModelLabel,
+    Reading,
+    as_matrix,
+    checked_values,
+    for_model,
+    in_words,
+    kind_of,
+    to_logits,
+)
+from ensemble_diag.scores.detection import ENOUGH_ROWS, are_probabilities, sums_to_one, surely_probabilities
 
 _PLAIN = frozenset((np.ndarray, list, float, np.float32, np.float64))
 _USUAL_TOTALS = np.array([100, 255])
@@ -137,7 +148,7 @@ def _is_read_alike(reading: Reading, kind: str) -> bool:
     )
 
 
-def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, whose: Whose) -> Reading:
+def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, whose: ModelLabel) -> Reading:
     """Choose how to read checked (example, column) scores: as declared, or else as they were at the fit.
 
     The other rows of a batch may cause a warning or an error, but never change how a row is read.
@@ -157,7 +168,7 @@ def for_lone_column(reading: Reading, positive: int | None) -> Reading:
     return replace(reading, columns=COLUMNS[1 + positive])
 
 
-def _check_same_kind(values: np.ndarray, remembered: Reading, whose: Whose) -> None:
+def _check_same_kind(values: np.ndarray, remembered: Reading, whose: ModelLabel) -> None:
     """Catch probabilities given in place of another kind. The reverse fails when the rows are converted."""
     lone = values.shape[1] == 1
     if remembered.kind == "probs" or (remembered.is_probability and not lone):
@@ -181,7 +192,7 @@ def _check_same_kind(values: np.ndarray, remembered: Reading, whose: Whose) -> N
     warn(f"{fact} They were read as {in_words(remembered.kind)}. {advice}")
 
 
-def _kind_by_row(values: np.ndarray, whose: Whose) -> str:
+def _kind_by_row(values: np.ndarray, whose: ModelLabel) -> str:
     """Find the kind of a member whose recipe does not record it, as no recipe of format 1 does.
 
     A row is probabilities if it lies within [0, 1] and sums to 1, and logits otherwise. Scores are refused
@@ -226,7 +237,7 @@ class ArrayReader:
             groups.setdefault(replace(readings[name], log_floor=0) if name in readings else at, []).append(at)
         self._groups = list(groups.values())
         self._readings = list(map(readings.get, members))
-        self._quoted = [Whose(repr(name), name if len(members) > 1 else None) for name in members]
+        self._quoted = [ModelLabel(repr(name), name if len(members) > 1 else None) for name in members]
 
     def logits(self, arrays: Sequence[Any], kind: Kind) -> np.ndarray:
         """(member, example, class), with -inf for a zero."""

@@ -11,7 +11,10 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing, option, warn
-from ensemble_diag.recipes.blending import Blend
+from ensemble_diag.readers.files import FilePredictions
+from ensemble_diag.readers.layout import FileLayout
+from ensemble_diag.readers.objects import array_predictions
+from ensemble_diag.recipes.arithmetic import Blend
 from ensemble_diag.recipes.inputs import (
     as_rows,
     check_members,
@@ -22,20 +25,23 @@ from ensemble_diag.recipes.inputs import (
     warn_if_overruled,
     with_padding,
 )
-from ensemble_diag.scores.declaring import Kind, Whose, for_model, kind_of
-from ensemble_diag.scores.reading import COLUMNS, Reading, in_words
-from ensemble_diag.scores.zeros import finite_logits, restore_zeros
+from ensemble_diag.records import Axes, PathLike, Predictions, Provenance, id_attributes
+from ensemble_diag.scores.conversion import (
+    COLUMNS,
+    Kind,
+    ModelLabel,
+    Reading,
+    finite_logits,
+    for_model,
+    in_words,
+    kind_of,
+    restore_zeros,
+)
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
-from ensemble_diag.store.access import names_its_classes, positive_class_of
-from ensemble_diag.store.default_splits import chosen_split
-from ensemble_diag.store.ingest.model import class_names, ingested
-from ensemble_diag.store.ingest.provenance import reading_of, zeros_below
-from ensemble_diag.store.readers.arrays import array_predictions
-from ensemble_diag.store.readers.files.predictions import FilePredictions
-from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.records import Axes, PathLike, Predictions, Provenance, id_attributes
-from ensemble_diag.store.validation.alignment import check_header_only_counts
-from ensemble_diag.store.validation.lone_column import named_class
+from ensemble_diag.store.access import chosen_split, names_its_classes, positive_class_of
+from ensemble_diag.store.ingestion import class_names, ingested, reading_of, zeros_below
+from ensemble_diag.validation.alignment import check_header_only_counts
+from ensemble_diag.validation.labels import named_class
 
 if TYPE_CHECKING:
     from ensemble_diag.recipes.recipe import Recipe
@@ -94,7 +100,7 @@ def of_predictions(recipe: "Recipe", models: Iterable[Predictions], split: str) 
     return _labelled(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
 
 
-def _reading(recipe: "Recipe", values: np.ndarray, given: Predictions, whose: Whose) -> Reading:
+def _reading(recipe: "Recipe", values: np.ndarray, given: Predictions, whose: ModelLabel) -> Reading:
     names = class_names(given)
     _columns(recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {})
     reading = chosen_reading(values, recipe.readings.get(given.name), given.own_kind, whose)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
+from html import escape
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ensemble_diag._destinations import write_text
+from ensemble_diag._atomic_write import write_text
 from ensemble_diag.poolings import Pooling, checked_pooling, is_built_in
-from ensemble_diag.recipes import display, files, promises, schema
-from ensemble_diag.recipes.blending import Blend
+from ensemble_diag.recipes import files, thresholds
+from ensemble_diag.recipes import files as schema
+from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
 from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled, warn_if_overruled
-from ensemble_diag.recipes.stacking import Part, Stack
-from ensemble_diag.scores.declaring import Kind, check_kind
-from ensemble_diag.scores.reading import LOG_FLOOR, Reading
+from ensemble_diag.scores.conversion import LOG_FLOOR, Kind, Reading, check_kind
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ensemble_diag.store import StoreLike
 
 
-class _Table:
+class _LazyTableField:
     """A field that may be given as rows, and is a DataFrame when read: loading a recipe needs no pandas."""
 
     def __get__(self, recipe: Recipe | None, owner: type) -> pd.DataFrame:
@@ -86,7 +86,7 @@ class Recipe:
     class_mix: list[float] | None = None
     class_mix_examples: float | None = None
     fit: str
-    scores: _Table = _Table()
+    scores: _LazyTableField = _LazyTableField()
     readings: Mapping[str, Reading] = field(default_factory=dict)
     labels: list[str] | None = None
     positive_class: str | None = None
@@ -155,7 +155,7 @@ class Recipe:
         The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a warning, and
         `sets["void"]` says why.
         """
-        from ensemble_diag.recipes.thresholding import fitted_sets
+        from ensemble_diag.recipes.guarantees import fitted_sets
 
         sets = fitted_sets(self, store, alpha, by_class, fit=fit, one_per_group=one_per_group, seed=seed)
         return replace(self, scores=vars(self)["scores"], sets=sets)
@@ -174,7 +174,7 @@ class Recipe:
         The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a warning, and
         `abstention["void"]` says why.
         """
-        from ensemble_diag.recipes.thresholding import fitted_abstention
+        from ensemble_diag.recipes.guarantees import fitted_abstention
 
         found = fitted_abstention(self, store, max_error, fit=fit, one_per_group=one_per_group, seed=seed)
         return replace(self, scores=vars(self)["scores"], abstention=found)
@@ -255,17 +255,13 @@ class Recipe:
         return cls(**content, readings=readings)
 
     def __repr__(self) -> str:
-        return display.as_text(
-            self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes()
-        )
+        return as_text(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes())
 
     def _repr_html_(self) -> str:
-        return display.as_html(
-            self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes()
-        )
+        return as_html(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes())
 
     def _promises(self) -> list[str]:
-        stated = (promises.of_sets, self.sets), (promises.of_abstention, self.abstention)
+        stated = (thresholds.of_sets, self.sets), (thresholds.of_abstention, self.abstention)
         return [in_words(fields) for in_words, fields in stated if fields]
 
     def _notes(self) -> str:
@@ -331,10 +327,83 @@ class Recipe:
             self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
         ]
         return Blend(
-            Stack([*map(Part.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
+            Stack([*map(StackPart.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
             (weights / weights.sum())[:, None, None],
             np.array(floors)[:, None, None],
             self.temperature,
             np.array(self.offsets, dtype=float),
             masks=any(self.readings[name].masks for name in self.members if name in self.readings),
         )
+
+
+# A recipe in a terminal and in a notebook, with NumPy alone.
+
+_SHOWN_MEMBERS = 30
+_GAP = "gap is the recipe's score minus that row's, with its 95% interval. Each rival has a temperature."
+
+
+def as_text(
+    heading: str, weights: Sequence[tuple[str, float]], fit: str, scores: Mapping[Any, Any], note: str
+) -> str:
+    lines = [
+        heading,
+        _aligned(_of_weights(weights)),
+        "",
+        f"Cross-fitted on {fit!r}:",
+        _aligned(_of_scores(scores)),
+    ]
+    return "\n".join([*lines, *_notes(scores, note)])
+
+
+def as_html(
+    heading: str, weights: Sequence[tuple[str, float]], fit: str, scores: Mapping[Any, Any], note: str
+) -> str:
+    tables = {
+        f"Cross-fitted on {fit!r}": _of_scores(scores),
+        "Members": [["", "weight"], *_of_weights(weights)],
+    }
+    notes = "".join(f"<p>{escape(each)}</p>" for each in _notes(scores, note))
+    # The classes keep a notebook from reading the names' dollar signs as mathematics.
+    opening = f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading)}</b></p>'
+    return f"{opening}{notes}{''.join(_table(*each) for each in tables.items())}</div>"
+
+
+def _notes(scores: Mapping[Any, Any], note: str) -> list[str]:
+    return [each for each in (note, _GAP * any("gap" in row for row in scores.values())) if each]
+
+
+def _of_weights(weights: Sequence[tuple[str, float]]) -> list[list[str]]:
+    rows = [[name, f"{weight:.3f}"] for name, weight in weights[:_SHOWN_MEMBERS]]
+    hidden = len(weights) - len(rows)
+    return rows + [[f"and {hidden:,} more", ""]] * bool(hidden)
+
+
+def _of_scores(scores: Mapping[Any, Any]) -> list[list[str]]:
+    metrics = list(dict.fromkeys(metric for row in scores.values() for metric in row))
+
+    def cell(row: Mapping[Any, Any], metric: Any) -> str:
+        if row.get(metric) is None:
+            return "" if metric in ("gap", "ci_low", "ci_high") else "NaN"
+        return f"{row[metric]:.4f}"
+
+    return [
+        ["", *map(str, metrics)],
+        *([str(name), *(cell(row, each) for each in metrics)] for name, row in scores.items()),
+    ]
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    """Names to the left, and numbers to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
+    )
+
+
+def _table(caption: str, rows: list[list[str]]) -> str:
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in rows[0])
+    body = "".join(
+        f"<tr><th>{escape(name)}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+        for name, *cells in rows[1:]
+    )
+    return f"<table><caption>{escape(caption)}</caption><tr>{head}</tr>{body}</table>"

@@ -7,23 +7,23 @@ import xarray as xr
 from ensemble_diag import plot
 from ensemble_diag.analysis.decomposition import decompose
 from ensemble_diag.analysis.disagreement import diversity
-from ensemble_diag.analysis.findings.blend import Blend
-from ensemble_diag.analysis.findings.calibration import Calibration
-from ensemble_diag.analysis.findings.estimates import FEW
-from ensemble_diag.analysis.findings.gain import Gain
-from ensemble_diag.analysis.findings.models import Models, unlabelled_likeness
-from ensemble_diag.analysis.findings.other_splits import OtherSplits
-from ensemble_diag.analysis.findings.pooling import Pooling
-from ensemble_diag.analysis.findings.scope import Scope
-from ensemble_diag.analysis.findings.size import Size
-from ensemble_diag.analysis.findings.trust import Trust
+from ensemble_diag.reporting import sections as say
+from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting.calibration import Calibration
+from ensemble_diag.reporting.estimates import FEW
+from ensemble_diag.reporting.gain import Gain
 from ensemble_diag.reporting.images import Image, drawn
-from ensemble_diag.reporting.wording import phrases as say
+from ensemble_diag.reporting.models import ModelFindings, unlabelled_likeness
+from ensemble_diag.reporting.other_splits import OtherSplits
+from ensemble_diag.reporting.pooling import PoolingFindings
+from ensemble_diag.reporting.scope import Scope
+from ensemble_diag.reporting.size import Size
+from ensemble_diag.reporting.trust import Trust
 
 _MOST_PAIRED = 40  # models, since pairs grow with the square
 
 
-def blend(scope: Scope, found: Blend) -> Iterator[Image]:
+def blend(scope: Scope, found: Recommendation) -> Iterator[Image]:
     if found.frontier is not None and found.frontier.sizes["budget"] > 1:
         weighted = ", weighted so that all classes count equally" if scope.target_prior else ""
         yield drawn(
@@ -35,7 +35,7 @@ def blend(scope: Scope, found: Blend) -> Iterator[Image]:
         )
 
 
-def models(scope: Scope, found: Models) -> Iterator[Image]:
+def models(scope: Scope, found: ModelFindings) -> Iterator[Image]:
     yield _heat_map(scope, found.likeness, "the best")
 
 
@@ -85,7 +85,7 @@ def _decomposition(scope: Scope) -> Image:
     )
 
 
-def pooling(scope: Scope, found: Pooling) -> Iterator[Image]:
+def pooling(scope: Scope, found: PoolingFindings) -> Iterator[Image]:
     if len(scope.groups) > 1 and scope.reference.n_examples >= FEW:  # a lone interval needs no figure
         shown = found.comparison.sel(group=scope.shown.names)
         for metric, side in (("accuracy", "right"), ("nll", "left")):

@@ -3,29 +3,57 @@
 import base64
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 from markupsafe import Markup, escape
 
-from ensemble_diag._destinations import check_writable, write_text
-from ensemble_diag._messages import option, warnings_to
-from ensemble_diag.analysis.core.context import Names
-from ensemble_diag.analysis.core.metric_names import MetricLike
-from ensemble_diag.analysis.findings import blend
-from ensemble_diag.analysis.findings.blend import Blend
-from ensemble_diag.analysis.findings.scope import DEFAULT_MEMORY, Cost, Scope
-from ensemble_diag.reporting import SUFFIXES
-from ensemble_diag.reporting.code import DOWNLOAD, Origin, code
-from ensemble_diag.reporting.questions import sections
-from ensemble_diag.reporting.wording import preface
-from ensemble_diag.reporting.wording.sections import unanswered
-from ensemble_diag.store import LogitStore, StoreLike, as_store
-from ensemble_diag.store.opening import is_store
-from ensemble_diag.store.records import PathLike
+from ensemble_diag._atomic_write import check_writable, write_text
+from ensemble_diag._messages import counted, option, warnings_to
+from ensemble_diag.analysis.context import Names
+from ensemble_diag.analysis.inference import described
+from ensemble_diag.analysis.metric_names import MetricLike
+from ensemble_diag.analysis.table_text import design_notes
+from ensemble_diag.blending.problem import Cost
+from ensemble_diag.engine.resources import DEFAULT_MEMORY
+from ensemble_diag.records import PathLike
+from ensemble_diag.reporting import (
+    SUFFIXES,
+    blend,
+    calibration,
+    figures,
+    gain,
+    mistakes,
+    models,
+    other_splits,
+    pooling,
+    size,
+    tail,
+    trust,
+)
+from ensemble_diag.reporting import blend as blend_words
+from ensemble_diag.reporting import calibration as calibration_words
+from ensemble_diag.reporting import gain as gain_words
+from ensemble_diag.reporting import mistakes as mistake_words
+from ensemble_diag.reporting import models as model_words
+from ensemble_diag.reporting import other_splits as split_words
+from ensemble_diag.reporting import pooling as pooling_words
+from ensemble_diag.reporting import sections as say
+from ensemble_diag.reporting import size as size_words
+from ensemble_diag.reporting import tail as tail_words
+from ensemble_diag.reporting import trust as trust_words
+from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
+from ensemble_diag.reporting.images import Image
+from ensemble_diag.reporting.scope import MissingInput, Scope
+from ensemble_diag.reporting.sections import Answer, unanswered
+from ensemble_diag.store import LogitStore, StoreLike, as_store, open_store, split_data
+from ensemble_diag.store.saving import is_store
 
 TITLE = "Ensemble report"
 _RANGE = re.compile(r"\([+\N{MINUS SIGN}]?[\d.%]+ to [+\N{MINUS SIGN}]?[\d.%]+\)")
@@ -118,25 +146,25 @@ def write_report(
     source = Origin(*origin, saved) if origin else Origin.of(given, store, saved)
     page = _template().render(
         title=title,
-        subject=preface.subject(scope),
-        reading=preface.reading(scope),
-        privacy=preface.privacy(
+        subject=subject(scope),
+        reading=reading(scope),
+        privacy=privacy(
             example_ids and any(section.key == "mistakes" and section.answer.tables for section in found)
         ),
         sections=found,
-        code=code(source, decided) if isinstance(decided, Blend) else "",
-        downloads=_downloads(decided, saved) if isinstance(decided, Blend) else [],
+        code=code(source, decided) if isinstance(decided, Recommendation) else "",
+        downloads=_downloads(decided, saved) if isinstance(decided, Recommendation) else [],
         notes=list(dict.fromkeys(notes)),
-        method=preface.METHOD,
+        method=METHOD,
         version=version("ensemble-diag"),
     )
-    if saved and isinstance(decided, Blend):
+    if saved and isinstance(decided, Recommendation):
         decided.recipe.save(saved)
     write_text(path, page)
     return path
 
 
-def _downloads(decided: Blend, saved: Path | None) -> list[dict[str, str]]:
+def _downloads(decided: Recommendation, saved: Path | None) -> list[dict[str, str]]:
     files = {"Download the recipe": (saved.name if saved else DOWNLOAD, decided.recipe)}
     if decided.cheaper:
         files["The cheaper blend"] = f"cheaper-{DOWNLOAD}", decided.cheaper.recipe
@@ -178,3 +206,187 @@ def _template() -> jinja2.Template:
 def _with_ranges(text: str) -> Markup:
     """Intervals are set lighter than the sentences that hold them."""
     return Markup(_RANGE.sub(r'<span class="range">\g<0></span>', str(escape(text))))
+
+
+# The page's questions, each joined to its findings, its wording and its figures.
+
+Found = TypeVar("Found")
+
+_QUESTIONS = {
+    "recipe": "What should you use?",
+    "models": "Which models are best?",
+    "mistakes": "Where does it go wrong?",
+    "trust": "When can you trust it?",
+    "gain": "What does plain averaging gain?",
+    "pooling": "In a plain average, logits or probabilities?",
+    "size": "How many members does it take?",
+    "calibration": "Is it calibrated?",
+    "tail": "How do the rare classes fare?",
+    "shift": "Does it hold on other data?",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str
+    question: str
+    answer: Answer
+    figures: list[Image]
+
+    @property
+    def has_evidence(self) -> bool:
+        return bool(self.figures or self.answer.tables or self.answer.terms)
+
+
+def sections(scope: Scope, decided: Recommendation | MissingInput, *, example_ids: bool) -> list[Section]:
+    """The recommendation, three sections on it, and then the explanation."""
+
+    def section(
+        key: str,
+        found: Found | MissingInput,
+        write: Callable[[Scope, Found], Answer],
+        draw: Callable[[Scope, Found], Iterable[Image]] = lambda *_: (),
+    ) -> Section:
+        if isinstance(found, MissingInput):
+            return Section(key, _QUESTIONS[key], unanswered(found), [])
+        return Section(key, _QUESTIONS[key], write(scope, found), list(draw(scope, found)))
+
+    blend = decided if isinstance(decided, Recommendation) else None
+    return [
+        section("recipe", decided, blend_words.write, figures.blend),
+        section("models", models.find(scope, decided), model_words.write, figures.models),
+        section("mistakes", mistakes.find(scope, decided, example_ids=example_ids), mistake_words.write),
+        section("trust", trust.find(scope, decided), trust_words.write, figures.trust),
+        section("gain", gain.find(scope), gain_words.write, figures.gain),
+        section("pooling", pooling.find(scope), partial(pooling_words.write, blend=blend), figures.pooling),
+        section("size", size.find(scope), partial(size_words.write, blend=blend), figures.size),
+        section(
+            "calibration", calibration.find(scope, decided), calibration_words.write, figures.calibration
+        ),
+        section("tail", tail.find(scope, blend), tail_words.write, figures.tail),
+        section("shift", other_splits.find(scope, blend), split_words.write, figures.other_splits),
+    ]
+
+
+# What the page is about, and how its numbers are to be read.
+
+METHOD = {
+    "Intervals": "They are 95% intervals over the draw of examples, or of their groups, paired wherever two "
+    "predictors meet the same examples. They hold for these models and these fits. "
+    "Only a table that says so covers retraining. "
+    f"A paired difference on fewer than {FEW} examples gets none.",
+    "Too little to matter": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
+    f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
+    "This is a convention: your own use may call for a finer one.",
+    "Too uncertain to call": "The interval holds zero, and also differences large enough to matter. More "
+    "examples would settle it.",
+    "Bold": "In a table, a clear difference: neither of the two cases above. Tables are not corrected for "
+    "the number of comparisons, so where there is no difference about one in twenty will still look clear.",
+}
+
+
+def subject(scope: Scope) -> str:
+    models, split = counted(scope.n_models, "model"), scope.reference
+    if len(scope.groups) > 1:
+        in_families = int(scope.groups.sizes[1:].sum())
+        some = "" if in_families == scope.n_models else f", {in_families:,} of them"
+        models += f"{some} in {counted(len(scope.groups) - 1, 'family', 'families')}"
+    examples = counted(split.n_examples, "example" if split.labels is not None else "unlabelled example")
+    if split.groups is not None:
+        examples += f" in {counted(scope.design.n_units, 'group')},"
+    weighted = "" if split.weights is None else " Every score and fit uses the examples' weights."
+    where = f"from {split.n_classes:,} classes in the split {say.quoted(split.name)}"
+    return f"{models}, on {examples} {where}.{weighted}"
+
+
+def privacy(names_examples: bool) -> str:
+    """People pass the page on."""
+    if names_examples:
+        return "This page holds the ids of some examples; example_ids=False or --no-ids leaves them out."
+    return "This page names no example."
+
+
+def reading(scope: Scope) -> str:
+    if scope.reference.n_examples < FEW:
+        return f"With fewer than {FEW} examples most differences have no interval, and could be chance."
+    if scope.design.n_units == 1:
+        return "All the examples are of one group, so there are no intervals: any difference could be chance."
+    units = "examples" if scope.design.groups is None else "groups"
+    splits = [scope.reference, *(split_data(scope.store, name) for name in scope.other_splits)]
+    clusters = {key: text for key, text in described(splits, intervals=True).items() if key == "clusters"}
+    return " ".join(
+        [
+            f"Ranges in brackets are 95% intervals. They reflect the sampling of {units}, not retraining "
+            "the models.",
+            *design_notes(clusters),
+            "NLL is the log loss of the probabilities: lower is better. Points are percentage points.",
+        ]
+    )
+
+
+# The page's code, which runs as it stands.
+
+DOWNLOAD = "recipe.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the page's store came from, and where its recipe was saved."""
+
+    opening: str | None  # an expression that gives the store, or one that it is a part of
+    whole: LogitStore | None  # what that gives
+    recipe: Path | None
+
+    @classmethod
+    def of(cls, given: Any, store: LogitStore, recipe: Path | None) -> "Origin":
+        path = given if isinstance(given, str | os.PathLike) else store._backend.path
+        if path is None:
+            return cls(None, None, recipe)
+        return cls(
+            f"ed.open_store({os.fspath(path)!r})", store if store is not given else open_store(path), recipe
+        )
+
+    def expression(self, store: LogitStore) -> str | None:
+        """For just this store. None if it is in memory, or is some of a split's rows."""
+        if self.whole is None or any(
+            split_data(store, name).n_examples != split_data(self.whole, name).n_examples
+            for name in store.splits
+        ):
+            return None
+        models = store.models.index.tolist()
+        return (
+            self.opening
+            if models == self.whole.models.index.tolist()
+            else f"{self.opening}.sel(model={models!r})"
+        )
+
+
+def code(origin: Origin, blend: Recommendation) -> str:
+    scope, path = blend.scope, os.fspath(origin.recipe or DOWNLOAD)
+    store, load = origin.expression(scope.store), f"ed.Recipe.load({path!r})"
+    keywords = ", ".join(f"{name}={value!r}" for name, value in blend.options.items())
+    # A user's own metric is a function, which cannot be printed.
+    select = (
+        f"ed.select({'store' if store else _kept(blend)}, {keywords})"
+        if isinstance(scope.metric, str)
+        else ""
+    )
+    lines = ["import ensemble_diag as ed", ""]
+    if not origin.recipe and not (store and select):  # there is nothing to open until the file is downloaded
+        lines += [
+            "def predict(scores):  # a dict of each member's name to its scores",
+            f"    return {load}.apply(scores)",
+        ]
+        return "\n".join(lines + ["", "def select_again(store):", f"    return {select}"] * bool(select))
+    lines += [f"store = {store}"] * bool(store)
+    if origin.recipe:
+        lines += [f"# Made by {select}"] * bool(select) + [f"recipe = {load}"]
+    else:
+        lines += [f"recipe = {select}", f"recipe.save({path!r})"]
+    lines += [f"probabilities = recipe.predict_proba(store, split={scope.reference.name!r})"] * bool(store)
+    return "\n".join([*lines, "# In a service: recipe.apply({name: scores, ...}), with each member's scores"])
+
+
+def _kept(blend: Recommendation) -> str:
+    left_out = blend.scope.left_out
+    return f"store.sel(model=store.models.index.drop({left_out!r}))" if left_out else "store"

@@ -1,17 +1,110 @@
-"""From scores of a known kind to float32 logits. Each row is converted alone, and a zero becomes -inf.
+"""How one model's scores are read: what a store records of it, and what a recipe remembers."""
 
-Arrays are (model, example, column), and `whose` has a phrase for each model, such as "'vgg' on split 'val'".
-"""
-
-from collections.abc import Sequence
+import math
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ensemble_diag._messages import advice_for, check_name, option, suggestion
 from ensemble_diag.scores.arrays import as_array, count_rows
-from ensemble_diag.scores.declaring import Whose
-from ensemble_diag.scores.reading import SUM_TOLERANCE, TOTAL_TOLERANCE, Reading, in_words
+
+KINDS = ("auto", "logits", "probs", "log_probs", "percent")
+COLUMNS = ("all", "first", "second")
+PADDED = "padded"  # in provenance: the zeros are exactly the padding of rows of different lengths
+LOG_FLOOR = math.log(1e-12)
+SUM_TOLERANCE = 0.02  # rounded text and float16 are probabilities only roughly
+TOTAL_TOLERANCE = 0.05  # of a row total; wider than the sums of rows that count as having one
+
+
+@dataclass(frozen=True)
+class Reading:
+    kind: str
+    columns: str | None = None  # "all" the classes, or only the "first" or "second" of two; None if unknown
+    rescaled: bool = False  # probabilities whose rows need not sum to 1
+    log_floor: float = LOG_FLOOR  # what a zero is raised to
+    row_total: float | None = None  # what rescaled rows sum to, if they share one sum
+    normalized: bool | None = None  # whether logits for every class were log-probabilities; None if unknown
+    masks: bool = (
+        False  # whether a zero rules its class out, as padding does; decided when a recipe is fitted
+    )
+
+    @property
+    def is_one_column(self) -> bool:
+        return self.columns in ("first", "second")
+
+    @property
+    def is_probability(self) -> bool:
+        return self.kind in ("probs", "percent")
+
+    def turned(self) -> "Reading":
+        """Of a lone column, when the two classes change places."""
+        return replace(self, columns="second" if self.columns == "first" else "first")
+
+    def agrees_with(self, other: "Reading") -> bool:
+        """Log-probabilities of every class are logits too, and percentages are probabilities."""
+        if self.is_one_column and other.is_one_column and not self.is_probability:
+            return self.kind == other.kind
+        return self.is_probability == other.is_probability
+
+
+def in_words(kind: str) -> str:
+    return {"probs": "probabilities", "log_probs": "log-probabilities", "percent": "percentages"}.get(
+        kind, kind
+    )
+
+
+# The option `kind=`: one kind for every model, or a dict of model name to kind.
+
+Kind = str | Mapping[str, str]
+OTHERS = "*"  # the key for the models that a dict does not name
+
+
+def check_kind(kind: Kind, models: Collection[str]) -> None:
+    if not isinstance(kind, Mapping):
+        check_name("kind", kind, KINDS)
+        return
+    for name, each in kind.items():
+        check_name("kind", each, KINDS)
+        if name != OTHERS and name not in models:
+            raise ValueError(
+                f"{option('kind')} names {name!r}, which is no model here. "
+                f"{suggestion(name, map(str, models))}"
+            )
+
+
+def kind_of(kind: Kind, model: str) -> str:
+    return kind.get(model, kind.get(OTHERS, "auto")) if isinstance(kind, Mapping) else kind
+
+
+def for_model(model: str, kind: str) -> str:
+    """How the user would declare one model's kind."""
+    return advice_for(python=f"kind={ {model: kind}!r}", command=f"--kind {shlex.quote(f'{model}={kind}')}")
+
+
+@dataclass(frozen=True)
+class ModelLabel:
+    """How messages name a model, as in "'vgg' on split 'val'", and how they ask for its kind."""
+
+    phrase: str
+    among_others: str | None = None  # its name, if the call has other models, which may be of other kinds
+
+    def __str__(self) -> str:
+        return self.phrase
+
+    def kind(self, kind: str) -> str:
+        if self.among_others is None:
+            return option("kind", kind)
+        return f"{option('kind', kind)} (for this model alone, {for_model(self.among_others, kind)})"
+
+
+# From scores of a known kind to float32 logits. Each row is converted alone, and a zero becomes -inf.
+#
+# Arrays are (model, example, column), and `whose` has a phrase for each model, such as "'vgg' on split
+# 'val'".
 
 LARGEST = float(np.finfo(np.float32).max)
 SLACK = SUM_TOLERANCE + 1e-6  # so that a sum of exactly 0.98 passes in float32 too
@@ -40,7 +133,7 @@ def as_matrix(given: Any, whose: str) -> np.ndarray:
     return values.reshape(len(values), -1).astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
-def checked_values(values: np.ndarray, whose: Sequence[str | Whose]) -> np.ndarray:
+def checked_values(values: np.ndarray, whose: Sequence[str | ModelLabel]) -> np.ndarray:
     """The scores with masks as -inf, once they are known to hold no NaN or +inf."""
     if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # false for NaN too
         return values
@@ -49,7 +142,7 @@ def checked_values(values: np.ndarray, whose: Sequence[str | Whose]) -> np.ndarr
     return np.where(masked, -np.inf, values)
 
 
-def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> np.ndarray:
+def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]) -> np.ndarray:
     """Logits for every class, in a new array, from what `checked_values` gave."""
     if reading.is_probability:
         logits = _log_of_probabilities(values, reading, whose)
@@ -69,7 +162,7 @@ def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> n
     return np.array(logits, dtype=np.float32, order="C")
 
 
-def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> np.ndarray:
+def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]) -> np.ndarray:
     given = values / np.float64(100) if reading.kind == "percent" else values.astype(np.float64, copy=False)
     if values.shape[-1] == 1:
         if given.min() < -SLACK or given.max() > 1 + SLACK:
@@ -116,14 +209,14 @@ def _in_class_order(other: np.ndarray, own: np.ndarray, reading: Reading) -> np.
     return np.concatenate([own, other] if reading.columns == "first" else [other, own], axis=-1)
 
 
-def _check_numbers(values: np.ndarray, whose: Sequence[str | Whose], advice: str) -> None:
+def _check_numbers(values: np.ndarray, whose: Sequence[str | ModelLabel], advice: str) -> None:
     rows = values.reshape(*values.shape[:2], -1)
     _refuse(np.isnan(rows).any(-1), whose, "hold NaN", advice)
     _refuse(np.isposinf(rows).any(-1), whose, "hold +inf", advice)
     _refuse((rows > LARGEST).any(-1), whose, "hold numbers too large for float32", advice)
 
 
-def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[Whose]) -> None:
+def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[ModelLabel]) -> None:
     _refuse(
         hopeless,
         whose,
@@ -132,7 +225,9 @@ def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[Whose]) 
     )
 
 
-def _refuse_range(outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[Whose]) -> None:
+def _refuse_range(
+    outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]
+) -> None:
     at = _first(outside.any(-1))
     own, advice = values[at], f"If they are logits, pass {whose[at].kind('logits')}."
     if own.shape[1] == 1 and own.max() > 1 and own.min() >= -SLACK * own.max():
@@ -151,8 +246,55 @@ def _first(faulty: Any) -> int:
     return int(faulty.any(-1).argmax())
 
 
-def _refuse(faulty: Any, whose: Sequence[str | Whose], fault: str, advice: str) -> None:
+def _refuse(faulty: Any, whose: Sequence[str | ModelLabel], fault: str, advice: str) -> None:
     """Name the first model that has a faulty row, if any has."""
     for rows, name in zip(faulty, whose, strict=True):
         if rows.any():
             raise ValueError(f"The scores of {name} {fault} in {count_rows(rows)}. {advice}")
+
+
+# Zero probabilities: raised to a floor for the store, and found there again for a recipe.
+
+# A stored zero lies this far below every real value, in nats, so that the two can be told apart.
+GAP = 2e-7
+# How far a masked class lies below the rest of its row, for the engine. No temperature up to 100 revives it.
+_MASK_DEPTH = 1e4
+_LEAST_LOGIT = -1e30
+
+
+def floored(logits: np.ndarray) -> tuple[np.ndarray, float | None]:
+    """Raise each -inf to a floor below all that the model really gave. Also gives the floor's logarithm."""
+    if logits.min() > -np.inf:
+        return logits, None
+    zero, normaliser = np.isneginf(logits), _normaliser(logits)
+    log_floor = float(np.min(logits - normaliser, where=~zero, initial=LOG_FLOOR))
+    level = (normaliser + log_floor - GAP).astype(np.float32)
+    rounded_up = level - normaliser >= log_floor - GAP * 0.75
+    level[rounded_up] = np.nextafter(level[rounded_up], np.float32(-np.inf))
+    return np.where(zero, level, logits), log_floor
+
+
+def restore_zeros(logits: np.ndarray, below: float) -> None:
+    """Undo `floored` in place: a log-probability under `below` was a zero."""
+    logits[logits - _normaliser(logits) < below] = -np.inf
+
+
+def floored_by_row(logits: np.ndarray, log_floor: np.ndarray) -> np.ndarray:
+    """Raise each -inf to a floor that is known already, but never above a real value of its own row."""
+    zero = logits == -np.inf
+    least = logits.min(-1, keepdims=True, where=~zero, initial=np.inf)
+    return np.where(zero, np.minimum(least, _normaliser(logits) + log_floor), logits)
+
+
+def finite_logits(logits: np.ndarray) -> np.ndarray:
+    """Replace each -inf by a logit so low that its class stays masked, since the engine needs finite ones."""
+    if logits.min() > _LEAST_LOGIT:
+        return logits
+    masked, logits = logits == -np.inf, np.maximum(logits, _LEAST_LOGIT)
+    least = logits.min(-1, keepdims=True, where=~masked, initial=np.inf)
+    return np.where(masked, least - _MASK_DEPTH, logits)
+
+
+def _normaliser(logits: np.ndarray) -> np.ndarray:
+    top = logits.max(-1, keepdims=True).astype(np.float64)
+    return top + np.log(np.exp(logits - top).sum(-1, keepdims=True))

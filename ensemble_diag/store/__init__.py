@@ -3,10 +3,9 @@
 Only `LogitStore` and `open_store` are public. The other names are for the layers above.
 """
 
-from ensemble_diag.store.access import StoreLike, accuracies, as_store, split_data
-from ensemble_diag.store.families import family_ids
+from ensemble_diag.records import SplitData
+from ensemble_diag.store.access import StoreLike, accuracies, as_store, family_ids, split_data
 from ensemble_diag.store.logit_store import LogitStore, open_store
-from ensemble_diag.store.records import SplitData
 
 __all__ = [
     "LogitStore",

@@ -1,17 +1,27 @@
 """What the layers above ask of a store."""
 
 import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from numbers import Real
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag.store.annotating import annotate_from_file
+from ensemble_diag._messages import advice_for, checked_names, listing, option, warn
+from ensemble_diag.readers.layout import FileLayout
+from ensemble_diag.records import Axes, PathLike, Predictions, Provenance, SplitData
+from ensemble_diag.store import disk
+from ensemble_diag.store import disk as drafts
+from ensemble_diag.store.admission import admit
 from ensemble_diag.store.logit_store import LogitStore, open_store
-from ensemble_diag.store.readers.layout import FileLayout
-from ensemble_diag.store.records import SplitData
-from ensemble_diag.store.validation.positive_class import PositiveClass, positive_of
+from ensemble_diag.store.saving import absolute, names_single_file, open_backend
+from ensemble_diag.store.selecting import FIT_PART, annotate_from_file, refuse_example_columns
+from ensemble_diag.validation.alignment import aligned
+from ensemble_diag.validation.labels import PositiveClass, positive_of
 
 StoreLike: TypeAlias = LogitStore | str | os.PathLike[str] | xr.Dataset
 
@@ -74,3 +84,235 @@ def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
                 block[0, : stop - start].argmax(axis=1) == data.labels[start:stop]
             )
     return np.asarray(right / weights.sum())
+
+
+# What a job that makes logits asks of a store, beyond `add`.
+
+
+def refresh(store: LogitStore) -> None:
+    """Take in the models that other writers have added since the store was opened."""
+    backend = store._writable_backend()
+    if backend.path is not None:
+        store._backend, store._table = open_backend(backend.path, writable=True), None
+
+
+def holds(store: LogitStore, split: str, model: str) -> bool:
+    """Whether the model is on the split by now, through this object or by another writer."""
+    return store._writable_backend().has(split, model)
+
+
+def splits_of(store: LogitStore, model: str) -> list[str]:
+    """The splits on which this object knows the model to be."""
+    return [split for split, models in store._backend.splits.items() if model in models]
+
+
+def axes_of(store: LogitStore, split: str) -> Axes:
+    """The rows and columns that the split has so far."""
+    return store._writable_backend().axes(split)
+
+
+def check_examples(store: LogitStore, split: str, given: Predictions, n_rows: int, n_columns: int) -> None:
+    """Refuse now the labels, ids and classes that would be refused once there are logits."""
+    blank = np.zeros((n_rows, n_columns), np.int8)
+    aligned(blank, given, axes_of(store, split), f"{given.name} on split {split!r}")
+
+
+def provenance_of(store: LogitStore, split: str, model: str) -> Provenance:
+    return store._backend.logits(split, model).provenance
+
+
+def first_provenances(store: LogitStore, split: str) -> list[Provenance]:
+    """Those of a few models on the split, which is enough to tell what data it holds."""
+    return [provenance_of(store, split, model) for model in islice(store._backend.splits.get(split, ()), 5)]
+
+
+def add_predictions(store: LogitStore, split: str, given: Predictions, *, overwrite: bool) -> None:
+    """As `store.add`, with provenance."""
+    admit(store._writable_backend(), split, [given], overwrite=overwrite)
+
+
+# Filling a folder store that may be new, so that bad input leaves no empty store behind.
+
+
+def filled_store(path: PathLike, fill: Callable[[LogitStore], None]) -> LogitStore:
+    """The store at `path`, after `fill` has added to it.
+
+    A new one is filled under a hidden name. To create it and delete it again could take it from another job.
+    """
+    place = absolute(path)
+    if not names_single_file(place) and disk.can_write_in(place) and not disk.names_in(place, r"[^.].*"):
+        with drafts.draft_of(place) as draft:
+            fill(open_store(draft, mode="a"))
+            if drafts.install_store(draft, place, joinable=True):
+                return open_store(place, mode="a")
+    store = open_store(place, mode="a")  # it was there, or another job has created it since
+    drafts.clear_abandoned(place)
+    fill(store)
+    return store
+
+
+# Which models are one family.
+
+_Rows: TypeAlias = Sequence[Mapping[str, Any]]
+
+_SEED = "seed"
+_DISTINCT = 0.75  # of a column's numbers, if it is a measurement: a few rounded ones coincide
+
+
+def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
+    """Each model's family number, in order of first appearance, and the meta columns that define a family.
+
+    None stands for every column but `seed` and those that tell one family's seeds apart, such as a latency.
+    An empty list makes one family of all the models.
+    """
+    rows = [store._backend.models[name] for name in store._names]
+    known = list(dict.fromkeys(column for row in rows for column in row))
+    if family is None:
+        columns = _usual_columns(rows, [column for column in known if column != _SEED])
+    elif isinstance(family, list | tuple) and not family:
+        columns = []
+    else:
+        check_not_of_examples(store, family, known)
+        columns = checked_names("meta column", family, known)
+    return np.array(_numbered(rows, columns), dtype=np.intp), columns
+
+
+def check_not_of_examples(store: LogitStore, columns: Any, meta: Sequence[str]) -> None:
+    if isinstance(columns, str | list | tuple):  # an iterator would be used up
+        refuse_example_columns(columns, meta, store._backend, store.splits)
+
+
+def _numbered(rows: _Rows, columns: Sequence[str]) -> list[int]:
+    numbers: dict[tuple[object, ...], int] = {}
+    return [numbers.setdefault(tuple(map(row.get, columns)), len(numbers)) for row in rows]
+
+
+def _usual_columns(rows: _Rows, columns: list[str]) -> list[str]:
+    shared = [column for column in columns if not _differs_for_each(rows, column)]
+    ids = _numbered(rows, shared)
+    own = [name for name in columns if name not in shared and _numbered(rows, [*shared, name]) != ids]
+    if not own:
+        return columns
+    sizes = Counter(ids)
+    seeds = [(number, row.get(_SEED)) for number, row in zip(ids, rows, strict=True) if sizes[number] > 1]
+    if len(set(seeds)) == len(seeds) and all(seed is not None for _, seed in seeds):
+        warn(
+            f"Families are made without the meta in {listing(own)}, which differs from model to model where "
+            f"all else but the seed is equal. To choose their columns yourself, give {option('family')}."
+        )
+        return [column for column in columns if column not in own]
+    if sum(size > 1 for size in sizes.values()) > 1 and all(_is_cost_or_path(rows, name) for name in own):
+        warn(
+            f"The meta in {listing(own)} differs from model to model, so it splits up the models that are "
+            f"equal in {listing(shared)}. If those are families, give {option('family', shared)}."
+        )
+    return columns
+
+
+def _values(rows: _Rows, column: str) -> list[Any]:
+    return [row[column] for row in rows if row.get(column) is not None]
+
+
+def _differs_for_each(rows: _Rows, column: str) -> bool:
+    values = _values(rows, column)
+    if len(values) <= len(rows) / 2:
+        return False
+    if all(isinstance(value, Real) for value in values):
+        return len(set(values)) > _DISTINCT * len(values)
+    return len(set(values)) == len(values)
+
+
+def _is_cost_or_path(rows: _Rows, column: str) -> bool:
+    """Other text, such as the architecture, is as a rule what the models really differ in."""
+    return all(isinstance(value, Real) or {"/", "\\"} & set(str(value)) for value in _values(rows, column))
+
+
+# Which split is meant when none is named: the one to score, the one to fit on, and the reference.
+
+TEST, VAL = "test", "val"
+VALIDATION = (VAL, "valid", "validation", "dev", "oof")  # the usual names of the split to fit on
+GIVE_LABELS = (  # for commands
+    "Give --labels with the predictions; a store takes them through `ensemble-diag import`, with --overwrite."
+)
+
+
+def _give_labels() -> str:
+    python = (
+        "Give labels= with the predictions; a store takes them through add or add_files, with overwrite=True."
+    )
+    return advice_for(python=python, command=GIVE_LABELS)
+
+
+def first_to_score(names: Iterable[str]) -> str:
+    return min(names, key=lambda name: name != TEST, default=TEST)
+
+
+def is_for_fitting(name: str) -> bool:
+    """Return whether a split is a validation split by its name, or what `hold_out` left of a split."""
+    return name in VALIDATION or name.endswith(FIT_PART)
+
+
+def first_to_fit(names: Iterable[str]) -> str:
+    return min(names, key=lambda name: (not is_for_fitting(name), name != VAL, name != TEST))
+
+
+def first_shifted(names: Iterable[str], reference: str) -> str:
+    return min(names, key=lambda name: (name == reference, is_for_fitting(name)), default="")
+
+
+def first_to_report(store: LogitStore, fit: str | None) -> str:
+    """A split with labels if there is one: `test` first, and the split to fit on last."""
+    names = labelled_splits(store) or store.splits
+    return first_to_score(
+        [name for name in names if name != fit and (fit or not is_for_fitting(name))] or names
+    )
+
+
+def chosen_split(store: LogitStore, split: str | None) -> SplitData:
+    """The named split, or else the only one, or `test`."""
+    if split is None:
+        if len(store.splits) > 1 and TEST not in store.splits:
+            raise ValueError(
+                f"Name one of the store's splits with {option('split')}: {listing(store.splits)}."
+            )
+        split = first_to_score(store.splits)
+    return split_data(store, split)
+
+
+def reference_split(store: LogitStore, name: str) -> SplitData:
+    """The labelled split that a shift is measured from."""
+    if name == TEST and name not in store.splits:  # the default, so no misspelling
+        raise ValueError(f"There is no split 'test' to start from. {another_split(store, 'reference')}")
+    reference = split_data(store, name)
+    if reference.labels is None:
+        raise ValueError(f"The reference split {name!r} has no labels. {another_split(store, 'reference')}")
+    return reference
+
+
+def labelled_splits(store: LogitStore) -> list[str]:
+    return [name for name in store.splits if split_data(store, name).labels is not None]
+
+
+def another_split(store: LogitStore, chooser: str) -> str:
+    """What to do about a split without labels, which the option `chooser` names."""
+    labelled = labelled_splits(store)
+    return f"Name one of {listing(labelled)} with {option(chooser)}." if labelled else _give_labels()
+
+
+def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray]:
+    """The named split, or else `val`, `test` or the only labelled one; and its labels."""
+    split = split_data(store, _default_fit(store) if fit is None else fit)
+    if split.labels is None:
+        raise ValueError(f"Split {split.name!r} has no labels to fit on. {another_split(store, 'fit')}")
+    return split, split.labels
+
+
+def _default_fit(store: LogitStore) -> str:
+    labelled = labelled_splits(store)
+    if any(map(is_for_fitting, store.splits)):
+        return first_to_fit(store.splits)
+    if TEST in labelled or len(labelled) == 1:
+        return first_to_score(labelled)
+    if labelled:
+        raise ValueError(f"There is no split 'val' to fit on. {another_split(store, 'fit')}")
+    raise ValueError(f"Fitting needs a split with labels, and the store has none. {_give_labels()}")

@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag.poolings import log_softmax
-from ensemble_diag.store.records import OWN_FOLDS, SPECIAL_COLUMNS, SplitData
+from ensemble_diag.records import OWN_FOLDS, SPECIAL_COLUMNS, SplitData
 
 _LEVEL = 0.005  # The false alarm rate of the test of row order, and of the tests of all columns together.
 _MIN_DESIGN_EFFECT = 1.25  # Clusters that inflate the variance of a loss by less than this are ignored.
@@ -69,7 +69,7 @@ def _search(split: SplitData) -> Clusters | None:
     rows = np.arange(split.n_examples) if split.weights is None else np.flatnonzero(split.weights)
     if split.groups is not None or len(rows) < _MIN_ROWS or not split.present.any():
         return None
-    sample = _Sample.of(split, rows)
+    sample = _RowSummaries.of(split, rows)
     candidates, strata = _by_columns(split, sample)
     if by_order := _by_order(split, sample, strata):
         candidates.append(by_order)
@@ -83,7 +83,7 @@ def _search(split: SplitData) -> Clusters | None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Sample:
+class _RowSummaries:
     """Summaries of some models' logits on some rows. The two-dimensional arrays are (row, model)."""
 
     split: SplitData
@@ -94,7 +94,7 @@ class _Sample:
     leanings: np.ndarray  # the same for the most common class, which reveals a bias towards it
 
     @classmethod
-    def of(cls, split: SplitData, rows: np.ndarray) -> "_Sample":
+    def of(cls, split: SplitData, rows: np.ndarray) -> "_RowSummaries":
         """Read evenly spaced models, on all of `rows` if they are few and otherwise on evenly spaced runs."""
         present = np.flatnonzero(split.present)
         most = min(_MAX_MARGINS, _MAX_LOGITS // split.n_classes)
@@ -188,7 +188,7 @@ def _sort_keys(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     ).round(6)
 
 
-def _by_columns(split: SplitData, sample: _Sample) -> tuple[list[Clusters], np.ndarray]:
+def _by_columns(split: SplitData, sample: _RowSummaries) -> tuple[list[Clusters], np.ndarray]:
     """Return the columns that cluster the rows, finest first, and strata of the classes and attributes."""
     candidates, strata = list[Clusters](), sample.labels
     if not (columns := dict(_categorical_columns(split))):
@@ -218,7 +218,7 @@ def _categorical_columns(split: SplitData) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _is_attribute(
-    name: str, values: np.ndarray, codes: np.ndarray, sample: _Sample, features: np.ndarray
+    name: str, values: np.ndarray, codes: np.ndarray, sample: _RowSummaries, features: np.ndarray
 ) -> bool:
     """Decide whether a column that explains the margins describes examples, rather than their origin."""
     sizes = np.bincount(codes)
@@ -263,7 +263,7 @@ def _is_trend(features: np.ndarray, codes: np.ndarray, covariate: np.ndarray) ->
     return bool(np.sum(residuals**2) / freedom - 1 < 0.05 * excess + np.sqrt(2 / freedom))
 
 
-def _by_order(split: SplitData, sample: _Sample, strata: np.ndarray) -> Clusters | None:
+def _by_order(split: SplitData, sample: _RowSummaries, strata: np.ndarray) -> Clusters | None:
     """Return blocks of adjacent rows, if nearby rows are alike and were not sorted by a score."""
     place, within = _places(split)
     order = np.argsort(place[sample.rows], kind="stable")
@@ -290,7 +290,7 @@ def _places(split: SplitData) -> tuple[np.ndarray, str]:
     ), " of each class"
 
 
-def _follows_scores(sample: _Sample, values: np.ndarray) -> bool:
+def _follows_scores(sample: _RowSummaries, values: np.ndarray) -> bool:
     """Whether ordering the rows by `values` nearly sorts some sort key, overall or within each class."""
     order, labels = np.argsort(values[sample.keyed], kind="stable"), sample.labels[sample.keyed]
     by_class = order[np.argsort(labels[order], kind="stable")]

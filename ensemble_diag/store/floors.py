@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax
-from ensemble_diag.scores.zeros import restore_zeros
+from ensemble_diag.records import Axes, Columns, Logits, Provenance, SplitData
+from ensemble_diag.scores.conversion import restore_zeros
 from ensemble_diag.store.access import split_data
-from ensemble_diag.store.backends.base import Backend
-from ensemble_diag.store.ingest.provenance import zeros_below
+from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.ingestion import zeros_below
 from ensemble_diag.store.logit_store import LogitStore
-from ensemble_diag.store.records import Axes, Columns, Logits, Provenance, SplitData
 
 _VALUES_PER_BLOCK = 1 << 16
 _LOWEST_FLOOR, _HIGHEST_FLOOR = 1e-16, 1e-3

@@ -11,26 +11,23 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from ensemble_diag._messages import check_name, checked_names, option, warnings_once
-from ensemble_diag.scores.declaring import Kind, check_kind
-from ensemble_diag.store import annotating, display, export, selecting
-from ensemble_diag.store.backends.base import Backend, MemoryBackend
-from ensemble_diag.store.backends.view import RowView
-from ensemble_diag.store.ingest.admission import admit
-from ensemble_diag.store.opening import open_backend, save_copy
-from ensemble_diag.store.readers.arrays import (
-    array_predictions,
-    read_object,
-    xarray_arguments,
-    xarray_columns,
-)
-from ensemble_diag.store.readers.estimators import estimator_predictions
-from ensemble_diag.store.readers.files.names import Naming
-from ensemble_diag.store.readers.files.predictions import FilePredictions
-from ensemble_diag.store.readers.layout import FileLayout, table_layout
-from ensemble_diag.store.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, PathLike, Predictions, SplitData
-from ensemble_diag.store.validation.axis_order import axis_names
-from ensemble_diag.store.validation.meta import checked_train_counts, model_table
-from ensemble_diag.store.validation.positive_class import positive_name
+from ensemble_diag.readers.estimators import estimator_predictions
+from ensemble_diag.readers.file_names import Naming
+from ensemble_diag.readers.files import FilePredictions
+from ensemble_diag.readers.layout import FileLayout, table_layout
+from ensemble_diag.readers.objects import array_predictions, read_object, xarray_arguments, xarray_columns
+from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, PathLike, Predictions, SplitData
+from ensemble_diag.scores.conversion import Kind, check_kind
+from ensemble_diag.store import display, selecting
+from ensemble_diag.store import display as export
+from ensemble_diag.store import selecting as annotating
+from ensemble_diag.store.admission import admit
+from ensemble_diag.store.backend import Backend, MemoryBackend
+from ensemble_diag.store.saving import open_backend, save_copy
+from ensemble_diag.store.selecting import RowView
+from ensemble_diag.validation.alignment import axis_names
+from ensemble_diag.validation.labels import positive_name
+from ensemble_diag.validation.meta import checked_train_counts, model_table
 
 
 class LogitStore:

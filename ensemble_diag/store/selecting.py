@@ -1,8 +1,10 @@
 """Which models and which rows `sel` and `hold_out` mean."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -16,13 +18,68 @@ from ensemble_diag._messages import (
     option,
     suggestion,
 )
-from ensemble_diag.store.backends.base import Backend
-from ensemble_diag.store.backends.parts import Parts
-from ensemble_diag.store.backends.view import RowView
-from ensemble_diag.store.readers.example_columns import as_text, is_missing, one_for_each, typed
-from ensemble_diag.store.records import SplitData
-from ensemble_diag.store.row_order import cutting_order
-from ensemble_diag.store.validation.alignment import positions_of, show_ids
+from ensemble_diag.poolings import softmax
+from ensemble_diag.readers.companions import read_descriptions
+from ensemble_diag.readers.example_columns import (
+    as_columns,
+    as_text,
+    checked_column,
+    fold_order,
+    is_missing,
+    one_for_each,
+    typed,
+    warn_of_columns,
+)
+from ensemble_diag.readers.layout import FileLayout
+from ensemble_diag.records import (
+    ID_NAME,
+    SAMPLE_WEIGHT,
+    Axes,
+    Columns,
+    Logits,
+    Provenance,
+    SplitData,
+    id_attributes,
+)
+from ensemble_diag.scores.arrays import frozen
+from ensemble_diag.store.backend import Backend, LogitArray
+from ensemble_diag.store.hdf5 import rows_per_run
+from ensemble_diag.validation.alignment import positions_of, show_ids
+
+# Splits of other backends, under names of their own.
+
+
+class Parts(Backend):
+    writable = False
+
+    def __init__(self, whole: Backend, parts: dict[str, tuple[Backend, str]]) -> None:
+        """`parts` says where each split is kept, and what it is called there."""
+        super().__init__()
+        self._whole, self._parts = whole, parts
+        self.path, self.train_counts, self.models = whole.path, whole.train_counts, dict(whole.models)
+        self.splits = {split: set(backend.splits[name]) for split, (backend, name) in parts.items()}
+
+    def axes(self, split: str | None) -> Axes:
+        if split is None or split not in self._parts:
+            return self._whole.axes(None)
+        backend, name = self._parts[split]
+        return backend.axes(name)
+
+    def logits(self, split: str, model: str) -> Logits:
+        backend, name = self._parts[split]
+        return backend.logits(name, model)
+
+    def columns(self, split: str) -> Columns:
+        backend, name = self._parts[split]
+        return backend.columns(name)
+
+    def stage(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("A view made by hold_out is read-only. Change the store that it came from.")
+
+    settle = publish = change_columns = stage
+
+
+# Which models and which rows `sel` and `hold_out` mean.
 
 FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
 
@@ -191,3 +248,210 @@ def _matches(column: np.ndarray, values: list[Any]) -> tuple[np.ndarray, np.ndar
         rows, used = held.isin(asked), asked.isin(held)
     absent, asks_absent = is_missing(column), is_missing(wanted)
     return np.where(absent, asks_absent.any(), rows), np.where(asks_absent, absent.any(), used)
+
+
+# Cut a split into parts that respect the order of its rows.
+#
+# Files often come site by site or in time order, with no column that says so. A random cut then puts each
+# site
+# on both sides, and the held-out score is too good. So each class's rows are cut into contiguous blocks, as
+# scikit-learn's unshuffled `StratifiedKFold` does. On shuffled rows that is the same as a random cut.
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples, modulo 1, are spread evenly.
+# The check for sorted rows reads this many short runs of rows, of a few models, so its cost is fixed.
+_RUNS, _ROWS_PER_RUN, _MOST_MODELS, _MOST_CLASSES = 32, 16, 24, 20
+# Rows count as sorted if a score moves one way in this share of the pairs, and there are enough pairs.
+_SORTED_SHARE, _LEAST_PAIRS = 0.9, 30
+
+
+def cutting_order(split: SplitData, rows: np.ndarray, seed: int) -> np.ndarray:
+    """Arrange the ascending `rows` so that any slice of them is a contiguous block of each class.
+
+    Every slice has about the split's class mix. With a seed of 0 the blocks start at the first row; another
+    seed moves the start, and wraps around. Rows that are sorted by a score are shuffled first, because
+    their blocks would hold only easy or only hard examples.
+    """
+    if _is_sorted_by_a_score(split):
+        rows = np.random.default_rng(seed).permutation(rows)
+    labels = np.zeros(len(rows), int) if split.labels is None else split.labels[rows]
+    sizes = np.bincount(labels)[labels]
+    # Each class starts at its mean position in the file, so that tiny classes do not all share one block.
+    phases = np.bincount(labels, np.arange(len(rows)) + 0.5)[labels] / (sizes * len(rows))
+    ordered = rows[np.argsort((_ranks_within_class(labels) + phases) / sizes, kind="stable")]
+    return np.roll(ordered, round(seed * _GOLDEN_RATIO % 1 * len(rows)))
+
+
+def _ranks_within_class(labels: np.ndarray) -> np.ndarray:
+    order, ranks = np.argsort(labels, kind="stable"), np.empty(len(labels), int)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks
+
+
+def _is_sorted_by_a_score(split: SplitData) -> bool:
+    """Test for a steep trend within classes, with the sign test of Cox and Stuart (1955).
+
+    Each sampled row is paired with the row of its class that comes half of that class's sample later.
+    """
+    if not split.present.any():
+        return False
+    labels, scores = _sampled_scores(split)
+    order = np.argsort(labels, kind="stable")
+    halves = (np.bincount(labels)[labels] // 2)[order]
+    first = np.flatnonzero(_ranks_within_class(labels)[order] < halves)
+    changes = scores[order[first + halves[first]]] - scores[order[first]]
+    rises, falls = (changes > 0).sum(0), (changes < 0).sum(0)
+    pairs = rises + falls
+    return bool(((pairs >= _LEAST_PAIRS) & (np.maximum(rises, falls) >= _SORTED_SHARE * pairs)).any())
+
+
+def _sampled_scores(split: SplitData) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels of a sample of rows, and the (row, score) values that people sort files by.
+
+    The scores are the confidence, the predicted class, and the probabilities of the true class and of each
+    class, for some of the models and for their average.
+    """
+    models = np.flatnonzero(split.present)
+    models = models[:: -(-len(models) // _MOST_MODELS)]
+    stride = max(-(-split.n_examples // _RUNS), _ROWS_PER_RUN)
+    all_labels, all_scores = [], []
+    for start in range(0, split.n_examples, stride):
+        stop = min(start + _ROWS_PER_RUN, split.n_examples)
+        logits = np.empty((len(models), stop - start, split.n_classes), np.float32)
+        split.read(models, start, stop, logits)
+        probs = softmax(logits)
+        probs = np.concatenate([probs, probs.mean(0, keepdims=True)])
+        labels = np.zeros(stop - start, int) if split.labels is None else split.labels[start:stop]
+        of_true_class = probs[:, np.arange(len(labels)), labels]
+        scores = np.dstack([probs.max(2), probs.argmax(2), of_true_class, probs[..., :_MOST_CLASSES]])
+        all_labels.append(labels)
+        all_scores.append(np.hstack(list(scores)).astype(np.float32))
+    return np.concatenate(all_labels), np.concatenate(all_scores)
+
+
+# Some rows of another backend, read from it when they are needed.
+
+_RUNS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class SomeRows:
+    whole: Logits
+    rows: np.ndarray
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.whole.provenance
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        rows = self.rows[start:stop]
+        if isinstance(self.whole, LogitArray):
+            out[...] = self.whole.values[rows]
+        elif len(rows):  # a file is read in stretches of bounded size, and only where it has some of the rows
+            order = np.argsort(rows, kind="stable")
+            stretch = rows[order] // (_RUNS_AT_ONCE * rows_per_run(out.shape[1]))
+            for slots in np.split(order, np.flatnonzero(np.diff(stretch)) + 1):
+                first, last = int(rows[slots[0]]), int(rows[slots[-1]])
+                block = np.empty((last + 1 - first, out.shape[1]), np.float32)
+                self.whole.read_into(first, last + 1, block)
+                out[slots] = block[rows[slots] - first]
+
+
+class RowView(Backend):
+    """Examples that have no ids take their row numbers as ids, so that they can be told apart from others."""
+
+    writable = False
+    _whole: Backend
+    _rows: dict[str, np.ndarray]
+
+    def __init__(self, whole: Backend, rows: dict[str, np.ndarray]) -> None:
+        super().__init__()
+        if isinstance(whole, RowView):
+            outer = whole._rows
+            whole, rows = whole._whole, {split: outer[split][some] for split, some in rows.items()}
+        self._whole = whole
+        self._rows = {split: frozen(np.array(some, np.int64)) for split, some in rows.items()}
+        self.path, self.train_counts = whole.path, whole.train_counts
+        self.models, self.splits = dict(whole.models), {split: set(whole.splits[split]) for split in rows}
+        for split in rows:
+            self.columns(split)
+
+    def axes(self, split: str | None) -> Axes:
+        if split is None or split not in self._rows:
+            return self._whole.axes(None)
+        axes, rows = self._whole.axes(split), self._rows[split]
+        ids = rows if axes.example_ids is None else frozen(axes.example_ids[rows])
+        labels = None if axes.labels is None else frozen(axes.labels[rows])
+        return replace(axes, n_examples=len(rows), example_ids=ids, labels=labels)
+
+    def logits(self, split: str, model: str) -> Logits:
+        return SomeRows(self._whole.logits(split, model), self._rows[split])
+
+    def columns(self, split: str) -> Columns:
+        rows = self._rows[split]
+        columns = {name: frozen(values[rows]) for name, values in self._whole.columns(split).items()}
+        if SAMPLE_WEIGHT in columns and not columns[SAMPLE_WEIGHT].any():
+            raise ValueError(
+                f"Every example chosen from split {split!r} has a {SAMPLE_WEIGHT} of zero, so nothing can be "
+                "scored. Choose at least one with a weight above 0."
+            )
+        return columns
+
+    def stage(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("A view made by sel is read-only. Change the store that it came from.")
+
+    settle = publish = change_columns = stage
+
+
+# Setting the columns that describe a split's examples, and showing them as a table.
+
+
+def annotate(backend: Backend, split: str, given: Mapping[str, Any]) -> None:
+    """Add or replace columns: all of them, or none if one is bad. A None is passed over."""
+    if not (given := {name: each for name, each in given.items() if each is not None}):
+        return
+    axes, where, origin = backend.axes(split), f"split {split!r}", _origin(backend, split)
+    new = {name: checked_column(name, each, axes, where, origin=origin) for name, each in given.items()}
+    warn_of_columns(new, backend.columns(split), split)
+    backend.set_columns(split, new)
+
+
+def _origin(backend: Backend, split: str) -> Provenance:
+    """The provenance of the split's first model, whose order its rows have."""
+    first = next(name for name in backend.models if name in backend.splits[split])
+    return backend.logits(split, first).provenance
+
+
+def annotate_from_file(backend: Backend, data: SplitData, file: Path, layout: FileLayout) -> None:
+    """Rows go by id, or by position if neither side has ids or `id_column` is ""."""
+    found, ids = read_descriptions(file, layout, id_attributes(data.provenances())[ID_NAME])
+    in_order = fold_order(_origin(backend, data.name))
+    in_order += f"If its rows are in the order of the examples, pass {option('id_column', '')}."
+    if ids is None and data.example_ids is not None and layout.id_column != "":
+        raise ValueError(
+            f"The examples of split {data.name!r} have ids, but none were found in {file}. Name them with "
+            f"{option('id_column')}. {in_order}"
+        )
+    if ids is not None and data.example_ids is None:
+        if not np.array_equal(ids, np.arange(len(ids))):
+            raise ValueError(f"{file} has ids, but split {data.name!r} has none to match. {in_order}")
+        ids = None
+    axes, new = backend.axes(data.name), {}
+    for each in found:
+        if ids is not None and len(ids) != len(each.cells):
+            raise ValueError(f"{file} has {len(ids):,} ids, but {len(each.cells):,} of {each.heading!r}.")
+        for name, values in as_columns(each).items():
+            given = values if ids is None else pd.Series(values, pd.Index(ids, name="id"))
+            new[name] = checked_column(name, given, axes, each.file, each.heading)
+    annotate(backend, data.name, new)
+
+
+def example_table(data: SplitData, classes: list[Any] | None) -> pd.DataFrame:
+    heading = id_attributes(data.provenances())[ID_NAME] or "example"
+    ids = range(data.n_examples) if data.example_ids is None else data.example_ids
+    table = pd.DataFrame(index=pd.Index(ids, name=heading, copy=True))
+    if data.labels is not None:
+        table["label"] = data.labels.copy() if classes is None else pd.Index(classes)[data.labels]
+    for name, values in data.columns.items():
+        column = pd.Series(values, table.index, copy=True)
+        table[name] = column.mask(values == "") if values.dtype.kind == "U" else column
+    return table

@@ -1,29 +1,209 @@
 """The training loop."""
 
+import hashlib
+import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import pickle
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
+from ensemble_diag._atomic_write import drafts_of, replacing
+from ensemble_diag._messages import check_name, listing, option, warn
 from ensemble_diag._progress import Progress
-from ensemble_diag.train.checkpoints import Checkpoint
-from ensemble_diag.train.feeding import Feeder
-from ensemble_diag.train.losses import objective, pooled
-from ensemble_diag.train.networks import build
-from ensemble_diag.train.runs import TrainingRun
-from ensemble_diag.train.schema import Training
+from ensemble_diag.train.images import Feeder
+from ensemble_diag.train.networks import (
+    LOSSES,
+    Loss,
+    build,
+    check_architecture,
+    named_loss,
+    objective,
+    pooled,
+)
+from ensemble_diag.train.schema import ModelGrid, Training, TrainingRecipe
+from ensemble_diag.validation.meta import checked_name
+from ensemble_diag.zoo.downloads import acquire_lock
+
+# The runs of a recipe: each is one network, or several that are trained together.
+
+Losses = str | Sequence[str | Loss] | Mapping[str, str | Loss] | Loss
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    architecture: str
+    loss_name: str
+    loss: Loss = field(compare=False)  # its name tells it from others, and a callable may have no hash
+    seed: int
+    gamma: float | None = None
+    n_members: int = 1
+
+    @property
+    def name(self) -> str:
+        stem = f"{self.architecture.removeprefix('timm/')}-{self.loss_name}"
+        return (
+            f"{stem}-seed{self.seed}" if self.gamma is None else f"{stem}-gamma{self.gamma:g}-run{self.seed}"
+        )
+
+    @property
+    def models(self) -> dict[str, dict[str, Any]]:
+        """The meta of each model, by its name in the store. Its seed draws its first weights."""
+        meta = {"architecture": self.architecture, "loss": self.loss_name}
+        if self.gamma is None:
+            return {self.name: meta | {"seed": self.seed}}
+        joint = {"gamma": self.gamma, "run": self.seed}
+        seeds = range(self.seed * self.n_members, (self.seed + 1) * self.n_members)
+        return {f"{self.name}-seed{seed}": {**meta, "seed": seed, **joint} for seed in seeds}
+
+
+def runs_of(
+    recipe: TrainingRecipe, *, architectures: str | Sequence[str] | None, losses: Losses | None
+) -> list[TrainingRun]:
+    """Every run in the recipe's order, with the user's architectures and losses in place of its own."""
+    weighted_mean = recipe.training.weighted_mean
+    networks = None if architectures is None else _checked_architectures(architectures)
+    own = [name for table in recipe.models for name in table.losses]
+    swapped = None if losses is None else _by_name(losses, weighted_mean)
+
+    def losses_of(table: ModelGrid) -> dict[str, Loss]:
+        if swapped is None:
+            return _by_name(table.losses, weighted_mean)
+        # A loss that the recipe has stays in its own tables. Any other goes where the first one is.
+        return {name: swapped[name] for name in swapped if (name if name in own else own[0]) in table.losses}
+
+    runs = [
+        TrainingRun(architecture, name, loss, seed, gamma, table.members or 1)
+        for table in recipe.models
+        for architecture, (name, loss), gamma, seed in product(
+            networks or table.architectures, losses_of(table).items(), table.gammas or [None], table.seeds
+        )
+    ]
+    runs = list(dict.fromkeys(runs))  # tables of a recipe may overlap, above all once something is swapped
+    if repeated := [name for name, count in Counter(run.name for run in runs).items() if count > 1]:
+        raise ValueError(f"Different runs would share the names {listing(repeated)}. Give them other seeds.")
+    return runs
+
+
+def _checked_architectures(given: str | Sequence[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{option('architectures')} takes names, such as ['resnet32'], not {given!r}.")
+    for name in names:
+        check_architecture(name)
+    return names
+
+
+def _by_name(given: Losses, weighted_mean: bool) -> dict[str, Loss]:
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+        pairs = [(one if isinstance(one, str) else _name_of(one), one) for one in listed]
+    if not pairs or len(dict(pairs)) < len(pairs):
+        raise ValueError(
+            f"{option('losses')} needs at least one loss, and a different name for each. Give a dict."
+        )
+    return {checked_name("loss", name): _loss(name, loss, weighted_mean) for name, loss in pairs}
+
+
+def _name_of(loss: object) -> str:
+    name = getattr(loss, "__name__", "")
+    if not name.isidentifier():
+        raise ValueError(
+            f"The loss {loss!r} has no name. Give {option('losses')} a dict of name to function."
+        )
+    return name
+
+
+def _loss(name: str, given: str | Loss, weighted_mean: bool) -> Loss:
+    if name in LOSSES and given != name:
+        raise ValueError(f"{name!r} is the name of a built-in loss. Give yours another.")
+    if callable(given):
+        return given
+    check_name("loss", given, LOSSES)
+    return named_loss(given, weighted_mean=weighted_mean)
+
+
+# The state of a run after its last whole epoch, in a file of its own.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    run: str
+    settings: dict[str, Any]  # all that decides what the run learns
+
+    @property
+    def path(self) -> Path:
+        """A name may hold anything, so the file's is a safe part of it and a digest of the whole."""
+        legible = re.sub(r"[^\w.-]", "_", self.run, flags=re.ASCII)[:100]
+        return self.folder / f"{legible}-{hashlib.sha256(self.run.encode()).hexdigest()[:8]}.pt"
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Raises `filelock.Timeout` on entry while another job holds it."""
+        if lock := acquire_lock(self.path.with_suffix(".lock"), wait=False):
+            with lock:
+                for draft in drafts_of(self.path):  # of a job that was killed while it saved
+                    with suppress(OSError):
+                        draft.unlink()
+                yield
+        else:
+            warn(
+                f"The file system of {self.folder} has no locks, so this job trains every run that is "
+                "not stored, even if another job is at it. Give jobs that run at once each its own "
+                f"{option('shard')}."
+            )
+            yield
+
+    def load(self) -> dict[str, Any] | None:
+        if not self.path.exists():
+            return None
+        try:
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+            raise ValueError(f"The checkpoint {self.path} is damaged. Delete it to start afresh.") from error
+        if change := difference(state["settings"], self.settings):
+            raise ValueError(
+                f"The checkpoint {self.path} was trained with {change}. Delete it to start afresh, or choose "
+                "another store."
+            )
+        return state
+
+    def save(self, state: dict[str, Any]) -> None:
+        content = io.BytesIO()  # torch would turn a full disk into an error about its zip format
+        torch.save({**state, "settings": self.settings}, content)
+        with replacing(self.path) as draft:
+            draft.write_bytes(content.getbuffer())
+
+
+def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """The first setting that has changed, in words."""
+    earlier = {"bfloat16": False} | earlier  # what does not record it was trained in float32
+    changed = (name for name in now if name in earlier and earlier[name] != now[name])
+    return next((f"{name} {earlier[name]}, but this job has {now[name]}" for name in changed), None)
+
+
+# The training loop.
 
 
 class DivergedError(ValueError):
     """A run whose numbers are no longer finite."""
 
 
-class Members(nn.ModuleList):
+class JointNetworks(nn.ModuleList):
     """The networks of a run, as one module that gives logits (member, example, class)."""
 
     def __init__(self, run: TrainingRun, n_classes: int, *, in_turn: bool = False) -> None:
@@ -47,10 +227,12 @@ class Members(nn.ModuleList):
             buffer.copy_(values)
 
 
-def fit(run: TrainingRun, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bool = False) -> Members:
+def fit(run: TrainingRun, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bool = False) -> JointNetworks:
     """The trained networks, carried on from the checkpoint if there is one. This seeds torch's generators."""
     training = feeder.training
-    members = Members(run, len(feeder.prior), in_turn=in_turn).to(feeder.device, memory_format=feeder.layout)
+    members = JointNetworks(run, len(feeder.prior), in_turn=in_turn).to(
+        feeder.device, memory_format=feeder.layout
+    )
     optimiser = torch.optim.SGD(
         members.parameters(),
         momentum=training.momentum,
@@ -81,7 +263,7 @@ def fit(run: TrainingRun, feeder: Feeder, checkpoint: Checkpoint, *, in_turn: bo
 
 def _train_epoch(
     run: TrainingRun,
-    members: Members,
+    members: JointNetworks,
     optimiser: torch.optim.SGD,
     feeder: Feeder,
     epoch: int,
@@ -119,7 +301,7 @@ def learning_rate(training: Training, step: int, steps_per_epoch: int) -> float:
     return training.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
-def score(members: Members, feeder: Feeder, split: str) -> Tensor:
+def score(members: JointNetworks, feeder: Feeder, split: str) -> Tensor:
     """The logits (member, example, class) of a split."""
     members.eval()
     with torch.no_grad():
@@ -129,6 +311,6 @@ def score(members: Members, feeder: Feeder, split: str) -> Tensor:
     return logits
 
 
-def _accuracy(members: Members, feeder: Feeder) -> float:
+def _accuracy(members: JointNetworks, feeder: Feeder) -> float:
     predicted = pooled(score(members, feeder, "val")).argmax(dim=1).numpy()
     return float(np.mean(predicted == feeder.material.splits["val"].images.labels))

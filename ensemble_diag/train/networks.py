@@ -1,20 +1,22 @@
 """The networks that a recipe can name. All but timm's are meant for images of about 32 pixels."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ensemble_diag._extras import require
 from ensemble_diag._messages import suggestion
-from ensemble_diag.zoo.networks import CifarResNet
+from ensemble_diag.zoo.models import CifarResNet
 
 _SMALL = re.compile(r"resnet8-w([1-9]\d{0,2})")
 
 
-class _Block(nn.Module):
+class _ProjectionBlock(nn.Module):
     """A residual block whose shortcut is a projection where the shape changes (option B of He et al.)."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
@@ -37,9 +39,9 @@ def _resnet(n_classes: int, *, width: int, stages: int, blocks: int, stem_stride
     layers = [*_normalised(3, width, 3, stem_stride), nn.ReLU(inplace=True)]
     for stage in range(stages):
         stride = 2 if stage else 1
-        layers.append(_Block(width, width * stride, stride))
+        layers.append(_ProjectionBlock(width, width * stride, stride))
         width *= stride
-        layers += [_Block(width, width, 1) for _ in range(blocks - 1)]
+        layers += [_ProjectionBlock(width, width, 1) for _ in range(blocks - 1)]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, n_classes))
 
 
@@ -84,3 +86,83 @@ def build(name: str, n_classes: int) -> nn.Module:
     if small := _SMALL.fullmatch(name):
         return _resnet(n_classes, width=int(small[1]), stages=3, blocks=1, stem_stride=2)
     return _NAMED[name](n_classes)
+
+
+# The losses of Buchanan et al., and the joint objective of Abe et al.
+
+# From logits (example, class), labels and the training class frequencies, to a value for each example.
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def erm(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
+def weighted(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+    return erm(logits, labels, prior) / prior[labels]
+
+
+def d_weighted(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+    return weighted(logits, labels, prior) / len(prior)
+
+
+def balanced_softmax(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+    return erm(logits + prior.log(), labels, prior)
+
+
+def mse(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+    """The Brier score."""
+    return (logits.softmax(dim=1) - F.one_hot(labels, len(prior))).square().sum(dim=1)
+
+
+LOSSES: dict[str, Loss] = {
+    "erm": erm,
+    "weighted": weighted,
+    "d-weighted": d_weighted,
+    "balanced-softmax": balanced_softmax,
+    "mse": mse,
+}
+
+
+def named_loss(name: str, *, weighted_mean: bool) -> Loss:
+    """A weighted mean cancels any constant factor, so it makes the two weighted losses one."""
+    return _over_mean_weight if weighted_mean and name in ("weighted", "d-weighted") else LOSSES[name]
+
+
+def _over_mean_weight(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+    return weighted(logits, labels, prior) / prior[labels].reciprocal().mean()
+
+
+def pooled(logits: Tensor) -> Tensor:
+    """The log of the members' mean probabilities, from logits (member, example, class)."""
+    return logits.log_softmax(dim=2).logsumexp(dim=0) - math.log(len(logits))
+
+
+def objective(loss: Loss, logits: Tensor, labels: Tensor, prior: Tensor, gamma: float = 1.0) -> Tensor:
+    """M [(1 - gamma) ensemble loss + gamma mean member loss], from logits (member, example, class).
+
+    The factor M, which Abe et al. leave out, gives each member at gamma = 1 the gradient it would get alone.
+    """
+    of = partial(_batch_mean, loss, labels, prior)
+    members = torch.stack([of(member) for member in logits]).sum()
+    return members if gamma == 1 else (1 - gamma) * len(logits) * of(pooled(logits)) + gamma * members
+
+
+def _batch_mean(loss: Loss, labels: Tensor, prior: Tensor, logits: Tensor) -> Tensor:
+    return loss(logits.clone(), labels.clone(), prior.clone()).mean()  # a user's loss may edit them in place
+
+
+def check_loss(name: str, loss: Loss, prior: Tensor) -> None:
+    """Try a user's loss on a made-up batch, before any network is trained."""
+    usage = "A loss is called as loss(logits, labels, prior). It returns each example's value, or their mean."
+    labels = torch.arange(len(prior) + 1, device=prior.device) % len(prior)
+    logits = F.one_hot(labels).float().requires_grad_()
+    try:
+        value = loss(logits.clone(), labels.clone(), prior.clone())
+    except Exception as error:  # a user's code may raise anything
+        raise ValueError(f"The loss {name!r} fails with {type(error).__name__}: {error}. {usage}") from error
+    if not isinstance(value, Tensor) or value.shape not in ((), labels.shape):
+        found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"The loss {name!r} returns {found} for {len(labels)} examples. {usage}")
+    if not value.requires_grad:
+        raise ValueError(f"The loss {name!r} has no gradient. Compute it from the logits, in torch.")

@@ -1,20 +1,25 @@
 """The examples of a split as batches: each example once, with its own label and id."""
 
+import multiprocessing
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sized
+import pickle
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ensemble_diag._machine import usable_cores
 from ensemble_diag._messages import listing, option, warn
-from ensemble_diag.zoo.data import ImageSet, open_images
+from ensemble_diag.zoo.datasets import open_images
+from ensemble_diag.zoo.images import ImageSet
 from ensemble_diag.zoo.preprocessing import Transform
-from ensemble_diag.zoo.workers import can_fork, default_workers, on_threads, pickling_fault
 
 _BATCH_SIZE = 64
 _KEYS = (
@@ -30,7 +35,7 @@ class BadDataError(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class ImageBatch:
     inputs: torch.Tensor
     labels: list[Any] | None  # lists, since a tensor from a worker keeps a file open while it lives
     ids: list[Any] | None
@@ -41,7 +46,7 @@ class Batch:
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
+class ImageExamples:
     dataset: Any
     provenance: dict[str, Any]
     images: ImageSet | None = None  # if the examples were named, not given
@@ -64,7 +69,7 @@ class Examples:
         batch_size: int | None,
         workers: int | None,
         device: torch.device,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[ImageBatch]:
         """In the order of the data set, whatever the user's loader would have drawn."""
         like = DataLoader(self.dataset, _BATCH_SIZE) if self.loader is None else self.loader
         collate = partial(_collate, like.collate_fn, transform, self.images)
@@ -121,10 +126,10 @@ class Examples:
         return count, 0
 
 
-def open_examples(data: Any, *, root: Any, download: bool) -> Examples:
+def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
     if isinstance(data, str | os.PathLike):
         images = open_images(os.fspath(data), root=root, download=download)
-        return Examples(range(len(images)), {**images.provenance, "name": images.name}, images)
+        return ImageExamples(range(len(images)), {**images.provenance, "name": images.name}, images)
     loader, dataset = (data, data.dataset) if isinstance(data, DataLoader) else (None, data)
     if not isinstance(dataset, Dataset) and loader is None:
         raise ValueError(
@@ -137,7 +142,9 @@ def open_examples(data: Any, *, root: Any, download: bool) -> Examples:
     _warn_of_text_order(getattr(dataset, "classes", None))
     raw = loader is None and _is_image(_parts(first)[0])
     on_gpu = loader is None and any(torch.is_tensor(part) and not part.is_cpu for part in _parts(first))
-    examples = Examples(dataset, {"source": type(dataset).__name__}, loader=loader, raw=raw, on_gpu=on_gpu)
+    examples = ImageExamples(
+        dataset, {"source": type(dataset).__name__}, loader=loader, raw=raw, on_gpu=on_gpu
+    )
     if isinstance(dataset, IterableDataset) and all(part is None for part in _parts(first)[1:]):
         raise ValueError(
             "An IterableDataset with neither labels nor ids may come in another order for each model, and "
@@ -210,7 +217,7 @@ def _parts(item: Any) -> tuple[Any, ...]:
 
 def _collate(
     collate: Callable[[Any], Any], transform: Transform | None, images: ImageSet | None, items: Any
-) -> Batch | ValueError:
+) -> ImageBatch | ValueError:
     """Runs in a worker. An error is returned, since torch would put its traceback in the message."""
     try:
         if images is not None:
@@ -220,7 +227,7 @@ def _collate(
         inputs, labels, ids = _parts(collate(items))
         if not isinstance(inputs, torch.Tensor):
             raise BadDataError(f"The inputs of a batch must be one tensor, not a {type(inputs).__name__}.")
-        batch = Batch(inputs, _as_list(labels), _as_list(ids))
+        batch = ImageBatch(inputs, _as_list(labels), _as_list(ids))
         if any(column is not None and len(column) != len(inputs) for column in (batch.labels, batch.ids)):
             raise BadDataError("A batch must have one label and one id for each input, if it has any.")
         return batch
@@ -253,3 +260,44 @@ def _as_list(values: Any) -> list[Any] | None:
     if values is None:
         return None
     return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+# Who prepares the batches: this thread, other threads or other processes.
+
+_MOST_WORKERS = 16
+
+
+def default_workers(device: torch.device) -> int:
+    """On a CPU, the network needs every core."""
+    return 0 if device.type == "cpu" else min(usable_cores() - 1, _MOST_WORKERS)
+
+
+def can_fork(context: Any = None) -> bool:
+    """Any other way to start a process pickles its work, and runs the user's script again."""
+    if context is not None:
+        return bool(context.get_start_method() == "fork")
+    chosen = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return chosen == "fork" and not multiprocessing.current_process().daemon  # which may have no children
+
+
+def pickling_fault(work: object) -> str | None:
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            pickle.dump(work, nowhere, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        return str(error)
+    except RuntimeError:  # shared values and locks, which pickle only while a process is being started
+        pass
+    return None
+
+
+def on_threads(work: Callable[[Any], Any], tasks: Iterable[Any], threads: int) -> Iterator[Any]:
+    """Like `map`, with only a few results waiting at a time."""
+    with ThreadPoolExecutor(threads, thread_name_prefix="ensemble-diag-decoder") as pool:
+        waiting: deque[Future[Any]] = deque()
+        for task in tasks:
+            waiting.append(pool.submit(work, task))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

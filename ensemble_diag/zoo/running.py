@@ -1,19 +1,24 @@
 """One pass over the examples, for one model or for several that share a preprocessing."""
 
+import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
+from ensemble_diag._machine import usable_cores
+from ensemble_diag._messages import check_name, checked_count, option, warn
 from ensemble_diag._progress import Progress
-from ensemble_diag.zoo.batches import Batch
-from ensemble_diag.zoo.models import Model
+from ensemble_diag.scores.conversion import KINDS
+from ensemble_diag.zoo.batches import ImageBatch
+from ensemble_diag.zoo.models import ModelSpec
+from ensemble_diag.zoo.preprocessing import Preprocessing, from_user
 
 
 def is_out_of_memory(error: Exception | None) -> bool:
@@ -25,7 +30,7 @@ def is_out_of_memory(error: Exception | None) -> bool:
 class ModelRun:
     """A model on its way through the examples. It ends with logits, or with an error."""
 
-    model: Model
+    model: ModelSpec
     module: nn.Module
     chunk: int = sys.maxsize  # the most rows that it is given at once
     outputs: list[torch.Tensor] = field(default_factory=list)
@@ -52,7 +57,7 @@ class Runner:
     top_label: int = 0
 
     def run(
-        self, runs: list[ModelRun], batches: Iterable[Batch], total: int | None
+        self, runs: list[ModelRun], batches: Iterable[ImageBatch], total: int | None
     ) -> tuple[list[Any] | None, list[Any] | None]:
         """Fill the runs, and return the labels and ids of the batches that they saw."""
         labels, ids = [], []
@@ -142,3 +147,107 @@ def _check_head(n_columns: int, n_classes: int | None, top_label: int) -> None:
         else "It was trained on other classes: check the weights and the data."
     )
     raise ValueError(f"Its head has {n_columns:,} columns, but there are {n_classes:,} classes. {advice}")
+
+
+# How a job runs: the user's options, checked, with defaults that suit the device.
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    batch_size: int | None
+    workers: int | None
+    share: int
+    half: bool
+    tf32: bool
+    preprocessing: Preprocessing | None
+    recrop: bool
+    kind: str | None
+    overwrite: bool
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        device: str | torch.device | None = None,
+        batch_size: int | None = None,
+        workers: int | None = None,
+        share: int | None = None,
+        half: bool = False,
+        tf32: bool = False,
+        preprocessing: Any = None,
+        recrop: bool = False,
+        kind: str | None = None,
+        overwrite: bool = False,
+    ) -> Self:
+        for name, value, least in (
+            ("batch_size", batch_size, 1),
+            ("workers", workers, 0),
+            ("share", share, 1),
+        ):
+            if value is not None:
+                checked_count(name, value, least)
+        if kind is not None:
+            check_name("kind", kind, KINDS)
+        chosen = choose_device(device)
+        # On a CPU the network costs far more than decoding, and a model that runs alone is stored sooner.
+        share = share or (1 if chosen.type == "cpu" else 8)
+        users = None if preprocessing is None else from_user(preprocessing)
+        tf32 = uses_tf32(tf32, chosen)
+        return cls(chosen, batch_size, workers, share, bool(half), tf32, users, recrop, kind, overwrite)
+
+
+def choose_device(asked: str | torch.device | None) -> torch.device:
+    if asked is None:
+        asked = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        torch.zeros(1, device=asked).cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise ValueError(
+            f"torch cannot use the device {str(asked)!r} here. Leave {option('device')} out to take the best "
+            "there is."
+        ) from error
+    return torch.device(asked)
+
+
+# torch's settings for the whole process, as a job needs them, and afterwards as they were.
+
+_HAVE_TF32 = ("cuda",)
+
+
+def uses_tf32(asked: bool, device: torch.device) -> bool:
+    if asked and device.type not in _HAVE_TF32:
+        warn(
+            f"{option('tf32', True)} has no effect on the device {str(device)!r}, which computes in full "
+            "float32."
+        )
+        return False
+    return bool(asked)
+
+
+@contextmanager
+def computing(device: torch.device, *, tf32: bool) -> Iterator[None]:
+    with ExitStack() as undo:
+        threads, cores = torch.get_num_threads(), usable_cores()  # torch does not look at a CPU quota
+        if threads > cores and not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
+            undo.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(cores)
+        if device.type in _HAVE_TF32:
+            _set_tf32(tf32, undo)
+        yield
+
+
+def _set_tf32(allowed: bool, undo: ExitStack) -> None:
+    """torch has old switches and new ones, and reading an old one raises unless they agree."""
+    backends = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    for switch in [*switches, backends.mkldnn.matmul]:  # the old switch for matrices moves the CPU's too
+        undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    with suppress(RuntimeError):  # the caller has left the old ones behind
+        undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        backends.cudnn.allow_tf32 = allowed
+    with suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if allowed else "highest")
+    for switch in switches:
+        switch.fp32_precision = "tf32" if allowed else "ieee"

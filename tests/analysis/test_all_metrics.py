@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.metrics import METRICS
 
 FOR_TWO = {"precision", "recall", "binary_f1"}
 OF_COUNTS = {"accuracy", "balanced_accuracy", "f1", "mcc", "kappa", "quadratic_kappa"}

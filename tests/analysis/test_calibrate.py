@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 
 import ensemble_diag as ed
+from ensemble_diag.analysis import folds
 from ensemble_diag.analysis.calibration import ORDERS
-from ensemble_diag.analysis.core import folds
-from ensemble_diag.analysis.core.fitting import Evidence
+from ensemble_diag.analysis.temperatures import FitData
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import POOLINGS
@@ -41,7 +41,7 @@ def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
     rng, (models, examples, classes) = np.random.default_rng(0), zoo.logits.shape
     masks, tilt = rng.uniform(0.1, 2, (2, examples)), rng.uniform(-3, 3, classes)
     masks[1, 1::2] = 0
-    evidence = Evidence(split_data(zoo.store(), "test"), zoo.labels, masks, Resources.checked())
+    evidence = FitData(split_data(zoo.store(), "test"), zoo.labels, masks, Resources.checked())
     blend = Predictors.of(np.array([0, models]), np.arange(models), zoo.weights)
     adjustment = Adjustment(np.array([[beta, 1.0]]), np.array([[tau, 0.5]]), tilt)
     found = evidence.moments(blend.under([POOLINGS[pooling]]), adjustment, in_tau=True)

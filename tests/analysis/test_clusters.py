@@ -7,7 +7,7 @@ from scipy import stats
 
 import ensemble_diag as ed
 from benchmarks import clusters as made
-from ensemble_diag.analysis.core.design import Design
+from ensemble_diag.analysis.inference import Design
 from ensemble_diag.store.access import split_data
 from ensemble_diag.store.clusters import find_clusters
 

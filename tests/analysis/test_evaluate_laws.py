@@ -9,7 +9,7 @@ import xarray as xr
 from hypothesis import given
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.engine.kernels import tiles
 from tests import twin
 from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis.metrics import METRICS
 from tests import twin
 from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
 

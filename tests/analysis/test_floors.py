@@ -7,10 +7,10 @@ import pytest
 from scipy.special import softmax
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.findings import gain, pooling
-from ensemble_diag.analysis.findings.scope import Lack, Scope
 from ensemble_diag.cli import main
-from ensemble_diag.reporting.wording import pooling as wording
+from ensemble_diag.reporting import gain, pooling
+from ensemble_diag.reporting import pooling as wording
+from ensemble_diag.reporting.scope import MissingInput, Scope
 from ensemble_diag.store import split_data
 from ensemble_diag.store.floors import with_floor
 
@@ -167,4 +167,4 @@ def test_the_commands(tmp_path, capsys):
 
 
 def test_the_report_claims_no_gain_of_logit_pooling_without_labels():
-    assert gain.find(Scope.of(store_of(test=(vetoed(100)[0], None)))) is Lack.LABELS
+    assert gain.find(Scope.of(store_of(test=(vetoed(100)[0], None)))) is MissingInput.LABELS

@@ -12,9 +12,9 @@ from sklearn import metrics as sk
 
 import ensemble_diag as ed
 from benchmarks import intervals
-from ensemble_diag.analysis.core import folds
-from ensemble_diag.analysis.core.inference import holm
-from ensemble_diag.analysis.core.seed_noise import of_sampled_subsets
+from ensemble_diag.analysis import folds
+from ensemble_diag.analysis.inference import holm
+from ensemble_diag.analysis.sampling import of_sampled_subsets
 from ensemble_diag.store import split_data
 from tests import twin
 from tests.analysis.results import half_as_many

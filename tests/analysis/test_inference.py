@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import binomtest
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.design import Design
-from ensemble_diag.analysis.findings.estimates import Change, Verdict
+from ensemble_diag.analysis.inference import Design
+from ensemble_diag.reporting.estimates import Change, Verdict
 
 EXAMPLES = 200
 COUNTS = [(0, 0), (4, 0), (0, 5), (6, 0), (1, 7), (9, 2), (10, 2), (14, 5), (20, 21), (15, 40)]

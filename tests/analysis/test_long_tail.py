@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.fitting import Evidence, fit_temperatures, fit_with_tau
+from ensemble_diag.analysis.temperatures import FitData, fit_temperatures, fit_with_tau
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import POOLINGS
@@ -90,7 +90,7 @@ def test_frequency_groups_average_their_classes(analysis, rule, groups):
 def test_temperature_and_tau_match_scipy(pooling, scale, skew):
     store, ensemble = made_up(scale, skew), Predictors.unweighted([np.arange(5)]).under([POOLINGS[pooling]])
     logits, labels = (store.to_xarray("val")[name].values for name in ("logits", "labels"))
-    evidence = Evidence(split_data(store, "val"), labels, plain.balancing(labels)[None], Resources.checked())
+    evidence = FitData(split_data(store, "val"), labels, plain.balancing(labels)[None], Resources.checked())
     found = fit_with_tau(evidence, ensemble, fit_temperatures(evidence, ensemble)[0], -LOG_PRIOR)
     log_probs = twin.pool(logits, np.ones(5), pooling)
     expected = plain.temperature_and_tau(log_probs, labels, plain.balancing(labels), -LOG_PRIOR)

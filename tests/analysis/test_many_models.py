@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core import fitting, pairs
-from ensemble_diag.analysis.core.inference import holm, holm_among
+from ensemble_diag.analysis import disagreement, temperatures
 from ensemble_diag.analysis.disagreement import PAIRWISE
-from ensemble_diag.analysis.lines import LineFit
+from ensemble_diag.analysis.distribution_shift import LineFit
+from ensemble_diag.analysis.inference import holm, holm_among
 from tests import twin
 from tests import twin_calibration as plain
 from tests.peaks import traced
@@ -38,7 +38,7 @@ def test_matrix_products_count_what_is_counted_pair_by_pair(measure, weighted, m
     if weighted:
         store.annotate("test", sample_weight=np.random.default_rng(0).uniform(0, 3, 150).round(1))
     products = ed.pairwise(store, measure=measure)
-    monkeypatch.setattr(pairs, "_SPARSEST", 0)
+    monkeypatch.setattr(disagreement, "_SPARSEST", 0)
     xr.testing.assert_allclose(products, ed.pairwise(store, measure=measure), atol=1e-12)
 
 
@@ -55,7 +55,7 @@ def test_how_pairs_are_cut_into_bands_changes_nothing(most, per, monkeypatch):
         )
 
     expected = results()
-    monkeypatch.setattr(pairs, "_MOST_PAIRS", most)
+    monkeypatch.setattr(disagreement, "_MOST_PAIRS", most)
     for found, whole in zip(results(), expected, strict=True):
         xr.testing.assert_allclose(found, whole, atol=1e-12)
 
@@ -125,10 +125,10 @@ def test_the_jackknife_from_a_running_sum_is_that_of_leaving_each_out(models, sc
 def test_many_temperatures_take_few_passes_and_are_exact(classes, path, monkeypatch):
     logits, labels = correlated(8, 300, classes, scale=2)
     logits *= np.linspace(0.5, 2, 8, dtype=np.float32)[:, None, None]
-    ensembles, passes, moments = subsets(8, 120, [2, 3, 5]), [], fitting.Evidence.moments
+    ensembles, passes, moments = subsets(8, 120, [2, 3, 5]), [], temperatures.FitData.moments
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", path)
     monkeypatch.setattr(
-        fitting.Evidence,
+        temperatures.FitData,
         "moments",
         lambda own, some, *rest: passes.append(len(some)) or moments(own, some, *rest),
     )

@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 import ensemble_diag as ed
 from ensemble_diag import poolings
-from ensemble_diag.analysis.core.metrics import METRICS, MetricSpec
+from ensemble_diag.analysis.metrics import METRICS, MetricSpec
 from tests import twin
 from tests.zoos import assert_close, correlated, zoos
 

@@ -9,8 +9,8 @@ from scipy import stats
 
 import ensemble_diag as ed
 from benchmarks import intervals
-from ensemble_diag.analysis import contribution
-from ensemble_diag.analysis.core.inference import holm
+from ensemble_diag.analysis import ranking
+from ensemble_diag.analysis.inference import holm
 from tests import twin
 from tests.zoos import assert_close, correlated
 
@@ -151,7 +151,7 @@ def test_sampled_values_add_up_and_are_near_the_exact_ones(monkeypatch):
     logits[:3] *= 3
     store = ed.LogitStore.from_arrays(logits, labels)
     sampled = ed.contributions(store)
-    monkeypatch.setattr(contribution, "_MOST_EXACT", 13)
+    monkeypatch.setattr(ranking, "_MOST_EXACT", 13)
     exact = ed.contributions(store)
     assert (sampled.attrs["shapley"], exact.attrs["shapley"]) == ("the mean of 325 orders", "exact")
     assert_close(sampled["shapley"].sum(), exact["shapley"].sum())

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 import ensemble_diag as ed
 from benchmarks import row_order
-from ensemble_diag.analysis.core.folds import cut, folds_of
+from ensemble_diag.analysis.folds import cut, folds_of
 from ensemble_diag.store import split_data
 from tests.zoos import correlated
 

@@ -14,11 +14,11 @@ from scipy.special import softmax
 import ensemble_diag as ed
 from benchmarks import blenders
 from benchmarks.blending import cost
-from ensemble_diag.analysis.blending.greedy import masked_scores, pooled_losses, search, select_probabilities
-from ensemble_diag.analysis.blending.limits import Limit
-from ensemble_diag.analysis.core import folds
-from ensemble_diag.analysis.core.fitting import Evidence
-from ensemble_diag.analysis.core.metrics import METRICS
+from ensemble_diag.analysis import folds
+from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.temperatures import FitData
+from ensemble_diag.blending.greedy import masked_scores, pooled_losses, search, select_probabilities
+from ensemble_diag.blending.problem import Limit
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import POOLINGS
@@ -35,7 +35,7 @@ BOTH = np.array([POOLINGS[pooling] for pooling in POOLED])
 def evidence_of(zoo):
     masks = np.random.default_rng(0).uniform(0.1, 2, (2, len(zoo.labels)))
     masks[1, 1::2] = 0
-    return Evidence(split_data(zoo.store(), "test"), zoo.labels, masks, Resources.checked())
+    return FitData(split_data(zoo.store(), "test"), zoo.labels, masks, Resources.checked())
 
 
 def with_useless_models(examples=1000):
@@ -110,7 +110,7 @@ def test_the_best_step_is_kept_and_not_the_last():
     store = ed.LogitStore.from_arrays({name: np.array(rows) for name, rows in probs.items()}, [0, 0])
     recipe = ed.select(store, poolings="prob", steps=3)
     assert (recipe.members, recipe.weights) == (["A", "B"], [0.5, 0.5])
-    evidence = Evidence(split_data(store, "test"), np.zeros(2, int), np.ones((1, 2)), Resources.checked())
+    evidence = FitData(split_data(store, "test"), np.zeros(2, int), np.ones((1, 2)), Resources.checked())
     picks, costs = searched(evidence, "prob", 3)
     assert picks.tolist() == [[0, 1, 0]]
     assert_close(costs, [0.654667, 0.554331, 0.559407])

@@ -18,13 +18,13 @@ from sklearn import metrics as sk
 
 import ensemble_diag as ed
 from benchmarks import blenders
-from ensemble_diag.analysis.blending import features as featuring
-from ensemble_diag.analysis.blending.candidates import REGRESSIONS
-from ensemble_diag.analysis.blending.problem import Problem
-from ensemble_diag.analysis.blending.regression import Head, Regression
-from ensemble_diag.analysis.blending.stack import fit_recipe
+from ensemble_diag.blending import regression as featuring
+from ensemble_diag.blending.candidates import REGRESSIONS
+from ensemble_diag.blending.problem import Problem
+from ensemble_diag.blending.regression import Head, Regression
+from ensemble_diag.blending.stack import fit_recipe
 from ensemble_diag.engine.resources import Resources
-from ensemble_diag.recipes.stacking import Stack
+from ensemble_diag.recipes.arithmetic import Stack
 from tests.analysis.results import half_as_many
 from tests.reporting.stores import noisy, store_of, truth
 from tests.zoos import correlated, zoos

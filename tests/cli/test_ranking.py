@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.inference import holm
+from ensemble_diag.analysis.inference import holm
 
 pytestmark = pytest.mark.usefixtures("zoo")
 

@@ -10,9 +10,9 @@ from numba.extending import is_jitted
 
 import ensemble_diag as ed
 from ensemble_diag.engine import kernels
-from ensemble_diag.engine.simd import lanes
-from ensemble_diag.engine.simd.jit import CHECKED, helper, kernel
-from ensemble_diag.engine.simd.lanes import LANES
+from ensemble_diag.engine.kernels import simd
+from ensemble_diag.engine.kernels.jit import CHECKED, helper, kernel
+from ensemble_diag.engine.tallies import LANES
 from tests.zoos import correlated
 
 pytestmark = pytest.mark.skipif(not CHECKED, reason="`make test-checked` runs these")
@@ -21,39 +21,39 @@ SIZE = 20 * LANES
 
 
 def load(values, at):
-    return lanes.total(lanes.load(values, at))
+    return simd.total(simd.load(values, at))
 
 
 def splat(values, at):
-    return lanes.total(lanes.splat(values, at))
+    return simd.total(simd.splat(values, at))
 
 
 def item(values, at):
-    return lanes.item(values, at)
+    return simd.item(values, at)
 
 
 def store(values, at):
-    lanes.store(values, at, 0.0)
+    simd.store(values, at, 0.0)
 
 
 def store_all(values, at):
-    lanes.store_all(values, at, (lanes.floats(0.0), lanes.floats(0.0)))
+    simd.store_all(values, at, (simd.floats(0.0), simd.floats(0.0)))
 
 
 def gather(values, at):
-    return lanes.total(lanes.gather(values, at, lanes.lane_numbers() * 2))
+    return simd.total(simd.gather(values, at, simd.lane_numbers() * 2))
 
 
 def columns(values, at):
-    return lanes.total(lanes.columns(values, at, lanes.lane_numbers() * 3, 3)[0])
+    return simd.total(simd.columns(values, at, simd.lane_numbers() * 3, 3)[0])
 
 
 def load_by_pointer(values, at):
-    return lanes.total(lanes.load(lanes.floats_at(values.ctypes.data, len(values)), at))
+    return simd.total(simd.load(simd.floats_at(values.ctypes.data, len(values)), at))
 
 
 def index_by_pointer(values, at):
-    return lanes.floats_at(values.ctypes.data, len(values))[at]
+    return simd.floats_at(values.ctypes.data, len(values))[at]
 
 
 def called_by_a_kernel(function):

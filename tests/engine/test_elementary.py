@@ -1,8 +1,8 @@
 import numpy as np
 from numba import njit
 
-from ensemble_diag.engine.simd.elementary import exp, log
-from ensemble_diag.engine.simd.lanes import LANES, load, store
+from ensemble_diag.engine.kernels.simd import exp, load, log, store
+from ensemble_diag.engine.tallies import LANES
 
 
 def apply(function, values):

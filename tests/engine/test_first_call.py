@@ -10,9 +10,8 @@ import pytest
 import xarray as xr
 
 import ensemble_diag as ed
-from ensemble_diag.engine import choosing
-from ensemble_diag.engine.kernels import batch
-from ensemble_diag.engine.simd import jit
+from ensemble_diag.engine import running
+from ensemble_diag.engine.kernels import batch, jit
 from tests.zoos import correlated
 
 LOADED = """
@@ -28,7 +27,7 @@ def tuned_batches(monkeypatch):
     """With no kernel cached, as it seems. Gives a list that grows with each batch on the tuned path."""
     made, make = [], batch.TunedBatch.__init__
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", "auto")
-    monkeypatch.setattr(choosing, "_spent", defaultdict(float))
+    monkeypatch.setattr(running, "_spent", defaultdict(float))
     monkeypatch.setattr(jit, "is_ready", lambda compiled: False)
     monkeypatch.setattr(batch.TunedBatch, "__init__", lambda *given: made.append(1) or make(*given))
     return made
@@ -48,7 +47,7 @@ def test_the_demo_report_compiles_nothing_and_gives_the_same_advice(tmp_path, mo
 
 def test_small_jobs_add_up_to_a_compilation(tuned_batches, monkeypatch):
     store = ed.LogitStore.from_arrays(*correlated(4, 1000, 10))
-    monkeypatch.setattr(choosing, "_ALLOWANCE", 0.002)  # a little over twice this job's
+    monkeypatch.setattr(running, "_ALLOWANCE", 0.002)  # a little over twice this job's
     first = ed.evaluate(store)
     xr.testing.assert_identical(ed.evaluate(store), first)
     assert tuned_batches == []
@@ -70,7 +69,7 @@ def test_a_kernel_that_is_ready_is_used_however_small_the_job(tuned_batches, mon
 
 @pytest.mark.parametrize("allowance", np.geomspace(1e-5, 1e-3, 7))
 def test_a_threshold_is_fitted_and_applied_on_one_path(tuned_batches, monkeypatch, allowance):
-    monkeypatch.setattr(choosing, "_ALLOWANCE", allowance)
+    monkeypatch.setattr(running, "_ALLOWANCE", allowance)
     ed.abstain(ed.LogitStore.from_arrays(*correlated(2, 900, 3)), max_error=0.5)
     assert len(tuned_batches) in (0, 2)
 
@@ -79,7 +78,7 @@ def test_a_kernel_is_ready_once_it_is_on_disk_for_this_cpu(tmp_path, monkeypatch
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     code = """
 from ensemble_diag.engine.kernels.counting import count_mistakes
-from ensemble_diag.engine.simd.jit import is_ready
+from ensemble_diag.engine.kernels.jit import is_ready
 print(is_ready(count_mistakes))
 import numpy as np
 count_mistakes(np.zeros((1, 16), np.uint8), np.zeros(16, np.int32), np.empty(0), 1, np.zeros((1, 3, 2)))

@@ -4,9 +4,8 @@ import numpy as np
 from numba import njit
 
 from ensemble_diag.engine.kernels.pooling import Quad, find_peak
-from ensemble_diag.engine.kernels.routes import PRODUCT
-from ensemble_diag.engine.kernels.tiles import TileLayout
-from ensemble_diag.engine.simd.lanes import store
+from ensemble_diag.engine.kernels.simd import store
+from ensemble_diag.engine.kernels.tiles import PRODUCT, TileLayout
 
 
 def test_the_inner_loop_works_on_whole_vectors():

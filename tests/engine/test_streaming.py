@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import ensemble_diag as ed
-from ensemble_diag.engine import workers
+from ensemble_diag.engine import resources
 from ensemble_diag.engine.kernels import batch
 from tests.peaks import traced
 from tests.zoos import correlated
@@ -67,7 +67,7 @@ def heeding_ctrl_c():
 
 def test_ctrl_c_stops_the_work_and_every_thread(zoo, monkeypatch, heeding_ctrl_c):
     _, on_disk, ensembles = zoo
-    advance, done = workers.Workers.advance, []
+    advance, done = resources.Workers.advance, []
 
     def interrupt_early(self, amount):
         done.append(amount)
@@ -75,7 +75,7 @@ def test_ctrl_c_stops_the_work_and_every_thread(zoo, monkeypatch, heeding_ctrl_c
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         advance(self, amount)
 
-    monkeypatch.setattr(workers.Workers, "advance", interrupt_early)
+    monkeypatch.setattr(resources.Workers, "advance", interrupt_early)
     with pytest.raises(KeyboardInterrupt):
         ed.evaluate(on_disk, [*ensembles] * 50, splits="test", poolings="prob")
     assert sum(done) < 0.25 * 50 * len(ensembles)

@@ -12,7 +12,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import ensemble_diag as ed
-from ensemble_diag.plot.names import shortened
+from ensemble_diag.plot.style import shortened
 from tests.plot.drawn import AWKWARD, draw, legend, points, svg_texts, zoo
 
 BY_GROUP = [

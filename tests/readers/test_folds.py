@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import ensemble_diag as ed
-from ensemble_diag.store.backends.folder import FolderBackend
+from ensemble_diag.store.folder import FolderBackend
 from tests.readers.helpers import CLASSES, IDS, P, Y, Z, assert_clean, frame, ids, read
 from tests.real_rows import assert_scores, probabilities
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from ensemble_diag import LogitStore
-from ensemble_diag.store.readers.files.names import Naming
+from ensemble_diag.readers.file_names import Naming
 
 GRADES = ["none", "mild", "moderate", "severe"]
 CODES = np.arange(120) // 2 % 4

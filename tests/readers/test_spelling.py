@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ensemble_diag import LogitStore
-from ensemble_diag.store.records import ID_NAME
+from ensemble_diag.records import ID_NAME
 from tests.readers.helpers import CLASSES, IDS, P, Y, Z, assert_clean, frame, ids, provenance, read, saved
 
 ODD = ["12e3", "1.0", "1.10", "007", "+7", "1e400", "9" * 25, "NA", "nan", "True", "1,10", "9" * 30_000]

@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 
 import ensemble_diag as ed
 from ensemble_diag.recipes import labelled
-from ensemble_diag.scores.reading import Reading
+from ensemble_diag.scores.conversion import Reading
 from tests.recipes.test_serving import by_hand, recipe_of
 from tests.zoos import correlated
 

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import ensemble_diag as ed
-from ensemble_diag.analysis.core.masks import masking_models
+from ensemble_diag.analysis.masks import masking_models
 from ensemble_diag.store import split_data
 from tests import twin_calibration
 

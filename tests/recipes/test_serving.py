@@ -24,7 +24,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ensemble_diag as ed
 from ensemble_diag.recipes import labelled
-from ensemble_diag.scores.reading import Reading
+from ensemble_diag.scores.conversion import Reading
 from tests.optional import needs
 from tests.zoos import correlated
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 
 import ensemble_diag as ed
 from ensemble_diag import LogitStore
-from ensemble_diag.analysis.core.metric_names import warn_of_sorted_grades
+from ensemble_diag.analysis.metric_names import warn_of_sorted_grades
 
 GRADES = ["none", "mild", "moderate", "severe"]
 SORTED = sorted(GRADES)

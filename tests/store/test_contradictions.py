@@ -14,8 +14,8 @@ from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 
 import ensemble_diag as ed
-from ensemble_diag.store.ingest.admission import admit
-from ensemble_diag.store.records import Predictions
+from ensemble_diag.records import Predictions
+from ensemble_diag.store.admission import admit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Zero probabilities")
 

@@ -10,9 +10,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from ensemble_diag.store import LogitStore, accuracies, open_store, split_data
-from ensemble_diag.store.backends import disk
-from ensemble_diag.store.verifying import examine
+from ensemble_diag.store import LogitStore, accuracies, disk, open_store, split_data
+from ensemble_diag.store.saving import examine
 from tests.store.helpers import logits_of, refused
 
 IDS, LABELS = ["007", "7", "c", "d"], [0, 1, 1, 0]

@@ -10,10 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ensemble_diag.store import LogitStore, open_store, split_data
-from ensemble_diag.store.backends import stored_logits
-from ensemble_diag.store.filling import filled_store
-from ensemble_diag.store.verifying import examine
+from ensemble_diag.store import LogitStore, hdf5, open_store, split_data
+from ensemble_diag.store.access import filled_store
+from ensemble_diag.store.saving import examine
 from tests.store.helpers import X, Y, no_folder_renames, refusing
 
 OPTIONS = {"labels": Y, "classes": ["x", "y"], "example_ids": [7, 8, 9]}
@@ -120,8 +119,8 @@ def test_another_machine_reads_the_same_file_and_notices_a_new_one(tmp_path, mon
         seconds = real.st_mtime_ns // 10**9 * 10**9
         return SimpleNamespace(st_dev=real.st_dev, st_ino=1, st_size=real.st_size, st_mtime_ns=seconds)
 
-    monkeypatch.setattr(stored_logits, "machine_id", lambda: "another")
-    monkeypatch.setattr(stored_logits, "os", SimpleNamespace(stat=stat_there))
+    monkeypatch.setattr(hdf5, "machine_id", lambda: "another")
+    monkeypatch.setattr(hdf5, "os", SimpleNamespace(stat=stat_there))
     sent.read_into(0, 3, out := np.empty((3, 2), np.float32))
     np.testing.assert_array_equal(out, X)
     os.utime(sent.path, (0, Path(sent.path).stat().st_mtime + 5))

@@ -10,8 +10,8 @@ import pytest
 
 import ensemble_diag as ed
 from ensemble_diag.cli import main
-from ensemble_diag.store.backends import disk
-from ensemble_diag.store.filling import filled_store
+from ensemble_diag.store import disk
+from ensemble_diag.store.access import filled_store
 
 LOGITS = np.array([[2.0, -1.0], [0.5, 3.0]])
 

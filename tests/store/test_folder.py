@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 from ensemble_diag.store import LogitStore, open_store, split_data
-from ensemble_diag.store.backends.folder import FolderBackend
+from ensemble_diag.store.folder import FolderBackend
 from tests.store.helpers import X, Y, labels_of, logits_of
 
 LOGITS = np.random.default_rng(0).normal(size=(5000, 10)).astype(np.float32)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from ensemble_diag.store import open_store, split_data
-from ensemble_diag.store.backends.version import VERSION
-from ensemble_diag.store.verifying import examine
+from ensemble_diag.store.hdf5 import VERSION
+from ensemble_diag.store.saving import examine
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

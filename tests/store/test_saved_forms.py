@@ -11,9 +11,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from ensemble_diag.store import LogitStore, open_store, split_data
-from ensemble_diag.store.backends import disk
-from ensemble_diag.store.opening import is_store
+from ensemble_diag.store import LogitStore, disk, open_store, split_data
+from ensemble_diag.store.saving import is_store
 from tests.store.helpers import X, Y
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 5000, 10)).astype(np.float32)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ensemble_diag.store import LogitStore, open_store, split_data
-from ensemble_diag.store.verifying import examine
+from ensemble_diag.store.saving import examine
 from tests.store.helpers import X, Y, labels_of, logits_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, SIGKILL and resource limits")

@@ -13,8 +13,8 @@ from tests.train.tiny import logits, torch, train
 from tests.windows import imitate_windows
 from tests.zoo.toys import provenance_of, tf32_switches
 
-loop, feeding = needs("ensemble_diag.train.loop"), needs("ensemble_diag.train.feeding")
-Checkpoint = needs("ensemble_diag.train.checkpoints").Checkpoint
+loop, feeding = needs("ensemble_diag.train.loop"), needs("ensemble_diag.train.images")
+Checkpoint = needs("ensemble_diag.train.loop").Checkpoint
 
 BRIEF = {"epochs": 1}
 RUN = "resnet8-w4-erm-seed0"
@@ -43,7 +43,7 @@ def test_a_checkpoint_that_cannot_be_written_is_named_and_the_last_one_stays(che
 
 
 def test_the_draft_of_a_killed_save_is_cleared_and_no_other_runs(checkpoint):
-    replacing = needs("ensemble_diag._destinations").replacing
+    replacing = needs("ensemble_diag._atomic_write").replacing
     unfinished = [replacing(path) for path in (checkpoint.path, checkpoint.folder / "other.pt")]
     drafts = [writer.__enter__() for writer in unfinished]
     for draft in drafts:
@@ -73,7 +73,7 @@ def test_other_devices_see_nothing_with_channels_last(recipe, tmp_path, monkeypa
 
 @pytest.mark.parametrize(("flags", "precision"), [([], "ieee"), (["--tf32"], "tf32")])
 def test_tf32_is_off_unless_asked_and_recorded(run, recipe, monkeypatch, flags, precision):
-    monkeypatch.setattr("ensemble_diag.zoo.arithmetic._HAVE_TF32", ("cpu",))
+    monkeypatch.setattr("ensemble_diag.zoo.running._HAVE_TF32", ("cpu",))
     path, before, seen, objective = recipe(training=BRIEF), tf32_switches(), set(), loop.objective
     monkeypatch.setattr(loop, "objective", lambda *given: seen.update(tf32_switches()) or objective(*given))
     run("train", path, "zoo", "--shard", "1/1", *flags)

@@ -8,11 +8,11 @@ import pytest
 from tests.optional import needs
 from tests.train.tiny import torch
 
-cut = needs("ensemble_diag.train.subsets").cut
+cut = needs("ensemble_diag.train.images").cut
 schema = needs("ensemble_diag.train.schema")
-read_recipe = needs("ensemble_diag.train.reading").read_recipe
+read_recipe = needs("ensemble_diag.train.schema").read_recipe
 load_material = needs("ensemble_diag.train.images").load_material
-Feeder = needs("ensemble_diag.train.feeding").Feeder
+Feeder = needs("ensemble_diag.train.images").Feeder
 learning_rate = needs("ensemble_diag.train.loop").learning_rate
 build = needs("ensemble_diag.train.networks").build
 

@@ -11,9 +11,9 @@ from ensemble_diag import manifests
 from tests.optional import needs
 from tests.train.tiny import logits, save_colours, train, write
 
-reading = needs("ensemble_diag.train.reading")
+reading = needs("ensemble_diag.train.schema")
 schema = needs("ensemble_diag.train.schema")
-runs_of = needs("ensemble_diag.train.runs").runs_of
+runs_of = needs("ensemble_diag.train.loop").runs_of
 
 
 @pytest.mark.parametrize(

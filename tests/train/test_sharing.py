@@ -8,7 +8,7 @@ from tests.optional import needs
 from tests.train.tiny import CLASSES, save_colours, train, write
 
 collect = needs("ensemble_diag.zoo").collect
-CifarResNet = needs("ensemble_diag.zoo.networks").CifarResNet
+CifarResNet = needs("ensemble_diag.zoo.models").CifarResNet
 
 BRIEF = {"epochs": 1}
 

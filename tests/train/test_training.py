@@ -241,6 +241,6 @@ def test_bfloat16_learns_what_float32_does_and_is_a_setting_of_the_run(recipe, t
 
 
 def test_a_run_from_before_that_setting_counts_as_float32():
-    difference = needs("ensemble_diag.train.checkpoints").difference
+    difference = needs("ensemble_diag.train.loop").difference
     assert difference({"epochs": 3}, {"epochs": 3, "bfloat16": False}) is None
     assert "bfloat16" in difference({"epochs": 3}, {"epochs": 3, "bfloat16": True})

@@ -13,7 +13,7 @@ from scipy.io import savemat
 
 from ensemble_diag.manifests import load
 from ensemble_diag.manifests.schema import DataFile
-from ensemble_diag.zoo.data.fetching import Home
+from ensemble_diag.zoo.downloads import DatasetFolder
 
 
 def solid(values, shape=(4, 4, 3)):
@@ -113,4 +113,4 @@ def shrunk(name, root, files, *, n_images, members=None):
         digests = {member: md5(members[member]) for member in manifest.files[key].members}
         described[key] = replace(described[key], size=len(content), md5=md5(content), members=digests)
     parts = {manifest.part_name: replace(manifest.part, n_images=n_images)}
-    return Home(replace(manifest, files=described, parts=parts), folder, download=False)
+    return DatasetFolder(replace(manifest, files=described, parts=parts), folder, download=False)

@@ -23,7 +23,7 @@ from tests.zoo.toys import (
 )
 
 collect = needs("ensemble_diag.zoo").collect
-arithmetic, batches = needs("ensemble_diag.zoo.arithmetic"), needs("ensemble_diag.zoo.batches")
+arithmetic, batches = needs("ensemble_diag.zoo.running"), needs("ensemble_diag.zoo.batches")
 DataLoader, backends = torch.utils.data.DataLoader, torch.backends
 
 CORNER = Function(lambda images: 9 * images[:, 0, 0, :10])

@@ -8,7 +8,7 @@ from tests.optional import needs
 from tests.zoo.toys import PLAIN, Function, logits_of, provenance_of, save_checkpoint, save_images, torch
 
 collect = needs("ensemble_diag.zoo").collect
-models, networks = needs("ensemble_diag.zoo.models"), needs("ensemble_diag.zoo.networks")
+models, networks = needs("ensemble_diag.zoo.models"), needs("ensemble_diag.zoo.models")
 Image = needs("PIL.Image")
 
 
@@ -153,7 +153,7 @@ def test_hub_code_runs_only_when_it_is_trusted(monkeypatch, tmp_path, images):
 
 
 def test_every_loadable_imagenet_model_resolves_with_a_preprocessing():
-    listed_models = needs("ensemble_diag.zoo.model_list").listed_models
+    listed_models = needs("ensemble_diag.zoo.models").listed_models
     found = listed_models("imagenet-testbed", meta=None, trust_hub=False, recrop=False)
     assert len(found) == 61
     assert all(model.preprocessing and model.expected["imagenet"] for model in found)

@@ -80,7 +80,7 @@ def test_models_share_a_pass_and_not_their_inputs(share, passes):
 
 
 def test_sharing_stops_at_the_memory_bound(monkeypatch):
-    monkeypatch.setattr("ensemble_diag.zoo.job.SHARED_BYTES", 10**6)
+    monkeypatch.setattr("ensemble_diag.zoo.collecting.SHARED_BYTES", 10**6)
     data = rows()
     run({name: nn.Sequential(nn.Linear(3, 25_000), nn.Linear(25_000, 3)) for name in "abc"}, data, share=8)
     assert data.reads == 1 + 10 * 2

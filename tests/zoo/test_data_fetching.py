@@ -17,8 +17,8 @@ from tests.optional import needs
 needs("PIL")
 pooch = needs("pooch")
 
-from ensemble_diag.zoo.data import open_images
-from ensemble_diag.zoo.data.fetching import data_root
+from ensemble_diag.zoo.datasets import open_images
+from ensemble_diag.zoo.downloads import data_root
 from tests.store.helpers import no_folder_renames, no_locks, refusing
 from tests.zoo.miniatures import encoded, idx, md5, shades, solid, tar, zipped
 

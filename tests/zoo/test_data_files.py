@@ -11,7 +11,7 @@ from tests.optional import needs
 needs("torch")
 Image = needs("PIL.Image")
 
-from ensemble_diag.zoo.data import open_images
+from ensemble_diag.zoo.datasets import open_images
 from tests.zoo.miniatures import paint, shades, solid
 
 

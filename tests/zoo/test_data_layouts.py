@@ -18,9 +18,8 @@ needs("timm")
 from ensemble_diag import LogitStore
 from ensemble_diag.manifests import load
 from ensemble_diag.manifests.schema import LAYOUTS
-from ensemble_diag.zoo.data import ImageSet, open_images
-from ensemble_diag.zoo.data.layouts import READERS, read_part
-from ensemble_diag.zoo.data.long_tail import long_tailed
+from ensemble_diag.zoo.datasets import READERS, long_tailed, open_images, read_part
+from ensemble_diag.zoo.images import ImageSet
 from tests.zoo import miniatures as mini
 from tests.zoo.miniatures import encoded, shades, shrunk, solid, tar
 

@@ -5,20 +5,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ensemble_diag.engine.batch import Batch, BlockShape, Walk
-from ensemble_diag.engine.kernels import exact, moments, pairs, routes, scans, sets, tiles
-from ensemble_diag.engine.kernels.adjusting import KernelAdjustment
-from ensemble_diag.engine.kernels.rescoring import rescore
-from ensemble_diag.engine.kernels.routes import BALLOT, KernelGroup, kernel_groups
-from ensemble_diag.engine.kernels.scoring import score_narrow, score_wide
-from ensemble_diag.engine.kernels.scratch import Scratch
-from ensemble_diag.engine.kernels.tiles import TileLayout
-from ensemble_diag.engine.kernels.voting import top_classes, vote
+from ensemble_diag.engine.batch import Batch, BlockShape, LogitBlock, Walk
+from ensemble_diag.engine.kernels import counting, jit, moments, pooling, scans, sets, tiles
+from ensemble_diag.engine.kernels import tiles as routes
+from ensemble_diag.engine.kernels.pooling import KernelAdjustment, Scratch
+from ensemble_diag.engine.kernels.scoring import rescore, score_narrow, score_wide, top_classes, vote
+from ensemble_diag.engine.kernels.tiles import BALLOT, KernelGroup, TileLayout, kernel_groups
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.engine.read_ahead import Block
-from ensemble_diag.engine.simd import jit
+from ensemble_diag.engine.resources import Workers
 from ensemble_diag.engine.tallies import Tallies
-from ensemble_diag.engine.workers import Workers
 
 _MOST_KERNEL_WORK = 70_000_000  # logits pooled in one call of a kernel, so that Ctrl-C is heard soon
 
@@ -42,7 +37,7 @@ class TunedBatch(Batch):
         layout = TileLayout.choose(models, classes)
         return BlockShape(models, layout.rows, 8 * (models + 1) * layout.rows * classes, layout.class_type)
 
-    def score(self, tallies: Tallies, block: Block, sums: np.ndarray) -> None:
+    def score(self, tallies: Tallies, block: LogitBlock, sums: np.ndarray) -> None:
         layout, adjustment, scratch = self._layout, self._adjustment, self._scratch()
         tallies, at, kernel = (
             tallies._replace(sums=sums),
@@ -58,14 +53,14 @@ class TunedBatch(Batch):
                 ballots = top_classes(at, layout.classes, group.models, bias)
                 vote(ballots, block.start, block.size, group, np.zeros(layout.classes), tallies.predictions)
 
-    def add_moments(self, labels: np.ndarray, masks: np.ndarray, block: Block, sums: np.ndarray) -> None:
+    def add_moments(self, labels: np.ndarray, masks: np.ndarray, block: LogitBlock, sums: np.ndarray) -> None:
         at, scratch = _addressed(block), self._scratch()
         for group in self._turns(block):
             moments.add_moments(self._layout, at, group, self._adjustment, labels, masks, scratch, sums)
 
-    def count_pairs(self, tallies: Tallies, block: Block, counts: np.ndarray) -> None:
+    def count_pairs(self, tallies: Tallies, block: LogitBlock, counts: np.ndarray) -> None:
         predictions = top_classes(_addressed(block), self._layout.classes, np.arange(len(self.models)))
-        pairs.count_pairs(
+        counting.count_pairs(
             predictions,
             block.start,
             block.size,
@@ -77,21 +72,23 @@ class TunedBatch(Batch):
         )
         self.advance(len(self), block)
 
-    def set_counter(self, tallies: Tallies, thresholds: np.ndarray) -> Callable[[Block, np.ndarray], None]:
+    def set_counter(
+        self, tallies: Tallies, thresholds: np.ndarray
+    ) -> Callable[[LogitBlock, np.ndarray], None]:
         prepared = sets.Thresholds.of(thresholds)
 
-        def count(block: Block, sums: np.ndarray) -> None:
+        def count(block: LogitBlock, sums: np.ndarray) -> None:
             at, own = _addressed(block), tallies._replace(sums=sums)
             for group in self._turns(block):
                 sets.count_sets(self._layout, at, group, prepared, self._scratch(), own)
 
         return count
 
-    def write_log_probs(self, block: Block, out: np.ndarray) -> None:
+    def write_log_probs(self, block: LogitBlock, out: np.ndarray) -> None:
         for group in self._turns(block):
-            exact.write_log_probs(_addressed(block), group, self._scratch().row, out)
+            pooling.write_log_probs(_addressed(block), group, self._scratch().row, out)
 
-    def _turns(self, block: Block) -> Iterator[KernelGroup]:
+    def _turns(self, block: LogitBlock) -> Iterator[KernelGroup]:
         for group in self._groups:
             yield group
             self.advance(len(group.rows), block)
@@ -110,9 +107,9 @@ def is_compiled(kernel: str, predictors: Predictors, classes: int) -> bool:
     needed = {
         "score": score_wide if wide else score_narrow,
         "moments": moments.add_moments,
-        "pairs": pairs.count_pairs,
+        "pairs": counting.count_pairs,
         "sets": sets.count_sets,
-        "log_probs": exact.write_log_probs,
+        "log_probs": pooling.write_log_probs,
     }[kernel]
     # Scoring at a temperature is compiled apart, which as a rule happens just after the temperature's fit.
     return jit.is_ready(needed) and (predictors.adjustment is None or jit.is_ready(moments.add_moments))
@@ -122,5 +119,5 @@ def cache_folder() -> str | None:
     return jit.cache_folder(score_narrow)
 
 
-def _addressed(block: Block) -> tiles.Block:
-    return tiles.Block(block.addresses, block.first, block.start, block.size)
+def _addressed(block: LogitBlock) -> tiles.TiledBlock:
+    return tiles.TiledBlock(block.addresses, block.first, block.start, block.size)

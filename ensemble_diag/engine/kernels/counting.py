@@ -1,16 +1,20 @@
 """Kernels that count over all of a predictor's examples."""
 
+import math
+
 import numpy as np
 
-from ensemble_diag.engine.kernels.sort_keys import uncertainty_of
-from ensemble_diag.engine.simd.jit import inline, kernel
-from ensemble_diag.engine.simd.lanes import (
-    LANES,
+from ensemble_diag.engine.kernels.jit import inline, kernel
+from ensemble_diag.engine.kernels.simd import (
+    Lanes,
+    bits_of,
     count_flags,
     doubles,
     first_flag,
+    first_lane,
     flags,
     floats,
+    from_bits,
     ints,
     item,
     lane_numbers,
@@ -21,8 +25,12 @@ from ensemble_diag.engine.simd.lanes import (
     where,
 )
 from ensemble_diag.engine.tallies import (
+    BOTH_WRONG,
+    DIFFER,
     ERROR_PRECISION,
     EXAMPLES,
+    FIRST_WRONG,
+    LANES,
     LOST_PRECISION,
     MISSED,
     MISTAKEN,
@@ -30,7 +38,11 @@ from ensemble_diag.engine.tallies import (
     ORDERED_PAIRS,
     RIGHTS,
     RISK,
+    SECOND_WRONG,
     SQUARED_DISTANCE,
+    TINY_CODE,
+    TINY_SURENESS,
+    TINY_SURENESS_BITS,
     UNCERTAINTY,
     WRONG,
 )
@@ -143,3 +155,64 @@ def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np
                     errors += keys[row, end] & 1
                     end += 1
             out[row, place] = before + errors * (count - start) / max(end - start, 1)
+
+
+# Sort keys, as `tallies` describes them, on lanes.
+
+
+@inline
+def key_of(uncertainty: Lanes, wrong: Lanes) -> Lanes:
+    return (bits_of(uncertainty) << 1) | ints(wrong)
+
+
+@inline
+def key_of_sureness(sureness: float, wrong: bool) -> int:
+    """The key of one example, from `-log(uncertainty)`."""
+    if sureness < TINY_SURENESS:
+        code = first_lane(bits_of(floats(math.exp(-sureness))))
+    else:
+        code = TINY_CODE + TINY_SURENESS_BITS - first_lane(bits_of(floats(sureness)))
+    return 2 * code + wrong
+
+
+@inline
+def uncertainty_of(keys: Lanes) -> Lanes:
+    codes = keys >> 1
+    return where(codes > TINY_CODE, from_bits(maximum(codes, TINY_CODE)), 0.0)
+
+
+# How pairs of models agree, and err together.
+
+
+@kernel
+def count_pairs(
+    predictions: np.ndarray,
+    start: int,
+    size: int,
+    pairs: np.ndarray,
+    labels: np.ndarray,
+    cells: np.ndarray,
+    masks: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    for pair in range(len(pairs)):
+        for i in range(0, size, LANES):
+            first = load(predictions, pairs[pair, 0] * predictions.shape[1] + i)
+            second = load(predictions, pairs[pair, 1] * predictions.shape[1] + i)
+            label, real = load(labels, start + i), flags(lane_numbers() < size - i)
+            first_wrong, second_wrong = flags(first != label) & real, flags(second != label) & real
+            _add(flags(first != second) & real, cells, masks, start + i, counts[pair, DIFFER])
+            _add(first_wrong, cells, masks, start + i, counts[pair, FIRST_WRONG])
+            _add(second_wrong, cells, masks, start + i, counts[pair, SECOND_WRONG])
+            _add(first_wrong & second_wrong, cells, masks, start + i, counts[pair, BOTH_WRONG])
+
+
+@inline
+def _add(lanes: int, cells: np.ndarray, masks: np.ndarray, first: int, counts: np.ndarray) -> None:
+    if not len(cells) and not len(masks):
+        counts[0] += count_flags(lanes)
+        return
+    while lanes:
+        example = first + first_flag(lanes)
+        counts[cells[example] if len(cells) else 0] += masks[0, example] if len(masks) else 1.0
+        lanes &= lanes - 1

@@ -4,14 +4,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ensemble_diag.engine.kernels.adjusting import KernelAdjustment, pool_logs, tilted
-from ensemble_diag.engine.kernels.exact import pool_exactly
-from ensemble_diag.engine.kernels.routes import MIXTURE, KernelGroup
-from ensemble_diag.engine.kernels.scratch import Scratch
+from ensemble_diag.engine.kernels.jit import NO, YES, ZERO, helper, inline, kernel
+from ensemble_diag.engine.kernels.pooling import KernelAdjustment, Scratch, pool_exactly, pool_logs, tilted
+from ensemble_diag.engine.kernels.simd import (
+    Lanes,
+    doubles,
+    exp,
+    first_flag,
+    first_lane,
+    flags,
+    floats,
+    fma,
+    lane_numbers,
+    load,
+    log,
+    maximum,
+    minimum,
+    total,
+    where,
+)
 from ensemble_diag.engine.kernels.tiles import (
+    MIXTURE,
     NEVER,
     STRETCH,
-    Block,
+    KernelGroup,
+    TiledBlock,
     TileLayout,
     at_label,
     by_example,
@@ -23,25 +40,7 @@ from ensemble_diag.engine.kernels.tiles import (
     stretches,
     tile_count,
 )
-from ensemble_diag.engine.simd.elementary import exp, log
-from ensemble_diag.engine.simd.jit import NO, YES, ZERO, helper, inline, kernel
-from ensemble_diag.engine.simd.lanes import (
-    LANES,
-    Lanes,
-    doubles,
-    first_flag,
-    first_lane,
-    flags,
-    floats,
-    fma,
-    lane_numbers,
-    load,
-    maximum,
-    minimum,
-    total,
-    where,
-)
-from ensemble_diag.engine.tallies import IN_BETA
+from ensemble_diag.engine.tallies import IN_BETA, LANES
 
 
 class Moments(NamedTuple):
@@ -65,7 +64,7 @@ _CHUNK = 128  # predictors whose sums stay in cache while narrow tiles take thei
 @kernel
 def add_moments(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     adjustment: Any,
     labels: np.ndarray,
@@ -187,7 +186,7 @@ def _of_row(
 @helper
 def _of_mixture(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     index: int,
     tiles: np.ndarray,
@@ -226,7 +225,13 @@ def _of_mixture(
 
 @helper
 def _redo(
-    lanes: int, layout: TileLayout, block: Block, group: KernelGroup, index: int, tile: int, scratch: Scratch
+    lanes: int,
+    layout: TileLayout,
+    block: TiledBlock,
+    group: KernelGroup,
+    index: int,
+    tile: int,
+    scratch: Scratch,
 ) -> None:
     """Replace the pooled log-probabilities of the flagged lanes with exact ones."""
     lanes = 1 if layout.wide else lanes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ensemble_diag.engine.general import scans as general
+from ensemble_diag.engine import numpy_scans as general
 from ensemble_diag.engine.kernels import counting, weighted_counting
 from ensemble_diag.engine.tallies import carry_weights
 

@@ -6,35 +6,29 @@ numba compiles each apart for calls with and without `adjustment`, and drops the
 
 import numpy as np
 
-from ensemble_diag.engine.kernels import scratch as on
-from ensemble_diag.engine.kernels.adjusting import KernelAdjustment, adjust
+from ensemble_diag.engine.kernels import pooling as on
+from ensemble_diag.engine.kernels.counting import key_of, key_of_sureness
+from ensemble_diag.engine.kernels.jit import NO, ONE, YES, ZERO, helper, inline, kernel
 from ensemble_diag.engine.kernels.pooling import (
+    NOTES,
     READY,
+    KernelAdjustment,
     Peak,
     Quad,
+    Row,
+    Scratch,
+    adjust,
+    adjust_exactly,
     carry_over,
     find_peak,
+    judge,
     last_quad,
     pooled_value,
 )
-from ensemble_diag.engine.kernels.routes import LOG_SUM, PRODUCT, SUM, KernelGroup
-from ensemble_diag.engine.kernels.scratch import NOTES, Scratch
-from ensemble_diag.engine.kernels.sort_keys import key_of
-from ensemble_diag.engine.kernels.tiles import (
-    Block,
-    TileLayout,
-    at_label,
-    origin_of,
-    prepare,
-    row_sum,
-    tile_count,
-)
-from ensemble_diag.engine.simd.elementary import log
-from ensemble_diag.engine.simd.jit import NO, ONE, YES, ZERO, helper, inline, kernel
-from ensemble_diag.engine.simd.lanes import (
-    LANES,
+from ensemble_diag.engine.kernels.simd import (
     Lanes,
     doubles,
+    first_flag,
     first_lane,
     flags,
     floats,
@@ -44,13 +38,29 @@ from ensemble_diag.engine.simd.lanes import (
     item,
     lane_numbers,
     load,
+    log,
     maximum,
+    minimum,
     prefetch,
     store,
     total,
     where,
 )
-from ensemble_diag.engine.tallies import BRIER, ENTROPY, NLL, RIGHT, TOP5, Tallies
+from ensemble_diag.engine.kernels.tiles import (
+    LOG_SUM,
+    PRODUCT,
+    SUM,
+    KernelGroup,
+    TiledBlock,
+    TileLayout,
+    at_label,
+    logits_of,
+    origin_of,
+    prepare,
+    row_sum,
+    tile_count,
+)
+from ensemble_diag.engine.tallies import BRIER, ENTROPY, LANES, NLL, RIGHT, TOP5, VOTE_TIE, Tallies, padded
 
 # Past these limits float32 cannot vouch for a row, which then needs float64.
 _NEAR_TIE = 2.0**-14  # ten times the error of a pooled value
@@ -60,7 +70,7 @@ _LEAST_TOP, _LEAST_REST, _LEAST_TRUE = 1e-12, 1e-25, 1e-14
 @kernel
 def score_narrow(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     adjustment: KernelAdjustment | None,
     scratch: Scratch,
@@ -80,7 +90,7 @@ def score_narrow(
 @kernel
 def score_wide(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     adjustment: KernelAdjustment | None,
     scratch: Scratch,
@@ -98,7 +108,7 @@ def score_wide(
 
 
 @inline
-def _fetch_outputs(block: Block, row: int, keys: np.ndarray, predictions: np.ndarray) -> None:
+def _fetch_outputs(block: TiledBlock, row: int, keys: np.ndarray, predictions: np.ndarray) -> None:
     """They lie far out in memory, and can arrive while the predictor is pooled."""
     for i in range(block.start, block.start + block.size, LANES):
         if len(keys):
@@ -110,7 +120,7 @@ def _fetch_outputs(block: Block, row: int, keys: np.ndarray, predictions: np.nda
 @inline
 def _take_notes(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     index: int,
     first: int,
@@ -213,7 +223,7 @@ def noted(
 @inline
 def _score_notes(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     rows: np.ndarray,
     index: int,
     scratch: Scratch,
@@ -288,3 +298,107 @@ def add_losses(
                 value = load(losses, loss * losses.shape[1] + i)
                 some += value * load(masks, cell * masks.shape[1] + start + i) if len(masks) else value
             sums[loss, cell] += total(some)
+
+
+# Score exactly the examples that the float32 kernels could not vouch for.
+
+
+@kernel
+def rescore(
+    block: TiledBlock,
+    group: KernelGroup,
+    adjustment: KernelAdjustment | None,
+    inexact: np.ndarray,
+    room: Row,
+    tallies: Tallies,
+) -> None:
+    cells, masks, sums = tallies.cells, tallies.masks, tallies.sums
+    for entry in range(len(inexact) * LANES):
+        flagged, lane = inexact[entry // LANES], entry % LANES
+        if not flagged[2] >> lane & 1:
+            continue
+        index, i = flagged[0], flagged[1] + lane
+        row, example = group.rows[index], block.start + i
+        label = tallies.labels[example]
+        verdict = judge(room.logs, adjust_exactly(block, i, group, index, adjustment, room), label)
+        wrong = verdict.prediction != label
+        losses = verdict.nll, verdict.brier, 1.0 - wrong, 1.0 * (verdict.ahead < 5), verdict.entropy
+        for loss in range(sums.shape[1]):
+            for mask in range(max(len(masks), 1)):
+                weight = masks[mask, example] if len(masks) else 1.0
+                sums[row, loss, cells[example] if len(cells) else mask] += losses[loss] * weight
+        if flagged[3] >> lane & 1 and len(tallies.sort_keys):
+            tallies.sort_keys[row, example] = key_of_sureness(verdict.sureness, wrong)
+        if len(tallies.predictions):
+            tallies.predictions[row, example] = verdict.prediction
+
+
+# Votes among the members' own predictions.
+
+
+def top_classes(
+    block: TiledBlock, classes: int, models: np.ndarray, bias: np.ndarray | None = None
+) -> np.ndarray:
+    """Each model's own prediction, padded; and a last row of zeros, for the slot that pads a quad."""
+    predictions = np.zeros((len(models) + 1, padded(block.size)), np.int32)
+    _find_top_classes(block, models, np.zeros(classes) if bias is None else bias, predictions)
+    return predictions
+
+
+@kernel
+def _find_top_classes(
+    block: TiledBlock, models: np.ndarray, bias: np.ndarray, predictions: np.ndarray
+) -> None:
+    for slot in range(len(models)):
+        for i in range(0, block.size, LANES):
+            logits = logits_of(block, len(bias), models[slot], i)
+            rows = minimum(lane_numbers(), block.size - i - 1) * len(bias)
+            top, prediction = doubles(-np.inf), ints(0)
+            for c in range(len(bias)):
+                value = doubles(gather(logits, c, rows)) + bias[c]
+                prediction, top = where(value > top, c, prediction), maximum(value, top)
+            store(predictions, slot * predictions.shape[1] + i, prediction)
+
+
+@kernel
+def vote(
+    ballots: np.ndarray,
+    start: int,
+    size: int,
+    group: KernelGroup,
+    support: np.ndarray,
+    predictions: np.ndarray,
+) -> None:
+    """Fill `size` columns of `predictions` from `ballots` (slot, example). `support` is all zeros."""
+    for index in range(len(group.rows)):
+        first, last, row = group.offsets[index], group.offsets[index + 1], group.rows[index]
+        for i in range(0, size, LANES):
+            # Mostly the first member's class has an outright majority, and nothing need be counted.
+            favourite = load(ballots, group.slots[first] * ballots.shape[1] + i)
+            lead = doubles(0.0)
+            for member in range(first, last):
+                agrees = load(ballots, group.slots[member] * ballots.shape[1] + i) == favourite
+                lead += where(agrees, doubles(group.weights[member]), -group.weights[member])
+            store(predictions, row * predictions.shape[1] + start + i, favourite)
+            contested = flags((lead < 1e-6) & (lane_numbers() < size - i))
+            while contested:
+                example = i + first_flag(contested)
+                contested &= contested - 1
+                predictions[row, start + example] = _count(ballots, example, group, first, last, support)
+
+
+@helper
+def _count(
+    ballots: np.ndarray, example: int, group: KernelGroup, first: int, last: int, support: np.ndarray
+) -> int:
+    most, winner = 0.0, len(support)
+    for member in range(first, last):
+        choice = ballots[group.slots[member], example]
+        support[choice] += group.weights[member]
+        most = max(most, support[choice])
+    for member in range(first, last):
+        choice = ballots[group.slots[member], example]
+        if support[choice] >= most * (1 - VOTE_TIE):
+            winner = min(winner, choice)
+        support[choice] = 0.0
+    return winner

@@ -8,15 +8,19 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ensemble_diag.engine.kernels.exact import pool_exactly
-from ensemble_diag.engine.kernels.pooling import READY, carry_over, find_peak, last_quad, pooled_value
-from ensemble_diag.engine.kernels.routes import KernelGroup
+from ensemble_diag.engine.kernels.jit import ONE, ZERO, helper, inline, kernel
+from ensemble_diag.engine.kernels.pooling import (
+    NOTES,
+    READY,
+    Scratch,
+    carry_over,
+    find_peak,
+    last_quad,
+    pool_exactly,
+    pooled_value,
+)
 from ensemble_diag.engine.kernels.scoring import add_losses, noted, put_note
-from ensemble_diag.engine.kernels.scratch import NOTES, Scratch
-from ensemble_diag.engine.kernels.tiles import Block, TileLayout, origin_of, prepare, row_sum, tile_count
-from ensemble_diag.engine.simd.jit import ONE, ZERO, helper, inline, kernel
-from ensemble_diag.engine.simd.lanes import (
-    LANES,
+from ensemble_diag.engine.kernels.simd import (
     Lanes,
     doubles,
     flags,
@@ -25,12 +29,20 @@ from ensemble_diag.engine.simd.lanes import (
     item,
     lane_numbers,
     load,
-    padded,
     splat,
     store,
     where,
 )
-from ensemble_diag.engine.tallies import COVERED, SET_SIZE, Tallies
+from ensemble_diag.engine.kernels.tiles import (
+    KernelGroup,
+    TiledBlock,
+    TileLayout,
+    origin_of,
+    prepare,
+    row_sum,
+    tile_count,
+)
+from ensemble_diag.engine.tallies import COVERED, LANES, SET_SIZE, Tallies, padded
 
 # Below these, underflow in float32 could turn a comparison, and the row needs float64.
 _LEAST_TOP, _LEAST_THRESHOLD = 1e-12, 1e-20
@@ -52,7 +64,7 @@ class Thresholds(NamedTuple):
 @kernel
 def count_sets(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     thresholds: Thresholds,
     scratch: Scratch,
@@ -78,7 +90,7 @@ def _reaches(value: Lanes, top: Lanes, rest: Lanes, odds: Lanes) -> Lanes:
 @inline
 def _note_sets(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     index: int,
     first: int,
@@ -115,7 +127,7 @@ def _note_sets(
 @inline
 def _add_sets(
     layout: TileLayout,
-    block: Block,
+    block: TiledBlock,
     group: KernelGroup,
     index: int,
     thresholds: np.ndarray,
@@ -138,7 +150,7 @@ def _add_sets(
 
 @helper
 def _count_exactly(
-    block: Block,
+    block: TiledBlock,
     example: int,
     group: KernelGroup,
     index: int,

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from ensemble_diag.engine.kernels.sort_keys import uncertainty_of
-from ensemble_diag.engine.simd.jit import inline, kernel
-from ensemble_diag.engine.simd.lanes import (
-    LANES,
+from ensemble_diag.engine.kernels.counting import uncertainty_of
+from ensemble_diag.engine.kernels.jit import inline, kernel
+from ensemble_diag.engine.kernels.simd import (
     count_flags,
     doubles,
     first_lane,
@@ -25,6 +24,7 @@ from ensemble_diag.engine.simd.lanes import (
 from ensemble_diag.engine.tallies import (
     ERROR_PRECISION,
     EXAMPLES,
+    LANES,
     LOST_PRECISION,
     MISTAKES,
     ORDERED_PAIRS,

@@ -1,0 +1,323 @@
+"""What every analysis starts from and ends with: checked arguments, and a labelled result."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ensemble_diag._machine import usable_memory
+from ensemble_diag._messages import adding, check_name, checked_names, listing, option, warn
+from ensemble_diag.analysis.inference import described
+from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
+from ensemble_diag.analysis.metrics import MetricSpec, apply_formulas, needs_of
+from ensemble_diag.analysis.recipe_scoring import RECIPE, EnsemblesLike, Served, without_recipes
+from ensemble_diag.engine.batch import Examples
+from ensemble_diag.engine.jobs import Score
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import Resources, readable
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.ensembles.resolved import resolve
+from ensemble_diag.poolings import (
+    DEFAULT_POOLINGS,
+    Pooling,
+    PoolingLike,
+    Poolings,
+    checked_poolings,
+    is_built_in,
+    log_softmax,
+    pooled_by,
+    softmax,
+)
+from ensemble_diag.records import id_attributes
+from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
+from ensemble_diag.store.floors import default_pooling, has_zeros, other_floors, with_floor
+
+Names: TypeAlias = str | Iterable[str]
+Variable: TypeAlias = tuple[tuple[str, ...], np.ndarray] | tuple[tuple[str, ...], np.ndarray, dict[str, Any]]
+
+_ADDED_COORDS = (
+    *("class_train_count", "example_id", "bin_low", "bin_high"),
+    *("reference_accuracy", "model_reference_accuracy"),
+)
+_COPIES = 3  # of a result and of the scores behind it, at most, while it is put together
+
+
+class AnalysisContext:
+    """Some ensembles of one store, on some of its splits.
+
+    `ensembles` holds a recipe's members. What it serves is a further model of each split: see `served`.
+    """
+
+    def __init__(
+        self,
+        store: StoreLike,
+        ensembles: EnsemblesLike,
+        splits: Names | None,
+        resources: Resources,
+        per: str | None = None,
+        frequency: str = "thirds",
+    ) -> None:
+        self.store, self.resources = as_store(store), resources
+        if not self.store.splits:
+            raise ValueError(f"The store holds no predictions yet. Add some with {adding()}.")
+        if frequency != "thirds" and per != "frequency":
+            raise ValueError(
+                f"{option('frequency')} says how classes are grouped, so it needs "
+                f"{option('per', 'frequency')}."
+            )
+        names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
+        self.splits = [split_data(self.store, name) for name in names]
+        self._bands = frequency_groups(self.store, frequency) if per == "frequency" else None
+        self._column = None if per is None or per in BREAKDOWNS else ColumnBreakdown.of(self.splits, per)
+        self.per = "column" if self._column else "class" if self._bands else per  # as the engine sees it
+        plain, recipes = without_recipes(ensembles)
+        self.resolved = resolve(self.store, plain)
+        self.ensembles = self.resolved.predictors
+        self.n_classes = self.splits[0].n_classes
+        self.served = Served(self.store, self.resolved.names, recipes, len(self.resolved.meta))
+        stored, self.splits = self.splits, [self.served.added_to(split, resources) for split in self.splits]
+        self._warn_of_missing_models(stored)
+
+    def _warn_of_missing_models(self, splits: list[SplitData]) -> None:
+        used = np.bincount(self.ensembles.models, minlength=len(self.resolved.meta)) > 0
+        for recipe in self.served.recipes.values():  # which reads even a member of weight zero
+            used |= self.resolved.meta.index.isin(recipe.members)
+        gaps = [
+            f"split {split.name!r} lacks {listing(self.resolved.meta.index[used & ~split.present], most=4)}"
+            for split in splits
+            if (used & ~split.present).any()
+        ]
+        if gaps:
+            warn(f"Ensembles are NaN where a member has no predictions: {'; '.join(gaps)}.")
+
+    def poolings(
+        self, given: Poolings | None, also: Collection[Pooling], default: Poolings = DEFAULT_POOLINGS
+    ) -> list[Pooling]:
+        """Checked. Recipes pool in their own way, so where there is nothing else, that is the default."""
+        if self.served.is_all:
+            also, default = [*also, RECIPE], [RECIPE]
+        return checked_poolings(default if given is None else given, also)
+
+    def pooling(self, given: PoolingLike | None, also: Collection[Pooling] = ()) -> Pooling:
+        """The one pooling of an analysis. By default it is ``prob`` if a member has exact zeros."""
+        if given is None and not self.served.is_all:
+            return default_pooling(self.store, self.ensembles.distinct_models)
+        return self.poolings(None if given is None else [given], also)[0]
+
+    def under_other_floors(self, split: SplitData) -> list[SplitData]:
+        """The split with the lowest and the highest reasonable floor; none if no member has exact zeros."""
+        models = self.ensembles.distinct_models
+        if not has_zeros(split, models):
+            return []
+        views = (with_floor(self.store, floor, models) for floor in other_floors(self.n_classes))
+        return [replace(split, sources=split_data(view, split.name).sources) for view in views]
+
+    def floor_attrs(self, decided: np.ndarray) -> dict[str, str]:
+        """The attribute that explains the verdicts which the floor decides. `decided` is by split first."""
+        if not decided.any():
+            return {}
+        splits = listing(split.name for split, own in zip(self.splits, decided, strict=True) if own.any())
+        lowest, highest = other_floors(self.n_classes)
+        return {
+            "floor": (
+                "Some members give probabilities of exactly zero, which were raised to a floor. On "
+                f"{splits} some results change with a floor between {lowest:.0e} and {highest:.0e}. Where "
+                "the floor decides (floor_decides), the result is inconclusive."
+            )
+        }
+
+    def try_out(self, metrics: Sequence[MetricSpec], poolings: Iterable[Pooling]) -> None:
+        """Run users' own functions once, before the long work."""
+        try_poolings(self.splits[0], self.ensembles, poolings)
+        try_metrics(self.splits, metrics, self.resources)
+
+    def cells(self, split: SplitData, per: str | None) -> int:
+        """The length of a breakdown's axis."""
+        if per == "column" and self._column:
+            return len(self._column.values)
+        return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
+
+    def examples(self, split: SplitData, labels: np.ndarray, per: str | None) -> Examples | None:
+        """The split's examples under a breakdown, or None if it lacks the column."""
+        if per != "column" or not self._column:
+            return Examples(labels, self.n_classes, split.weights, per)
+        if (cells := self._column.cells.get(split.name)) is None:
+            return None
+        return Examples(labels, self.n_classes, split.weights, per, cells, len(self._column.values))
+
+    def check_size(
+        self, values_each: int, breakdowns: Sequence[str | None], *, model_values: int = 0
+    ) -> None:
+        """Refuse a result too large to hold: a variable for each breakdown, so many values an ensemble.
+
+        On the way, single models' scores are held, for one split at a time: `model_values` for each cell.
+        """
+        cells = {per: max(self.cells(split, per) for split in self.splits) for per in {self.per, *breakdowns}}
+        values = len(self.splits) * len(self.resolved) * values_each * sum(cells[per] for per in breakdowns)
+        check_room(
+            8 * (values + model_values * cells[self.per]),
+            "Ask for fewer ensembles, models, splits or metrics at a time"
+            + (f", or leave out {option('per')}." if self.per else "."),
+        )
+
+    def variable(self, by_split: Sequence[np.ndarray], dims: tuple[str, ...], per: str | None) -> Variable:
+        """Stack the splits' arrays, whose last axis is their cells. Shorter splits are padded with NaN."""
+        values = np.full(
+            (len(by_split), *by_split[0].shape[:-1], max(part.shape[-1] for part in by_split)), np.nan
+        )
+        for into, part in zip(values, by_split, strict=True):
+            into[..., : part.shape[-1]] = part
+        return self.stacked_variable(values, dims, per)
+
+    def stacked_variable(self, values: np.ndarray, dims: tuple[str, ...], per: str | None) -> Variable:
+        """From an array whose first axis is the split, and whose last is the cells."""
+        if per and self._bands:
+            values = np.stack([mean_of_defined(values[..., group]) for group in self._bands], -1)
+            per = "frequency"
+        return (("split", *dims, per), values) if per else (("split", *dims), values[..., 0])
+
+    def result(
+        self, variables: Mapping[str, Variable], attrs: Mapping[str, Any], **axes: Iterable[Any]
+    ) -> xr.Dataset:
+        coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
+        coords |= {name: list(values) for name, values in axes.items()}
+        dims = {dim for variable in variables.values() for dim in variable[0]}
+        taken = [*variables, *axes, *_ADDED_COORDS]
+        if self._column and "column" in dims:
+            name = self._column.name
+            name = f"example_{name}" if name in {*taken, *dims, "size", "members"} - {"column"} else name
+            coords[name], taken = self._column.values, [*taken, name]
+            variables = {
+                key: (tuple(name if dim == "column" else dim for dim in variable[0]), *variable[1:])  # type: ignore[misc]
+                for key, variable in variables.items()
+            }
+        if "ensemble" in dims:
+            coords |= set_apart(self.resolved.coords(), taken)
+        if "class" in dims:
+            coords["class"] = self.store.classes
+            if self.store.train_counts is not None:
+                coords["class_train_count"] = "class", np.array(self.store.train_counts)
+        if "frequency" in dims:
+            coords["frequency"] = list(FREQUENCIES)
+        if "example" in dims:
+            coords |= example_coords(self.splits)
+        # The fast path spares xarray a slow search of each column of text for dates.
+        coords = {
+            name: xr.Variable(given[0], given[1], fastpath=True) if isinstance(given, tuple) else given
+            for name, given in coords.items()
+        }
+        return xr.Dataset(
+            variables, coords, {**described(self.splits), **self.served.described(self.splits), **attrs}
+        )
+
+
+def examples_of(split: SplitData) -> Examples:
+    """Of a labelled split, with no breakdown."""
+    assert split.labels is not None
+    return Examples(split.labels, split.n_classes, split.weights)
+
+
+def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """A meta column with the name of one of the result's own variables becomes meta_NAME."""
+    return {f"meta_{name}" if name in taken else name: values for name, values in coords.items()}
+
+
+def check_room(size: int, advice: str, *, copies: int = _COPIES) -> None:
+    """Refuse scores of so many bytes if the machine cannot hold them. `memory=` does not bound these."""
+    room = usable_memory()
+    if copies * size > room:
+        raise ValueError(
+            f"The result and the scores behind it would take {readable(size)}, and the {readable(room)} of "
+            f"memory that this process may use cannot hold them while they are put together. {advice}"
+        )
+
+
+def example_coords(splits: Sequence[SplitData]) -> dict[str, Any]:
+    """The examples' ids if all splits share them. Otherwise positions, and each split's ids beside them."""
+    ids = [split.example_ids for split in splits]
+    if all(some is not None and np.array_equal(some, np.asarray(ids[0])) for some in ids):
+        return {"example": xr.Variable("example", ids[0], id_attributes(splits[0].provenances()))}
+    longest = max(split.n_examples for split in splits)
+    if all(some is None for some in ids):
+        return {"example": np.arange(longest)}
+    table = np.full((len(splits), longest), "", dtype=object)
+    for row, some in zip(table, ids, strict=True):
+        if some is not None:
+            row[: len(some)] = some.astype(str)
+    return {"example": np.arange(longest), "example_id": (("split", "example"), table)}
+
+
+# A breakdown by the values of an annotated column.
+
+BREAKDOWNS = ("class", "example", "frequency")  # that every split has
+_MISSING = "(missing)"
+
+
+@dataclass(frozen=True)
+class ColumnBreakdown:
+    name: str
+    values: np.ndarray  # those of all the splits, in order
+    cells: dict[str, np.ndarray]  # for each split that has the column, each example's place among them
+
+    @classmethod
+    def of(cls, splits: Sequence[SplitData], name: str) -> "ColumnBreakdown":
+        known = dict.fromkeys(column for split in splits for column in split.columns)
+        check_name(f"breakdown {option('per')}", name, [*BREAKDOWNS, *known])
+        own = {split.name: split.columns[name] for split in splits if name in split.columns}
+        if lacking := [split.name for split in splits if split.name not in own]:
+            warn(f"The column {name!r} is not on {listing(lacking)}, so the results there are NaN.")
+        joined = pd.concat(map(pd.Series, own.values()), ignore_index=True)
+        if joined.dtype.kind not in "biuf":  # text, or numbers on one split and text on another
+            joined = joined.astype(object).where(joined.isna(), joined.astype(str)).replace("", None)
+        cells, found = pd.factorize(joined, sort=True)
+        values = found.to_numpy()
+        if (cells < 0).any():
+            texts = [
+                str(value).removesuffix(".0") if joined.dtype.kind == "f" else str(value) for value in values
+            ]
+            cells, values = np.where(cells < 0, len(values), cells), np.array([*texts, _MISSING], object)
+        ends = np.cumsum([len(each) for each in own.values()])[:-1]
+        return cls(name, values, dict(zip(own, np.split(cells, ends), strict=True)))
+
+
+# A first, short run of users' functions, so that a fault in one is known before the long work.
+
+
+def try_metrics(splits: Iterable[SplitData], metrics: Sequence[MetricSpec], resources: Resources) -> None:
+    """On one model of each split: a function may fail for a class that only one of them lacks."""
+    if not (own := [metric for metric in metrics if metric.own]):
+        return
+    for split in splits:
+        if split.labels is not None and split.present.any():
+            job = Score(
+                Examples(split.labels, split.n_classes, split.weights),
+                needs_of(own),
+                partial(apply_formulas, own),
+            )
+            first = Predictors.alone(np.flatnonzero(split.present)[:1])
+            sweep(split, first, job, replace(resources, client=None))
+
+
+def try_poolings(split: SplitData, ensembles: Predictors, poolings: Iterable[Pooling]) -> None:
+    """On a few examples of the largest ensemble, together and then one alone."""
+    own, rows = [each for each in poolings if not is_built_in(each)], ensembles.within(split.present)
+    if not own or not len(rows):
+        return
+    largest = ensembles.take(rows[[ensembles.sizes[rows].argmax()]]).merged()
+    count = len(largest.models)
+    # With as many examples as members or classes, a wrong axis would give the right shape.
+    size = min(next(size for size in (5, 6, 7) if size not in (count, split.n_classes)), split.n_examples)
+    logits = np.empty((count, size, split.n_classes), np.float32)
+    split.read(largest.models, 0, size, logits)
+    log_probs, shares = log_softmax(logits.astype(float)), largest.weights / largest.weights.sum()
+    for pooling in own:
+        together, alone = (pooled_by(pooling, log_probs[:, start:].copy(), shares) for start in (0, -1))
+        if not np.allclose(softmax(together[-1:]), softmax(alone), atol=1e-5):
+            raise ValueError(
+                f"The pooling {pooling.name!r} gave an example other scores alone than among others. It is "
+                "run on blocks, so it must treat each example alone, and the same way each time."
+            )

@@ -1,1 +1,0 @@
-"""What the analyses share: their checked arguments, metrics, fits, folds and inference."""

@@ -1,1 +1,0 @@
-"""The numbers behind each answer of the report. Nothing here is public."""

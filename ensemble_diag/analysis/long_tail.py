@@ -1,0 +1,134 @@
+"""Class frequencies: head, medium and tail, logit adjustment, and a target prior."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import advice_for, check_name, listing, option, warn
+from ensemble_diag.analysis.inference import Design
+from ensemble_diag.store import LogitStore, SplitData
+from ensemble_diag.validation.meta import in_class_order
+
+Prior: TypeAlias = str | Sequence[float] | np.ndarray | Mapping[str, float]
+
+FREQUENCIES = ("head", "medium", "tail")
+_MOST_LISTED = 10  # classes, in the description of a prior
+_FAR = 0.15  # total variation between two class mixes, beyond what sampling explains
+
+
+def train_counts(store: LogitStore, needed_for: str) -> np.ndarray:
+    if store.train_counts is None:
+        later = advice_for(
+            python=", or set store.train_counts",
+            command="; a store takes them through `ensemble-diag import`, with --overwrite",
+        )
+        raise ValueError(
+            f"{needed_for} needs the number of training examples in each class, and the store has none. "
+            f"Give {option('train_counts')} with the predictions{later}."
+        )
+    return store.train_counts
+
+
+def frequency_groups(store: LogitStore, rule: str) -> list[np.ndarray]:
+    """The classes of the head, the medium group and the tail."""
+    check_name(f"rule {option('frequency')}", rule, ("thirds", "thresholds"))
+    counts = train_counts(store, option("per", "frequency"))
+    if rule == "thirds":
+        return np.array_split(np.argsort(-counts, kind="stable"), 3)
+    return [np.flatnonzero(group) for group in (counts > 100, (counts >= 20) & (counts <= 100), counts < 20)]
+
+
+def mean_of_defined(values: np.ndarray) -> np.ndarray:
+    """Over the last axis; NaN if nothing is."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, -1) / np.count_nonzero(~np.isnan(values), -1)
+
+
+def log_train_prior(store: LogitStore, needed_for: str) -> np.ndarray:
+    counts = train_counts(store, needed_for)
+    if not counts.all():
+        unseen = listing(np.array(store.classes)[counts == 0])
+        raise ValueError(
+            f"{needed_for} divides by the training counts, which are 0 for {unseen}. Count them as 1."
+        )
+    return np.log(counts / counts.sum())
+
+
+def checked_tau(tau: float) -> float:
+    if not isinstance(tau, Real) or not np.isfinite(tau):
+        raise ValueError(
+            f"{option('tau')} must be a number, such as 1 for the full logit adjustment, not {tau!r}."
+        )
+    return float(tau)
+
+
+def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
+    """A class mix that sums to 1, from "uniform", a vector, or a dict by class name."""
+    if isinstance(prior, str):
+        check_name("target_prior", prior, ["uniform"])
+        return np.full(len(classes), 1 / len(classes))
+    by_name = isinstance(prior, Mapping | pd.Series)
+    shares = np.asarray(in_class_order("target_prior", prior, classes) if by_name else prior)
+    is_vector = shares.shape == (len(classes),) and shares.dtype.kind in "fiu"
+    if not is_vector or not (np.isfinite(shares) & (shares > 0)).all():
+        raise ValueError(
+            f"{option('target_prior')} must be 'uniform', or a positive number for each of the "
+            f"{len(classes):,} classes."
+        )
+    return shares / shares.sum()
+
+
+def prior_attrs(prior: Prior | None, classes: Sequence[str]) -> dict[str, str]:
+    """The attribute ``target_prior``, from which tables and plots say that a prior was used."""
+    if prior is None:
+        return {}
+    shares = checked_prior(prior, classes)
+    if np.allclose(shares, shares[0]):
+        return {"target_prior": "uniform"}
+    listed = [f"{name}: {share:.3g}" for name, share in zip(classes[:_MOST_LISTED], shares, strict=False)]
+    if len(classes) > _MOST_LISTED:
+        listed.append(f"and {len(classes) - _MOST_LISTED:,} more classes")
+    return {"target_prior": ", ".join(listed)}
+
+
+def example_weights(split: SplitData, prior: np.ndarray | None, classes: Sequence[str]) -> np.ndarray:
+    """The split's weights, multiplied so that they give its classes the prior's mix."""
+    labels, weights = split.labels, Design.of(split).shares * split.n_examples
+    assert labels is not None
+    if prior is None:
+        return np.ones(len(labels)) if split.weights is None else weights
+    support = np.bincount(labels, weights, len(prior))
+    if not support.all():
+        absent = listing(np.array(classes)[support == 0])
+        warn(
+            f"Split {split.name!r} has no example of {absent}, so that part of {option('target_prior')} is "
+            f"left out."
+        )
+    return weights * len(labels) * prior[labels] / np.where(support > 0, support, 1)[labels]
+
+
+def class_mix(split: SplitData) -> tuple[np.ndarray, float]:
+    """Each class's share of a labelled split's weight, and the effective number of examples behind them."""
+    assert split.labels is not None
+    design = Design.of(split)
+    return np.bincount(split.labels, design.shares, split.n_classes), design.effective_size
+
+
+def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
+    far = [other.name for other in others if _mix_distance(fitted, other) > _FAR]
+    if far:
+        warn(
+            f"The class mix of {fitted.name!r}, which is fitted on, is far from that of {listing(far)}. "
+            f"calibrate and select take the mix to aim at as {option('target_prior')}, such as 'uniform'."
+        )
+
+
+def _mix_distance(first: SplitData, second: SplitData) -> float:
+    if first.labels is None or second.labels is None:
+        return 0.0
+    (mix, size), (other_mix, other_size) = class_mix(first), class_mix(second)
+    noise = np.sqrt(mix / other_size + other_mix / size)
+    return float(np.maximum(np.abs(mix - other_mix) - noise, 0).sum() / 2)

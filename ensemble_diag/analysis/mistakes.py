@@ -1,0 +1,247 @@
+"""`inspect`: what one ensemble makes of each example."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import listing, option
+from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, examples_of
+from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, without_recipes
+from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, stand_in_labels
+from ensemble_diag.engine.batch import Batch, BlockShape, Examples, LogitBlock
+from ensemble_diag.engine.jobs import Arrays, Contrast, Score, SweepJob
+from ensemble_diag.engine.outcomes import Needs, Outcomes
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.tallies import ENTROPY, PROBABILITY_TIE, RIGHT
+from ensemble_diag.ensembles.resolved import one_ensemble, resolve
+from ensemble_diag.poolings import PROB, SINGLE, VOTE, PoolingLike, Poolings
+from ensemble_diag.recipes.recipe import Recipe
+from ensemble_diag.records import ID_NAME
+from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
+from ensemble_diag.store.access import chosen_split
+
+VARIABLES = (
+    *("label", "prediction", "confidence", "loss"),
+    *("members_right", "mutual_information", "suspect_label"),
+)
+_SLACK = 1e-6  # relative. Float32 logits must not put a probability below the mean of its equals
+
+
+def inspect(
+    store: StoreLike,
+    members: Members = None,
+    *,
+    pooling: PoolingLike | None = None,
+    split: str | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> xr.Dataset:
+    """A row for each example, to find confident mistakes, disputed examples and suspect labels.
+
+    Parameters
+    ----------
+    store, n_jobs, memory, client
+        As for `evaluate`.
+    members, pooling, split
+        As for `predict`.
+
+    Returns
+    -------
+    xarray.Dataset
+        Over ``example``, with the ids and the annotated columns as coordinates: the ``prediction``, its
+        ``confidence``, and the members' ``mutual_information``. With labels also the ``label``, the ``loss``
+        (NLL), how many members are right (``members_right``), and ``suspect_label``. `summary` gives them as
+        a table, the worst first.
+
+    Notes
+    -----
+    Let ``t[c]`` be the (weighted) mean probability of class c over the examples labelled c. A label is
+    suspect if the most probable of the classes that reach their ``t`` is another class.
+
+    ``members_right`` ignores the members' weights, and the attribute ``size`` counts them all. A column that
+    is named like a variable becomes ``example_NAME``. Without labels, the table starts with the lowest
+    confidence. In its `to_csv`, text that a spreadsheet would run gains an apostrophe. The pooled
+    probabilities are never held whole.
+
+    References
+    ----------
+    Northcutt et al. (2021), Confident Learning: Estimating Uncertainty in Dataset Labels, JAIR 70.
+    """
+    store, resources = as_store(store), Resources.checked(n_jobs, memory, client)
+    if isinstance(members, Recipe) and pooling is not None:
+        raise ValueError(f"A recipe has its own pooling. Leave out {option('pooling')}.")
+    if pooling in ("single", "vote"):
+        raise ValueError(f"{option('pooling', pooling)} has no pooled probabilities. Use 'logit' or 'prob'.")
+    ensemble = one_ensemble(store, members)  # type: ignore[arg-type]
+    context = AnalysisContext(store, ensemble, _complete_split(store, members, split), resources)
+    (data,), chosen = context.splits, [context.pooling(pooling)]
+    context.try_out([], chosen)
+
+    pooled, classes = context.served.pooled(context.ensembles, chosen), np.array(store.classes, object)
+    labels = stand_in_labels(context, data) if data.labels is None else data.labels
+    found = sweep(data, pooled, _ByExample(partial(_scored, labels), 3), resources, data.name)
+    prediction, confidence, loss = found["values"]
+    columns = {"prediction": classes[prediction.astype(int)], "confidence": confidence}
+    right, columns["mutual_information"] = _of_members(context, data, labels)
+    if data.labels is not None:
+        job = _ByExample(partial(_suspect, labels, _thresholds(data, labels, np.exp(-loss))), 1)
+        suspect = sweep(data, pooled, job, resources, data.name)["values"][0] > 0
+        columns |= {"label": classes[labels], "loss": loss, "members_right": right, "suspect_label": suspect}
+
+    attrs = {"split": data.name, "pooling": chosen[0].name, "size": int(context.resolved.counts.sum())}
+    attrs["members"] = context.resolved.coords()["members"][1][0]
+    variables = {name: (("example",), columns[name]) for name in VARIABLES if name in columns}
+    return _annotated(context.result(variables, attrs).drop_vars("split"), data)
+
+
+def _complete_split(store: LogitStore, members: Any, split: str | None) -> str:
+    data, names = chosen_split(store, split), store.models.index
+    used = resolve(store, without_recipes(one_ensemble(store, members))[0]).predictors.models
+    needed = names.isin(members.members if isinstance(members, Recipe) else names[used])
+    if len(missing := names[needed & ~data.present]):
+        raise ValueError(
+            f"Split {data.name!r} has no predictions of {listing(missing)}. Add them, or leave them out of "
+            f"{option('members')}."
+        )
+    return data.name
+
+
+@dataclass(frozen=True)
+class _ByExample(SweepJob):
+    """Reduce one predictor's float64 log-probabilities to a few values for each example, block by block."""
+
+    reduce: Callable[[slice, np.ndarray], Any]
+    n_values: int
+
+    kernel = "log_probs"
+
+    def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
+        # A block's float64 arrays are covered by the scratch, of which the kernel for this uses little.
+        return 8 * self.n_values * n_examples + 2 * block.scratch_bytes * threads // block.models
+
+    def __call__(self, batch: Batch) -> Arrays:
+        def work(block: LogitBlock, out: np.ndarray) -> None:
+            log_probs = np.empty((1, block.size, batch.source.n_classes))
+            batch.write_log_probs(block._replace(start=0), log_probs)
+            out[:, block.examples] = self.reduce(block.examples, log_probs[0])
+
+        values = np.empty((self.n_values, batch.source.n_examples))
+        batch.visit(work, values)
+        return {"values": values}
+
+
+def _scored(labels: np.ndarray, rows: slice, log_probs: np.ndarray) -> list[np.ndarray]:
+    top = log_probs.max(1)
+    predictions = (log_probs >= top[:, None] - PROBABILITY_TIE).argmax(1)
+    return [predictions, np.exp(top), 0 - log_probs[np.arange(len(top)), labels[rows]]]
+
+
+def _thresholds(split: SplitData, labels: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """As logs. A class without examples has none that could be reached."""
+    weights = np.ones(len(labels)) if split.weights is None else split.weights
+    total, support = (np.bincount(labels, each, split.n_classes) for each in (weights * own, weights))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(support > 0, np.log(total / support) - _SLACK, np.inf)
+
+
+def _suspect(labels: np.ndarray, thresholds: np.ndarray, rows: slice, log_probs: np.ndarray) -> np.ndarray:
+    """A label that ties with the most probable class is not suspect."""
+    log_probs[log_probs < thresholds] = -np.inf
+    return log_probs.max(1) > log_probs[np.arange(len(log_probs)), labels[rows]] + PROBABILITY_TIE
+
+
+def _of_members(
+    context: AnalysisContext, split: SplitData, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many are right, and their mutual information."""
+    from scipy.sparse import csr_array
+
+    ensemble = context.ensembles
+    coefficients = csr_array(np.array([[*context.resolved.counts, 0], [*-ensemble.shares, 1]], float))
+    job = Contrast(Examples(labels, context.n_classes), Needs.RIGHT | Needs.ENTROPY, coefficients)
+    predictors = Predictors.alone(ensemble.models) + ensemble.under([PROB])
+    losses = sweep(split, predictors, job, context.resources, split.name)["losses"]
+    return losses[0, RIGHT].round().astype(np.int64), np.maximum(losses[1, ENTROPY], 0)
+
+
+def _annotated(result: xr.Dataset, split: SplitData) -> xr.Dataset:
+    """With the ids under their own heading, and the split's columns. A name that is taken gets a prefix."""
+    heading = result["example"].attrs.get(ID_NAME, "")
+    taken = {"example", *VARIABLES, *split.columns}
+    if heading and heading not in taken and "/" not in heading:  # which netCDF cannot hold
+        result.coords[heading] = "example", result["example"].values
+    for name, values in split.columns.items():
+        own = name
+        while own in (*VARIABLES, *result.coords) or (own != name and own in taken):
+            own = f"example_{own}"
+        result.coords[own] = "example", values.astype(object) if values.dtype.kind == "U" else values.copy()
+    return result
+
+
+# `confusion`: which classes are taken for which.
+
+
+def confusion(
+    store: StoreLike,
+    ensembles: EnsemblesLike = None,
+    *,
+    splits: Names | None = None,
+    poolings: Poolings | None = None,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> xr.Dataset:
+    """The confusion matrix of each ensemble. The arguments are those of `evaluate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        ``count`` over split, ensemble, pooling, ``class`` (the label) and ``predicted``. On a weighted split
+        it is the sum of the weights, and under ``single`` the members' mean. A split without labels gives
+        NaN. `summary` lists the most confused pairs. With several poolings, the attribute
+        ``default_pooling`` names the one that `predict` would use, which `plot.confusion` draws.
+
+    Notes
+    -----
+    A matrix of 1,000 classes takes 8 MB, which `memory` does not bound.
+    """
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)
+    matrices, classes = len(context.splits) * len(context.resolved) * len(plan.poolings), context.n_classes
+    check_room(
+        8 * classes**2 * (matrices + len(plan.models)),
+        f"Each matrix has {classes:,} x {classes:,} cells. Ask for fewer ensembles, poolings or splits.",
+    )
+    context.try_out([], plan.poolings)
+    counts = np.empty((len(context.splits), len(context.ensembles), len(plan.poolings), classes, classes))
+    for split, into in zip(context.splits, counts, strict=True):
+        into[:] = _of_split(context, split, plan)
+    variable = ("split", "ensemble", "pooling", "class", "predicted"), counts, {"n_classes": classes}
+    attrs = {"default_pooling": context.pooling(None).name} if len(plan.poolings) > 1 else {}
+    return context.result({"count": variable}, attrs, pooling=plan.names, predicted=context.store.classes)
+
+
+def _of_split(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> np.ndarray:
+    everyone, classes = plan.everyone, context.n_classes
+    counts, rows = np.full((len(everyone), classes**2), np.nan), everyone.within(split.present)
+    if split.labels is not None and len(rows):
+        job = Score(examples_of(split), Needs.PREDICTIONS, _counted)
+        counts[rows] = sweep(split, everyone.take(rows), job, context.resources, split.name)["count"]
+    arranged = plan.arrange(SplitScores.parted({"count": counts}, plan.models))["count"]
+    return arranged.reshape(*arranged.shape[:2], classes, classes)
+
+
+def _counted(outcomes: Outcomes) -> Arrays:
+    examples = outcomes.examples
+    starts = examples.labels.astype(np.int64) * examples.n_classes
+    counts = np.empty((len(outcomes), examples.n_classes**2))
+    for row, predictions in zip(counts, outcomes.predictions, strict=True):
+        row[:] = np.bincount(starts + predictions, examples.weights, len(row))
+    return {"count": counts}

@@ -1,0 +1,107 @@
+"""Recipes among the ensembles of an analysis. Each is scored as one more model, after the store's own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ensemble_diag._messages import listing
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.ensembles import resolved
+from ensemble_diag.ensembles.collection import Ensembles, distinct, numbered
+from ensemble_diag.poolings import LOGIT, Pooling
+from ensemble_diag.recipes.labelled import BoundRecipe
+from ensemble_diag.recipes.recipe import Recipe
+from ensemble_diag.store import LogitStore, SplitData
+
+EnsemblesLike: TypeAlias = (
+    resolved.EnsemblesLike | Recipe | Iterable[Recipe | Iterable[Any]] | Mapping[str, Recipe | Iterable[Any]]
+)
+Members: TypeAlias = resolved.Members | Recipe
+
+RECIPE = replace(LOGIT, name="recipe")  # the label of a result that holds nothing but recipes
+_SHARE_OF_MEMORY = 0.1  # for the members' logits, while they are blended
+
+
+def weights_of(recipe: Recipe) -> dict[str, float]:
+    return dict(zip(recipe.members, recipe.weights, strict=True))
+
+
+def without_recipes(given: Any) -> tuple[Any, dict[int, Recipe]]:
+    """The ensembles with each recipe's members and weights in its place, and the recipes by position."""
+    given = [given] if isinstance(given, Recipe) else given
+    if isinstance(given, Ensembles | np.ndarray | str | bytes) or not isinstance(given, Iterable):
+        return given, {}
+    entries = list(given.values() if isinstance(given, Mapping) else given)
+    recipes = {row: entry for row, entry in enumerate(entries) if isinstance(entry, Recipe)}
+    if not recipes:
+        return given if isinstance(given, Mapping) else entries, {}
+    unnamed = (RECIPE.name if row in recipes else name for row, name in enumerate(numbered(len(entries))))
+    names = distinct(list(map(str, given) if isinstance(given, Mapping) else unnamed))
+    for row, recipe in recipes.items():
+        entries[row] = weights_of(recipe)
+    return dict(zip(names, entries, strict=True)), recipes
+
+
+@dataclass(frozen=True)
+class Served:
+    """Which ensembles are recipes, and the models that stand for them."""
+
+    store: LogitStore
+    names: list[str]  # of all the ensembles
+    recipes: dict[int, Recipe] = field(default_factory=dict)  # by position among those
+    first_model: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.recipes)
+
+    @property
+    def is_all(self) -> bool:
+        return len(self.recipes) == len(self.names)
+
+    @property
+    def flags(self) -> np.ndarray:
+        """By ensemble."""
+        return np.isin(np.arange(len(self.names)), list(self.recipes))
+
+    @property
+    def listed(self) -> str:
+        return listing(self.names[row] for row in self.recipes)
+
+    def added_to(self, split: SplitData, resources: Resources) -> SplitData:
+        """The split with a model for each recipe, absent where one of its members is."""
+        if not self:
+            return split
+        # A thread blends one block while the next is read ahead.
+        memory = int(_SHARE_OF_MEMORY * resources.memory) // (2 * resources.threads)
+        bound = [BoundRecipe.of(recipe, self.store, split, memory) for recipe in self.recipes.values()]
+        present = np.append(split.present, [each.is_complete for each in bound])
+        sources = [*split.sources, *(each if each.is_complete else None for each in bound)]
+        return replace(split, present=present, sources=sources)
+
+    def pooled(
+        self, ensembles: Predictors, poolings: Sequence[Pooling], *, of_members: int = 0
+    ) -> Predictors:
+        """As `ensembles.under(poolings)`, but a recipe is what it serves under each.
+
+        The last `of_members` of the poolings pool its members after all.
+        """
+        pooled = ensembles.under(poolings)
+        if not self:
+            return pooled
+        rows = np.arange(len(pooled)).reshape(len(ensembles), len(poolings))
+        own = np.arange(len(self.recipes))
+        rows[list(self.recipes), : len(poolings) - of_members] = len(pooled) + own[:, None]
+        return (pooled + Predictors.alone(self.first_model + own)).take(rows.ravel())
+
+    def was_fitted_on(self, split: SplitData) -> bool:
+        return split.labels is not None and any(recipe.fit == split.name for recipe in self.recipes.values())
+
+    def described(self, splits: Iterable[SplitData], *others: "Served") -> dict[str, str]:
+        """The attributes of a result, which the recipes of `others` may have had a part in."""
+        everyone = (self, *others)
+        seen = {split.name: None for split in splits if any(each.was_fitted_on(split) for each in everyone)}
+        attrs = {"in_sample": ", ".join(seen)} if seen else {}
+        return attrs | ({"recipes": self.listed} if self and not self.is_all else {})

@@ -1,0 +1,324 @@
+"""The samples of linear combinations of predictors' metrics, each by the best method that the metric has."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import checked_names
+from ensemble_diag._progress import Progress
+from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, examples_of, set_apart
+from ensemble_diag.analysis.inference import Design, value_and_variance
+from ensemble_diag.analysis.long_tail import class_mix
+from ensemble_diag.analysis.metrics import MetricSpec, by_path, needs_of
+from ensemble_diag.analysis.scoring import member_shares
+from ensemble_diag.engine.jobs import Arrays, Contrast, Score
+from ensemble_diag.engine.outcomes import Outcomes
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.ensembles.builders import group_names
+from ensemble_diag.ensembles.collection import distinct
+from ensemble_diag.store import SplitData
+from ensemble_diag.store.access import check_not_of_examples
+
+COPIES = 4  # of a sweep's samples, at most, while batches are added up and a variance is taken
+_FEW_GROUPS = 100  # up to this many, each is left out in turn
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Of one labelled split."""
+
+    split: SplitData
+    metrics: Sequence[MetricSpec]
+    resources: Resources
+    n_boot: int = 1000
+    seed: int = 0
+
+    @cached_property
+    def design(self) -> Design:
+        return Design.for_intervals(self.split)
+
+    @property
+    def bytes_each(self) -> int:
+        """Of one combination's samples."""
+        means = [metric for metric in self.metrics if metric.mean_of is not None]
+        losses = needs_of(means, for_sums=True).losses if means else 0
+        drawn = sum(self._method(metric) is _bootstrap for metric in self.metrics if metric.mean_of is None)
+        linear = len(self.metrics) - drawn
+        return 8 * (losses * self.split.n_examples + linear * self.design.n_units + drawn * self.n_boot)
+
+    def samples(self, predictors: Predictors, coefficients: Any) -> Arrays:
+        """(combination, sample) for each metric. `coefficients` is sparse, (combination, predictor)."""
+        by_example = self.by_example(predictors, coefficients)
+        found = {name: self.design.samples_of_mean(values) for name, values in by_example.items()}
+        for lot in by_path(metric for metric in self.metrics if metric.mean_of is None):
+            methods = [(metric, self._method(metric)) for metric in lot]
+            finish = partial(
+                _combined, methods, _Draws(self.design, self.n_boot, self.seed), coefficients.tocsc()
+            )
+            job = Score(examples_of(self.split), needs_of(lot), finish, copies=3, adds_up=True)
+            found |= sweep(self.split, predictors, job, self.resources, self.split.name)
+        return found
+
+    def by_example(self, predictors: Predictors, coefficients: Any) -> Arrays:
+        """(combination, example) for each metric that is a mean over examples."""
+        if not (means := [metric for metric in self.metrics if metric.mean_of is not None]):
+            return {}
+        contrast = Contrast(examples_of(self.split), needs_of(means, for_sums=True), coefficients)
+        losses = sweep(self.split, predictors, contrast, self.resources, self.split.name)["losses"]
+        return {metric.name: losses[:, metric.mean_of] for metric in means}
+
+    def _method(self, metric: MetricSpec) -> "_Method":
+        if self.design.groups is not None and self.design.n_units <= _FEW_GROUPS:
+            return _jackknife
+        return _bootstrap if metric.influence is None else _linearised
+
+
+def step_of(metric: MetricSpec, split: SplitData) -> float:
+    """About how far one changed decision can move the metric, against what it would do to accuracy.
+
+    It is 0 for a metric that does not count decisions. One that weighs classes alike hangs on the rarest.
+    """
+    if metric.is_rate or not metric.defined_for_votes or split.labels is None:
+        return float(metric.is_rate)
+    mix, _ = class_mix(split)
+    return max(0.5 / (np.count_nonzero(mix) * mix[mix > 0].min()), 1)
+
+
+@dataclass(frozen=True)
+class _Draws:
+    design: Design
+    n_boot: int
+    seed: int
+
+
+# Gives the places of some predictors of the batch, and their samples, until all have had their turn.
+_Method = Callable[[MetricSpec, _Draws, Outcomes], Iterator[tuple[np.ndarray, np.ndarray]]]
+
+
+def _combined(
+    methods: Sequence[tuple[MetricSpec, _Method]], draws: _Draws, coefficients: Any, outcomes: Outcomes
+) -> Arrays:
+    found: Arrays = {}
+    for metric, method in methods:
+        for places, samples in method(metric, draws, outcomes):
+            if metric.name not in found:
+                found[metric.name] = np.zeros((coefficients.shape[0], samples.shape[1]))
+            own = coefficients[:, outcomes.rows[places]].tocsr()
+            touched = np.flatnonzero(np.diff(own.indptr))
+            found[metric.name][touched] += own[touched] @ samples
+    return found
+
+
+def _linearised(
+    metric: MetricSpec, draws: _Draws, outcomes: Outcomes
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    values, influence = metric.formula(outcomes)[:, 0], metric.influence
+    assert influence is not None
+
+    def of(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return places, draws.design.samples(
+                values[places], np.array([influence(outcomes, row) for row in places])
+            )
+
+    step = max(2**18 // len(outcomes.examples), 1)
+    return outcomes.workers.map(of, np.split(np.arange(len(outcomes)), range(step, len(outcomes), step)))
+
+
+def _jackknife(
+    metric: MetricSpec, draws: _Draws, outcomes: Outcomes
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A metric that is undefined without some group rests on that one alone, and gets no interval."""
+    unit_of, count = draws.design.unit_of, draws.design.n_units
+    without = np.full((len(outcomes), count), np.nan)
+    for unit in range(count if count > 1 else 0):
+        without[:, unit] = metric.formula(outcomes.of_examples(np.flatnonzero(unit_of != unit)))[:, 0]
+    deviations = (without.mean(1, keepdims=True) - without) * np.sqrt(1 - 1 / count)
+    yield np.arange(len(outcomes)), np.hstack([metric.formula(outcomes), deviations])
+
+
+def _bootstrap(
+    metric: MetricSpec, draws: _Draws, outcomes: Outcomes
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Whole units are drawn. Every batch makes the same draws, which is what pairs them."""
+    rng, design = np.random.default_rng(draws.seed), draws.design
+    drawn, count = np.full((len(outcomes), draws.n_boot), np.nan), design.n_units
+    with Progress("resampling", draws.n_boot) as progress:
+        for draw in range(draws.n_boot if count > 1 else 0):
+            rows = rng.integers(count, size=count)
+            if not design.is_simple:
+                times = np.bincount(rows, minlength=count + 1)[design.unit_of]
+                rows = np.repeat(np.arange(design.n_examples), times)
+            drawn[:, draw] = metric.formula(outcomes.of_examples(rows))[:, 0]
+            progress.update()
+    defined = np.isfinite(drawn)  # a resample with no mistake has no area
+    sizes = defined.sum(1, keepdims=True)
+    deviations = np.where(defined, drawn - drawn.sum(1, keepdims=True, where=defined) / sizes, 0) / np.sqrt(
+        sizes - 1
+    )
+    yield np.arange(len(outcomes)), np.hstack([metric.formula(outcomes), deviations])
+
+
+# The variance of a mean over ensembles: over the examples, and over the seeds of the models.
+
+_LEAST_FREEDOM = 10  # that must be left if the models' effects are fitted
+
+
+class Spread(NamedTuple):
+    """What the differences between seeds say of their mean."""
+
+    variance: Any = 0.0
+    noise: Any = 0.0  # the part of it that is due to the examples
+    freedom: Any = 1
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Ensembles whose scores are averaged. A *unit* is a model, or models that are always together."""
+
+    ensembles: np.ndarray
+    holds: Any = None  # sparse (unit, ensemble), if each unit can be left out in turn
+
+    @classmethod
+    def of(cls, everyone: Predictors, rows: np.ndarray) -> "Mean":
+        if len(rows) == 1:
+            return cls(rows)
+        own = everyone.take(rows)
+        holds = (member_shares(own, own.distinct_models).T > 0).astype(float).tocsr()
+        if holds.sum(1).max() == len(rows):
+            return cls(rows)
+        holds.sort_indices()
+        units = {
+            holds.indices[start:stop].tobytes(): row
+            for row, (start, stop) in enumerate(pairwise(holds.indptr))
+        }
+        return cls(rows, holds[sorted(units.values())])
+
+    @property
+    def n_sums(self) -> int:
+        return 1 if self.holds is None else 1 + self.holds.shape[0]
+
+    def summands(self) -> Any:
+        """Sparse (sum, ensemble): all the ensembles, then those that hold each unit."""
+        from scipy import sparse
+
+        everyone = sparse.coo_array(np.ones((1, len(self.ensembles))))
+        return everyone if self.holds is None else sparse.vstack([everyone, self.holds])
+
+    def samples(self, sums: np.ndarray) -> np.ndarray:
+        """From the samples of those sums."""
+        return sums[0] / len(self.ensembles)
+
+    def spread(self, sums: np.ndarray) -> Spread:
+        if self.holds is None:
+            return Spread()
+        moves, noise = value_and_variance(self._left_out(sums))
+        freedom = min(self.holds.shape) - 1
+        return Spread(self._scale * np.sum(moves**2), self._scale * np.sum(noise), freedom)
+
+    def _left_out(self, sums: np.ndarray) -> np.ndarray:
+        without = (sums[0] - sums[1:]) / (len(self.ensembles) - self.holds.sum(1))[:, None]
+        return without - without.mean(0)
+
+    @cached_property
+    def _scale(self) -> float:
+        """What makes the squared moves unbiased if each unit adds an effect of its own to its ensembles.
+
+        For all subsets of S models, or for S ensembles that share none, it is the jackknife's (S - 1) / S.
+        Between the two, the jackknife would count an ensemble once for each of its members.
+        """
+        effects = (self.summands() @ self.holds.T).toarray()
+        return float(np.sum(self.samples(effects) ** 2) / np.sum(self._left_out(effects) ** 2))
+
+
+def of_sampled_subsets(subsets: Sequence[np.ndarray], scores: np.ndarray, n_models: int) -> Spread:
+    """How far the mean score of some subsets may lie from that of all the subsets of their size.
+
+    Each model must be in equally many. Its own effect then cancels, and what such effects leave is counted.
+    """
+    unseen = max(1 - len(subsets) / math.comb(n_models, len(subsets[0])), 0)
+    holds = np.zeros((len(subsets), n_models))
+    np.put_along_axis(holds, np.array(subsets), 1, axis=1)
+    if len(subsets) < n_models + _LEAST_FREEDOM:
+        holds = np.ones((len(subsets), 1))
+    effects, _, rank, _ = np.linalg.lstsq(holds, scores, rcond=None)
+    freedom = max(len(subsets) - int(rank), 1)
+    return Spread(unseen * np.sum((scores - holds @ effects) ** 2) / freedom / len(subsets), 0.0, freedom)
+
+
+def check_sums(sampler: Sampler, means: Sequence[Mean]) -> None:
+    """Refuse what cannot be held: a mean is never cut in parts."""
+    size = max(mean.n_sums for mean in means) * sampler.bytes_each
+    check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=COPIES)
+
+
+def sums_of_means(
+    sampler: Sampler, predictors: Predictors, scores: Any, means: Sequence[Mean]
+) -> Iterator[tuple[int, Arrays]]:
+    """Each mean that the split can score, with the samples of its sums. A sweep takes as many as fit.
+
+    `scores` is sparse (ensemble, predictor), and makes each ensemble's score or difference.
+    """
+    from scipy import sparse
+
+    absent = np.ones(len(predictors))
+    absent[predictors.within(sampler.split.present)] = 0
+    lacks = abs(scores) @ absent
+    numbers = np.flatnonzero([not lacks[mean.ensembles].any() for mean in means])
+    room = max(sampler.resources.memory // (COPIES * sampler.bytes_each), 1)
+    chunk_of = np.cumsum([means[number].n_sums for number in numbers.tolist()]) // room
+    for chunk in (numbers[chunk_of == each].tolist() for each in np.unique(chunk_of)):
+        summands = sparse.block_diag([means[number].summands() for number in chunk], "csr")
+        own = scores[np.concatenate([means[number].ensembles for number in chunk])]
+        used = np.unique(own.indices)
+        samples = sampler.samples(predictors.take(used), summands @ own[:, used])
+        stop = 0
+        for number in chunk:
+            start, stop = stop, stop + means[number].n_sums
+            yield number, {name: values[start:stop] for name, values in samples.items()}
+
+
+# The `group` dimension of a result: which ensembles are averaged, and what they are called.
+
+
+def grouped(
+    context: AnalysisContext, by: Names | None, taken: list[str], *, always_size: bool = True
+) -> tuple[list[Mean], dict[str, Any]]:
+    """Each ensemble alone, or those of one size that share the columns `by`; and their coordinates.
+
+    `taken` are the result's other names. Without `always_size`, a name has the size only if sizes differ.
+    """
+    table = pd.DataFrame({name: values for name, (_, values) in context.resolved.coords().items()})
+    if by is None:
+        table = table.rename(columns={"ensemble": "group"})
+        members = list(np.arange(len(table))[:, None])
+    else:
+        known = [*map(str, context.resolved.meta.columns), "size"]
+        check_not_of_examples(context.store, by, known)
+        chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
+        columns = [*(column for column in chosen if column != "size"), "size"]
+        keys, is_recipe = pd.MultiIndex.from_frame(table[columns]).to_numpy().copy(), context.served.flags
+        keys[is_recipe] = np.flatnonzero(is_recipe)  # a recipe is no draw from a group, so it stands alone
+        number = pd.factorize(keys)[0]
+        members = np.split(np.argsort(number, kind="stable"), np.cumsum(np.bincount(number))[:-1])
+        firsts = [rows[0] for rows in members]
+        own_names, table = table["ensemble"].to_numpy()[firsts], table.iloc[firsts][columns]
+        with_size = always_size or len(columns) == 1 or table["size"].nunique() > 1
+        values = [
+            [*row[:-1], f"size{row[-1]}"] if with_size else row[:-1] for row in table.itertuples(index=False)
+        ]
+        for place in np.flatnonzero(is_recipe[firsts]):
+            values[place] = [own_names[place]]
+        table["group"] = distinct(group_names(values))
+    coords = {str(name): ("group", values.to_numpy()) for name, values in table.items()}
+    coords = set_apart(coords, [*taken, "ensembles"])
+    coords["ensembles"] = "group", np.array([len(rows) for rows in members])
+    return [Mean.of(context.ensembles, rows) for rows in members], coords

@@ -1,0 +1,470 @@
+"""A table of means and spreads as text: on a screen, in Markdown and in LaTeX."""
+
+import html
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._atomic_write import replacing, write_text
+from ensemble_diag.analysis.inference import LEVEL
+
+# How Markdown and LaTeX spell plain text, a marked cell and a direction.
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+    | {"`": r"\textasciigrave{}", '"': r'\string"'}  # babel makes a command of the quote
+)
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+# Underscores within a word are never markup, and stay legible.
+_MARKDOWN = re.compile(r"((?<=[^\W_])_+(?=[^\W_]))|[\\`*_<\[&$~^@{]")
+
+
+class Markup(NamedTuple):
+    escape: Callable[[object], str]
+    marks: tuple[str, str, str]  # around a cell that is unmarked, tied and best
+    arrows: tuple[str, str]  # lower is better, and higher
+
+
+def _markdown(text: object) -> str:
+    escaped = _MARKDOWN.sub(lambda match: match[1] or f"\\{match[0]}", _one_line(text))
+    return escaped.replace("|", "&#124;")
+
+
+def _latex(text: object) -> str:
+    return _LIGATURE.sub(r"\1{}", _one_line(text).translate(_LATEX))
+
+
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+MARKDOWN = Markup(_markdown, ("{}", "<ins>{}</ins>", "**{}**"), ("↓", "↑"))
+LATEX = Markup(_latex, ("{}", r"\underline{{{}}}", r"\textbf{{{}}}"), (r"$\downarrow$", r"$\uparrow$"))
+
+
+# What a summary's columns and rows mean, and so which of its cells are marked.
+
+UNMARKED, TIED, BEST = range(3)
+SCORE = "score"
+
+
+@dataclass(frozen=True)
+class TableSemantics:
+    """Columns and row labels go by the names that `summary` gave them, which `origins` traces back."""
+
+    higher_is_better: Mapping[Hashable, bool] = field(default_factory=dict)  # for each metric
+    rivals: tuple[Hashable, ...] = ()  # the row labels along which the best is sought
+    labels: tuple[Hashable, ...] = ()  # all the row labels
+    board: pd.DataFrame | None = None  # of a leaderboard: each row's `score` and `mark`
+    has_interval: bool = False  # `ci_low` and `ci_high` are written as one cell
+    origins: Mapping[Hashable, Hashable] = field(default_factory=dict)
+    decimals: Mapping[Hashable, int] = field(default_factory=dict)  # of the columns that were rounded
+    is_derived: bool = False
+
+    def origin(self, name: Hashable) -> Hashable:
+        return self.origins.get(name, name)
+
+    def columns(self, table: pd.DataFrame) -> dict[Hashable, Hashable]:
+        """Today's name of each column, by its first."""
+        return {self.origin(name): name for name in table.columns}
+
+    def renamed(self, before: list[Hashable], after: list[Hashable]) -> "TableSemantics":
+        return replace(self, origins={new: self.origin(old) for old, new in zip(before, after, strict=True)})
+
+    def rounded(self, table: pd.DataFrame, decimals: Any = 0) -> "TableSemantics":
+        each = dict(decimals) if hasattr(decimals, "keys") else dict.fromkeys(table.columns, decimals)
+        now = {self.origin(name): max(int(count), 0) for name, count in each.items()}
+        return replace(self, decimals={**self.decimals, **now})
+
+    def digits(self, name: Hashable, asked: int) -> int:
+        """Zeros after a rounded number would claim a precision that it has lost."""
+        return min(asked, self.decimals.get(self.origin(name), asked))
+
+    def blocks(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The row labels, such as the split, across which no rows are compared."""
+        labels = self._row_labels(table)
+        return labels[[name for name in labels if name not in self.rivals]]
+
+    def marks(self, table: pd.DataFrame, name: Hashable, digits: int) -> np.ndarray:
+        origin = self.origin(name)
+        if origin not in self.higher_is_better or table[name].dtype.kind != "f":
+            return np.full(len(table), UNMARKED)
+        if self.board is not None:
+            return self._standings(table, table[name].to_numpy(), self.board)
+        printed = pd.Series([float(f"{value:.{digits}f}") for value in table[name]], dtype=float)
+        keys = [pd.factorize(values.to_numpy())[0] for _, values in self.blocks(table).items()]
+        rivals = printed.groupby(keys or np.zeros(len(table)))
+        best = rivals.transform("max" if self.higher_is_better[origin] else "min")
+        return np.where((printed == best) & (rivals.transform("count") > 1), BEST, UNMARKED)
+
+    def _row_labels(self, table: pd.DataFrame) -> pd.DataFrame:
+        """From the index, or from the columns that `reset_index` made of it."""
+        labels = {self.origin(name): table[name].array for name in table if self.origin(name) in self.labels}
+        for level, name in enumerate(table.index.names):
+            if name is not None:
+                labels[self.origin(name)] = table.index.get_level_values(level).array
+        return pd.DataFrame(labels, index=range(len(table)))
+
+    def _standings(self, table: pd.DataFrame, scores: np.ndarray, board: pd.DataFrame) -> np.ndarray:
+        """A leaderboard's marks come from its tests, so a row keeps its own whatever others are shown."""
+        columns = self.columns(table)
+        if "rank" in columns and "tied" in columns:
+            return standings(table[columns["rank"]], table[columns["tied"]])
+        labels, found = self._row_labels(table), np.full(len(table), UNMARKED)
+        known: dict[Any, Any] = {name: board.index.get_level_values(name) for name in board.index.names}
+        for row, score in enumerate(scores):
+            fits = [known[name] == labels[name].iloc[row] for name in labels if name in known]
+            same = board[np.all([np.ones(len(board), bool), *(fit for fit in fits if fit.any())], axis=0)]
+            # Where labels were dropped or renamed, the score tells the rest apart, unless it is rounded.
+            if same["mark"].nunique() > 1:
+                same = same[same[SCORE] == score]
+            if same["mark"].nunique() == 1:
+                found[row] = same["mark"].iloc[0]
+        return found
+
+
+def standings(rank: pd.Series, tied: pd.Series) -> np.ndarray:
+    return np.select([(rank == 1).to_numpy(), (tied == 1).to_numpy()], [BEST, TIED], UNMARKED)
+
+
+# A table of means and spreads as text: on a screen, in Markdown and in LaTeX.
+
+SPREAD = "{}_std"  # the column beside a mean
+DIRECTIONS = "directions"  # the attribute that says which way each of a user's metrics is better
+INTERVAL = f"{1 - LEVEL:.0%} interval"
+
+_DIGITS = 4
+_PANDAS_FORMATS = {"float_format", "floatfmt", "formatters"}
+# These move, drop or name cells. After any other method, such as `1 - table`, a mark could be wrong.
+_SELECTING = (
+    *("__getitem__", "copy", "drop", "drop_duplicates", "droplevel", "dropna", "filter", "head", "nlargest"),
+    *("nsmallest", "query", "reindex", "reorder_levels", "reset_index", "round", "sample", "set_index"),
+    *("sort_index", "sort_values", "swaplevel", "tail", "take", "xs"),
+)
+_RENAMING = ("add_prefix", "add_suffix", "rename", "rename_axis", "set_axis")
+
+
+class _Export(NamedTuple):
+    cells: pd.DataFrame
+    headings: dict[Hashable, str]  # by the column's name, plain or escaped
+    key: list[str]  # what the marks mean
+
+
+class Summary(pd.DataFrame):
+    """What `summary` returns: a DataFrame of numbers that exports each cell as ``mean ± spread``.
+
+    It stays one when it is sorted, filtered, rounded or renamed. What is computed from it is plain.
+    """
+
+    _metadata = ["_meaning"]  # noqa: RUF012
+    _meaning = TableSemantics()
+
+    @property
+    def note(self) -> str:
+        """The settings without which the numbers could be misread, such as the family rule; or empty."""
+        directions = [f"For {name}, {words}." for name, words in self.attrs.get(DIRECTIONS, {}).items()]
+        return " ".join(settings_notes(self.attrs) + [MACRO_F1] * ("f1" in self.attrs) + directions)
+
+    @property
+    def loc(self) -> Any:
+        return _Indexer(self, super().loc)
+
+    @property
+    def iloc(self) -> Any:
+        return _Indexer(self, super().iloc)
+
+    def as_text(self, *, digits: int = _DIGITS) -> pd.DataFrame:
+        """The same rows, with one column of text for each variable."""
+        columns = self._meaning.columns(self)
+        spreads = {name: columns.get(SPREAD.format(self._meaning.origin(name))) for name in self.columns}
+        beside = set(spreads.values())
+        cells = {name: self._cells(name, spreads[name], digits) for name in spreads if name not in beside}
+        return pd.DataFrame(cells, index=self.index)
+
+    def to_markdown(
+        self, buf: Any = None, *, digits: int | None = None, marks: bool = True, **options: Any
+    ) -> str | None:
+        """As pandas' method, with `digits` decimals, a column for each row label, and the note below.
+
+        With `marks`, a metric has its arrow, the best is bold, and those tied with it are underlined.
+        """
+        if self._is_formatted_by_pandas(digits, options):
+            return pd.DataFrame(self).to_markdown(buf=buf, **options)
+        export = self._export(digits, MARKDOWN, marks)
+        table = export.cells.to_markdown(**{"index": False, "disable_numparse": True} | options)
+        text = f"{table}\n\n{MARKDOWN.escape(' '.join([*export.key, self.note]))}".rstrip("\n")
+        return _delivered(text, buf, write_text)
+
+    def to_latex(
+        self, buf: Any = None, *, digits: int | None = None, marks: bool = True, **options: Any
+    ) -> str | None:
+        """As pandas' method, for booktabs, with `digits` decimals, all text escaped, and `marks` as above.
+
+        The caption is by default the settings, if there are any, and with ``caption=True`` the whole note.
+        """
+        if self._is_formatted_by_pandas(digits, options):
+            return pd.DataFrame(self).to_latex(buf, **options)
+        export, settings = self._export(digits, LATEX, marks), settings_notes(self.attrs)
+        # A caption makes a float of a bare tabular, so the marks alone do not bring one.
+        caption = LATEX.escape(" ".join(settings + export.key)) if settings else None
+        if options.get("caption") is True:
+            options["caption"] = caption = LATEX.escape(" ".join([self.note, *export.key])) or None
+        if self._meaning.board is not None and not options.get("index"):  # or it is wider than an article
+            count = len(export.cells.columns if options.get("columns") is None else options["columns"])
+            options.setdefault("column_format", "@{}" + r"@{\hspace{7pt}}".join("l" * count) + "@{}")
+        options = {"index": False, "caption": caption} | options | {"escape": False}
+        if options.get("columns") is not None:
+            options["columns"] = [export.headings.get(name, name) for name in options["columns"]]
+        if isinstance(formatters := options.get("formatters"), dict):
+            options["formatters"] = {export.headings.get(name, name): how for name, how in formatters.items()}
+        table = export.cells.replace({"metric": {"f1": "f1 (macro)"}}) if "f1" in self.attrs else export.cells
+        encoding, text = options.pop("encoding", None) or "utf-8", table.to_latex(**options)
+        if self._meaning.board is not None and text.startswith("\\begin{table}"):  # whose end undoes it
+            text = text.replace("\n\\begin{tabular}", "\n\\small\n\\begin{tabular}", 1)
+        if caption is None or options["caption"] != caption:
+            text += "".join(f"% {LATEX.escape(line)}\n" for line in settings + export.key)
+
+        def write(path: Any, text: str) -> None:
+            with replacing(Path(path).expanduser()) as draft:
+                draft.write_text(text, encoding=encoding)
+
+        return _delivered(text, buf, write)
+
+    def to_csv(self, *arguments: Any, **options: Any) -> Any:
+        """As pandas' method, but text that a spreadsheet would run as a formula gets an apostrophe."""
+        if options.get("columns") is not None:
+            options["columns"] = list(map(inert, options["columns"]))
+        return inert_table(self).to_csv(*arguments, **options)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{self.note}".rstrip("\n")
+
+    def _repr_html_(self) -> str | None:
+        page = super()._repr_html_()
+        return page and f"{page}<p>{html.escape(self.note)}</p>"
+
+    def _is_formatted_by_pandas(self, digits: int | None, options: dict[str, Any]) -> bool:
+        """Pandas' own formats need the numbers themselves."""
+        return self._meaning.is_derived and digits is None and bool(_PANDAS_FORMATS & options.keys())
+
+    def _kept(self, part: Any, meaning: TableSemantics | None = None) -> Any:
+        if not isinstance(part, pd.DataFrame) or not part.columns.is_unique:
+            return part
+        table = Summary(part)
+        table.attrs, table._meaning = part.attrs, replace(meaning or self._meaning, is_derived=True)
+        return table
+
+    def _cells(self, name: Hashable, spread: Hashable, digits: int) -> list[str]:
+        values, origin = self[name], self._meaning.origin(name)
+        if values.dtype.kind != "f":
+            return [str(value) for value in values]
+        asked, digits = digits, self._meaning.digits(name, digits)
+        if self._meaning.board is not None and origin == "rank":
+            digits = 0
+        if self._meaning.board is not None and origin == "p_value":
+            digits = self._meaning.digits(
+                name, max(asked, 3)
+            )  # fewer would hide which side of the level it is on
+            least = 10**-digits
+            return [f"<{least:.{digits}f}" if p < least else _cell(p, np.nan, digits) for p in values]
+        spreads = np.full(len(self), np.nan) if spread is None else self[spread]
+        return [_cell(mean, spread, digits) for mean, spread in zip(values, spreads, strict=True)]
+
+    def _export(self, digits: int | None, markup: Markup, marks: bool) -> _Export:
+        digits, meaning = _DIGITS if digits is None else digits, self._meaning
+        text, columns = self.as_text(digits=digits).map(markup.escape), meaning.columns(self)
+        headings = {name: self._heading(name, markup, marks) for name in text.columns}
+        is_marked = False
+        for name in text.columns if marks else ():
+            if (found := meaning.marks(self, name, digits)).any():
+                text[name] = [markup.marks[m].format(cell) for m, cell in zip(found, text[name], strict=True)]
+                is_marked = True
+        if meaning.has_interval and {"ci_low", "ci_high"} <= columns.keys():
+            low, high = columns["ci_low"], columns["ci_high"]
+            text[low] = [f"{start} to {end}" for start, end in zip(text[low], text.pop(high), strict=True)]
+            headings[low] = markup.escape(INTERVAL)
+        if is_marked and meaning.board is not None and "tied" in columns:
+            del text[columns["tied"]]
+        labels = pd.DataFrame(index=self.index).reset_index(drop=not any(self.index.names))
+        labels = labels.map(markup.escape).rename(columns=markup.escape)
+        if meaning.board is not None and markup is LATEX and "group" in labels and "name" not in text:
+            labels, headings["group"] = labels.rename(columns={"group": "name"}), "name"
+        cells = pd.concat([labels, text.reset_index(drop=True).rename(columns=headings)], axis=1)
+        headings = {markup.escape(name): heading for name, heading in headings.items()} | headings
+        return _Export(cells, headings, [self._key()] * is_marked)
+
+    def _heading(self, name: Hashable, markup: Markup, marks: bool) -> str:
+        higher = self._meaning.higher_is_better.get(self._meaning.origin(name))
+        if name == SCORE and self._meaning.board is not None:
+            name = self.attrs.get("metric", name)
+        if name == "p_value" and self._meaning.board is not None and markup is LATEX:
+            return "$p$"
+        if name == "f1" and "f1" in self.attrs and markup is LATEX:  # there may be no caption to say it
+            name = "f1 (macro)"
+        return markup.escape(name) + (f" {markup.arrows[higher]}" if marks and higher is not None else "")
+
+    def _key(self) -> str:
+        if self._meaning.board is not None:
+            p = "a p" if "cheapest" in self.attrs else "an adjusted p"  # a frontier's are not adjusted
+            return f"Bold: the leader. Underlined: tied with it, at {p} of {LEVEL} or more."
+        blocks = " and ".join(map(str, self._meaning.blocks(self)))
+        return (
+            f"Bold: the best of the rows shown{f' for each {blocks}' if blocks else ''}, and any equal to it "
+            "as printed. It is not a significance test."
+        )
+
+
+class _Indexer:
+    """`loc` or `iloc`, whose tables are summaries still."""
+
+    def __init__(self, table: Summary, indexer: Any) -> None:
+        self._table, self._indexer = table, indexer
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._table._kept(self._indexer[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._indexer[key] = value
+
+    def __call__(self, axis: Any = None) -> "_Indexer":
+        return _Indexer(self._table, self._indexer(axis))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._indexer, name)
+
+
+def _keeping(method: Callable[..., Any], renames: bool) -> Callable[..., Any]:
+    @wraps(method)
+    def keeping(table: Summary, /, *arguments: Any, **options: Any) -> Any:
+        if method.__name__ == "query":  # @name is looked up in the caller's frame
+            options["level"] = options.get("level", 0) + 1
+        before, meaning = _names(table) if renames else [], table._meaning
+        part = method(table, *arguments, **options)
+        if renames and len(after := _names(table if part is None else part)) == len(before):
+            meaning = meaning.renamed(before, after)
+        if method.__name__ == "round":
+            meaning = meaning.rounded(table, arguments[0] if arguments else options.get("decimals", 0))
+        if part is None:  # in place
+            table._meaning = meaning
+        return table._kept(part, meaning)
+
+    return keeping
+
+
+for _name in (*_SELECTING, *_RENAMING):
+    setattr(Summary, _name, _keeping(getattr(pd.DataFrame, _name), _name in _RENAMING))
+
+
+def _names(table: pd.DataFrame) -> list[Hashable]:
+    return [*table.index.names, *table.columns]
+
+
+def _delivered(text: str, buf: Any, write: Callable[[Any, str], object]) -> str | None:
+    if buf is None:
+        return text
+    if hasattr(buf, "write"):
+        buf.write(text)
+    else:
+        write(buf, text)
+    return None
+
+
+def _cell(mean: float, spread: float, digits: int) -> str:
+    if np.isnan(mean):
+        return "NaN"
+    return f"{mean:z.{digits}f}" + ("" if np.isnan(spread) else f" ± {spread:.{digits}f}")
+
+
+# What a table must say of the settings behind its numbers.
+
+MACRO_F1 = "f1 is the macro F1: the mean over classes."
+
+_SETTINGS = {
+    ("loss", "estimator", "family"): "Loss: {loss}. Estimator: {estimator}. A family is {family}.",
+    ("fit", "order"): "Temperatures were fitted on split {fit!r}. Order: {order}.",
+    ("comparison",): "A difference is {comparison}.",
+    ("reference",): "The reference split is {reference!r}.",
+    ("x", "y"): "Each line is of {y} on {x}.",
+    ("metric", "pooling"): "Metric: {metric}. Pooling: {pooling}.",
+    ("members", "contribution"): "The ensemble is {members}.",
+    ("metric", "method", "fit"): "Metric: {metric}, cross-fitted on split {fit!r}. Method: {method}.",
+    ("cost_unit",): "Unit of cost: {cost_unit}.",
+    ("best", "cheapest"): (
+        "A difference is from the best, at budget {best:g}, and paired. The cheapest that ties with it is at "
+        "budget {cheapest:g}."
+    ),
+    ("split", "pooling", "size"): "Split: {split}. Pooling: {pooling}. Members: {size:,}.",
+    ("pairs",): "Up to {pairs} of the most confused pairs are listed. A share is of the class's examples.",
+    ("guarantee",): "{guarantee}",
+    ("ranking",): "{ranking}",
+    ("contribution",): "{contribution}",
+    ("shapley",): "Shapley values ({shapley}) add up to the gain over the uniform prediction.",
+}
+_DESIGN = {
+    ("positive_class",): "The positive class is {positive_class!r}.",
+    ("recipes",): "A recipe ({recipes}) is scored as it is served, under every pooling but single.",
+    ("in_sample",): "A recipe was fitted on {in_sample}, so its scores there are in-sample, and optimistic.",
+    ("sample_weight",): "Results use the examples' weights ({sample_weight}).",
+    ("groups",): "Any interval or fold keeps groups of examples whole on: {groups}.",
+    ("clusters",): (
+        "The examples are not independent, so intervals and p-values treat these clusters as groups: "
+        "{clusters}. Setting the true groups, with store.annotate(split, groups=...) or --group-column, is "
+        "more reliable."
+    ),
+    ("folds",): "Folds: {folds}.",
+    ("rivals",): "{rivals}",
+    ("floor",): "{floor}",
+    ("correction",): (
+        "P-values and verdicts are adjusted by Holm's method over a split's comparisons; intervals are not."
+    ),
+    ("target_prior", "order"): (
+        "Temperatures were fitted with the examples weighted to the target prior ({target_prior}). The "
+        "scores are not weighted to it."
+    ),
+    ("target_prior", "method"): "Scores are weighted to the target prior ({target_prior}).",
+}
+
+
+def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
+    return _filled(_SETTINGS, attrs) + design_notes(attrs)
+
+
+def design_notes(attrs: Mapping[Any, Any]) -> list[str]:
+    """The positive class, recipes, weights, groups, clusters, folds, prior and correction that were used."""
+    return _filled(_DESIGN, attrs)
+
+
+def _filled(notes: Mapping[Any, str], attrs: Mapping[Any, Any]) -> list[str]:
+    return [note.format_map(attrs) for keys, note in notes.items() if attrs.keys() >= set(keys)]
+
+
+# Users' text in a table that a spreadsheet may open.
+
+_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative number is none
+
+
+def looks_like_formula(value: object) -> bool:
+    return isinstance(value, str) and _FORMULA.match(value) is not None
+
+
+def inert(value: object) -> object:
+    """Spreadsheets read a cell that starts with an apostrophe as text, never as a formula."""
+    return f"'{value}" if looks_like_formula(value) else value
+
+
+def inert_table(table: pd.DataFrame) -> pd.DataFrame:
+    """With no cell, label or heading that a spreadsheet would run."""
+    text = table.select_dtypes(exclude=["number", "bool", "boolean"]).columns
+    safe = pd.DataFrame(table).copy(deep=False)
+    safe[text] = safe[text].map(inert)
+    if not isinstance(safe.index, pd.RangeIndex):
+        safe = safe.rename(index=inert)
+    return safe.rename(columns=inert).rename_axis(index=list(map(inert, safe.index.names)))

@@ -1,0 +1,106 @@
+"""Greedy ensemble selection with replacement (Caruana et al., 2004), for the NLL.
+
+Each step adds the model that most lowers the NLL of the equally weighted picks, and the best prefix of the
+picks is kept. One search serves every pooling; only the way in which it scores its candidates differs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ensemble_diag.analysis.context import examples_of
+from ensemble_diag.analysis.metrics import METRICS, MetricSpec, needs_of
+from ensemble_diag.analysis.temperatures import FitData
+from ensemble_diag.blending.problem import Limit
+from ensemble_diag.engine.jobs import Arrays, Score
+from ensemble_diag.engine.outcomes import Outcomes
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.running import sweep
+from ensemble_diag.poolings import Pooling
+
+_ROUNDING = 1e-6  # A longer blend must gain more than this.
+
+# Takes the (search, step) picks so far, and gives the (search, model) NLL with each model added to them.
+StepLosses = Callable[[np.ndarray], np.ndarray]
+
+
+def select_probabilities(true_probs: np.ndarray, weights: np.ndarray, limit: Limit, steps: int) -> np.ndarray:
+    """Return the picks under prob pooling, which needs only each model's probability of the true class."""
+    true_probs, shares = true_probs[:, weights > 0], weights[weights > 0] / weights.sum()
+
+    def losses(picks: np.ndarray) -> np.ndarray:
+        totals = (true_probs[own].sum(0) + np.float32(1e-12) for own in picks)
+        return np.log(picks.shape[1] + 1) - np.array([np.log(each + true_probs) @ shares for each in totals])
+
+    eligible = _eligible_models(limit)
+    return _best_prefix(*search(losses, eligible, limit, steps))
+
+
+def select_pooled(evidence: FitData, pooling: Pooling, limit: Limit, steps: int) -> list[np.ndarray]:
+    """Return the picks for each of the evidence's masks under any pooling. Each step is one sweep."""
+    eligible, n_masks = _eligible_models(limit), len(evidence.masks)
+    losses = partial(pooled_losses, evidence, pooling, np.repeat(np.arange(n_masks), len(eligible)))
+    picks, path_losses = search(losses, np.tile(eligible, (n_masks, 1)), limit, steps)
+    return list(map(_best_prefix, np.split(picks, n_masks), np.split(path_losses, n_masks)))
+
+
+def search(
+    losses: StepLosses, eligible: np.ndarray, limit: Limit, steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run one search for each row of `eligible`, and return the (search, step) picks and losses."""
+    picks, found = np.zeros((len(eligible), steps), np.int64), np.zeros((len(eligible), steps))
+    for step in range(steps):
+        allowed = eligible & np.array([limit.can_add(so_far) for so_far in picks[:, :step]])
+        offers = np.where(allowed, np.nan_to_num(losses(picks[:, :step]), nan=1e300), np.inf)
+        picks[:, step], found[:, step] = offers.argmin(1), offers.min(1)
+    return picks, found
+
+
+def pooled_losses(evidence: FitData, pooling: Pooling, mask_of: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """Score each search's picks with each model added, on that search's mask."""
+    models, offers = np.flatnonzero(evidence.split.present), []
+    for own in picks:
+        # The added model comes last, so the engine pools the others once.
+        members, counts = np.unique(models[own], return_counts=True)
+        table = np.column_stack([np.tile(members, (len(models), 1)), models])
+        weights = np.tile(np.append(counts, 1.0), len(models))
+        offers.append(Predictors.of(np.arange(len(models) + 1) * table.shape[1], table.ravel(), weights))
+    found = masked_scores(evidence, sum(offers[1:], offers[0]).under([pooling]), METRICS["nll"])
+    return found.reshape(len(picks), len(models), -1)[np.arange(len(picks)), :, mask_of]
+
+
+def masked_scores(evidence: FitData, predictors: Predictors, metric: MetricSpec) -> np.ndarray:
+    """Return the metric by (predictor, mask).
+
+    A metric that is not a mean over examples is computed on the examples that the mask keeps, with the
+    split's own weights.
+    """
+    finish, needs = partial(_score_on_masks, metric, evidence.masks), needs_of([metric], for_sums=True)
+    job = Score(examples_of(evidence.split), needs, finish, masks=evidence.masks, copies=2)
+    return sweep(evidence.split, predictors, job, evidence.resources)[metric.name]
+
+
+def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
+    """Turn scores into costs, so that lower is better and an undefined score is the worst."""
+    return np.nan_to_num(-values if metric.higher_is_better else values, nan=1e300)
+
+
+def _score_on_masks(metric: MetricSpec, masks: np.ndarray, outcomes: Outcomes) -> Arrays:
+    if metric.mean_of is not None:
+        return {metric.name: outcomes.tallies.sums[:, metric.mean_of] / np.sum(masks, 1)}
+    by_mask = [metric.formula(outcomes.of_examples(np.flatnonzero(mask)))[:, 0] for mask in masks]
+    return {metric.name: np.stack(by_mask, 1)}
+
+
+def _eligible_models(limit: Limit) -> np.ndarray:
+    """List the sets of models to search. The best model may use up a budget, so try cheaper sets too."""
+    caps = [np.inf] if limit.allows(np.arange(len(limit.costs))) else limit.budget / np.array([1, 2, 4])
+    sets = np.unique([limit.affordable(cap) for cap in caps], axis=0)
+    return sets[sets.any(1)]
+
+
+def _best_prefix(picks: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """Return the shortest run of first picks with the lowest loss, from the best of several searches."""
+    best = losses.min(1).argmin()
+    return picks[best, : np.argmax(losses[best] <= losses[best].min() + _ROUNDING) + 1]

@@ -1,0 +1,297 @@
+"""What a recipe is asked to do, checked once before any fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import check_name, checked_count, counted, listing, option, warn
+from ensemble_diag.analysis import long_tail
+from ensemble_diag.analysis.context import try_metrics, try_poolings
+from ensemble_diag.analysis.folds import DEFAULT_FOLDS, Folds, folds_of
+from ensemble_diag.analysis.inference import Design
+from ensemble_diag.analysis.masks import fitted_readings
+from ensemble_diag.analysis.metric_names import MetricLike, checked_metric
+from ensemble_diag.analysis.metrics import METRICS, MetricSpec
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, Poolings, checked_poolings, is_built_in
+from ensemble_diag.recipes import Recipe
+from ensemble_diag.recipes.arithmetic import STACK, Blend, Stack
+from ensemble_diag.records import SAMPLE_WEIGHT
+from ensemble_diag.store import LogitStore, SplitData, split_data
+from ensemble_diag.store.access import class_labels, fit_split, positive_class_of
+from ensemble_diag.store.floors import has_zeros
+from ensemble_diag.store.ingestion import reading_of
+
+# What a blend may cost, and how many models it may have.
+
+Cost: TypeAlias = str | Mapping[str, float] | pd.Series | None
+
+_ROUNDING = 1 + 1e-9  # costs of 0.1 and 0.2 fit a budget of 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class Limit:
+    """Models are given by their position in `costs`."""
+
+    costs: np.ndarray
+    budget: float = np.inf
+    most: float = np.inf  # The largest number of different models.
+
+    def allows(self, members: np.ndarray) -> bool:
+        return len(members) <= self.most and self.costs[members].sum() <= self.budget * _ROUNDING
+
+    def can_add(self, picks: np.ndarray) -> np.ndarray:
+        """Say for each model whether it can join `picks`, either again or for the first time."""
+        is_member = np.bincount(picks, minlength=len(self.costs)) > 0
+        fits = self.costs[is_member].sum() + self.costs <= self.budget * _ROUNDING
+        return is_member | (fits & (is_member.sum() < self.most))
+
+    def affordable(self, cap: float) -> np.ndarray:
+        return self.costs <= cap * _ROUNDING
+
+    def filled(self, members: np.ndarray, ranked: np.ndarray) -> np.ndarray:
+        """Add to `members` each of `ranked` in turn for which there is still room."""
+        if self.allows(everyone := np.union1d(members, ranked)):
+            return everyone
+        for model in ranked:
+            if self.allows(more := np.union1d(members, model)):
+                members = more
+        return members
+
+
+def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndarray:
+    """Return the cost of each model that is `present`. The others need none."""
+    names = store.models.index[present]
+    if cost is None:
+        return np.ones(len(names))
+    if isinstance(cost, str):
+        check_name(f"meta column for {option('cost')}", cost, list(store.models.columns))
+        cost = store.models[cost]
+    if not isinstance(cost, Mapping | pd.Series):
+        raise ValueError(
+            f"{option('cost')} must name a meta column, or give a number for each model by its name."
+        )
+    given = {str(name): value for name, value in cost.items()}
+    if len(given) < len(cost):
+        raise ValueError(f"{option('cost')} names some model twice. Give one number for each.")
+    if lacking := [name for name in names if not _is_cost(given.get(name))]:
+        found = repr(given[lacking[0]]) if lacking[0] in given else "no entry"
+        raise ValueError(
+            f"{option('cost')} must give each model a number of 0 or more, but does not for "
+            f"{listing(lacking, most=4)}: "
+            f"the first has {found}."
+        )
+    return np.array([given[name] for name in names], float)
+
+
+def checked_budget(budget: Any, costs: np.ndarray) -> float:
+    if budget is None:
+        return np.inf
+    if (
+        not isinstance(budget, Real)
+        or isinstance(budget, bool)
+        or not costs.min() <= float(budget) * _ROUNDING
+    ):
+        raise ValueError(
+            f"{option('budget')} must be a number that pays for some model, not {budget!r}. The "
+            f"cheapest costs "
+            f"{costs.min():g}."
+        )
+    return float(budget)
+
+
+def _is_cost(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf
+
+
+# What a recipe is asked to do, checked once before any fit.
+
+SMOOTH = ("nll", "brier")
+_MOST_OWN_FOLDS = 10  # A stack's fits grow with the square of the number of folds.
+_LEAST_UNITS = 4  # A stack needs this many examples or groups for its folds within folds.
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    store: LogitStore
+    split: SplitData
+    labels: np.ndarray
+    method: str
+    poolings: list[Pooling]  # Those that a simple blend may use.
+    goal: MetricSpec  # The metric as it is scored, under the prior.
+    goal_name: str  # The metric as it was asked for.
+    prior: np.ndarray | None
+    weights: np.ndarray  # Each example's own weight, times that of the prior.
+    folds: Folds
+    limit: Limit
+    steps: int
+    seed: int
+    resources: Resources
+
+    @classmethod
+    def checked(
+        cls,
+        store: LogitStore,
+        resources: Resources,
+        *,
+        method: str | None = None,
+        poolings: Poolings | None = None,
+        metric: MetricLike = "nll",
+        fit: str | None = None,
+        target_prior: long_tail.Prior | None = None,
+        cost: Cost = None,
+        steps: int = 25,
+        folds: int = DEFAULT_FOLDS,
+        seed: int = 0,
+    ) -> "Problem":
+        for name, value, least in (("steps", steps, 1), ("folds", folds, 2), ("seed", seed, 0)):
+            checked_count(name, value, least)
+        split, labels = fit_split(store, fit)
+        method, tried = _method_and_poolings(split, method, poolings)
+        goal, prior = _goal(store, metric, target_prior)
+        limit = Limit(checked_costs(store, cost, split.present))
+        if not split.present.all():
+            warn(
+                f"Split {split.name!r} lacks {listing(store.models.index[~split.present])}, which cannot "
+                f"be chosen."
+            )
+        if prior is None:
+            long_tail.warn_of_other_mixes(split, [split_data(store, name) for name in store.splits])
+        problem = cls(
+            store=store,
+            split=split,
+            labels=labels,
+            method=method,
+            poolings=tried,
+            goal=goal,
+            goal_name=metric if isinstance(metric, str) else goal.name,
+            prior=prior,
+            weights=long_tail.example_weights(split, prior, store.classes),
+            folds=folds_of(split, folds, 1, seed, _MOST_OWN_FOLDS),
+            limit=limit,
+            steps=steps,
+            seed=seed,
+            resources=resources,
+        )
+        try_metrics([problem.aimed], [goal], resources)
+        try_poolings(split, Predictors.unweighted([problem.models]), tried)
+        return problem
+
+    @cached_property
+    def aimed(self) -> SplitData:
+        """The split as it is scored, which is weighted to the prior."""
+        if self.prior is None:
+            return self.split
+        return replace(self.split, columns={**self.split.columns, SAMPLE_WEIGHT: self.weights})
+
+    @property
+    def models(self) -> np.ndarray:
+        """The store positions of the models that have the split. `limit` and the fits follow this order."""
+        return np.flatnonzero(self.split.present)
+
+    @property
+    def unseen(self) -> np.ndarray:
+        """The classes of which the split has no example."""
+        return np.flatnonzero(long_tail.class_mix(self.split)[0] == 0)
+
+    @property
+    def fold_of(self) -> np.ndarray:
+        return self.folds.cuts[0]
+
+    @property
+    def metrics(self) -> list[MetricSpec]:
+        """The columns of a recipe's scores."""
+        return [self.goal, *(METRICS[name] for name in ("accuracy", *SMOOTH) if name != self.goal.name)]
+
+    def cost_of(self, models: np.ndarray) -> float:
+        """Add up the costs of the models at these positions in the store."""
+        return float(self.limit.costs[np.searchsorted(self.models, models)].sum())
+
+    def blend(
+        self,
+        models: np.ndarray,
+        pooling: Pooling | Stack,
+        weights: np.ndarray,
+        temperature: float,
+        offsets: np.ndarray | float,
+    ) -> Blend:
+        """Build the arithmetic of a blend of the models at these positions in the store."""
+        floors = np.array([reading_of(self.split.provenance(model)).log_floor for model in models])
+        offsets = np.zeros(self.split.n_classes) + offsets
+        return Blend(pooling, weights[:, None, None], floors[:, None, None], temperature, offsets)
+
+    def recipe(self, models: np.ndarray, blend: Blend, scores: pd.DataFrame, note: str) -> Recipe:
+        members, pooling = self.store.models.index[models].tolist(), blend.pooling
+        readings = fitted_readings(self.split, models)
+        mix, size = long_tail.class_mix(self.split) if self.prior is None else (self.prior, None)
+        return Recipe(
+            members=members,
+            weights=blend.shares.ravel().tolist(),
+            pooling=STACK
+            if isinstance(pooling, Stack)
+            else pooling.name
+            if is_built_in(pooling)
+            else pooling,
+            parts=[part.fields() for part in pooling.parts] if isinstance(pooling, Stack) else None,
+            temperature=blend.temperature,
+            offsets=blend.offsets.tolist(),
+            classes=self.store.classes,
+            labels=class_labels(self.store),
+            positive_class=self.store.positive_class,
+            positive_source=positive_class_of(self.store).source if self.split.n_classes == 2 else None,
+            class_mix=(mix / mix.sum()).tolist(),
+            class_mix_examples=size,
+            readings=dict(zip(members, readings, strict=True)),
+            fit=self.split.name,
+            scores=scores,
+            note=note,
+        )
+
+
+def _method_and_poolings(
+    split: SplitData, method: str | None, poolings: Poolings | None
+) -> tuple[str, list[Pooling]]:
+    design = Design.of(split)
+    if method is None:
+        method = "stack" if poolings is None and design.n_units >= _LEAST_UNITS else "greedy"
+    check_name("method", method, ("stack", "greedy"))
+    if method == "stack" and poolings is not None:
+        raise ValueError(
+            f"A stack finds its own pooling. Leave out {option('poolings')}, or use "
+            f"{option('method', 'greedy')}."
+        )
+    if method == "stack" and design.n_units < _LEAST_UNITS:
+        units = counted(design.n_units, "example" if design.groups is None else "group")
+        raise ValueError(
+            f"A stack is scored on folds within folds, and split {split.name!r} has only {units}. Add more, "
+            f"or use {option('method', 'greedy')}."
+        )
+    if poolings is not None:
+        return method, checked_poolings(poolings)
+    # The floor under a zero is arbitrary, and it would decide a pool of logits.
+    return method, [PROB] if has_zeros(split) else [LOGIT, PROB]
+
+
+def _goal(
+    store: LogitStore, metric: MetricLike, target_prior: long_tail.Prior | None
+) -> tuple[MetricSpec, np.ndarray | None]:
+    goal = checked_metric(metric, store)
+    if goal.own and goal.name in ("accuracy", *SMOOTH, "gap", "ci_low", "ci_high"):
+        raise ValueError(
+            f"A recipe's scores have a column {goal.name!r} already. Give your metric another name."
+        )
+    if metric == "balanced_accuracy":
+        goal, target_prior = METRICS["accuracy"], "uniform" if target_prior is None else target_prior
+    prior = None if target_prior is None else long_tail.checked_prior(target_prior, store.classes)
+    if metric == "balanced_accuracy" and prior is not None and not np.allclose(prior, prior[0]):
+        raise ValueError(
+            f"balanced_accuracy is accuracy under a uniform {option('target_prior')}. For another, use "
+            f"{option('metric', 'accuracy')}."
+        )
+    return goal, prior

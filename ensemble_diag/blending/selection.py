@@ -1,0 +1,247 @@
+"""`select`: choose which models to ship, and how to blend them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import checked_count, option, warnings_to
+from ensemble_diag.analysis import long_tail
+from ensemble_diag.analysis.inference import LEVEL, Design, Estimate, described, interval, score_interval
+from ensemble_diag.analysis.metric_names import MetricLike
+from ensemble_diag.analysis.metrics import METRICS, positive_attrs
+from ensemble_diag.analysis.sampling import step_of
+from ensemble_diag.blending.greedy import as_cost
+from ensemble_diag.blending.held_out import Selection, sampled
+from ensemble_diag.blending.problem import Cost, Problem, checked_budget
+from ensemble_diag.blending.stack import fit_recipe
+from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
+from ensemble_diag.poolings import Poolings
+from ensemble_diag.recipes import Recipe
+from ensemble_diag.store import StoreLike, as_store
+
+
+def select(
+    store: StoreLike,
+    *,
+    method: str | None = None,
+    metric: MetricLike = "nll",
+    fit: str | None = None,
+    poolings: Poolings | None = None,
+    steps: int = 25,
+    max_models: int | None = None,
+    cost: Cost = None,
+    budget: float | None = None,
+    target_prior: long_tail.Prior | None = None,
+    folds: int = 5,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> Recipe:
+    """Choose a blend of the store's models, and return it as a recipe to serve.
+
+    The whole procedure is cross-validated, which gives ``recipe.scores``. The recipe itself is fitted on the
+    whole split, and ``recipe.note`` says what was chosen and why. A model that is implausibly good beside
+    the rest is named as a likely leak, there and in a warning.
+
+    Parameters
+    ----------
+    store, n_jobs, memory, client
+        As for `evaluate`. The regressions are fitted on this machine, with the threads of NumPy's BLAS.
+    method
+        ``"stack"``, the default, mixes increasingly flexible blends, and keeps a simpler one where that does
+        as well. ``"greedy"`` considers only a weighted average with a temperature. It is used in place of
+        the default if you name `poolings`, or if the split has fewer than four examples or groups.
+    metric
+        The metric that the blend is chosen for: a name, or a `Metric`.
+    fit
+        The only split that is used. By default it is ``val``, else ``test`` or the only labelled one.
+    poolings
+        The poolings that greedy selection tries. By default these are ``logit`` and ``prob``, or ``prob``
+        alone if a model has exact zeros. A recipe with your own `Pooling` can be applied, but not saved.
+    steps
+        The number of greedy steps. Each adds one model, perhaps again, and the best prefix is kept.
+    max_models
+        The largest number of different models that the recipe may use.
+    cost, budget
+        What each model costs (a meta column, a dict or a Series; by default 1), and the most that the
+        recipe's members may cost together.
+    target_prior
+        The class mix that the recipe is meant for: ``"uniform"``, or a share for each class. By default it
+        is that of the fit split, or uniform for ``balanced_accuracy``.
+    folds
+        The number of cross-validation folds. A split with folds of its own is cut by those, and no fold
+        splits a group. Otherwise each fold is a contiguous block of each class's rows.
+    seed
+        Seeds the folds, and the sampling of large splits.
+
+    Returns
+    -------
+    Recipe
+        Its `scores` hold its held-out scores beside those of the best single model, the plain average and
+        greedy selection of probabilities, each with a temperature. `gap` is the recipe's score minus that
+        row's, with a 95% interval. Under `budget` or `max_models`, the rivals keep to the same limit.
+
+    Notes
+    -----
+    The size of a fit is bounded by the split's shape, so `memory` changes no result. It uses at most 40,000
+    examples, fewer with many models or classes, and drops some of the commonest classes' to get there. Past
+    40 classes a stack has no class biases, and each example keeps a sample of 24 classes; past about 35
+    models of 10 classes it has no matrix. All examples and classes are scored. What does not fit in half of
+    `memory` goes to a temporary file, and the fit itself needs about 30 MB. If a split has more than ten
+    folds of its own, they are dealt whole into `folds`.
+
+    References
+    ----------
+    Wolpert (1992), Stacked Generalization.
+    Caruana et al. (2004), Ensemble Selection from Libraries of Models.
+    Menon et al. (2021), Long-Tail Learning via Logit Adjustment.
+    """
+    most = np.inf if max_models is None else checked_count("max_models", max_models)
+    if cost is not None and budget is None:
+        raise ValueError(
+            f"{option('cost')} has no effect without {option('budget')}. Give one, or use frontier to see "
+            "what each budget buys."
+        )
+    problem = Problem.checked(
+        as_store(store),
+        Resources.checked(n_jobs, memory, client),
+        method=method,
+        poolings=poolings,
+        metric=metric,
+        fit=fit,
+        target_prior=target_prior,
+        cost=cost,
+        steps=steps,
+        folds=folds,
+        seed=seed,
+    )
+    limit = replace(problem.limit, budget=checked_budget(budget, problem.limit.costs), most=most)
+    return fit_recipe(replace(problem, limit=limit)).recipe
+
+
+# `frontier`: the best blend at each cost.
+
+_BUDGETS = 8
+
+
+def frontier(
+    store: StoreLike,
+    *,
+    cost: Cost = None,
+    metric: MetricLike = "nll",
+    method: str | None = None,
+    budgets: Sequence[float] | None = None,
+    fit: str | None = None,
+    steps: int = 25,
+    target_prior: long_tail.Prior | None = None,
+    folds: int = 5,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    client: Any = None,
+) -> xr.Dataset:
+    """Select a blend for each of several budgets, and keep those that no cheaper one beats on held-out folds.
+
+    Parameters
+    ----------
+    store, cost, metric, method, fit, steps, target_prior, folds, seed, n_jobs, memory, client
+        As for `select`.
+    budgets
+        By default up to eight, from the cheapest model to all of them, evenly on a log scale.
+
+    Returns
+    -------
+    xarray.Dataset
+        By budget: the blend's ``cost`` and ``n_models``; its held-out ``score``, from ``ci_low`` to
+        ``ci_high``; its ``difference`` from the best, with a paired ``p_value`` under Bonferroni's
+        correction; ``tied``, unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`.
+        The attributes ``best`` and ``cheapest`` are the budgets of the best blend and of the cheapest that
+        ties with it.
+    """
+    problem = Problem.checked(
+        as_store(store),
+        Resources.checked(n_jobs, memory, client),
+        method=method,
+        metric=metric,
+        fit=fit,
+        target_prior=target_prior,
+        cost=cost,
+        steps=steps,
+        folds=folds,
+        seed=seed,
+    )
+    made: dict[float, Selection] = {}
+    for budget in checked_budgets(problem, budgets):
+        limited = replace(problem, limit=replace(problem.limit, budget=budget))
+        if made:
+            with warnings_to(lambda _: None):  # the first has given them
+                made[budget] = fit_recipe(limited)
+        else:
+            made[budget] = fit_recipe(limited)
+    result = compared(problem, made)
+    result["score"].attrs = (METRICS[metric] if metric == "balanced_accuracy" else problem.goal).attrs
+    unit = cost if isinstance(cost, str) else "models" if cost is None else "cost"
+    return result.assign_attrs(cost=unit)
+
+
+def checked_budgets(problem: Problem, given: Any, count: int = _BUDGETS) -> list[float]:
+    costs = np.sort(problem.limit.costs)
+    if given is not None:
+        if not np.size(given):
+            raise ValueError(f"Give at least one number in {option('budgets')}, or leave it out.")
+        return sorted({checked_budget(each, costs) for each in np.ravel(given).tolist()})
+    if not costs.any():
+        return [0.0]
+    least, ends = costs[costs > 0][0], [costs[0], costs.sum()]
+    if np.ptp(costs) == 0:
+        between = least * np.round(np.geomspace(1, len(costs), count))
+        between = costs.cumsum() if len(costs) <= count else between
+    else:
+        between = np.array([float(f"{each:.2g}") for each in np.geomspace(least, ends[1], count)[1:-1]])
+    return np.unique([*ends, *between[(between > ends[0]) & (between < ends[1] * (1 - 1e-9))]]).tolist()
+
+
+def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
+    """The frontier of selections, by their budgets."""
+    goal, design, names = problem.goal, Design.for_intervals(problem.aimed), problem.store.models.index
+    recipes = [each.recipe for each in made.values()]
+    samples = sampled(problem, [each.held_out for each in made.values()], [goal])[goal.name]
+    costs = np.array([problem.cost_of(names.get_indexer(recipe.members)) for recipe in recipes])
+    losses, kept = as_cost(goal, samples[:, 0]), list[int]()
+    for place in np.lexsort((losses, costs)):
+        if not kept or losses[place] < losses[kept[-1]]:
+            kept.append(place)
+
+    own, gaps = (
+        Estimate(*np.transpose([Estimate.of(each, design, is_rate=is_rate) for each in rows]))
+        for rows, is_rate in ((samples[kept], False), (samples[kept] - samples[kept[-1]], goal.is_rate))
+    )
+    low, high = score_interval(own, goal.is_rate, goal.range, design.effective_size)
+    against = interval(gaps, step_of(goal, problem.aimed), design.effective_size)
+    # The same folds picked the best, so each of the others is one more chance of a false verdict.
+    against["p_value"] = np.minimum(against["p_value"] * max(len(kept) - 1, 1), 1)
+    budgets, tied = np.array(list(made))[kept], ~(against["p_value"] < LEVEL)
+    found = {
+        "cost": costs[kept],
+        "n_models": [len(recipes[place].members) for place in kept],
+        "score": own.difference,
+        "ci_low": low,
+        "ci_high": high,
+        "difference": against["difference"],
+        "p_value": against["p_value"],
+        "tied": tied,
+        "recipe": np.array([recipes[place].to_json() for place in kept], object),
+    }
+    attrs = {"metric": problem.goal_name, "fit": problem.split.name, "folds": problem.folds.described}
+    attrs |= {"method": problem.method} | positive_attrs([problem.goal])
+    if problem.goal_name != "balanced_accuracy":  # Its name says how it is weighted.
+        attrs |= long_tail.prior_attrs(problem.prior, problem.store.classes)
+    ends = {"best": budgets[-1], "cheapest": budgets[tied.argmax()]}
+    variables = {name: ("budget", values) for name, values in found.items()}
+    return xr.Dataset(
+        variables, {"budget": budgets}, attrs | ends | described([problem.split], intervals=True)
+    )

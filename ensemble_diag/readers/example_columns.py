@@ -1,0 +1,328 @@
+"""Checks of the columns that describe examples: their names, their values, and which row is whose."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import advice_for, counted, listing, option, warn
+from ensemble_diag.readers.layout import ROLES, Column, FileLayout, plain
+from ensemble_diag.readers.tables import MISSING, Table, as_numbers, in_pandas
+from ensemble_diag.records import (
+    FOLDS,
+    GROUPS,
+    ID_NAME,
+    OWN_FOLDS,
+    SAMPLE_WEIGHT,
+    SPECIAL_COLUMNS,
+    Axes,
+    Columns,
+    ExampleColumn,
+    Provenance,
+)
+from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
+from ensemble_diag.validation.alignment import positions_of, show_ids
+
+_RESERVED = (  # by `per=`, by the dimensions of results, and by the variables of a saved split
+    *("label", "class", "example", "frequency", "model", "split", "ensemble", "pooling"),
+    *("labels", "logits", "train_counts", "crc32", "run"),
+)
+_SAFE_NAME = re.compile(r"\w[^/\x00-\x1f\x7f\ud800-\udfff]{0,62}(?<!\s)")  # for HDF5 and netCDF
+_SPELLINGS = {
+    GROUPS: "groups?",
+    SAMPLE_WEIGHT: "(sample_?)?weights?",
+    OWN_FOLDS: "folds?",
+}
+
+
+def is_column_name(name: object) -> bool:
+    return isinstance(name, str) and name not in _RESERVED and bool(_SAFE_NAME.fullmatch(name))
+
+
+def check_column_name(name: object) -> None:
+    if name in _RESERVED:
+        raise ValueError(
+            f"A column cannot be called {name!r}, which already has a meaning. Choose a name other than "
+            f"{listing(_RESERVED, most=len(_RESERVED))}."
+        )
+    if not is_column_name(name):
+        raise ValueError(
+            f"A column cannot be called {name!r}. A name has 1 to 63 characters, starts with a letter, a "
+            "digit or _, holds no / or control character, and does not end in a space."
+        )
+
+
+def warn_of_columns(new: Columns, stored: Columns, split: str) -> None:
+    together = {**stored, **new}
+    _warn_of_spellings(new, together)
+    if (GROUPS in new or OWN_FOLDS in new) and (fault := cut_groups(together, split)):
+        warn(fault)
+
+
+def _warn_of_spellings(new: Columns, present: Columns) -> None:
+    for name in new:
+        for special, spellings in _SPELLINGS.items():
+            if special not in present and re.fullmatch(spellings, plain(name)):
+                flag = option(next(each for each, role in ROLES.items() if role == special))
+                keyword = f"{option(special)} (for files, {flag})"
+                warn(
+                    f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
+                    f"For that, give it as {advice_for(python=keyword, command=flag)}."
+                )
+
+
+def checked_column(
+    name: str, given: Any, axes: Axes, where: str, heading: str = "", origin: Provenance | None = None
+) -> np.ndarray:
+    """One value for each example, in the split's order.
+
+    `where` is as "split 'val'". `origin` is the provenance of the model that fixed the order of the rows.
+    """
+    check_column_name(name)
+    what = f"The column {heading or name!r} of {where}"
+    values = one_for_each(given, axes, what, origin)
+    if name in _SPELLINGS and (missing := is_missing(values)).any():
+        need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
+        raise ValueError(
+            f"{what} is missing in {_counted_rows(missing, axes)}. Give every example {need[name]}."
+        )
+    return frozen(_checked_weights(values, axes, what) if name == SAMPLE_WEIGHT else values)
+
+
+def one_for_each(given: Any, axes: Axes, what: str, origin: Provenance | None = None) -> np.ndarray:
+    values = typed(_in_order(in_pandas(given), axes, what, origin or {}), what)
+    if len(values) != axes.n_examples:
+        raise ValueError(
+            f"{what} has {counted(len(values), 'value')}, but there are {axes.n_examples:,} examples. "
+            "Give one value for each example."
+        )
+    return values
+
+
+def _counted_rows(faulty: np.ndarray, axes: Axes) -> str:
+    """By id where there are ids, since the user's rows may be in another order."""
+    if axes.example_ids is None:
+        return count_rows(faulty)
+    return f"{faulty.sum():,} of {len(faulty):,} rows (first: {show_ids(axes.example_ids[faulty][:1])})"
+
+
+def _checked_weights(values: np.ndarray, axes: Axes, what: str) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        word = values[np.isnan(as_numbers(values.astype(str))).argmax()]
+        raise ValueError(f"{what} must hold numbers, but has values such as {str(word)!r}.")
+    weights = values.astype(np.float64)
+    for fault, rows in {"infinite": np.isinf(weights), "negative": weights < 0}.items():
+        if rows.any():
+            raise ValueError(
+                f"{what} is {fault} in {_counted_rows(rows, axes)}. A weight is a finite number, 0 or more."
+            )
+    if not weights.any():
+        raise ValueError(f"{what} is zero in every row. At least one example needs a weight above 0.")
+    if weights.max() > np.finfo(np.float64).max / len(weights):
+        raise ValueError(f"{what} is too large to add up. Divide the weights by a constant.")
+    return weights
+
+
+def is_missing(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values == "" if values.dtype.kind == "U" else pd.isna(values))
+
+
+def differences(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Where two columns disagree. 7, 7.0 and "7" agree, as do two missing values."""
+    missing = is_missing(one) & is_missing(other)
+    if one.dtype.kind == other.dtype.kind == "f":  # fractions may have been saved with fewer digits
+        missing |= np.isclose(one, other, rtol=1e-5, atol=0) & ~(is_whole(one) & is_whole(other))
+    if one.dtype.kind != other.dtype.kind:
+        one, other = as_text(one), as_text(other)
+    return np.asarray((one != other) & ~missing)
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        return np.array([str(value).removesuffix(".0") for value in values.tolist()], str)
+    return values.astype(str)
+
+
+def typed(given: Any, what: str) -> np.ndarray:
+    """A copy as booleans, int64, float64 (NaN is missing), dates (NaT) or text ("")."""
+    if not isinstance(given, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple | range):
+        given = given if isinstance(given, np.ndarray) else as_array(given, what)
+        if given.ndim != 1:
+            raise ValueError(f"{what} has shape {given.shape}. Give one value for each example, in 1-D.")
+    series = pd.Series(given, dtype=object if isinstance(given, list | tuple) else None)
+    missing = series.isna().to_numpy()
+    known = series[~missing]
+    if not isinstance(known.dtype, np.dtype) or known.dtype.kind in "OS":
+        known = known.astype(object)
+        if any(map(pd.api.types.is_list_like, known)):
+            raise ValueError(f"{what} has several values in a row. Give one value for each example, in 1-D.")
+        if pd.api.types.infer_dtype(known) in ("date", "datetime", "datetime64"):
+            known = pd.to_datetime(known, utc=True).dt.tz_localize(None)
+        known = known.infer_objects()
+    values, kind = known.to_numpy(), known.dtype.kind
+    largest = max(int(values.max()), -int(values.min())) if kind in "iu" and len(values) else 0
+    if not missing.any() and kind in "biu" and largest < 2**63:
+        return values.astype(bool if kind == "b" else np.int64)
+    if kind == "M":
+        whole = np.full(len(series), "NaT", values.dtype)
+    elif kind in "iuf" and largest <= 2**53:
+        whole = np.full(len(series), np.nan)
+    else:
+        texts = (each.decode() if isinstance(each, bytes) else str(each) for each in known)
+        values = np.array([text if text.strip() else "" for text in texts], str)
+        whole = np.zeros(len(series), values.dtype)
+    whole[~missing] = values
+    return whole
+
+
+def fold_order(origin: Provenance) -> str:
+    """A sentence for a split whose rows were joined from folds, with a space after it. Otherwise empty."""
+    if len(origin.get(FOLDS, ())) < 2:
+        return ""
+    return "The split's rows are in fold order, one fold's file after another, not in the training table's. "
+
+
+def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
+    """What is given by id, put in the split's order. It may describe other examples too."""
+    by_position = f"{fold_order(origin)}If the values are in the order of the examples, pass .to_numpy()"
+    counting = np.arange(axes.shape[0])
+    if isinstance(given, Mapping):
+        given, by_position = pd.Series(list(given.values()), list(given), object), ""
+        ids = counting if axes.example_ids is None else axes.example_ids
+    elif not isinstance(given, pd.Series):
+        return given
+    elif axes.example_ids is None:
+        if given.index.equals(pd.RangeIndex(len(given))):
+            if fold_order(origin):
+                warn(f"{what} is taken by position, since the examples have no ids. {by_position}.")
+            return given
+        raise ValueError(
+            f"{what} has an index of its own, but the examples have no ids to match it with. {by_position}; "
+            "if the index gives row numbers, use .sort_index()."
+        )
+    else:
+        ids = axes.example_ids
+        is_default = isinstance(given.index, pd.RangeIndex) and given.index.name is None
+        if is_default and given.index.equals(pd.RangeIndex(len(given))):
+            if np.array_equal(ids.astype(str), counting.astype(str)):
+                return given
+            raise ValueError(
+                f"{what} has the default index 0, 1, 2, ..., which need not be the examples' ids. To match "
+                f"by id, take it from table.set_index({origin.get(ID_NAME, 'id')!r}), or name the index if "
+                f"it holds the ids. {by_position}."
+            )
+    keys = typed(given.index.to_flat_index(), f"The index of {what[0].lower()}{what[1:]}")
+    keys = as_text(keys) if keys.dtype.kind == "f" else keys
+    if (repeated := pd.Index(keys).duplicated()).any():
+        raise ValueError(f"{what} repeats {show_ids(np.unique(keys[repeated]))}. Keep one value for each id.")
+    rows = positions_of(ids, keys)
+    if (rows < 0).any():
+        raise ValueError(
+            f"{what} has no value for {show_ids(ids[rows < 0])}. Not among the examples: "
+            f"{show_ids(np.delete(keys, rows[rows >= 0])) or 'none'}. Give a value for each example's id."
+            + advice_for(python=by_position and f" {by_position}.", command="")
+        )
+    return given.iloc[rows]
+
+
+# The columns of a file that describe examples: finding them, and reading their cells.
+
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,][0-9]+([eE][-+]?[0-9]+)?|[eE]-[0-9]+)?")
+_THOUSANDS = re.compile(r"[0-9]{1,3}|[1-9][0-9]{0,2},[0-9]{3}")
+
+
+def has_column(contents: Any, column: Column) -> bool:
+    """Whether a table or a container of arrays has it. A position is in every table."""
+    if isinstance(contents, pd.DataFrame) and is_position(column):
+        return True
+    wanted, *present = (str(name).rpartition("/")[2].lower() for name in (column, *contents))
+    return wanted in present
+
+
+def is_position(column: Column) -> bool:
+    return str(column).lstrip("-").isdigit()
+
+
+def of_table(table: Table, layout: FileLayout) -> tuple[tuple[ExampleColumn, ...], set[int]]:
+    """The columns that the options name, and their positions."""
+    found, places = [], set()
+    for role, column in layout.describing:
+        places.add(at := table.position(column))
+        heading = table.names[at] if table.has_header else f"column_{at}"
+        if str(column).lower() == heading.lower():  # so that files with "Site" and "site" make one column
+            heading = str(column)
+        found.append(ExampleColumn(role, heading, table.cells(at), table.where))
+    return tuple(found), places
+
+
+def of_array(role: str | None, key: str, values: np.ndarray, file: object) -> ExampleColumn:
+    if values.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{key!r} in {file} has shape {values.shape}. Give one value for each example.")
+    return ExampleColumn(role, key.rpartition("/")[2], pd.Series(values.ravel()), str(file))
+
+
+def rows_of(descriptions: tuple[ExampleColumn, ...], rows: Any) -> tuple[ExampleColumn, ...]:
+    return tuple(replace(each, cells=each.cells.iloc[rows]) for each in descriptions)
+
+
+def as_columns(description: ExampleColumn) -> dict[str, np.ndarray]:
+    """The values under their role, and under their own heading if a column can have that name."""
+    role, heading = description.role, description.heading
+    values = typed(description.cells, f"The column {heading!r} of {description.file}")
+    if values.dtype.kind == "U":
+        values = _parsed(values, description)
+    keeps_heading = role is None or (is_column_name(heading) and heading not in SPECIAL_COLUMNS)
+    return ({role: values} if role else {}) | ({heading: values} if keeps_heading else {})
+
+
+def _parsed(cells: np.ndarray, column: ExampleColumn) -> np.ndarray:
+    """Text as numbers or booleans, where that loses nothing: "007" and "1.10" may be names."""
+    texts, places = np.unique(cells, return_inverse=True)
+    absent = np.isin(texts, ("", *MISSING))
+    known, numbers = texts[~absent].tolist(), np.where(absent, np.nan, as_numbers(texts))
+    what = f"The column {column.heading!r} of {column.file}"
+    if not known:
+        return np.full(len(cells), "")
+    if all(map(_WHOLE.fullmatch, known)):
+        return (numbers if absent.any() else numbers.astype(np.int64))[places]
+    if column.role in (GROUPS, OWN_FOLDS):
+        if marks := [text for text in texts[absent].tolist() if text]:
+            if not np.isnan(numbers[~absent]).any():
+                return np.where(absent, "", texts)[places]
+            warn(f"{what} has {marks[0]!r}, which was taken for a name. If it marks a gap, fill the gap in.")
+        return cells
+    if all(map(_THOUSANDS.fullmatch, known)) and len({"," in text for text in known}) == 2:
+        if column.role != SAMPLE_WEIGHT:
+            return cells
+        raise ValueError(
+            f"{what} has {next(text for text in known if ',' in text)!r}, where the comma could mark "
+            f"thousands or decimals. Save the {option('weight_column')} with no commas."
+        )
+    if column.role == SAMPLE_WEIGHT and not np.isnan(numbers[~absent]).any():
+        return numbers[places]
+    if all(map(_DECIMAL.fullmatch, known)) and len(set(numbers[~absent])) == len(known):
+        return numbers[places]
+    if not absent.any() and {text.lower() for text in known} <= {"true", "false"}:
+        return np.strings.lower(cells) == "true"
+    return cells
+
+
+# Folds must keep groups whole.
+
+
+def cut_groups(columns: Mapping[str, np.ndarray], split: str) -> str:
+    """What is wrong with a split's folds, or "". Annotating warns of it, and a fit refuses."""
+    if GROUPS not in columns or OWN_FOLDS not in columns:
+        return ""
+    n_folds = pd.Series(columns[OWN_FOLDS]).groupby(columns[GROUPS]).nunique()
+    if not len(cut := n_folds.index[n_folds > 1]):
+        return ""
+    return (
+        f"The folds of split {split!r} cut through {counted(len(cut), 'group')}, such as {str(cut[0])!r}. "
+        "Scores from such folds are too good, and a fit refuses to use them. Give folds that keep each group "
+        "whole; the groups will do as folds."
+    )

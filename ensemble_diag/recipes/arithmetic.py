@@ -1,0 +1,144 @@
+"""A recipe's arithmetic. Every route to a prediction ends here, and each row is computed alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag.poolings import LOGIT, PROB, Pooling, code_of, log_softmax, pooled_by, softmax
+from ensemble_diag.scores.conversion import floored_by_row
+
+# A stack's arithmetic: a mixture of parts, each a softmax of terms in the members' probabilities.
+
+STACK = "stack"
+SMOOTHING = 1e-3  # trees and neighbours give exact zeros, which would veto a class
+
+
+def smoothed_logs(probs: np.ndarray, n_classes: int) -> np.ndarray:
+    return np.log((1 - SMOOTHING) * probs + SMOOTHING / n_classes)
+
+
+@dataclass(frozen=True, eq=False)
+class StackPart:
+    """As docs/serving.md specifies it."""
+
+    share: float
+    pooling: str  # "prob" or "logit"
+    weights: np.ndarray  # by member, summing to 1
+    floor: float  # of the pooled probability, or under logit pooling of each member's
+    power: float
+    logs: np.ndarray  # by member
+    roots: np.ndarray  # by member
+    bias: np.ndarray  # by class
+    crossed: np.ndarray | None  # (class, member and class)
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "StackPart":
+        given = {name: fields[name] for name in cls.__dataclass_fields__}
+        arrays: dict[str, Any] = {
+            name: np.array(given[name], float)
+            for name in given
+            if isinstance(given[name], list | tuple | np.ndarray)
+        }
+        return cls(**given | arrays)
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            name: value.tolist() if hasattr(value, "tolist") else value
+            for name, value in asdict(self).items()
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """All parts are computed at once. `einsum` adds in one order whatever the batch, which BLAS need not."""
+
+    parts: Sequence[StackPart]
+
+    def __call__(self, log_probs: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
+        """(example, class) log-probabilities, from those by (member, example, class)."""
+        table, roots = self._table, np.exp(log_probs / 2)
+        probs = roots * roots
+        pooled = np.log(np.maximum(_weighted(table["weights"], probs), table["floor"][:, None, None]))
+        for own, part in zip(pooled, self.parts, strict=True):
+            if part.pooling == "logit":
+                own[:] = _weighted(part.weights[None], np.maximum(log_probs, math.log(part.floor)))[0]
+        scores = table["power"][:, None, None] * pooled + table["bias"][:, None]
+        scores += _weighted(table["logs"], smoothed_logs(probs, probs.shape[2])) + _weighted(
+            table["roots"], roots
+        )
+        for own, part in zip(scores, self.parts, strict=True):
+            if part.crossed is not None:
+                own += np.einsum("nd,cd->nc", roots.transpose(1, 0, 2).reshape(len(own), -1), part.crossed)
+        if masked is not None:
+            scores[:, masked] = -np.inf
+        shares = np.log(table["share"] / table["share"].sum())
+        return np.logaddexp.reduce(log_softmax(scores) + shares[:, None, None], axis=0)
+
+    @cached_property
+    def _table(self) -> dict[str, np.ndarray]:
+        names = (name for name in StackPart.__dataclass_fields__ if name != "crossed")
+        return {name: np.array([getattr(part, name) for part in self.parts]) for name in names}
+
+
+def _weighted(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.einsum("pm,mnc->pnc", weights, values)
+
+
+# A recipe's arithmetic. Every route to a prediction ends here, and each row is computed alone.
+
+_TINY = 1e-280  # below this, a sum of probabilities may have lost terms to underflow
+_LEAST_PROBABILITY = float(np.finfo(np.float64).tiny)
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    pooling: Pooling | Stack
+    shares: np.ndarray  # (member, 1, 1), summing to 1
+    log_floors: np.ndarray  # likewise
+    temperature: float
+    offsets: np.ndarray  # for each class
+    masks: bool = False  # whether a class that every member gives a zero keeps probability 0
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """(example, class), from (member, example, class) logits in which a zero is -inf."""
+        scores = self._scores(logits)
+        if not self.masks:
+            return softmax(scores)
+        # Only a masked class gets exactly 0, so that prediction sets can tell it from one that underflowed.
+        return np.where(scores == -np.inf, 0, np.maximum(softmax(scores), _LEAST_PROBABILITY))
+
+    def log_probabilities(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
+        """Where the zeros have been floored already, as in a store, `masked` marks the masked classes."""
+        return log_softmax(self._scores(logits, masked))
+
+    def _scores(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
+        values = logits.astype(np.float64)
+        if values.min() == -np.inf:
+            if self.masks:
+                masked = values.max(axis=0) == -np.inf
+            values = floored_by_row(values, self.log_floors)
+        scores = self._pooled(values, masked) / self.temperature + self.offsets
+        return scores if masked is None else np.where(masked, -np.inf, scores)
+
+    def _pooled(self, logits: np.ndarray, masked: np.ndarray | None) -> np.ndarray:
+        if isinstance(self.pooling, Stack):
+            return self.pooling(log_softmax(logits), masked)
+        if code_of(self.pooling) == code_of(LOGIT):
+            return (self.shares * logits).sum(0)
+        if code_of(self.pooling) == code_of(PROB):
+            return self._log_mean(logits)
+        return pooled_by(self.pooling, log_softmax(logits), self.shares.ravel())
+
+    def _log_mean(self, logits: np.ndarray) -> np.ndarray:
+        shifted = logits - logits.max(-1, keepdims=True)
+        odds = np.exp(shifted)
+        shares = self.shares / odds.sum(-1, keepdims=True)
+        mean = (shares * odds).sum(0)
+        if mean.min() > _TINY:
+            return np.log(mean)
+        exact = np.logaddexp.reduce(shifted + np.log(shares), axis=0)
+        return np.log(mean, out=exact, where=mean > _TINY)

@@ -1,0 +1,319 @@
+"""What a report is about: its models, the split that it scores, the split that it fits on, and its target."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ensemble_diag._messages import adding, listing, option, warn
+from ensemble_diag.analysis.calibration import calibrate
+from ensemble_diag.analysis.context import Names, try_metrics
+from ensemble_diag.analysis.evaluation import evaluate
+from ensemble_diag.analysis.inference import Design
+from ensemble_diag.analysis.long_tail import class_mix
+from ensemble_diag.analysis.metric_names import MetricLike, checked_metric
+from ensemble_diag.analysis.metrics import METRICS, MetricSpec
+from ensemble_diag.analysis.sampling import Sampler
+from ensemble_diag.blending.greedy import as_cost
+from ensemble_diag.blending.problem import Cost as Cost
+from ensemble_diag.blending.problem import checked_costs
+from ensemble_diag.engine.jobs import Arrays
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
+from ensemble_diag.engine.resources import Resources
+from ensemble_diag.ensembles import Ensembles, families
+from ensemble_diag.poolings import PROB, checked_pooling
+from ensemble_diag.reporting.estimates import FEW, Change, Changes, Verdict
+from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
+from ensemble_diag.store.access import first_to_fit, first_to_report, fit_split, is_for_fitting
+from ensemble_diag.store.floors import default_pooling, has_zeros, other_floors, with_floor
+from ensemble_diag.store.ingestion import zeros_below
+
+MEASURES = ("accuracy", "nll", "brier")
+POOLINGS = ("logit", "prob")
+MOST_FAMILIES = 6  # in tables and figures
+FEW_GROUPS = 4  # with fewer, a half of them cannot be cross-fitted
+RESAMPLES = 200  # for a metric that needs them
+SKEWED = 2  # the commonest class's training count over the rarest's, from which there is a tail
+_NO_DIVERSITY = 1e-6  # nats, about what float32 rounding leaves
+_UNEVEN = 0.05  # total variation from equal shares, beyond what sampling explains
+
+
+class MissingInput(Enum):
+    """Why a question has no answer."""
+
+    LABELS = auto()
+    SECOND_MODEL = auto()
+    THIRD_MODEL = auto()
+    EXAMPLES = auto()
+    GROUPS = auto()
+    HALVES = auto()
+    MISTAKES = auto()
+    TRAIN_COUNTS = auto()
+    SKEW = auto()
+    TAIL_EXAMPLES = auto()
+    SECOND_SPLIT = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    store: LogitStore  # the models that have the reference split
+    left_out: list[str]  # those that do not
+    reference: SplitData
+    fit: SplitData  # the reference itself, where no other split can serve
+    family: list[str]
+    resources: Resources
+    metric: MetricLike
+    goal: MetricSpec
+    cost: Cost
+
+    @classmethod
+    def of(
+        cls,
+        store: LogitStore,
+        reference: str | None = None,
+        fit: str | None = None,
+        family: Names | None = None,
+        metric: MetricLike = "nll",
+        cost: Cost = None,
+        **machine: Any,
+    ) -> "Scope":
+        resources = Resources.checked(**machine)
+        if not store.splits:
+            raise ValueError(f"The store holds no predictions yet. Add some with {adding()}.")
+        if fit is not None:
+            fit_split(store, fit)
+        _, columns = family_ids(store, family if family is None or isinstance(family, str) else list(family))
+        scored = split_data(store, first_to_report(store, fit) if reference is None else reference)
+        left_out = store.models.index[~scored.present].tolist()
+        if left_out:
+            warn(f"Left out, for lack of predictions on {scored.name!r}: {listing(left_out)}.")
+            store = store.sel(model=store.models.index[scored.present])
+            scored = split_data(store, scored.name)
+        # A column that all models share would only lengthen the families' names.
+        models = store.models
+        columns = [name for name in columns if name in models and models[name].nunique(dropna=False) > 1]
+        fitted, goal = _fitted_on(store, fit, scored), checked_metric(metric, store)
+        checked_costs(store, cost, scored.present)
+        try_metrics([scored, fitted], [goal], resources)
+        _warn_of_zeros(store, scored)
+        return cls(store, left_out, scored, fitted, columns, resources, metric, goal, cost)
+
+    @property
+    def n_models(self) -> int:
+        return len(self.reference.present)
+
+    @cached_property
+    def design(self) -> Design:
+        return Design.for_intervals(self.reference)
+
+    @property
+    def has_own_fit(self) -> bool:
+        return self.fit.name != self.reference.name
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        """The options of every analysis."""
+        resources = self.resources
+        return {"n_jobs": resources.threads, "memory": resources.memory, "client": resources.client}
+
+    @property
+    def local(self) -> dict[str, Any]:
+        """Those for a store in memory, which a cluster cannot read."""
+        return self.machine | {"client": None}
+
+    @property
+    def cost_unit(self) -> str:
+        return self.cost if isinstance(self.cost, str) else "models" if self.cost is None else "cost"
+
+    @cached_property
+    def best_model(self) -> int:
+        """By the goal, on the fit split."""
+        alone = np.arange(self.n_models)[:, None]
+        scores = evaluate(
+            self.store, alone, splits=self.fit.name, metrics=self.metric, poolings="logit", **self.machine
+        )
+        return int(as_cost(self.goal, scores[self.goal.name].values.ravel()).argmin())
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options of an analysis of the reference split."""
+        return self.machine | {"splits": self.reference.name}
+
+    @cached_property
+    def groups(self) -> Ensembles:
+        """The ensemble of all models, then each family of two or more, the largest first."""
+        everyone = Ensembles({"all": self.store.models.index})
+        some = sorted([*families(self.store, family=self.family).items()][:-1], key=lambda one: -len(one[1]))
+        return everyone + Ensembles(dict(some)) if some else everyone
+
+    @property
+    def shown(self) -> Ensembles:
+        return self.groups[: 1 + MOST_FAMILIES]
+
+    @cached_property
+    def scores(self) -> xr.Dataset:
+        """Of the groups, by ensemble and pooling."""
+        return evaluate(self.store, self.groups, metrics=[*MEASURES, "ece"], **self.options).isel(split=0)
+
+    @cached_property
+    def pooling(self) -> str:
+        """The pooling that answers are quoted under: that with the lower NLL on the fit split.
+
+        It is ``prob`` if a model has exact zeros, since the NLL of ``logit`` then depends on their floor.
+        """
+        if self.fit.labels is None or default_pooling(self.store) is PROB:
+            return "prob"
+        result = evaluate(self.store, self.groups[:1], splits=self.fit.name, metrics="nll", **self.machine)
+        logit, prob = result["nll"].sel(pooling=list(POOLINGS)).values.ravel()
+        return "logit" if logit < prob else "prob"
+
+    @property
+    def are_copies(self) -> bool:
+        """Whether the models have next to no diversity, so that no number of examples could show a gain."""
+        nll = self.scores["nll"].sel(ensemble="all")
+        return float(nll.sel(pooling="single")) - float(nll.sel(pooling="logit")) < _NO_DIVERSITY
+
+    @property
+    def skew(self) -> float:
+        counts = self.store.train_counts
+        return 1.0 if counts is None else counts.max() / max(counts.min(), 1)
+
+    @cached_property
+    def target_prior(self) -> str | None:
+        """Uniform if the scored classes are balanced, and those that the models or the fit saw are not."""
+        if not is_balanced(self.reference) or self.goal.own:  # which may not take the weights of a prior
+            return None
+        return "uniform" if self.skew >= SKEWED or not is_balanced(self.fit) else None
+
+    @cached_property
+    def calibrated(self) -> xr.Dataset:
+        """The shown groups after temperature scaling, by example, and never in sample."""
+        result = calibrate(
+            self.store,
+            self.shown,
+            fit=self.fit.name,
+            cross_fit=True,
+            metrics=["nll", "ece"],
+            poolings=POOLINGS,
+            target_prior=self.target_prior,
+            per="example",
+            **self.options,
+        )
+        return result.isel(split=0)
+
+    def lack(self, *needs: MissingInput) -> MissingInput | None:
+        """The first of these that the store does not meet."""
+        met = {
+            MissingInput.LABELS: lambda: self.reference.labels is not None,
+            MissingInput.SECOND_MODEL: lambda: self.n_models >= 2,
+            MissingInput.THIRD_MODEL: lambda: self.n_models >= 3,
+            MissingInput.EXAMPLES: lambda: self.fit.n_examples >= FEW,
+            MissingInput.GROUPS: lambda: (
+                (design := Design.of(self.fit)).n_units >= (FEW_GROUPS if design.groups is not None else 0)
+            ),
+            MissingInput.MISTAKES: lambda: (
+                self.calibrated["status"][0].sel(pooling=self.pooling).item() != "separable"
+            ),
+            MissingInput.TRAIN_COUNTS: lambda: self.store.train_counts is not None,
+            MissingInput.SKEW: lambda: self.skew >= SKEWED,
+            MissingInput.SECOND_SPLIT: lambda: bool(self.other_splits),
+        }
+        return next((need for need in needs if not met[need]()), None)
+
+    @property
+    def other_splits(self) -> list[str]:
+        return [name for name in self.store.splits if name not in (self.reference.name, self.fit.name)]
+
+
+def _warn_of_zeros(store: LogitStore, split: SplitData) -> None:
+    """Whoever reads the page has not seen the warning of the import."""
+    if not has_zeros(split):
+        return
+    names = [
+        name for at, name in enumerate(store.models.index) if zeros_below(split.provenance(at)) is not None
+    ]
+    if names:
+        warn(
+            f"Probabilities of exactly zero from {listing(names, most=4)} were raised to a floor, by "
+            "default 1e-12. Their own NLL depends on it, and the report averages probabilities."
+        )
+
+
+def is_balanced(split: SplitData) -> bool:
+    if split.labels is None:
+        return False
+    shares, size = class_mix(split)
+    noise = 2 * np.sqrt(1 / split.n_classes / size)
+    return bool(np.maximum(np.abs(shares - 1 / split.n_classes) - noise, 0).sum() / 2 < _UNEVEN)
+
+
+def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> SplitData:
+    if fit is not None:
+        split, _ = fit_split(store, fit)
+        if not split.present.all():
+            raise ValueError(
+                f"Split {fit!r}, which {option('fit')} names, lacks "
+                f"{listing(store.models.index[~split.present])}. "
+                "Add their predictions, or leave those models out."
+            )
+        return split
+    name = first_to_fit(store.splits)
+    if not is_for_fitting(name) or (split := split_data(store, name)).labels is None:
+        return reference
+    if not split.present.all():
+        warn(f"Nothing is fitted on {name!r}, which lacks {listing(store.models.index[~split.present])}.")
+        return reference
+    return split if split.n_examples >= FEW else reference
+
+
+# Scores on each example, from which paired intervals are made.
+
+
+def mean_scores(scope: Scope, predictors: Predictors, split: SplitData | None = None) -> Arrays:
+    """Each measure by example, averaged over the predictors as they are scored, so that none is kept."""
+    from scipy import sparse
+
+    split = split or scope.reference
+    sampler = Sampler(split, [METRICS[name] for name in MEASURES], scope.resources)
+    sums = sampler.by_example(predictors, sparse.csr_array(np.ones((1, len(predictors)))))
+    return {name: values[0] / len(predictors) for name, values in sums.items()}
+
+
+def pooled(groups: Sequence[np.ndarray], pooling: str) -> Predictors:
+    return Predictors.unweighted(groups).under([checked_pooling(pooling)])
+
+
+def ensemble_scores(scope: Scope, pooling: str, split: SplitData | None = None) -> Arrays:
+    """Of the equal ensemble of all the models that have the split."""
+    split = split or scope.reference
+    return mean_scores(scope, pooled([np.flatnonzero(split.present)], pooling), split)
+
+
+def member_scores(scope: Scope, split: SplitData | None = None) -> Arrays:
+    split = split or scope.reference
+    return mean_scores(scope, Predictors.alone(np.flatnonzero(split.present)), split)
+
+
+def across_floors(
+    scope: Scope, split: SplitData, change: Change, measure: Callable[[LogitStore], Change]
+) -> Change:
+    """Widen a clear change between poolings to span other floors, if it is not as clear at each of them.
+
+    `measure` gives the same change from a view of the store with another floor under its zeros.
+    """
+    if change.verdict not in (Verdict.BETTER, Verdict.WORSE) or not has_zeros(split):
+        return change
+    others = [measure(with_floor(scope.store, floor)) for floor in other_floors(split.n_classes)]
+    if all(other.verdict == change.verdict for other in others):
+        return change
+    ends = [end for each in (change, *others) for end in (each.low, each.high)]
+    return replace(change, low=min(ends), high=max(ends))
+
+
+def changes(scope: Scope, after: Arrays, before: Arrays) -> Changes:
+    return {name: Change.paired(name, after[name], before[name], scope.design) for name in MEASURES}

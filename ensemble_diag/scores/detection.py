@@ -1,0 +1,177 @@
+"""Telling probabilities from logits, where the user has not said. The rules are in docs/your-predictions.md.
+
+Damaged probabilities must never pass for logits in silence, and honest logits must pass without a word.
+"""
+
+import numpy as np
+
+from ensemble_diag._messages import option, warn
+from ensemble_diag.scores.arrays import count_rows, is_whole
+from ensemble_diag.scores.conversion import SLACK, ModelLabel
+
+ENOUGH_ROWS = 30  # for a pattern in them to be no accident
+_NEARLY_ALL = 0.9
+_SAMPLE = 2000
+_USUAL_SUMS = np.array([100, 255])
+
+
+def _ask(whose: ModelLabel) -> str:
+    return f"Say what they are with {option('kind', 'logits')} or {whose.kind('probs')}."
+
+
+def detect_kind(values: np.ndarray, whose: ModelLabel) -> str:
+    """The kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
+    if values.shape[1] == 1:
+        return _of_one_column(values[:, 0], whose)
+    lowest, highest = float(values.min()), float(values.max())
+    if lowest >= -SLACK and highest <= 1 + SLACK:
+        fitting = sums_to_one(values)
+        # Rows of zeros were never predicted. They are refused as such once the kind is known.
+        if fitting.any() and (fitting | ~values.any(axis=1)).all():
+            return "probs"
+        if _never_negative(lowest, highest):
+            raise ValueError(
+                f"The scores of {whose} are ambiguous: all lie in [0, 1], like probabilities, but "
+                f"{count_rows(~fitting)} do not sum to 1. {_ask(whose)} If each column is a model, or each "
+                f"row a class, say so with {option('axes')}. Multi-label outputs, where several classes may "
+                "be true at once, are not supported."
+            )
+    sample = values[:: max(len(values) // _SAMPLE, 1)]
+    _check_no_column_counts(sample, whose)
+    _check_not_mostly_probabilities(values, sample, whose)
+    return "probs" if _are_scaled_probabilities(sample, whose) else "logits"
+
+
+def are_log_probabilities(values: np.ndarray) -> bool:
+    """Return whether the exponentials of every row sum to 1, as the output of a log-softmax does."""
+    return bool(values.max() <= SLACK and sums_to_one(np.exp(values)).all())
+
+
+def sums_to_one(values: np.ndarray) -> np.ndarray:
+    return np.abs(values.sum(axis=-1, dtype=np.float64) - 1) <= SLACK
+
+
+def are_probabilities(values: np.ndarray) -> np.ndarray:
+    """Which rows could be."""
+    in_range = (values.min(axis=-1) >= -SLACK) & (values.max(axis=-1) <= 1 + SLACK)
+    return in_range if values.shape[-1] == 1 else in_range & sums_to_one(values)
+
+
+def surely_probabilities(values: np.ndarray) -> bool:
+    """Whether logits would hardly look like this: there are many rows, or unrounded ones that sum to 1."""
+    if not are_probabilities(values).all():
+        return False
+    if len(values) >= ENOUGH_ROWS:
+        return bool((values != values[0]).any())
+    rounded = np.allclose(values, values.round(2), rtol=0, atol=1e-6)
+    return values.shape[1] > 1 and not rounded and np.allclose(values.sum(axis=1), 1, rtol=0, atol=1e-5)
+
+
+def _never_negative(lowest: float, highest: float) -> bool:
+    """Up to a nudge below zero, on the scores' own scale."""
+    return lowest >= -SLACK * highest
+
+
+def _of_one_column(column: np.ndarray, whose: ModelLabel) -> str:
+    lowest, highest = float(column.min()), float(column.max())
+    if is_whole(column).all():
+        raise ValueError(
+            f"The scores of {whose} are one column of whole numbers: one class, or predicted classes. Scores "
+            "for at least two classes are needed. If these are the scores of the second of two classes, say "
+            f"so with {option('kind', 'probs')}, {option('kind', 'percent')} or {whose.kind('logits')}."
+        )
+    inside = are_probabilities(column[:, None])
+    if inside.all() and (highest > 0 or lowest > -1e-6):
+        return "probs"
+    if highest <= 0:
+        raise ValueError(
+            f"The scores of {whose} are one column with no positive value, which is ambiguous. Say what it "
+            f"is with {option('kind', 'logits')} or {whose.kind('log_probs')}."
+        )
+    many = len(column) >= ENOUGH_ROWS
+    if many and inside.mean() >= _NEARLY_ALL and np.ptp(column[inside]) > 0.5:
+        raise ValueError(
+            f"The scores of {whose} look like probabilities, except in {count_rows(~inside)}. Fix those "
+            f"rows, or pass {whose.kind('logits')} if they are log-odds."
+        )
+    if _never_negative(lowest, highest):
+        advice = (
+            f"they are never negative and reach {highest:.4g}. If they are percentages, pass "
+            f"{whose.kind('percent')}; on another scale, divide by it. If they are log-odds, pass "
+            f"{whose.kind('logits')}."
+        )
+        if many:
+            raise ValueError(f"The scores of {whose} are ambiguous: {advice}")
+        # A few log-odds can all be positive by chance.
+        warn(f"The scores of {whose} were read as log-odds, though {advice}")
+    return "logits"
+
+
+def _check_no_column_counts(sample: np.ndarray, whose: ModelLabel) -> None:
+    """Labels or ids that were stacked beside the scores would pass for one more class."""
+    whole = is_whole(sample)
+    counts = whole.all(axis=0) & (sample != sample[0]).any(axis=0)
+    if len(sample) >= ENOUGH_ROWS and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
+        raise ValueError(
+            f"The scores of {whose} have only whole numbers in column {counts.argmax():,}, as labels or ids "
+            f"would. Leave it out (for files, with {option('id_column')}, {option('label_column')} or "
+            f"{option('score_columns')}), or pass {whose.kind('logits')} if it holds scores too."
+        )
+
+
+def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whose: ModelLabel) -> None:
+    """Small whole logits, such as 1 and 0, often sum to 1, so they count for less than fractions do."""
+    fitting = are_probabilities(sample)
+    telling = fitting & ~is_whole(sample).all(axis=1)
+    many = len(sample) >= ENOUGH_ROWS
+    if (telling.sum() > 1 and telling.mean() >= (0.2 if many else 0.5)) or (
+        many and fitting.mean() >= _NEARLY_ALL
+    ):
+        raise ValueError(
+            f"The scores of {whose} look like probabilities, except in "
+            f"{count_rows(~are_probabilities(values))}. Fix those rows, or pass {whose.kind('logits')} if "
+            "all are logits."
+        )
+
+
+def _are_scaled_probabilities(sample: np.ndarray, whose: ModelLabel) -> bool:
+    """Whether the rows are shares of one total, such as 100. It raises where they may be shifted logits."""
+    rows = sample[sample.any(axis=1) & np.isfinite(sample).all(axis=1)].astype(np.float64)
+    if not len(rows):
+        return False
+    sums = rows.sum(axis=1)
+    total, n_classes = float(np.median(sums)), rows.shape[1]
+    positive = rows.min(axis=1) >= -SLACK * total
+    if total <= 0 or positive.mean() < _NEARLY_ALL:
+        return False
+    errors = np.abs(sums - total)
+    usual = bool((np.abs(total / _USUAL_SUMS - 1) <= SLACK).any())
+    # Logits that only mark one class have one sum too, but few distinct rows, and all of one shape.
+    diverse = len(np.unique(rows, axis=0)) > n_classes or np.ptp(rows.max(axis=1)) > 0
+    varied = diverse or (usual and (rows > 0).sum(axis=1).max() > 1)
+    # Probabilities come near zero. Logits that were shifted above it stay far away, as weak ones do.
+    flat = np.median(rows.min(axis=1)) > 0.25 * total / n_classes
+    rounding = 0.65 * np.sqrt(n_classes) * _rounding_step(rows, fewest=1 if flat else 2)
+    if len(rows) < ENOUGH_ROWS:
+        exact = len(np.unique(rows, axis=0)) > 2 and errors.max() <= 1e-3 * total and not is_whole(rows).all()
+        constant = exact or (varied and usual and errors.max() <= max(SLACK * total, rounding))
+    else:
+        constant = varied and np.mean(errors <= max(SLACK * total, rounding)) >= _NEARLY_ALL
+        if flat and not usual:  # any logits have nearly one sum once they are shifted far enough
+            constant = constant and np.median(errors) <= max(0.1 * np.ptp(rows, axis=1).mean(), rounding)
+    if not constant:
+        return False
+    certain = len(rows) >= ENOUGH_ROWS and diverse and not flat
+    if certain and positive.all() and errors.max() <= SLACK * total:
+        return True
+    raise ValueError(
+        f"The scores of {whose} are ambiguous: their rows sum to about {total:.4g} and are not negative, "
+        f"like percentages or counts of votes, but logits can be so too. {_ask(whose)}"
+    )
+
+
+def _rounding_step(rows: np.ndarray, fewest: int) -> float:
+    """The spacing of the grid that the values lie on, up to a little noise. 0 if there is none."""
+    gaps = np.diff(np.unique(rows))
+    steps = gaps[gaps > 1e-3 * gaps.max(initial=0)]
+    return float(steps.min()) if len(steps) >= fewest else 0

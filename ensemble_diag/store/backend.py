@@ -1,0 +1,129 @@
+"""What a place that keeps logits must offer, and the one that keeps them in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ensemble_diag.records import Axes, Changes, Columns, Logits, Meta, Provenance
+from ensemble_diag.scores.arrays import frozen
+
+
+class Backend(ABC):
+    """Keeps what it is given, which has been checked already.
+
+    A model goes in by three steps, so that nothing changes until every model of a call is known to be
+    good: `stage` its logits out of sight, `settle` the axes of its split, then `publish`.
+    """
+
+    path: Path | None = None
+    writable = True
+
+    def __init__(self) -> None:
+        self.models: dict[str, Meta] = {}  # in order of first addition
+        self.splits: dict[str, set[str]] = {}  # likewise, each with the models that have it
+        self.train_counts: np.ndarray | None = None
+        self.revision = 0  # changes whenever `models` does
+
+    @abstractmethod
+    def axes(self, split: str | None) -> Axes:
+        """What is fixed so far. For None or a new split, that is only the classes."""
+
+    @abstractmethod
+    def logits(self, split: str, model: str) -> Logits:
+        """A handle that reads nothing until it is asked for rows."""
+
+    @abstractmethod
+    def stage(
+        self, split: str, model: str, logits: np.ndarray, provenance: Provenance
+    ) -> AbstractContextManager[Any]:
+        """Hold logits for `publish`, and let them go when the context ends."""
+
+    @abstractmethod
+    def settle(self, split: str, axes: Axes) -> bool:
+        """Fix what is new in `axes`. False if another writer has just fixed something else."""
+
+    @abstractmethod
+    def publish(self, split: str, model: str, staged: Any, meta: Meta | None, overwrite: bool) -> bool:
+        """Make staged logits visible. False if another writer has just taken the name."""
+
+    @abstractmethod
+    def columns(self, split: str) -> Columns:
+        """What describes the split's examples by now."""
+
+    @abstractmethod
+    def change_columns(self, split: str, changes: Changes) -> bool:
+        """Make all the changes in one step. False if another writer has made some since `columns`."""
+
+    def set_columns(self, split: str, changes: Changes) -> None:
+        """The same, after whatever other writers have done."""
+        while changes and not self.change_columns(split, changes):
+            self.columns(split)
+
+    def has(self, split: str, model: str) -> bool:
+        """Whether the name is taken by now, through this object or by another writer."""
+        return model in self.splits.get(split, ())
+
+    def set_train_counts(self, counts: np.ndarray | None) -> None:
+        self.train_counts = counts
+
+    def _enrol(self, split: str, model: str, meta: Meta) -> None:
+        self.models[model] = meta
+        self.splits.setdefault(split, set()).add(model)
+        self.revision += 1
+
+
+def changed(columns: Columns, changes: Changes) -> Columns:
+    return {name: values for name, values in {**columns, **changes}.items() if values is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class LogitArray:
+    values: np.ndarray
+    provenance: Provenance
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        out[...] = self.values[start:stop]
+
+
+class MemoryBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__()
+        self._classes = Axes()
+        self._axes: dict[str | None, Axes] = {}
+        self._logits: dict[tuple[str, str], LogitArray] = {}
+        self._columns: dict[str, Columns] = {}
+
+    def columns(self, split: str) -> Columns:
+        return self._columns.get(split, {})
+
+    def change_columns(self, split: str, changes: Changes) -> bool:
+        self._columns[split] = changed(self.columns(split), changes)
+        return True
+
+    def axes(self, split: str | None) -> Axes:
+        rows = self._axes.get(split, self._classes)
+        return replace(rows, **self._classes.of_classes)
+
+    def logits(self, split: str, model: str) -> Logits:
+        return self._logits[split, model]
+
+    @contextmanager
+    def stage(
+        self, split: str, model: str, logits: np.ndarray, provenance: Provenance
+    ) -> Iterator[LogitArray]:
+        yield LogitArray(frozen(logits), provenance)
+
+    def settle(self, split: str, axes: Axes) -> bool:
+        self._classes = Axes(**axes.of_classes)
+        self._axes[split] = axes
+        return True
+
+    def publish(self, split: str, model: str, staged: LogitArray, meta: Meta | None, overwrite: bool) -> bool:
+        self._logits[split, model] = staged
+        self._enrol(split, model, self.models.get(model, {}) if meta is None else meta)
+        return True

@@ -1,1 +1,0 @@
-"""Where logits are kept: in memory, in a folder or in a single file."""

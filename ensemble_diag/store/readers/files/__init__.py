@@ -1,1 +1,0 @@
-"""Finding files, opening them, and telling which part of each is what."""

@@ -1,1 +1,0 @@
-"""Tables, from a file or from memory."""
