@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ensemble_diag as ed
-from tests.analysis.test_stack import missed_or_false, skewed, unlike
+from tests.blending.test_stack import missed_or_false, skewed, unlike
 from tests.cli.conftest import files, run, zoo  # noqa: F401
 from tests.reporting.pages import Page
 from tests.reporting.stores import noisy, store_of
