@@ -1,4 +1,8 @@
-"""A recipe's arithmetic. Every route to a prediction ends here, and each row is computed alone."""
+"""The arithmetic that turns the members' logits into a recipe's probabilities.
+
+A `Blend` pools the members, divides by a temperature and adds class offsets. Its pooling may be a `Stack`.
+Each row is computed independently of the others, so its result is the same in any batch.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,32 +15,29 @@ import numpy as np
 from ensemble_diag.poolings import LOGIT, PROB, Pooling, code_of, log_softmax, pooled_by, softmax
 from ensemble_diag.scores.conversion import floored_by_row
 
-# A stack's arithmetic: a mixture of parts, each a softmax of terms in the members' probabilities.
-
 STACK = "stack"
-SMOOTHING = 1e-3  # trees and neighbours give exact zeros, which would veto a class
-
-
-def smoothed_logs(probs: np.ndarray, n_classes: int) -> np.ndarray:
-    return np.log((1 - SMOOTHING) * probs + SMOOTHING / n_classes)
+SMOOTHING = 1e-3  # Trees and nearest neighbours give exact zeros, which would otherwise veto a class.
+_TINY = 1e-280  # Below this, a sum of probabilities may have lost terms to underflow.
+_LEAST_PROBABILITY = float(np.finfo(np.float64).tiny)
 
 
 @dataclass(frozen=True, eq=False)
 class StackPart:
-    """As docs/serving.md specifies it."""
+    """One multinomial regression on the members' probabilities. docs/serving.md gives its formula."""
 
-    share: float
-    pooling: str  # "prob" or "logit"
-    weights: np.ndarray  # by member, summing to 1
-    floor: float  # of the pooled probability, or under logit pooling of each member's
-    power: float
-    logs: np.ndarray  # by member
-    roots: np.ndarray  # by member
-    bias: np.ndarray  # by class
-    crossed: np.ndarray | None  # (class, member and class)
+    share: float  # The part's weight in the mixture.
+    pooling: str  # Either "prob" or "logit".
+    weights: np.ndarray  # The members' weights in the pool, summing to 1.
+    floor: float  # The least pooled probability or, under logit pooling, the least of each member.
+    power: float  # The coefficient of the pooled log-probability.
+    logs: np.ndarray  # The coefficient of each member's smoothed log-probability.
+    roots: np.ndarray  # The coefficient of the square root of each member's probability.
+    bias: np.ndarray  # The intercept of each class.
+    crossed: np.ndarray | None  # The coefficients of every class's roots, as (class, member * class).
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "StackPart":
+        """Build a part from its entry in a recipe's file."""
         given = {name: fields[name] for name in cls.__dataclass_fields__}
         arrays: dict[str, Any] = {
             name: np.array(given[name], float)
@@ -46,6 +47,7 @@ class StackPart:
         return cls(**given | arrays)
 
     def fields(self) -> dict[str, Any]:
+        """Return the part's entry in a recipe's file."""
         return {
             name: value.tolist() if hasattr(value, "tolist") else value
             for name, value in asdict(self).items()
@@ -54,12 +56,15 @@ class StackPart:
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """All parts are computed at once. `einsum` adds in one order whatever the batch, which BLAS need not."""
+    """A mixture of `StackPart`s, which are all computed at once.
+
+    The sums use `einsum`, which adds in the same order for any batch size, whereas BLAS may not.
+    """
 
     parts: Sequence[StackPart]
 
     def __call__(self, log_probs: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
-        """(example, class) log-probabilities, from those by (member, example, class)."""
+        """Pool (member, example, class) log-probabilities into (example, class) ones."""
         table, roots = self._table, np.exp(log_probs / 2)
         probs = roots * roots
         pooled = np.log(np.maximum(_weighted(table["weights"], probs), table["floor"][:, None, None]))
@@ -80,31 +85,34 @@ class Stack:
 
     @cached_property
     def _table(self) -> dict[str, np.ndarray]:
+        """The parts' coefficients, stacked along a first axis."""
         names = (name for name in StackPart.__dataclass_fields__ if name != "crossed")
         return {name: np.array([getattr(part, name) for part in self.parts]) for name in names}
 
 
+def smoothed_logs(probs: np.ndarray, n_classes: int) -> np.ndarray:
+    """Take the logarithm of probabilities that are mixed with a small uniform share."""
+    return np.log((1 - SMOOTHING) * probs + SMOOTHING / n_classes)
+
+
 def _weighted(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Sum (member, example, class) values over members, with each part's (part, member) weights."""
     return np.einsum("pm,mnc->pnc", weights, values)
-
-
-# A recipe's arithmetic. Every route to a prediction ends here, and each row is computed alone.
-
-_TINY = 1e-280  # below this, a sum of probabilities may have lost terms to underflow
-_LEAST_PROBABILITY = float(np.finfo(np.float64).tiny)
 
 
 @dataclass(frozen=True, eq=False)
 class Blend:
+    """Pooling, a temperature and class offsets: `softmax(pooled / temperature + offsets)`."""
+
     pooling: Pooling | Stack
-    shares: np.ndarray  # (member, 1, 1), summing to 1
-    log_floors: np.ndarray  # likewise
+    shares: np.ndarray  # The members' weights as (member, 1, 1), summing to 1.
+    log_floors: np.ndarray  # The log-probability to which each member's zeros are raised, as (member, 1, 1).
     temperature: float
-    offsets: np.ndarray  # for each class
-    masks: bool = False  # whether a class that every member gives a zero keeps probability 0
+    offsets: np.ndarray  # One for each class.
+    masks: bool = False  # Whether a class that every member gives a zero keeps probability 0.
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """(example, class), from (member, example, class) logits in which a zero is -inf."""
+        """Blend (member, example, class) logits, in which a zero is -inf, into probabilities."""
         scores = self._scores(logits)
         if not self.masks:
             return softmax(scores)
@@ -112,7 +120,10 @@ class Blend:
         return np.where(scores == -np.inf, 0, np.maximum(softmax(scores), _LEAST_PROBABILITY))
 
     def log_probabilities(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
-        """Where the zeros have been floored already, as in a store, `masked` marks the masked classes."""
+        """Blend logits into log-probabilities.
+
+        If the zeros have been floored already, as in a store, `masked` marks the masked classes.
+        """
         return log_softmax(self._scores(logits, masked))
 
     def _scores(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
@@ -134,6 +145,7 @@ class Blend:
         return pooled_by(self.pooling, log_softmax(logits), self.shares.ravel())
 
     def _log_mean(self, logits: np.ndarray) -> np.ndarray:
+        """Compute the log of the mean probability, in log space only where the mean underflows."""
         shifted = logits - logits.max(-1, keepdims=True)
         odds = np.exp(shifted)
         shares = self.shares / odds.sum(-1, keepdims=True)

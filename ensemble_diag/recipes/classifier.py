@@ -1,18 +1,16 @@
-"""A recipe and its members' fitted estimators, as one scikit-learn classifier."""
+"""Wrapping a recipe and its members' fitted estimators as one scikit-learn classifier."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from ensemble_diag._messages import check_name, listing, option
+from ensemble_diag.recipes.base import BaseRecipe
 from ensemble_diag.recipes.inputs import check_members
 from ensemble_diag.scores.conversion import Reading
-
-if TYPE_CHECKING:
-    from ensemble_diag.recipes.recipe import Recipe
 
 _KINDS = {"predict_proba": "probs", "predict_log_proba": "log_probs", "decision_function": "logits"}
 
@@ -34,7 +32,7 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        recipe: "Recipe",
+        recipe: BaseRecipe,
         estimators: Mapping[str, Any],
         *,
         response_method: str | Mapping[str, str] | None = None,
@@ -57,7 +55,7 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the recipe's probabilities, with a column for each of `classes_`."""
-        return self.recipe.apply(self._scores(X), kind=self._kinds())[:, self._columns]
+        return self._probabilities(X)[:, self._columns]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Return the logarithm of `predict_proba`."""
@@ -66,10 +64,7 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the classes that `Recipe.predict` chooses, as the estimators' own labels."""
-        predicted = self.recipe.predict(self._scores(X), kind=self._kinds())
-        names = np.array(self.recipe.labels or self.recipe.classes)
-        order = np.argsort(names)
-        return self._recipe_classes[order[np.searchsorted(names, predicted, sorter=order)]]
+        return self._recipe_classes[self.recipe._predicted(self._probabilities(X))]
 
     @property
     def n_features_in_(self) -> int:
@@ -88,20 +83,20 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
                 return getattr(self.estimators[name], attribute)
         raise AttributeError(f"None of the estimators has {attribute}.")
 
-    def _kinds(self) -> dict[str, str]:
-        return {name: _KINDS[method] for name, method in self.response_methods_.items()}
-
-    def _scores(self, X: Any) -> dict[str, np.ndarray]:
-        return {name: self._member_scores(name, X) for name in self.recipe.members}
+    def _probabilities(self, X: Any) -> np.ndarray:
+        """Call the estimators and blend their outputs, with the classes in the recipe's order."""
+        kinds = {name: _KINDS[method] for name, method in self.response_methods_.items()}
+        scores = [self._member_scores(name, X) for name in self.recipe.members]
+        return self.recipe._probabilities(self.recipe._reader.logits(scores, kinds))
 
     def _member_scores(self, name: str, X: Any) -> np.ndarray:
         """Call one estimator, and arrange its output in the columns that the recipe was fitted on."""
         estimator, method = self.estimators[name], self.response_methods_[name]
-        with np.errstate(divide="ignore"):  # predict_log_proba takes the logarithm of a forest's zeros
+        with np.errstate(divide="ignore"):  # predict_log_proba takes the logarithm of a forest's zeros.
             output = np.asarray(getattr(estimator, method)(X), float)
         output = output.reshape(len(output), -1)
         is_margin = method == "decision_function" and output.shape[1] == 1
-        if is_margin:  # it is the log-odds of the estimator's second class
+        if is_margin:  # It is the log-odds of the estimator's second class.
             output = np.hstack([np.zeros_like(output), output])
         if output.shape[1] != len(estimator.classes_):
             raise ValueError(
@@ -119,7 +114,7 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _response_methods(
-    recipe: "Recipe", estimators: Mapping[str, Any], requested: str | Mapping[str, str] | None
+    recipe: BaseRecipe, estimators: Mapping[str, Any], requested: str | Mapping[str, str] | None
 ) -> dict[str, str]:
     """Choose the method to call for each member: the requested one, or the one that gave its scores."""
     named = requested if isinstance(requested, Mapping) else dict.fromkeys(recipe.members, requested)
@@ -164,7 +159,7 @@ def _fitted_method(name: str, estimator: Any, reading: Reading | None) -> str:
     )
 
 
-def _in_recipe_order(predicted: np.ndarray, recipe: "Recipe") -> np.ndarray:
+def _in_recipe_order(predicted: np.ndarray, recipe: BaseRecipe) -> np.ndarray:
     """Return the estimators' label for each class of the recipe.
 
     Classes are matched by name, or by position if the recipe's classes have no names. The recipe may have
@@ -175,8 +170,8 @@ def _in_recipe_order(predicted: np.ndarray, recipe: "Recipe") -> np.ndarray:
     for spelled in (names, [name.removesuffix(".0") for name in names]):
         if set(spelled) <= set(classes):
             known = dict(zip(spelled, predicted.tolist(), strict=True))
-            dtype = None if predicted.dtype.kind == "U" else predicted.dtype  # an unseen name may be longer
-            with suppress(ValueError):  # an unseen class has a name, but the estimators' labels are numbers
+            dtype = None if predicted.dtype.kind == "U" else predicted.dtype  # An unseen name may be longer.
+            with suppress(ValueError):  # This fails for an unseen name among numeric labels.
                 return np.array([known.get(name, name) for name in classes], dtype)
     if recipe.classes == [str(position) for position in range(len(predicted))]:
         return predicted

@@ -1,4 +1,7 @@
-"""A recipe's JSON file, as docs/serving.md specifies it."""
+"""Reading, writing and validating a recipe's JSON file, which docs/serving.md specifies.
+
+To add a field, declare it in `BaseRecipe`, list it in `OPTIONAL`, and give it a rule in `check_blend`.
+"""
 
 import json
 import os
@@ -15,7 +18,7 @@ from ensemble_diag._messages import listing
 from ensemble_diag.poolings import Pooling, checked_pooling
 from ensemble_diag.recipes import thresholds
 from ensemble_diag.recipes.arithmetic import STACK
-from ensemble_diag.scores.conversion import COLUMNS, KINDS
+from ensemble_diag.scores.conversion import COLUMNS, KINDS, Reading
 
 FORMAT = "ensemble-diag recipe"
 VERSION = 3
@@ -41,10 +44,11 @@ OPTIONAL = {
     "sets": None,
     "abstention": None,
 }
-_MOST_BYTES = 200_000_000  # a recipe for a million classes takes under a third of this
+_MAX_BYTES = 200_000_000  # A recipe for a million classes takes under a third of this.
 
 
 def as_text(content: dict[str, Any]) -> str:
+    """Format a recipe's fields as the text of its file."""
     fields = {"format": FORMAT, "version": VERSION, **content}
     dumps = partial(json.dumps, ensure_ascii=False, default=lambda value: value.tolist())
     # Indenting a stack's parts would give each of their thousands of numbers a line.
@@ -54,25 +58,27 @@ def as_text(content: dict[str, Any]) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The checked fields."""
+    """Read a recipe's file, and return the arguments of `Recipe`."""
 
     def content() -> bytes:
-        if (size := Path(path).stat().st_size) > _MOST_BYTES:
-            raise ValueError(f"it has {size:,} bytes, past the limit of {_MOST_BYTES:,}")
+        if (size := Path(path).stat().st_size) > _MAX_BYTES:
+            raise ValueError(f"it has {size:,} bytes, past the limit of {_MAX_BYTES:,}")
         return Path(path).read_bytes()
 
-    return _checked(content, str(path))
+    return _load(content, str(path))
 
 
 def parse(text: str) -> dict[str, Any]:
-    return _checked(lambda: text, "<text>")
+    """Parse a recipe's JSON text, and return the arguments of `Recipe`."""
+    return _load(lambda: text, "<text>")
 
 
-def _checked(text: Callable[[], str | bytes], name: str) -> dict[str, Any]:
+def _load(text: Callable[[], str | bytes], name: str) -> dict[str, Any]:
+    """Parse, migrate and check a recipe, and name its source in any error."""
     try:
         content = _parsed(text())
         if content["version"] <= VERSION:
-            return _fields(content if content["version"] == VERSION else _migrated(content))
+            return _recipe_fields(content if content["version"] == VERSION else _migrated(content))
     except (OSError, ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
         raise ValueError(f"{name} cannot be read as a recipe: {cause}. Make one with select.") from None
@@ -83,10 +89,11 @@ def _checked(text: Callable[[], str | bytes], name: str) -> dict[str, Any]:
 
 
 def _parsed(text: str | bytes) -> dict[str, Any]:
+    """Parse the JSON, and check that it declares the recipe format and a version."""
     content = json.loads(text, object_pairs_hook=_without_repeats)
     if not isinstance(content, dict):
         raise ValueError("it is not a JSON object")
-    check_keys(content, ["format", "version"], "it")
+    _check_keys(content, ["format", "version"], "it")
     if content["format"] != FORMAT:
         raise ValueError(f"its format is {content['format']!r:.80}")
     if type(content["version"]) not in (int, float) or not content["version"] >= 1 or content["version"] % 1:
@@ -95,6 +102,7 @@ def _parsed(text: str | bytes) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a key that occurs twice."""
     content: dict[str, Any] = {}
     for key, value in pairs:
         if key in content:
@@ -105,10 +113,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     """Convert the content of a file of format 1 or 2 to the current format."""
-    if content["version"] == 1:  # it allowed any other key, so the later keys may be a user's own
+    if content["version"] == 1:  # Format 1 allowed any other key, so a later format's may be a user's own.
         content = content | OPTIONAL | {"readings": {}, "labels": None}
-    check_keys(content, ["tau", "log_prior_ratio"], "it")
-    check_old_adjustment(content)
+    _check_old_offsets(content)
     offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
     content = content | {"offsets": offsets, "class_mix": None, "class_mix_examples": None}
     content |= {"positive_class": None, "positive_source": None}
@@ -128,24 +135,28 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _fields(content: dict[str, Any]) -> dict[str, Any]:
-    check_keys(content, FIELDS, "it")
+def _recipe_fields(content: dict[str, Any]) -> dict[str, Any]:
+    _check_keys(content, FIELDS, "it")
     fields = {name: content[name] for name in FIELDS}
     fields |= {name: content.get(name, default) for name, default in OPTIONAL.items()}
     check_blend(fields)
-    check_scores(content["scores"])
-    check_readings(fields["readings"], content["members"])
+    _check_scores(content["scores"])
+    _check_readings(fields["readings"], content["members"])
+    readings = fields["readings"].items()
+    fields["readings"] = {name: Reading(**{key: each[key] for key in _READING}) for name, each in readings}
     return fields
 
 
-# The fields of a recipe, and what each may hold. A recipe is checked so whether it is loaded or built.
+# The schema. The same checks apply whether a recipe is loaded or built.
 
 _NUMBERS = (int, float, np.integer, np.floating)
-_LARGEST = 1e6  # of a temperature, its inverse, or a term in nats; fits stay far inside it
+_LARGEST = 1e6  # This bounds a temperature, its inverse and any coefficient. Fits stay far inside it.
 
 
 @dataclass(frozen=True)
-class _Value:
+class _Rule:
+    """A test of a field's value, with the words that describe a valid one."""
+
     expected: str
     accepts: Callable[[Any], bool]
 
@@ -155,8 +166,8 @@ class _Value:
             raise ValueError(f"A recipe's {field} must be {self.expected}, but is {found}.")
 
 
-def _number(expected: str, low: float, high: float) -> _Value:
-    return _Value(
+def _number(expected: str, low: float, high: float) -> _Rule:
+    return _Rule(
         expected,
         lambda value: (
             isinstance(value, _NUMBERS) and not isinstance(value, bool) and bool(low <= value <= high)
@@ -164,66 +175,77 @@ def _number(expected: str, low: float, high: float) -> _Value:
     )
 
 
-def _one_of(*choices: str | None) -> _Value:
-    return _Value(f"one of {listing(filter(None, choices))}", lambda value: value in choices)
+def _one_of(*choices: str | None) -> _Rule:
+    return _Rule(f"one of {listing(filter(None, choices))}", lambda value: value in choices)
 
 
-_TEXT = _Value("text", lambda value: isinstance(value, str))
-_LIST = _Value(
+def _optional(rule: _Rule) -> _Rule:
+    return _Rule(f"null or {rule.expected}", lambda value: value is None or rule.accepts(value))
+
+
+def _list_of(length: int, each: _Rule) -> _Rule:
+    return _Rule(
+        f"a list of {length:,}, each {each.expected}",
+        lambda value: _LIST.accepts(value) and len(value) == length and all(map(each.accepts, value)),
+    )
+
+
+_TEXT = _Rule("text", lambda value: isinstance(value, str))
+_FLAG = _Rule("true or false", lambda value: isinstance(value, bool))
+_LIST = _Rule(
     "a list that is not empty", lambda value: isinstance(value, list | tuple | np.ndarray) and len(value) > 0
 )
-_OBJECT = _Value("an object", lambda value: isinstance(value, Mapping))
-_NATS = _number("a number between -1e6 and 1e6", -_LARGEST, _LARGEST)
+_OBJECT = _Rule("an object", lambda value: isinstance(value, Mapping))
+_COEFFICIENT = _number("a number between -1e6 and 1e6", -_LARGEST, _LARGEST)
 _ANY_NUMBER = _number("a number", -1e300, 1e300)
 _POSITIVE = _number("positive", 1e-300, 1e300)
-_SCORE = _Value(
-    "a number or null", lambda value: value is None or isinstance(value, float) or _ANY_NUMBER.accepts(value)
-)
+_PROBABILITY = _number("a number from 0 to 1", 0, 1)
+_SHARE = _Rule("above 0 and below 1", lambda value: _POSITIVE.accepts(value) and value < 1)
+_SCORE = _optional(_Rule("a number", lambda value: isinstance(value, float) or _ANY_NUMBER.accepts(value)))
 
-_SINGLE = {
+_SCALARS = {
     "temperature": _number("positive, a number from 1e-6 to 1e6", 1 / _LARGEST, _LARGEST),
-    "class_mix_examples": _Value("null or positive", lambda value: value is None or _POSITIVE.accepts(value)),
+    "class_mix_examples": _optional(_POSITIVE),
+    "positive_source": _one_of("option", "column", "name", "position", None),
     "fit": _TEXT,
     "note": _TEXT,
 }
 _LISTS = {
     ("members", "weights"): _number("positive, a number from 1e-100 to 1e100", 1e-100, 1e100),
-    ("classes", "offsets"): _NATS,
+    ("classes", "offsets"): _COEFFICIENT,
 }
-_FLAG = _Value("true or false", lambda value: isinstance(value, bool))
 _READING = {
     "kind": _one_of(*(kind for kind in KINDS if kind != "auto")),
     "columns": _one_of(*COLUMNS, None),
     "rescaled": _FLAG,
     "log_floor": _number("a negative number", -1e39, -1e-100),
-    "row_total": _Value("null or positive", lambda value: value is None or _POSITIVE.accepts(value)),
-    "normalized": _Value("true, false or null", lambda value: value is None or _FLAG.accepts(value)),
+    "row_total": _optional(_POSITIVE),
+    "normalized": _optional(_FLAG),
     "masks": _FLAG,
 }
-_SHARE = _Value("above 0 and below 1", lambda value: _POSITIVE.accepts(value) and value < 1)
-_PROBABILITY = _number("a number from 0 to 1", 0, 1)
+# Every fitted threshold records the examples that it was fitted on, and whether its guarantee holds.
 _ORIGIN = {
     "fit": _TEXT,
-    "n_examples": _Value("a whole number from 1", lambda value: type(value) is int and value > 0),
+    "n_examples": _Rule("a whole number from 1", lambda value: type(value) is int and value > 0),
     "one_per_group": _FLAG,
     "reweighted": _FLAG,
-    "void": _Value("null or text", lambda value: value is None or _TEXT.accepts(value)),
+    "void": _optional(_TEXT),
 }
 
 
 def check_blend(fields: Mapping[str, Any]) -> None:
-    """The fields other than the scores and the readings."""
-    for field, value in _SINGLE.items():
-        value.check(fields[field], field)
+    """Check all of a recipe's fields, except for its scores and readings."""
+    for field, rule in _SCALARS.items():
+        rule.check(fields[field], field)
     if not isinstance(fields["pooling"], Pooling):
         _TEXT.check(fields["pooling"], "pooling")
         if fields["pooling"] != STACK:
             checked_pooling(fields["pooling"])
     for (names, numbers), each in _LISTS.items():
-        for field, value in ((names, _TEXT), (numbers, each)):
+        for field, rule in ((names, _TEXT), (numbers, each)):
             _LIST.check(fields[field], field)
             for position, item in enumerate(fields[field]):
-                value.check(item, f"{field}[{position}]")
+                rule.check(item, f"{field}[{position}]")
         if len(set(fields[names])) != len(fields[names]):
             raise ValueError(f"A recipe's {names} must be different names, but are {listing(fields[names])}.")
         if len(fields[numbers]) != len(fields[names]):
@@ -231,14 +253,11 @@ def check_blend(fields: Mapping[str, Any]) -> None:
     if len(fields["classes"]) < 2:
         raise ValueError(f"A recipe's classes must be two or more, but are {listing(fields['classes'])}.")
     n_classes = len(fields["classes"])
-    _Value(
-        "null, or a text for each class",
-        lambda labels: (
-            labels is None
-            or (_LIST.accepts(labels) and len(labels) == n_classes and all(map(_TEXT.accepts, labels)))
-        ),
-    ).check(fields["labels"], "labels")
-    _check_positive_class(fields)
+    _optional(_list_of(n_classes, _TEXT)).check(fields["labels"], "labels")
+    positives = [None, *fields["classes"]] if n_classes == 2 else [None]
+    _Rule("null, or one of its classes if it has two", lambda name: name in positives).check(
+        fields["positive_class"], "positive_class"
+    )
     _check_class_mix(fields, n_classes)
     if fields["pooling"] == STACK:
         _check_parts(fields["parts"], len(fields["members"]), n_classes)
@@ -247,97 +266,62 @@ def check_blend(fields: Mapping[str, Any]) -> None:
     _check_thresholds(fields, n_classes)
 
 
-def _check_positive_class(fields: Mapping[str, Any]) -> None:
-    choices = [None, *fields["classes"]] if len(fields["classes"]) == 2 else [None]
-    _Value("null, or one of its classes if it has two", lambda name: name in choices).check(
-        fields["positive_class"], "positive_class"
-    )
-    _one_of("option", "column", "name", "position", None).check(fields["positive_source"], "positive_source")
-
-
 def _check_class_mix(fields: Mapping[str, Any], n_classes: int) -> None:
     if fields["class_mix"] is None:
-        _Value("null if its class_mix is", lambda value: value is None).check(
+        _Rule("null if its class_mix is", lambda value: value is None).check(
             fields["class_mix_examples"], "class_mix_examples"
         )
         return
-    _Value(
+    _Rule(
         f"null, or a share for each of its {n_classes:,} classes, summing to 1",
-        lambda mix: (
-            _LIST.accepts(mix)
-            and len(mix) == n_classes
-            and all(map(_PROBABILITY.accepts, mix))
-            and abs(sum(mix) - 1) <= 1e-4
-        ),
+        lambda mix: _list_of(n_classes, _PROBABILITY).accepts(mix) and abs(sum(mix) - 1) <= 1e-4,
     ).check(fields["class_mix"], "class_mix")
 
 
-def check_old_adjustment(content: Mapping[str, Any]) -> None:
-    """Check the two fields in which formats 1 and 2 kept the class offsets."""
-    _NATS.check(content["tau"], "tau")
-    _LIST.check(content["log_prior_ratio"], "log_prior_ratio")
-    for position, item in enumerate(content["log_prior_ratio"]):
-        _NATS.check(item, f"log_prior_ratio[{position}]")
+def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:
+    rules = {
+        "share": _number("positive, a number from 1e-100 to 1", 1e-100, 1),
+        "pooling": _one_of("logit", "prob"),
+        "weights": _list_of(n_members, _PROBABILITY),
+        "floor": _number("positive, a number from 1e-300 to 1", 1e-300, 1),
+        "power": _COEFFICIENT,
+        "logs": _list_of(n_members, _COEFFICIENT),
+        "roots": _list_of(n_members, _COEFFICIENT),
+        "bias": _list_of(n_classes, _COEFFICIENT),
+        "crossed": _optional(_list_of(n_classes, _list_of(n_members * n_classes, _COEFFICIENT))),
+    }
+    _LIST.check(parts, "parts")
+    for position, part in enumerate(parts):
+        _check_object(part, rules, f"parts[{position}]")
 
 
 def _check_thresholds(fields: Mapping[str, Any], n_classes: int) -> None:
-    by_class = _Value(
-        f"a number from 0 to 1 for each of its {n_classes:,} classes",
-        lambda row: _LIST.accepts(row) and len(row) == n_classes and all(map(_PROBABILITY.accepts, row)),
-    )
-    lone = _Value("null, or a number from 0 to 1", lambda value: value is None or _PROBABILITY.accepts(value))
-    for name, values in {
-        "sets": {"alpha": _SHARE, "by_class": _FLAG, "thresholds": by_class, **_ORIGIN},
-        "abstention": {"max_error": _SHARE, "threshold": lone, **_ORIGIN},
+    for name, rules in {
+        "sets": {"alpha": _SHARE, "by_class": _FLAG, "thresholds": _list_of(n_classes, _PROBABILITY)},
+        "abstention": {"max_error": _SHARE, "threshold": _optional(_PROBABILITY)},
     }.items():
         if fields[name] is not None:
-            _OBJECT.check(fields[name], name)
-            check_keys(fields[name], list(values), name)
-            for field, value in values.items():
-                value.check(fields[name][field], f"{name}.{field}")
+            _check_object(fields[name], rules | _ORIGIN, name)
 
 
-def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:
-    def row(length: int, each: _Value = _NATS) -> _Value:
-        return _Value(
-            f"a list of {length:,}, each {each.expected}",
-            lambda value: _LIST.accepts(value) and len(value) == length and all(map(each.accepts, value)),
-        )
-
-    matrix = row(n_classes, row(n_members * n_classes))
-    values = {
-        "share": _number("positive, a number from 1e-100 to 1", 1e-100, 1),
-        "pooling": _one_of("logit", "prob"),
-        "weights": row(n_members, _number("a number from 0 to 1", 0, 1)),
-        "floor": _number("positive, a number from 1e-300 to 1", 1e-300, 1),
-        "power": _NATS,
-        "logs": row(n_members),
-        "roots": row(n_members),
-        "bias": row(n_classes),
-        "crossed": _Value(
-            f"null, or {matrix.expected}", lambda value: value is None or matrix.accepts(value)
-        ),
-    }
-    _LIST.check(parts, "parts")
-    for place, part in enumerate(parts):
-        _OBJECT.check(part, f"parts[{place}]")
-        check_keys(part, list(values), f"parts[{place}]")
-        for field, value in values.items():
-            value.check(part[field], f"parts[{place}].{field}")
+def _check_old_offsets(content: Mapping[str, Any]) -> None:
+    """Check the two fields in which formats 1 and 2 kept the class offsets."""
+    _check_keys(content, ["tau", "log_prior_ratio"], "it")
+    _COEFFICIENT.check(content["tau"], "tau")
+    _LIST.check(content["log_prior_ratio"], "log_prior_ratio")
+    for position, item in enumerate(content["log_prior_ratio"]):
+        _COEFFICIENT.check(item, f"log_prior_ratio[{position}]")
 
 
-def check_readings(readings: Any, members: list[str]) -> None:
+def _check_readings(readings: Any, members: list[str]) -> None:
     _OBJECT.check(readings, "readings")
     if stray := [name for name in readings if name not in members]:
         raise ValueError(f"A recipe's readings must be those of its members, but include {listing(stray)}.")
     for name, reading in readings.items():
-        _OBJECT.check(reading, f"readings[{name!r}]")
-        check_keys(reading, list(_READING), f"readings[{name!r}]")
-        for field, value in _READING.items():
-            value.check(reading[field], f"readings[{name!r}].{field}")
+        _check_object(reading, _READING, f"readings[{name!r}]")
 
 
-def check_scores(scores: Any) -> None:
+def _check_scores(scores: Any) -> None:
     _OBJECT.check(scores, "scores")
     for row, values in scores.items():
         _OBJECT.check(values, f"scores[{row!r}]")
@@ -345,7 +329,15 @@ def check_scores(scores: Any) -> None:
             _SCORE.check(value, f"scores[{row!r}][{metric!r}]")
 
 
-def check_keys(content: Mapping[str, Any], needed: list[str], what: str) -> None:
-    """Other keys, such as a user's own notes, are let through."""
+def _check_object(content: Any, rules: Mapping[str, _Rule], name: str) -> None:
+    """Check that a field is an object in which each key of `rules` has a valid value."""
+    _OBJECT.check(content, name)
+    _check_keys(content, list(rules), name)
+    for key, rule in rules.items():
+        rule.check(content[key], f"{name}.{key}")
+
+
+def _check_keys(content: Mapping[str, Any], needed: list[str], what: str) -> None:
+    """Check that the needed keys are present. Other keys, such as a user's own notes, are allowed."""
     if missing := [key for key in needed if key not in content]:
         raise ValueError(f"{what} has no {listing(missing)}.")

@@ -1,14 +1,20 @@
-"""Fitting a recipe's thresholds on a store. Each function gives one field of its file."""
+"""Fitting a recipe's thresholds on held-out examples, and deciding whether they carry a guarantee.
+
+Each `fitted_` function returns one field of the recipe. `FitExamples` chooses the examples and checks the
+assumptions of the guarantee, for these functions and for the analyses `conformal` and `abstain`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from ensemble_diag._messages import advice_for, checked_count, counted, listing, option, warn
 from ensemble_diag.recipes import thresholds
-from ensemble_diag.recipes import thresholds as promises
+from ensemble_diag.recipes.base import BaseRecipe
 from ensemble_diag.recipes.inputs import check_members
 from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
@@ -16,14 +22,69 @@ from ensemble_diag.store.access import TEST, VALIDATION, fit_split, labelled_spl
 from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.store.selecting import HELD_PART, share_examples
 
-if TYPE_CHECKING:
-    from ensemble_diag.recipes.recipe import Recipe
+_MIX_P_VALUE = 1e-3  # Below this p-value, two splits are taken to message different class mixes.
+_LEAST_EXPECTED = 5  # Classes with a lower expected count are merged for that test.
 
 
-# The examples that thresholds are fitted on, and whether a guarantee follows from them.
+def fitted_sets(
+    recipe: BaseRecipe, store: StoreLike, alpha: float, by_class: bool, **options: Any
+) -> dict[str, Any]:
+    """Fit the thresholds of prediction sets. `options` are those of `FitExamples.of`."""
+    alpha = thresholds.checked_share("alpha", alpha)
+    examples = FitExamples.of(as_store(store), recipes=[recipe], **options).for_sets(recipe, by_class)
+    probabilities, labels, columns = _held_out_predictions(recipe, examples)
+    with np.errstate(divide="ignore"):
+        losses = -np.log(probabilities[np.arange(len(labels)), labels])[None]
+    found = thresholds.thresholds_for_sets(
+        losses, examples.labels, len(columns), alpha, by_class, examples.prior
+    )[0]
+    found = found[columns] if by_class else found.repeat(len(recipe.classes))
+    if shortage := examples.shortage_for_sets(alpha, by_class):
+        warn(shortage)
+    own = {"alpha": alpha, "by_class": bool(by_class), "thresholds": found.tolist()}
+    return own | _origin(examples, examples.flaws(recipe, by_class=by_class))
 
-_OTHER_MIX = 1e-3  # the p-value below which two splits are taken to have different class mixes
-_LEAST_EXPECTED = 5  # classes with a lower expected count are merged for that test
+
+def fitted_abstention(
+    recipe: BaseRecipe, store: StoreLike, max_error: float, **options: Any
+) -> dict[str, Any]:
+    """Fit the confidence threshold of abstention. `options` are those of `FitExamples.of`."""
+    max_error = thresholds.checked_share("max_error", max_error)
+    examples = FitExamples.of(as_store(store), recipes=[recipe], **options).for_abstention(recipe)
+    probabilities, labels, _ = _held_out_predictions(recipe, examples)
+    confidence, wrong = probabilities.max(axis=1), probabilities.argmax(axis=1) != labels
+    places = thresholds.candidate_places(len(labels))
+    candidates = thresholds.confidence_thresholds(np.sort(1 - confidence)[places])
+    passed = confidence >= candidates[:, None]
+    counts = passed.sum(axis=1), (passed & wrong).sum(axis=1)
+    found = float(thresholds.safest_threshold(candidates, *counts, max_error))
+    if never := found == thresholds.NEVER:
+        needed = float(thresholds.examples_for_abstention(*counts, max_error))
+        warn(f"The recipe will answer nothing. {examples.shortage_for_abstention(max_error, needed)}")
+    own = {"max_error": max_error, "threshold": None if never else found}
+    return own | _origin(examples, examples.flaws(recipe))
+
+
+def _held_out_predictions(
+    recipe: BaseRecipe, examples: FitExamples
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return probabilities and labels in the recipe's order, and each class's position in the store."""
+    check_members(recipe.members, examples.store.models.index[examples.split.present])
+    bound = BoundRecipe.of(recipe, examples.store, examples.split)
+    return bound.probabilities()[examples.rows], np.argsort(bound.columns)[examples.labels], bound.columns
+
+
+def _origin(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
+    """Record what thresholds were fitted on, and warn if they have no guarantee."""
+    if flaws:
+        warn(" ".join(["There is no guarantee.", *flaws]))
+    return {
+        "fit": examples.split.name,
+        "n_examples": len(examples.rows),
+        "one_per_group": bool(examples.one_per_group),
+        "reweighted": examples.prior is not None,
+        "void": " ".join(flaws) or None,
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +93,25 @@ class FitExamples:
 
     store: LogitStore
     split: SplitData
-    rows: np.ndarray  # of the split, ascending
-    labels: np.ndarray  # of those rows
+    rows: np.ndarray  # The positions of the examples in the split, in ascending order.
+    labels: np.ndarray  # The labels of those rows.
     one_per_group: bool
     seed: int
-    prior: np.ndarray | None = None  # a declared target prior, in the store's order of classes
-    lacking: tuple[str, ...] = ()  # classes of the prior with no example, if that leaves the mix out of reach
+    prior: np.ndarray | None = None  # A declared target prior, in the store's order of classes.
+    lacking: tuple[
+        str, ...
+    ] = ()  # The prior's classes that message no example, so that no sample can follow it.
 
     @classmethod
     def of(
-        cls, store: LogitStore, fit: str | None, recipes: Collection["Recipe"], one_per_group: bool, seed: int
+        cls,
+        store: LogitStore,
+        fit: str | None,
+        recipes: Collection[BaseRecipe],
+        one_per_group: bool,
+        seed: int,
     ) -> Self:
+        """Choose the examples of split `fit` or, by default, of a split that no recipe was chosen on."""
         checked_count("seed", seed, 0)
         split, labels = fit_split(store, _unseen_split(store, recipes) if fit is None else fit)
         rows = np.arange(len(labels)) if split.weights is None else np.flatnonzero(split.weights)
@@ -56,11 +125,11 @@ class FitExamples:
             rows = np.sort(rows[np.unique(split.groups[rows], return_index=True)[1]])
         return cls(store, split, rows, labels[rows], one_per_group, seed)
 
-    def for_sets(self, recipe: "Recipe", by_class: bool) -> Self:
+    def for_sets(self, recipe: BaseRecipe, by_class: bool) -> Self:
         """Aim at the recipe's target prior, if it has one. Sets by class hold under any mix as they are."""
         return self if by_class else replace(self, prior=self._target_prior(recipe))
 
-    def for_abstention(self, recipe: "Recipe") -> Self:
+    def for_abstention(self, recipe: BaseRecipe) -> Self:
         """Draw the largest stratified sample that follows the recipe's target prior, if it has one."""
         prior, counts = self._target_prior(recipe), self._counts
         if prior is None:
@@ -76,7 +145,7 @@ class FitExamples:
         kept = np.sort(order[np.arange(len(order)) - np.searchsorted(labels, labels) < wanted[labels]])
         return replace(self, rows=self.rows[kept], labels=self.labels[kept], prior=prior)
 
-    def flaws(self, recipe: "Recipe | None" = None, *, by_class: bool = False) -> list[str]:
+    def flaws(self, recipe: BaseRecipe | None = None, *, by_class: bool = False) -> list[str]:
         """List each reason why there is no guarantee, with what to do."""
         split, found = self.split, []
         if recipe and share_examples(recipe.fit, split.name):
@@ -99,15 +168,15 @@ class FitExamples:
             )
         if split.weights is not None and np.ptp(weights := split.weights[self.rows]) > 1e-12 * weights.max():
             found.append(
-                f"The examples of split {split.name!r} have weights, which the thresholds ignore. Fit on a "
-                "split that is drawn as new examples will be, with no weights."
+                f"The examples of split {split.name!r} message weights, which the thresholds ignore. Fit on "
+                "a split that is drawn as new examples will be, with no weights."
             )
-        if recipe and not by_class and (flaw := self._flaw_in_mix(recipe)):
-            found.append(flaw)
+        if recipe and not by_class and (mismatch := self._mismatch_of_mix(recipe)):
+            found.append(mismatch)
         return found
 
     def shortage_for_sets(self, alpha: float, by_class: bool) -> str:
-        """Empty if there are enough examples."""
+        """Explain that there are too few examples for `alpha`, or return an empty string."""
         needed, name = thresholds.examples_for_sets(alpha), self.split.name
         start = f"{option('alpha', alpha)} needs {counted(needed, 'example')}"
         if self.prior is not None:
@@ -120,16 +189,20 @@ class FitExamples:
                 "class."
             )
         if not by_class:
-            have = f"{start}, and split {name!r} gives {len(self.rows):,}, so every set holds every class."
-            return have if len(self.rows) < needed else ""
+            message = f"{start}, and split {name!r} gives {len(self.rows):,}, so every set holds every class."
+            return message if len(self.rows) < needed else ""
         rare = np.array(self.store.classes)[self._counts < needed]
-        have = f"{start} of a class. Split {name!r} gives fewer of {listing(rare)}: every set holds those."
-        return have if len(rare) else ""
+        message = f"{start} of a class. Split {name!r} gives fewer of {listing(rare)}: every set holds those."
+        return message if len(rare) else ""
 
     def shortage_for_abstention(self, max_error: float, needed: float) -> str:
-        start = f"No threshold can promise {option('max_error', max_error)}"
+        """Explain why no threshold meets `max_error`, given how many examples it would take."""
+        start = f"No threshold can guarantee {option('max_error', max_error)}"
         if np.isinf(needed):
-            return f"{start}: even the surest 5% of split {self.split.name!r} err that often. Allow more."
+            return (
+                f"{start}: even the most confident 5% of split {self.split.name!r} err that often. "
+                "Allow a higher error."
+            )
         unit = "group" if self.one_per_group else "example"
         drawn = "" if self.prior is None else " that follow the target prior"
         return (
@@ -141,22 +214,22 @@ class FitExamples:
     def _counts(self) -> np.ndarray:
         return np.bincount(self.labels, minlength=self.split.n_classes)
 
-    def _mix_of(self, recipe: "Recipe") -> np.ndarray:
-        """The recipe's class mix, in the store's order of classes."""
+    def _mix_of(self, recipe: BaseRecipe) -> np.ndarray:
+        """Return the recipe's class mix, in the store's order of classes."""
         mix, classes = np.array(recipe.class_mix, float), self.store.classes
         if set(classes) == set(recipe.classes):
             by_name = dict(zip(recipe.classes, mix, strict=True))
             mix = np.array([by_name[name] for name in classes])
         return mix / mix.sum()
 
-    def _target_prior(self, recipe: "Recipe") -> np.ndarray | None:
+    def _target_prior(self, recipe: BaseRecipe) -> np.ndarray | None:
         is_declared = recipe.class_mix is not None and recipe.class_mix_examples is None
         return self._mix_of(recipe) if is_declared else None
 
-    def _flaw_in_mix(self, recipe: "Recipe") -> str:
+    def _mismatch_of_mix(self, recipe: BaseRecipe) -> str:
         """Say why the thresholds may not hold under the recipe's class mix, if there is a reason."""
         if recipe.class_mix is None:
-            return promises.UNKNOWN_MIX
+            return thresholds.UNKNOWN_MIX
         mix, split = self._mix_of(recipe), self.split
         assert split.labels is not None
         if recipe.class_mix_examples is None:
@@ -168,7 +241,7 @@ class FitExamples:
             )
         counts = np.bincount(split.labels, split.weights, len(mix))
         sizes = np.array([recipe.class_mix_examples, split.n_examples], float)
-        if split.groups is not None:  # a group's examples may all be of one class
+        if split.groups is not None:  # A group's examples may all be of one class.
             sizes *= split.n_examples / np.sum(np.bincount(split.groups) ** 2.0)
         if not _are_different_mixes(np.stack([mix, counts / counts.sum()]), sizes):
             return ""
@@ -189,71 +262,17 @@ def _are_different_mixes(mixes: np.ndarray, sizes: np.ndarray) -> bool:
     # Rare classes are merged with their neighbours in frequency, and every other class is a cell of its own.
     cells = np.unique(np.floor(expected.cumsum() / _LEAST_EXPECTED).clip(1), return_inverse=True)[1]
     gaps, shares = np.bincount(cells, (mixes[0] - mixes[1])[order]), np.bincount(cells, pooled[order])
-    misfit = np.sum(gaps**2 / shares) / np.sum(1 / sizes)
-    return len(shares) > 1 and bool(chdtrc(len(shares) - 1, misfit) < _OTHER_MIX)
+    statistic = np.sum(gaps**2 / shares) / np.sum(1 / sizes)
+    return len(shares) > 1 and bool(chdtrc(len(shares) - 1, statistic) < _MIX_P_VALUE)
 
 
-def _unseen_split(store: LogitStore, recipes: Collection["Recipe"]) -> str | None:
-    """What was held out, `val` or `test`, if no recipe saw it. Any other split may be a shifted one."""
+def _unseen_split(store: LogitStore, recipes: Collection[BaseRecipe]) -> str | None:
+    """Find a held-out, validation or test split that no recipe was chosen on.
+
+    Other splits are never chosen by default, since they may hold shifted data.
+    """
     labelled = labelled_splits(store)
     usual = [name for name in labelled if name.endswith(HELD_PART)]
     usual += [name for name in (*VALIDATION, TEST) if name in labelled and (recipes or usual)]
     unseen = (name for name in usual if not any(share_examples(each.fit, name) for each in recipes))
     return next(unseen, usual[0] if usual else None)
-
-
-# Fitting a recipe's thresholds on a store. Each function gives one field of its file.
-
-
-def fitted_sets(
-    recipe: "Recipe", store: StoreLike, alpha: float, by_class: bool, **chosen: Any
-) -> dict[str, Any]:
-    alpha = thresholds.checked_share("alpha", alpha)
-    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen).for_sets(recipe, by_class)
-    probabilities, labels, columns = _predicted(recipe, examples)
-    with np.errstate(divide="ignore"):
-        losses = -np.log(probabilities[np.arange(len(labels)), labels])[None]
-    found = thresholds.thresholds_for_sets(
-        losses, examples.labels, len(columns), alpha, by_class, examples.prior
-    )[0]
-    found = found[columns] if by_class else found.repeat(len(recipe.classes))
-    if shortage := examples.shortage_for_sets(alpha, by_class):
-        warn(shortage)
-    own = {"alpha": alpha, "by_class": bool(by_class), "thresholds": found.tolist()}
-    return own | _origin(examples, examples.flaws(recipe, by_class=by_class))
-
-
-def fitted_abstention(recipe: "Recipe", store: StoreLike, max_error: float, **chosen: Any) -> dict[str, Any]:
-    max_error = thresholds.checked_share("max_error", max_error)
-    examples = FitExamples.of(as_store(store), recipes=[recipe], **chosen).for_abstention(recipe)
-    probabilities, labels, _ = _predicted(recipe, examples)
-    confidence, wrong = probabilities.max(axis=1), probabilities.argmax(axis=1) != labels
-    places = thresholds.candidate_places(len(labels))
-    candidates = thresholds.confidence_thresholds(np.sort(1 - confidence)[places])
-    passed = confidence >= candidates[:, None]
-    counts = passed.sum(axis=1), (passed & wrong).sum(axis=1)
-    found = float(thresholds.safest_threshold(candidates, *counts, max_error))
-    if never := found == thresholds.NEVER:
-        needed = float(thresholds.examples_for_abstention(*counts, max_error))
-        warn(f"The recipe will answer nothing. {examples.shortage_for_abstention(max_error, needed)}")
-    own = {"max_error": max_error, "threshold": None if never else found}
-    return own | _origin(examples, examples.flaws(recipe))
-
-
-def _predicted(recipe: "Recipe", examples: FitExamples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give probabilities and labels in the recipe's order of classes, and each class's place in the store."""
-    check_members(recipe.members, examples.store.models.index[examples.split.present])
-    bound = BoundRecipe.of(recipe, examples.store, examples.split)
-    return bound.probabilities()[examples.rows], np.argsort(bound.columns)[examples.labels], bound.columns
-
-
-def _origin(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
-    if flaws:
-        warn(" ".join(["There is no guarantee.", *flaws]))
-    return {
-        "fit": examples.split.name,
-        "n_examples": len(examples.rows),
-        "one_per_group": bool(examples.one_per_group),
-        "reweighted": examples.prior is not None,
-        "void": " ".join(flaws) or None,
-    }

@@ -1,4 +1,8 @@
-"""Reading the members' new scores as they were read when the recipe was fitted."""
+"""Converting the members' new scores to logits, in the way that they were read when the recipe was fitted.
+
+`ArrayReader` does this for plain arrays with NumPy alone. The functions below it are shared with `labelled`,
+so that tables and files are read by the same rules.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -25,12 +29,80 @@ from ensemble_diag.scores.conversion import (
 )
 from ensemble_diag.scores.detection import ENOUGH_ROWS, are_probabilities, sums_to_one, surely_probabilities
 
+# These types carry no names or ids, and `np.array` can stack them directly.
 _PLAIN = frozenset((np.ndarray, list, float, np.float32, np.float64))
-_USUAL_TOTALS = np.array([100, 255])
+_USUAL_TOTALS = np.array([100, 255])  # Percentages and 8-bit probabilities sum to these.
+
+
+class ArrayReader:
+    """Converts the members' arrays to logits. Members with the same `Reading` are converted together."""
+
+    def __init__(
+        self, members: list[str], readings: Mapping[str, Reading], classes: list[str], positive: int | None
+    ) -> None:
+        self._members, self._classes, self._positive = members, classes, positive
+        groups: dict[object, list[int]] = {}
+        for at, name in enumerate(members):
+            groups.setdefault(replace(readings[name], log_floor=0) if name in readings else at, []).append(at)
+        self._groups = list(groups.values())
+        self._readings = list(map(readings.get, members))
+        self._quoted = [ModelLabel(repr(name), name if len(members) > 1 else None) for name in members]
+
+    def logits(self, arrays: Sequence[Any], kind: Kind) -> np.ndarray:
+        """Convert one array for each member to (member, example, class) logits, with -inf for a zero."""
+        groups = self._groups if isinstance(kind, str) else [[at] for at in range(len(arrays))]
+        parts = [part for group in groups for part in self._stacks(arrays, group)]
+        if len(parts) == 1:
+            return self._converted(*parts[0], kind)
+        logits = np.empty((len(arrays), parts[0][1].shape[1], len(self._classes)), np.float32)
+        for group, values in parts:
+            if values.shape[1] != logits.shape[1]:
+                raise ValueError(
+                    f"The scores of {self._quoted[group[0]]} have {values.shape[1]:,} rows, but those of "
+                    f"{self._quoted[0]} have {logits.shape[1]:,}. Give every member's scores for the same "
+                    "examples."
+                )
+            logits[group] = self._converted(group, values, kind)
+        return logits
+
+    def _stacks(self, arrays: Sequence[Any], group: list[int]) -> list[tuple[list[int], np.ndarray]]:
+        """Stack a group's scores as (member, example, column): all at once if possible, or one by one."""
+        given = [arrays[at] for at in group]
+        if _PLAIN.issuperset(map(type, given)):
+            with suppress(ValueError):  # Any fault is found again below, where its member is named.
+                values = np.array(given)
+                if values.dtype.char in "fd":
+                    return [(group, values.reshape(len(group), *self._rows(values[0], group[0]).shape))]
+        return [([at], self._rows(arrays[at], at)[None]) for at in group]
+
+    def _rows(self, given: Any, at: int) -> np.ndarray:
+        return as_rows(given, self._members[at], self._readings[at], self._classes)
+
+    def _converted(self, group: list[int], values: np.ndarray, kinds: Kind) -> np.ndarray:
+        """Check a group's stacked scores, and convert them to logits."""
+        whose, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes
+        if max(values.shape[2], 2) != len(classes):
+            raise ValueError(
+                f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores of "
+                f"{whose[0]} have shape {values.shape[1:]}. Give a row for each example, and a column for "
+                "each class."
+            )
+        values = checked_values(values, whose)
+        kind = kinds if isinstance(kinds, str) else kind_of(kinds, self._members[group[0]])
+        if kind != "auto" or reading is None:
+            reading = chosen_reading(values[0], reading, kind, whose[0])
+        elif (values.shape[1] >= ENOUGH_ROWS) if values.shape[2] == 1 else not reading.is_probability:
+            # The sum of the first row rules out probabilities for most members, at almost no cost.
+            for at, total in enumerate(values[:, 0].sum(-1).tolist()):
+                if abs(total - 1) <= SLACK or abs(total / 100 - 1) <= SLACK or values.shape[2] == 1:
+                    _check_same_kind(values[at], reading, whose[at])
+        if values.shape[2] == 1:
+            reading = for_lone_column(reading, self._positive)
+        return to_logits(values, reading, whose)
 
 
 def by_member(scores: Any, members: list[str]) -> list[Any]:
-    """From a dict or a table of name to scores, or from a stack in the members' order."""
+    """List the members' scores, from a dict or table of name to scores, or from a stack in order."""
     if isinstance(scores, Mapping) or hasattr(scores, "columns"):
         names = scores if isinstance(scores, Mapping) else getattr(scores, "column_names", scores.columns)
         check_members(members, names)
@@ -48,6 +120,7 @@ def by_member(scores: Any, members: list[str]) -> list[Any]:
 
 
 def check_members(members: list[str], given: Any, how: str = "") -> None:
+    """Check that every member is among the `given` names. `how` extends the advice in the error."""
     if missing := [name for name in members if name not in given]:
         raise ValueError(
             f"The recipe needs the scores of {listing(missing)}, and has {listing(given) or 'none'}. "
@@ -56,14 +129,17 @@ def check_members(members: list[str], given: Any, how: str = "") -> None:
 
 
 def is_labelled(scores: Any) -> bool:
-    """Whether these carry names or ids of their own, which an array would lose."""
+    """Check whether scores carry names or ids of their own, which an array would lose."""
     return type(scores) not in _PLAIN and any(
         hasattr(scores, mark) for mark in ("columns", "name", "label_ids")
     )
 
 
 def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) -> np.ndarray:
-    """As (example, column). A vector is one example, unless the member gives one column."""
+    """Shape one member's scores as (example, column).
+
+    A vector is one example, unless the member gives one column.
+    """
     plain = type(given) is np.ndarray and given.dtype.char in "fd" and given.size
     if not plain:
         if reading and reading.masks and is_ragged(given):
@@ -85,7 +161,7 @@ def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) 
 
 
 def with_padding(values: np.ndarray, reading: Reading | None, n_classes: int) -> np.ndarray:
-    """Pad questions that all have fewer options than the most, for a member that was fitted with masks."""
+    """Pad rows that all have fewer columns than there are classes, if the member was fitted with masks."""
     if not (reading and reading.masks and values.ndim and 1 < values.shape[-1] < n_classes):
         return values
     widths = [(0, 0)] * (values.ndim - 1) + [(0, n_classes - values.shape[-1])]
@@ -93,7 +169,7 @@ def with_padding(values: np.ndarray, reading: Reading | None, n_classes: int) ->
 
 
 def _in_class_order(given: Any, name: str, classes: list[str]) -> Any:
-    """A dict of class to score, or a list of them, as rows. Anything else stays as it is."""
+    """Convert a dict of class to score, or a list of them, to rows. Other inputs are left unchanged."""
     rows = [given] if isinstance(given, Mapping) else given
     if not (isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping)):
         return given
@@ -111,6 +187,7 @@ def _in_class_order(given: Any, name: str, classes: list[str]) -> Any:
 
 
 def _is_one_example(values: np.ndarray, name: str, reading: Reading | None, n_classes: int) -> bool:
+    """Decide whether a vector is one example's scores, or one score for each of several examples."""
     if expected := n_columns(reading, n_classes):
         return expected > 1
     if values.size != 2 or values.dtype.kind not in "fiub":
@@ -124,7 +201,7 @@ def _is_one_example(values: np.ndarray, name: str, reading: Reading | None, n_cl
 
 
 def warn_if_overruled(kind: Kind, readings: Mapping[str, Reading]) -> None:
-    """One kind for all is seldom right for members that gave different kinds at the fit."""
+    """Warn if one `kind` is declared for members that gave different kinds at the fit."""
     named = kind if isinstance(kind, Mapping) else {}
     shared = kind_of(kind, OTHERS)
     if shared == "auto":
@@ -162,7 +239,7 @@ def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, wh
 
 
 def for_lone_column(reading: Reading, positive: int | None) -> Reading:
-    """A lone column is for the class that it was for at the fit, or else for the positive class."""
+    """Assign a lone column to the class that it was for at the fit, or else to the positive class."""
     if reading.is_one_column or positive is None:
         return reading
     return replace(reading, columns=COLUMNS[1 + positive])
@@ -219,72 +296,7 @@ def _kind_by_row(values: np.ndarray, whose: ModelLabel) -> str:
 
 
 def n_columns(reading: Reading | None, n_classes: int) -> int | None:
-    """How many columns of scores a member gives, if that is known."""
+    """Return the number of columns of scores that a member gives, if that is known."""
     if reading and reading.is_one_column:
         return 1
     return n_classes if n_classes > 2 or (reading and reading.columns) else None
-
-
-class ArrayReader:
-    """Turns a recipe's members' arrays into logits. Members that are read alike are converted at once."""
-
-    def __init__(
-        self, members: list[str], readings: Mapping[str, Reading], classes: list[str], positive: int | None
-    ) -> None:
-        self._members, self._classes, self._positive = members, classes, positive
-        groups: dict[object, list[int]] = {}
-        for at, name in enumerate(members):
-            groups.setdefault(replace(readings[name], log_floor=0) if name in readings else at, []).append(at)
-        self._groups = list(groups.values())
-        self._readings = list(map(readings.get, members))
-        self._quoted = [ModelLabel(repr(name), name if len(members) > 1 else None) for name in members]
-
-    def logits(self, arrays: Sequence[Any], kind: Kind) -> np.ndarray:
-        """(member, example, class), with -inf for a zero."""
-        groups = self._groups if isinstance(kind, str) else [[at] for at in range(len(arrays))]
-        parts = [part for group in groups for part in self._stacks(arrays, group)]
-        if len(parts) == 1:
-            return self._converted(*parts[0], kind)
-        logits = np.empty((len(arrays), parts[0][1].shape[1], len(self._classes)), np.float32)
-        for group, values in parts:
-            if values.shape[1] != logits.shape[1]:
-                raise ValueError(
-                    f"The scores of {self._quoted[group[0]]} have {values.shape[1]:,} rows, but those of "
-                    f"{self._quoted[0]} have {logits.shape[1]:,}. Give every member's scores for the same "
-                    "examples."
-                )
-            logits[group] = self._converted(group, values, kind)
-        return logits
-
-    def _stacks(self, arrays: Sequence[Any], group: list[int]) -> list[tuple[list[int], np.ndarray]]:
-        """One (member, example, column) array if the scores are plain and alike, or else one each."""
-        given = [arrays[at] for at in group]
-        if _PLAIN.issuperset(map(type, given)):
-            with suppress(ValueError):  # whatever is wrong is found again below, and named
-                values = np.array(given)
-                if values.dtype.char in "fd":
-                    return [(group, values.reshape(len(group), *self._rows(values[0], group[0]).shape))]
-        return [([at], self._rows(arrays[at], at)[None]) for at in group]
-
-    def _rows(self, given: Any, at: int) -> np.ndarray:
-        return as_rows(given, self._members[at], self._readings[at], self._classes)
-
-    def _converted(self, group: list[int], values: np.ndarray, kinds: Kind) -> np.ndarray:
-        whose, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes
-        if max(values.shape[2], 2) != len(classes):
-            raise ValueError(
-                f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores of "
-                f"{whose[0]} have shape {values.shape[1:]}. Give a row for each example, and a column for "
-                "each class."
-            )
-        values = checked_values(values, whose)
-        kind = kinds if isinstance(kinds, str) else kind_of(kinds, self._members[group[0]])
-        if kind != "auto" or reading is None:
-            reading = chosen_reading(values[0], reading, kind, whose[0])
-        elif (values.shape[1] >= ENOUGH_ROWS) if values.shape[2] == 1 else not reading.is_probability:
-            for at, total in enumerate(values[:, 0].sum(-1).tolist()):  # the first row clears most at once
-                if abs(total - 1) <= SLACK or abs(total / 100 - 1) <= SLACK or values.shape[2] == 1:
-                    _check_same_kind(values[at], reading, whose[at])
-        if values.shape[2] == 1:
-            reading = for_lone_column(reading, self._positive)
-        return to_logits(values, reading, whose)

@@ -1,10 +1,10 @@
-"""Applying a recipe to scores that have class names and ids: tables, files and stores."""
+"""Applying a recipe to scores that carry class names and example ids: tables, files and stores."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.readers.files import FilePredictions
 from ensemble_diag.readers.layout import FileLayout
 from ensemble_diag.readers.objects import array_predictions
-from ensemble_diag.recipes.arithmetic import Blend
+from ensemble_diag.recipes.base import BaseRecipe
 from ensemble_diag.recipes.inputs import (
     as_rows,
     check_members,
@@ -43,32 +43,65 @@ from ensemble_diag.store.ingestion import class_names, ingested, reading_of, zer
 from ensemble_diag.validation.alignment import check_header_only_counts
 from ensemble_diag.validation.labels import named_class
 
-if TYPE_CHECKING:
-    from ensemble_diag.recipes.recipe import Recipe
-
-_VALUES_PER_BLOCK = 1 << 21
-_BYTES_PER_VALUE = 48  # of a member's logit, and the float64 copies that blending makes of it
+_VALUES_PER_BLOCK = 1 << 21  # Blending this many logits at once takes about 100 MB.
+_BYTES_PER_VALUE = 48  # This covers a member's logit and the float64 copies that blending makes of it.
 
 
-def of_objects(recipe: "Recipe", given: Mapping[str, Any], kind: Kind, split: str) -> xr.DataArray:
-    """From the arrays, tables or Series of exactly the members."""
-    scores = {name: _shaped(recipe, name, each) for name, each in given.items()}
+def of_objects(recipe: BaseRecipe, given: Sequence[Any], kind: Kind, split: str) -> xr.DataArray:
+    """Predict from the members' arrays, tables or Series, which are given in the order of the members."""
+    scores = {
+        name: _as_table_or_rows(recipe, name, each) for name, each in zip(recipe.members, given, strict=True)
+    }
     kinds = {name: kind_of(kind, name) for name in scores}
     models = array_predictions(
-        Predictions(None, scores, kinds), None, FileLayout(split=split), _widths(recipe)
+        Predictions(None, scores, kinds), None, FileLayout(split=split), _column_counts(recipe)
     )
-    return of_predictions(recipe, models, split)
+    return _predict(recipe, models, split)
 
 
-def _widths(recipe: "Recipe") -> dict[str, int | None]:
+def of_files(
+    recipe: BaseRecipe, paths: Iterable[PathLike], split: str, options: dict[str, Any]
+) -> xr.DataArray:
+    """Predict from files, which are read with the options of `from_files`. Other models' are skipped."""
+    files = FilePredictions.of(paths, options | {"split": split}, only=_column_counts(recipe))
+    how = f", with the {option('pattern')} that it was imported with, or with {option('models')}"
+    check_members(recipe.members, files.names, how)
+    warn_if_overruled(files.shared.kind, recipe.readings)
+    with files.advising():
+        return _predict(recipe, files, split)
+
+
+def of_store(
+    recipe: BaseRecipe,
+    scores: StoreLike,
+    split: str | None,
+    memory: int | None = None,
+    *,
+    in_store_order: bool = False,
+) -> xr.DataArray:
+    """Predict one split of a store. The classes are in the recipe's order, unless `in_store_order`."""
+    store = as_store(scores)
+    data = chosen_split(store, split)
+    check_members(recipe.members, store.models.index[data.present])
+    bound = BoundRecipe.of(recipe, store, data, memory)
+    provenances = map(data.provenance, bound.models)
+    found = _as_data_array(
+        recipe, bound.probabilities(), bound.classes, data.example_ids, data.name, provenances
+    )
+    order = np.argsort(bound.columns)
+    return found[:, order] if in_store_order and (np.diff(order) < 0).any() else found
+
+
+def _column_counts(recipe: BaseRecipe) -> dict[str, int | None]:
     return {name: n_columns(recipe.readings.get(name), len(recipe.classes)) for name in recipe.members}
 
 
-def _shaped(recipe: "Recipe", name: str, scores: Any) -> Any:
+def _as_table_or_rows(recipe: BaseRecipe, name: str, scores: Any) -> Any:
+    """Convert one member's scores to a table if they have class names, and to an array otherwise."""
     if isinstance(scores, pd.Series) and sorted(map(str, scores.index)) == sorted(recipe.classes):
         reading = recipe.readings.get(name)
         if scores.index.dtype.kind not in "iu" or len(scores) > 2 or (reading and reading.columns == "all"):
-            return scores.to_frame().T.reset_index(drop=True)  # one row of a table
+            return scores.to_frame().T.reset_index(drop=True)  # The Series is one row of a table.
     if is_labelled(scores) and not isinstance(scores, xr.DataArray):
         return scores
     if isinstance(scores, xr.DataArray) and scores.ndim == 2 and "class" in scores.coords:
@@ -76,9 +109,8 @@ def _shaped(recipe: "Recipe", name: str, scores: Any) -> Any:
     return as_rows(scores, name, recipe.readings.get(name), recipe.classes)
 
 
-def of_predictions(recipe: "Recipe", models: Iterable[Predictions], split: str) -> xr.DataArray:
-    """From predictions as the readers give them, which are lined up by id and by class name."""
-
+def _predict(recipe: BaseRecipe, models: Iterable[Predictions], split: str) -> xr.DataArray:
+    """Align the members' predictions by example id and class name, and blend them."""
     positions = [str(position) for position in range(len(recipe.classes))]
     axes = Axes() if recipe.classes == positions else Axes(len(positions), list(recipe.classes))
     logits, provenances = {}, {}
@@ -92,85 +124,56 @@ def of_predictions(recipe: "Recipe", models: Iterable[Predictions], split: str) 
             warn(found.doubt)
         axes, logits[given.name], provenances[given.name] = found.axes, found.logits, found.given.provenance
     check_members(recipe.members, logits)
-    columns, classes = _columns(recipe, axes.classes, axes.class_names is not None, provenances)
+    columns, classes = _class_positions(recipe, axes.classes, axes.class_names is not None, provenances)
     probabilities = np.empty(axes.shape)
     for rows in _blocks(0, axes.shape[0], _block_rows(recipe)):
         block = np.stack([logits[name][rows] for name in recipe.members])
-        probabilities[rows] = recipe._blend.probabilities(block[..., columns])
-    return _labelled(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
+        probabilities[rows] = recipe._probabilities(block[..., columns])
+    return _as_data_array(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
 
 
-def _reading(recipe: "Recipe", values: np.ndarray, given: Predictions, whose: ModelLabel) -> Reading:
+def _reading(recipe: BaseRecipe, values: np.ndarray, given: Predictions, whose: ModelLabel) -> Reading:
+    """Choose how to read one member's scores, after checking that they are for the recipe's classes."""
     names = class_names(given)
-    _columns(recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {})
+    _class_positions(
+        recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {}
+    )
     reading = chosen_reading(values, recipe.readings.get(given.name), given.own_kind, whose)
     if values.shape[1] == 1:
         reading = for_lone_column(reading, recipe._positive)
-    turned = reading.is_one_column and names == recipe.classes[::-1]
-    return reading.turned() if turned else reading
-
-
-def of_files(
-    recipe: "Recipe", paths: Iterable[PathLike], split: str, options: dict[str, Any]
-) -> xr.DataArray:
-    """From files, read with the options of `from_files`. Those of other models are left alone."""
-    files = FilePredictions.of(paths, options | {"split": split}, only=_widths(recipe))
-    how = f", with the {option('pattern')} that it was imported with, or with {option('models')}"
-    check_members(recipe.members, files.names, how)
-    warn_if_overruled(files.shared.kind, recipe.readings)
-    with files.advising():
-        return of_predictions(recipe, files, split)
-
-
-def of_store(
-    recipe: "Recipe",
-    scores: StoreLike,
-    split: str | None,
-    memory: int | None = None,
-    *,
-    in_store_order: bool = False,
-) -> xr.DataArray:
-    store = as_store(scores)
-    data = chosen_split(store, split)
-    check_members(recipe.members, store.models.index[data.present])
-    bound = BoundRecipe.of(recipe, store, data, memory)
-    provenances = map(data.provenance, bound.models)
-    found = _labelled(recipe, bound.probabilities(), bound.classes, data.example_ids, data.name, provenances)
-    order = np.argsort(bound.columns)
-    return found[:, order] if in_store_order and (np.diff(order) < 0).any() else found
+    swapped = reading.is_one_column and names == recipe.classes[::-1]
+    return reading.turned() if swapped else reading
 
 
 @dataclass(frozen=True, eq=False)
 class BoundRecipe:
-    """A recipe on one split of a store that has its members. It can be read as any model's logits are."""
+    """A recipe bound to one split of a store. The engine reads it like any model's logits."""
 
-    blend: Blend
+    recipe: BaseRecipe
     split: SplitData
-    models: np.ndarray  # the members' positions in the store
-    zeros_below: list[float | None]  # by member
-    turned: list[bool]  # likewise
-    columns: np.ndarray  # where each of the recipe's classes is among the store's
-    classes: list[str]  # in the recipe's order
+    models: np.ndarray  # The members' positions in the store.
+    zeros_below: list[float | None]  # For each member, the stored log-probability below which it gave a zero.
+    swapped: list[bool]  # For each member, whether its lone column was stored for the other class.
+    columns: np.ndarray  # The position of each of the recipe's classes among the store's.
+    classes: list[str]  # The class names, in the recipe's order.
     block_rows: int
 
     @classmethod
-    def of(cls, recipe: "Recipe", store: LogitStore, split: SplitData, memory: int | None = None) -> Self:
-        """`memory` is the bytes that one reader may use."""
+    def of(cls, recipe: BaseRecipe, store: LogitStore, split: SplitData, memory: int | None = None) -> Self:
+        """Match the recipe's members and classes to the store's. One reader may use `memory` bytes."""
         check_members(recipe.members, store.models.index)
         models = store.models.index.get_indexer(pd.Index(recipe.members))
         provenances = dict(zip(recipe.members, map(split.provenance, models), strict=True))
         _warn_of_other_kinds(recipe, provenances, split)
         named = names_its_classes(store)
-        columns, classes = _columns(recipe, store.classes, named, provenances)
+        columns, classes = _class_positions(recipe, store.classes, named, provenances)
         # A store without class names could not tell which class a heading such as "prob_cat" is for.
-        # Nor could one with names tell which class a lone column is for, if only the recipe was told.
-        was_told = positive_class_of(store).source == "option"
-        may_turn = not named or (recipe.positive_source == "option" and store.classes == classes)
-        turned = [may_turn and _is_turned(recipe, *each, was_told) for each in provenances.items()]
+        # One with names could not tell a lone column's class either, if only the recipe had positive_class=.
+        store_has_option = positive_class_of(store).source == "option"
+        may_swap = not named or (recipe.positive_source == "option" and store.classes == classes)
+        swapped = [may_swap and _is_swapped(recipe, *each, store_has_option) for each in provenances.items()]
         floors = list(map(zeros_below, provenances.values()))
-        return cls(
-            recipe._blend, split, models, floors, turned, columns, classes, _block_rows(recipe, memory)
-        )
+        return cls(recipe, split, models, floors, swapped, columns, classes, _block_rows(recipe, memory))
 
     @property
     def is_complete(self) -> bool:
@@ -182,31 +185,32 @@ class BoundRecipe:
         return {}
 
     def probabilities(self) -> np.ndarray:
-        """(example, class), with the classes in the recipe's order."""
+        """Compute (example, class) probabilities, with the classes in the recipe's order."""
         found = np.empty((self.split.n_examples, self.split.n_classes))
         for rows in _blocks(0, len(found), self.block_rows):
-            found[rows] = self.blend.probabilities(self._members(rows))
+            found[rows] = self.recipe._probabilities(self._member_logits(rows))
         return found
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        """Logits, with the classes in the store's order."""
+        """Write the recipe's logits for some rows, with the classes in the store's order."""
         for rows in _blocks(start, stop, self.block_rows):
-            logs = self.blend.log_probabilities(self._members(rows))
-            # Measured from the likeliest class, float32 cannot make a tie of a narrow lead.
+            logs = self.recipe._log_probabilities(self._member_logits(rows))
+            # Subtracting the maximum keeps float32 from rounding a narrow lead to a tie.
             logits = finite_logits(logs - logs.max(1, keepdims=True))
             out[rows.start - start : rows.stop - start, self.columns] = logits
 
-    def _members(self, rows: slice) -> np.ndarray:
+    def _member_logits(self, rows: slice) -> np.ndarray:
+        """Read (member, example, class) logits in the recipe's order, with zeros restored as -inf."""
         block = np.empty((len(self.models), rows.stop - rows.start, self.split.n_classes), np.float32)
         self.split.read(self.models, rows.start, rows.stop, block)
         for logits, below in zip(block, self.zeros_below, strict=True):
             if below is not None:
                 restore_zeros(logits, below)
-        block[self.turned] = block[self.turned, :, ::-1]
+        block[self.swapped] = block[self.swapped, :, ::-1]
         return block[..., self.columns]
 
 
-def _block_rows(recipe: "Recipe", memory: int | None = None) -> int:
+def _block_rows(recipe: BaseRecipe, memory: int | None = None) -> int:
     values = _VALUES_PER_BLOCK if memory is None else min(_VALUES_PER_BLOCK, memory // _BYTES_PER_VALUE)
     return max(values // (len(recipe.members) * len(recipe.classes)), 1)
 
@@ -215,18 +219,19 @@ def _blocks(start: int, stop: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
-def _is_turned(recipe: "Recipe", member: str, provenance: Provenance, was_told: bool) -> bool:
-    """Whether a lone column was stored for the other class than it names, or than it was for at the fit."""
+def _is_swapped(recipe: BaseRecipe, member: str, provenance: Provenance, store_has_option: bool) -> bool:
+    """Check whether a lone column was stored for another class than it names, or had at the fit."""
     stored, fitted = reading_of(provenance), recipe.readings.get(member)
     if not stored.is_one_column:
         return False
     if (position := named_class(provenance.get("column_name"), recipe.classes)) is not None:
         return stored.columns != COLUMNS[1 + position]
     expected = for_lone_column(fitted or Reading(stored.kind), recipe._positive)
-    return not was_told and expected.is_one_column and expected.columns != stored.columns
+    return not store_has_option and expected.is_one_column and expected.columns != stored.columns
 
 
-def _warn_of_other_kinds(recipe: "Recipe", provenances: dict[str, Provenance], data: SplitData) -> None:
+def _warn_of_other_kinds(recipe: BaseRecipe, provenances: dict[str, Provenance], data: SplitData) -> None:
+    """Warn if the store detected another kind of scores for a member than the recipe was fitted on."""
     for name, provenance in provenances.items():
         fitted, found = recipe.readings.get(name), reading_of(provenance)
         if fitted and provenance.get("kind_detected") and not found.agrees_with(fitted):
@@ -237,10 +242,10 @@ def _warn_of_other_kinds(recipe: "Recipe", provenances: dict[str, Provenance], d
             )
 
 
-def _columns(
-    recipe: "Recipe", given: list[str], named: bool, provenances: dict[str, Provenance]
+def _class_positions(
+    recipe: BaseRecipe, given: list[str], named: bool, provenances: dict[str, Provenance]
 ) -> tuple[np.ndarray, list[str]]:
-    """Where each of the recipe's classes is among those given, and what to call them."""
+    """Return the position of each of the recipe's classes among those given, and the names to use."""
     classes, positions = list(recipe.classes), [str(position) for position in range(len(recipe.classes))]
     if named and set(given) == set(classes):
         return pd.Index(given).get_indexer(pd.Index(classes)), classes
@@ -249,15 +254,15 @@ def _columns(
             check_header_only_counts(provenance, classes, repr(name))
         return np.arange(len(given)), classes
     if classes == positions and len(given) == len(positions) and set(given).isdisjoint(positions):
-        return np.arange(len(given)), given  # the recipe's classes have none
+        return np.arange(len(given)), given  # The recipe's classes have no names.
     raise ValueError(
         f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores "
         f"have the {len(given):,} classes {listing(given)}. Give scores for the same classes."
     )
 
 
-def _labelled(
-    recipe: "Recipe",
+def _as_data_array(
+    recipe: BaseRecipe,
     probabilities: np.ndarray,
     classes: list[str],
     ids: np.ndarray | None,

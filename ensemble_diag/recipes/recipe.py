@@ -1,59 +1,45 @@
-"""The recipe as users see it."""
+"""The public `Recipe` class, with which users apply, extend, save and export a blend.
+
+Modules that need more than NumPy are imported inside the methods that use them.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property
-from html import escape
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ensemble_diag._atomic_write import write_text
-from ensemble_diag.poolings import Pooling, checked_pooling, is_built_in
-from ensemble_diag.recipes import files, thresholds
-from ensemble_diag.recipes import files as schema
-from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
-from ensemble_diag.recipes.inputs import ArrayReader, by_member, is_labelled, warn_if_overruled
-from ensemble_diag.scores.conversion import LOG_FLOOR, Kind, Reading, check_kind
+from ensemble_diag.poolings import Pooling, is_built_in
+from ensemble_diag.recipes import display, files
+from ensemble_diag.recipes.base import BaseRecipe
+from ensemble_diag.recipes.inputs import by_member, is_labelled, warn_if_overruled
+from ensemble_diag.scores.conversion import Kind, check_kind
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
     from ensemble_diag.recipes.classifier import RecipeClassifier
     from ensemble_diag.store import StoreLike
 
 
-class _LazyTableField:
-    """A field that may be given as rows, and is a DataFrame when read: loading a recipe needs no pandas."""
-
-    def __get__(self, recipe: Recipe | None, owner: type) -> pd.DataFrame:
-        if recipe is None:
-            raise AttributeError("scores")  # which tells `dataclass` that there is no default
-        if isinstance(rows := vars(recipe)["scores"], Mapping):
-            import pandas as pd
-
-            vars(recipe)["scores"] = pd.DataFrame.from_dict(rows, orient="index", dtype=float)
-        return vars(recipe)["scores"]
-
-    def __set__(self, recipe: Recipe, table: pd.DataFrame | Mapping[str, Any]) -> None:
-        vars(recipe)["scores"] = table
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Recipe:
-    """A blend of models, as chosen by `select`. It predicts `softmax(l / temperature + offsets)`.
+class Recipe(BaseRecipe):
+    """A blend of models that is ready to serve, as chosen by `select`.
 
-    Here l is the pooled log-probabilities of the members.
+    Its probabilities are `softmax(l / temperature + offsets)`, where l is the members' pooled
+    log-probabilities. A recipe never changes: each `with_` method returns a new one.
 
     Attributes
     ----------
     members, weights, pooling
-        The models, their weights, and how they are pooled. If `pooling` is "stack", l is the mixture of
-        `parts`, and `weights` only summarises how much each member counts.
+        The models, their weights, and how they are pooled. If `pooling` is "stack", `weights` only
+        summarises how much each member counts.
+    parts
+        For a stack, the coefficients of the regressions whose mixture is l.
     temperature, offsets
         The temperature, and a number that is added to the score of each class.
     classes, labels
@@ -75,60 +61,95 @@ class Recipe:
         How each member's scores were read at the fit. New scores are read in the same way.
     sets, abstention
         The thresholds that `with_sets` and `with_abstention` fitted.
+
+    Examples
+    --------
+    >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+    >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+    >>> recipe.members
+    ['balanced-softmax-seed0', 'balanced-softmax-seed1']
     """
 
-    members: list[str]
-    weights: list[float]
-    pooling: str | Pooling
-    temperature: float
-    classes: list[str]
-    offsets: list[float]
-    class_mix: list[float] | None = None
-    class_mix_examples: float | None = None
-    fit: str
-    scores: _LazyTableField = _LazyTableField()
-    readings: Mapping[str, Reading] = field(default_factory=dict)
-    labels: list[str] | None = None
-    positive_class: str | None = None
-    positive_source: str | None = None
-    note: str = ""
-    parts: list[dict[str, Any]] | None = None
-    sets: dict[str, Any] | None = None
-    abstention: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        schema.check_blend(vars(self))
-
     def apply(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
-        """Probabilities, with a row for each example and a column for each of `classes`.
+        """Blend the members' scores into probabilities.
 
-        A row's result depends on that row alone. A bad row is a `ValueError` that names its model.
+        A row's result depends on that row alone. A bad row raises a `ValueError` that names its model.
 
         Parameters
         ----------
-        scores
+        scores : dict or array
             A dict of model name to scores, in which other models are ignored, or a stack in the order of
             `members`. An array's columns are in the order of `classes`. Those of a table are matched by
             name, and so is a dict of class to score, or a list of such dicts.
-        kind
-            A dict of model name to kind, for members that give another kind than they did at the fit; or one
-            kind for all.
+        kind : str or dict, default "auto"
+            A dict of model name to kind, for members that give another kind of scores than they did at the
+            fit, or one kind for all of them.
+
+        Returns
+        -------
+        numpy.ndarray
+            Probabilities, with a row for each example and a column for each of `classes`.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.apply({"a": [0.1, 0.5, 0.9]}).shape
+        (3, 2)
         """
         return self._applied(scores, kind)[0]
 
     def predict(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
-        """The name of each example's likeliest class. It takes what `apply` takes."""
+        """Predict the most probable class of each example.
+
+        Parameters
+        ----------
+        scores : dict or array
+            The members' scores, in any form that `apply` takes.
+        kind : str or dict, default "auto"
+            The kind of the scores, as in `apply`.
+
+        Returns
+        -------
+        numpy.ndarray
+            The name of each example's class.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.predict({"a": [0.1, 0.9]}).tolist()
+        ['0', '1']
+        """
         probabilities, classes = self._applied(scores, kind)
-        return np.asarray(self.labels if self.labels and classes == self.classes else classes)[
-            probabilities.argmax(axis=1)
-        ]
+        names = self.labels if self.labels and classes == self.classes else classes
+        return np.asarray(names)[self._predicted(probabilities)]
 
     def predict_proba(
         self, scores: StoreLike | Mapping[str, Any], *, kind: Kind = "auto", split: str | None = None
     ) -> xr.DataArray:
-        """Probabilities with example ids and class names, from a store or a dict of model name to scores.
+        """Blend the members' scores into probabilities that carry example ids and class names.
 
-        A dict is read exactly as `apply` reads it. For a store, `split` names the split to predict.
+        Parameters
+        ----------
+        scores : LogitStore, path or dict
+            A store that holds the members, or a dict of model name to scores, which is read as in `apply`.
+        kind : str or dict, default "auto"
+            The kind of the scores in a dict, as in `apply`.
+        split : str, optional
+            The split of the store to predict.
+
+        Returns
+        -------
+        xarray.DataArray
+            Probabilities, with the dimensions `example` and `class`.
+
+        Examples
+        --------
+        >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+        >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+        >>> recipe.predict_proba(store, split="test").shape
+        (5000, 10)
         """
         import xarray as xr
 
@@ -137,8 +158,7 @@ class Recipe:
         self._check_kind(kind, scores)
         if isinstance(scores, xr.Dataset) or not isinstance(scores, Mapping):
             return labelled.of_store(self, scores, split)
-        given = dict(zip(self.members, by_member(scores, self.members), strict=True))
-        return labelled.of_objects(self, given, kind, split or "test")
+        return labelled.of_objects(self, by_member(scores, self.members), kind, split or "test")
 
     def with_sets(
         self,
@@ -150,15 +170,48 @@ class Recipe:
         one_per_group: bool = False,
         seed: int = 0,
     ) -> Self:
-        """A copy with the thresholds of `conformal`, for `predict_set`.
+        """Fit split conformal prediction sets on held-out examples, for `predict_set`.
 
-        The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a warning, and
-        `sets["void"]` says why.
+        With n examples, a class is in a set if its probability reaches the `floor(alpha (n + 1))`-th smallest
+        probability of a true class. The guarantee is for the recipe's `class_mix`. Where it does not hold,
+        there is a warning, and `sets["void"]` says why.
+
+        Parameters
+        ----------
+        store : LogitStore or path
+            The members' predictions on labelled, held-out examples.
+        alpha : float, default 0.1
+            The allowed probability that a set misses the true class.
+        by_class : bool, default False
+            Whether to fit a threshold for each class, so that the guarantee holds for each of them.
+        fit : str, optional
+            The split on which to fit. By default it is a held-out, validation or test split that the recipe
+            was not chosen on.
+        one_per_group : bool, default False
+            Whether to fit on one random example from each group, as the guarantee needs for grouped data.
+        seed : int, default 0
+            The seed for any subsampling of the examples.
+
+        Returns
+        -------
+        Recipe
+            A copy with the thresholds in `sets`.
+
+        References
+        ----------
+        Sadinle, Lei and Wasserman (2019), Least ambiguous set-valued classifiers with bounded error levels.
+
+        Examples
+        --------
+        >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+        >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+        >>> recipe.with_sets(store, alpha=0.1, fit="test").sets["n_examples"]
+        5000
         """
         from ensemble_diag.recipes.guarantees import fitted_sets
 
         sets = fitted_sets(self, store, alpha, by_class, fit=fit, one_per_group=one_per_group, seed=seed)
-        return replace(self, scores=vars(self)["scores"], sets=sets)
+        return self._replace(sets=sets)
 
     def with_abstention(
         self,
@@ -169,35 +222,96 @@ class Recipe:
         one_per_group: bool = False,
         seed: int = 0,
     ) -> Self:
-        """A copy with the threshold of `abstain`, for `answers`.
+        """Fit the confidence below which the recipe refuses to answer, for `answers`.
 
-        The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a warning, and
-        `abstention["void"]` says why.
+        Of twenty candidate thresholds, it takes the lowest whose Clopper-Pearson upper bound on the error,
+        at the level 0.05 / 20, is within `max_error`. The guarantee is for the recipe's `class_mix`. Where it
+        does not hold, there is a warning, and `abstention["void"]` says why.
+
+        Parameters
+        ----------
+        store : LogitStore or path
+            The members' predictions on labelled, held-out examples.
+        max_error : float
+            The largest allowed error rate among the answered examples, met with 95% confidence.
+        fit : str, optional
+            The split on which to fit. By default it is a held-out, validation or test split that the recipe
+            was not chosen on.
+        one_per_group : bool, default False
+            Whether to fit on one random example from each group, as the guarantee needs for grouped data.
+        seed : int, default 0
+            The seed for any subsampling of the examples.
+
+        Returns
+        -------
+        Recipe
+            A copy with the threshold in `abstention`.
+
+        References
+        ----------
+        Geifman and El-Yaniv (2017), Selective classification for deep neural networks.
+
+        Examples
+        --------
+        >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+        >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+        >>> recipe.with_abstention(store, max_error=0.05, fit="test").abstention["threshold"] > 0.5
+        True
         """
         from ensemble_diag.recipes.guarantees import fitted_abstention
 
         found = fitted_abstention(self, store, max_error, fit=fit, one_per_group=one_per_group, seed=seed)
-        return replace(self, scores=vars(self)["scores"], abstention=found)
+        return self._replace(abstention=found)
 
     def predict_set(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
-        """Whether each of `classes` is in each example's set, as booleans. It takes what `apply` takes."""
+        """Predict a set of classes for each example, with the thresholds of `with_sets`.
+
+        Parameters
+        ----------
+        scores : dict or array
+            The members' scores, in any form that `apply` takes.
+        kind : str or dict, default "auto"
+            The kind of the scores, as in `apply`.
+
+        Returns
+        -------
+        numpy.ndarray
+            Booleans that say whether each of `classes` is in each example's set.
+
+        Examples
+        --------
+        >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+        >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+        >>> logits = store.to_xarray("noisy")["logits"].sel(model=recipe.members).values
+        >>> recipe.with_sets(store, fit="test").predict_set(logits).shape
+        (5000, 10)
+        """
         return self._in_sets(self.apply(scores, kind=kind))
 
     def answers(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
-        """For each example, True to answer and False to refuse. It takes what `apply` takes."""
+        """Decide which examples to answer, with the threshold of `with_abstention`.
+
+        Parameters
+        ----------
+        scores : dict or array
+            The members' scores, in any form that `apply` takes.
+        kind : str or dict, default "auto"
+            The kind of the scores, as in `apply`.
+
+        Returns
+        -------
+        numpy.ndarray
+            For each example, True to answer and False to refuse.
+
+        Examples
+        --------
+        >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+        >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+        >>> logits = store.to_xarray("noisy")["logits"].sel(model=recipe.members).values
+        >>> recipe.with_abstention(store, max_error=0.05, fit="test").answers(logits).shape
+        (5000,)
+        """
         return self._answered(self.apply(scores, kind=kind))
-
-    def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
-        if self.sets is None:
-            raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
-        reached: np.ndarray = probabilities >= np.asarray(self.sets["thresholds"])
-        return reached & (probabilities > 0) if self._blend.masks else reached
-
-    def _answered(self, probabilities: np.ndarray) -> np.ndarray:
-        if self.abstention is None:
-            raise ValueError("This recipe has no threshold to refuse by. Use what with_abstention returns.")
-        threshold = self.abstention["threshold"]
-        return probabilities.max(axis=1) >= (np.inf if threshold is None else threshold)
 
     def to_sklearn(
         self, estimators: Mapping[str, Any], *, response_method: str | Mapping[str, str] | None = None
@@ -206,204 +320,146 @@ class Recipe:
 
         Parameters
         ----------
-        estimators
-            A dict of model name to fitted classifier.
-        response_method
+        estimators : dict
+            The fitted classifier of each member, by name.
+        response_method : str or dict, optional
             "predict_proba", "predict_log_proba" or "decision_function", or a dict of model name to one of
             these. By default each estimator is asked for the kind of output that the recipe was fitted on.
             If the recipe does not record that, a `ValueError` asks for this option.
+
+        Returns
+        -------
+        RecipeClassifier
+            A classifier with `predict` and `predict_proba`. Fitting or cloning it leaves it unchanged.
+
+        Examples
+        --------
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> y = np.arange(200) % 2
+        >>> X = np.random.default_rng(0).normal(y[:, None], size=(200, 2))
+        >>> models = {"bayes": GaussianNB().fit(X[:100], y[:100])}
+        >>> recipe = ed.select(ed.LogitStore.from_estimators(models, X[100:], y[100:]), method="greedy")
+        >>> recipe.to_sklearn(models).predict([[-2, -2], [3, 3]])
+        array([0, 1])
         """
         from ensemble_diag.recipes.classifier import RecipeClassifier
 
         return RecipeClassifier(self, estimators, response_method=response_method)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the recipe as JSON. An earlier file is replaced only by a complete one."""
+        """Write the recipe as a JSON file.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write. An existing file is replaced only once the new one is complete.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.save("recipe.json")
+        """
         write_text(path, self.to_json())
 
     def to_json(self) -> str:
-        """The text that `save` writes."""
-        if isinstance(self.pooling, Pooling) and not is_built_in(self.pooling):
-            raise ValueError(
-                f"A recipe with your own pooling {self.pooling.name!r} cannot be saved, since its file "
-                f"holds no "
-                "code. Apply it in this program, or select with named poolings."
-            )
+        """Serialise the recipe as JSON.
+
+        Returns
+        -------
+        str
+            The text that `save` writes.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> '"format": "ensemble-diag recipe"' in recipe.to_json()
+        True
+        """
+        self._check_portable("saved")
         content = {name: vars(self)[name] for name in files.FIELDS}
         readings = {name: asdict(self.readings[name]) for name in self.members if name in self.readings}
         content |= {"pooling": self._pooling_name, "scores": self._score_rows(), "readings": readings}
-        return files.as_text(
-            content | {name: vars(self)[name] for name in files.OPTIONAL if vars(self)[name]}
-        )
+        content |= {name: vars(self)[name] for name in files.OPTIONAL if vars(self)[name]}
+        return files.as_text(content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote."""
-        return cls._of(files.read(path))
+        """Read a recipe from a JSON file, checking every field.
+
+        Parameters
+        ----------
+        path : str or path
+            A file that `save` wrote, in this release or an earlier one.
+
+        Returns
+        -------
+        Recipe
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.save("recipe.json")
+        >>> ed.Recipe.load("recipe.json").members
+        ['a']
+        """
+        return cls(**files.read(path))
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        """Read what `to_json` gave, such as a point of a frontier."""
-        return cls._of(files.parse(text.item() if hasattr(text, "item") else text))
+        """Read a recipe from JSON text, checking every field.
 
-    @classmethod
-    def _of(cls, content: dict[str, Any]) -> Self:
-        readings = {
-            name: Reading(*(reading[each.name] for each in fields(Reading)))
-            for name, reading in content.pop("readings").items()
-        }
-        return cls(**content, readings=readings)
+        Parameters
+        ----------
+        text : str
+            The result of `to_json`, or the `recipe` of a point of a `frontier`.
+
+        Returns
+        -------
+        Recipe
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> ed.Recipe.from_json(recipe.to_json()).members
+        ['a']
+        """
+        return cls(**files.parse(text.item() if hasattr(text, "item") else text))
 
     def __repr__(self) -> str:
-        return as_text(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes())
+        return display.as_text(self)
 
     def _repr_html_(self) -> str:
-        return as_html(self._heading(), self._weight_rows(), self.fit, self._score_rows(), self._notes())
+        return display.as_html(self)
 
     def _promises(self) -> list[str]:
-        stated = (thresholds.of_sets, self.sets), (thresholds.of_abstention, self.abstention)
-        return [in_words(fields) for in_words, fields in stated if fields]
-
-    def _notes(self) -> str:
-        return "\n".join(filter(None, [self.note, *self._promises()]))
-
-    def _heading(self) -> str:
-        if self.parts:
-            return f"Recipe: a stack of {len(self.members):,} models in {len(self.parts)} parts"
-        offsets = ", with class offsets" if any(self.offsets) else ""
-        return f"Recipe: {self._pooling_name} pooling, temperature {self.temperature:.3f}{offsets}"
-
-    def _weight_rows(self) -> list[tuple[str, float]]:
-        return list(zip(self.members, self.weights, strict=True))
-
-    @property
-    def _positive(self) -> int | None:
-        """The position of the positive class, if one is recorded."""
-        return None if self.positive_class is None else list(self.classes).index(self.positive_class)
-
-    @property
-    def _pooling_name(self) -> str:
-        return self.pooling if isinstance(self.pooling, str) else self.pooling.name
-
-    def _score_rows(self) -> Mapping[Any, Any]:
-        table = vars(self)["scores"]
-        if isinstance(table, Mapping):
-            return table
-        rows = zip(table.index, table.to_numpy(float, na_value=np.nan).tolist(), strict=True)
-        return {
-            row: {
-                name: None if np.isnan(value) else value
-                for name, value in zip(table.columns, values, strict=True)
-            }
-            for row, values in rows
-        }
-
-    def _check_kind(self, kind: Kind, scores: Any) -> None:
-        """A dict of kinds may name the other models of a dict of scores, which are ignored."""
-        check_kind(kind, dict.fromkeys([*self.members, *(scores if isinstance(scores, Mapping) else ())]))
-        warn_if_overruled(kind, self.readings)
+        return display.guarantees(self)
 
     def _applied(self, scores: Any, kind: Kind) -> tuple[np.ndarray, list[str]]:
+        """Return the probabilities and the class names, which come from the scores if the recipe has none."""
         if kind != "auto":
             self._check_kind(kind, scores)
         arrays = by_member(scores, self.members)
-        if hasattr(scores, "columns"):  # a column for each model: its heading names no class
+        if hasattr(scores, "columns"):  # Each column is a model, so its heading names no class.
             arrays = [np.asarray(column)[:, None] for column in arrays]
         if any(map(is_labelled, arrays)):
             from ensemble_diag.recipes import labelled
 
-            found = labelled.of_objects(self, dict(zip(self.members, arrays, strict=True)), kind, "test")
+            found = labelled.of_objects(self, arrays, kind, "test")
             return found.to_numpy(), found["class"].to_numpy().tolist()
-        return self._blend.probabilities(self._reader.logits(arrays, kind)), self.classes
+        return self._probabilities(self._reader.logits(arrays, kind)), self.classes
 
-    @cached_property
-    def _reader(self) -> ArrayReader:
-        return ArrayReader(self.members, self.readings, self.classes, self._positive)
+    def _check_kind(self, kind: Kind, scores: Any) -> None:
+        """Check `kind`, which may also name the models in `scores` that are not members."""
+        check_kind(kind, dict.fromkeys([*self.members, *(scores if isinstance(scores, Mapping) else ())]))
+        warn_if_overruled(kind, self.readings)
 
-    @cached_property
-    def _blend(self) -> Blend:
-        weights = np.array(self.weights, dtype=float)
-        floors = [
-            self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
-        ]
-        return Blend(
-            Stack([*map(StackPart.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
-            (weights / weights.sum())[:, None, None],
-            np.array(floors)[:, None, None],
-            self.temperature,
-            np.array(self.offsets, dtype=float),
-            masks=any(self.readings[name].masks for name in self.members if name in self.readings),
-        )
-
-
-# A recipe in a terminal and in a notebook, with NumPy alone.
-
-_SHOWN_MEMBERS = 30
-_GAP = "gap is the recipe's score minus that row's, with its 95% interval. Each rival has a temperature."
-
-
-def as_text(
-    heading: str, weights: Sequence[tuple[str, float]], fit: str, scores: Mapping[Any, Any], note: str
-) -> str:
-    lines = [
-        heading,
-        _aligned(_of_weights(weights)),
-        "",
-        f"Cross-fitted on {fit!r}:",
-        _aligned(_of_scores(scores)),
-    ]
-    return "\n".join([*lines, *_notes(scores, note)])
-
-
-def as_html(
-    heading: str, weights: Sequence[tuple[str, float]], fit: str, scores: Mapping[Any, Any], note: str
-) -> str:
-    tables = {
-        f"Cross-fitted on {fit!r}": _of_scores(scores),
-        "Members": [["", "weight"], *_of_weights(weights)],
-    }
-    notes = "".join(f"<p>{escape(each)}</p>" for each in _notes(scores, note))
-    # The classes keep a notebook from reading the names' dollar signs as mathematics.
-    opening = f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading)}</b></p>'
-    return f"{opening}{notes}{''.join(_table(*each) for each in tables.items())}</div>"
-
-
-def _notes(scores: Mapping[Any, Any], note: str) -> list[str]:
-    return [each for each in (note, _GAP * any("gap" in row for row in scores.values())) if each]
-
-
-def _of_weights(weights: Sequence[tuple[str, float]]) -> list[list[str]]:
-    rows = [[name, f"{weight:.3f}"] for name, weight in weights[:_SHOWN_MEMBERS]]
-    hidden = len(weights) - len(rows)
-    return rows + [[f"and {hidden:,} more", ""]] * bool(hidden)
-
-
-def _of_scores(scores: Mapping[Any, Any]) -> list[list[str]]:
-    metrics = list(dict.fromkeys(metric for row in scores.values() for metric in row))
-
-    def cell(row: Mapping[Any, Any], metric: Any) -> str:
-        if row.get(metric) is None:
-            return "" if metric in ("gap", "ci_low", "ci_high") else "NaN"
-        return f"{row[metric]:.4f}"
-
-    return [
-        ["", *map(str, metrics)],
-        *([str(name), *(cell(row, each) for each in metrics)] for name, row in scores.items()),
-    ]
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    """Names to the left, and numbers to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
-    )
-
-
-def _table(caption: str, rows: list[list[str]]) -> str:
-    head = "".join(f"<th>{escape(cell)}</th>" for cell in rows[0])
-    body = "".join(
-        f"<tr><th>{escape(name)}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
-        for name, *cells in rows[1:]
-    )
-    return f"<table><caption>{escape(caption)}</caption><tr>{head}</tr>{body}</table>"
+    def _check_portable(self, action: str) -> None:
+        if isinstance(self.pooling, Pooling) and not is_built_in(self.pooling):
+            raise ValueError(
+                f"A recipe with your own pooling {self.pooling.name!r} cannot be {action}, since its file "
+                "holds no code. Apply it in this program, or select with named poolings."
+            )

@@ -1,7 +1,7 @@
-"""The formulas of prediction sets and of abstention, for recipes and analyses alike.
+"""The formulas of prediction sets and abstention, and the sentences that state their guarantees.
 
-A threshold is an example's own probability, lowered by a hair. Examples that tie with that one then pass
-however they were rounded: in float32 or float64, and from a store or an array.
+Recipes and analyses share them. A threshold is one example's own probability, lowered slightly. Examples that
+tie with that one then pass however they were rounded: in float32 or float64, and from a store or an array.
 """
 
 import math
@@ -14,23 +14,24 @@ import numpy as np
 
 from ensemble_diag._messages import counted, option
 
-CANDIDATES = 20  # thresholds that abstention tries
-RISK = 0.05  # the chance that the one which it takes errs too often
-NEVER = np.inf  # the threshold that answers nothing
+CANDIDATES = 20  # Abstention tries this many thresholds, and divides RISK among them.
+RISK = 0.05  # The probability that a fitted threshold misses its target.
+NEVER = np.inf  # No confidence reaches this threshold, so nothing is answered.
 
-_SLACK = 1e-4  # ten times the relative error of a pooled float32
-_SPACING = 1e-15  # a few steps of a float64 near 1
+_SLACK = 1e-4  # This is ten times the relative error of a pooled float32.
+_SPACING = 1e-15  # This is a few steps of a float64 near 1.
 
 
 def checked_share(name: str, value: object) -> float:
+    """Return an option as a float, after checking that it lies strictly between 0 and 1."""
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{option(name)} must be above 0 and below 1, as 0.05 is for 5%, not {value!r}.")
     return float(value)
 
 
 def examples_for_sets(alpha: float) -> int:
-    """The fewest with which a set can leave a class out."""
-    return math.ceil(1 / _as_meant(alpha)) - 1
+    """Return the smallest number of examples with which a set can leave a class out."""
+    return math.ceil(1 / _rounded_up(alpha)) - 1
 
 
 def thresholds_for_sets(
@@ -43,16 +44,16 @@ def thresholds_for_sets(
 ) -> np.ndarray:
     """Compute (predictor, class) thresholds if `by_class`, and (predictor, 1) otherwise, from `-log q[y]`."""
     if by_class:
-        return class_thresholds(losses, labels, n_classes, alpha)
+        return _class_thresholds(losses, labels, n_classes, alpha)
     if prior is None:
-        return set_thresholds(losses, alpha)[:, None]
+        return _marginal_thresholds(losses, alpha)[:, None]
     return reweighted_thresholds(losses, labels, prior, alpha)[:, None]
 
 
-def set_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
-    """The `floor(alpha (n + 1))`-th smallest q[y], or 0, from `-log q[y]` as (predictor, example)."""
+def _marginal_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
+    """Find the `floor(alpha (n + 1))`-th smallest q[y], or 0, from (predictor, example) losses."""
     count = losses.shape[1]
-    rank = min(math.floor(_as_meant(alpha) * (count + 1)), count)
+    rank = min(math.floor(_rounded_up(alpha) * (count + 1)), count)
     if not rank:
         return np.zeros(len(losses))
     return _just_below(np.partition(losses, count - rank, axis=1)[:, count - rank])
@@ -61,7 +62,7 @@ def set_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
 def reweighted_thresholds(
     losses: np.ndarray, labels: np.ndarray, prior: np.ndarray, alpha: float
 ) -> np.ndarray:
-    """Compute thresholds whose sets cover `1 - alpha` of new examples with the class mix `prior`.
+    """Compute thresholds for_each_class sets cover `1 - alpha` of new examples with the class mix `prior`.
 
     An example weighs its class's share over its class's count. The threshold is the largest q[y] below which
     lies a weight of at most `alpha - reserved_share`, or 0 if that is negative.
@@ -81,44 +82,48 @@ def reweighted_thresholds(
 
 
 def reserved_share(counts: np.ndarray, prior: np.ndarray) -> float:
-    """The part of alpha that is set aside: the largest weight, and the share of classes with no example."""
+    """Compute the part of alpha that is set aside: the largest weight, plus the unseen classes' share."""
     return float((prior / np.maximum(counts, 1))[counts > 0].max() + prior[counts == 0].sum())
 
 
 def _just_below(losses: np.ndarray) -> np.ndarray:
+    """Convert losses `-log q` to thresholds that lie slightly below q."""
     # Near 1 the slack shrinks with 1 - q, so that confident examples are still told apart.
     losses = losses.astype(float)
     return np.exp(-losses - np.minimum(10 * _SLACK * losses, _SLACK) - _SPACING)
 
 
-def class_thresholds(losses: np.ndarray, labels: np.ndarray, n_classes: int, alpha: float) -> np.ndarray:
-    """(predictor, class), each from the examples of that class."""
+def _class_thresholds(losses: np.ndarray, labels: np.ndarray, n_classes: int, alpha: float) -> np.ndarray:
+    """Compute (predictor, class) thresholds, each from the examples of that class."""
     ends = np.bincount(labels, minlength=n_classes).cumsum()[:-1]
     by_class = np.split(np.argsort(labels, kind="stable"), ends)
-    return np.stack([set_thresholds(losses.take(rows, axis=1), alpha) for rows in by_class], axis=1)
+    return np.stack([_marginal_thresholds(losses.take(rows, axis=1), alpha) for rows in by_class], axis=1)
 
 
 def candidate_places(count: int) -> np.ndarray:
-    """Among examples in falling order of confidence, the last of the first 5%, 10%, ... 100%."""
+    """Return the positions at which the first 5%, 10%, ... 100% of `count` sorted examples end."""
     return -(-np.arange(1, CANDIDATES + 1) * count // CANDIDATES) - 1
 
 
 def confidence_thresholds(uncertainties: np.ndarray) -> np.ndarray:
-    """The thresholds that just answer examples with these values of `1 - confidence`."""
+    """Compute the thresholds that examples with these values of `1 - confidence` just reach."""
     return np.maximum(1 - (uncertainties.astype(float) * (1 + _SLACK) + _SPACING), 0)
 
 
 def safest_threshold(
     candidates: np.ndarray, answered: np.ndarray, errors: np.ndarray, max_error: float
 ) -> np.ndarray:
-    """Along the last axis, the one that answers most with its bound on the error within `max_error`."""
+    """Choose, along the last axis, the lowest threshold whose error bound is within `max_error`."""
     return np.where(_is_within(answered, errors, max_error), candidates, NEVER).min(axis=-1)
 
 
 def examples_for_abstention(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np.ndarray:
-    """How many it would take for some candidate to pass at the same rates; inf if all err too often."""
+    """Find how many examples it would take for some candidate to pass at the same error rates.
+
+    The result is infinite if every candidate errs too often.
+    """
     count = answered[..., -1:]
-    low, high = np.zeros(answered.shape), np.full(answered.shape, 40.0)  # log2 of the number of examples
+    low, high = np.zeros(answered.shape), np.full(answered.shape, 40.0)  # These bracket log2 of the count.
     for _ in range(40):
         middle = (low + high) / 2
         scale = 2**middle / count
@@ -128,16 +133,16 @@ def examples_for_abstention(answered: np.ndarray, errors: np.ndarray, max_error:
 
 
 def _is_within(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np.ndarray:
-    """Whether Clopper and Pearson's upper bound is."""
+    """Test whether the Clopper-Pearson upper bound on the error rate is within `max_error`."""
     from scipy.special import betainc
 
-    hopeful = errors < max_error * answered
-    chance = np.ones(answered.shape)  # of so few errors, if their rate were `max_error`
-    chance[hopeful] = betainc((answered - errors)[hopeful], errors[hopeful] + 1, 1 - max_error)
-    return chance <= RISK / CANDIDATES
+    is_below = errors < max_error * answered
+    p_value = np.ones(answered.shape)  # The probability of so few errors, if their rate were `max_error`.
+    p_value[is_below] = betainc((answered - errors)[is_below], errors[is_below] + 1, 1 - max_error)
+    return p_value <= RISK / CANDIDATES
 
 
-def _as_meant(share: float) -> Fraction:
+def _rounded_up(share: float) -> Fraction:
     """Raise a share by its rounding error, so that it gives the intended rank.
 
     In floating point, 0.29 * 100 is below 29, and 1 - 0.9 is below 0.1.
@@ -145,7 +150,7 @@ def _as_meant(share: float) -> Fraction:
     return Fraction(share) + Fraction(_SPACING)
 
 
-# What thresholds promise, in words. Each function takes the fields that a recipe's file has for them.
+# Descriptions of the guarantees. Each function takes the thresholds' entry in a recipe's file.
 
 UNKNOWN_MIX = (
     "The recipe does not record the class mix that it is for, and the thresholds hold only under the mix of "
@@ -154,21 +159,25 @@ UNKNOWN_MIX = (
 
 
 def of_sets(fields: Mapping[str, Any]) -> str:
-    whose = ", whichever class that is" if fields["by_class"] else ""
-    promise = f"a set holds the true class with probability at least {1 - fields['alpha']:.10g}{whose}"
-    return _stated("Sets were", promise, fields)
+    """Describe what prediction sets were fitted on, and what they guarantee."""
+    for_each_class = ", whichever class that is" if fields["by_class"] else ""
+    guarantee = (
+        f"a set holds the true class with probability at least {1 - fields['alpha']:.10g}{for_each_class}"
+    )
+    return _with_guarantee("Sets were", guarantee, fields)
 
 
 def of_abstention(fields: Mapping[str, Any]) -> str:
-    if "threshold" in fields and fields["threshold"] is None:  # an analysis has one for each ensemble
+    """Describe what an abstention threshold was fitted on, and what it guarantees."""
+    if "threshold" in fields and fields["threshold"] is None:  # An analysis passes no threshold.
         return (
-            f"{_origin('Abstention was', fields)} No threshold could promise an error of at most "
+            f"{_origin('Abstention was', fields)} No threshold could guarantee an error of at most "
             f"{fields['max_error']:g}, so every example is refused."
         )
-    promise = (
+    guarantee = (
         f"the error among the answers is at most {fields['max_error']:g}, with {1 - RISK:.0%} confidence"
     )
-    return _stated("Abstention was", promise, fields)
+    return _with_guarantee("Abstention was", guarantee, fields)
 
 
 def _origin(subject: str, fields: Mapping[str, Any]) -> str:
@@ -176,9 +185,9 @@ def _origin(subject: str, fields: Mapping[str, Any]) -> str:
     return f"{subject} fitted on {counted(fields['n_examples'], 'example')} of split {fields['fit']!r}{each}."
 
 
-def _stated(subject: str, promise: str, fields: Mapping[str, Any]) -> str:
+def _with_guarantee(subject: str, guarantee: str, fields: Mapping[str, Any]) -> str:
     start = _origin(subject, fields)
     if fields["void"]:
         return f"{start} There is no guarantee. {fields['void']}"
     mix = ", but with the class mix of the target prior" if fields["reweighted"] else ""
-    return f"{start} For new examples drawn like those{mix}, {promise}."
+    return f"{start} For new examples drawn like those{mix}, {guarantee}."

@@ -37,7 +37,7 @@ READING |= {"normalized": None, "masks": False}
         ({"fit": None}, "fit must be text"),
         ({"version": "2"}, "its version is '2'"),
         ({"version": 0}, "its version is 0"),
-        ({"labels": ["1"]}, "labels must be null, or a text for each class"),
+        ({"labels": ["1"]}, "labels must be"),
         ({"scores": {"recipe": {"nll": "0.4"}}}, r"scores\['recipe'\]\['nll'\] must be"),
         ({"scores": {"recipe": {"nll": 10**400}}}, r"scores\['recipe'\]\['nll'\] must be"),
         ({"readings": {"forrest": READING}}, "readings must be those of its members.*'forrest'"),

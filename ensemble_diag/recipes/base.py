@@ -1,0 +1,140 @@
+"""The fields of a recipe, and the steps from its members' logits to probabilities and decisions.
+
+The other modules of this package take a `BaseRecipe`. `Recipe` adds the public methods, which call them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ensemble_diag.poolings import Pooling, checked_pooling
+from ensemble_diag.recipes import files
+from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
+from ensemble_diag.recipes.inputs import ArrayReader
+from ensemble_diag.scores.conversion import LOG_FLOOR, Reading
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _LazyTableField:
+    """A field that may be set to a dict of rows and reads as a DataFrame, so that loading needs no pandas."""
+
+    def __get__(self, recipe: BaseRecipe | None, owner: type) -> pd.DataFrame:
+        if recipe is None:
+            raise AttributeError("scores")  # This tells `dataclass` that the field has no default.
+        if isinstance(rows := vars(recipe)["scores"], Mapping):
+            import pandas as pd
+
+            vars(recipe)["scores"] = pd.DataFrame.from_dict(rows, orient="index", dtype=float)
+        return vars(recipe)["scores"]
+
+    def __set__(self, recipe: BaseRecipe, table: pd.DataFrame | Mapping[str, Any]) -> None:
+        vars(recipe)["scores"] = table
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BaseRecipe:
+    """The validated fields of a recipe. `Recipe` describes each of them."""
+
+    members: list[str]
+    weights: list[float]
+    pooling: str | Pooling
+    temperature: float
+    classes: list[str]
+    offsets: list[float]
+    class_mix: list[float] | None = None
+    class_mix_examples: float | None = None
+    fit: str
+    scores: _LazyTableField = _LazyTableField()
+    readings: Mapping[str, Reading] = field(default_factory=dict)
+    labels: list[str] | None = None
+    positive_class: str | None = None
+    positive_source: str | None = None
+    note: str = ""
+    parts: list[dict[str, Any]] | None = None
+    sets: dict[str, Any] | None = None
+    abstention: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        files.check_blend(vars(self))
+
+    def _replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed, without importing pandas for `scores`."""
+        return replace(self, scores=vars(self)["scores"], **changes)
+
+    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Compute the served probabilities from (member, example, class) logits, in which a zero is -inf.
+
+        Every prediction takes this route, whether its scores come from arrays, tables, files or a store.
+        """
+        return self._blend.probabilities(logits)
+
+    def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Compute the logarithm of `_probabilities` without underflow, for the analyses to score."""
+        return self._blend.log_probabilities(logits)
+
+    def _predicted(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the position of each example's predicted class."""
+        return probabilities.argmax(axis=1)
+
+    def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return whether each class is in each example's prediction set."""
+        if self.sets is None:
+            raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
+        reached: np.ndarray = probabilities >= np.asarray(self.sets["thresholds"])
+        return reached & (probabilities > 0) if self._blend.masks else reached
+
+    def _answered(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return whether each example is confident enough to be answered."""
+        if self.abstention is None:
+            raise ValueError(
+                "This recipe has no threshold for abstention. Use the one that with_abstention returns."
+            )
+        threshold = self.abstention["threshold"]
+        return probabilities.max(axis=1) >= (np.inf if threshold is None else threshold)
+
+    @property
+    def _positive(self) -> int | None:
+        """The position of the positive class, if one is recorded."""
+        return None if self.positive_class is None else list(self.classes).index(self.positive_class)
+
+    @property
+    def _pooling_name(self) -> str:
+        return self.pooling if isinstance(self.pooling, str) else self.pooling.name
+
+    def _score_rows(self) -> Mapping[Any, Any]:
+        """Return `scores` as a dict of rows, with None for a missing value."""
+        table = vars(self)["scores"]
+        if isinstance(table, Mapping):
+            return table
+        values = table.to_numpy(float, na_value=np.nan)
+        rows = np.where(np.isnan(values), np.array(None), values).tolist()
+        return {
+            name: dict(zip(table.columns, row, strict=True))
+            for name, row in zip(table.index, rows, strict=True)
+        }
+
+    @cached_property
+    def _reader(self) -> ArrayReader:
+        return ArrayReader(self.members, self.readings, self.classes, self._positive)
+
+    @cached_property
+    def _blend(self) -> Blend:
+        weights = np.array(self.weights, dtype=float)
+        floors = [
+            self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
+        ]
+        return Blend(
+            Stack([*map(StackPart.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
+            (weights / weights.sum())[:, None, None],
+            np.array(floors)[:, None, None],
+            self.temperature,
+            np.array(self.offsets, dtype=float),
+            masks=any(self.readings[name].masks for name in self.members if name in self.readings),
+        )

@@ -1,0 +1,86 @@
+"""Printing a recipe as text in a terminal and as HTML in a notebook, with NumPy alone."""
+
+from html import escape
+
+from ensemble_diag.recipes import thresholds
+from ensemble_diag.recipes.base import BaseRecipe
+
+_SHOWN_MEMBERS = 30  # Further members are only counted, so that the scores stay on the screen.
+_GAP = "gap is the recipe's score minus that row's, with its 95% interval. Each rival has a temperature."
+
+
+def as_text(recipe: BaseRecipe) -> str:
+    """Format the recipe's members, scores and notes as aligned text."""
+    members, scores = _aligned(_member_cells(recipe)), _aligned(_score_cells(recipe))
+    return "\n".join(
+        [_heading(recipe), members, "", f"Cross-fitted on {recipe.fit!r}:", scores, *_notes(recipe)]
+    )
+
+
+def as_html(recipe: BaseRecipe) -> str:
+    """Format the recipe's notes, scores and members as an HTML fragment."""
+    notes = "".join(f"<p>{escape(note)}</p>" for note in _notes(recipe))
+    scores = _html_table(f"Cross-fitted on {recipe.fit!r}", _score_cells(recipe))
+    members = _html_table("Members", [["", "weight"], *_member_cells(recipe)])
+    # These CSS classes stop a notebook from reading dollar signs in names as mathematics.
+    opening = f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(_heading(recipe))}</b></p>'
+    return f"{opening}{notes}{scores}{members}</div>"
+
+
+def guarantees(recipe: BaseRecipe) -> list[str]:
+    """Describe each set of thresholds that the recipe has, and what it guarantees."""
+    fitted = (thresholds.of_sets, recipe.sets), (thresholds.of_abstention, recipe.abstention)
+    return [describe(fields) for describe, fields in fitted if fields]
+
+
+def _heading(recipe: BaseRecipe) -> str:
+    if recipe.parts:
+        return f"Recipe: a stack of {len(recipe.members):,} models in {len(recipe.parts)} parts"
+    offsets = ", with class offsets" if any(recipe.offsets) else ""
+    return f"Recipe: {recipe._pooling_name} pooling, temperature {recipe.temperature:.3f}{offsets}"
+
+
+def _notes(recipe: BaseRecipe) -> list[str]:
+    notes = [recipe.note, *guarantees(recipe)]
+    if any("gap" in row for row in recipe._score_rows().values()):
+        notes.append(_GAP)
+    return [note for note in notes if note]
+
+
+def _member_cells(recipe: BaseRecipe) -> list[list[str]]:
+    rows = [[name, f"{weight:.3f}"] for name, weight in zip(recipe.members, recipe.weights, strict=True)]
+    if len(rows) > _SHOWN_MEMBERS:
+        rows[_SHOWN_MEMBERS:] = [[f"and {len(rows) - _SHOWN_MEMBERS:,} more", ""]]
+    return rows
+
+
+def _score_cells(recipe: BaseRecipe) -> list[list[str]]:
+    scores = recipe._score_rows()
+    metrics = list(dict.fromkeys(metric for row in scores.values() for metric in row))
+    return [
+        ["", *map(str, metrics)],
+        *([str(name), *(_cell(each, row.get(each)) for each in metrics)] for name, row in scores.items()),
+    ]
+
+
+def _cell(metric: str, value: float | None) -> str:
+    if value is None:  # The recipe's own row has no gap.
+        return "" if metric in ("gap", "ci_low", "ci_high") else "NaN"
+    return f"{value:.4f}"
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    """Align the first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
+    )
+
+
+def _html_table(caption: str, rows: list[list[str]]) -> str:
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in rows[0])
+    body = "".join(
+        f"<tr><th>{escape(name)}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+        for name, *cells in rows[1:]
+    )
+    return f"<table><caption>{escape(caption)}</caption><tr>{head}</tr>{body}</table>"
