@@ -22,7 +22,7 @@ from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.analysis.temperatures import HIGHEST, LOWEST, FitData
 from ensemble_diag.blending.greedy import as_cost, masked_scores, select_pooled, select_probabilities
 from ensemble_diag.blending.held_out import CrossFitted, Fitted, gathered, with_only
-from ensemble_diag.blending.problem import SMOOTH, Problem
+from ensemble_diag.blending.problem import PROPER_LOSSES, Problem
 from ensemble_diag.blending.regression import Features, Head, Priors, Regression, in_examples
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.poolings import LOGIT, PROB, Pooling
@@ -211,7 +211,7 @@ def _member_weights(
     Under a limit, the average takes the greedy picks and then the best of the other models that still fit.
     """
     limit, costs = problem.limit, losses
-    if problem.goal.name not in SMOOTH or problem.prior is not None:
+    if problem.goal.name not in PROPER_LOSSES or problem.prior is not None:
         evidence = FitData(problem.aimed, problem.labels, masks * problem.weights, problem.resources)
         costs = as_cost(
             problem.goal, masked_scores(evidence, Predictors.alone(problem.models), problem.goal).T

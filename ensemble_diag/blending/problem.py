@@ -1,4 +1,8 @@
-"""What a recipe is asked to do, checked once before any fit."""
+"""The inputs of a selection: the data, the metric, the folds and the limits on cost.
+
+`Problem.checked` validates the options of `select` and `frontier` before any fitting starts. The rest of the
+package reads them from the resulting `Problem`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,22 +32,24 @@ from ensemble_diag.store.access import class_labels, fit_split, positive_class_o
 from ensemble_diag.store.floors import has_zeros
 from ensemble_diag.store.ingestion import reading_of
 
-# What a blend may cost, and how many models it may have.
-
 Cost: TypeAlias = str | Mapping[str, float] | pd.Series | None
 
-_ROUNDING = 1 + 1e-9  # costs of 0.1 and 0.2 fit a budget of 0.3
+_ROUNDING = 1 + 1e-9  # This tolerance lets costs of 0.1 and 0.2 fit a budget of 0.3.
+PROPER_LOSSES = ("nll", "brier")
+_MOST_OWN_FOLDS = 10  # A stack's fits grow with the square of the number of folds.
+_LEAST_UNITS = 4  # A stack needs this many examples or groups for nested cross-validation.
 
 
 @dataclass(frozen=True, eq=False)
 class Limit:
-    """Models are given by their position in `costs`."""
+    """Limits on a blend's cost and number of members. Models are identified by their position in `costs`."""
 
     costs: np.ndarray
     budget: float = np.inf
     most: float = np.inf  # The largest number of different models.
 
     def allows(self, members: np.ndarray) -> bool:
+        """Say whether a blend of these distinct models is within the limits."""
         return len(members) <= self.most and self.costs[members].sum() <= self.budget * _ROUNDING
 
     def can_add(self, picks: np.ndarray) -> np.ndarray:
@@ -53,6 +59,7 @@ class Limit:
         return is_member | (fits & (is_member.sum() < self.most))
 
     def affordable(self, cap: float) -> np.ndarray:
+        """Say for each model whether it costs at most `cap`."""
         return self.costs <= cap * _ROUNDING
 
     def filled(self, members: np.ndarray, ranked: np.ndarray) -> np.ndarray:
@@ -65,69 +72,19 @@ class Limit:
         return members
 
 
-def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndarray:
-    """Return the cost of each model that is `present`. The others need none."""
-    names = store.models.index[present]
-    if cost is None:
-        return np.ones(len(names))
-    if isinstance(cost, str):
-        check_name(f"meta column for {option('cost')}", cost, list(store.models.columns))
-        cost = store.models[cost]
-    if not isinstance(cost, Mapping | pd.Series):
-        raise ValueError(
-            f"{option('cost')} must name a meta column, or give a number for each model by its name."
-        )
-    given = {str(name): value for name, value in cost.items()}
-    if len(given) < len(cost):
-        raise ValueError(f"{option('cost')} names some model twice. Give one number for each.")
-    if lacking := [name for name in names if not _is_cost(given.get(name))]:
-        found = repr(given[lacking[0]]) if lacking[0] in given else "no entry"
-        raise ValueError(
-            f"{option('cost')} must give each model a number of 0 or more, but does not for "
-            f"{listing(lacking, most=4)}: "
-            f"the first has {found}."
-        )
-    return np.array([given[name] for name in names], float)
-
-
-def checked_budget(budget: Any, costs: np.ndarray) -> float:
-    if budget is None:
-        return np.inf
-    if (
-        not isinstance(budget, Real)
-        or isinstance(budget, bool)
-        or not costs.min() <= float(budget) * _ROUNDING
-    ):
-        raise ValueError(
-            f"{option('budget')} must be a number that pays for some model, not {budget!r}. The "
-            f"cheapest costs "
-            f"{costs.min():g}."
-        )
-    return float(budget)
-
-
-def _is_cost(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf
-
-
-# What a recipe is asked to do, checked once before any fit.
-
-SMOOTH = ("nll", "brier")
-_MOST_OWN_FOLDS = 10  # A stack's fits grow with the square of the number of folds.
-_LEAST_UNITS = 4  # A stack needs this many examples or groups for its folds within folds.
-
-
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """The validated options of one selection, and the split that it is fitted on."""
+
     store: LogitStore
     split: SplitData
     labels: np.ndarray
     method: str
-    poolings: list[Pooling]  # Those that a simple blend may use.
-    goal: MetricSpec  # The metric as it is scored, under the prior.
-    goal_name: str  # The metric as it was asked for.
-    prior: np.ndarray | None
-    weights: np.ndarray  # Each example's own weight, times that of the prior.
+    poolings: list[Pooling]  # The poolings that a simple blend may use.
+    goal: MetricSpec  # The metric that is computed. Balanced accuracy is accuracy under a uniform prior.
+    goal_name: str  # The name of the metric that the user asked for.
+    prior: np.ndarray | None  # The target class mix, if there is one.
+    weights: np.ndarray  # Each example's sample weight, reweighted to the target class mix.
     folds: Folds
     limit: Limit
     steps: int
@@ -150,6 +107,7 @@ class Problem:
         folds: int = DEFAULT_FOLDS,
         seed: int = 0,
     ) -> "Problem":
+        """Validate the options, which are those of `select`, and cut the folds."""
         for name, value, least in (("steps", steps, 1), ("folds", folds, 2), ("seed", seed, 0)):
             checked_count(name, value, least)
         split, labels = fit_split(store, fit)
@@ -185,7 +143,7 @@ class Problem:
 
     @cached_property
     def aimed(self) -> SplitData:
-        """The split as it is scored, which is weighted to the prior."""
+        """The split that scores are computed on, whose examples are reweighted to the target class mix."""
         if self.prior is None:
             return self.split
         return replace(self.split, columns={**self.split.columns, SAMPLE_WEIGHT: self.weights})
@@ -202,12 +160,16 @@ class Problem:
 
     @property
     def fold_of(self) -> np.ndarray:
+        """The fold of each example."""
         return self.folds.cuts[0]
 
     @property
     def metrics(self) -> list[MetricSpec]:
-        """The columns of a recipe's scores."""
-        return [self.goal, *(METRICS[name] for name in ("accuracy", *SMOOTH) if name != self.goal.name)]
+        """The metrics that `Recipe.scores` lists, starting with the goal."""
+        return [
+            self.goal,
+            *(METRICS[name] for name in ("accuracy", *PROPER_LOSSES) if name != self.goal.name),
+        ]
 
     def cost_of(self, models: np.ndarray) -> float:
         """Add up the costs of the models at these positions in the store."""
@@ -227,17 +189,17 @@ class Problem:
         return Blend(pooling, weights[:, None, None], floors[:, None, None], temperature, offsets)
 
     def recipe(self, models: np.ndarray, blend: Blend, scores: pd.DataFrame, note: str) -> Recipe:
+        """Package a fitted blend with everything that serving needs to know about the store."""
         members, pooling = self.store.models.index[models].tolist(), blend.pooling
         readings = fitted_readings(self.split, models)
         mix, size = long_tail.class_mix(self.split) if self.prior is None else (self.prior, None)
+        stored_pooling: str | Pooling = STACK
+        if not isinstance(pooling, Stack):
+            stored_pooling = pooling.name if is_built_in(pooling) else pooling
         return Recipe(
             members=members,
             weights=blend.shares.ravel().tolist(),
-            pooling=STACK
-            if isinstance(pooling, Stack)
-            else pooling.name
-            if is_built_in(pooling)
-            else pooling,
+            pooling=stored_pooling,
             parts=[part.fields() for part in pooling.parts] if isinstance(pooling, Stack) else None,
             temperature=blend.temperature,
             offsets=blend.offsets.tolist(),
@@ -257,6 +219,7 @@ class Problem:
 def _method_and_poolings(
     split: SplitData, method: str | None, poolings: Poolings | None
 ) -> tuple[str, list[Pooling]]:
+    """Resolve the defaults of `method` and `poolings`, and refuse combinations that cannot work."""
     design = Design.of(split)
     if method is None:
         method = "stack" if poolings is None and design.n_units >= _LEAST_UNITS else "greedy"
@@ -269,20 +232,21 @@ def _method_and_poolings(
     if method == "stack" and design.n_units < _LEAST_UNITS:
         units = counted(design.n_units, "example" if design.groups is None else "group")
         raise ValueError(
-            f"A stack is scored on folds within folds, and split {split.name!r} has only {units}. Add more, "
+            f"A stack needs nested cross-validation, but split {split.name!r} has only {units}. Add more, "
             f"or use {option('method', 'greedy')}."
         )
     if poolings is not None:
         return method, checked_poolings(poolings)
-    # The floor under a zero is arbitrary, and it would decide a pool of logits.
+    # A zero probability is stored as an arbitrary floor, which would dominate an average of logits.
     return method, [PROB] if has_zeros(split) else [LOGIT, PROB]
 
 
 def _goal(
     store: LogitStore, metric: MetricLike, target_prior: long_tail.Prior | None
 ) -> tuple[MetricSpec, np.ndarray | None]:
+    """Return the metric to compute and the target class mix."""
     goal = checked_metric(metric, store)
-    if goal.own and goal.name in ("accuracy", *SMOOTH, "gap", "ci_low", "ci_high"):
+    if goal.own and goal.name in ("accuracy", *PROPER_LOSSES, "gap", "ci_low", "ci_high"):
         raise ValueError(
             f"A recipe's scores have a column {goal.name!r} already. Give your metric another name."
         )
@@ -295,3 +259,47 @@ def _goal(
             f"{option('metric', 'accuracy')}."
         )
     return goal, prior
+
+
+def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndarray:
+    """Return the cost of each model that is `present`. The others need none."""
+    names = store.models.index[present]
+    if cost is None:
+        return np.ones(len(names))
+    if isinstance(cost, str):
+        check_name(f"meta column for {option('cost')}", cost, list(store.models.columns))
+        cost = store.models[cost]
+    if not isinstance(cost, Mapping | pd.Series):
+        raise ValueError(
+            f"{option('cost')} must name a meta column, or give a number for each model by its name."
+        )
+    given = {str(name): value for name, value in cost.items()}
+    if len(given) < len(cost):
+        raise ValueError(f"{option('cost')} names some model twice. Give one number for each.")
+    if lacking := [name for name in names if not _is_cost(given.get(name))]:
+        found = repr(given[lacking[0]]) if lacking[0] in given else "no entry"
+        raise ValueError(
+            f"{option('cost')} must give each model a number of 0 or more, but does not for "
+            f"{listing(lacking, most=4)}: the first has {found}."
+        )
+    return np.array([given[name] for name in names], float)
+
+
+def checked_budget(budget: Any, costs: np.ndarray) -> float:
+    """Return the budget as a number, which is infinite if none was given."""
+    if budget is None:
+        return np.inf
+    if (
+        not isinstance(budget, Real)
+        or isinstance(budget, bool)
+        or not costs.min() <= float(budget) * _ROUNDING
+    ):
+        raise ValueError(
+            f"{option('budget')} must be a number that pays for some model, not {budget!r}. "
+            f"The cheapest costs {costs.min():g}."
+        )
+    return float(budget)
+
+
+def _is_cost(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf

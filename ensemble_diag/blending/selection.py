@@ -1,4 +1,4 @@
-"""`select`: choose which models to ship, and how to blend them."""
+"""`select` chooses which models to ship and how to blend them. `frontier` does so for several budgets."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -49,8 +49,8 @@ def select(
 
     Parameters
     ----------
-    store, n_jobs, memory, client
-        As for `evaluate`. The regressions are fitted on this machine, with the threads of NumPy's BLAS.
+    store
+        The predictions: a `LogitStore`, or the path of a saved one.
     method
         ``"stack"``, the default, mixes increasingly flexible blends, and keeps a simpler one where that does
         as well. ``"greedy"`` considers only a weighted average with a temperature. It is used in place of
@@ -77,6 +77,9 @@ def select(
         splits a group. Otherwise each fold is a contiguous block of each class's rows.
     seed
         Seeds the folds, and the sampling of large splits.
+    n_jobs, memory, client
+        The threads, memory and Dask cluster to use, as for `evaluate`. Regressions are fitted on this
+        machine, with the threads of NumPy's BLAS.
 
     Returns
     -------
@@ -99,6 +102,14 @@ def select(
     Wolpert (1992), Stacked Generalization.
     Caruana et al. (2004), Ensemble Selection from Libraries of Models.
     Menon et al. (2021), Long-Tail Learning via Logit Adjustment.
+
+    Examples
+    --------
+    >>> recipe = ed.select(ed.demo_store().sel(seed=0), max_models=2)
+    >>> len(recipe.members)
+    2
+    >>> recipe.scores.index.tolist()
+    ['recipe', 'best single model', 'plain average', 'greedy']
     """
     most = np.inf if max_models is None else checked_count("max_models", max_models)
     if cost is not None and budget is None:
@@ -161,6 +172,13 @@ def frontier(
         correction; ``tied``, unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`.
         The attributes ``best`` and ``cheapest`` are the budgets of the best blend and of the cheapest that
         ties with it.
+
+    Examples
+    --------
+    >>> points = ed.frontier(ed.demo_store().sel(seed=0), budgets=[1, 2])
+    >>> cheapest = ed.Recipe.from_json(points["recipe"].sel(budget=points.attrs["cheapest"]))
+    >>> len(cheapest.members) <= 2
+    True
     """
     problem = Problem.checked(
         as_store(store),

@@ -204,7 +204,7 @@ def test_a_faulty_part_is_named(recipe, field, value, message):
 @pytest.mark.filterwarnings("ignore:Split 'test' has no example")
 def test_any_zoo_gives_a_recipe_that_can_be_saved_and_served(zoo, metric):
     if len(zoo.labels) < 4:
-        with pytest.raises(ValueError, match=r"at least two examples|folds within folds"):
+        with pytest.raises(ValueError, match=r"at least two examples|nested cross-validation"):
             ed.select(zoo.store(), method="stack", metric=metric)
         return
     made = ed.Recipe.from_json(
