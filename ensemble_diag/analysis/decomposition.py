@@ -1,4 +1,4 @@
-"""`decompose`: an ensemble's loss as bias, variance and the gap that pooling opens."""
+"""Decompose an ensemble's loss into bias, variance and the gain from pooling."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,9 +26,11 @@ from ensemble_diag.store.floors import has_zeros
 
 @dataclass(frozen=True)
 class _Loss:
+    """A loss that can be decomposed, with the metric from which it is computed."""
+
     metric: str
-    centroid: Pooling  # the pooling of a family that has its bias
-    convex_under: tuple[Pooling, ...]  # the poolings whose gap cannot be negative
+    centroid: Pooling  # A family's bias is its loss under this pooling.
+    convex_under: tuple[Pooling, ...]  # Under these poolings the gap cannot be negative.
 
 
 _LOSSES = {
@@ -39,7 +41,7 @@ _LOSSES = {
 _POOLED_TERMS = ("member_loss", "ensemble_loss", "gap", "bias", "variance", "residual")
 _JENSEN_TERMS = {"diversity": LOGIT, "dependency": PROB}
 TERMS = (*_POOLED_TERMS, *_JENSEN_TERMS)
-_VALUES_PER_MODEL = 3  # its loss, and its family's terms
+_VALUES_PER_MODEL = 3  # A model's loss and its family's terms are held while a split is scored.
 
 
 def decompose(
@@ -57,27 +59,45 @@ def decompose(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Explain each ensemble's loss: ``ensemble_loss = bias + variance - gap + residual``.
-
-    ``gap`` is what pooling gains over ``member_loss``, the members' mean loss. ``bias`` is the loss of the
-    centroid of a member's family, and ``variance`` what the family's models lose beyond that. ``residual``
-    is how much worse these members happen to be than their families. For ``nll``, the gap under ``logit``
-    is the ``diversity`` and the gap under ``prob`` the ``dependency``: the larger one wins.
+    """Explain each ensemble's loss as ``ensemble_loss = bias + variance - gap + residual``.
 
     Parameters
     ----------
-    store, ensembles, splits, per, frequency, n_jobs, memory, client
-        As for `evaluate`. Without labels, only the terms that need none are given.
-    loss
-        ``nll``, ``brier`` or ``zero_one``.
-    poolings
-        Any but ``single`` and ``vote``; for ``zero_one`` also ``vote``. By default ``logit`` and ``prob``.
-        A recipe's gap is its members' loss less its own, and may be negative.
-    family
-        The meta columns in which the models of a family are equal. By default all but ``seed``;
-        ``[]`` makes the whole store one family. The default ensembles are these families, and all models.
-    estimator
-        ``plugin``, or ``jackknife``, which corrects bias and variance for the small size of a family.
+    store : LogitStore, path or xarray.Dataset
+        The saved predictions.
+    ensembles : Ensembles, list, dict or Recipe, optional
+        The ensembles, as for `evaluate`. The default is each family, and all the models together.
+    splits : str or list of str, optional
+        The splits to use. The default is all of them.
+    loss : {"nll", "brier", "zero_one"}
+        The loss to decompose.
+    poolings : str, Pooling or list, optional
+        The poolings to use, by default ``logit`` and ``prob``. ``single`` is not allowed, and ``vote`` is
+        allowed only for ``zero_one``.
+    family : str or list of str, optional
+        The meta columns in which the models of a family are equal. The default is all but ``seed``, and
+        ``[]`` makes the whole store one family. The default ensembles follow these families.
+    estimator : {"plugin", "jackknife"}
+        The jackknife corrects bias and variance for the small size of a family.
+    per : str, optional
+        Break the results down by ``"class"``, ``"example"``, ``"frequency"`` or an annotated column.
+    frequency : {"thirds", "thresholds"}
+        How ``per="frequency"`` groups the classes by training count, as for `evaluate`.
+    n_jobs : int, optional
+        The number of threads. The default is one for each core.
+    memory : int or str
+        The limit on working memory, such as ``"2GB"``.
+    client : dask.distributed.Client, optional
+        A Dask cluster to do the work.
+
+    Returns
+    -------
+    xarray.Dataset
+        The terms are over split, ensemble and pooling. ``member_loss`` is the members' mean loss, and ``gap``
+        is how much lower ``ensemble_loss`` is. ``bias`` is the loss of the centroid of a member's family, and
+        ``variance`` is how much higher the mean loss of the family's models is. ``residual`` is how much
+        worse these members are than their families. For ``nll``, ``diversity`` is the gap under ``logit`` and
+        ``dependency`` is the gap under ``prob``, so the larger of the two shows which pooling is better.
 
     Notes
     -----
@@ -87,20 +107,26 @@ def decompose(
     | `brier` | its `prob` pool | the mean squared distance from the centroid |
     | `zero_one` | its `vote` | mean error minus the centroid's, which can be negative |
 
-    A family is taken from the whole store, whether or not its models are in the ensemble, and on each split
-    it is those that have the split. `attrs["family"]` records the rule. A family of one has no bias, variance
-    or residual: they are NaN, with a warning. The Brier gap under `logit`, and any 0-1 gap, can be negative.
+    A family holds all of its models that have the split, whether or not they are in the ensemble.
+    `attrs["family"]` records the rule. For a family of one, bias, variance and residual are NaN, with a
+    warning. The gap can be negative for a recipe, for `zero_one`, and for `brier` under `logit`.
 
-    With S seeds, the plug-in variance is low by about a factor (S - 1) / S, and the bias high by as much. The
-    jackknife corrects both and keeps their sum. It is not defined for `zero_one`.
+    With S seeds, the plug-in variance is too low by a factor of about (S - 1) / S, and the bias is too high
+    by the same amount. The jackknife corrects both and keeps their sum. It is not defined for `zero_one`.
 
-    Without labels, `nll` gives `diversity`, the `gap` under `logit` and `variance`; `brier` gives the `gap`
-    under `prob` and `variance`.
+    Without labels, `nll` gives `diversity`, `variance` and the `gap` under `logit`, and `brier` gives
+    `variance` and the `gap` under `prob`. The other terms are NaN.
 
     References
     ----------
     Wood et al. (2023), A Unified Theory of Diversity in Ensemble Learning, JMLR 24.
     Buchanan et al. (2023), The Effects of Ensembling on Long-Tailed Data.
+
+    Examples
+    --------
+    >>> terms = ed.decompose(ed.demo_store(), splits="test")
+    >>> np.allclose(terms.ensemble_loss, terms.bias + terms.variance - terms.gap + terms.residual)
+    True
     """
     check_metric_name("loss", loss, _LOSSES, if_lacking="It has no decomposition.")
     check_name("estimator", estimator, ("plugin", "jackknife"))
@@ -113,12 +139,14 @@ def decompose(
     )
     chosen = context.poolings(poolings, also=[VOTE], default=(LOGIT, PROB))
     _check_options(loss, chosen, estimator)
-    model_values = _VALUES_PER_MODEL * len(_relatives(context, families))
-    context.check_size(len(chosen), [context.per] * len(TERMS), model_values=model_values)
+    relatives = _models_of_families(context, families)
+    context.check_size(
+        len(chosen), [context.per] * len(TERMS), model_values=_VALUES_PER_MODEL * len(relatives)
+    )
     context.try_out([], chosen)
     _warn_of_lone_models(context, families)
 
-    # The Jensen terms are of the members, even where a recipe stands in for each chosen pooling.
+    # Diversity and dependency always describe the members, even where the ensemble is a recipe.
     extra: list[Pooling] = [
         each for each in _JENSEN_TERMS.values() if loss == "nll" and (context.served or each not in chosen)
     ]
@@ -139,7 +167,6 @@ def decompose(
             variables[name] = context.variable(gaps, ("ensemble",), context.per)
     rule = f"models equal in {', '.join(columns)}" if columns else "all models"
     attrs = {"loss": loss, "estimator": estimator, "family": rule}
-    relatives = _relatives(context, families)
     if loss == "nll" and (floored := [each.name for each in context.splits if has_zeros(each, relatives)]):
         attrs["floor"] = (
             f"Some models give probabilities of exactly zero on {listing(floored)}. Their loss, and so the "
@@ -152,8 +179,8 @@ def _check_options(loss: str, chosen: list[Pooling], estimator: str) -> None:
     if VOTE in chosen and loss != "zero_one":
         plugin = f" with {option('estimator', 'plugin')}" if estimator == "jackknife" else ""
         raise ValueError(
-            f"A vote has no probabilities, so no {loss}. Use {option('loss', 'zero_one')}{plugin}, or "
-            f"another pooling."
+            f"A vote has no probabilities, so its {loss} is not defined. Use "
+            f"{option('loss', 'zero_one')}{plugin}, or another pooling."
         )
     if estimator == "jackknife" and loss == "zero_one":
         raise ValueError(
@@ -162,8 +189,8 @@ def _check_options(loss: str, chosen: list[Pooling], estimator: str) -> None:
         )
 
 
-def _relatives(context: AnalysisContext, families: np.ndarray) -> np.ndarray:
-    """The models of every family that has one in some ensemble."""
+def _models_of_families(context: AnalysisContext, families: np.ndarray) -> np.ndarray:
+    """Return the models of every family that has a member in some ensemble."""
     return np.flatnonzero(np.isin(families, families[context.ensembles.distinct_models]))
 
 
@@ -191,14 +218,17 @@ def _decompose_split(
     families: np.ndarray,
     jackknife: bool,
 ) -> dict[str, np.ndarray]:
-    """Each term as (ensemble, pooling, cell)."""
-    ensembles, models = context.ensembles, _relatives(context, families)
+    """Compute each term on one split, as an (ensemble, pooling, cell) array.
+
+    The `extra` poolings follow the `chosen` ones, and pool the members even of a recipe.
+    """
+    ensembles, models = context.ensembles, _models_of_families(context, families)
     present = models[split.present[models]]
     groups = [present[families[present] == family] for family in np.unique(families[present])]
     groups = [group for group in groups if len(group) > 1]
     poolings = chosen + extra
     pooled = context.served.pooled(ensembles, poolings, of_members=len(extra))
-    is_served = (context.served.flags[:, None] & (np.arange(len(poolings)) < len(chosen)))[..., None]
+    is_recipe = (context.served.flags[:, None] & (np.arange(len(poolings)) < len(chosen)))[..., None]
     centroids = Predictors.unweighted(groups).under([loss.centroid])
 
     label_free = split.labels is None and bool(loss.convex_under) and context.per != "class"
@@ -212,50 +242,53 @@ def _decompose_split(
     centroid_loss = losses[len(pooled) :]
     if jackknife and groups:
         others = np.array([[len(group) - 1] for group in groups])
-        if loss.centroid is PROB:  # the jackknife of a variance is its unbiased estimate
+        if loss.centroid is PROB:  # The jackknife of a variance is its unbiased estimate.
             excess = (np.array([model_loss[own].mean(0) for own in rows]) - centroid_loss) / others
         else:
-            excess = others * _rise_without_one(context, split, labels, groups)
+            excess = others * _leave_one_out_increase(context, split, labels, groups)
         centroid_loss = centroid_loss - excess
     bias, variance, family_loss = _family_terms(model_loss, rows, centroid_loss, loss)
     # A view would keep every model's losses until the last split is done.
     ensemble_loss = losses[: len(pooled)].reshape(len(ensembles), len(poolings), -1).copy()
     shares = member_shares(ensembles, models)
     member_loss = (shares @ model_loss)[:, None]
-    is_convex = np.array([[pooling in loss.convex_under] for pooling in poolings]) & ~is_served
-    least_gap = np.where(is_convex, 0, -np.inf)
+    is_convex = np.array([[pooling in loss.convex_under] for pooling in poolings]) & ~is_recipe
+    min_gap = np.where(is_convex, 0, -np.inf)
     terms = {
         "member_loss": member_loss,
         "ensemble_loss": ensemble_loss,
-        "gap": np.maximum(member_loss - ensemble_loss, least_gap),  # only rounding can cross it
+        "gap": np.maximum(member_loss - ensemble_loss, min_gap),  # Only rounding can go below this.
         "bias": (shares @ bias)[:, None],
         "variance": (shares @ variance)[:, None],
         "residual": (shares @ (model_loss - family_loss))[:, None],
     }
     if label_free:
         is_centroid = (
-            np.array([[code_of(pooling) == code_of(loss.centroid)] for pooling in poolings]) & ~is_served
+            np.array([[code_of(pooling) == code_of(loss.centroid)] for pooling in poolings]) & ~is_recipe
         )
         gap = np.where(is_centroid, terms["gap"], np.nan)
         terms = dict.fromkeys(terms, np.array(np.nan)) | {"gap": gap, "variance": terms["variance"]}
     return {name: np.broadcast_to(values, ensemble_loss.shape) for name, values in terms.items()}
 
 
-def _rise_without_one(
+def _leave_one_out_increase(
     context: AnalysisContext, split: SplitData, labels: np.ndarray | None, groups: list[np.ndarray]
 ) -> np.ndarray:
-    """(family, cell): the mean NLL of its centroids with a model left out, less that of its own."""
+    """Return the mean increase in a centroid's NLL without one model, by (family, cell)."""
     examples = None if labels is None else context.examples(split, labels, context.per)
     if examples is None:
         return np.array(np.nan)
-    job = LeaveOneOut(examples, context.resources.memory)
-    return sweep(split, Predictors.unweighted(groups), job, context.resources, split.name)["rise"]
+    job = _LeaveOneOut(examples, context.resources.memory)
+    return sweep(split, Predictors.unweighted(groups), job, context.resources, split.name)["increase"]
 
 
 def _family_terms(
     model_loss: np.ndarray, groups: Sequence[np.ndarray], biases: np.ndarray, loss: _Loss
 ) -> np.ndarray:
-    """The bias, variance and mean loss of each model's family. A group is some rows of `model_loss`."""
+    """Return the bias, variance and mean loss of each model's family.
+
+    Each group lists the rows of `model_loss` that form one family.
+    """
     terms = np.full((3, *model_loss.shape), np.nan)
     for group, bias in zip(groups, biases, strict=True):
         mean_loss = model_loss[group].mean(0)
@@ -264,19 +297,20 @@ def _family_terms(
     return terms
 
 
-# What leaving out each model does to the NLL of a family's centroid, from one running sum of its logits.
+# The jackknife of a family's NLL, from one running sum of its logits.
 
-_VALUES = 2**20  # in a block; with many models, a smaller one spends its time on slicing their arrays
-_BYTES_PER_VALUE = 40
-_LONGEST_MOVE = 2.0  # of a logit, that float32 is trusted with
+_BLOCK_VALUES = 2**20  # With many models, a smaller block would spend its time on slicing their arrays.
+_BYTES_PER_VALUE = 40  # The scratch space that `_nll_increase` needs for each logit.
+_MAX_FLOAT32_MOVE = 2.0  # Float32 is accurate enough where no mean logit moves by more than this.
 
 
 @dataclass(frozen=True)
-class LeaveOneOut(SweepJob):
-    """Each predictor is a family. Gives `rise` as (family, cell): the mean of that change over its models.
+class _LeaveOneOut(SweepJob):
+    """Compute the mean increase in the NLL of a family's centroid when one model is left out.
 
-    Without one of S models the mean logits c move by `(c - z) / (S - 1)`. These moves sum to zero, so the
-    true class's own cancel, and only the normaliser's change is left. It needs no labels.
+    Each predictor is a family, and the result `increase` is a (family, cell) array. Leaving out the model
+    with logits z moves the mean c of S models by `(c - z) / (S - 1)`. These moves sum to zero, so the true
+    class's logit cancels in the mean and only the softmax normaliser changes. No labels are needed.
     """
 
     examples: Examples
@@ -286,7 +320,7 @@ class LeaveOneOut(SweepJob):
 
     def block_shape(self, path: type[Batch], models: int, examples: int, classes: int) -> BlockShape:
         shape = path.block_shape(models, examples, classes)
-        values = min(_VALUES, self.memory // (8 * _BYTES_PER_VALUE))
+        values = min(_BLOCK_VALUES, self.memory // (8 * _BYTES_PER_VALUE))
         rows = min(max(values // (models * classes), 1), examples)
         return shape._replace(rows=rows, scratch_bytes=_BYTES_PER_VALUE * rows * models * classes)
 
@@ -301,23 +335,24 @@ class LeaveOneOut(SweepJob):
         def work(block: LogitBlock, out: np.ndarray) -> None:
             rows = slice(block.first, block.first + block.size)
             for family, into in zip(families, out, strict=True):
-                into[block.examples] = _rise(
+                into[block.examples] = _nll_increase(
                     np.array([block.arrays[model][rows] for model in family.tolist()])
                 )
             batch.advance(len(families), block)
 
-        rise = np.empty((len(batch), batch.source.n_examples))
-        batch.visit(work, rise)
-        with np.errstate(invalid="ignore"):  # a cell with no examples
-            return {"rise": np.array([self.examples.sums(own) for own in rise]) / self.examples.mass}
+        increase = np.empty((len(batch), batch.source.n_examples))
+        batch.visit(work, increase)
+        with np.errstate(invalid="ignore"):  # A cell may have no examples.
+            return {"increase": np.array([self.examples.sums(own) for own in increase]) / self.examples.mass}
 
 
-def _rise(logits: np.ndarray) -> np.ndarray:
-    """By example, from a (model, example, class) array that may be overwritten."""
+def _nll_increase(logits: np.ndarray) -> np.ndarray:
+    """Compute that increase for each example, from (model, example, class) logits that it overwrites."""
     mean, others = logits.mean(0, dtype=float), len(logits) - 1
     log_probs = log_softmax(mean)
-    # Far apart, logits may overflow float32, and a class that is too rare for it may come to matter.
-    far = np.flatnonzero((logits.max(0).astype(float) - logits.min(0)).max(1) > _LONGEST_MOVE * others)
+    # Examples on which the logits differ widely are done in float64. In float32 the exponentials could
+    # overflow, and a class whose probability underflows could come to matter.
+    far = np.flatnonzero((logits.max(0).astype(float) - logits.min(0)).max(1) > _MAX_FLOAT32_MOVE * others)
     moved = log_probs[far] + (mean[far] - logits[:, far]) / others
     top = moved.max(2, keepdims=True)
     exact = (top[..., 0] + np.log(np.exp(moved - top).sum(2))).mean(0)
@@ -330,6 +365,6 @@ def _rise(logits: np.ndarray) -> np.ndarray:
     # The change is tiny and will be multiplied by S, so it is never taken as a difference of two losses.
     probs = np.exp(log_probs).astype(np.float32)
     growth = np.matmul(np.expm1(moves, out=moves).transpose(1, 0, 2), probs[..., None])[..., 0]
-    rise = np.log1p(growth).mean(1, dtype=float)
-    rise[far] = exact
-    return rise
+    increase = np.log1p(growth).mean(1, dtype=float)
+    increase[far] = exact
+    return increase

@@ -1,4 +1,4 @@
-"""`inspect`: what one ensemble makes of each example."""
+"""Look at an ensemble's mistakes, example by example (`inspect`) or class by class (`confusion`)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,11 +26,11 @@ from ensemble_diag.records import ID_NAME
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
 from ensemble_diag.store.access import chosen_split
 
-VARIABLES = (
+_VARIABLES = (
     *("label", "prediction", "confidence", "loss"),
     *("members_right", "mutual_information", "suspect_label"),
 )
-_SLACK = 1e-6  # relative. Float32 logits must not put a probability below the mean of its equals
+_TOLERANCE = 1e-6  # A relative tolerance, so that equal float32 probabilities reach their own mean.
 
 
 def inspect(
@@ -43,36 +43,52 @@ def inspect(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """A row for each example, to find confident mistakes, disputed examples and suspect labels.
+    """List one ensemble's prediction for each example, to find confident mistakes and suspect labels.
 
     Parameters
     ----------
-    store, n_jobs, memory, client
-        As for `evaluate`.
-    members, pooling, split
-        As for `predict`.
+    store : LogitStore, path or xarray.Dataset
+        The saved predictions.
+    members : list, dict or Recipe, optional
+        The ensemble, as for `predict`. The default is all the models.
+    pooling : str or Pooling, optional
+        How members are pooled, as for `predict`.
+    split : str, optional
+        The split to list. The default is ``test``, or the only split.
+    n_jobs : int, optional
+        The number of threads. The default is one for each core.
+    memory : int or str
+        The limit on working memory, such as ``"2GB"``.
+    client : dask.distributed.Client, optional
+        A Dask cluster to do the work.
 
     Returns
     -------
     xarray.Dataset
-        Over ``example``, with the ids and the annotated columns as coordinates: the ``prediction``, its
-        ``confidence``, and the members' ``mutual_information``. With labels also the ``label``, the ``loss``
-        (NLL), how many members are right (``members_right``), and ``suspect_label``. `summary` gives them as
-        a table, the worst first.
+        The variables are over ``example``, with the ids and the annotated columns as coordinates. They are
+        the ``prediction``, its ``confidence``, and the members' ``mutual_information``. A labelled split also
+        has the ``label``, the ``loss`` (NLL), the number of correct members (``members_right``) and
+        ``suspect_label``. `summary` gives a table sorted by falling loss, or else by rising confidence.
 
     Notes
     -----
-    Let ``t[c]`` be the (weighted) mean probability of class c over the examples labelled c. A label is
-    suspect if the most probable of the classes that reach their ``t`` is another class.
+    Let ``t[c]`` be the weighted mean probability of class c over the examples labelled c. Among the classes
+    whose probability reaches their ``t``, take the most probable. If it is not the label, the label is
+    suspect.
 
-    ``members_right`` ignores the members' weights, and the attribute ``size`` counts them all. A column that
-    is named like a variable becomes ``example_NAME``. Without labels, the table starts with the lowest
-    confidence. In its `to_csv`, text that a spreadsheet would run gains an apostrophe. The pooled
-    probabilities are never held whole.
+    ``members_right`` ignores the members' weights, and the attribute ``size`` is the number of members. A
+    column with the name of a variable becomes ``example_NAME``. The table's `to_csv` puts an apostrophe
+    before text that a spreadsheet would run as a formula. The pooled probabilities are never all in memory.
 
     References
     ----------
     Northcutt et al. (2021), Confident Learning: Estimating Uncertainty in Dataset Labels, JAIR 70.
+
+    Examples
+    --------
+    >>> worst = ed.summary(ed.inspect(ed.demo_store())).iloc[0]
+    >>> worst["prediction"] == worst["label"]
+    False
     """
     store, resources = as_store(store), Resources.checked(n_jobs, memory, client)
     if isinstance(members, Recipe) and pooling is not None:
@@ -86,22 +102,23 @@ def inspect(
 
     pooled, classes = context.served.pooled(context.ensembles, chosen), np.array(store.classes, object)
     labels = stand_in_labels(context, data) if data.labels is None else data.labels
-    found = sweep(data, pooled, _ByExample(partial(_scored, labels), 3), resources, data.name)
+    found = sweep(data, pooled, _ByExample(partial(_prediction_and_loss, labels), 3), resources, data.name)
     prediction, confidence, loss = found["values"]
     columns = {"prediction": classes[prediction.astype(int)], "confidence": confidence}
-    right, columns["mutual_information"] = _of_members(context, data, labels)
+    right, columns["mutual_information"] = _member_statistics(context, data, labels)
     if data.labels is not None:
-        job = _ByExample(partial(_suspect, labels, _thresholds(data, labels, np.exp(-loss))), 1)
+        job = _ByExample(partial(_is_suspect, labels, _log_thresholds(data, labels, np.exp(-loss))), 1)
         suspect = sweep(data, pooled, job, resources, data.name)["values"][0] > 0
         columns |= {"label": classes[labels], "loss": loss, "members_right": right, "suspect_label": suspect}
 
     attrs = {"split": data.name, "pooling": chosen[0].name, "size": int(context.resolved.counts.sum())}
     attrs["members"] = context.resolved.coords()["members"][1][0]
-    variables = {name: (("example",), columns[name]) for name in VARIABLES if name in columns}
-    return _annotated(context.result(variables, attrs).drop_vars("split"), data)
+    variables = {name: (("example",), columns[name]) for name in _VARIABLES if name in columns}
+    return _with_example_columns(context.result(variables, attrs).drop_vars("split"), data)
 
 
 def _complete_split(store: LogitStore, members: Any, split: str | None) -> str:
+    """Return the name of the split to inspect, after checking that every member has predictions on it."""
     data, names = chosen_split(store, split), store.models.index
     used = resolve(store, without_recipes(one_ensemble(store, members))[0]).predictors.models
     needed = names.isin(members.members if isinstance(members, Recipe) else names[used])
@@ -123,7 +140,7 @@ class _ByExample(SweepJob):
     kernel = "log_probs"
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
-        # A block's float64 arrays are covered by the scratch, of which the kernel for this uses little.
+        # The scratch space, of which this kernel uses little, also covers a block's float64 arrays.
         return 8 * self.n_values * n_examples + 2 * block.scratch_bytes * threads // block.models
 
     def __call__(self, batch: Batch) -> Arrays:
@@ -137,30 +154,31 @@ class _ByExample(SweepJob):
         return {"values": values}
 
 
-def _scored(labels: np.ndarray, rows: slice, log_probs: np.ndarray) -> list[np.ndarray]:
+def _prediction_and_loss(labels: np.ndarray, rows: slice, log_probs: np.ndarray) -> list[np.ndarray]:
+    """Return the predicted class, the confidence and the NLL of each example in a block."""
     top = log_probs.max(1)
     predictions = (log_probs >= top[:, None] - PROBABILITY_TIE).argmax(1)
     return [predictions, np.exp(top), 0 - log_probs[np.arange(len(top)), labels[rows]]]
 
 
-def _thresholds(split: SplitData, labels: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """As logs. A class without examples has none that could be reached."""
+def _log_thresholds(split: SplitData, labels: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Return the log of each class's mean probability `own`, or infinity if it has no examples."""
     weights = np.ones(len(labels)) if split.weights is None else split.weights
     total, support = (np.bincount(labels, each, split.n_classes) for each in (weights * own, weights))
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(support > 0, np.log(total / support) - _SLACK, np.inf)
+        return np.where(support > 0, np.log(total / support) - _TOLERANCE, np.inf)
 
 
-def _suspect(labels: np.ndarray, thresholds: np.ndarray, rows: slice, log_probs: np.ndarray) -> np.ndarray:
-    """A label that ties with the most probable class is not suspect."""
+def _is_suspect(labels: np.ndarray, thresholds: np.ndarray, rows: slice, log_probs: np.ndarray) -> np.ndarray:
+    """Mark the suspect labels of a block. A label that ties with the most probable class is not suspect."""
     log_probs[log_probs < thresholds] = -np.inf
     return log_probs.max(1) > log_probs[np.arange(len(log_probs)), labels[rows]] + PROBABILITY_TIE
 
 
-def _of_members(
+def _member_statistics(
     context: AnalysisContext, split: SplitData, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How many are right, and their mutual information."""
+    """Return the number of correct members, and their mutual information, for each example."""
     from scipy.sparse import csr_array
 
     ensemble = context.ensembles
@@ -171,21 +189,21 @@ def _of_members(
     return losses[0, RIGHT].round().astype(np.int64), np.maximum(losses[1, ENTROPY], 0)
 
 
-def _annotated(result: xr.Dataset, split: SplitData) -> xr.Dataset:
-    """With the ids under their own heading, and the split's columns. A name that is taken gets a prefix."""
+def _with_example_columns(result: xr.Dataset, split: SplitData) -> xr.Dataset:
+    """Add the ids and the split's columns as coordinates. A name that is taken gets a prefix."""
     heading = result["example"].attrs.get(ID_NAME, "")
-    taken = {"example", *VARIABLES, *split.columns}
-    if heading and heading not in taken and "/" not in heading:  # which netCDF cannot hold
+    taken = {"example", *_VARIABLES, *split.columns}
+    if heading and heading not in taken and "/" not in heading:  # A netCDF name cannot contain a slash.
         result.coords[heading] = "example", result["example"].values
     for name, values in split.columns.items():
         own = name
-        while own in (*VARIABLES, *result.coords) or (own != name and own in taken):
+        while own in (*_VARIABLES, *result.coords) or (own != name and own in taken):
             own = f"example_{own}"
         result.coords[own] = "example", values.astype(object) if values.dtype.kind == "U" else values.copy()
     return result
 
 
-# `confusion`: which classes are taken for which.
+# Confusion matrices.
 
 
 def confusion(
@@ -198,19 +216,42 @@ def confusion(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """The confusion matrix of each ensemble. The arguments are those of `evaluate`.
+    """Compute the confusion matrix of each ensemble.
+
+    Parameters
+    ----------
+    store : LogitStore, path or xarray.Dataset
+        The saved predictions.
+    ensembles : Ensembles, list, dict or Recipe, optional
+        The ensembles, as for `evaluate`. The default is each family, and all the models together.
+    splits : str or list of str, optional
+        The splits to use. The default is all of them.
+    poolings : str, Pooling or list, optional
+        The poolings to use, as for `evaluate`.
+    n_jobs : int, optional
+        The number of threads. The default is one for each core.
+    memory : int or str
+        The limit on working memory, such as ``"2GB"``.
+    client : dask.distributed.Client, optional
+        A Dask cluster to do the work.
 
     Returns
     -------
     xarray.Dataset
-        ``count`` over split, ensemble, pooling, ``class`` (the label) and ``predicted``. On a weighted split
-        it is the sum of the weights, and under ``single`` the members' mean. A split without labels gives
-        NaN. `summary` lists the most confused pairs. With several poolings, the attribute
+        ``count`` is over split, ensemble, pooling, ``class`` (the label) and ``predicted``. On a weighted
+        split it is the sum of the weights, under ``single`` it is the members' mean, and without labels it
+        is NaN. `summary` lists the most confused pairs. With several poolings, the attribute
         ``default_pooling`` names the one that `predict` would use, which `plot.confusion` draws.
 
     Notes
     -----
     A matrix of 1,000 classes takes 8 MB, which `memory` does not bound.
+
+    Examples
+    --------
+    >>> store = ed.LogitStore.from_arrays(np.eye(2)[[[0, 1, 1, 1]]] * 3, [0, 0, 1, 1])
+    >>> ed.confusion(store, [[0]], poolings="logit")["count"].squeeze().values.tolist()
+    [[1.0, 1.0], [0.0, 2.0]]
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=(SINGLE, VOTE)), context.served)
@@ -222,23 +263,25 @@ def confusion(
     context.try_out([], plan.poolings)
     counts = np.empty((len(context.splits), len(context.ensembles), len(plan.poolings), classes, classes))
     for split, into in zip(context.splits, counts, strict=True):
-        into[:] = _of_split(context, split, plan)
+        into[:] = _confusion_of_split(context, split, plan)
     variable = ("split", "ensemble", "pooling", "class", "predicted"), counts, {"n_classes": classes}
     attrs = {"default_pooling": context.pooling(None).name} if len(plan.poolings) > 1 else {}
     return context.result({"count": variable}, attrs, pooling=plan.names, predicted=context.store.classes)
 
 
-def _of_split(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> np.ndarray:
+def _confusion_of_split(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> np.ndarray:
+    """Compute the matrices of one split, as (ensemble, pooling, class, predicted)."""
     everyone, classes = plan.everyone, context.n_classes
     counts, rows = np.full((len(everyone), classes**2), np.nan), everyone.within(split.present)
     if split.labels is not None and len(rows):
-        job = Score(examples_of(split), Needs.PREDICTIONS, _counted)
+        job = Score(examples_of(split), Needs.PREDICTIONS, _count_cells)
         counts[rows] = sweep(split, everyone.take(rows), job, context.resources, split.name)["count"]
     arranged = plan.arrange(SplitScores.parted({"count": counts}, plan.models))["count"]
     return arranged.reshape(*arranged.shape[:2], classes, classes)
 
 
-def _counted(outcomes: Outcomes) -> Arrays:
+def _count_cells(outcomes: Outcomes) -> Arrays:
+    """Count each predictor's confusion matrix, flattened to one row."""
     examples = outcomes.examples
     starts = examples.labels.astype(np.int64) * examples.n_classes
     counts = np.empty((len(outcomes), examples.n_classes**2))

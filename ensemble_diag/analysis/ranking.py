@@ -1,4 +1,4 @@
-"""`leaderboard`: which models really differ."""
+"""Rank models with paired tests (`leaderboard`), and measure what each member adds (`contributions`)."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ from ensemble_diag.store import SplitData, StoreLike, as_store
 from ensemble_diag.store.access import positive_class_of
 
 _NUMBERS = ("score", "ci_low", "ci_high", "rank", "difference", "p_value")
-_BYTES_PER_PAIR = 250  # while it is tested; after that it keeps only its p-value
+_BYTES_PER_PAIR = 250  # Working memory while a pair of rows is tested. Only its p-value is kept.
 
 
 def leaderboard(
@@ -61,39 +61,59 @@ def leaderboard(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Rank models, or ensembles, and mark those that cannot be told from the leader.
+    """Rank models or ensembles, and mark those that are not significantly worse than the leader.
 
     Parameters
     ----------
-    store, splits, n_boot, seed, n_jobs, memory, client
-        As for `compare`.
-    ensembles, pooling
-        What is ranked, and how it is pooled: by default each model alone, and as for `predict`. A `Recipe`
-        keeps its own pooling, and a row of its own.
-    by
-        Meta columns. A row is then the mean of those that share them, such as the seeds of a method.
-    metric
-        A name, or a `Metric`.
+    store : LogitStore, path or xarray.Dataset
+        The saved predictions.
+    ensembles : Ensembles, list, dict or Recipe, optional
+        What to rank, as for `evaluate`. The default is each model alone. A `Recipe` has its own row.
+    by : str or list of str, optional
+        Meta columns. Ensembles that share their values, such as the seeds of a method, are averaged.
+    metric : str or Metric
+        The metric to rank by.
+    pooling : str or Pooling, optional
+        How members are pooled, with the default of `predict`. A `Recipe` keeps its own pooling.
+    splits : str or list of str, optional
+        The splits to use. The default is all of them.
+    n_boot : int
+        The number of bootstrap resamples, for metrics whose variance has no formula.
+    seed : int
+        The seed of the random draws.
+    n_jobs : int, optional
+        The number of threads. The default is one for each core.
+    memory : int or str
+        The limit on working memory, such as ``"2GB"``.
+    client : dask.distributed.Client, optional
+        A Dask cluster to do the work.
 
     Returns
     -------
     xarray.Dataset
-        By split and group: ``score`` with its 95% interval, ``ci_low`` to ``ci_high``; ``rank``, from 1;
-        ``difference``, the score minus the leader's; its paired ``p_value``, adjusted by Holm's method over
-        all pairs of rows, since the same data picked the leader; and ``tied``, true unless that is below
-        0.05. ``seed_noise`` is true where these also cover retraining.
+        The variables are over split and group. ``score`` has a 95% interval from ``ci_low`` to ``ci_high``,
+        and ``rank`` counts from 1. ``difference`` is the score minus the leader's, and ``p_value`` is that
+        of the paired test. ``tied`` is true unless the p-value is below 0.05. ``seed_noise`` is true where
+        the intervals and tests also cover retraining.
 
     Notes
     -----
-    It keeps a number for each row and example, in a temporary file if they take over a quarter of `memory`.
-    Beside `memory`, it holds 8 bytes for each pair of rows.
+    The same data choose the leader, so p-values are adjusted by Holm's method over all pairs of rows. For
+    means over seeds, the variance is ``between seeds + max(0, between examples - what both count)``.
+
+    One number is kept for each row and example, in a temporary file if they need over a quarter of
+    `memory`. Another 8 bytes for each pair of rows are not bounded by `memory`.
 
     References
     ----------
     Hillis (2007), A comparison of denominator degrees of freedom methods for multiple observer ROC analysis.
-    """
-    from scipy import sparse
 
+    Examples
+    --------
+    >>> board = ed.leaderboard(ed.demo_store(), by="loss", splits="test")
+    >>> board["rank"].sel(split="test").idxmin("group").item()
+    'balanced-softmax'
+    """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
     store = as_store(store)
@@ -101,22 +121,21 @@ def leaderboard(
         ensembles = {name: [name] for name in store.models.index}
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     used = context.pooling(pooling, also=[VOTE])
-    [goal] = under_poolings([checked_metric(metric, context.store)], [used])
+    [spec] = under_poolings([checked_metric(metric, context.store)], [used])
     means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
-    samplers = [Sampler(split, [goal], context.resources, n_boot, seed) for split in context.splits]
+    samplers = [Sampler(split, [spec], context.resources, n_boot, seed) for split in context.splits]
     for sampler in samplers:
         check_sums(sampler, means)
     check_room(4 * len(means) ** 2, "Rank fewer models, or their families.", copies=1)
-    context.try_out([goal], [used])
+    context.try_out([spec], [used])
 
     predictors = context.served.pooled(context.ensembles, [used])
-    each = sparse.eye_array(len(context.ensembles), format="csr")
-    by_split = [_board(sampler, predictors, each, means) for sampler in samplers]
+    by_split = [_rank_split(sampler, predictors, means) for sampler in samplers]
     found = {name: np.array([board[name] for board in by_split]) for name in _NUMBERS}
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
-    attrs = {"metric": goal.name, "pooling": used.name} | described(context.splits, intervals=True)
-    attrs |= context.served.described(context.splits) | positive_attrs([goal])
+    attrs = {"metric": spec.name, "pooling": used.name} | described(context.splits, intervals=True)
+    attrs |= context.served.described(context.splits) | positive_attrs([spec])
     if leaders := [
         f"{str(coords['group'][1][np.nanargmin(ranks)])!r} on {split.name}"
         for ranks, split in zip(found["rank"], context.splits, strict=True)
@@ -124,51 +143,61 @@ def leaderboard(
     ]:
         attrs["baseline"] = ", ".join(leaders)
     variables = {
-        name: (("split", "group"), values, goal.attrs if name == "score" else {})
+        name: (("split", "group"), values, spec.attrs if name == "score" else {})
         for name, values in found.items()
     }
     return xr.Dataset(variables, coords | {"split": [split.name for split in context.splits]}, attrs)
 
 
-def _board(sampler: Sampler, predictors: Predictors, each: Any, means: Sequence[Mean]) -> Arrays:
+def _rank_split(sampler: Sampler, predictors: Predictors, means: Sequence[Mean]) -> Arrays:
+    """Return each row's score, interval, rank and test on one split, or NaN if it cannot be scored."""
+    from scipy import sparse
+
     [metric], board = sampler.metrics, {name: np.full(len(means), np.nan) for name in _NUMBERS}
     if sampler.split.labels is None:
         return board
     rows, spreads, samples = list[int](), list[Spread](), np.empty((0, 0))
+    # A quarter of the memory is reserved for `samples`.
     leaner = replace(sampler, resources=replace(sampler.resources, memory=sampler.resources.memory * 3 // 4))
-    for number, sums in sums_of_means(leaner, predictors, each, means):
+    identity = sparse.eye_array(len(predictors), format="csr")
+    for number, sums in sums_of_means(leaner, predictors, identity, means):
         if not np.isnan(sums[metric.name][0, 0]):
             own = means[number].samples(sums[metric.name])
-            samples = samples if rows else _table(len(means), len(own), sampler.resources.memory // 4)
+            if not rows:
+                samples = _allocate(len(means), len(own), sampler.resources.memory // 4)
             samples[len(rows)] = own
             rows.append(number)
             spreads.append(means[number].spread(sums[metric.name]))
     if rows:
         alone = np.array([len(means[row].ensembles) == 1 for row in rows])
-        with np.errstate(invalid="ignore"):  # a score may be infinite
-            found = _ranked(sampler, samples[: len(rows)], np.array(spreads, float), alone)
+        with np.errstate(invalid="ignore"):  # A score may be infinite.
+            found = _rank_samples(sampler, samples[: len(rows)], np.array(spreads, float), alone)
         for name, values in found.items():
             board[name][rows] = values
     return board
 
 
-def _table(rows: int, columns: int, memory: int) -> np.ndarray:
-    """In a temporary file, if it does not fit in `memory`."""
+def _allocate(rows: int, columns: int, memory: int) -> np.ndarray:
+    """Allocate a float64 array, backed by a temporary file if it does not fit in `memory`."""
     if 8 * rows * columns <= memory:
         return np.empty((rows, columns))
     with tempfile.TemporaryFile() as file:
         return np.asarray(np.memmap(file, float, "w+", shape=(rows, columns)))
 
 
-def _ranked(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray) -> Arrays:
-    """`spreads` has a `Spread` in each row. `alone` marks the rows that are one predictor, not a mean."""
+def _rank_samples(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray) -> Arrays:
+    """Rank the rows of `samples`, which are overwritten, and test each against the leader.
+
+    Each row of `spreads` holds the variance between seeds. `alone` marks the rows that are a single predictor
+    rather than a mean.
+    """
     [metric], design = sampler.metrics, sampler.design
     scores, variances = value_and_variance(samples)
-    own = _over_seeds(Estimate(scores, variances, design.freedom), Spread(*spreads.T))
+    own = _with_seed_variance(Estimate(scores, variances, design.freedom), Spread(*spreads.T))
     low, high = score_interval(own, metric.is_rate, metric.range, design.effective_size)
     costs = -scores if metric.higher_is_better else scores
     leader = int(costs.argmin())
-    # Measured from the leader's, the deviations of like models lose no digits to what they share.
+    # Subtracting the leader's deviations avoids cancellation in the covariances of similar models.
     samples[:, 1:] -= np.nan_to_num(samples[leader, 1:])
     return {
         "score": scores,
@@ -183,10 +212,13 @@ def _ranked(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: n
 def _p_values(
     sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray, leader: int
 ) -> np.ndarray:
-    """Of each row against the leader, adjusted over all pairs, which are tested a band of rows at a time."""
+    """Test each row against the leader, and adjust the p-values for all pairs of rows.
+
+    The pairs are tested one block of rows at a time, to bound the memory.
+    """
     [metric], design, count = sampler.metrics, sampler.design, len(samples)
     (scores, squares), deviations = value_and_variance(samples), samples[:, 1:]
-    everyone, leaders, done = np.empty(count * (count - 1) // 2), np.ones(count), 0
+    all_p, leader_p, done = np.empty(count * (count - 1) // 2), np.ones(count), 0
     step = max(sampler.resources.memory // (2 * _BYTES_PER_PAIR * count), 1)
     for start in range(0, count - 1, step):
         products = deviations[start : start + step] @ deviations[start:].T
@@ -197,32 +229,36 @@ def _p_values(
         if metric.is_rate and design.is_simple:
             discordant = np.rint(design.n_examples * (design.n_examples * variance + pairs.difference**2))
             pairs = pairs._replace(discordant=np.where(alone[first] & alone[second], discordant, np.nan))
-        pairs = _over_seeds(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
+        pairs = _with_seed_variance(pairs, Spread(*spreads[first].T), Spread(*spreads[second].T))
         found = interval(pairs, step_of(metric, sampler.split), design.effective_size)["p_value"]
-        everyone[done : (done := done + len(found))] = found
-        leaders[second[first == leader]] = found[first == leader]
-        leaders[first[second == leader]] = found[second == leader]
-    return np.where(np.arange(count) == leader, 1, holm_among(leaders, everyone))
+        all_p[done : (done := done + len(found))] = found
+        leader_p[second[first == leader]] = found[first == leader]
+        leader_p[first[second == leader]] = found[second == leader]
+    return np.where(np.arange(count) == leader, 1, holm_among(leader_p, all_p))
 
 
-def _over_seeds(evidence: Estimate, *spreads: Spread) -> Estimate:
-    """Hillis's form. The spreads count whole, so one that is low by chance claims no more freedom for it."""
-    evidence = evidence._replace(
-        variance=np.maximum(evidence.variance - sum(each.noise for each in spreads), 0)
+def _with_seed_variance(estimate: Estimate, *spreads: Spread) -> Estimate:
+    """Add the variance between seeds to an estimate, in the form of Hillis (2007).
+
+    The sampling noise that both variances contain is taken from the examples' term. A variance between seeds
+    that is low by chance therefore gains no degrees of freedom.
+    """
+    estimate = estimate._replace(
+        variance=np.maximum(estimate.variance - sum(each.noise for each in spreads), 0)
     )
     for spread in spreads:
-        evidence = evidence.plus(spread.variance, spread.freedom)
-    return evidence
+        estimate = estimate.plus(spread.variance, spread.freedom)
+    return estimate
 
 
-# `contributions`: what each member adds to an ensemble.
+# What each member adds to an ensemble.
 
 _VARIABLES = ("leave_one_out", "ci_low", "ci_high", "shapley")
-_MOST_EXACT = 12  # members, for which every subset is scored
-_SUBSETS = 2**_MOST_EXACT  # that are scored, at least, for more
-_TIE_BREAK = 1e-4  # a logit that survives float32 rounding
-_MOST_MEMBERS = 200  # the work of Shapley values grows with the cube of their number
-_MEMBERS_PER_SWEEP = 500_000
+_MAX_EXACT_MEMBERS = 12  # Up to this many members, every subset is scored.
+_MIN_SAMPLED_SUBSETS = 2**_MAX_EXACT_MEMBERS  # With more members, at least this many subsets are sampled.
+_TIE_BREAK = 1e-4  # A logit that is negligible but survives float32 rounding.
+_MAX_SHAPLEY_MEMBERS = 200  # The cost of Shapley values grows with the cube of the number of members.
+_MEMBERS_PER_SWEEP = 500_000  # This bounds the memory that the member lists of sampled subsets take.
 
 
 def contributions(
@@ -239,28 +275,60 @@ def contributions(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """What each member of one ensemble adds to its score. Positive helps, whichever way the metric points.
+    """Measure what each member adds to the score of one ensemble.
+
+    A positive value means that the member helps, whether the metric is better high or low.
 
     Parameters
     ----------
-    store, splits, n_boot, seed, n_jobs, memory, client
-        As for `compare`.
-    members, pooling
-        As for `predict`: by default all the store's models. A `Recipe` gives its members, weights and
-        pooling; a stack's members take the default pooling. Its other terms, which were fitted for all
-        the members together, are left out.
-    metric
-        A name, or a `Metric`.
-    shapley
+    store : LogitStore, path or xarray.Dataset
+        The saved predictions.
+    members : list, dict or Recipe, optional
+        The ensemble, as for `predict`. The default is all the models. A `Recipe` gives its members and
+        weights. Its other terms were fitted for all the members together, so they are left out.
+    metric : str or Metric
+        The metric that defines the score.
+    pooling : str or Pooling, optional
+        How members are pooled. The default is that of `predict`, or a recipe's own unless it is a stack.
+    splits : str or list of str, optional
+        The splits to use. The default is all of them.
+    shapley : bool
         Whether to compute Shapley values. They are exact up to 12 members, sampled up to 200, and refused
         for more.
+    n_boot : int
+        The number of bootstrap resamples, for metrics whose variance has no formula.
+    seed : int
+        The seed of the random draws.
+    n_jobs : int, optional
+        The number of threads. The default is one for each core.
+    memory : int or str
+        The limit on working memory, such as ``"2GB"``.
+    client : dask.distributed.Client, optional
+        A Dask cluster to do the work.
 
     Returns
     -------
     xarray.Dataset
-        By split and model: ``leave_one_out``, what the ensemble would lose without it, with a 95% interval
-        from ``ci_low`` to ``ci_high``; and ``shapley``, its mean gain over all orders of joining. The Shapley
-        values add up to the ensemble's gain over the uniform prediction.
+        The variables are over split and model. ``leave_one_out`` is what the ensemble would lose without
+        the model, with a 95% interval from ``ci_low`` to ``ci_high``. ``shapley`` is the Shapley value.
+
+    Notes
+    -----
+    Let ``v(S)`` be the score of the subset S, signed so that higher is better. The empty subset predicts the
+    uniform distribution. The leave-one-out value of member m is ``v(all) - v(all without m)``. Its Shapley
+    value is the mean of ``v(S with m) - v(S)`` over all orders of the members, where S holds those before m.
+    The Shapley values add up to the ensemble's gain over the uniform prediction.
+
+    References
+    ----------
+    Shapley (1953), A Value for n-Person Games.
+
+    Examples
+    --------
+    >>> members = ["erm-seed0", "balanced-softmax-seed0", "weighted-seed0"]
+    >>> result = ed.contributions(ed.demo_store(), members, splits="test")
+    >>> result["shapley"].sel(split="test").idxmax("model").item()
+    'balanced-softmax-seed0'
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
@@ -273,31 +341,36 @@ def contributions(
         store, one_ensemble(store, plain), splits, Resources.checked(n_jobs, memory, client)
     )
     used = context.pooling(pooling, also=[VOTE])
-    [goal] = under_poolings([checked_metric(metric, context.store)], [used])
+    [spec] = under_poolings([checked_metric(metric, context.store)], [used])
     whole = context.ensembles.under([used])
-    if shapley and len(whole.models) > _MOST_MEMBERS:
+    if shapley and len(whole.models) > _MAX_SHAPLEY_MEMBERS:
         raise ValueError(
-            f"Shapley values are for at most {_MOST_MEMBERS} members, and there are "
-            f"{len(whole.models):,}. Name "
-            f"fewer, or leave the values out with {option('shapley', False)}."
+            f"Shapley values can be computed for at most {_MAX_SHAPLEY_MEMBERS} members, and there are "
+            f"{len(whole.models):,}. Name fewer members, or skip the values with {option('shapley', False)}."
         )
     check_room(200 * len(whole.models) ** 2, "Name fewer members.", copies=1)
-    context.try_out([goal], [used])
+    context.try_out([spec], [used])
 
-    negative = 0 if goal.positive_class is None else 1 - positive_class_of(context.store).position
+    negative = 0 if spec.positive_class is None else 1 - positive_class_of(context.store).position
     found = np.full((len(_VARIABLES), len(context.splits), len(whole.models)), np.nan)
     for place, split in enumerate(context.splits):
         if split.labels is not None and split.present[whole.models].all():
             split = replace(
-                split, present=np.append(split.present, True), sources=[*split.sources, _Uniform(negative)]
+                split,
+                present=np.append(split.present, True),
+                sources=[*split.sources, _UniformLogits(negative)],
             )
-            subsets = _Subsets(context, split, whole, goal)
+            subsets = _Subsets(context, split, whole, spec)
             found[:3, place] = _leave_one_out(
-                subsets, Sampler(split, [goal], context.resources, n_boot, seed)
+                subsets, Sampler(split, [spec], context.resources, n_boot, seed)
             )
             if shapley:
-                found[3, place] = _exact(subsets) if subsets.size <= _MOST_EXACT else _sampled(subsets, seed)
-    attrs = {"metric": goal.name, "label": goal.label, "pooling": used.name} | positive_attrs([goal])
+                found[3, place] = (
+                    _exact_shapley(subsets)
+                    if subsets.size <= _MAX_EXACT_MEMBERS
+                    else _sampled_shapley(subsets, seed)
+                )
+    attrs = {"metric": spec.name, "label": spec.label, "pooling": used.name} | positive_attrs([spec])
     attrs["baseline"] = f"the ensemble of {counted(len(whole.models), 'model')}"
     attrs |= described(context.splits, intervals=True)
     if recipe:
@@ -305,17 +378,19 @@ def contributions(
         attrs |= Served(store, ["members"], {0: recipe}).described(context.splits)
     if shapley:
         size = len(whole.models)
-        attrs["shapley"] = "exact" if size <= _MOST_EXACT else f"the mean of {_squares(size) * size:,} orders"
+        attrs["shapley"] = (
+            "exact" if size <= _MAX_EXACT_MEMBERS else f"the mean of {_n_latin_squares(size) * size:,} orders"
+        )
     named = zip(_VARIABLES if shapley else _VARIABLES[:3], found, strict=False)
     variables = {name: (("split", "model"), values) for name, values in named}
     return context.result(variables, attrs, model=context.resolved.meta.index[whole.models])
 
 
 @dataclass(frozen=True)
-class _Uniform:
-    """The logits of a model that knows nothing. It is the last of the split's, and stands for no members."""
+class _UniformLogits:
+    """The logits of the uniform prediction, which is appended to a split as the empty subset."""
 
-    predicted: int  # the class that wins its tie: the negative one, for a metric of the positive class
+    predicted: int  # The class that wins the tie. For a metric of the positive class, it is the negative one.
 
     @property
     def provenance(self) -> Provenance:
@@ -329,7 +404,7 @@ class _Uniform:
 
 @dataclass(frozen=True)
 class _Subsets:
-    """Of one ensemble. A subset is a row of flags, one for each member."""
+    """The subsets of one ensemble. A subset is given as a row of booleans, one for each member."""
 
     context: AnalysisContext
     split: SplitData
@@ -345,58 +420,60 @@ class _Subsets:
         return 1 if self.metric.higher_is_better else -1
 
     def predictors(self, flags: np.ndarray) -> Predictors:
+        """Build a predictor for each subset. The empty subset uses the split's last model."""
         flags = np.column_stack([flags, ~flags.any(1)])
-        models, weights = (
-            np.append(self.whole.models, len(self.split.present) - 1),
-            np.append(self.whole.weights, 1),
-        )
+        models = np.append(self.whole.models, len(self.split.present) - 1)
+        weights = np.append(self.whole.weights, 1)
         places = np.nonzero(flags)[1]
         subsets = Predictors.of(np.append(0, flags.sum(1).cumsum()), models[places], weights[places])
         return subsets.under(list(self.whole.poolings))
 
     def gains(self, flags: np.ndarray) -> np.ndarray:
-        """Their scores, signed so that higher is better."""
+        """Score the subsets, with a sign such that higher is better."""
         nobody = self.whole.models[:0]
         scores = score(
             self.context, self.split, self.split.labels, nobody, self.predictors(flags), [self.metric]
         )
         return self.sign * scores.by_predictor[self.metric.name][:, 0]
 
-    def gain_of_none(self) -> float:
-        """In a sweep of its own, since only stored models' logits are used where they lie."""
+    def empty_gain(self) -> float:
+        """Score the empty subset. It has its own sweep, so that the others need not copy logits."""
         return self.gains(np.zeros((1, self.size), bool)).item()
 
 
 def _leave_one_out(subsets: _Subsets, sampler: Sampler) -> list[np.ndarray]:
+    """Return each member's leave-one-out value, and the two ends of its interval."""
     from scipy import sparse
 
-    metric, evidence = subsets.metric, []
+    metric, estimates = subsets.metric, []
     step = max(sampler.resources.memory // (COPIES * sampler.bytes_each), 1)
     for left_out in np.split(np.arange(subsets.size), range(step, subsets.size, step)):
         predictors = subsets.predictors(np.append(-1, left_out)[:, None] != np.arange(subsets.size))
         changes = sparse.hstack([np.ones((len(left_out), 1)), -sparse.eye_array(len(left_out))], "csr")
         samples = sampler.samples(predictors, sparse.csr_array(subsets.sign * changes))[metric.name]
-        evidence += [Estimate.of(each, sampler.design, is_rate=metric.is_rate) for each in samples]
+        estimates += [Estimate.of(each, sampler.design, is_rate=metric.is_rate) for each in samples]
     found = interval(
-        Estimate(*np.transpose(evidence)), step_of(metric, sampler.split), sampler.design.effective_size
+        Estimate(*np.transpose(estimates)), step_of(metric, sampler.split), sampler.design.effective_size
     )
     return [found[name] for name in ("difference", "ci_low", "ci_high")]
 
 
-def _exact(subsets: _Subsets) -> np.ndarray:
+def _exact_shapley(subsets: _Subsets) -> np.ndarray:
+    """Compute Shapley values from the scores of all subsets."""
     from scipy.special import comb
 
     codes, bits = np.arange(2**subsets.size), 1 << np.arange(subsets.size)
     flags = codes[:, None] & bits > 0
-    gains = np.append(subsets.gain_of_none(), subsets.gains(flags[1:]))
-    chances = 1 / subsets.size / comb(subsets.size - 1, flags.sum(1).clip(max=subsets.size - 1))
-    return chances @ (gains[codes[:, None] | bits] - gains[:, None])  # a member that is in already adds 0
+    gains = np.append(subsets.empty_gain(), subsets.gains(flags[1:]))
+    probabilities = 1 / subsets.size / comb(subsets.size - 1, flags.sum(1).clip(max=subsets.size - 1))
+    return probabilities @ (gains[codes[:, None] | bits] - gains[:, None])  # A present member adds 0.
 
 
-def _sampled(subsets: _Subsets, seed: int) -> np.ndarray:
-    size, none = subsets.size, subsets.gain_of_none()
+def _sampled_shapley(subsets: _Subsets, seed: int) -> np.ndarray:
+    """Estimate Shapley values from a sample of the orders in which members join."""
+    size, none = subsets.size, subsets.empty_gain()
     totals, count = np.zeros(size), 0
-    for orders in _orders(size, np.random.default_rng(seed)):
+    for orders in _joining_orders(size, np.random.default_rng(seed)):
         flags = orders.argsort(1)[:, None, :] <= np.arange(size)[:, None]  # (order, turn, member)
         gains = subsets.gains(flags.reshape(-1, size)).reshape(orders.shape)
         totals += np.bincount(orders.ravel(), np.diff(gains, prepend=none).ravel())
@@ -404,14 +481,21 @@ def _sampled(subsets: _Subsets, seed: int) -> np.ndarray:
     return totals / count
 
 
-def _squares(size: int) -> int:
-    return -(-_SUBSETS // size**2)
+def _n_latin_squares(size: int) -> int:
+    """Return how many Latin squares of orders give the minimum number of subsets."""
+    return -(-_MIN_SAMPLED_SUBSETS // size**2)
 
 
-def _orders(size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Latin squares, a few rows at a time. The first to join gains the most, and each is first as often."""
+def _joining_orders(size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Yield random orders of the members, a few at a time.
+
+    The first member to join gains the most, so the orders form Latin squares, in which each member takes each
+    position equally often.
+    """
     turns = np.arange(size)[:, None]
-    squares = [rng.permutation(size)[(turns + rng.permutation(size)) % size] for _ in range(_squares(size))]
+    squares = [
+        rng.permutation(size)[(turns + rng.permutation(size)) % size] for _ in range(_n_latin_squares(size))
+    ]
     orders, step = np.vstack(squares), max(2 * _MEMBERS_PER_SWEEP // size**2, 1)
     for start in range(0, len(orders), step):
         yield orders[start : start + step]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import ensemble_diag as ed
-from ensemble_diag.analysis import disagreement, temperatures
+from ensemble_diag.analysis import pair_counts, temperatures
 from ensemble_diag.analysis.disagreement import PAIRWISE
 from ensemble_diag.analysis.distribution_shift import LineFit
 from ensemble_diag.analysis.inference import holm, holm_among
@@ -38,7 +38,7 @@ def test_matrix_products_count_what_is_counted_pair_by_pair(measure, weighted, m
     if weighted:
         store.annotate("test", sample_weight=np.random.default_rng(0).uniform(0, 3, 150).round(1))
     products = ed.pairwise(store, measure=measure)
-    monkeypatch.setattr(disagreement, "_SPARSEST", 0)
+    monkeypatch.setattr(pair_counts, "_MAX_WASTE", 0)
     xr.testing.assert_allclose(products, ed.pairwise(store, measure=measure), atol=1e-12)
 
 
@@ -55,7 +55,7 @@ def test_how_pairs_are_cut_into_bands_changes_nothing(most, per, monkeypatch):
         )
 
     expected = results()
-    monkeypatch.setattr(disagreement, "_MOST_PAIRS", most)
+    monkeypatch.setattr(pair_counts, "_MAX_PAIRS", most)
     for found, whole in zip(results(), expected, strict=True):
         xr.testing.assert_allclose(found, whole, atol=1e-12)
 

@@ -151,7 +151,7 @@ def test_sampled_values_add_up_and_are_near_the_exact_ones(monkeypatch):
     logits[:3] *= 3
     store = ed.LogitStore.from_arrays(logits, labels)
     sampled = ed.contributions(store)
-    monkeypatch.setattr(ranking, "_MOST_EXACT", 13)
+    monkeypatch.setattr(ranking, "_MAX_EXACT_MEMBERS", 13)
     exact = ed.contributions(store)
     assert (sampled.attrs["shapley"], exact.attrs["shapley"]) == ("the mean of 325 orders", "exact")
     assert_close(sampled["shapley"].sum(), exact["shapley"].sum())
