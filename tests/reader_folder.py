@@ -41,4 +41,4 @@ def write_reader_folder(data: Path, folder: Path, *, table: str = "kc1", leak: b
 
 def reader_store(folder: Path) -> ed.LogitStore:
     """Read the labelled part of the folder as the split `val`."""
-    return ed.LogitStore.from_files(folder / "oof", labels=folder / "labels.csv", split="val")
+    return ed.LogitStore.from_files(folder / "oof" / "*.csv", labels=folder / "labels.csv", split="val")

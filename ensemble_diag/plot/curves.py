@@ -1,33 +1,39 @@
-"""`size_curve`: what each further member brings."""
+"""Plots of a score against one setting: ensemble size, the power of the mean, gamma or cost."""
 
-from typing import Any
+import json
+from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ensemble_diag._messages import counted, listing
 from ensemble_diag.analysis.inference import LEVEL
-from ensemble_diag.analysis.long_tail import mean_of_defined
 from ensemble_diag.analysis.metric_names import described
-from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
-from ensemble_diag.plot.results import By, MetricLike, Result, ResultView, mean_and_sd
+from ensemble_diag.plot.panel import POSITIVE, Panel
+from ensemble_diag.plot.results import (
+    By,
+    MetricLike,
+    Result,
+    ResultView,
+    label_with_direction,
+    mean_and_sd,
+    numbers_in,
+)
 from ensemble_diag.plot.style import (
     FAINT,
     GROUP_COLOURS,
     GUIDE,
     INK,
-    MOST_GROUPS,
+    MAX_GROUPS,
     POOLING_COLOURS,
     crossed_line,
-    dots,
-    group_colour,
     group_line,
-    name_ticks,
     shortened,
 )
-from ensemble_diag.poolings import alpha_of
+from ensemble_diag.poolings import PoolingLike, alpha_of
 
 
 def size_curve(
@@ -38,45 +44,70 @@ def size_curve(
     by: By = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A metric of `evaluate` against ensemble size: a colour for each pooling, a line style for each group.
+    """Plot a metric against the number of members.
 
-    With more than four groups, the two swap. A line is the mean over the ensembles of one size, and its band
-    their standard deviation, as `summary` gives them. By default only repeats are averaged, so each group of
-    models that ensembles were drawn from has its own line. After Fig. 1 of Buchanan et al. (2023).
+    A line is the mean over the ensembles of each size, and its band is their standard deviation. Each pooling
+    has a colour and each group a line style; with more than four groups, they swap. By default only repeats
+    are averaged, so each set of models that ensembles were drawn from has its own line. This follows Fig. 1
+    of Buchanan et al. (2023).
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `evaluate` on ensembles of several sizes.
+    metric : str or Metric, optional
+        The metric to draw.
+    split : str, optional
+        The split to draw.
+    by : str or list of str, optional
+        Coordinates of the ensembles that divide them into groups.
+    ax : matplotlib.axes.Axes, optional
+        The Axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes that were drawn on.
+
+    Examples
+    --------
+    >>> store = ed.demo_store()
+    >>> sizes = ed.ensembles.sample(store, [1, 2, 4], 3)
+    >>> ax = ed.plot.size_curve(ed.evaluate(store, sizes, splits="test"), metric="nll")
     """
-    reading = ResultView(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
-    described = reading.keep_metric(metric)
-    reading.pick_split(split)
-    reading.span("ensemble", "pooling")
-    reading.drop_undefined("ensemble", "value")
-    groups = reading.group_for_means(by, along_size=True)
+    view = ResultView(result, "size_curve", "ed.evaluate(store, ed.ensembles.sample(store, sizes, n))")
+    described = view.keep_metric(metric)
+    view.pick_split(split)
+    view.span("ensemble", "pooling")
+    view.drop_undefined("ensemble", "value")
+    groups = view.group_for_means(by, along_size=True)
 
-    panel = Panel(reading, ax)
+    panel = Panel(view, ax)
     panel.x("ensemble size (members)")
     panel.y(described.label, described.range)
     if not groups:
         return panel.empty()
-    poolings = reading.poolings("value")
-    kinds = sorted(poolings, key=lambda pooling: pooling == "single")  # the solid line is an ensemble's
+    poolings = view.poolings("value")
+    kinds = sorted(poolings, key=lambda pooling: pooling == "single")  # An ensemble gets the solid line.
     for pooling, name in poolings.items():
         kind = kinds.index(pooling)
-        table = mean_and_sd(reading.data["value"].sel(pooling=pooling), ["group", "size"]).reset_index()
+        table = mean_and_sd(view.data["value"].sel(pooling=pooling), ["group", "size"]).reset_index()
         for number, rows in table.sort_values("size").groupby("group"):
             size, mean, sd = (rows[column].to_numpy() for column in ("size", "value", "value_std"))
-            style = crossed_line(reading.looks.line(pooling), kind, number, len(groups))
+            style = crossed_line(view.styles.line(pooling), kind, number, len(groups))
             panel.ax.plot(size, mean, **style, markevery=max(len(size) // 15, 1))
             panel.spread(size, mean, sd, style["color"], len(groups))
-        panel.line_key(name, **crossed_line(reading.looks.line(pooling), kind, None, len(groups)))
+        panel.line_key(name, **crossed_line(view.styles.line(pooling), kind, None, len(groups)))
     panel.crossed_keys(groups)
     panel.ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     return panel.finish()
 
 
-# `power_curve`: from logit pooling to prob pooling, and beyond.
+# Power means, which run from logit pooling to prob pooling and beyond.
 
-_CALL = "ed.evaluate(store, poolings=[ed.Pooling.power(alpha) for alpha in (0, 0.25, 0.5, 0.75, 1)])"
-_BEST: dict[str, Any] = {"marker": "*", "edgecolors": INK, "linewidths": 0.6, "s": 130, "zorder": 3}
-_TIE = 1e-9  # of the values' size; a mean over ensembles rounds by far less
+_POWER_CALL = "ed.evaluate(store, poolings=[ed.Pooling.power(alpha) for alpha in (0, 0.25, 0.5, 0.75, 1)])"
+_BEST_MARK: dict[str, Any] = {"marker": "*", "edgecolors": INK, "linewidths": 0.6, "s": 130, "zorder": 3}
+_TIE_TOLERANCE = 1e-9  # This is relative. The rounding error of a mean over ensembles is far smaller.
 
 
 def power_curve(
@@ -87,50 +118,71 @@ def power_curve(
     by: By = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A metric of `evaluate` or `calibrate` against the alpha of `Pooling.power`: logit is 0, and prob 1.
+    """Plot a metric against the alpha of `Pooling.power`, where 0 is logit pooling and 1 is prob pooling.
 
-    A line is the mean over a group's ensembles, and a star marks the best of the alphas in the result, or
-    each of those that tie. The band is the standard deviation of an ensemble's curve about its own mean, so
-    it shows whether the ensembles agree on the shape, however much they differ in level. By default a
-    group holds the ensembles that are repeats of one another, as in `summary`.
+    A line is the mean over a group's ensembles, which by default are repeats of one another. A star marks the
+    best alpha, or each of those that tie, and "edge" in the legend means that a better one may lie outside
+    the range. The band is the standard deviation of the curves after each is centred on its own mean, so it
+    shows whether they agree in shape. Choose alpha on one split, and report the score on another.
 
-    "edge" says that a better alpha may lie beyond those drawn. Choose alpha on one split, and report another.
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `evaluate` or `calibrate` with at least two powers.
+    metric : str or Metric
+        The metric to draw.
+    split : str, optional
+        The split to draw.
+    by : str or list of str, optional
+        Coordinates of the ensembles that divide them into groups.
+    ax : matplotlib.axes.Axes, optional
+        The Axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes that were drawn on.
+
+    Examples
+    --------
+    >>> powers = [ed.Pooling.power(alpha) for alpha in (0, 0.5, 1)]
+    >>> ax = ed.plot.power_curve(ed.evaluate(ed.demo_store(), poolings=powers, splits="val"))
     """
-    reading = ResultView(result, "power_curve", _CALL)
-    described = reading.keep_metric(metric)
+    view = ResultView(result, "power_curve", _POWER_CALL)
+    described = view.keep_metric(metric)
     if described.higher_is_better is None:
-        raise reading.refusal(
-            f"This one does not say whether a higher {described.label!r} is better. Pass its ed.Metric."
+        raise view.error(
+            f"This result does not say whether a higher {described.label!r} is better. Pass its ed.Metric."
         )
-    reading.pick_split(split)
-    reading.span("ensemble", "pooling")
-    alphas = _keep_powers(reading)
-    # An ensemble that counted at some alphas only would bend the mean.
-    reading.data = reading.data.where((abs(reading.data["value"]) < np.inf).all("pooling"))
-    reading.drop_undefined("ensemble", "value")
-    groups = reading.group_for_means(by)
+    view.pick_split(split)
+    view.span("ensemble", "pooling")
+    alphas = _keep_powers(view)
+    # An ensemble that has values at only some alphas would distort the mean curve.
+    view.data = view.data.where((abs(view.data["value"]) < np.inf).all("pooling"))
+    view.drop_undefined("ensemble", "value")
+    groups = view.group_for_means(by)
 
-    panel = Panel(reading, ax)
+    panel = Panel(view, ax)
     panel.x("alpha (power of the mean)")
     panel.y(described.label, described.range)
     if not groups:
         return panel.empty()
-    values = reading.data["value"]
+    values = view.data["value"]
     means, sds = (
         mean_and_sd(part, "group")[column].to_numpy().reshape(len(groups), -1)
         for part, column in ((values, "value"), (values - values.mean("pooling"), "value_std"))
     )
     colours = [INK] if groups == [""] else GROUP_COLOURS
-    for number, name in enumerate(panel.group_names(groups, beside=16)[:MOST_GROUPS]):
+    for number, name in enumerate(panel.group_names(groups, beside=16)[:MAX_GROUPS]):
         mean, style = means[number], {"color": colours[number], **group_line(number)}
         panel.ax.plot(alphas, mean, **style, markevery=max(len(alphas) // 15, 1))
-        shown = min(len(groups), MOST_GROUPS)
+        shown = min(len(groups), MAX_GROUPS)
         panel.spread(alphas, mean, sds[number], colours[number], shown, "mean ± SD of centred curves")
         best = _best(mean, described.higher_is_better)
         if not best.all():
-            panel.ax.scatter(alphas[best], mean[best], color=colours[number], **_BEST)
+            panel.ax.scatter(alphas[best], mean[best], color=colours[number], **_BEST_MARK)
         panel.line_key(f"{name}: {_verdict(alphas, best)}" if name else _verdict(alphas, best), **style)
-    if len(rest := means[MOST_GROUPS:]):
+    if len(rest := means[MAX_GROUPS:]):
         curves = [np.column_stack([alphas, mean]) for mean in rest]
         panel.ax.add_collection(LineCollection(curves, colors=FAINT, linewidths=0.5, zorder=0.8))
         panel.line_key(panel.group_names(groups)[-1], color=FAINT, linewidth=0.5)
@@ -141,59 +193,229 @@ def power_curve(
     return panel.finish()
 
 
-def _keep_powers(reading: ResultView) -> np.ndarray:
-    """Narrow to one pooling for each alpha, in rising order, and give those alphas."""
-    held = reading.labels("pooling")
+def _keep_powers(view: ResultView) -> np.ndarray:
+    """Keep one pooling for each alpha, in increasing order, and return the alphas."""
+    held = view.labels("pooling")
     places = {alpha: place for place, name in enumerate(held) if (alpha := alpha_of(name)) is not None}
     if len(places) < 2:
-        raise reading.refusal(f"A curve needs two powers or more, and this one has {listing(held)}.")
-    reading.data = reading.data.isel(pooling=[places[alpha] for alpha in sorted(places)])
+        raise view.error(f"A curve needs two powers or more, and this result has {listing(held)}.")
+    view.data = view.data.isel(pooling=[places[alpha] for alpha in sorted(places)])
     return np.array(sorted(places))
 
 
 def _best(mean: np.ndarray, higher_is_better: bool) -> np.ndarray:
-    return np.isclose(mean, mean.max() if higher_is_better else mean.min(), rtol=_TIE, atol=0)
+    return np.isclose(mean, mean.max() if higher_is_better else mean.min(), rtol=_TIE_TOLERANCE, atol=0)
 
 
 def _verdict(alphas: np.ndarray, best: np.ndarray) -> str:
     if best.all():
-        return "alike at every alpha"
+        return "equal at every alpha"
     if best.sum() > 2:
         return f"best at {best.sum()} alphas"
-    edge = "" if best[1:-1].any() else " (edge)"  # a better one may lie beyond those tried
+    edge = "" if best[1:-1].any() else " (edge)"  # A better alpha may lie outside the range.
     return "best at " + " and ".join(f"{alpha:.3g}" for alpha in alphas[best]) + edge
 
 
-# `frontier`: what a blend scores at each cost.
+# Jointly trained ensembles, beside those trained in the usual way.
 
-_LOG_SPAN = 100  # the dearest cost over the least, from which the axis is logarithmic
+_EXPERIMENT_COLUMNS = ("architecture", "loss")  # Runs must agree on these to be averaged.
+
+
+class _CurvePoint(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def gamma_curve(
+    result: Result,
+    *,
+    metric: MetricLike | None = None,
+    split: str | None = None,
+    pooling: PoolingLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot a metric of jointly trained ensembles against the meta column ``gamma``.
+
+    Each point is the mean over runs, with two standard errors on each side. Bands show gamma = 1, its members
+    as single models, and separately trained ensembles (those without a gamma) of the same architecture and
+    loss. Ensembles that share members are not independent, so their range replaces the standard error.
+    Ensembles that mix gammas are left out. This follows Figs. 2 and 5 of Abe et al. (2022).
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `evaluate`. Its runs must have the same architecture, loss and size.
+    metric : str or Metric, optional
+        The metric to draw.
+    split : str, optional
+        The split to draw.
+    pooling : str or Pooling, optional
+        The pooling to draw. The default is ``prob``.
+    ax : matplotlib.axes.Axes, optional
+        The Axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes that were drawn on.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> labels = rng.integers(3, size=200)
+    >>> logits = rng.normal(size=(4, 200, 3)) + 2 * np.eye(3)[labels]
+    >>> meta = {"gamma": [0.5, 0.5, 1, 1], "seed": [0, 1, 0, 1]}
+    >>> store = ed.LogitStore.from_arrays(logits, labels, meta=meta)
+    >>> ax = ed.plot.gamma_curve(ed.evaluate(store))
+    """
+    view = ResultView(result, "gamma_curve", "ed.evaluate(store) on models with the meta column gamma")
+    described = view.keep_metric(metric)
+    view.pick_split(split)
+    view.span("ensemble", "pooling")
+    if "gamma" not in view.data.coords or np.isnan(numbers_in(view["gamma"])).all():
+        raise view.error("In this result, no ensemble's members share a gamma.")
+    view.drop_undefined("ensemble", "value")
+    joint, separate = _joint_and_separate(view)
+    pooling = view.pick("pooling", pooling, "prob")
+
+    panel = Panel(view, ax)
+    panel.x("gamma (weight of member loss)")
+    panel.y(described.label, described.range)
+    if joint.sel(pooling=pooling).isnull().all():
+        return panel.empty()
+    colour = view.styles.colour(pooling)
+    _curve(panel, joint.sel(pooling=pooling), colour)
+    usual = joint[joint["gamma"].values == 1]
+    _band(panel, usual.sel(pooling=pooling), "gamma = 1", color=colour, linestyle="--")
+    sizes = np.unique(separate["size"])
+    other_size = f", {sizes[0]} members" if len(sizes) and sizes[0] not in joint["size"] else ""
+    name = f"trained separately{other_size}"
+    _band(panel, separate.sel(pooling=pooling), name, color=GROUP_COLOURS[0], linestyle="-.")
+    if "single" in joint["pooling"]:
+        members = (usual if len(usual) else separate).sel(pooling="single")
+        _band(panel, members, "single models", color=POOLING_COLOURS["single"], linestyle=":")
+    return panel.finish()
+
+
+def _joint_and_separate(view: ResultView) -> tuple[xr.DataArray, xr.DataArray]:
+    """Return the ensembles that have a gamma, and the most similar ones that were trained separately."""
+    values, gammas = view.data["value"], view.data["gamma"]
+    joint = values.assign_coords(gamma=("ensemble", numbers_in(gammas.values)))
+    joint, separate = (
+        joint[joint["gamma"].notnull().values],
+        values[(gammas.isnull() | (gammas == "")).values],
+    )
+    for column in (name for name in (*_EXPERIMENT_COLUMNS, "size") if name in values.coords and len(joint)):
+        kinds = np.unique(joint[column]).tolist()
+        if len(kinds) > 1:
+            raise view.error(
+                f"The runs in this result differ in {column} ({listing(kinds)}), and their mean would "
+                f"mislead. Choose with result.sel(ensemble=result[{column!r}] == {kinds[0]!r})."
+            )
+        if column in _EXPERIMENT_COLUMNS:
+            separate = separate[separate[column].values == kinds[0]]
+        elif len(separate):
+            sizes = separate["size"].values
+            separate = separate[sizes == sizes[np.abs(sizes - kinds[0]).argmin()]]
+    return joint, separate
+
+
+def _overlap(values: xr.DataArray) -> bool:
+    """Tell whether any model is a member of more than one of the ensembles."""
+    members = [model for text in values["members"].values for model in json.loads(text)]
+    return len(set(members)) < len(members)
+
+
+def _estimate(values: xr.DataArray, as_range: bool) -> _CurvePoint:
+    """Return the mean over runs, with either their range or two standard errors on each side."""
+    mean, sd = mean_and_sd(values, []).iloc[0]
+    if as_range:
+        return _CurvePoint(mean, values.min().item(), values.max().item())
+    reach = 2 * sd / np.sqrt(len(values))
+    return _CurvePoint(mean, mean - reach, mean + reach)
+
+
+def _spread_name(counts: list[int], as_range: bool) -> str:
+    count = f"{min(counts):,}" + (f" to {max(counts):,}" if max(counts) > min(counts) else "")
+    if as_range:
+        return f"range of {count} overlapping"
+    return "one run" if max(counts) == 1 else f"± 2 SE of {count} runs"
+
+
+def _curve(panel: Panel, joint: xr.DataArray, colour: str) -> None:
+    gammas = np.unique(joint["gamma"])
+    runs = [joint[joint["gamma"].values == gamma] for gamma in gammas]
+    as_range = any(map(_overlap, runs))
+    mean, low, high = np.array([_estimate(values, as_range) for values in runs]).T
+    (line,) = panel.ax.plot(gammas, mean, color=colour, marker="o", markersize=4, zorder=3)
+    panel.ax.vlines(gammas, low, high, color=colour, zorder=3)
+    panel.key(line, "trained jointly")
+    panel.facts.append(_spread_name([len(values) for values in runs], as_range))
+
+
+def _band(panel: Panel, values: xr.DataArray, name: str, **style: Any) -> None:
+    if values.isnull().all():
+        return
+    as_range = _overlap(values)
+    mean, low, high = _estimate(values, as_range)
+    line = panel.ax.axhline(mean, linewidth=1, **style)
+    if (spread := _spread_name([len(values)], as_range)) not in panel.facts:
+        name = f"{name} ({spread})"
+    if np.isfinite(low):
+        panel.key((panel.ax.axhspan(low, high, color=style["color"], alpha=0.15, linewidth=0), line), name)
+    else:
+        panel.ax.update_datalim([(0, mean)], updatex=False)
+        panel.key(line, name)
+
+
+# The score of a blend against its cost.
+
+_LOG_SPAN = 100  # The axis is logarithmic if the costs span at least this ratio.
 
 
 def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
-    """The held-out scores of `frontier` against cost, with the best and the cheapest that ties with it.
+    """Plot the held-out score of the best blend at each cost.
 
-    Ties come from paired tests, so two points may differ although their 95% intervals overlap.
+    The best blend and the cheapest one that ties with it are marked. Ties come from paired tests, so two
+    points may differ although their 95% intervals overlap.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `frontier`.
+    ax : matplotlib.axes.Axes, optional
+        The Axes to draw on. By default a new figure is made.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The Axes that were drawn on.
+
+    Examples
+    --------
+    >>> result = ed.frontier(ed.demo_store(), method="greedy", budgets=[1, 2])
+    >>> ax = ed.plot.frontier(result)
     """
-    reading = ResultView(result, "frontier", "ed.frontier(store)")
-    reading.keep("cost", "n_models", "score", "ci_low", "ci_high", "tied")
-    attrs = reading.data.attrs
-    metric = described(attrs.get("metric", "score"), reading.data["score"].attrs)
-    reading.span("budget")
-    reading.drop_undefined("budget", "score")
-    reading.data = reading.data.isel(budget=np.argsort(reading["cost"], kind="stable"))
+    view = ResultView(result, "frontier", "ed.frontier(store)")
+    view.keep("cost", "n_models", "score", "ci_low", "ci_high", "tied")
+    attrs = view.data.attrs
+    metric = described(attrs.get("metric", "score"), view.data["score"].attrs)
+    view.span("budget")
+    view.drop_undefined("budget", "score")
+    view.data = view.data.isel(budget=np.argsort(view["cost"], kind="stable"))
     if "fit" in attrs:
-        reading.facts.append(f"cross-fitted on {shortened([attrs['fit']], 32)[0]}")
+        view.facts.append(f"cross-fitted on {shortened([attrs['fit']], 32)[0]}")
     if "method" in attrs:
-        reading.facts.append(f"method: {attrs['method']}")
+        view.facts.append(f"method: {attrs['method']}")
     if "target_prior" in attrs:
-        reading.facts.append(f"weighted to the prior: {shortened([attrs['target_prior']], 32)[0]}")
+        view.facts.append(f"weighted to the prior: {shortened([attrs['target_prior']], 32)[0]}")
 
-    panel = Panel(reading, ax)
-    direction = {None: "", True: ", higher is better", False: ", lower is better"}[metric.higher_is_better]
+    panel = Panel(view, ax)
     unit = attrs.get("cost", "cost")
     panel.x(unit if unit in ("cost", "models") else f"cost ({unit})", POSITIVE)
-    panel.y(metric.label + direction, metric.range)
-    cost, score, tied = reading["cost"], reading["score"], reading["tied"].astype(bool)
+    panel.y(label_with_direction(metric), metric.range)
+    cost, score, tied = view["cost"], view["score"], view["tied"].astype(bool)
     if not len(cost):
         return panel.empty()
     if cost[0] > 0 and cost[-1] >= _LOG_SPAN * cost[0]:
@@ -203,135 +425,29 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
     elif np.all(cost % 1 == 0):
         panel.ax.locator_params("x", integer=True)
 
-    best, cheapest = (reading["budget"] == attrs.get(name) for name in ("best", "cheapest"))
+    best, cheapest = (view["budget"] == attrs.get(name) for name in ("best", "cheapest"))
     named, grey = best | cheapest, POOLING_COLOURS["single"]
     leader = "best, and no cheaper tie" if (best & cheapest).any() else "best"
     panel.ax.plot(cost, score, color=grey, linewidth=0.7, zorder=1)
     for name, own, colour, marker, size in (
-        (leader + _size(reading, best), best, GROUP_COLOURS[0], "*", 11),
-        ("cheapest tie" + _size(reading, cheapest), cheapest & ~best, GROUP_COLOURS[1], "D", 6),
+        (leader + _size(view, best), best, GROUP_COLOURS[0], "*", 11),
+        ("cheapest tie" + _size(view, cheapest), cheapest & ~best, GROUP_COLOURS[1], "D", 6),
         ("tied with the best", tied & ~named, GROUP_COLOURS[0], "o", 4.5),
         ("worse (paired test)", ~tied & ~named, grey, "s", 3.5),
     ):
         if own.any():
-            panel.ax.vlines(cost[own], reading["ci_low"][own], reading["ci_high"][own], color=colour)
+            panel.ax.vlines(cost[own], view["ci_low"][own], view["ci_high"][own], color=colour)
             panel.ax.scatter(cost[own], score[own], size**2, color=colour, marker=marker, zorder=3)
             panel.line_key(name, color=colour, marker=marker, markersize=size, linestyle="")
     if best.any() and np.isfinite(score[best][0]):
         panel.ax.axhline(score[best][0], **GUIDE)
-    panel.facts.append(f"{1 - LEVEL:.0%} intervals over {reading.units}")
+    panel.facts.append(f"{1 - LEVEL:.0%} intervals over {view.units}")
     return panel.finish()
 
 
-def _size(reading: ResultView, point: np.ndarray) -> str:
-    """Empty for a point that was selected away."""
+def _size(view: ResultView, point: np.ndarray) -> str:
+    """Describe the number of models and the cost of a point, unless `.sel` has removed it."""
     if not point.any():
         return ""
-    count, cost = int(reading["n_models"][point][0]), reading["cost"][point][0]
+    count, cost = int(view["n_models"][point][0]), view["cost"][point][0]
     return f": {counted(count, 'model')}" + ("" if cost == count else f", cost {cost:.4g}")
-
-
-# `class_disagreement` and `class_diversity`: from the head classes to the tail.
-
-_MOST_JOINED = 40  # through more classes, a line is a scribble
-_MOST_DOTTED = 3  # the dots of more groups would bury their lines
-_BINS = 20
-
-
-def class_disagreement(
-    result: Result, *, split: str | None = None, by: By = None, ax: Axes | None = None
-) -> Axes:
-    """The disagreement on each class, from `diversity` with ``per="class"``, with a line for each group.
-
-    By default a group holds the ensembles that are repeats of one another, as in `summary`.
-    Classes run from the most frequent in training, where the store has counts. Past 40 classes each is a
-    dot, and the line joins the means in 20 bins of neighbours. After Fig. 2 of Buchanan et al. (2023).
-    """
-    reading = ResultView(result, "class_disagreement", "ed.diversity(store, per='class')")
-    groups = _read(reading, ["disagreement"], split, by)
-    panel = Panel(reading, ax)
-    panel.y("disagreement rate", SHARE)
-    _class_axis(panel, reading)
-    if not groups:
-        return panel.empty()
-    colours = [group_colour(number) for number in range(len(groups))]
-    _draw(
-        panel,
-        reading,
-        "disagreement",
-        [{"color": colour} | group_line(n) for n, colour in enumerate(colours)],
-    )
-    panel.group_keys(groups, colours)
-    return panel.finish()
-
-
-def class_diversity(
-    result: Result, *, split: str | None = None, by: By = None, ax: Axes | None = None
-) -> Axes:
-    """Diversity and dependency on each class, from `decompose` with ``per="class"``.
-
-    They are the NLL that logit and prob pooling gain, and have those poolings' colours. The layout is that
-    of `class_disagreement`. After Fig. 3 of Buchanan et al. (2023).
-    """
-    reading = ResultView(result, "class_diversity", "ed.decompose(store, loss='nll', per='class')")
-    groups = _read(reading, ["diversity", "dependency"], split, by)
-    panel = Panel(reading, ax)
-    panel.y("gain in NLL (nats)", POSITIVE)
-    _class_axis(panel, reading)
-    if not groups:
-        return panel.empty()
-    for kind, (name, pooling) in enumerate((("diversity", "logit"), ("dependency", "prob"))):
-        look, count = reading.looks.line(pooling), len(groups)
-        _draw(panel, reading, name, [crossed_line(look, kind, number, count) for number in range(count)])
-        panel.line_key(f"{name} ({pooling})", **crossed_line(look, kind, None, count))
-    panel.crossed_keys(groups)
-    return panel.finish()
-
-
-def _read(reading: ResultView, names: list[str], split: str | None, by: By) -> list[str]:
-    reading.keep(*names)
-    reading.pick_split(split)
-    reading.span("ensemble", "class")
-    if _is_ranked(reading):
-        reading.data = reading.data.isel({"class": np.argsort(-reading["class_train_count"], kind="stable")})
-    reading.drop_undefined("ensemble", *names)
-    return reading.group_for_means(by)
-
-
-def _is_ranked(reading: ResultView) -> bool:
-    return "class_train_count" in reading.data.coords and np.ptp(reading["class_train_count"]) > 0
-
-
-def _class_axis(panel: Panel, reading: ResultView) -> None:
-    names = reading.labels("class")
-    named = len(names) <= min(panel.letters // 2.4, _MOST_JOINED)
-    label = "class" if named else "class number"
-    if _is_ranked(reading):
-        most, least = reading["class_train_count"][[0, -1]]
-        label = f"{'class' if named else 'class rank'} ({most:,} to {least:,} training examples)"
-    panel.x(label, (0, len(names)))
-    panel.ax.update_datalim([(-0.25, 0), (len(names) - 0.75, 0)])
-    if named:
-        names = shortened(names, 16)
-        upright = len(names) * (max(map(len, names)) + 1) <= panel.letters
-        slant: dict[str, Any] = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        name_ticks(panel.ax.xaxis, range(len(names)), names, **slant)
-
-
-def _draw(panel: Panel, reading: ResultView, name: str, styles: list[dict[str, Any]]) -> None:
-    table = mean_and_sd(reading.data[name], "group")
-    x = np.arange(reading.data.sizes["class"])
-    means, sds = (table[column].to_numpy().reshape(-1, len(x)) for column in table)
-    for mean, sd, style in zip(means, sds, styles, strict=True):
-        if len(x) <= _MOST_JOINED:
-            panel.ax.plot(x, mean, **style)
-            panel.spread(x, mean, sd, style["color"], len(means))
-        elif _is_ranked(reading):
-            if len(means) <= _MOST_DOTTED:
-                faint = dots(means.size, alpha=0.2, zorder=1)
-                panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **faint)
-            bins = np.array_split(x, _BINS)
-            panel.ax.plot([own.mean() for own in bins], [mean_of_defined(mean[own]) for own in bins], **style)
-            panel.facts.append(f"lines: means in {_BINS} bins")
-        else:  # neighbours have nothing in common
-            panel.ax.scatter(x, mean, color=style["color"], marker=style["marker"], **dots(means.size))

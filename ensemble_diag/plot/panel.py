@@ -1,8 +1,7 @@
-"""One Axes with its labels, its title, and a legend that has room of its own."""
+"""The layout that all figures share: axis labels, a title, and a legend that does not cover the data."""
 
 import textwrap
 from collections.abc import Sequence
-from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -10,22 +9,18 @@ from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, font_scalings
-from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.legend import Legend
+from matplotlib.font_manager import font_scalings
 from matplotlib.lines import Line2D
-from matplotlib.spines import Spine
-from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 from matplotlib.transforms import Bbox
 
+from ensemble_diag.plot.plain import FONT_SIZE, LINE, PlainAxes, make_plain
 from ensemble_diag.plot.results import ResultView
 from ensemble_diag.plot.style import (
     INK,
-    MOST_BANDED,
-    MOST_DASHED,
-    MOST_GROUPS,
+    MAX_BANDED_GROUPS,
+    MAX_DASHED_GROUPS,
+    MAX_GROUPS,
     group_colour,
     group_line,
     literal,
@@ -35,13 +30,13 @@ from ensemble_diag.plot.style import (
 ANY, SHARE, POSITIVE = (-np.inf, np.inf), (0, 1), (0, np.inf)
 NO_VALUES = "Every value is NaN. The split may lack labels or these models, or there may be just one model."
 
-_LETTER, _LINE = 0.56, 1.25  # the usual width of a letter and the height of a line, in font sizes
-_CELL = 1.2  # a subplot with its margins, over its axes, before any layout
-_LEGEND_SHARES = {"small": 0.3, "x-small": 0.5}  # the most of the axes' height that each font may take
+_LETTER_WIDTH, _LINE_HEIGHT = 0.56, 1.25  # Both are multiples of the font size.
+_SUBPLOT_RATIO = 1.2  # Before layout, a subplot with its margins is this much larger than its axes.
+_LEGEND_SHARES = {"small": 0.3, "x-small": 0.5}  # The largest share of the height, by font size.
 
 
 class _TicksWithin(MaxNLocator):
-    """Margins and the legend's room reach past what a quantity can be. Ticks should not."""
+    """A locator that leaves out ticks outside the range of the quantity, such as an accuracy above 1."""
 
     def __init__(self, bounds: tuple[float, float], most: int) -> None:
         super().__init__(most, steps=[1, 2, 5, 10], min_n_ticks=3)
@@ -53,14 +48,16 @@ class _TicksWithin(MaxNLocator):
 
 
 class Panel:
-    def __init__(self, reading: ResultView, ax: Axes | None) -> None:
+    """One Axes while it is being drawn. A plot adds its data and legend entries, and then calls `finish`."""
+
+    def __init__(self, view: ResultView, ax: Axes | None) -> None:
         if ax is None:
             from matplotlib import pyplot
 
             ax = pyplot.subplots(layout="constrained")[1]
         if not isinstance(ax, Axes):
             raise ValueError(f"ax= takes one matplotlib Axes, not a {type(ax).__name__}.")
-        self.ax, self.facts = ax, reading.facts
+        self.ax, self.facts = ax, view.facts
         self._keys: list[tuple[Any, str]] = []
         self._is_crowded = False
         self._is_plain = isinstance(ax, PlainAxes)
@@ -69,51 +66,55 @@ class Panel:
         ax.tick_params(labelsize=self.small)
 
     def font_size(self, name: str) -> float:
-        """In points, of a relative size such as "small"."""
+        """Convert a relative font size, such as "small", to points."""
         return font_scalings[name] * (FONT_SIZE if self._is_plain else rcParams["font.size"])
 
     @property
     def letters(self) -> int:
-        """How many small letters fit across the axes."""
+        """The number of small letters that fit across the axes."""
         return self._letters_in(self.ax.bbox.width)
 
     @property
     def lines(self) -> int:
-        """How many lines of small text fit down the axes."""
-        return max(int(self._points(self.ax.bbox.height) / (_LINE * self.small)), 2)
+        """The number of lines of small text that fit down the axes."""
+        return max(int(self._points(self.ax.bbox.height) / (_LINE_HEIGHT * self.small)), 2)
 
     def x(self, label: str, bounds: tuple[float, float] = ANY) -> None:
+        """Label the x axis, and keep its ticks within `bounds`."""
         self._axis(self.ax.xaxis, label, bounds, self.letters / 8)
 
     def y(self, label: str, bounds: tuple[float, float] = ANY) -> None:
+        """Label the y axis, and keep its ticks within `bounds`."""
         self._axis(self.ax.yaxis, label, bounds, self.lines * 0.6)
 
     def key(self, handle: Artist | tuple[Artist, ...], label: str) -> None:
+        """Add a legend entry for an artist that has been drawn."""
         self._keys.append((handle, label))
 
     def line_key(self, label: str, **style: Any) -> None:
+        """Add a legend entry with the given line style."""
         self.key(Line2D([], [], **(LINE if self._is_plain else {}) | style), label)
 
     def group_names(self, groups: Sequence[str], beside: int = 0) -> list[str]:
-        """Names for the groups that get a look of their own, and one for the rest.
+        """Return legend names for the groups that have their own style, and one name for all the rest.
 
-        `beside` is how many more letters their keys will have.
+        `beside` is the number of letters that the caller will add to each name.
         """
-        rest = len(groups) - MOST_GROUPS
-        self._is_crowded = len(groups) > MOST_BANDED
-        return shortened(groups[:MOST_GROUPS], int(np.clip(self.letters * 0.55 - beside, 20, 40))) + (
+        rest = len(groups) - MAX_GROUPS
+        self._is_crowded = len(groups) > MAX_BANDED_GROUPS
+        return shortened(groups[:MAX_GROUPS], int(np.clip(self.letters * 0.55 - beside, 20, 40))) + (
             [f"{rest:,} more"] if rest > 0 else []
         )
 
     def group_keys(self, groups: Sequence[str], colours: Sequence[str] = ()) -> None:
-        """A line style for each group. One without a name is all the ensembles."""
+        """Add a legend entry for each group. A group without a name holds all ensembles, and needs none."""
         for number, name in enumerate(self.group_names(groups)):
             if name:
                 self.line_key(name, color=colours[number] if colours else INK, **group_line(number))
 
     def crossed_keys(self, groups: Sequence[str]) -> None:
-        """The groups of `crossed_line`."""
-        if len(groups) <= MOST_DASHED:
+        """Add legend entries for groups that were drawn with `crossed_line`."""
+        if len(groups) <= MAX_DASHED_GROUPS:
             self.group_keys(groups)
             return
         for number, name in enumerate(self.group_names(groups)):
@@ -128,8 +129,8 @@ class Panel:
         groups: int,
         fact: str = "mean ± SD of ensembles",
     ) -> None:
-        """A band of one standard deviation, or a bar where a point has no neighbour to make one with."""
-        if groups > MOST_BANDED:
+        """Draw a band of one standard deviation, or an error bar at a point that has no neighbour."""
+        if groups > MAX_BANDED_GROUPS:
             return
         has = np.pad(np.isfinite(sd), 1)
         lone = has[1:-1] & ~has[:-2] & ~has[2:]
@@ -141,6 +142,7 @@ class Panel:
             self.facts.append(fact)
 
     def empty(self, reason: str = NO_VALUES) -> Axes:
+        """Finish the panel with a message in place of data."""
         text = textwrap.fill(reason, self.letters * 4 // 5)
         self.ax.text(0.5, 0.5, text, transform=self.ax.transAxes, ha="center", va="center", size=self.small)
         self.ax.tick_params(bottom=False, left=False, labelbottom=False, labelleft=False)
@@ -148,6 +150,7 @@ class Panel:
         return self.finish()
 
     def finish(self) -> Axes:
+        """Place the legend, set the title, wrap the axis labels and return the Axes."""
         self.ax.autoscale_view()
         width, height = self._room()
         if self._keys:
@@ -164,17 +167,19 @@ class Panel:
         return pixels * 72 / self.ax.figure.dpi
 
     def _letters_in(self, pixels: float) -> int:
-        return max(int(self._points(pixels) / (_LETTER * self.small)), 12)
+        return max(int(self._points(pixels) / (_LETTER_WIDTH * self.small)), 12)
 
     def _room(self) -> tuple[float, float]:
-        """The pixels that the axes will keep, at least, if a layout engine makes way for their labels."""
+        """Estimate the width and height in pixels that the axes keep after layout makes room for labels."""
         if self._is_plain:
             make_plain(self.ax)
         box = self.ax.bbox
         left, below = (axis.get_tightbbox() or box for axis in (self.ax.yaxis, self.ax.xaxis))
-        title = 2 * _LINE * self.small / self._points(1)
-        width = np.clip(_CELL * box.width - (box.x0 - left.x0), box.width / 4, box.width)
-        height = np.clip(_CELL * box.height - (box.y0 - below.y0) - title, box.height / 4, box.height)
+        title = 2 * _LINE_HEIGHT * self.small / self._points(1)
+        width = np.clip(_SUBPLOT_RATIO * box.width - (box.x0 - left.x0), box.width / 4, box.width)
+        height = np.clip(
+            _SUBPLOT_RATIO * box.height - (box.y0 - below.y0) - title, box.height / 4, box.height
+        )
         return width, height
 
     def _axis(self, axis: Axis, label: str, bounds: tuple[float, float], ticks: float) -> None:
@@ -183,6 +188,7 @@ class Panel:
         axis.set_major_formatter(ScalarFormatter(useOffset=False))
 
     def _title(self, letters: int) -> str:
+        """Join the facts into as few lines of `letters` characters as possible."""
         lines: list[str] = []
         for fact in dict.fromkeys(self.facts):
             if lines and len(lines[-1]) + len(fact) < letters:
@@ -210,7 +216,7 @@ class Panel:
         return legend.get_window_extent()
 
     def _place_legend(self, width: float, height: float) -> float:
-        """In the fewest rows that fit across the top, or else beside the axes. Gives the width lost."""
+        """Put the legend across the top if it fits, or else beside the axes. Return the width it takes."""
         count = len(self._keys)
         for size, largest in _LEGEND_SHARES.items():
             if self._is_crowded and count <= self.lines:
@@ -225,7 +231,7 @@ class Panel:
         return self._legend(bbox_to_anchor=(1, 1), fontsize=self.font_size("x-small")).width
 
     def _clear_top(self, share: float) -> None:
-        """Through the data limits, so that axes which are shared still scale to each other's data."""
+        """Leave `share` of the height free. Changing the data limits keeps shared axes autoscaling."""
         if np.isclose(*self.ax.dataLim.intervaly):
             self.ax.update_datalim([(0, y) for y in self.ax.get_ylim()], updatex=False)
         scale = self.ax.yaxis.get_transform()
@@ -233,104 +239,3 @@ class Panel:
         top = scale.inverted().transform(np.array([low + (high - low) / (0.98 - share)]))[0]
         self.ax.update_datalim([(0, top)], updatex=False)
         self.ax.autoscale_view()
-
-
-# A figure with matplotlib's own look, whatever the rcParams say.
-#
-# rcParams belong to the whole process, so they are never changed: each setting is given to its artist.
-
-FONT = "DejaVu Sans"  # comes with matplotlib
-FONT_SIZE, LABEL_SIZE = 11, 10
-LINE: dict[str, Any] = {"linewidth": 1.5, "linestyle": "-", "marker": "", "markeredgewidth": 1}
-
-_TICKS: dict[str, Any] = {
-    **{
-        "length": 3.5,
-        "width": 0.8,
-        "pad": 3.5,
-        "direction": "out",
-        "colors": "black",
-        "labelsize": FONT_SIZE,
-    },
-    **dict.fromkeys(["bottom", "left", "labelbottom", "labelleft"], True),
-    **dict.fromkeys(["top", "right", "labeltop", "labelright"], False),
-}
-_LEGEND: dict[str, Any] = {
-    **{"frameon": True, "fancybox": True, "shadow": False, "facecolor": "white", "borderpad": 0.4},
-    **{"handlelength": 2, "handleheight": 0.7, "numpoints": 1, "scatterpoints": 1, "markerscale": 1},
-}
-
-
-class PlainAxes(Axes):
-    plot = partialmethod(Axes.plot, **LINE)
-    hlines = partialmethod(Axes.hlines, linewidth=LINE["linewidth"])
-    vlines = partialmethod(Axes.vlines, linewidth=LINE["linewidth"])
-    scatter = partialmethod(Axes.scatter, marker="o")
-    imshow = partialmethod(Axes.imshow, origin="upper")
-    legend = partialmethod(Axes.legend, **_LEGEND)
-    set_title = partialmethod(Axes.set_title, loc="center", pad=6)
-
-
-class PlainFigure(Figure):
-    """One panel, `ax`, measured in points."""
-
-    def __init__(self, inches: tuple[float, float]) -> None:
-        super().__init__(
-            inches,
-            dpi=72,
-            facecolor="white",
-            edgecolor="white",
-            frameon=True,
-            layout=ConstrainedLayoutEngine(h_pad=3 / 72, w_pad=3 / 72, hspace=0.02, wspace=0.02),
-        )
-        self.subplotpars.update(left=0.125, bottom=0.11, right=0.9, top=0.88)
-        self.ax = _cleared(self.add_subplot(axes_class=PlainAxes))
-
-    def add_axes(self, *arguments: Any, **options: Any) -> Axes:
-        """A colour bar's axes come this way."""
-        return _cleared(super().add_axes(*arguments, **options))
-
-
-def _cleared(ax: Axes) -> Axes:
-    ax.set(facecolor="white", axisbelow="line", xmargin=0.05, ymargin=0.05)
-    ax.grid(False, which="both")
-    ax.tick_params(**_TICKS)
-    ax.spines[:].set_visible(True)
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.labelpad = 4
-        axis.label.set_fontsize(LABEL_SIZE)
-    return ax
-
-
-def plain_font(size: float | str = FONT_SIZE) -> FontProperties:
-    return FontProperties(
-        family=[FONT], style="normal", variant="normal", weight="normal", stretch="normal", size=size
-    )
-
-
-def make_plain(artist: Artist) -> None:
-    """Reset what no plot chooses, in an artist and all its parts. Do so before measuring or drawing it."""
-    for ax in artist.findobj(Axes):
-        ax.minorticks_off()
-        for formatter in (ax.xaxis.get_major_formatter(), ax.yaxis.get_major_formatter()):
-            if isinstance(formatter, ScalarFormatter):
-                formatter.set_usetex(False)
-                formatter.set_useMathText(False)
-                formatter.set_useLocale(False)
-                formatter.set_powerlimits((-5, 6))
-    for part in artist.findobj():
-        part.set_path_effects([])
-        part.set_sketch_params(None)
-        if isinstance(part, Text):
-            part.set_fontproperties(plain_font(part.get_fontsize()))
-            part.set_color("black")
-            part.set_usetex(False)
-        elif isinstance(part, Spine):
-            part.set_edgecolor("black")
-            part.set_linewidth(0.8)
-        elif isinstance(part, Legend):
-            part.get_frame().set_linewidth(1)
-        elif isinstance(part, Line2D):
-            part.set_solid_capstyle("projecting")
-            part.set_dash_capstyle("butt")
-            part.set_markeredgecolor(part.get_color())

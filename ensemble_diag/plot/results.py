@@ -1,4 +1,4 @@
-"""A result, checked and narrowed to what one panel shows."""
+"""Check the result that is passed to a plot, and narrow it to what one panel shows."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from ensemble_diag.analysis.metric_names import (
 from ensemble_diag.analysis.metrics import METRICS, Metric
 from ensemble_diag.analysis.summaries import summary
 from ensemble_diag.ensembles.resolved import MIXED, repeat_keys
-from ensemble_diag.plot.style import POOLING_COLOURS, PoolingLooks, shortened
+from ensemble_diag.plot.style import POOLING_COLOURS, PoolingStyles, shortened
 from ensemble_diag.poolings import PoolingLike
 from ensemble_diag.store.access import first_to_score
 
@@ -32,7 +32,7 @@ _LOSS_LABELS = {"nll": METRICS["nll"].label, "brier": METRICS["brier"].label, "z
 
 
 class ResultView:
-    """The part of a result that is drawn, and the facts about it that the title must state."""
+    """The part of a result that is drawn. Its methods narrow `data`, and record `facts` for the title."""
 
     def __init__(self, result: Result, plot: str, call: str) -> None:
         self._wanted = f"{plot} draws the result of {call}"
@@ -42,18 +42,20 @@ class ResultView:
             raise ValueError(f"{self._wanted}, not a {type(result).__name__}.")
         self.data = self._whole = result
         self.facts: list[str] = []
-        self.looks = PoolingLooks(self.labels("pooling"))
+        self.styles = PoolingStyles(self.labels("pooling"))
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.data[name].values
 
-    def refusal(self, reason: str) -> ValueError:
+    def error(self, reason: str) -> ValueError:
+        """Build an error that also names the call whose result the plot expects."""
         return ValueError(f"{self._wanted}. {reason}")
 
     def keep(self, *names: str) -> None:
+        """Keep only the named variables, which must all be present."""
         if missing := [name for name in names if name not in self.data.variables]:
-            raise self.refusal(
-                f"This one lacks {listing(missing)}: it holds {listing(self.data.data_vars) or 'nothing'}."
+            raise self.error(
+                f"This result lacks {listing(missing)}: it holds {listing(self.data.data_vars) or 'nothing'}."
             )
         self.data = self.data[list(names)]
 
@@ -61,8 +63,8 @@ class ResultView:
         """Keep the named variable, or else the first of `known` that the result holds."""
         held = [each for each in known if each in self.data.data_vars]
         if not held:
-            raise self.refusal(
-                f"This one has no {what}: it holds {listing(self.data.data_vars) or 'nothing'}."
+            raise self.error(
+                f"This result has no {what}: it holds {listing(self.data.data_vars) or 'nothing'}."
             )
         name = held[0] if name is None else name
         _check_held(what, name, held)
@@ -91,13 +93,17 @@ class ResultView:
         return held[name]
 
     def labels(self, dim: str) -> list[str]:
-        """The labels along a dimension, or the one that `.sel` has left of it."""
+        """Return the labels along a dimension, even if `.sel` has reduced it to a scalar."""
         return [str(label) for label in np.atleast_1d(self[dim])] if dim in self.data.coords else []
 
     def pick(
         self, dim: str, name: MetricLike | PoolingLike | None, default: str, *, stated: bool = True
     ) -> str:
-        """Narrow to `name`, or else to `default` or the first there is. Empty if the label was dropped."""
+        """Select `name` along `dim`, or else `default`, or else the first label.
+
+        Return the label, which is empty if the result has no such coordinate. If `stated`, the title names
+        it.
+        """
         known = self.labels(dim)
         if name is None:
             if not known:
@@ -111,7 +117,7 @@ class ResultView:
         return chosen
 
     def held(self, dim: str, given: MetricLike | PoolingLike) -> str:
-        """Its label along `dim`."""
+        """Return the label of `given` along `dim`, or raise an error if the result lacks it."""
         known = self.labels(dim)
         name = given if isinstance(given, str) and given in known else name_of(given)
         _check_held(dim, name, known)
@@ -124,27 +130,27 @@ class ResultView:
         return chosen
 
     def is_on_split(self, attribute: str) -> bool:
-        """Whether an attribute that lists splits, each perhaps with a count, names the one that is drawn."""
+        """Tell whether an attribute that lists splits, such as "val (12), test", includes the one drawn."""
         listed = f", {self._whole.attrs.get(attribute, '')}, "
         splits = map(re.escape, self.labels("split") or [self._whole.attrs.get("fit", ",")])
         return any(re.search(rf", {split}( \([\d,]+\))?, ", listed) for split in splits)
 
     @property
     def units(self) -> str:
-        """What the split's intervals take to be independent."""
+        """The units that the intervals treat as independent: examples, or groups of them."""
         return "groups" if self.is_on_split("groups") else "examples"
 
     def span(self, *dims: str) -> None:
-        """Give every variable just these dimensions, in this order, even those that `.sel` has squeezed."""
+        """Give every variable exactly these dimensions in this order, restoring any that `.sel` removed."""
         for dim in dims:
             if dim not in self.data.coords or not self.data[dim].size:
-                raise self.refusal(f"This one has no {dim} to draw.")
+                raise self.error(f"This result has no {dim} to draw.")
         for dim in _BREAKDOWNS:
             if dim not in dims and len(self.labels(dim)) == 1:
                 self.pick(dim, None, "")
         if extra := [str(dim) for dim in self.data.dims if dim not in dims]:
-            raise self.refusal(
-                f"This one also varies by {listing(extra)}. Choose one with .sel({{{extra[0]!r}: ...}})."
+            raise self.error(
+                f"This result also varies by {listing(extra)}. Choose one with .sel({{{extra[0]!r}: ...}})."
             )
         if "ensemble" in dims and "ensemble" not in self.data.dims:
             own = [name for name, coord in self.data.coords.items() if not coord.dims and name not in dims]
@@ -154,7 +160,7 @@ class ResultView:
         self.data = xr.broadcast(self.data)[0].transpose(*dims)
 
     def drop_undefined(self, dim: str, *names: str) -> None:
-        """Leave out, and own up to, whatever along `dim` has nothing but NaN in one of these variables."""
+        """Drop the entries along `dim` that are all NaN in one of the variables. The title counts them."""
         held = [self.data[name].notnull().transpose(dim, ...).values for name in names]
         defined = np.all([each.any(tuple(range(1, each.ndim))) for each in held], axis=0)
         if defined.any() and not defined.all():
@@ -162,7 +168,7 @@ class ResultView:
         self.data = self.data.isel({dim: defined})
 
     def poolings(self, name: str) -> dict[str, str]:
-        """Those under which a variable has values, the usual ones first, each with its name in a legend."""
+        """Map each pooling that has values of a variable to its legend name, with built-in poolings first."""
         held = self.labels("pooling")
         defined = self.data[name].notnull()
         ordered = dict.fromkeys(one for one in (*POOLING_COLOURS, *held) if one in held)
@@ -176,19 +182,19 @@ class ResultView:
         return checked_names("column", by, known)
 
     def group(self, by: By) -> list[str]:
-        """Number each ensemble's group in the coordinate `group`, and give the groups' names."""
+        """Store each ensemble's group index in the coordinate `group`, and return the groups' names."""
         columns = [[_value_name(name, value) for value in self[name]] for name in self.columns(by)]
         names = [", ".join(row) for row in zip(*columns, strict=True)] or [""] * self.data.sizes["ensemble"]
-        for place in np.flatnonzero(self["ensemble"] == "all"):  # alone, it goes by its own name
+        for place in np.flatnonzero(self["ensemble"] == "all"):  # The ensemble of all models keeps its name.
             if set(names[place].split(", ")) == {MIXED} and names.count(names[place]) == 1:
                 names[place] = "all"
         return self._numbered(names)
 
     def group_for_means(self, by: By, *, along_size: bool = False) -> list[str]:
-        """As `group`, but by default a group holds only ensembles that are repeats of one another.
+        """Group the ensembles as `group` does, but by default put only repeats of one another together.
 
-        With `along_size` a group is a curve through the sizes, and one curve is enough if no size would then
-        average unlike ensembles.
+        With `along_size`, a group is a curve over ensemble sizes. A single curve is used if the ensembles of
+        each size are all repeats.
         """
         if by is not None or not self.data.sizes["ensemble"]:
             return self.group(by)
@@ -207,14 +213,25 @@ class ResultView:
 
     @property
     def loss_label(self) -> str:
-        """Of a decomposition. A merge can lose the attribute, but only NLL has a dependency."""
+        """The name of a decomposition's loss. If a merge dropped it, a dependency term implies NLL."""
         loss = self._whole.attrs.get("loss", "nll" if "dependency" in self._whole else "")
         return _LOSS_LABELS.get(loss, "loss")
 
 
+def label_with_direction(metric: MetricDescription) -> str:
+    """Return an axis label that also says whether higher or lower values are better."""
+    directions = {None: "", True: ", higher is better", False: ", lower is better"}
+    return metric.label + directions[metric.higher_is_better]
+
+
 def mean_and_sd(values: xr.DataArray, by: By) -> pd.DataFrame:
-    """One variable's summary, with the columns ``value`` and ``value_std`` even if there is no spread."""
+    """Summarise one variable in the columns ``value`` and ``value_std``, even if it has no spread."""
     return pd.DataFrame(summary(values.rename("value"), by=by)).reindex(columns=["value", "value_std"])
+
+
+def numbers_in(values: np.ndarray) -> np.ndarray:
+    """Convert a meta column, which a result holds as text, to numbers. Other text becomes NaN."""
+    return pd.to_numeric(values, errors="coerce").astype(float)
 
 
 def _check_held(what: str, name: str, held: Sequence[str]) -> None:
@@ -225,7 +242,7 @@ def _check_held(what: str, name: str, held: Sequence[str]) -> None:
 
 
 def _value_name(column: str, value: Any) -> str:
-    """A bare number, or a blank, would say nothing in a legend."""
+    """Name a group in a legend. A number or a blank is given with the name of its column."""
     text = "" if pd.isna(value) else str(value)
     if not text:
         return f"no {column}"

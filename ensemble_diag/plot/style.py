@@ -1,4 +1,4 @@
-"""What looks alike in every figure: colours, markers and line styles."""
+"""Colours, markers, line styles and the display of users' names, which all figures share."""
 
 from collections.abc import Iterable, Sequence
 from itertools import product, takewhile
@@ -10,7 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap, to_hex
 from matplotlib.ticker import FixedFormatter
 
-# Okabe and Ito's colours for the poolings, and Paul Tol's for all else.
+# Both palettes suit colour-blind readers: Okabe and Ito's for poolings, and Paul Tol's for everything else.
 POOLING_COLOURS = {
     "single": "#777777",
     "logit": "#0072B2",
@@ -41,21 +41,23 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "*", "p", "d")
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (8, 2)), (0, (2, 3)), (0, (1, 3)))
 _POOLING_MARKERS = {"single": "o", "logit": "s", "prob": "^", "vote": "D", "median": "v"}
 _SPARE_MARKERS = ("P", "X", "<", ">", "p", "h", "d")
-MOST_GROUPS = len(MARKERS)  # more cannot be told apart
-MOST_DASHED = 4  # groups that dashes alone tell apart; more take the colours
-MOST_BANDED = 7  # the bands of more groups would bury their lines
+MAX_GROUPS = len(MARKERS)  # A reader cannot tell more groups apart.
+MAX_DASHED_GROUPS = 4  # Dashes tell this many groups apart. More groups need colours.
+MAX_BANDED_GROUPS = 7  # The bands of more groups would hide their lines.
 
 GUIDE: dict[str, Any] = {"color": INK, "linewidth": 0.7, "linestyle": ":", "zorder": 0.9}
-MOST_VECTORS = 2000  # more marks are drawn as pixels, to keep an SVG or a PDF small
+MAX_VECTOR_MARKS = 2000  # More marks are rasterised, to keep an SVG or a PDF small.
 
 
-class PoolingLooks:
-    """The usual poolings always look the same. The others in a result share out the spare looks, in order."""
+class PoolingStyles:
+    """The colour and marker of each pooling. Built-in poolings have fixed ones, and others take spare ones in
+    order.
+    """
 
     def __init__(self, poolings: Iterable[str] = ()) -> None:
         self._others = [name for name in poolings if name not in POOLING_COLOURS]
         spare = list(_SPARE_COLOURS)
-        if len(self._others) > len(spare):  # so many are as a rule a sweep of powers, which a scale suits
+        if len(self._others) > len(spare):  # This is usually a sweep of powers, which suits a scale.
             spare = [to_hex(colour) for colour in ORDERED(np.linspace(0, 1, len(self._others)))]
         self._colours = POOLING_COLOURS | dict(zip(self._others, spare, strict=False))
 
@@ -68,26 +70,28 @@ class PoolingLooks:
         return _POOLING_MARKERS.get(pooling, "o")
 
     def line(self, pooling: str) -> dict[str, Any]:
-        """Logit and prob often coincide, so the one beneath is the wider."""
+        """Return a line style. Logit and prob often coincide, so logit, which lies beneath, is wider."""
         return {"color": self.colour(pooling), "linewidth": 2.0 if pooling == "logit" else 1.3}
 
 
 def group_line(number: int) -> dict[str, Any]:
-    if number >= MOST_GROUPS:
+    """Return the dashes and marker of the group with this index."""
+    if number >= MAX_GROUPS:
         return {"linewidth": 0.5, "alpha": 0.35, "marker": ".", "markersize": 2, "zorder": 1.5}
     return {"linestyle": DASHES[number % len(DASHES)], "marker": MARKERS[number], "markersize": 3.5}
 
 
 def group_colour(number: int) -> str:
-    return GROUP_COLOURS[number] if number < MOST_GROUPS else FAINT
+    return GROUP_COLOURS[number] if number < MAX_GROUPS else FAINT
 
 
 def crossed_line(look: dict[str, Any], kind: int, group: int | None, groups: int) -> dict[str, Any]:
-    """A line of one kind, such as a pooling, and one group; or with no group, the kind's key in a legend.
+    """Return the style of a line that belongs to both a kind, such as a pooling, and a group.
 
-    The kind has its `look` and the group its dashes, until there are so many groups that they swap.
+    With few groups, the kind has the colour in `look` and the group has the dashes. With many, they swap. If
+    `group` is None, the style is for the kind's legend entry.
     """
-    if groups <= MOST_DASHED:
+    if groups <= MAX_DASHED_GROUPS:
         return look | ({} if group is None else group_line(group))
     line = {"linestyle": DASHES[kind % len(DASHES)], "linewidth": 1.1}
     return (
@@ -96,27 +100,27 @@ def crossed_line(look: dict[str, Any], kind: int, group: int | None, groups: int
 
 
 def dots(count: int, **changes: Any) -> dict[str, Any]:
-    """Smaller and fainter as they crowd."""
+    """Return options for `scatter` that make the dots smaller and fainter as their number grows."""
     return {
         "s": float(np.clip(180 / np.sqrt(max(count, 1)), 3, 28)),
         "alpha": float(np.clip(25 / np.sqrt(max(count, 1)), 0.3, 0.85)),
         "linewidths": 0,
-        "rasterized": count > MOST_VECTORS,
+        "rasterized": count > MAX_VECTOR_MARKS,
     } | changes
 
 
-# Users' names as text for a figure: short enough, still distinct, and never read as mathematics.
+# Users' names are shortened so that they stay distinct, and are never parsed as mathtext.
 
-_HEADS = (0.5, 0.65, 0.35, 0.8, 0.2)  # the share of a shortened name that comes before the gap
+_HEAD_SHARES = (0.5, 0.65, 0.35, 0.8, 0.2)  # Shares of a name to keep before the ellipsis, tried in order.
 
 
 def literal(text: str) -> str:
-    """An escape lasts where `parse_math=False` would not: ticks are made anew, and shared between axes."""
+    """Escape dollar signs. Unlike `parse_math=False`, an escape survives when ticks are recreated."""
     return text.replace("$", r"\$") if rcParams["text.parse_math"] else text
 
 
 def name_ticks(axis: Axis, places: Iterable[float], names: Sequence[str], **style: Any) -> None:
-    """`set_ticks` would swap the process's warning filters to set labels, which is unsafe in threads."""
+    """Label an axis's ticks. `set_ticks(labels=)` changes the warning filters, which is not thread-safe."""
     axis.set_ticks(list(places))
     axis.set_major_formatter(FixedFormatter([literal(name) for name in names]))
     for tick in axis.get_major_ticks():
@@ -125,14 +129,16 @@ def name_ticks(axis: Axis, places: Iterable[float], names: Sequence[str], **styl
 
 
 def shortened(names: Iterable[object], most: int = 24, *, numbered: bool = False) -> list[str]:
-    """Long names lose their middle or, if that leaves them alike, another part, or the start that they share.
+    """Shorten names to `most` characters while keeping them distinct.
 
-    They end in their number if `numbered`, or if nothing else keeps them apart.
+    A long name loses its middle. If that makes two names equal, another part or their common prefix is
+    removed instead. Each name ends in its position if `numbered` is set, or if nothing else keeps them
+    distinct.
     """
     whole = [" ".join(str(name).split()) for name in names]
     long = [name for name in whole if len(name) > most]
     shared = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*long, strict=False))))
-    for share, skipped in product(_HEADS, (0, shared)):
+    for share, skipped in product(_HEAD_SHARES, (0, shared)):
         short = [_elided(name, skipped, most, int(share * (most - 1))) for name in whole]
         if len(set(short)) == len(set(whole)):
             break

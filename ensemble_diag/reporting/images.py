@@ -19,7 +19,7 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.image import imsave
 from matplotlib.transforms import Affine2D
 
-from ensemble_diag.plot.panel import FONT, PlainFigure, make_plain, plain_font
+from ensemble_diag.plot.plain import FONT, PlainFigure, make_plain, plain_font
 
 _INCHES = (4.4, 3.2)  # at a phone's width, small text is still ten pixels high
 

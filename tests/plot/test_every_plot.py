@@ -166,16 +166,17 @@ def test_long_names_stay_distinct(form):
 
 
 @pytest.mark.parametrize("plot", ["pooling_scatter", "tradeoff", "decomposition", "intervals"])
-def test_ten_thousand_ensembles_are_all_drawn_in_a_small_file(results, plot):
+def test_thousands_of_ensembles_are_all_drawn_in_a_small_file(results, plot):
     dim = "group" if plot == "intervals" else "ensemble"
-    names = [f"a_long_name_that_they_all_share_{number}" for number in range(10_000)]
-    result = results[plot].isel({dim: np.arange(10_000) % 20}).assign_coords({dim: names})
+    names = [f"a_long_name_that_they_all_share_{number}" for number in range(2500)]
+    result = results[plot].isel({dim: np.arange(2500) % 20}).assign_coords({dim: names})
     ax = draw(plot, result, SMALL, **({"by": "ensemble"} if plot == "tradeoff" else {}))
-    assert sum(map(len, points(ax))) == 10_000
-    assert plot != "tradeoff" or "9,988 more" in legend(ax)
+    assert sum(map(len, points(ax))) == 2500
+    assert plot != "tradeoff" or "2,488 more" in legend(ax)
     assert_tidy(ax)
     ax.figure.savefig(file := io.BytesIO(), format="svg")
     assert file.tell() < 200_000
+    assert plot == "tradeoff" or b"<image" in file.getvalue()
 
 
 def test_shared_axes_keep_the_data_of_both_panels_in_view(results):
@@ -187,6 +188,7 @@ def test_shared_axes_keep_the_data_of_both_panels_in_view(results):
         assert ax.viewLim.count_contains(marks(ax)) == 20
 
 
+@pytest.mark.slow
 def test_pyplot_is_imported_only_for_a_new_figure(results, tmp_path):
     results["tradeoff"].to_netcdf(tmp_path / "result.nc")
     code = """

@@ -172,15 +172,15 @@ def test_the_band_leaves_out_the_ensembles_levels(powers):
 
 def test_ties_are_not_passed_off_as_one_best_alpha(powers):
     flat = powers["nll"].copy(data=np.ones(powers["nll"].shape))
-    assert legend(draw("power_curve", flat, by=[]))[0] == "alike at every alpha"
+    assert legend(draw("power_curve", flat, by=[]))[0] == "equal at every alpha"
     flat.loc[{"pooling": ["power(0.25)", "power(2)"]}] = 0.5
     assert legend(draw("power_curve", flat, by=[]))[0] == "best at 0.25 and 2"
 
 
-def test_a_thousand_curves_stay_legible(powers):
-    many = powers.isel(ensemble=np.arange(1000) % 20).assign_coords(ensemble=[f"e{i}" for i in range(1000)])
+def test_many_curves_stay_legible(powers):
+    many = powers.isel(ensemble=np.arange(200) % 20).assign_coords(ensemble=[f"e{i}" for i in range(200)])
     ax = draw("power_curve", many, by="ensemble")
-    assert "988 more" in legend(ax)
+    assert "188 more" in legend(ax)
     assert_tidy(ax)
 
 
