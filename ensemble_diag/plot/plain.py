@@ -90,7 +90,7 @@ def plain_font(size: float | str = FONT_SIZE) -> FontProperties:
 
 
 def make_plain(artist: Artist) -> None:
-    """Reset the properties that no plot sets, in an artist and its children, before measuring or drawing it."""
+    """Reset the properties that no plot sets, in an artist and its children. Call it before drawing."""
     for ax in artist.findobj(Axes):
         ax.minorticks_off()
         for formatter in (ax.xaxis.get_major_formatter(), ax.yaxis.get_major_formatter()):

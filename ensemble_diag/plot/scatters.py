@@ -186,7 +186,7 @@ def gap_scatter(
 
     Examples
     --------
-    >>> store = ed.demo_store().sel(splits="test")
+    >>> store = ed.demo_store().sel(split="test")
     >>> ax = ed.plot.gap_scatter(ed.decompose(store).assign(ed.diversity(store)))
     """
     view = ResultView(result, "gap_scatter", "ed.decompose(store).assign(ed.diversity(store))")
