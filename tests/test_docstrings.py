@@ -41,7 +41,7 @@ def check_docstring(name, call):
     signature = inspect.signature(call)
     parameters = {each for each in signature.parameters if each != "self" and not each.startswith("_")}
     assert not parameters - set(re.findall(r"\w+", " ".join(listed))), "These parameters are not described."
-    assert "Returns" in sections or inspect.isclass(call) or signature.return_annotation is None
+    assert "Returns" in sections or inspect.isclass(call) or signature.return_annotation in (None, "None")
 
     example = doctest.DocTestParser().get_doctest(text, {"ed": ed, "np": np, "pd": pd}, name, None, None)
     assert example.examples, "There is no example."

@@ -28,7 +28,7 @@ from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.arithmetic import STACK, Blend, Stack
 from ensemble_diag.records import SAMPLE_WEIGHT
 from ensemble_diag.store import LogitStore, SplitData, split_data
-from ensemble_diag.store.access import class_labels, fit_split, positive_class_of
+from ensemble_diag.store.access import class_labels, fit_split, label_type_of, positive_class_of
 from ensemble_diag.store.floors import has_zeros
 from ensemble_diag.store.ingestion import reading_of
 
@@ -205,6 +205,7 @@ class Problem:
             offsets=blend.offsets.tolist(),
             classes=self.store.classes,
             labels=class_labels(self.store),
+            label_type=label_type_of(self.store, self.split),
             positive_class=self.store.positive_class,
             positive_source=positive_class_of(self.store).source if self.split.n_classes == 2 else None,
             class_mix=(mix / mix.sum()).tolist(),

@@ -12,7 +12,7 @@ from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.readers.tables import index_ids
 from ensemble_diag.records import Predictions
 from ensemble_diag.scores.arrays import as_array
-from ensemble_diag.validation.labels import category_order
+from ensemble_diag.validation.labels import category_order, label_type
 from ensemble_diag.validation.meta import meta_rows, model_names
 
 _ROWS_TO_PREDICT = 1000
@@ -46,6 +46,7 @@ def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> 
         classes=classes.astype(str),
         categories=category_order(shared.labels) if shared.classes is None else (),
         labels=_label_names(shared.labels, classes, classifiers),
+        provenance={**shared.provenance, "label_type": label_type(shared.labels)},
         axes_given=True,
         example_ids=index_ids(shared.scores) if shared.example_ids is None else shared.example_ids,
     )

@@ -54,6 +54,7 @@ class BaseRecipe:
     scores: _LazyTableField = _LazyTableField()
     readings: Mapping[str, Reading] = field(default_factory=dict)
     labels: list[str] | None = None
+    label_type: str | None = None
     positive_class: str | None = None
     positive_source: str | None = None
     note: str = ""
@@ -119,6 +120,11 @@ class BaseRecipe:
             name: dict(zip(table.columns, row, strict=True))
             for name, row in zip(table.index, rows, strict=True)
         }
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        """What `predict` calls each class."""
+        return files.typed_labels(self.labels or self.classes, self.label_type)
 
     @cached_property
     def _reader(self) -> ArrayReader:

@@ -6,7 +6,7 @@ To add a field, declare it in `BaseRecipe`, list it in `OPTIONAL`, and give it a
 import json
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ FIELDS = [
     "labels",
 ]
 OPTIONAL = {
+    "label_type": None,
     "positive_class": None,
     "positive_source": None,
     "note": "",
@@ -118,7 +119,7 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     _check_old_offsets(content)
     offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
     content = content | {"offsets": offsets, "class_mix": None, "class_mix_examples": None}
-    content |= {"positive_class": None, "positive_source": None}
+    content |= {"label_type": None, "positive_class": None, "positive_source": None}
     if isinstance(readings := content.get("readings"), dict):
         content["readings"] = {
             name: reading | {"normalized": None, "masks": False} if isinstance(reading, dict) else reading
@@ -207,6 +208,7 @@ _SCALARS = {
     "temperature": _number("positive, a number from 1e-6 to 1e6", 1 / _LARGEST, _LARGEST),
     "class_mix_examples": _optional(_POSITIVE),
     "positive_source": _one_of("option", "column", "name", "position", None),
+    "label_type": _one_of("int", "float", "bool", None),
     "fit": _TEXT,
     "note": _TEXT,
 }
@@ -254,6 +256,7 @@ def check_blend(fields: Mapping[str, Any]) -> None:
         raise ValueError(f"A recipe's classes must be two or more, but are {listing(fields['classes'])}.")
     n_classes = len(fields["classes"])
     _optional(_list_of(n_classes, _TEXT)).check(fields["labels"], "labels")
+    typed_labels(fields["labels"] or fields["classes"], fields["label_type"])
     positives = [None, *fields["classes"]] if n_classes == 2 else [None]
     _Rule("null, or one of its classes if it has two", lambda name: name in positives).check(
         fields["positive_class"], "positive_class"
@@ -264,6 +267,18 @@ def check_blend(fields: Mapping[str, Any]) -> None:
     elif fields["parts"] is not None:
         raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
     _check_thresholds(fields, n_classes)
+
+
+def typed_labels(names: Sequence[str], label_type: str | None) -> np.ndarray:
+    """Convert the class names to the type that the user's labels had."""
+    flags = {"0": False, "1": True, "False": False, "True": True}
+    converters: dict[str | None, Any] = {None: str, "int": int, "float": float, "bool": flags.__getitem__}
+    try:
+        return np.array([*map(converters[label_type], names)])
+    except (KeyError, ValueError):
+        raise ValueError(
+            f"A recipe's label_type must be null for the classes {listing(names)}, but is {label_type!r}."
+        ) from None
 
 
 def _check_class_mix(fields: Mapping[str, Any], n_classes: int) -> None:

@@ -45,6 +45,8 @@ class Recipe(BaseRecipe):
     classes, labels
         The class names. If the classes have no names and their labels did not count from 0, `labels` holds
         what `predict` calls them.
+    label_type
+        "int", "float" or "bool" if `predict` converts the class names to that type, and None for text.
     positive_class, positive_source
         The positive one of two `classes`, as in `LogitStore.positive_class`, and what decided it: "option",
         "column", "name" or "position". Both are None for more classes, and in a recipe of an older format,
@@ -112,18 +114,19 @@ class Recipe(BaseRecipe):
         Returns
         -------
         numpy.ndarray
-            The name of each example's class.
+            Each example's class, as an integer or boolean if the labels were, and otherwise by name.
+            Numbered labels of named classes give the names.
 
         Examples
         --------
         >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
         >>> recipe = ed.select(store, method="greedy")
         >>> recipe.predict({"a": [0.1, 0.9]}).tolist()
-        ['0', '1']
+        [0, 1]
         """
         probabilities, classes = self._applied(scores, kind)
-        names = self.labels if self.labels and classes == self.classes else classes
-        return np.asarray(names)[self._predicted(probabilities)]
+        labels = self._labels if classes == self.classes else np.array(classes)
+        return labels[self._predicted(probabilities)]
 
     def predict_proba(
         self, scores: StoreLike | Mapping[str, Any], *, kind: Kind = "auto", split: str | None = None

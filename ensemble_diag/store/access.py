@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from numbers import Real
 from pathlib import Path
@@ -56,6 +57,22 @@ def class_labels(store: LogitStore) -> list[str] | None:
     """How the labels spelled classes that have no names, if not as 0, 1, 2, ..."""
     spelled = None if names_its_classes(store) else store._label_names()
     return spelled and list(map(str, spelled))
+
+
+def label_type_of(store: LogitStore, split: SplitData) -> str | None:
+    """Return "int", "float" or "bool" if the split's labels had that type and the class names spell it."""
+    names = class_labels(store) or store.classes
+    recorded = (each["label_type"] for each in split.provenances() if each.get("label_type"))
+    given = next(recorded, "text" if names_its_classes(store) else "number")
+    if given == "text":
+        return None
+    if given == "bool" and set(names) in ({"0", "1"}, {"False", "True"}):
+        return "bool"
+    for number in (int, float):
+        with suppress(ValueError):
+            if all(str(number(name)) == name for name in names):
+                return number.__name__
+    return None
 
 
 def positive_class_of(store: LogitStore) -> PositiveClass:

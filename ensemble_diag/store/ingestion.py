@@ -28,7 +28,7 @@ from ensemble_diag.scores.conversion import (
 from ensemble_diag.scores.detection import are_log_probabilities, detect_kind, sums_to_one
 from ensemble_diag.store.contradictions import ScoresAsRead, check_not_top_confidence, contradiction
 from ensemble_diag.validation.alignment import OtherRowsError, aligned, check_columns_are_classes
-from ensemble_diag.validation.labels import check_task, named_class, with_classes_of_labels
+from ensemble_diag.validation.labels import check_task, label_type, named_class, with_classes_of_labels
 from ensemble_diag.validation.meta import check_fits, check_limits
 
 # Decides how to read checked (example, column) values. Its `columns` is the default for a lone one.
@@ -187,6 +187,7 @@ def provenance_of_reading(found: Ingested, log_floor: float | None) -> Provenanc
         "normalized": reading.normalized,
         "kind_detected": given.own_kind == "auto" or None,
         "first_label": None if given.labels is None else _first_label(given),
+        "label_type": given.provenance.get("label_type", label_type(given.labels)),
         "column_name": given.column_name if reading.is_one_column else None,
     }
     return {

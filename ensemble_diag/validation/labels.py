@@ -92,6 +92,14 @@ def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None
     return _from_numbers(labels, classes, base, what).astype(np.int32)
 
 
+def label_type(given: Any) -> str | None:
+    """Say whether a vector of labels holds "number", "bool" or "text". It is None for any other labels."""
+    labels = np.empty((0, 0)) if given is None else as_array(given, "The labels")
+    if labels.shape[1:] not in ((), (1,)):
+        return None
+    return {"b": "bool", "U": "text"}.get(labels.dtype.kind, "number")
+
+
 def _from_one_hot(labels: np.ndarray, n_classes: int, what: str) -> np.ndarray:
     if labels.shape[1] != n_classes or labels.dtype.kind == "U":
         raise ValueError(

@@ -41,6 +41,7 @@ def coverage(recipe, scores, labels):
     return recipe.predict_set(scores)[np.arange(len(labels)), labels].mean()
 
 
+@pytest.mark.slow
 def test_sets_and_abstention_hold_under_a_target_prior():
     store = store_of(8000, MIX, split="val").hold_out("val")
     recipe = ed.select(store, target_prior="uniform").with_sets(store).with_abstention(store, max_error=0.15)

@@ -53,7 +53,7 @@ def recipe_of_each(store):
 def assert_serves(recipe, models, X, scores, **options):
     classifier = recipe.to_sklearn(models, **options)
     np.testing.assert_allclose(classifier.predict_proba(X), recipe.apply(scores), rtol=1e-5, atol=1e-12)
-    assert classifier.predict(X).astype(str).tolist() == recipe.predict(scores).tolist()
+    assert classifier.predict(X).astype(str).tolist() == recipe.predict(scores).astype(str).tolist()
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])

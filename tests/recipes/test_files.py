@@ -37,6 +37,7 @@ READING |= {"normalized": None, "masks": False}
         ({"fit": None}, "fit must be text"),
         ({"version": "2"}, "its version is '2'"),
         ({"version": 0}, "its version is 0"),
+        ({"label_type": "bool"}, "label_type must be null"),
         ({"labels": ["1"]}, "labels must be"),
         ({"scores": {"recipe": {"nll": "0.4"}}}, r"scores\['recipe'\]\['nll'\] must be"),
         ({"scores": {"recipe": {"nll": 10**400}}}, r"scores\['recipe'\]\['nll'\] must be"),

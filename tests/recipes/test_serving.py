@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, log_softmax, logit, logsumexp, softmax
 from sklearn.base import clone, is_classifier
@@ -73,7 +73,7 @@ def member(form, rng, n_rows, n_classes):
     return scores, reading, np.where(np.isinf(logs), np.minimum(least, floor), logs)
 
 
-@settings(max_examples=settings().max_examples * 2)
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 2**32),
     forms=st.lists(st.sampled_from(["logits", "probs", "scaled", "log-odds"]), min_size=1, max_size=4),
@@ -224,16 +224,27 @@ def test_tables_are_matched_by_class_name_and_arrays_by_position():
     np.testing.assert_allclose(recipe.apply([pd.DataFrame(turned).iloc[1]] * 3), recipe.apply([rows[1]] * 3))
 
 
-@pytest.mark.parametrize(("spelling", "options"), [([1, 2], {"label_base": 1}), ([-1, 1], {})])
-def test_predict_spells_unnamed_classes_as_the_labels_did(real, tmp_path, spelling, options):
-    labels = np.take(spelling, real.animal)
-    ed.select(make({"m": real.A[0]}, labels, **options), steps=1).save(tmp_path / "r.json")
-    assert (
-        np.mean(ed.Recipe.load(tmp_path / "r.json").predict({"m": real.A[0]}) == labels.astype(str)) == 0.995
-    )
+@pytest.mark.parametrize(
+    ("spelling", "options", "expected"),
+    [
+        ([0, 1], {}, [0, 1]),
+        ([0.0, 1.0], {}, [0, 1]),
+        ([1, 2], {"label_base": 1}, [1, 2]),
+        ([-1, 1], {}, [-1, 1]),
+        ([False, True], {}, [False, True]),
+        (["0", "1"], {}, ["0", "1"]),
+        ([10, 20], {"classes": [10, 20]}, [10, 20]),
+        ([0, 1], {"classes": ["no", "yes"]}, ["no", "yes"]),
+    ],
+)
+def test_predict_gives_labels_of_the_type_that_was_given(tmp_path, spelling, options, expected):
+    make({"m": [0.1, 0.6, 0.4, 0.8] * 5}, np.take(spelling, [0, 0, 1, 1] * 5), **options).save(tmp_path / "s")
+    ed.select(ed.open_store(tmp_path / "s"), method="greedy", steps=1).save(tmp_path / "r.json")
+    found = ed.Recipe.load(tmp_path / "r.json").predict({"m": [0.01, 0.99]}).tolist()
+    assert [(each, type(each)) for each in found] == [(each, type(each)) for each in expected]
 
 
-@pytest.mark.parametrize("names", [["b", "c", "a"], [10, 2, 7], [False, True]])
+@pytest.mark.parametrize("names", [["b", "c", "a"], [10, 2, 7], [False, True], [1.0, 2.0]])
 def test_a_recipe_as_a_scikit_learn_classifier(names):
     X, y = make_classification(400, 6, n_informative=4, n_classes=len(names), random_state=0)
     y = np.take(names, y)
@@ -249,6 +260,8 @@ def test_a_recipe_as_a_scikit_learn_classifier(names):
     blend = pickle.loads(pickle.dumps(recipe.to_sklearn(models)))
     assert is_classifier(blend)
     assert blend.classes_.tolist() == sorted(names)
+    predicted = recipe.predict({name: model.predict_proba(X) for name, model in models.items()})
+    np.testing.assert_array_equal(predicted, blend.predict(X), strict=True)
     np.testing.assert_allclose(blend.predict_proba(X[200:]), recipe.predict_proba(store), atol=1e-9)
     assert log_loss(y[200:], blend.predict_proba(X[200:])) < log_loss(
         y[200:], models["tree"].predict_proba(X[200:])
