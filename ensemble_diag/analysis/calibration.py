@@ -1,4 +1,4 @@
-"""`calibrate`: fit temperatures on one split, and score every split with them."""
+"""Calibrate ensembles by temperature scaling, and compute their reliability and risk curves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +31,8 @@ from ensemble_diag.store import SplitData, StoreLike
 from ensemble_diag.store.access import VALIDATION, fit_split
 
 ORDERS = ("pool-then-calibrate", "calibrate-then-pool", "joint")
+_BY_BIN = ("bin_count", "bin_confidence", "bin_accuracy")  # The variables of `curves`, by dimension.
+_BY_FRACTION = ("risk", "oracle_accuracy")
 
 
 def calibrate(
@@ -53,35 +55,53 @@ def calibrate(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Fit the temperature T, from 0.01 to 100, that minimises the NLL, and score with it.
+    """Fit the temperature T that minimises the NLL on one split, and score every split with it.
 
     Parameters
     ----------
-    store, ensembles, splits, metrics, poolings, per, frequency, n_jobs, memory, client
-        As for `evaluate`, but without ``vote``, which no temperature changes.
+    store
+        A `LogitStore`, its path, or an xarray Dataset.
+    ensembles
+        The ensembles or recipes, in any form that `evaluate` accepts.
+    splits
+        The splits to score. The default is all of them.
     fit
-        The split to fit on; its temperatures are applied unchanged to the others. By default ``val``.
-        Without one, ``test`` or the only labelled split, which is then cross-fitted.
+        The split to fit on. Its temperatures are applied unchanged to the others. The default is ``val``.
+        If there is none, ``test`` or the only labelled split is used, and is cross-fitted.
     order
-        ``pool-then-calibrate`` scales the pooled log-probabilities, ``calibrate-then-pool`` gives each
-        member its own T first, and ``joint`` fits one T for all members inside the pool.
+        ``pool-then-calibrate`` scales the pooled log-probabilities, ``calibrate-then-pool`` first gives
+        each member its own T, and ``joint`` fits one T for all the members inside the pool.
+    metrics
+        Names of metrics, or `Metric` objects.
+    poolings
+        The poolings, as in `evaluate`, except ``vote``, which no temperature changes.
     target_prior
-        ``"uniform"``, or a share for each class: the mix to which the fit split is reweighted for fitting.
-    cross_fit, folds, repeats, seed
-        Whether each fold of the fit split is scored at the T fitted on its other folds, and over how many
-        different cuts that is averaged. A split with folds of its own is cut by those.
+        The class mix to which the fit split is reweighted: ``"uniform"``, a share for each class, or a
+        dict by class name.
+    cross_fit
+        Whether to score each fold of the fit split at the T that was fitted on its other folds.
+    folds, repeats, seed
+        The number of folds, the number of divisions into folds to average over, and their random seed.
+        A split that has folds of its own is divided by those.
+    per, frequency
+        Break the results down by class, example, frequency group or an annotated column, as in `evaluate`.
+    n_jobs, memory
+        The number of threads and the working memory. Neither changes the result.
+    client
+        A `dask.distributed.Client` whose workers do the work, as in `evaluate`.
 
     Returns
     -------
     xarray.Dataset
-        The metrics after scaling; ``temperature`` and ``status`` by ensemble and pooling, and
-        ``model_temperature`` and ``model_status`` by model, all from the whole fit split; and ``in_sample``,
-        true for a split that was fitted and scored on the same examples, or that a recipe was fitted on. A
-        recipe's T comes on top of its own. Where each member has its own T, ``temperature`` is their mean and
-        ``status`` their worst.
+        The metrics after scaling, with ``temperature`` and ``status`` by ensemble and pooling, and
+        ``model_temperature`` and ``model_status`` by model. These come from the whole fit split. If each
+        member has its own T, ``temperature`` is their mean and ``status`` is their worst. ``in_sample`` is
+        true for a split that was fitted and scored on the same examples, or that a recipe was fitted on.
 
     Notes
     -----
+    T lies between 0.01 and 100. A recipe's T is applied on top of its own temperature.
+
     | `order` | `logit` | `prob` |
     |---|---|---|
     | `pool-then-calibrate` | `softmax(mean(z) / T)` | `softmax(log(mean(p)) / T)` |
@@ -89,15 +109,15 @@ def calibrate(
     | `joint` | as the first | `mean(softmax(z_m / T))` |
 
     The `joint` NLL under `prob` is not convex, so its fit refines the best of 25 temperatures. A recipe takes
-    only the first order, and other poolings than these two have no `joint` one.
+    only the first order, and only these two poolings have a `joint` order.
 
     | `status` | meaning | T |
     |---|---|---|
-    | `converged` | the NLL has its minimum there | fitted |
-    | `at_bound` | it still falls at a limit, as for a model worse than chance | 0.01 or 100 |
-    | `separable` | there is no mistake, so it falls without end: fit on more examples | 0.01 |
-    | `flat` | all classes always have the same score | 1 |
-    | `missing` | a member has no predictions on the fit split | NaN |
+    | `converged` | The NLL has its minimum at T. | fitted |
+    | `at_bound` | The NLL still falls at a limit, as for a model that is worse than chance. | 0.01 or 100 |
+    | `separable` | There is no mistake, so the NLL falls without end. Fit on more examples. | 0.01 |
+    | `flat` | All classes always have the same score. | 1 |
+    | `missing` | A member has no predictions on the fit split. | NaN |
 
     The fit split is scored in sample if it is `val` or is named by `fit`, unless `cross_fit=True`.
     Cross-fitting cuts each class's rows into contiguous blocks, unless the split has folds or groups. On
@@ -105,15 +125,20 @@ def calibrate(
 
     A masked class, such as the padding of a multiple-choice question, gets no probability at any temperature.
 
-    `target_prior` may also be a dict by class name. It weights each example by its class's share over its
-    class's frequency in the fit split; a class with no example is left out, with a warning. The metrics that
-    are returned are not reweighted. Without it, a warning says when the fit split's mix is far from another
-    split's.
+    `target_prior` weights each example by its class's share divided by that class's frequency in the fit
+    split. A class with no example is left out, with a warning. The metrics that are returned are not
+    reweighted. Without `target_prior`, a warning says if the fit split's mix is far from another split's.
 
     References
     ----------
     Guo et al. (2017), On Calibration of Modern Neural Networks.
     Rahaman and Thiery (2021), Uncertainty Quantification and Deep Ensembles.
+
+    Examples
+    --------
+    >>> result = ed.calibrate(ed.demo_store(), [[0, 1, 2]], metrics="nll", poolings="logit")
+    >>> result["status"].item()
+    'converged'
     """
     check_name("order", order, ORDERS)
     for name, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
@@ -159,9 +184,8 @@ def calibrate(
         for split in context.splits
     ]
     variables = _fit_variables(plan, 1 / betas[:, 0], statuses[:, 0], own_first)
-    variables |= {"in_sample": (("split",), np.array(in_sample))} | metric_variables(
-        context, chosen, by_split
-    )
+    variables["in_sample"] = ("split",), np.array(in_sample)
+    variables |= metric_variables(context, chosen, by_split)
     attrs = {"fit": fitted.name, "order": order, "cross_fit_folds": int(cuts[0].max()) + 1 if cuts else 0}
     attrs |= described([*context.splits, fitted]) | ({"folds": folded.described} if folded else {})
     attrs |= long_tail.prior_attrs(target_prior, context.store.classes) | positive_attrs(chosen)
@@ -171,6 +195,7 @@ def calibrate(
 
 
 def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> ScoringPlan:
+    """Plan the scoring for one order of calibration, and refuse what that order does not apply to."""
     if context.served and order != ORDERS[0]:
         raise ValueError(
             f"{option('order', order)} scales members before they are pooled, and a recipe "
@@ -193,16 +218,13 @@ def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> Scor
 
 
 def _weights(
-    context: AnalysisContext,
-    fitted: SplitData,
-    target_prior: long_tail.Prior | None,
-    is_scored: bool,
+    context: AnalysisContext, fitted: SplitData, target_prior: long_tail.Prior | None, is_scored: bool
 ) -> np.ndarray:
-    """The weight of each example in the fit, with a warning of whatever the fit split lacks."""
+    """Return each example's weight in the fit, and warn of any model or class that the fit split lacks."""
     models = context.ensembles.distinct_models
     lacking = context.resolved.meta.index[models[~fitted.present[models]]]
-    if len(lacking) and not is_scored:  # of a scored split, the context has warned
-        warn(f"Split {fitted.name!r}, which is fitted on, lacks {listing(lacking)}: their ensembles are NaN.")
+    if len(lacking) and not is_scored:  # For a scored split, the context has already warned.
+        warn(f"The fit split {fitted.name!r} lacks {listing(lacking)}, so their ensembles are NaN.")
     if target_prior is None:
         long_tail.warn_of_other_mixes(fitted, context.splits)
     prior = None if target_prior is None else long_tail.checked_prior(target_prior, context.store.classes)
@@ -213,13 +235,14 @@ def _weights(
 class _FittedTemperatures:
     """Fitted temperatures, ready to apply."""
 
-    betas: np.ndarray  # (predictor, fold), the models first
+    betas: np.ndarray  # (predictor, fold), with the single models first.
     fold_of: np.ndarray | None
-    own_first: bool  # whether each model is scaled before pooling
+    own_first: bool  # Whether each model is scaled before pooling.
 
     def scores(
         self, context: AnalysisContext, split: SplitData, plan: ScoringPlan, metrics: Sequence[MetricSpec]
     ) -> Arrays:
+        """Score a split at these temperatures."""
         present, sources, adjustment = split.present.copy(), list(split.sources), None
         present[plan.models] &= np.isfinite(self.betas[: len(plan.models), 0])
         if self.own_first:
@@ -240,6 +263,7 @@ def _mean_scores(
     metrics: Sequence[MetricSpec],
     scalings: Sequence[_FittedTemperatures],
 ) -> Arrays:
+    """Average the scores over several sets of temperatures, one for each division into folds."""
     totals: Arrays = {}
     for scaling in scalings:
         for name, values in scaling.scores(context, split, plan, metrics).items():
@@ -252,7 +276,7 @@ class _Scaled:
     """A model's logits at its own temperature."""
 
     source: Logits
-    betas: np.ndarray  # by fold
+    betas: np.ndarray  # By fold.
     fold_of: np.ndarray | None
 
     @property
@@ -261,13 +285,14 @@ class _Scaled:
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         self.source.read_into(start, stop, out)
-        np.clip(out, -1e36, 1e36, out=out)  # so that the largest beta leaves them finite
+        np.clip(out, -1e36, 1e36, out=out)  # The largest beta must leave them finite.
         out *= self.betas[0] if self.fold_of is None else self.betas[self.fold_of[start:stop], None]
 
 
 def _fit_variables(
     plan: ScoringPlan, temperatures: np.ndarray, statuses: np.ndarray, own_first: bool
 ) -> dict[str, Variable]:
+    """Make the result's variables for the fitted temperatures and their statuses."""
     count, ensembles = len(plan.models), plan.ensembles
     mean = member_shares(ensembles, plan.models) @ temperatures[:count]
     worst = ensembles.over_members(np.maximum, statuses[np.searchsorted(plan.models, ensembles.models)])
@@ -286,11 +311,6 @@ def _fit_variables(
     }
 
 
-# `curves`: how well confidence tells right from wrong, bin by bin and example by example.
-
-_BY_BIN, _BY_FRACTION = ("bin_count", "bin_confidence", "bin_accuracy"), ("risk", "oracle_accuracy")
-
-
 def curves(
     store: StoreLike,
     ensembles: EnsemblesLike = None,
@@ -302,34 +322,53 @@ def curves(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Reliability bins, risk against coverage, and oracle-collaborative accuracy.
+    """Compute reliability bins, risk against coverage, and oracle-collaborative accuracy.
 
     Parameters
     ----------
-    store, ensembles, splits, poolings, n_jobs, memory, client
-        As for `evaluate`, but without ``vote``, which has no confidence.
+    store
+        A `LogitStore`, its path, or an xarray Dataset.
+    ensembles
+        The ensembles or recipes, in any form that `evaluate` accepts.
+    splits
+        The splits to score. The default is all of them.
+    poolings
+        The poolings, as in `evaluate`, except ``vote``, which has no confidence.
     fractions
-        Shares a of the N examples, each standing for ``floor(a N)`` of them. By default 0, 0.01, ... 1.
+        The shares of the examples at which to evaluate the curves. A share a stands for `floor(a N)` of
+        the N examples. The default is 0, 0.01, ... 1.
+    n_jobs, memory
+        The number of threads and the working memory. Neither changes the result.
+    client
+        A `dask.distributed.Client` whose workers do the work, as in `evaluate`.
 
     Returns
     -------
     xarray.Dataset
-        Over ``bin`` (the 15 of ``ece``, from ``bin_low`` to ``bin_high``): ``bin_count``, ``bin_confidence``
-        and ``bin_accuracy``. Under ``single`` a bin pools the members' examples. Over ``fraction``: ``risk``,
-        the error rate of the most confident examples, and ``oracle_accuracy``, the accuracy when the least
-        confident count as right.
+        ``bin_count``, ``bin_confidence`` and ``bin_accuracy`` have the dimension ``bin``: the 15 bins of
+        ``ece``, each from ``bin_low`` to ``bin_high``. Two variables have the dimension ``fraction``.
+        ``risk`` is the error rate on that share of the most confident examples, and ``oracle_accuracy``
+        is the accuracy if that share of the least confident examples counts as correct.
 
     Notes
     -----
     The curves need labels. Examples of equal confidence share their mistakes, so their order does not matter.
-    An empty bin has a count of 0 and NaN for the rest, and the risk of no example is NaN. Under ``single``,
-    ``risk``, ``oracle_accuracy`` and ``bin_count`` are means over the members. Places in a ranking are
-    counted, here and in ``aurc``, so weights that are not whole numbers are scaled to a mean of 1.
+    An empty bin has a count of 0 and NaN for the rest, and the risk at a fraction of 0 is NaN. Under
+    ``single``, a bin pools the members' examples, and ``risk``, ``oracle_accuracy`` and ``bin_count`` are
+    means over the members. These curves and ``aurc`` count positions in a ranking, so sample weights that are
+    not whole numbers are scaled to a mean of 1.
 
     References
     ----------
     Kivlichan et al. (2021), Measuring and Improving Model-Moderator Collaboration using Uncertainty
     Estimation.
+
+    Examples
+    --------
+    >>> result = ed.curves(ed.demo_store(), [[0, 1, 2]], splits="test", poolings="prob", fractions=[0.5, 1])
+    >>> confident_half, everything = result["risk"].values.ravel()
+    >>> bool(confident_half < everything)
+    True
     """
     shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
@@ -370,7 +409,7 @@ def _curves_of_split(
 
 
 def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
-    """The curves, with each bin's confidence and accuracy still as sums."""
+    """Compute the curves of a batch, leaving each bin's confidence and accuracy as sums."""
     examples = outcomes.examples
     size, bins = round(examples.n_places), outcomes.bins[:, :, 0] * examples.unit
     kept, places = np.unique(np.concatenate([counts, size - counts]), return_inverse=True)

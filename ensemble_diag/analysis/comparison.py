@@ -1,4 +1,4 @@
-"""`compare`: is a difference real?"""
+"""Test whether a difference is real: between two poolings, or between ensembles and a baseline."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -54,6 +54,7 @@ from ensemble_diag.store.ingestion import reading_of
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float] | Recipe
 
 INCONCLUSIVE = "inconclusive"
+# The names that a result uses, which a meta column must not take.
 _NAMES = [
     *("difference", "ci_low", "ci_high", "p_value", "verdict"),
     *("seed_noise", "floor_decides", "higher_is_better"),
@@ -77,37 +78,54 @@ def compare(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Logit pooling minus prob pooling, or ensembles minus a baseline, with a 95% interval and a verdict.
+    """Compare two poolings, or ensembles with a baseline, with a 95% interval and a verdict.
+
+    By default the difference is logit pooling minus prob pooling. It is paired, since both sides are scored
+    on the same examples, and its interval is `difference +- t * standard error`.
 
     Parameters
     ----------
-    store, ensembles, splits, metrics, n_jobs, memory, client
-        As for `evaluate`.
+    store
+        A `LogitStore`, its path, or an xarray Dataset.
+    ensembles
+        The ensembles or recipes, in any form that `evaluate` accepts.
+    splits
+        The splits to score. The default is all of them.
     by
-        By default each ensemble is a group. With meta columns, a group is the ensembles of one size that
-        share them, and its difference is their mean; ``[]`` gives one group for each size.
-    baseline, pooling
-        Compare the ensembles, under `pooling` (by default as for `predict`), with this one: the name of one
-        of them or of a model, members, weights or a `Recipe`. ``"single"`` compares each with the mean of its
-        members. Where some ensembles are recipes, which keep their own pooling, there are two baselines by
-        default: the best single model, and the plain average of all models' probabilities.
+        Meta columns by which to group the ensembles. A group is the ensembles of one size that share
+        them, and its difference is their mean. ``[]`` gives one group for each size. By default each
+        ensemble is a group.
+    metrics
+        Names of metrics, or `Metric` objects.
+    baseline
+        What to compare the ensembles with: the name of one of them or of a model, members, weights or a
+        `Recipe`. ``"single"`` compares each with the mean of its members. If some ensembles are recipes,
+        there are two baselines by default: the best single model, and the plain average of all models'
+        probabilities.
+    pooling
+        The pooling of the ensembles and the baseline. The default is that of `predict`. A recipe keeps
+        its own.
     poolings
-        Without a baseline, the two that are compared: by default ``logit`` minus ``prob``.
+        The two poolings to compare if there is no baseline. The default is ``logit`` and ``prob``.
     correction
-        ``"holm"`` adjusts the p-values, and so the verdicts, for all of a split's groups and metrics. The
-        intervals stay those of one comparison.
+        ``"holm"`` adjusts the p-values, and so the verdicts, for all the comparisons on a split. The
+        intervals remain those of a single comparison.
     n_boot, seed
-        Resamples of the examples, or of their groups, for the few metrics whose variance has no formula.
+        The number of bootstrap resamples and their random seed, for metrics whose variance has no formula.
+    n_jobs, memory
+        The number of threads and the working memory. Neither changes the result.
+    client
+        A `dask.distributed.Client` whose workers do the work, as in `evaluate`.
 
     Returns
     -------
     xarray.Dataset
         ``difference``, ``ci_low``, ``ci_high``, ``p_value`` and ``verdict`` by split, group and metric. The
         verdict is the better pooling (with a baseline, ``better`` or ``worse``) or ``inconclusive``.
-        ``seed_noise`` is true where the interval also covers retraining the group's models, which needs
-        several ensembles and no model that is in them all. A named baseline is held fixed. The attribute
-        ``baseline`` names it. With the two default baselines of a recipe, the variables also have the
-        dimension ``baseline``, with the labels ``best single model`` and ``plain average``.
+        ``seed_noise`` is true if the interval also covers retraining the group's models, which needs
+        several ensembles and no model that is in all of them. A named baseline is held fixed, and the
+        attribute ``baseline`` names it. With the two default baselines of a recipe, the variables also
+        have the dimension ``baseline``, labelled ``best single model`` and ``plain average``.
 
     Notes
     -----
@@ -115,19 +133,31 @@ def compare(
     recipe's target prior if it has one. These are fitted, and the best model is chosen by the recipe's
     metric, on the recipe's fit split. Ensembles that are not recipes meet the baselines of the first recipe.
 
-    Where members give probabilities of exactly zero, two poolings are also compared with the zeros raised to
-    floors of 1e-16 and 1e-3 (less for over ten classes). A verdict that does not hold at both is
+    If members give probabilities of exactly zero, two poolings are also compared with the zeros raised to
+    floors of 1e-16 and 1e-3 (less for over ten classes). If a verdict does not hold at both, it becomes
     ``inconclusive``, the variable ``floor_decides`` is true, and the interval spans those of all the floors.
 
-    The default metrics are `accuracy`, `nll` and `brier`. A difference below 1e-6 is rounding, and is given
-    as 0. An interval excludes zero exactly where the uncorrected p-value is below 0.05. A split without
-    labels gives NaN, as does a group with a model that lacks the split, and one example or one group of
-    examples gives no interval. With `by`, a recipe keeps a row of its own.
+    A difference below 1e-6 is rounding error, and is given as 0. An interval excludes zero exactly when the
+    uncorrected p-value is below 0.05. A split without labels gives NaN, as does a group with a model that
+    lacks the split. One example, or one group of examples, gives no interval. With `by`, each recipe keeps a
+    row of its own.
 
-    A difference in `top5_accuracy`, or in a metric of the confusion matrix, on N examples is given at least
-    3/N either side, since seeing none is no proof of none; the latter get more where a class is rare. Where
-    McNemar's exact test overrules a verdict on accuracy, the interval's near end moves back past zero, to the
-    end of the exact (Clopper-Pearson) interval.
+    On N examples, the interval of `top5_accuracy` or of a metric of the confusion matrix reaches at least 3/N
+    to either side, because observing no difference does not prove that there is none. It is wider still if
+    the metric depends on a rare class. If McNemar's exact test overrules a verdict on accuracy, the
+    interval's near end is that of the exact (Clopper-Pearson) interval, which includes zero.
+
+    References
+    ----------
+    DeLong, DeLong and Clarke-Pearson (1988), Comparing the Areas under Two or More Correlated Receiver
+    Operating Characteristic Curves.
+    Holm (1979), A Simple Sequentially Rejective Multiple Test Procedure.
+
+    Examples
+    --------
+    >>> result = ed.compare(ed.demo_store(), [[0, 1, 2]], baseline="single", splits="test", metrics="nll")
+    >>> result["verdict"].item()
+    'better'
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
@@ -194,18 +224,18 @@ def compare(
 
 @dataclass(frozen=True)
 class _Plan:
-    """What to score, and how the differences are made of those scores."""
+    """The predictors to score, and the linear combinations of their scores that are the differences."""
 
     predictors: Predictors
-    differences: Any  # sparse (difference, predictor), with a row for each baseline and ensemble
-    recipes: Served  # baselines that are recipes, which are scored as further models of each split
+    differences: Any  # Sparse (difference, predictor), with a row for each baseline and ensemble.
+    recipes: Served  # The baselines that are recipes, which are appended to each split as models.
     attrs: dict[str, Any]
     sides: tuple[str, str] = ("better", "worse")
 
 
 @dataclass(frozen=True)
 class _NamedBaseline:
-    """A recipe, one of the compared ensembles, or other members. With none of these it is ``single``."""
+    """A baseline: a recipe, one of the compared ensembles, other members, or else ``single``."""
 
     name: str
     recipe: Recipe | None = None
@@ -214,8 +244,8 @@ class _NamedBaseline:
 
 
 def _tested(sampler: Sampler, plan: _Plan, means: list[Mean], correction: str | None) -> Arrays:
-    """The result's variables on one split, as (mean, metric)."""
-    evidence = _evidence(sampler, plan.predictors, plan.differences, means)
+    """Compute the result's variables on one split, each as (mean, metric)."""
+    evidence = _estimates(sampler, plan.predictors, plan.differences, means)
     steps = [step_of(metric, sampler.split) for metric in sampler.metrics]
     found = interval(Estimate(*np.moveaxis(evidence, -1, 0)), steps, sampler.design.effective_size)
     rising = np.array([metric.higher_is_better for metric in sampler.metrics])
@@ -241,8 +271,8 @@ def _across_floors(found: Arrays, at_other_floors: Iterable[Arrays]) -> Arrays:
     return found | withdrawn | {"floor_decides": decided}
 
 
-def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means: list[Mean]) -> np.ndarray:
-    """As (mean, metric, field of `Evidence`)."""
+def _estimates(sampler: Sampler, predictors: Predictors, differences: Any, means: list[Mean]) -> np.ndarray:
+    """Estimate each mean's difference in each metric, as (mean, metric, field of `Estimate`)."""
     found = np.full((len(means), len(sampler.metrics), len(Estimate._fields)), np.nan)
     if sampler.split.labels is None:
         return found
@@ -250,7 +280,7 @@ def _evidence(sampler: Sampler, predictors: Predictors, differences: Any, means:
         for place, metric in enumerate(sampler.metrics):
             mean, own = means[number], sums[metric.name]
             evidence = Estimate.of(mean.samples(own), sampler.design, is_rate=metric.is_rate)
-            if mean.holds is not None:  # the spread holds the examples' noise, which is counted already
+            if mean.holds is not None:  # The spread includes the examples' noise, which is already counted.
                 spread = mean.spread(own)
                 evidence = evidence.plus(np.maximum(spread.variance - spread.noise, 0), spread.freedom)
             found[number, place] = evidence
@@ -285,6 +315,7 @@ def _between_poolings(context: AnalysisContext, pair: list[Pooling]) -> _Plan:
 
 
 def _named_baseline(context: AnalysisContext, baseline: Baseline) -> _NamedBaseline:
+    """Work out what kind of baseline the user gave, and how the result should name it."""
     if isinstance(baseline, Recipe):
         return _NamedBaseline(f"a recipe of {listing(baseline.members, most=3)}", recipe=baseline)
     if not isinstance(baseline, str):
@@ -305,6 +336,7 @@ def _named_baseline(context: AnalysisContext, baseline: Baseline) -> _NamedBasel
 
 
 def _against(context: AnalysisContext, baseline: _NamedBaseline, pooling: Pooling) -> _Plan:
+    """Plan the comparison of every ensemble with one baseline."""
     from scipy import sparse
 
     ensembles, name = context.ensembles, baseline.name
@@ -331,7 +363,7 @@ def _against(context: AnalysisContext, baseline: _NamedBaseline, pooling: Poolin
 
 
 def _against_rivals(context: AnalysisContext, pooling: Pooling) -> _Plan:
-    """Each recipe meets its own rivals, and any other ensemble meets those of the first recipe."""
+    """Plan the comparison of each recipe with its rivals. Other ensembles get the first recipe's."""
     from scipy import sparse
 
     recipes, n_ensembles = context.served.recipes, len(context.ensembles)
@@ -357,7 +389,7 @@ def _against_rivals(context: AnalysisContext, pooling: Pooling) -> _Plan:
 
 
 def _as_models(context: AnalysisContext, recipes: list[Recipe]) -> Served:
-    """Recipes that are only baselines become further models, after those that the splits have so far."""
+    """Number the recipes that are baselines as models, after those that the splits already have."""
     names = ["baseline"] * len(recipes)
     return Served(context.store, names, dict(enumerate(recipes)), len(context.splits[0].present))
 
@@ -482,9 +514,6 @@ def _calibration(
     return Adjustment.scaling(betas, fit.n_classes)
 
 
-# `mcnemar`: the exact test of logit against prob accuracy.
-
-
 def mcnemar(
     store: StoreLike,
     ensembles: EnsemblesLike = None,
@@ -494,17 +523,47 @@ def mcnemar(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Count the examples that only one pooling gets right, and test the counts against a fair coin.
+    """Test whether logit and prob pooling differ in accuracy, by McNemar's exact test.
 
-    The arguments are those of `evaluate`. The result has ``logit_only``, ``prob_only`` and the exact
-    two-sided ``p_value``, by split and ensemble. It covers the choice of examples, not retraining.
+    If b examples are correct only under logit pooling and c only under prob pooling, the two-sided p-value is
+    `min(1, 2 * BinomialCDF(min(b, c); b + c, 1/2))`. It covers the sampling of examples, not retraining.
 
+    Parameters
+    ----------
+    store
+        A `LogitStore`, its path, or an xarray Dataset.
+    ensembles
+        The ensembles, in any form that `evaluate` accepts, except recipes.
+    splits
+        The splits to test on. The default is all of them.
+    n_jobs, memory
+        The number of threads and the working memory. Neither changes the result.
+    client
+        A `dask.distributed.Client` whose workers do the work, as in `evaluate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        The counts ``logit_only`` and ``prob_only``, and the ``p_value``, by split and ensemble.
+
+    Notes
+    -----
     The exact test needs independent examples. If the examples turn out to be clustered, the p-value is that
     of a t-test over the clusters wherever this is larger, and the attribute ``clusters`` names them. For a
     recipe, or a split with groups or weights, use `compare` with `metrics="accuracy"`.
 
-    Where members have exact zeros and a significant result depends on the floor under them, as in `compare`,
+    If members have exact zeros and a significant result depends on the floor under them, as in `compare`,
     ``floor_decides`` is true and ``p_value`` is the largest at any of the floors.
+
+    References
+    ----------
+    McNemar (1947), Note on the Sampling Error of the Difference between Correlated Proportions or
+    Percentages.
+
+    Examples
+    --------
+    >>> list(ed.mcnemar(ed.demo_store(), [[0, 1, 2]], splits="test"))
+    ['logit_only', 'prob_only', 'p_value']
     """
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     if context.served:
@@ -516,7 +575,7 @@ def mcnemar(
         split.name for split in context.splits if split.weights is not None or not Design.of(split).is_simple
     ]:
         raise ValueError(
-            f"McNemar's test needs independent examples that count alike, and {listing(unfit)} has groups or "
+            f"McNemar's test needs independent examples of equal weight, and {listing(unfit)} has groups or "
             f"sample weights. Use compare with {option('metrics', 'accuracy')}, which allows for both."
         )
     counts = np.array([_discordant_pairs(context, split) for split in context.splits]).swapaxes(0, 1)
@@ -536,7 +595,7 @@ def mcnemar(
 
 
 def _discordant_pairs(context: AnalysisContext, split: SplitData) -> np.ndarray:
-    """The two counts and the p-value, each by ensemble."""
+    """Return the two counts and the p-value, each by ensemble."""
     found, rows = np.full((3, len(context.ensembles)), np.nan), context.ensembles.within(split.present)
     if split.labels is not None and len(rows):
         pairs = context.ensembles.take(rows).under([LOGIT, PROB])

@@ -1,4 +1,8 @@
-"""What every analysis starts from and ends with: checked arguments, and a labelled result."""
+"""The steps that all analyses share: checking their arguments, and labelling their results.
+
+An analysis builds an `AnalysisContext` from the user's store, ensembles and splits, computes plain arrays for
+each split, and hands them back to the context, which returns an xarray Dataset.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,13 +47,16 @@ _ADDED_COORDS = (
     *("class_train_count", "example_id", "bin_low", "bin_high"),
     *("reference_accuracy", "model_reference_accuracy"),
 )
-_COPIES = 3  # of a result and of the scores behind it, at most, while it is put together
+_COPIES = 3  # At most this many copies of a result exist while it is assembled.
+BREAKDOWNS = ("class", "example", "frequency")  # The values of `per` that need no annotated column.
+_MISSING = "(missing)"  # The label of examples that have no value in such a column.
 
 
 class AnalysisContext:
-    """Some ensembles of one store, on some of its splits.
+    """The checked store, ensembles and splits of one call to an analysis.
 
-    `ensembles` holds a recipe's members. What it serves is a further model of each split: see `served`.
+    `ensembles` holds the members of each ensemble, including those of recipes. The output of each recipe is
+    appended to every split as one more model, and `served` keeps track of these.
     """
 
     def __init__(
@@ -71,9 +78,10 @@ class AnalysisContext:
             )
         names = self.store.splits if splits is None else checked_names("split", splits, self.store.splits)
         self.splits = [split_data(self.store, name) for name in names]
-        self._bands = frequency_groups(self.store, frequency) if per == "frequency" else None
+        self._frequency_groups = frequency_groups(self.store, frequency) if per == "frequency" else None
         self._column = None if per is None or per in BREAKDOWNS else ColumnBreakdown.of(self.splits, per)
-        self.per = "column" if self._column else "class" if self._bands else per  # as the engine sees it
+        # The engine computes frequency groups by class, and `stacked_variable` averages them.
+        self.per = "column" if self._column else "class" if self._frequency_groups else per
         plain, recipes = without_recipes(ensembles)
         self.resolved = resolve(self.store, plain)
         self.ensembles = self.resolved.predictors
@@ -84,7 +92,7 @@ class AnalysisContext:
 
     def _warn_of_missing_models(self, splits: list[SplitData]) -> None:
         used = np.bincount(self.ensembles.models, minlength=len(self.resolved.meta)) > 0
-        for recipe in self.served.recipes.values():  # which reads even a member of weight zero
+        for recipe in self.served.recipes.values():  # A recipe reads even a member of weight zero.
             used |= self.resolved.meta.index.isin(recipe.members)
         gaps = [
             f"split {split.name!r} lacks {listing(self.resolved.meta.index[used & ~split.present], most=4)}"
@@ -97,19 +105,19 @@ class AnalysisContext:
     def poolings(
         self, given: Poolings | None, also: Collection[Pooling], default: Poolings = DEFAULT_POOLINGS
     ) -> list[Pooling]:
-        """Checked. Recipes pool in their own way, so where there is nothing else, that is the default."""
+        """Check the poolings, allowing those in `also`. With only recipes, the default is ``recipe``."""
         if self.served.is_all:
             also, default = [*also, RECIPE], [RECIPE]
         return checked_poolings(default if given is None else given, also)
 
     def pooling(self, given: PoolingLike | None, also: Collection[Pooling] = ()) -> Pooling:
-        """The one pooling of an analysis. By default it is ``prob`` if a member has exact zeros."""
+        """Check the single pooling of an analysis. The default is ``prob`` if a member has exact zeros."""
         if given is None and not self.served.is_all:
             return default_pooling(self.store, self.ensembles.distinct_models)
         return self.poolings(None if given is None else [given], also)[0]
 
     def under_other_floors(self, split: SplitData) -> list[SplitData]:
-        """The split with the lowest and the highest reasonable floor; none if no member has exact zeros."""
+        """Return the split at the lowest and highest reasonable floors, if any member has exact zeros."""
         models = self.ensembles.distinct_models
         if not has_zeros(split, models):
             return []
@@ -117,7 +125,7 @@ class AnalysisContext:
         return [replace(split, sources=split_data(view, split.name).sources) for view in views]
 
     def floor_attrs(self, decided: np.ndarray) -> dict[str, str]:
-        """The attribute that explains the verdicts which the floor decides. `decided` is by split first."""
+        """Return the attribute that explains which verdicts depend on the floor, given flags by split."""
         if not decided.any():
             return {}
         splits = listing(split.name for split, own in zip(self.splits, decided, strict=True) if own.any())
@@ -131,18 +139,18 @@ class AnalysisContext:
         }
 
     def try_out(self, metrics: Sequence[MetricSpec], poolings: Iterable[Pooling]) -> None:
-        """Run users' own functions once, before the long work."""
+        """Run the user's own metrics and poolings once, so that an error in one is raised early."""
         try_poolings(self.splits[0], self.ensembles, poolings)
         try_metrics(self.splits, metrics, self.resources)
 
     def cells(self, split: SplitData, per: str | None) -> int:
-        """The length of a breakdown's axis."""
+        """Count the cells (classes, examples or values of a column) into which `per` divides a split."""
         if per == "column" and self._column:
             return len(self._column.values)
         return {None: 1, "class": self.n_classes, "example": split.n_examples}[per]
 
     def examples(self, split: SplitData, labels: np.ndarray, per: str | None) -> Examples | None:
-        """The split's examples under a breakdown, or None if it lacks the column."""
+        """Describe the split's examples for the engine. Return None if it lacks the column of `per`."""
         if per != "column" or not self._column:
             return Examples(labels, self.n_classes, split.weights, per)
         if (cells := self._column.cells.get(split.name)) is None:
@@ -152,9 +160,10 @@ class AnalysisContext:
     def check_size(
         self, values_each: int, breakdowns: Sequence[str | None], *, model_values: int = 0
     ) -> None:
-        """Refuse a result too large to hold: a variable for each breakdown, so many values an ensemble.
+        """Refuse a result that would not fit in memory.
 
-        On the way, single models' scores are held, for one split at a time: `model_values` for each cell.
+        The result has a variable for each of `breakdowns`, with `values_each` values for each ensemble and
+        cell. The scores of single models add `model_values` values for each cell of one split.
         """
         cells = {per: max(self.cells(split, per) for split in self.splits) for per in {self.per, *breakdowns}}
         values = len(self.splits) * len(self.resolved) * values_each * sum(cells[per] for per in breakdowns)
@@ -174,15 +183,16 @@ class AnalysisContext:
         return self.stacked_variable(values, dims, per)
 
     def stacked_variable(self, values: np.ndarray, dims: tuple[str, ...], per: str | None) -> Variable:
-        """From an array whose first axis is the split, and whose last is the cells."""
-        if per and self._bands:
-            values = np.stack([mean_of_defined(values[..., group]) for group in self._bands], -1)
+        """Make a variable from an array whose first axis is the split and whose last is the cell."""
+        if per and self._frequency_groups:
+            values = np.stack([mean_of_defined(values[..., group]) for group in self._frequency_groups], -1)
             per = "frequency"
         return (("split", *dims, per), values) if per else (("split", *dims), values[..., 0])
 
     def result(
         self, variables: Mapping[str, Variable], attrs: Mapping[str, Any], **axes: Iterable[Any]
     ) -> xr.Dataset:
+        """Assemble the Dataset, with coordinates for the dimensions that `variables` use and for `axes`."""
         coords: dict[str, Any] = {"split": [split.name for split in self.splits]}
         coords |= {name: list(values) for name, values in axes.items()}
         dims = {dim for variable in variables.values() for dim in variable[0]}
@@ -216,28 +226,28 @@ class AnalysisContext:
 
 
 def examples_of(split: SplitData) -> Examples:
-    """Of a labelled split, with no breakdown."""
+    """Describe the examples of a labelled split for the engine, with no breakdown."""
     assert split.labels is not None
     return Examples(split.labels, split.n_classes, split.weights)
 
 
 def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:
-    """A meta column with the name of one of the result's own variables becomes meta_NAME."""
+    """Rename to ``meta_NAME`` each meta column whose name the result already uses."""
     return {f"meta_{name}" if name in taken else name: values for name, values in coords.items()}
 
 
 def check_room(size: int, advice: str, *, copies: int = _COPIES) -> None:
-    """Refuse scores of so many bytes if the machine cannot hold them. `memory=` does not bound these."""
+    """Refuse a result of `size` bytes if the machine cannot hold it. `memory=` does not limit results."""
     room = usable_memory()
     if copies * size > room:
         raise ValueError(
-            f"The result and the scores behind it would take {readable(size)}, and the {readable(room)} of "
-            f"memory that this process may use cannot hold them while they are put together. {advice}"
+            f"The result and the scores behind it would take {readable(size)}. Assembling them needs more "
+            f"than the {readable(room)} of memory that this process may use. {advice}"
         )
 
 
 def example_coords(splits: Sequence[SplitData]) -> dict[str, Any]:
-    """The examples' ids if all splits share them. Otherwise positions, and each split's ids beside them."""
+    """Return the examples' ids if all splits share them, or else positions and each split's own ids."""
     ids = [split.example_ids for split in splits]
     if all(some is not None and np.array_equal(some, np.asarray(ids[0])) for some in ids):
         return {"example": xr.Variable("example", ids[0], id_attributes(splits[0].provenances()))}
@@ -251,17 +261,13 @@ def example_coords(splits: Sequence[SplitData]) -> dict[str, Any]:
     return {"example": np.arange(longest), "example_id": (("split", "example"), table)}
 
 
-# A breakdown by the values of an annotated column.
-
-BREAKDOWNS = ("class", "example", "frequency")  # that every split has
-_MISSING = "(missing)"
-
-
 @dataclass(frozen=True)
 class ColumnBreakdown:
+    """The division of each split's examples by the values of an annotated column."""
+
     name: str
-    values: np.ndarray  # those of all the splits, in order
-    cells: dict[str, np.ndarray]  # for each split that has the column, each example's place among them
+    values: np.ndarray  # The sorted values that occur on any split.
+    cells: dict[str, np.ndarray]  # By split, the position of each example's value in `values`.
 
     @classmethod
     def of(cls, splits: Sequence[SplitData], name: str) -> "ColumnBreakdown":
@@ -271,7 +277,7 @@ class ColumnBreakdown:
         if lacking := [split.name for split in splits if split.name not in own]:
             warn(f"The column {name!r} is not on {listing(lacking)}, so the results there are NaN.")
         joined = pd.concat(map(pd.Series, own.values()), ignore_index=True)
-        if joined.dtype.kind not in "biuf":  # text, or numbers on one split and text on another
+        if joined.dtype.kind not in "biuf":  # It holds text on at least one split.
             joined = joined.astype(object).where(joined.isna(), joined.astype(str)).replace("", None)
         cells, found = pd.factorize(joined, sort=True)
         values = found.to_numpy()
@@ -284,26 +290,19 @@ class ColumnBreakdown:
         return cls(name, values, dict(zip(own, np.split(cells, ends), strict=True)))
 
 
-# A first, short run of users' functions, so that a fault in one is known before the long work.
-
-
 def try_metrics(splits: Iterable[SplitData], metrics: Sequence[MetricSpec], resources: Resources) -> None:
-    """On one model of each split: a function may fail for a class that only one of them lacks."""
+    """Run the user's metrics on one model of each split, since they may fail where a class is absent."""
     if not (own := [metric for metric in metrics if metric.own]):
         return
     for split in splits:
         if split.labels is not None and split.present.any():
-            job = Score(
-                Examples(split.labels, split.n_classes, split.weights),
-                needs_of(own),
-                partial(apply_formulas, own),
-            )
+            job = Score(examples_of(split), needs_of(own), partial(apply_formulas, own))
             first = Predictors.alone(np.flatnonzero(split.present)[:1])
             sweep(split, first, job, replace(resources, client=None))
 
 
 def try_poolings(split: SplitData, ensembles: Predictors, poolings: Iterable[Pooling]) -> None:
-    """On a few examples of the largest ensemble, together and then one alone."""
+    """Check on a few examples that the user's poolings run and treat each example independently."""
     own, rows = [each for each in poolings if not is_built_in(each)], ensembles.within(split.present)
     if not own or not len(rows):
         return
@@ -318,6 +317,6 @@ def try_poolings(split: SplitData, ensembles: Predictors, poolings: Iterable[Poo
         together, alone = (pooled_by(pooling, log_probs[:, start:].copy(), shares) for start in (0, -1))
         if not np.allclose(softmax(together[-1:]), softmax(alone), atol=1e-5):
             raise ValueError(
-                f"The pooling {pooling.name!r} gave an example other scores alone than among others. It is "
-                "run on blocks, so it must treat each example alone, and the same way each time."
+                f"The pooling {pooling.name!r} gave an example different scores alone and in a batch. It is "
+                "run on blocks, so it must be deterministic and treat each example alone."
             )

@@ -1,4 +1,4 @@
-"""Folds: which examples a fit may see. None splits a group, and each has some weight."""
+"""Divide a split into cross-validation folds. No fold divides a group, and every fold has some weight."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,14 @@ from ensemble_diag.store import SplitData
 from ensemble_diag.store.selecting import cutting_order
 
 DEFAULT_FOLDS = 5
-MOST_OWN = 50  # each fold is a fit of its own, so more than these are dealt into fewer
+MOST_OWN = 50  # Each fold costs a fit, so a split's own folds are merged if it has more than this.
 
 
 @dataclass(frozen=True)
 class Folds:
-    cuts: list[np.ndarray]  # each gives every example a fold, counting from 0
+    """One or more divisions of a split into folds, and a phrase that describes them to the user."""
+
+    cuts: list[np.ndarray]  # Each gives the fold of every example, counting from 0.
     described: str
 
 
@@ -45,9 +47,9 @@ def folds_of(split: SplitData, folds: int, repeats: int, seed: int, most_own: in
 
 
 def cut(split: SplitData, folds: int, seed: int) -> np.ndarray:
-    """Give each example a fold. Each class is spread evenly, so that few folds miss a rare one.
+    """Assign each example to a fold, spreading each class evenly so that few folds lack a rare one.
 
-    Groups and the split's own folds are dealt out whole. Other rows are cut into contiguous blocks.
+    Groups and the split's own folds are kept whole. Other examples are divided into contiguous blocks.
     """
     labels, design = split.labels, Design.of(split)
     assert labels is not None
@@ -58,21 +60,19 @@ def cut(split: SplitData, folds: int, seed: int) -> np.ndarray:
     if own is not None or design.groups is not None:
         units = design.unit_of if own is None else own
         return _deal(units, labels, design.shares, folds, np.random.default_rng(seed))
-    rows, fold_of = (
-        cutting_order(split, np.flatnonzero(design.shares > 0), seed),
-        np.zeros(len(labels), np.int32),
-    )
+    rows = cutting_order(split, np.flatnonzero(design.shares > 0), seed)
+    fold_of = np.zeros(len(labels), np.int32)
     fold_of[rows] = np.arange(len(rows)) * min(folds, len(rows)) // len(rows)
     return fold_of
 
 
 def held_out(fold_of: np.ndarray) -> np.ndarray:
-    """(fold, example): whether the example is in that fold."""
+    """Return a (fold, example) array that tells whether each example is in each fold."""
     return fold_of == np.arange(fold_of.max() + 1)[:, None]
 
 
 def _own_folds(split: SplitData) -> np.ndarray | None:
-    """As `Design.unit_of`, if two or more have any weight."""
+    """Return the split's own folds, numbered as in `Design.unit_of`, if at least two have any weight."""
     if split.folds is None:
         return None
     if fault := cut_groups(split.columns, split.name):
@@ -84,21 +84,16 @@ def _own_folds(split: SplitData) -> np.ndarray | None:
 def _deal(
     unit_of: np.ndarray, labels: np.ndarray, shares: np.ndarray, folds: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Each unit in turn, the heavier first, goes to the fold that has the least of its classes so far."""
+    """Assign each unit, roughly from the heaviest down, to the fold that has the least of its classes."""
     from scipy.sparse import csr_array
 
     rows = np.flatnonzero(unit_of >= 0)
     of_class = shares[rows] / np.bincount(labels, shares)[labels[rows]]
-    table, mass = (
-        csr_array((of_class, (unit_of[rows], labels[rows]))),
-        np.bincount(unit_of[rows], shares[rows]),
-    )
+    table = csr_array((of_class, (unit_of[rows], labels[rows])))
+    mass = np.bincount(unit_of[rows], shares[rows])
     folds = min(folds, len(mass))
-    filled, totals, fold_of = (
-        np.zeros((folds, table.shape[1])),
-        np.zeros(folds),
-        np.zeros(len(mass) + 1, np.int32),
-    )
+    filled, totals = np.zeros((folds, table.shape[1])), np.zeros(folds)
+    fold_of = np.zeros(len(mass) + 1, np.int32)  # The last entry serves the examples of unit -1.
     for turn, unit in enumerate(np.argsort(-mass * rng.uniform(0.5, 1, len(mass)))):
         span = slice(table.indptr[unit], table.indptr[unit + 1])
         classes, amounts = table.indices[span], table.data[span]

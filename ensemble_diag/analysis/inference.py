@@ -1,6 +1,10 @@
-"""The level, the interval, the p-value and the verdict, for every analysis and the report alike.
+"""Compute the variances, confidence intervals, p-values and verdicts of every analysis and the report.
 
-An interval excludes zero exactly where its p-value, before any correction, is below the level.
+An estimate is passed around as *samples*: an array whose first entry is its value, followed by deviations
+whose squares add up to its variance. The samples of a linear combination of estimates are the same
+combination of their samples, which makes every comparison a paired one.
+
+An interval excludes zero exactly when its uncorrected p-value is below `LEVEL`.
 """
 
 from collections.abc import Iterable
@@ -14,30 +18,32 @@ from numpy.typing import ArrayLike
 from ensemble_diag.store import SplitData
 from ensemble_diag.store.clusters import find_clusters
 
-# How a split's examples were drawn: what each weighs, and which of them came together.
-#
-# An estimate travels as *samples*: its value, followed by deviations whose squares add up to its variance.
-# The samples of a linear combination of estimates are that combination of their samples, which pairs them.
-
-NORMAL = 1e9  # degrees of freedom at which Student's distribution is the normal one
+LEVEL = 0.05  # The significance level of every test, so that intervals have 95% confidence.
+NORMAL = 1e9  # With this many degrees of freedom, Student's distribution is the normal one.
+_ROUNDING = 1e-6  # A smaller difference is the kernels' rounding error, and is reported as 0.
+_BLOCK_SIZE = 2**16  # Holm's correction scales this many p-values at a time, to limit its memory.
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """The independent *units* are the groups, or else the examples. One that weighs nothing is none."""
+    """The sampling design of a split: the weight of each example, and the groups in which they were drawn.
+
+    The independent *units* are the groups if there are any, or else the examples. An example of weight zero
+    belongs to no unit.
+    """
 
     n_examples: int
     weights: np.ndarray | None = None
-    groups: np.ndarray | None = None  # by example, counting from 0
+    groups: np.ndarray | None = None  # The group of each example, counting from 0.
 
     @classmethod
     def of(cls, split: SplitData) -> "Design":
-        """The weights and groups that the user declared. Folds and fits use this design."""
+        """Return the design that the user declared with weights and groups. Folds and fits use this one."""
         return cls.plainest(split.n_examples, split.weights, split.groups)
 
     @classmethod
     def for_intervals(cls, split: SplitData) -> "Design":
-        """The design of every interval and p-value: without declared groups, detected clusters are used."""
+        """Return the design for intervals, in which detected clusters stand in for undeclared groups."""
         clusters = find_clusters(split)
         return (
             cls(split.n_examples, cls.of(split).weights, clusters.cluster_of) if clusters else cls.of(split)
@@ -45,7 +51,7 @@ class Design:
 
     @classmethod
     def plainest(cls, n_examples: int, weights: np.ndarray | None, groups: np.ndarray | None) -> "Design":
-        """Equal weights, and groups of one example, are as good as none."""
+        """Make a design, dropping the weights if they are equal and the groups if each has one example."""
         if groups is not None and np.bincount(groups).max() == 1:
             groups = None
         return cls(
@@ -55,7 +61,7 @@ class Design:
         )
 
     def take(self, rows: np.ndarray, factors: np.ndarray | float = 1.0) -> "Design":
-        """Some examples, their weights multiplied by `factors`."""
+        """Return the design of some examples, with their weights multiplied by `factors`."""
         weights = self.shares[rows] * factors
         return Design.plainest(len(weights), weights, None if self.groups is None else self.groups[rows])
 
@@ -65,17 +71,18 @@ class Design:
 
     @cached_property
     def shares(self) -> np.ndarray:
+        """The examples' weights, scaled to sum to 1."""
         weights = np.ones(self.n_examples) if self.weights is None else self.weights
         return weights / weights.sum()
 
     @cached_property
     def effective_size(self) -> float:
-        """Kish's: so many examples of equal weight would give a mean the same variance."""
+        """Kish's effective sample size: the number of unweighted examples that give the same variance."""
         return float(self.n_examples if self.weights is None else 1 / np.sum(self.shares**2))
 
     @cached_property
     def unit_of(self) -> np.ndarray:
-        """By example, counting from 0; -1 for one that weighs nothing."""
+        """The unit of each example, counting from 0, or -1 for an example of weight zero."""
         counts, units = self.shares > 0, np.full(self.n_examples, -1)
         names = np.flatnonzero(counts) if self.groups is None else self.groups[counts]
         units[counts] = np.unique(names, return_inverse=True)[1]
@@ -87,21 +94,22 @@ class Design:
 
     @property
     def freedom(self) -> float:
+        """The degrees of freedom of a variance that is estimated from these units."""
         return NORMAL if self.groups is None else max(self.n_units - 1, 1)
 
     def samples_of_mean(self, values: np.ndarray) -> np.ndarray:
-        """From (..., example). With groups, this is exactly the jackknife that leaves out one at a time."""
+        """Return the samples of the mean over the last axis. With groups, this is the jackknife."""
         if self.weights is not None:
-            values = np.where(self.weights > 0, values, 0)  # a loss may be infinite
+            values = np.where(self.weights > 0, values, 0)  # A loss may be infinite, and inf * 0 is NaN.
         mean = values.mean(-1) if self.weights is None else (values * self.shares).sum(-1)
         with np.errstate(invalid="ignore"):
             return self.samples(mean, values - mean[..., None])
 
     def samples(self, value: np.ndarray, influence: np.ndarray) -> np.ndarray:
-        """From an estimate, and the influence (..., example) on it: its slope in each example's share."""
+        """Return the samples of an estimate from its value and each example's influence on it."""
         found = np.empty((*np.shape(value), 1 + self.n_units))
         found[..., 0], deviations = value, found[..., 1:]
-        if self.n_units == 1:  # every draw would be the same, which is no sign of certainty
+        if self.n_units == 1:  # One unit says nothing about the variance.
             deviations[...] = np.nan
         elif self.is_simple:
             np.divide(influence, self.n_examples, out=deviations)
@@ -112,7 +120,11 @@ class Design:
 
     @cached_property
     def _to_units(self) -> Any:
-        """Sparse (unit, example). Dividing by what is left without a unit keeps a heavy one's full pull."""
+        """The sparse (unit, example) array that turns influences into deviations.
+
+        Dividing by the weight that remains without a unit keeps a heavy unit's variance from being
+        understated.
+        """
         from scipy.sparse import csr_array
 
         rows = np.flatnonzero(self.unit_of >= 0)
@@ -123,6 +135,7 @@ class Design:
 
 
 def value_and_variance(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the value and the variance that these samples stand for."""
     return samples[..., 0], np.einsum("...i,...i->...", samples[..., 1:], samples[..., 1:])
 
 
@@ -148,37 +161,27 @@ def described(splits: Iterable[SplitData], *, intervals: bool = False) -> dict[s
     return {name: ", ".join(some) for name, some in found.items() if some}
 
 
-# The level, the interval, the p-value and the verdict, for every analysis and the report alike.
-#
-# An interval excludes zero exactly where its p-value, before any correction, is below the level.
-
-LEVEL = 0.05
-_ROUNDING = 1e-6  # a smaller difference is the kernels' own, and is given as 0
-_AT_ONCE = 2**16
-
-
 class Estimate(NamedTuple):
-    """What is known of a difference. Each field is a number, or all are arrays that broadcast."""
+    """An estimated difference and its uncertainty. The fields are numbers, or arrays that broadcast."""
 
     difference: Any
     variance: Any
     freedom: Any = NORMAL
-    discordant: Any = np.nan  # examples that just one of two predictors gets right, where that has a meaning
+    discordant: Any = np.nan  # For two accuracies, the number of examples that only one gets right.
 
     @classmethod
     def of(cls, samples: np.ndarray, design: Design, *, is_rate: bool = False) -> "Estimate":
-        """From one estimate's samples, over the examples alone."""
-        evidence = cls(*value_and_variance(samples), design.freedom)
+        """Summarise the samples of one estimate. The variance covers only the sampling of examples."""
+        estimate = cls(*value_and_variance(samples), design.freedom)
         if is_rate and design.is_simple:
             differences = samples[0] + design.n_examples * samples[1:]
-            if (
-                np.abs(differences - np.rint(differences)).max() < _ROUNDING
-            ):  # so it is of just two predictors
-                return evidence._replace(discordant=float(np.count_nonzero(np.rint(differences))))
-        return evidence
+            # Whole numbers show that just two predictors are compared, so McNemar's test applies.
+            if np.abs(differences - np.rint(differences)).max() < _ROUNDING:
+                return estimate._replace(discordant=float(np.count_nonzero(np.rint(differences))))
+        return estimate
 
     def plus(self, variance: Any, freedom: Any) -> "Estimate":
-        """With another source of variance. The degrees of freedom are Satterthwaite's."""
+        """Add an independent source of variance, with Satterthwaite's degrees of freedom."""
         total = self.variance + variance
         with np.errstate(invalid="ignore", divide="ignore"):
             both = np.divide(total**2, self.variance**2 / self.freedom + variance**2 / freedom)
@@ -188,92 +191,95 @@ class Estimate(NamedTuple):
 
 
 def exact_p_value(first_only: np.ndarray, second_only: np.ndarray) -> np.ndarray:
-    """McNemar's, two-sided, from the counts of examples that only one predictor gets right."""
+    """Compute McNemar's two-sided p-value from the counts of examples that only one predictor gets right."""
     from scipy.special import betainc
 
     return np.minimum(2 * betainc(*_beta_shape(first_only, second_only), 0.5), 1)
 
 
-def interval(evidence: Estimate, step: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
-    """`difference`, `ci_low`, `ci_high` and `p_value`. `step` is `step_of`'s, and `size` is effective."""
+def interval(estimate: Estimate, step: ArrayLike, size: ArrayLike) -> dict[str, np.ndarray]:
+    """Return the ``difference``, ``ci_low``, ``ci_high`` and ``p_value`` of an estimate.
+
+    `step` comes from `sampling.step_of`, and `size` is the effective number of examples.
+    """
     from scipy.special import betaincinv, stdtr, stdtrit
 
-    difference, variance, freedom, discordant = evidence
+    difference, variance, freedom, discordant = estimate
     quantile, size = stdtrit(freedom, 1 - LEVEL / 2), np.asarray(size)
-    # The rule of three: seeing no difference in a count of decisions is no proof of none.
+    # By the rule of three, a rate that was never observed in N examples may still be as high as 3 / N.
     error = np.maximum(np.sqrt(variance), np.asarray(step) * 3 / size / quantile)
     lead = np.rint(np.abs(difference) * size)
     difference = np.where(np.abs(difference) < _ROUNDING, 0, difference)
-    gap, reach = np.abs(difference), quantile * error
+    gap, half_width = np.abs(difference), quantile * error
     with np.errstate(invalid="ignore", divide="ignore"):
         p_value = np.where(gap == 0, 1, 2 * stdtr(freedom, -gap / error))
 
-    # A few discordant examples are far from normal. Where the exact test overrules the verdict, the
-    # interval reaches back to the end of Clopper and Pearson's, which is past zero.
+    # With few discordant examples the normal approximation is poor. Where the exact test overrules it, the
+    # near end of the interval is taken from the Clopper-Pearson interval, which includes zero.
     counts = (discordant + lead) / 2, (discordant - lead) / 2
     exact = exact_p_value(*counts)
     overruled = (p_value < LEVEL) & (exact >= LEVEL)
     exact_end = 2 * betaincinv(*_beta_shape(*counts), np.where(overruled, LEVEL / 2, np.nan)) - 1
-    back = np.where(overruled, gap - exact_end * discordant / size, reach)
+    back = np.where(overruled, gap - exact_end * discordant / size, half_width)
     return {
         "difference": difference,
-        "ci_low": difference - np.where(difference > 0, back, reach),
-        "ci_high": difference + np.where(difference < 0, back, reach),
+        "ci_low": difference - np.where(difference > 0, back, half_width),
+        "ci_high": difference + np.where(difference < 0, back, half_width),
         "p_value": np.where(exact > p_value, exact, p_value),
     }
 
 
-def rate_interval(evidence: Estimate, size: float) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of Wilson's interval for a rate, which stays honest at 0 and 1, and on few examples.
+def rate_interval(estimate: Estimate, size: float) -> tuple[np.ndarray, np.ndarray]:
+    """Compute Wilson's interval for a rate, which keeps its coverage near 0 and 1 and on few examples.
 
-    With groups, weights or seeds it takes as many examples as would give the same variance (Korn and
-    Graubard 1998), but no more than the effective `size`.
+    With groups, weights or seeds, the sample size is the one that would give the same variance (Korn and
+    Graubard 1998), but at most the effective `size`.
     """
     from scipy.special import stdtrit
 
-    rate = np.clip(evidence.difference, 0, 1)
+    rate = np.clip(estimate.difference, 0, 1)
     with np.errstate(invalid="ignore", divide="ignore"):
-        inverse_size = np.where(evidence.variance < _ROUNDING**2, 0, evidence.variance / (rate * (1 - rate)))
-    pull = stdtrit(evidence.freedom, 1 - LEVEL / 2) ** 2 * np.maximum(inverse_size, 1 / size)
-    centre, reach = rate + pull / 2, np.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
-    return (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+        inverse_size = np.where(estimate.variance < _ROUNDING**2, 0, estimate.variance / (rate * (1 - rate)))
+    shrinkage = stdtrit(estimate.freedom, 1 - LEVEL / 2) ** 2 * np.maximum(inverse_size, 1 / size)
+    centre, half_width = rate + shrinkage / 2, np.sqrt(shrinkage * rate * (1 - rate) + shrinkage**2 / 4)
+    return (centre - half_width) / (1 + shrinkage), (centre + half_width) / (1 + shrinkage)
 
 
 def score_interval(
-    evidence: Estimate, is_rate: bool, ends: tuple[float, float], size: float
+    estimate: Estimate, is_rate: bool, ends: tuple[float, float], size: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Of a score itself, within the `ends` of its range."""
+    """Compute the interval of a score rather than of a difference, clipped to the `ends` of its range."""
     if is_rate:
-        return rate_interval(evidence, size)
-    found = interval(evidence, False, size)
+        return rate_interval(estimate, size)
+    found = interval(estimate, False, size)
     return np.clip(found["ci_low"], *ends), np.clip(found["ci_high"], *ends)
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Holm's adjustment over the whole array, so that any false verdict is as rare as the level."""
+    """Apply Holm's correction to the whole array, which keeps the family-wise error within `LEVEL`."""
     return holm_among(p_values, p_values.flatten())
 
 
 def holm_among(p_values: np.ndarray, family: np.ndarray) -> np.ndarray:
-    """The same for some of a `family` of p-values, which may be large, and is overwritten."""
+    """Apply Holm's correction to some of a `family` of p-values. `family` is overwritten to save memory."""
     family.sort()
-    count = np.searchsorted(family, np.inf)  # NaN comes last
+    count = np.searchsorted(family, np.inf)  # NaN is sorted last.
     if not count:
         return np.full(p_values.shape, np.nan)
     places = np.minimum(np.searchsorted(family, p_values), count - 1)
-    for start in range(0, count, _AT_ONCE):
-        some = family[start : min(start + _AT_ONCE, count)]
+    for start in range(0, count, _BLOCK_SIZE):
+        some = family[start : min(start + _BLOCK_SIZE, count)]
         some *= count - start - np.arange(len(some))
     np.maximum.accumulate(family, out=family)
     return np.where(np.isnan(p_values), np.nan, np.minimum(family[places], 1))
 
 
 def verdict(low: Any, high: Any, higher_is_better: Any, words: tuple[Any, Any, Any]) -> np.ndarray:
-    """The first word where an interval shows a gain, the second for a loss, the third if it holds zero."""
+    """Choose the first of `words` for a clear gain, the second for a clear loss, and otherwise the third."""
     better, worse, unclear = words
     return np.where((low > 0) | (high < 0), np.where((low > 0) == higher_is_better, better, worse), unclear)
 
 
 def _beta_shape(first_only: np.ndarray, second_only: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of the distribution whose tail is the binomial one. No counts at all weigh as little as one."""
+    """Return the shape of the beta distribution that gives the binomial tail. No counts act as one."""
     return np.maximum(np.maximum(first_only, second_only), 1), np.minimum(first_only, second_only) + 1

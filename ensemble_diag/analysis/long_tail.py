@@ -1,4 +1,4 @@
-"""Class frequencies: head, medium and tail, logit adjustment, and a target prior."""
+"""Work with class frequencies: the head, medium and tail groups, logit adjustment, and target priors."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -15,11 +15,12 @@ from ensemble_diag.validation.meta import in_class_order
 Prior: TypeAlias = str | Sequence[float] | np.ndarray | Mapping[str, float]
 
 FREQUENCIES = ("head", "medium", "tail")
-_MOST_LISTED = 10  # classes, in the description of a prior
-_FAR = 0.15  # total variation between two class mixes, beyond what sampling explains
+_MOST_LISTED = 10  # The description of a prior lists at most this many classes.
+_FAR = 0.15  # Two class mixes are far apart if `_mix_distance` exceeds this.
 
 
 def train_counts(store: LogitStore, needed_for: str) -> np.ndarray:
+    """Return the store's training counts, or raise an error that names the option which needs them."""
     if store.train_counts is None:
         later = advice_for(
             python=", or set store.train_counts",
@@ -33,7 +34,7 @@ def train_counts(store: LogitStore, needed_for: str) -> np.ndarray:
 
 
 def frequency_groups(store: LogitStore, rule: str) -> list[np.ndarray]:
-    """The classes of the head, the medium group and the tail."""
+    """Return the positions of the head, medium and tail classes."""
     check_name(f"rule {option('frequency')}", rule, ("thirds", "thresholds"))
     counts = train_counts(store, option("per", "frequency"))
     if rule == "thirds":
@@ -42,12 +43,13 @@ def frequency_groups(store: LogitStore, rule: str) -> list[np.ndarray]:
 
 
 def mean_of_defined(values: np.ndarray) -> np.ndarray:
-    """Over the last axis; NaN if nothing is."""
+    """Average over the last axis, ignoring NaN. The mean of nothing is NaN."""
     with np.errstate(invalid="ignore"):
         return np.nansum(values, -1) / np.count_nonzero(~np.isnan(values), -1)
 
 
 def log_train_prior(store: LogitStore, needed_for: str) -> np.ndarray:
+    """Return the log of each class's share of the training set."""
     counts = train_counts(store, needed_for)
     if not counts.all():
         unseen = listing(np.array(store.classes)[counts == 0])
@@ -66,7 +68,7 @@ def checked_tau(tau: float) -> float:
 
 
 def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
-    """A class mix that sums to 1, from "uniform", a vector, or a dict by class name."""
+    """Convert "uniform", a vector or a dict by class name to a class mix that sums to 1."""
     if isinstance(prior, str):
         check_name("target_prior", prior, ["uniform"])
         return np.full(len(classes), 1 / len(classes))
@@ -82,7 +84,7 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
 
 
 def prior_attrs(prior: Prior | None, classes: Sequence[str]) -> dict[str, str]:
-    """The attribute ``target_prior``, from which tables and plots say that a prior was used."""
+    """Return the attribute ``target_prior``, which tells tables and plots that a prior was used."""
     if prior is None:
         return {}
     shares = checked_prior(prior, classes)
@@ -95,7 +97,7 @@ def prior_attrs(prior: Prior | None, classes: Sequence[str]) -> dict[str, str]:
 
 
 def example_weights(split: SplitData, prior: np.ndarray | None, classes: Sequence[str]) -> np.ndarray:
-    """The split's weights, multiplied so that they give its classes the prior's mix."""
+    """Return the split's sample weights, rescaled so that its classes have the mix `prior`."""
     labels, weights = split.labels, Design.of(split).shares * split.n_examples
     assert labels is not None
     if prior is None:
@@ -111,13 +113,14 @@ def example_weights(split: SplitData, prior: np.ndarray | None, classes: Sequenc
 
 
 def class_mix(split: SplitData) -> tuple[np.ndarray, float]:
-    """Each class's share of a labelled split's weight, and the effective number of examples behind them."""
+    """Return each class's share of a labelled split's weight, and the effective number of examples."""
     assert split.labels is not None
     design = Design.of(split)
     return np.bincount(split.labels, design.shares, split.n_classes), design.effective_size
 
 
 def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
+    """Warn if the class mix of the fit split is far from that of a split that is scored."""
     far = [other.name for other in others if _mix_distance(fitted, other) > _FAR]
     if far:
         warn(
@@ -127,6 +130,7 @@ def warn_of_other_mixes(fitted: SplitData, others: Sequence[SplitData]) -> None:
 
 
 def _mix_distance(first: SplitData, second: SplitData) -> float:
+    """Compute the total variation between two class mixes, less what sampling error explains."""
     if first.labels is None or second.labels is None:
         return 0.0
     (mix, size), (other_mix, other_size) = class_mix(first), class_mix(second)

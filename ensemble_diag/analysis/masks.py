@@ -17,10 +17,10 @@ from ensemble_diag.store import SplitData
 from ensemble_diag.store.ingestion import reading_of, zeros_below
 
 _VALUES_PER_READ = 2**20
-_ENOUGH_ROWS = 20  # with zeros, for a pattern in them to be no accident
-_UNDERFLOW = -80.0  # a log-probability near the smallest that a float32 holds
-_SAME_LOG = 1e-4  # log-probabilities that are this close are equal but for rounding
-_UNNORMALISED = 0.05  # the least spread of the rows' log-sum-exp that shows scores to be raw logits
+_ENOUGH_ROWS = 20  # A pattern of zeros must hold in this many rows to be more than an accident.
+_UNDERFLOW = -80.0  # This is near the log of the smallest probability that a float32 holds.
+_SAME_LOG = 1e-4  # Log-probabilities that are this close differ only by rounding.
+_UNNORMALISED = 0.05  # Scores are raw logits if the rows' log-sum-exp varies by more than this.
 
 _MASKING: WeakKeyDictionary[SplitData, np.ndarray] = WeakKeyDictionary()
 
@@ -56,7 +56,7 @@ def masking_models(split: SplitData, models: np.ndarray) -> np.ndarray:
 
 
 def fitted_readings(split: SplitData, models: np.ndarray) -> list[Reading]:
-    """Give the readings that a recipe of these models, fitted on this split, must remember."""
+    """Return how each model's scores are read, for a recipe that is fitted on this split."""
     masking = _all_masking(split)
     return [replace(reading_of(split.provenance(model)), masks=model in masking) for model in models.tolist()]
 
@@ -109,13 +109,13 @@ def _is_zero(logits: np.ndarray, below: float) -> np.ndarray:
 class _Zeros:
     """What one model's zeros look like on a labelled split."""
 
-    digest: bytes  # of their positions
+    digest: bytes  # A hash of their positions.
     on_true_class: bool
-    open_rows: int  # rows with a zero that leave two or more classes possible
-    come_last: bool  # in every row
-    is_raw: bool  # the scores are logits that were never normalised
-    is_coarse: bool  # the scores look like votes, or were rounded, or underflowed
-    mean_true: float  # the mean probability of the true class, which tells a model from its copy
+    open_rows: int  # The number of rows that have a zero and at least two possible classes.
+    come_last: bool  # Whether they follow all other values in every row.
+    is_raw: bool  # Whether the scores are logits that were never normalised.
+    is_coarse: bool  # Whether the scores look like votes, or were rounded, or underflowed.
+    mean_true: float  # The mean probability of the true class, which tells two models apart.
 
     @classmethod
     def of(cls, split: SplitData, model: int, below: float) -> "_Zeros":
@@ -152,7 +152,7 @@ class _Masked:
     """A model's logits, with its masked classes far below the floor."""
 
     source: Logits
-    guide: Logits | None  # a model whose zeros are masks, if not all of this one's are
+    guide: Logits | None  # A model whose zeros are all masks, or None if this model's are.
 
     @property
     def provenance(self) -> Provenance:

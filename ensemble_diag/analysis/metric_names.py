@@ -1,4 +1,8 @@
-"""From what users ask for to metrics. A refusal knows what others call them, and names the one meant."""
+"""Translate between the names of metrics and their definitions.
+
+The first half checks what a user asks for. An unknown name is refused with a suggestion that knows what other
+libraries call each metric. The second half reads back which metrics a finished result holds.
+"""
 
 import difflib
 import math
@@ -24,43 +28,43 @@ Metrics: TypeAlias = MetricLike | Iterable[MetricLike]
 _NUMBER = re.compile(r"((?:^-)?\d+(?:\.\d+)?)")
 
 
-class _MetricVariant(NamedTuple):
-    ours: tuple[str, ...]  # the first of these that a call takes is named; none if we lack the metric
-    theirs: str
+class _Synonyms(NamedTuple):
+    """The names that other libraries and papers use for one of our metrics."""
+
+    ours: tuple[str, ...]  # The first that the call accepts is suggested. Empty if we lack the metric.
+    theirs: str  # The other names, separated by spaces.
     caveat: str = ""
 
 
-_MEANINGS = (
-    _MetricVariant(("accuracy", "zero_one"), "accuracy acc top1 acc1 top1_accuracy micro_f1 f1_micro war"),
-    _MetricVariant(("error", "zero_one"), "error err error_rate zero_one 01 misclassification"),
-    _MetricVariant(
+_SYNONYMS = (
+    _Synonyms(("accuracy", "zero_one"), "accuracy acc top1 acc1 top1_accuracy micro_f1 f1_micro war"),
+    _Synonyms(("error", "zero_one"), "error err error_rate zero_one 01 misclassification"),
+    _Synonyms(
         ("accuracy",), "error err error_rate zero_one 01 misclassification", "The error is 1 minus it."
     ),
-    _MetricVariant(
+    _Synonyms(
         ("balanced_accuracy",),
         "balanced_accuracy balanced_acc bal_acc bacc uar macro_recall recall_macro mean_recall "
         "unweighted_average_recall macro_accuracy mean_per_class_accuracy",
     ),
-    _MetricVariant(("recall",), "recall sensitivity tpr", "It is that of the positive class."),
-    _MetricVariant(("precision",), "precision ppv", "It is that of the positive class."),
-    _MetricVariant(("binary_f1",), "binary_f1 f1_binary positive_f1 f1_positive f1_pos dice"),
-    _MetricVariant(("top5_accuracy",), "top5_accuracy top5 top5_acc acc5 top_k_accuracy"),
-    _MetricVariant(("f1",), "f1 macro_f1 f1_macro f f_measure", "It is the macro average."),
-    _MetricVariant(
+    _Synonyms(("recall",), "recall sensitivity tpr", "It is that of the positive class."),
+    _Synonyms(("precision",), "precision ppv", "It is that of the positive class."),
+    _Synonyms(("binary_f1",), "binary_f1 f1_binary positive_f1 f1_positive f1_pos dice"),
+    _Synonyms(("top5_accuracy",), "top5_accuracy top5 top5_acc acc5 top_k_accuracy"),
+    _Synonyms(("f1",), "f1 macro_f1 f1_macro f f_measure", "It is the macro average."),
+    _Synonyms(
         ("nll",),
         "nll log log_loss mlogloss multi_logloss binary_logloss cross_entropy ce xent bce log_likelihood "
         "negative_log_likelihood binary_crossentropy categorical_crossentropy",
     ),
-    _MetricVariant(
-        ("brier",), "brier mse squared_error mean_squared_error", "It is summed over the classes."
-    ),
-    _MetricVariant(("ece",), "ece calibration_error expected_calibration_error"),
-    _MetricVariant(("roc_auc",), "roc_auc auc auroc auc_roc roc roc_auc_ovr macro_auc"),
-    _MetricVariant(("average_precision",), "pr_auc auc_pr aupr auprc average_precision avg_precision ap map"),
-    _MetricVariant(("mcc",), "mcc matthews matthews_corrcoef matthews_correlation phi"),
-    _MetricVariant(("kappa",), "kappa cohen_kappa cohens_kappa"),
-    _MetricVariant(("quadratic_kappa",), "quadratic_kappa qwk quadratic_weighted_kappa weighted_kappa"),
-    _MetricVariant(
+    _Synonyms(("brier",), "brier mse squared_error mean_squared_error", "It is summed over the classes."),
+    _Synonyms(("ece",), "ece calibration_error expected_calibration_error"),
+    _Synonyms(("roc_auc",), "roc_auc auc auroc auc_roc roc roc_auc_ovr macro_auc"),
+    _Synonyms(("average_precision",), "pr_auc auc_pr aupr auprc average_precision avg_precision ap map"),
+    _Synonyms(("mcc",), "mcc matthews matthews_corrcoef matthews_correlation phi"),
+    _Synonyms(("kappa",), "kappa cohen_kappa cohens_kappa"),
+    _Synonyms(("quadratic_kappa",), "quadratic_kappa qwk quadratic_weighted_kappa weighted_kappa"),
+    _Synonyms(
         (),
         "specificity weighted_f1 f1_weighted roc_auc_ovo macro_precision precision_macro fbeta jaccard",
         "It is not built in; in Python, ed.Metric takes any function.",
@@ -69,11 +73,12 @@ _MEANINGS = (
 
 
 def checked_metric(given: Any, store: LogitStore) -> MetricSpec:
+    """Resolve one name or `Metric` for this store."""
     return _for_store([metric_for(given, len(store.classes))], store)[0]
 
 
 def _for_store(metrics: list[MetricSpec], store: LogitStore) -> list[MetricSpec]:
-    """Point the metrics at the store's positive class, and check the order of its grades."""
+    """Set the store's positive class on the metrics, and check the order of ordinal classes."""
     classes = store.classes
     if len(classes) == 2 and any(metric.class_formula for metric in metrics):
         position = positive_class_of(store).position
@@ -85,7 +90,7 @@ def _for_store(metrics: list[MetricSpec], store: LogitStore) -> list[MetricSpec]
 
 
 def metric_for(given: Any, n_classes: int, *others: str) -> MetricSpec:
-    """From a `Metric`, or the name of one that so many classes have. A refusal also lists `others`."""
+    """Resolve a name or `Metric` for this many classes. An error also lists `others` as choices."""
     if isinstance(given, Metric):
         return MetricSpec.of(given)
     if callable(given):
@@ -124,13 +129,13 @@ def _applies(metric: MetricSpec, classes: Sequence[str], for_votes: bool) -> boo
 
 
 def _is_only_alphabetical(classes: Sequence[str]) -> bool:
-    """Whether the order of three or more classes comes from sorting their names as text."""
+    """Tell whether three or more classes are in order only because their names were sorted."""
     is_sorted = list(classes) in (sorted(classes), sorted(classes, key=str.lower))
     return len(classes) > 2 and is_sorted and not _numbered_in_order(classes)
 
 
 def warn_of_sorted_grades(classes: Sequence[str]) -> None:
-    """For `quadratic_kappa`: an order that only sorts the names as text is seldom that of the grades."""
+    """Warn if ordinal classes are in alphabetical order, which is seldom their real order."""
     if not _is_only_alphabetical(classes):
         return
     reordering = advice_for(
@@ -145,7 +150,7 @@ def warn_of_sorted_grades(classes: Sequence[str]) -> None:
 
 
 def _numbered_in_order(classes: Sequence[str]) -> bool:
-    """As are 1, 2, 10 and grade1, grade2 and 0_none, 1_mild. Kappa is the same from either end."""
+    """Tell whether the names hold rising or falling numbers, as in grade1, grade2 and grade10."""
     parts = [_NUMBER.split(name, maxsplit=1) for name in classes]
     if any(len(each) == 1 for each in parts) or len({each[0] for each in parts}) > 1:
         return False
@@ -154,30 +159,36 @@ def _numbered_in_order(classes: Sequence[str]) -> bool:
 
 
 def under_poolings(metrics: list[MetricSpec], poolings: list[Pooling]) -> list[MetricSpec]:
-    """The metrics as they are sampled for an interval, which must be defined under these poolings."""
+    """Check that the metrics are defined under these poolings, and adapt them for computing intervals."""
     if VOTE not in poolings:
         return metrics
     if lacking := [metric.name for metric in metrics if not metric.defined_for_votes]:
         raise ValueError(
-            f"A vote has no probabilities, so no {listing(lacking)}. Ask for the metric 'accuracy'."
+            f"A vote has no probabilities, so it has no {listing(lacking)}. Ask for the metric 'accuracy'."
         )
-    return [replace(metric, mean_of=None) for metric in metrics]  # no path sums a vote's losses
+    return [replace(metric, mean_of=None) for metric in metrics]  # The engine sums no losses for a vote.
 
 
 def check_metric_name(what: str, name: object, known: Collection[str], *, if_lacking: str = "") -> None:
-    """As `check_name`, but by meaning before spelling. `if_lacking` advises on a metric outside `known`."""
+    """Refuse an unknown metric, and suggest the one that was meant.
+
+    `if_lacking` is the advice to give if the metric exists but is not among `known`.
+    """
     if isinstance(name, str) and name in known:
         return
-    shown = str(name) if isinstance(name, str) else name  # NumPy's strings have a noisy repr
+    shown = str(name) if isinstance(name, str) else name  # NumPy's strings have a noisy repr.
     choices = f"The choices are {listing(known, most=30)}." if known else "There are none to choose from."
-    parts = (f"There is no {what} {shown!r}.", *_offer(str(name), known, if_lacking), choices)
+    parts = (f"There is no {what} {shown!r}.", *_suggestion(str(name), known, if_lacking), choices)
     raise ValueError(" ".join(filter(None, parts)))
 
 
-def _offer(name: str, known: Collection[str], if_lacking: str) -> tuple[str, ...]:
-    meanings = (*_MEANINGS, *(_MetricVariant((each,), each) for each in known))
-    spellings = [(_bare(spelling), meaning) for meaning in meanings for spelling in meaning.theirs.split()]
-    nearest = difflib.get_close_matches(_bare(name), dict(spellings), n=1, cutoff=0.75)
+def _suggestion(name: str, known: Collection[str], if_lacking: str) -> tuple[str, ...]:
+    """Return the sentences that suggest a metric in place of `name`."""
+    meanings = (*_SYNONYMS, *(_Synonyms((each,), each) for each in known))
+    spellings = [
+        (_normalised(spelling), meaning) for meaning in meanings for spelling in meaning.theirs.split()
+    ]
+    nearest = difflib.get_close_matches(_normalised(name), dict(spellings), n=1, cutoff=0.75)
     found = [meaning for spelling, meaning in spellings if spelling in nearest]
     for meaning in found:
         if offered := [ours for ours in meaning.ours if ours in known]:
@@ -190,30 +201,29 @@ def _offer(name: str, known: Collection[str], if_lacking: str) -> tuple[str, ...
     return "" if ours[0] == name else f"That metric is called {ours[0]!r}.", caveat, if_lacking
 
 
-def _bare(name: str) -> str:
-    """Without case, punctuation, or the ends that scikit-learn adds, as in neg_brier_score."""
+def _normalised(name: str) -> str:
+    """Remove case, punctuation and scikit-learn's affixes, so that neg_brier_score becomes brier."""
     return re.sub(r"^neg(?!ative)|(?<=.)(score|loss)$", "", re.sub(r"[\W_]", "", name.lower()))
 
 
-# What a result says of its metrics and poolings. A saved one has only their names and attributes.
-
-
 class MetricDescription(NamedTuple):
+    """What tables and plots need to know about a metric. A saved result keeps only this much."""
+
     label: str
-    higher_is_better: bool | None  # None if nothing says
+    higher_is_better: bool | None  # None if the result does not record it.
     range: tuple[float, float] = (-math.inf, math.inf)
     is_built_in: bool = False
 
     @property
     def direction(self) -> str:
-        """In words, where the reader cannot be expected to know it; or else empty."""
+        """Say which direction is better for a user's metric. The text is empty for a built-in one."""
         if self.is_built_in or self.higher_is_better is None:
             return ""
         return f"{'higher' if self.higher_is_better else 'lower'} is better"
 
 
 def name_of(given: Any) -> Any:
-    """A metric or a pooling as results name it. Anything else is left for the caller to refuse."""
+    """Return the name that results give to a metric or pooling. Anything else is returned unchanged."""
     if isinstance(given, Metric | Pooling):
         return given.name
     if isinstance(given, str) and given.startswith("power(") and (alpha := alpha_of(given)) is not None:
@@ -222,7 +232,7 @@ def name_of(given: Any) -> Any:
 
 
 def described(name: str, attrs: Mapping[Any, Any]) -> MetricDescription:
-    """By its attributes. Older results have none, but hold only built-in metrics."""
+    """Describe a metric from its variable's attributes, or else from its built-in definition."""
     known = METRICS.get(name)
     if known and known.class_label and "positive_class" in attrs:
         known = replace(known, label=known.class_label.format(str(attrs["positive_class"])))
@@ -233,8 +243,8 @@ def described(name: str, attrs: Mapping[Any, Any]) -> MetricDescription:
 
 
 def metrics_in(result: xr.Dataset) -> dict[str, MetricDescription]:
-    """Those that are variables, the built-in ones first; or those along the dimension ``metric``."""
-    if "metric" in result.coords and "ensemble" not in result.coords:  # not a meta column
+    """Describe the metrics of a result, whether they are variables or labels of the dimension ``metric``."""
+    if "metric" in result.coords and "ensemble" not in result.coords:  # So it is not a meta column.
         names = np.ravel(result["metric"]).tolist()
         higher = np.ravel(result.coords.get("higher_is_better", [None] * len(names)))
         positive = {key: value for key, value in result.attrs.items() if key == "positive_class"}

@@ -1,4 +1,8 @@
-"""Recipes among the ensembles of an analysis. Each is scored as one more model, after the store's own."""
+"""Score recipes beside ordinary ensembles.
+
+The engine knows only models and poolings. The output of each recipe is therefore appended to a split as one
+more model, so that an analysis scores exactly what the recipe serves.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,8 +25,8 @@ EnsemblesLike: TypeAlias = (
 )
 Members: TypeAlias = resolved.Members | Recipe
 
-RECIPE = replace(LOGIT, name="recipe")  # the label of a result that holds nothing but recipes
-_SHARE_OF_MEMORY = 0.1  # for the members' logits, while they are blended
+RECIPE = replace(LOGIT, name="recipe")  # The pooling label of a result that holds only recipes.
+_SHARE_OF_MEMORY = 0.1  # This share of `memory=` holds the members' logits while they are blended.
 
 
 def weights_of(recipe: Recipe) -> dict[str, float]:
@@ -30,7 +34,7 @@ def weights_of(recipe: Recipe) -> dict[str, float]:
 
 
 def without_recipes(given: Any) -> tuple[Any, dict[int, Recipe]]:
-    """The ensembles with each recipe's members and weights in its place, and the recipes by position."""
+    """Replace each recipe by its members' weights. Return those ensembles, and the recipes by position."""
     given = [given] if isinstance(given, Recipe) else given
     if isinstance(given, Ensembles | np.ndarray | str | bytes) or not isinstance(given, Iterable):
         return given, {}
@@ -47,31 +51,33 @@ def without_recipes(given: Any) -> tuple[Any, dict[int, Recipe]]:
 
 @dataclass(frozen=True)
 class Served:
-    """Which ensembles are recipes, and the models that stand for them."""
+    """The recipes among the ensembles of an analysis, and the extra models that hold their output."""
 
     store: LogitStore
-    names: list[str]  # of all the ensembles
-    recipes: dict[int, Recipe] = field(default_factory=dict)  # by position among those
-    first_model: int = 0
+    names: list[str]  # The names of all the ensembles.
+    recipes: dict[int, Recipe] = field(default_factory=dict)  # By position in `names`.
+    first_model: int = 0  # The position of the first appended model.
 
     def __bool__(self) -> bool:
         return bool(self.recipes)
 
     @property
     def is_all(self) -> bool:
+        """Whether every ensemble is a recipe."""
         return len(self.recipes) == len(self.names)
 
     @property
     def flags(self) -> np.ndarray:
-        """By ensemble."""
+        """For each ensemble, whether it is a recipe."""
         return np.isin(np.arange(len(self.names)), list(self.recipes))
 
     @property
     def listed(self) -> str:
+        """The recipes' names, for a message."""
         return listing(self.names[row] for row in self.recipes)
 
     def added_to(self, split: SplitData, resources: Resources) -> SplitData:
-        """The split with a model for each recipe, absent where one of its members is."""
+        """Append a model for each recipe. It is absent if the split lacks one of the recipe's members."""
         if not self:
             return split
         # A thread blends one block while the next is read ahead.
@@ -84,9 +90,9 @@ class Served:
     def pooled(
         self, ensembles: Predictors, poolings: Sequence[Pooling], *, of_members: int = 0
     ) -> Predictors:
-        """As `ensembles.under(poolings)`, but a recipe is what it serves under each.
+        """Return `ensembles.under(poolings)`, with each recipe's own output in its place under every pooling.
 
-        The last `of_members` of the poolings pool its members after all.
+        Under the last `of_members` poolings, a recipe's members are pooled like those of any other ensemble.
         """
         pooled = ensembles.under(poolings)
         if not self:
@@ -100,7 +106,7 @@ class Served:
         return split.labels is not None and any(recipe.fit == split.name for recipe in self.recipes.values())
 
     def described(self, splits: Iterable[SplitData], *others: "Served") -> dict[str, str]:
-        """The attributes of a result, which the recipes of `others` may have had a part in."""
+        """Return the result's attributes that name the recipes, and the splits that these or `others` saw."""
         everyone = (self, *others)
         seen = {split.name: None for split in splits if any(each.was_fitted_on(split) for each in everyone)}
         attrs = {"in_sample": ", ".join(seen)} if seen else {}

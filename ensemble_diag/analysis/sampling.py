@@ -1,4 +1,9 @@
-"""The samples of linear combinations of predictors' metrics, each by the best method that the metric has."""
+"""Estimate the variance of metrics and of their differences, over examples and over training seeds.
+
+`Sampler` computes the *samples* (see `inference`) of linear combinations of predictors' metrics. It uses
+per-example losses or influence functions where a metric has them, and otherwise the jackknife or the
+bootstrap. `Mean` adds the variance between seeds to a mean over several ensembles.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,13 +32,14 @@ from ensemble_diag.ensembles.collection import distinct
 from ensemble_diag.store import SplitData
 from ensemble_diag.store.access import check_not_of_examples
 
-COPIES = 4  # of a sweep's samples, at most, while batches are added up and a variance is taken
-_FEW_GROUPS = 100  # up to this many, each is left out in turn
+COPIES = 4  # At most this many copies of a sweep's samples exist while a variance is computed.
+_FEW_GROUPS = 100  # With at most this many groups, the jackknife replaces the other methods.
+_LEAST_FREEDOM = 10  # Model effects are fitted only if this many degrees of freedom remain.
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Of one labelled split."""
+    """Computes the samples of some metrics on one labelled split."""
 
     split: SplitData
     metrics: Sequence[MetricSpec]
@@ -47,7 +53,7 @@ class Sampler:
 
     @property
     def bytes_each(self) -> int:
-        """Of one combination's samples."""
+        """The memory that the samples of one linear combination take."""
         means = [metric for metric in self.metrics if metric.mean_of is not None]
         losses = needs_of(means, for_sums=True).losses if means else 0
         drawn = sum(self._method(metric) is _bootstrap for metric in self.metrics if metric.mean_of is None)
@@ -55,20 +61,20 @@ class Sampler:
         return 8 * (losses * self.split.n_examples + linear * self.design.n_units + drawn * self.n_boot)
 
     def samples(self, predictors: Predictors, coefficients: Any) -> Arrays:
-        """(combination, sample) for each metric. `coefficients` is sparse, (combination, predictor)."""
+        """Return (combination, sample) arrays by metric. `coefficients` is (combination, predictor)."""
         by_example = self.by_example(predictors, coefficients)
         found = {name: self.design.samples_of_mean(values) for name, values in by_example.items()}
-        for lot in by_path(metric for metric in self.metrics if metric.mean_of is None):
-            methods = [(metric, self._method(metric)) for metric in lot]
+        for batch in by_path(metric for metric in self.metrics if metric.mean_of is None):
+            methods = [(metric, self._method(metric)) for metric in batch]
             finish = partial(
                 _combined, methods, _Draws(self.design, self.n_boot, self.seed), coefficients.tocsc()
             )
-            job = Score(examples_of(self.split), needs_of(lot), finish, copies=3, adds_up=True)
+            job = Score(examples_of(self.split), needs_of(batch), finish, copies=3, adds_up=True)
             found |= sweep(self.split, predictors, job, self.resources, self.split.name)
         return found
 
     def by_example(self, predictors: Predictors, coefficients: Any) -> Arrays:
-        """(combination, example) for each metric that is a mean over examples."""
+        """Return (combination, example) arrays for the metrics that are means over examples."""
         if not (means := [metric for metric in self.metrics if metric.mean_of is not None]):
             return {}
         contrast = Contrast(examples_of(self.split), needs_of(means, for_sums=True), coefficients)
@@ -82,9 +88,10 @@ class Sampler:
 
 
 def step_of(metric: MetricSpec, split: SplitData) -> float:
-    """About how far one changed decision can move the metric, against what it would do to accuracy.
+    """Estimate how far one changed prediction can move the metric, relative to its effect on accuracy.
 
-    It is 0 for a metric that does not count decisions. One that weighs classes alike hangs on the rarest.
+    The result is 0 for a metric that does not count predictions. For a metric that weighs all classes
+    equally, it depends on the rarest class.
     """
     if metric.is_rate or not metric.defined_for_votes or split.labels is None:
         return float(metric.is_rate)
@@ -99,13 +106,14 @@ class _Draws:
     seed: int
 
 
-# Gives the places of some predictors of the batch, and their samples, until all have had their turn.
+# A method yields the positions of some of the batch's predictors with their samples, until all are done.
 _Method = Callable[[MetricSpec, _Draws, Outcomes], Iterator[tuple[np.ndarray, np.ndarray]]]
 
 
 def _combined(
     methods: Sequence[tuple[MetricSpec, _Method]], draws: _Draws, coefficients: Any, outcomes: Outcomes
 ) -> Arrays:
+    """Compute the samples of a batch's predictors, and add them into the linear combinations."""
     found: Arrays = {}
     for metric, method in methods:
         for places, samples in method(metric, draws, outcomes):
@@ -120,6 +128,7 @@ def _combined(
 def _linearised(
     metric: MetricSpec, draws: _Draws, outcomes: Outcomes
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Compute samples from the metric's influence function."""
     values, influence = metric.formula(outcomes)[:, 0], metric.influence
     assert influence is not None
 
@@ -136,7 +145,7 @@ def _linearised(
 def _jackknife(
     metric: MetricSpec, draws: _Draws, outcomes: Outcomes
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """A metric that is undefined without some group rests on that one alone, and gets no interval."""
+    """Leave out each group in turn. A metric that is undefined without some group gets no interval."""
     unit_of, count = draws.design.unit_of, draws.design.n_units
     without = np.full((len(outcomes), count), np.nan)
     for unit in range(count if count > 1 else 0):
@@ -148,7 +157,7 @@ def _jackknife(
 def _bootstrap(
     metric: MetricSpec, draws: _Draws, outcomes: Outcomes
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Whole units are drawn. Every batch makes the same draws, which is what pairs them."""
+    """Resample whole units. Every batch makes the same draws, so that comparisons are paired."""
     rng, design = np.random.default_rng(draws.seed), draws.design
     drawn, count = np.full((len(outcomes), draws.n_boot), np.nan), design.n_units
     with Progress("resampling", draws.n_boot) as progress:
@@ -159,36 +168,35 @@ def _bootstrap(
                 rows = np.repeat(np.arange(design.n_examples), times)
             drawn[:, draw] = metric.formula(outcomes.of_examples(rows))[:, 0]
             progress.update()
-    defined = np.isfinite(drawn)  # a resample with no mistake has no area
+    defined = np.isfinite(drawn)  # A resample with no mistake, for example, has no ROC area.
     sizes = defined.sum(1, keepdims=True)
-    deviations = np.where(defined, drawn - drawn.sum(1, keepdims=True, where=defined) / sizes, 0) / np.sqrt(
-        sizes - 1
-    )
+    means = drawn.sum(1, keepdims=True, where=defined) / sizes
+    deviations = np.where(defined, drawn - means, 0) / np.sqrt(sizes - 1)
     yield np.arange(len(outcomes)), np.hstack([metric.formula(outcomes), deviations])
 
 
-# The variance of a mean over ensembles: over the examples, and over the seeds of the models.
-
-_LEAST_FREEDOM = 10  # that must be left if the models' effects are fitted
-
-
 class Spread(NamedTuple):
-    """What the differences between seeds say of their mean."""
+    """The variance of a mean over ensembles, as estimated from the differences between seeds."""
 
     variance: Any = 0.0
-    noise: Any = 0.0  # the part of it that is due to the examples
+    noise: Any = 0.0  # The part of `variance` that is due to the sampling of examples.
     freedom: Any = 1
 
 
 @dataclass(frozen=True)
 class Mean:
-    """Ensembles whose scores are averaged. A *unit* is a model, or models that are always together."""
+    """A set of ensembles whose scores are averaged.
+
+    Its variance over seeds comes from leaving out one *unit* at a time. A unit is a model, or a set of models
+    that always appear together.
+    """
 
     ensembles: np.ndarray
-    holds: Any = None  # sparse (unit, ensemble), if each unit can be left out in turn
+    holds: Any = None  # Sparse (unit, ensemble) membership, if each unit can be left out in turn.
 
     @classmethod
     def of(cls, everyone: Predictors, rows: np.ndarray) -> "Mean":
+        """Describe the mean over these rows. It has no units if some model is in every ensemble."""
         if len(rows) == 1:
             return cls(rows)
         own = everyone.take(rows)
@@ -207,17 +215,20 @@ class Mean:
         return 1 if self.holds is None else 1 + self.holds.shape[0]
 
     def summands(self) -> Any:
-        """Sparse (sum, ensemble): all the ensembles, then those that hold each unit."""
+        """Return the sparse (sum, ensemble) array that sums all ensembles, and then those that hold each
+        unit.
+        """
         from scipy import sparse
 
         everyone = sparse.coo_array(np.ones((1, len(self.ensembles))))
         return everyone if self.holds is None else sparse.vstack([everyone, self.holds])
 
     def samples(self, sums: np.ndarray) -> np.ndarray:
-        """From the samples of those sums."""
+        """Return the samples of the mean, given those of the sums that `summands` defines."""
         return sums[0] / len(self.ensembles)
 
     def spread(self, sums: np.ndarray) -> Spread:
+        """Estimate the variance over seeds, given the samples of the sums that `summands` defines."""
         if self.holds is None:
             return Spread()
         moves, noise = value_and_variance(self._left_out(sums))
@@ -225,24 +236,26 @@ class Mean:
         return Spread(self._scale * np.sum(moves**2), self._scale * np.sum(noise), freedom)
 
     def _left_out(self, sums: np.ndarray) -> np.ndarray:
+        """Return the centred means that remain when each unit's ensembles are left out."""
         without = (sums[0] - sums[1:]) / (len(self.ensembles) - self.holds.sum(1))[:, None]
         return without - without.mean(0)
 
     @cached_property
     def _scale(self) -> float:
-        """What makes the squared moves unbiased if each unit adds an effect of its own to its ensembles.
+        """The factor that makes the variance unbiased if each unit adds its own effect to its ensembles.
 
-        For all subsets of S models, or for S ensembles that share none, it is the jackknife's (S - 1) / S.
-        Between the two, the jackknife would count an ensemble once for each of its members.
+        For all subsets of S models, or for S ensembles with no model in common, it is the jackknife's (S - 1)
+        / S. In other designs that factor would count an ensemble once for each of its members.
         """
         effects = (self.summands() @ self.holds.T).toarray()
         return float(np.sum(self.samples(effects) ** 2) / np.sum(self._left_out(effects) ** 2))
 
 
 def of_sampled_subsets(subsets: Sequence[np.ndarray], scores: np.ndarray, n_models: int) -> Spread:
-    """How far the mean score of some subsets may lie from that of all the subsets of their size.
+    """Estimate how far the mean score of some subsets may be from the mean over all subsets of that size.
 
-    Each model must be in equally many. Its own effect then cancels, and what such effects leave is counted.
+    Each model must be in equally many subsets. The models' additive effects then cancel, so only the
+    residuals of a regression on membership count.
     """
     unseen = max(1 - len(subsets) / math.comb(n_models, len(subsets[0])), 0)
     holds = np.zeros((len(subsets), n_models))
@@ -255,7 +268,7 @@ def of_sampled_subsets(subsets: Sequence[np.ndarray], scores: np.ndarray, n_mode
 
 
 def check_sums(sampler: Sampler, means: Sequence[Mean]) -> None:
-    """Refuse what cannot be held: a mean is never cut in parts."""
+    """Refuse the call if the samples of one mean would not fit in memory, since a mean cannot be divided."""
     size = max(mean.n_sums for mean in means) * sampler.bytes_each
     check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=COPIES)
 
@@ -263,9 +276,10 @@ def check_sums(sampler: Sampler, means: Sequence[Mean]) -> None:
 def sums_of_means(
     sampler: Sampler, predictors: Predictors, scores: Any, means: Sequence[Mean]
 ) -> Iterator[tuple[int, Arrays]]:
-    """Each mean that the split can score, with the samples of its sums. A sweep takes as many as fit.
+    """Yield the position of each mean that the split can score, with the samples of its sums.
 
-    `scores` is sparse (ensemble, predictor), and makes each ensemble's score or difference.
+    `scores` is a sparse (ensemble, predictor) array that defines each ensemble's score or difference. Each
+    sweep takes as many means as fit in memory.
     """
     from scipy import sparse
 
@@ -286,15 +300,14 @@ def sums_of_means(
             yield number, {name: values[start:stop] for name, values in samples.items()}
 
 
-# The `group` dimension of a result: which ensembles are averaged, and what they are called.
-
-
 def grouped(
     context: AnalysisContext, by: Names | None, taken: list[str], *, always_size: bool = True
 ) -> tuple[list[Mean], dict[str, Any]]:
-    """Each ensemble alone, or those of one size that share the columns `by`; and their coordinates.
+    """Group the ensembles, and return each group's `Mean` and the coordinates of the dimension ``group``.
 
-    `taken` are the result's other names. Without `always_size`, a name has the size only if sizes differ.
+    Without `by`, each ensemble is its own group. Otherwise a group is the ensembles of one size that share
+    the meta columns `by`. `taken` lists the names that the result already uses. A group's name includes its
+    size if `always_size` is set or the sizes differ.
     """
     table = pd.DataFrame({name: values for name, (_, values) in context.resolved.coords().items()})
     if by is None:
@@ -306,7 +319,7 @@ def grouped(
         chosen = [] if isinstance(by, list | tuple) and not by else checked_names("meta column", by, known)
         columns = [*(column for column in chosen if column != "size"), "size"]
         keys, is_recipe = pd.MultiIndex.from_frame(table[columns]).to_numpy().copy(), context.served.flags
-        keys[is_recipe] = np.flatnonzero(is_recipe)  # a recipe is no draw from a group, so it stands alone
+        keys[is_recipe] = np.flatnonzero(is_recipe)  # Each recipe is a group of its own.
         number = pd.factorize(keys)[0]
         members = np.split(np.argsort(number, kind="stable"), np.cumsum(np.bincount(number))[:-1])
         firsts = [rows[0] for rows in members]

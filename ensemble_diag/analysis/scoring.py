@@ -1,4 +1,8 @@
-"""Metrics of ensembles and of their members on one split, as plain arrays."""
+"""Score ensembles and their members on one split, as plain arrays.
+
+A `ScoringPlan` lists the predictors that a call needs, `score` runs them through the engine, and the plan
+then arranges the scores by ensemble and pooling.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,15 +25,15 @@ from ensemble_diag.store import SplitData
 
 @dataclass(frozen=True)
 class SplitScores:
-    """By metric name; NaN for whatever the split cannot score."""
+    """The scores on one split by metric name, with NaN for predictors that the split cannot score."""
 
-    models: np.ndarray  # those that were scored alone, as ascending positions in the store
-    by_model: Arrays  # (one of those models, cell)
+    models: np.ndarray  # The sorted positions in the store of the models that were scored alone.
+    by_model: Arrays  # (model, cell)
     by_predictor: Arrays  # (predictor, cell)
 
     @classmethod
     def parted(cls, found: Arrays, models: np.ndarray) -> "SplitScores":
-        """From arrays with a row for each of `models`, and then for each predictor."""
+        """Divide arrays that have a row for each of `models`, followed by one for each pooled predictor."""
         return cls(
             models,
             {name: values[: len(models)] for name, values in found.items()},
@@ -46,15 +50,17 @@ def score(
     metrics: Sequence[MetricSpec],
     adjustment: Adjustment | None = None,
 ) -> SplitScores:
-    """Score some models alone and some predictors, in one sweep. An adjustment has rows for both."""
+    """Score single models and pooled predictors together. `adjustment` has a row for each, models first."""
     everyone = (Predictors.alone(models) + predictors).adjusted(adjustment)
     rows = everyone.within(split.present)
     found: Arrays = {}
-    for lot in by_path(metrics):
-        per = context.per if any(metric.breakdown(context.per) for metric in lot) else None
+    for batch in by_path(metrics):
+        per = context.per if any(metric.breakdown(context.per) for metric in batch) else None
         examples = None if labels is None else context.examples(split, labels, per)
         if examples is not None and len(rows):
-            job = Score(examples, needs_of(lot), partial(apply_formulas, lot), copies=1 + (per == "column"))
+            job = Score(
+                examples, needs_of(batch), partial(apply_formulas, batch), copies=1 + (per == "column")
+            )
             found |= sweep(split, everyone.take(rows), job, context.resources, split.name)
 
     complete = {}
@@ -70,7 +76,7 @@ def score(
 
 @dataclass(frozen=True)
 class ScoringPlan:
-    """What a sweep must score to give some ensembles under some poolings, `single` among them."""
+    """The single models and pooled predictors from which the ensembles' scores are computed."""
 
     ensembles: Predictors
     poolings: list[Pooling]
@@ -86,6 +92,7 @@ class ScoringPlan:
         *,
         with_models: bool = False,
     ) -> "ScoringPlan":
+        """Plan the scoring. The members are scored alone if ``single`` or `with_models` asks for it."""
         models = ensembles.distinct_models if with_models or SINGLE in poolings else ensembles.models[:0]
         pooling = [each for each in poolings if each is not SINGLE]
         pooled = served.pooled(ensembles, pooling) if served else ensembles.under(pooling)
@@ -97,16 +104,17 @@ class ScoringPlan:
 
     @property
     def everyone(self) -> Predictors:
+        """All the predictors to score, with the single models first."""
         return Predictors.alone(self.models) + self.pooled
 
     def check_size(self, context: AnalysisContext, metrics: Sequence[MetricSpec]) -> None:
-        """Refuse metrics that are too large to hold, for the ensembles or for the models behind them."""
+        """Refuse these metrics if the scores of the ensembles or their members would not fit in memory."""
         breakdowns = [metric.breakdown(context.per) for metric in metrics]
         model_values = len(self.models) * breakdowns.count(context.per)
         context.check_size(len(self.poolings), breakdowns, model_values=model_values)
 
     def arrange(self, scores: SplitScores) -> Arrays:
-        """Each score as (ensemble, pooling, cell). It empties `scores`, so that nothing is held twice."""
+        """Arrange each score as (ensemble, pooling, cell). This empties `scores` to save memory."""
         found = {}
         shares = member_shares(self.ensembles, scores.models) if SINGLE in self.poolings else None
         for name in list(scores.by_predictor):
@@ -120,6 +128,7 @@ class ScoringPlan:
 def metric_variables(
     context: AnalysisContext, metrics: Sequence[MetricSpec], by_split: Sequence[Arrays]
 ) -> dict[str, Variable]:
+    """Make a result's variable for each metric from the arranged scores of each split."""
     variables: dict[str, Variable] = {}
     for metric in metrics:
         arrays = [found.pop(metric.name) for found in by_split]
@@ -129,9 +138,9 @@ def metric_variables(
 
 
 def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
-    """The weights as a sparse (ensemble, model), with rows that sum to 1.
+    """Return the members' weights as a sparse (ensemble, model) array whose rows sum to 1.
 
-    The columns are `models`, which ascend and include every member.
+    The columns are `models`, which must be sorted and include every member.
     """
     from scipy.sparse import csr_array
 
@@ -140,12 +149,15 @@ def member_shares(ensembles: Predictors, models: np.ndarray) -> Any:
 
 
 def stand_in_labels(context: AnalysisContext, split: SplitData) -> np.ndarray:
-    """For what comes out the same under any labels. A model's own predictions keep the losses small."""
+    """Make up labels for a computation that does not depend on them.
+
+    They are one model's predictions, which keeps the losses, and so their rounding errors, small.
+    """
     return predictions_of(context, split, np.flatnonzero(split.present)[:1])[0]
 
 
 def predictions_of(context: AnalysisContext, split: SplitData, models: np.ndarray) -> np.ndarray:
-    """The class that each model puts first, as (model, example)."""
+    """Return the class that each model predicts, as (model, example)."""
     job = Score(
         Examples(np.zeros(split.n_examples, np.int32), context.n_classes), Needs.PREDICTIONS, _predictions
     )

@@ -1,4 +1,8 @@
-"""`conformal`: sets of classes that hold the true one as often as is asked."""
+"""Fit and evaluate thresholds that come with a guarantee: conformal prediction sets, and abstention.
+
+The formulas are in `recipes.thresholds`, which recipes use too. This module applies them to many ensembles at
+once: it fits thresholds on one split, and measures what they achieve on every split.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -21,10 +25,13 @@ from ensemble_diag.engine.running import on_one_path, sweep
 from ensemble_diag.engine.tallies import NLL, last_keys, uncertainties_of
 from ensemble_diag.poolings import SINGLE, Poolings
 from ensemble_diag.recipes import Recipe, thresholds
-from ensemble_diag.recipes import thresholds as promises
 from ensemble_diag.recipes.guarantees import FitExamples
 from ensemble_diag.store import StoreLike
 from ensemble_diag.store.selecting import share_examples
+
+_MOST_ASKED = 20  # If predictors answer nothing, the examples needed are estimated for the best this many.
+_CHUNK = 150_000  # This many values are processed together, so that they stay in the processor's cache.
+_LEAST_THRESHOLD = 1e-300  # A masked class has probability 0, so this keeps it out of every set.
 
 
 def conformal(
@@ -44,48 +51,72 @@ def conformal(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Fit prediction sets that hold the true class with probability `1 - alpha`, and try them on every split.
+    """Fit prediction sets that hold the true class with probability `1 - alpha`, and evaluate them.
 
-    A set is the classes whose probability q reaches the threshold: the `floor(alpha (n + 1))`-th smallest
-    q of the true class, among the n examples of the fit split. It may be empty. For a recipe with a target
-    prior the examples are reweighted, so that the guarantee holds under that class mix.
+    A set holds the classes whose probability q reaches a threshold, so it may be empty. The threshold is the
+    `floor(alpha (n + 1))`-th smallest q of the true class among the n examples of the fit split. For a recipe
+    with a target prior, the examples are reweighted so that the guarantee holds under that class mix.
 
     Parameters
     ----------
-    store, ensembles, splits, poolings, per, frequency, n_jobs, memory, client
-        As for `calibrate`. Under ``single``, each member has its own threshold, and values are means.
+    store
+        A `LogitStore`, its path, or an xarray Dataset.
+    ensembles
+        The ensembles or recipes, in any form that `evaluate` accepts.
+    splits
+        The splits to score. The default is all of them.
+    alpha
+        The largest acceptable probability that a set misses the true class.
     by_class
-        Fit a threshold for each class, so that each is covered. One with too few examples is in every set.
+        Whether to fit a threshold for each class, so that each class is covered. A class with too few
+        examples is in every set.
     fit
-        The split to fit on, which must have had no part in choosing the ensembles. By default what
-        `LogitStore.hold_out` held back, or else ``val`` or ``test``: the first that no recipe saw.
-    one_per_group, seed
-        Fit on one example drawn from each group. The guarantee is then for an example of a new group.
+        The split to fit on, which must have had no part in choosing the ensembles. The default is what
+        `LogitStore.hold_out` held back, or else the first of ``val`` and ``test`` that no recipe saw.
+    poolings
+        The poolings, as in `evaluate`, except ``vote``. Under ``single``, each member has its own
+        threshold, and the values are means over the members.
+    one_per_group
+        Whether to fit on one example from each group. The guarantee is then for an example of a new group.
+    seed
+        The random seed for drawing those examples.
+    per, frequency
+        Break the results down by class, example, frequency group or an annotated column, as in `evaluate`.
+    n_jobs, memory
+        The number of threads and the working memory. Neither changes the result.
+    client
+        A `dask.distributed.Client` whose workers do the work, as in `evaluate`.
 
     Returns
     -------
     xarray.Dataset
-        ``threshold``; the ``coverage`` and mean ``set_size`` on each split; ``guaranteed``, by ensemble; and
-        ``in_sample``, by split. The attribute ``guarantee`` says what is promised, or why nothing is.
+        The ``threshold``, the ``coverage`` and mean ``set_size`` on each split, ``guaranteed`` by ensemble,
+        and ``in_sample`` by split. The attribute ``guarantee`` states the guarantee, or why there is none.
 
     Notes
     -----
     With fewer than `1 / alpha - 1` examples the threshold is 0, and a warning says so; with `by_class` it
     names the classes. ``set_size`` needs no labels.
 
-    Each threshold is lowered by at most one part in 10,000 (in `abstain`, of its distance from 1). Rows that
-    tie with it, as a forest's do, then pass however they were rounded. Thresholds ignore sample weights,
-    except 0; what is reached uses them.
+    Each threshold is lowered by at most one part in 10,000 (in `abstain`, of its distance from 1), so that
+    examples which tie with it, as a forest's do, pass however they were rounded. The thresholds ignore sample
+    weights other than 0, but the coverage and set size use them.
 
     References
     ----------
     Sadinle, Lei and Wasserman (2019), Least Ambiguous Set-Valued Classifiers With Bounded Error Levels.
+
+    Examples
+    --------
+    >>> result = ed.conformal(ed.demo_store(), [[0, 1, 2]], alpha=0.1, fit="test", poolings="prob")
+    >>> round(result["coverage"].sel(split="test").item(), 2)
+    0.9
     """
     alpha = thresholds.checked_share("alpha", alpha)
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    study = ThresholdStudy(
+    study = _ThresholdStudy(
         context, poolings, fit, one_per_group, seed, partial(FitExamples.for_sets, by_class=by_class)
     )
     width = context.n_classes if by_class else 1
@@ -93,31 +124,27 @@ def conformal(
     # For the NLL alone, the kernels take a short cut that loses the digits of a probability near 1.
     needs = Needs.NLL | Needs.PREDICTIONS
     found = study.fit(
-        needs, lambda chosen: partial(_fitted, chosen.rows, chosen.prior, alpha, by_class), width
+        needs, lambda chosen: partial(_set_thresholds, chosen.rows, chosen.prior, alpha, by_class), width
     )
     reached = study.reached(found, CountSets, ("coverage", "set_size"))
     shortages = (chosen.shortage_for_sets(alpha, by_class) for chosen, _ in study.batches)
     shortage = " ".join(dict.fromkeys(filter(None, shortages)))
     settings = {"alpha": alpha, "by_class": int(bool(by_class))}
-    return study.result(found, reached, settings, promises.of_sets, shortage)
+    return study.result(found, reached, settings, thresholds.of_sets, shortage)
 
 
-def _fitted(
+def _set_thresholds(
     rows: np.ndarray, prior: np.ndarray | None, alpha: float, by_class: bool, outcomes: Outcomes
-) -> np.ndarray:
+) -> Arrays:
+    """Compute the thresholds of a batch of predictors from these rows of the fit split."""
     examples, losses = outcomes.examples, outcomes.tallies.sums[:, NLL]
     labels = examples.labels[rows]
 
     def fit(some: slice) -> np.ndarray:
-        own = of_rows(losses[some], rows)
+        own = _columns(losses[some], rows)
         return thresholds.thresholds_for_sets(own, labels, examples.n_classes, alpha, by_class, prior)
 
-    return in_chunks(outcomes, fit)
-
-
-# `abstain`: the confidence below which to refuse, so that the answers seldom err.
-
-_MOST_ASKED = 20  # of the predictors that answer nothing, how many are asked what they would need
+    return {"fit": _in_chunks(outcomes, fit)}
 
 
 def abstain(
@@ -136,39 +163,70 @@ def abstain(
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> xr.Dataset:
-    """Fit the confidence from which answers err at most `max_error` of the time, and try it on every split.
+    """Fit the confidence above which the error rate is at most `max_error`, and evaluate it.
 
-    Of the 20 thresholds that answer 5%, 10%, ... 100% of the fit split, it takes the one that answers most
-    with a Clopper-Pearson bound on its error, at level 0.05 / 20, within `max_error`. The promise thus holds
-    with 95% confidence. If there is none, the threshold is infinite, and nothing is answered. For a recipe
-    with a target prior, it uses the largest stratified sample of the fit split that has that class mix.
+    Twenty thresholds are tried, which answer 5%, 10%, ... 100% of the fit split. The one that answers most is
+    chosen among those whose Clopper-Pearson bound on the error, at level 0.05 / 20, is within `max_error`.
+    The guarantee therefore holds with 95% confidence. If no threshold qualifies, the threshold is infinite
+    and nothing is answered. For a recipe with a target prior, the fit uses the largest stratified sample of
+    the fit split that has that class mix.
 
     Parameters
     ----------
-    store, ensembles, fit, splits, poolings, one_per_group, seed, per, frequency, n_jobs, memory, client
-        As for `conformal`.
+    store
+        A `LogitStore`, its path, or an xarray Dataset.
+    ensembles
+        The ensembles or recipes, in any form that `evaluate` accepts.
+    splits
+        The splits to score. The default is all of them.
+    max_error
+        The largest acceptable error rate among the examples that are answered.
+    fit
+        The split to fit on, which must have had no part in choosing the ensembles. The default is what
+        `LogitStore.hold_out` held back, or else the first of ``val`` and ``test`` that no recipe saw.
+    poolings
+        The poolings, as in `evaluate`, except ``vote``. Under ``single``, each member has its own
+        threshold, and the values are means over the members.
+    one_per_group
+        Whether to fit on one example from each group. The guarantee is then for an example of a new group.
+    seed
+        The random seed for drawing those examples.
+    per, frequency
+        Break the results down by class, example, frequency group or an annotated column, as in `evaluate`.
+    n_jobs, memory
+        The number of threads and the working memory. Neither changes the result.
+    client
+        A `dask.distributed.Client` whose workers do the work, as in `evaluate`.
 
     Returns
     -------
     xarray.Dataset
-        ``threshold``; on each split, the share that is ``answered`` and the ``error`` among those, which is
-        NaN if there are none; and ``guaranteed``, ``in_sample`` and the attribute ``guarantee``, as for
-        `conformal`.
+        The ``threshold``, and for each split the share that is ``answered`` and the ``error`` among those
+        examples, which is NaN if there are none. ``guaranteed``, ``in_sample`` and the attribute
+        ``guarantee`` are as in `conformal`.
 
     References
     ----------
     Geifman and El-Yaniv (2017), Selective Classification for Deep Neural Networks.
+
+    Examples
+    --------
+    >>> result = ed.abstain(ed.demo_store(), [[0, 1, 2]], max_error=0.2, fit="test", poolings="prob")
+    >>> result["error"].sel(split="test").item() < 0.2
+    True
     """
     max_error = thresholds.checked_share("max_error", max_error)
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
     )
-    study = ThresholdStudy(context, poolings, fit, one_per_group, seed, FitExamples.for_abstention)
-    tried = study.fit(Needs.RANKS, lambda chosen: partial(_tried, chosen.rows), 3 * thresholds.CANDIDATES)
+    study = _ThresholdStudy(context, poolings, fit, one_per_group, seed, FitExamples.for_abstention)
+    tried = study.fit(
+        Needs.RANKS, lambda chosen: partial(_abstention_candidates, chosen.rows), 3 * thresholds.CANDIDATES
+    )
     candidates, answered, errors = np.split(tried, 3, axis=1)
     found = thresholds.safest_threshold(candidates, answered, errors, max_error)
     found[np.isnan(candidates[:, 0])] = np.nan
-    reached = study.reached(found[:, None], _job, ("error", "answered"))
+    reached = study.reached(found[:, None], _abstention_job, ("error", "answered"))
 
     shortage, silent = "", np.flatnonzero(found == thresholds.NEVER)
     if len(silent):
@@ -178,15 +236,15 @@ def abstain(
         whose = f" by {len(silent):,} of {len(found):,} predictors. For the best of them" * (len(found) > 1)
         reason = chosen.shortage_for_abstention(max_error, needed.min())
         shortage = f"Nothing is answered{whose}: {reason[0].lower()}{reason[1:]}"
-    return study.result(found[:, None], reached, {"max_error": max_error}, promises.of_abstention, shortage)
+    return study.result(found[:, None], reached, {"max_error": max_error}, thresholds.of_abstention, shortage)
 
 
-def _tried(rows: np.ndarray, outcomes: Outcomes) -> np.ndarray:
-    """The candidates, how many examples each answers, and how many of those wrongly, side by side."""
+def _abstention_candidates(rows: np.ndarray, outcomes: Outcomes) -> Arrays:
+    """Return the candidate thresholds, the examples that each answers, and its errors, side by side."""
     places = thresholds.candidate_places(len(rows))
 
     def count(some: slice) -> np.ndarray:
-        keys = np.sort(of_rows(outcomes.tallies.sort_keys[some], rows), axis=1)
+        keys = np.sort(_columns(outcomes.tallies.sort_keys[some], rows), axis=1)
         candidates = thresholds.confidence_thresholds(uncertainties_of(keys[:, places]))
         answered, errors = np.empty((2, *candidates.shape))
         for row, (own, limits) in enumerate(zip(keys, last_keys(1 - candidates), strict=True)):
@@ -194,16 +252,18 @@ def _tried(rows: np.ndarray, outcomes: Outcomes) -> np.ndarray:
             errors[row] = own[(own & 1).astype(bool)].searchsorted(limits, "right")
         return np.hstack([candidates, answered, errors])
 
-    return in_chunks(outcomes, count)
+    return {"fit": _in_chunks(outcomes, count)}
 
 
-def _job(examples: Examples, found: np.ndarray) -> Score:
+def _abstention_job(examples: Examples, found: np.ndarray) -> Score:
+    """Make the job that measures what these confidence thresholds achieve."""
     limits = np.where(found == thresholds.NEVER, np.iinfo(np.int32).min, last_keys(1 - np.minimum(found, 1)))
-    finish = partial(_reached, limits.astype(np.int32))
+    finish = partial(_abstention_rates, limits.astype(np.int32))
     return Score(examples, Needs.RANKS, finish, copies=1 + (examples.per is not None))
 
 
-def _reached(limits: np.ndarray, outcomes: Outcomes) -> Arrays:
+def _abstention_rates(limits: np.ndarray, outcomes: Outcomes) -> Arrays:
+    """Compute the share that is answered and its error rate, given each predictor's last key to answer."""
     from scipy.sparse import csr_array
 
     examples, count = outcomes.examples, len(outcomes.examples)
@@ -222,18 +282,15 @@ def _reached(limits: np.ndarray, outcomes: Outcomes) -> Arrays:
         passed = keys <= limits[outcomes.rows[some]]
         return np.stack([summed(passed), summed(passed & (keys & 1).astype(bool))], axis=1)
 
-    answered, errors = in_chunks(outcomes, sums).swapaxes(0, 1)
+    answered, errors = _in_chunks(outcomes, sums).swapaxes(0, 1)
     return {"error": errors / answered, "answered": answered / examples.mass}
 
 
-# What `conformal` and `abstain` share: thresholds are fitted on one split, and tried on every split.
+class _ThresholdStudy:
+    """The steps that `conformal` and `abstain` share.
 
-_CHUNK = 150_000  # values that are worked on in one go, while they are in cache
-_LEAST_THRESHOLD = 1e-300
-
-
-class ThresholdStudy:
-    """Arrays of thresholds have a row for each of `plan.everyone`, NaN for one that could not be fitted."""
+    An array of thresholds has a row for each of `plan.everyone`, which is NaN if it could not be fitted.
+    """
 
     def __init__(
         self,
@@ -260,7 +317,7 @@ class ThresholdStudy:
         self._resources = on_one_path(context.resources, [self._fitted, *context.splits], self.everyone)
         lacking = context.resolved.meta.index[models[~stored.present[models]]]
         if len(lacking):
-            warn(f"Split {stored.name!r}, which is fitted on, lacks {listing(lacking)}: no thresholds there.")
+            warn(f"The fit split {stored.name!r} lacks {listing(lacking)}, so their ensembles are NaN.")
 
     @cached_property
     def batches(self) -> list[tuple[FitExamples, np.ndarray]]:
@@ -275,21 +332,21 @@ class ThresholdStudy:
         return [(examples, rows) for examples, rows in [(self.examples, rest), *found] if len(rows)]
 
     def fit(
-        self, needs: Needs, finish: Callable[[FitExamples], Callable[[Outcomes], np.ndarray]], width: int
+        self, needs: Needs, finish: Callable[[FitExamples], Callable[[Outcomes], Arrays]], width: int
     ) -> np.ndarray:
         """Compute (predictor, width) values from the outcome of each example of the fit split."""
         split, found = self._fitted, np.full((len(self.everyone), width), np.nan)
         assert split.labels is not None
         examples = Examples(split.labels, split.n_classes, per="example" if needs.losses else None)
         for chosen, rows in self.batches:
-            job = Score(examples, needs, _NamedFormula(finish(chosen)))
+            job = Score(examples, needs, finish(chosen))
             found[rows] = sweep(split, self.everyone.take(rows), job, self._resources, "fit")["fit"]
         return found
 
     def reached(
         self, thresholds: np.ndarray, job: Callable[[Examples, np.ndarray], SweepJob], names: tuple[str, str]
     ) -> dict[str, Variable]:
-        """The two results of `job` on every split. The first needs labels, and the second does not."""
+        """Run `job` on every split. The first of its two results needs labels, and the second does not."""
         context, by_split = self.context, []
         for split in context.splits:
             shape = len(self.everyone), context.cells(split, context.per)
@@ -301,7 +358,6 @@ class ThresholdStudy:
             examples = context.examples(split, labels, context.per)
             if examples is not None and len(rows) and (has_labels or context.per != "class"):
                 masked, limits = with_masks(split, self._masking), thresholds[rows]
-                # Even a threshold of 0 lets no masked class into a set.
                 own = job(examples, limits if masked is split else np.maximum(limits, _LEAST_THRESHOLD))
                 scores = sweep(masked, self.everyone.take(rows), own, self._resources, split.name)
                 for name in names if has_labels else names[1:]:
@@ -322,6 +378,7 @@ class ThresholdStudy:
         in_words: Callable[[Mapping[str, Any]], str],
         shortage: str,
     ) -> xr.Dataset:
+        """Assemble the Dataset, and state the guarantee or warn that there is none."""
         context, examples, by_class = self.context, self.examples, bool(settings.get("by_class"))
         recipes, name = context.served.recipes, examples.split.name
         shared = examples.flaws()
@@ -347,13 +404,10 @@ class ThresholdStudy:
             guarantee += f" {lack}" if whose else ""
         if shortage:
             warn(shortage)
-        attrs |= {"guarantee": f"{guarantee} {shortage}".strip()} | described(
-            [*context.splits, examples.split]
-        )
+        attrs["guarantee"] = f"{guarantee} {shortage}".strip()
+        attrs |= described([*context.splits, examples.split])
 
-        arranged = self.plan.arrange(SplitScores.parted({"threshold": thresholds}, self.plan.models))[
-            "threshold"
-        ]
+        [arranged] = self.plan.arrange(SplitScores.parted({"": thresholds}, self.plan.models)).values()
         in_sample = [
             share_examples(split.name, name) or context.served.was_fitted_on(split)
             for split in context.splits
@@ -368,23 +422,13 @@ class ThresholdStudy:
         return context.result(variables, attrs, pooling=self.plan.names)
 
 
-class _NamedFormula:
-    """A closure could not travel to a cluster."""
-
-    def __init__(self, finish: Callable[[Outcomes], np.ndarray]) -> None:
-        self._finish = finish
-
-    def __call__(self, outcomes: Outcomes) -> Arrays:
-        return {"fit": self._finish(outcomes)}
-
-
-def in_chunks(outcomes: Outcomes, work: Callable[[slice], np.ndarray]) -> np.ndarray:
-    """What `work` makes of a few predictors at a time, on the sweep's threads, joined."""
+def _in_chunks(outcomes: Outcomes, work: Callable[[slice], np.ndarray]) -> np.ndarray:
+    """Call `work` on a few predictors at a time, on the sweep's threads, and join the results."""
     step = max(_CHUNK // len(outcomes.examples), 1)
     chunks: Sequence[slice] = [slice(start, start + step) for start in range(0, len(outcomes), step)]
     return np.concatenate(list(outcomes.workers.map(work, chunks)))
 
 
-def of_rows(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Some ascending columns, which need no copy if they are the first ones."""
+def _columns(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Take these sorted columns, without a copy if they are the first ones."""
     return values[:, : len(rows)] if rows[-1] == len(rows) - 1 else values.take(rows, axis=1)
