@@ -1,4 +1,4 @@
-"""Optional packages, imported when a job needs them."""
+"""Optional packages, which are imported only when a job needs them."""
 
 import importlib
 from typing import Any
@@ -9,11 +9,11 @@ class MissingExtraError(ImportError, ValueError):
 
 
 def require(module: str, *, extra: str, to: str) -> Any:
-    """Import a module of an extra. `to` finishes the sentence "It takes X to ..."."""
+    """Import an optional module. `to` completes the sentence "The package X is needed to ..."."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"It takes {error.name} to {to}, and that is not installed. "
+            f"The package {error.name} is needed to {to}, but it is not installed. "
             f'In a clone of ensemble_diag, run: pip install ".[{extra}]"'
         ) from error

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use. In a container or a batch job, that is not all."""
+"""The cores and memory that this process may use, which a container or a batch job can limit."""
 
 import hashlib
 import math
@@ -14,6 +14,7 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
+    """Count the cores that the affinity mask and the cgroup quotas allow."""
     import joblib  # slow to import
 
     counts = [joblib.cpu_count()]  # it knows the affinity mask, but only the topmost group's quota
@@ -27,14 +28,14 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes."""
+    """Return the bytes of memory that the machine and the cgroup limits allow."""
     files = (group / name for group in _groups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
     return int(min([psutil.virtual_memory().total, *(limit for file in files for limit in _numbers(file))]))
 
 
 @cache
 def machine_id() -> str:
-    """Equal for two processes only if process ids mean the same to both."""
+    """Return an id that two processes share only if process ids mean the same to both."""
     facts = [platform.node()]
     with suppress(OSError):  # on Linux, where containers and cloned machines may share a name
         facts.append((_PROC / "sys/kernel/random/boot_id").read_text())
@@ -43,7 +44,7 @@ def machine_id() -> str:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those above it, whose limits hold too."""
+    """Yield the folders of this process's cgroup and of its ancestors, whose limits also apply."""
     try:
         lines = (_PROC / "self/cgroup").read_text(errors="replace").splitlines()
     except OSError:
@@ -56,7 +57,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Empty where there is no limit: the file is missing, or says "max"."""
+    """Read the numbers in some files. A missing file, or one that says "max", sets no limit."""
     try:
         return [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):

@@ -1,4 +1,8 @@
-"""Wording that every layer's errors and warnings share."""
+"""Helpers for the wording of errors and warnings, which every layer shares.
+
+A message names an option as its user would type it, so the same error reads `per='class'` in Python and
+`--per class` on the command line.
+"""
 
 import difflib
 import sys
@@ -16,9 +20,9 @@ _as_flag: ContextVar[Callable[[str, object], str | None] | None] = ContextVar("a
 
 
 def option(name: str, value: object = ...) -> str:
-    """An option as its user would type it: `per='class'` in Python, and `--per class` in a command.
+    """Spell an option, with its value if one is given, for Python or for the command line.
 
-    Call it when the message is made. A module's constant is built once, for both kinds of user.
+    Call this when the message is made. A module-level constant would be built once for both kinds of user.
     """
     if (as_flag := _as_flag.get()) and (flag := as_flag(name, value)):
         return flag
@@ -26,21 +30,23 @@ def option(name: str, value: object = ...) -> str:
 
 
 def advice_for(*, python: str, command: str) -> str:
-    """Whichever suits the user, where the two differ by more than the spelling of an option."""
+    """Choose between advice for Python and for the command line, when more than an option differs."""
     return command if _as_flag.get() else python
 
 
 def as_loose_files() -> str:
+    """Say how to read files that are not a store."""
     return advice_for(python="with LogitStore.from_files", command="by naming them, as in FOLDER/*.npy")
 
 
 def adding() -> str:
+    """Name the way to add models to a store."""
     return advice_for(python="add or add_files", command="`ensemble-diag import`")
 
 
 @contextmanager
 def options_as_flags(as_flag: Callable[[str, object], str | None]) -> Iterator[None]:
-    """Word this thread's messages for a command. `as_flag` gives None for an option that has no flag."""
+    """Word this thread's messages for a command. `as_flag` returns None for an option without a flag."""
     token = _as_flag.set(as_flag)
     try:
         yield
@@ -56,6 +62,7 @@ def listing(names: Iterable[object], *, most: int = 12) -> str:
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
+    """Write a count with its noun, as in "1 model" or "2,000 models"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
@@ -82,7 +89,7 @@ def check_name(what: str, name: object, known: Collection[str]) -> None:
 
 
 def checked_names(what: str, names: str | Iterable[str], known: Collection[str]) -> list[str]:
-    """One name or several as a list without repeats, each among `known`."""
+    """Return one name or several as a list without repeats, and refuse any that is not in `known`."""
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not given:
         raise ValueError(f"Name at least one {what}. The choices are {listing(known)}.")
@@ -92,6 +99,7 @@ def checked_names(what: str, names: str | Iterable[str], known: Collection[str])
 
 
 def checked_count(name: str, value: object, least: int = 1) -> int:
+    """Return an option's value as an integer, and refuse one below `least`."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{option(name)} must be a whole number of at least {least}, not {value!r}.")
     return int(value)

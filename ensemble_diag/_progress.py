@@ -1,4 +1,4 @@
-"""The progress bar of every layer."""
+"""The progress bar that every layer uses."""
 
 import sys
 
@@ -10,13 +10,13 @@ def _is_watched() -> bool:
 
 
 def notify(text: str) -> None:
-    """Explain a wait, where a bar would show."""
+    """Explain a wait, wherever a progress bar would be shown."""
     if _is_watched():
         tqdm.write(text, sys.stderr)
 
 
 class Progress(tqdm):
-    """A bar for work that outlasts a second, on a terminal or in a notebook. With no label it is hidden."""
+    """A bar for work that takes over a second, in a terminal or a notebook. It is hidden without a label."""
 
     monitor_interval = 0  # or tqdm leaves a thread behind
 

@@ -1,4 +1,4 @@
-"""What a user's metric and a user's pooling have in common: a name, and errors that give it."""
+"""Naming and calling the functions that users supply as metrics and poolings."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -15,7 +15,7 @@ Named = TypeVar("Named", bound=_Named)
 
 
 def checked_function_name(what: str, function: Any, name: Any) -> str:
-    """The name that was given, or else the function's own. `what` is "metric" or "pooling"."""
+    """Return the given name, or else the function's own. `what` is "metric" or "pooling"."""
     if not callable(function):
         raise ValueError(f"A {what} needs a function, not {function!r}.")
     if name == "" or name is None:
@@ -27,7 +27,7 @@ def checked_function_name(what: str, function: Any, name: Any) -> str:
 
 
 def chosen_once(what: str, listed: list[Named]) -> list[Named]:
-    """Without repeats. Results go by name, so two different ones cannot share a name."""
+    """Remove repeats, and refuse two different functions of one name, since results are labelled by name."""
     by_name: dict[str, Named] = {}
     for each in listed:
         if by_name.setdefault(each.name, each) is not each:
@@ -38,7 +38,7 @@ def chosen_once(what: str, listed: list[Named]) -> list[Named]:
 def called(
     subject: str, function: Callable[..., Any], *arguments: np.ndarray, **options: np.ndarray
 ) -> np.ndarray:
-    """The function's result as float64."""
+    """Call a user's function and return its result as float64. Any error names `subject`."""
     try:
         result = function(*arguments, **options)
     except MemoryError:

@@ -1,4 +1,4 @@
-"""Real predictions that need no download."""
+"""A small store of real predictions that ships with the package."""
 
 from pathlib import Path
 
@@ -11,11 +11,23 @@ STEP = 1 / 128  # logits are kept as whole multiples of this
 
 
 def demo_store() -> LogitStore:
-    """Fifteen small ResNets trained on long-tailed Fashion-MNIST, as a store in memory.
+    """Load the predictions of fifteen small ResNets that were trained on long-tailed Fashion-MNIST.
 
-    There are five seeds of each of the losses `erm`, `balanced-softmax` and `weighted`. The training counts
-    fall from 5,800 to 60. The splits are balanced: `val` (2,000 images), `test` (5,000), and `noisy`, which
-    is `test` with Gaussian noise.
+    There are five seeds of each of three losses: `erm` is plain cross-entropy, `weighted` weights each class
+    by its rarity, and `balanced-softmax` adds the log class prior to the logits. The training counts fall
+    from 5,800 to 60.
+
+    Returns
+    -------
+    LogitStore
+        A store in memory with three balanced splits: `val` (2,000 images), `test` (5,000), and `noisy`,
+        which is `test` with Gaussian noise.
+
+    Examples
+    --------
+    >>> store = ed.demo_store()
+    >>> len(store.models), store.splits
+    (15, ['val', 'test', 'noisy'])
     """
     store = LogitStore()
     with np.load(ZOO) as zoo:

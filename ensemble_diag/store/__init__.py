@@ -1,4 +1,4 @@
-"""The logit store: what comes in is checked once, and what goes out can be trusted.
+"""The store of logits, in memory or on disk. Input is checked once, as it is added.
 
 Only `LogitStore` and `open_store` are public. The other names are for the layers above.
 """

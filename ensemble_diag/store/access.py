@@ -1,4 +1,4 @@
-"""What the layers above ask of a store."""
+"""What the layers above use of a store: its splits as arrays, families of models, and the default splits."""
 
 import os
 from collections import Counter
@@ -16,7 +16,6 @@ from ensemble_diag._messages import advice_for, checked_names, listing, option, 
 from ensemble_diag.readers.layout import FileLayout
 from ensemble_diag.records import Axes, PathLike, Predictions, Provenance, SplitData
 from ensemble_diag.store import disk
-from ensemble_diag.store import disk as drafts
 from ensemble_diag.store.admission import admit
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.saving import absolute, names_single_file, open_backend
@@ -30,7 +29,7 @@ _VALUES_PER_READ = 1 << 22
 
 
 def as_store(given: StoreLike) -> LogitStore:
-    """A store, from itself, its path or an xarray Dataset."""
+    """Return the store itself, or open one from a path or an xarray Dataset."""
     if isinstance(given, LogitStore):
         return given
     if isinstance(given, str | os.PathLike):
@@ -44,17 +43,17 @@ def as_store(given: StoreLike) -> LogitStore:
 
 
 def split_data(store: LogitStore, split: str) -> SplitData:
-    """One split's labels and sizes, and the means to read its logits in blocks."""
+    """Return one split's labels and sizes, and the means to read its logits in blocks."""
     return store._split_data(split)
 
 
 def annotate_from(store: LogitStore, split: str, file: Path, layout: FileLayout) -> None:
-    """As `store.annotate`, with the columns of a file."""
+    """Annotate a split with the columns of a file."""
     annotate_from_file(store._writable_backend(), split_data(store, split), file, layout)
 
 
 def class_labels(store: LogitStore) -> list[str] | None:
-    """How the labels spelled classes that have no names, if not as 0, 1, 2, ..."""
+    """Return how the labels spelled classes that have no names, or None if they were 0, 1, 2, ..."""
     spelled = None if names_its_classes(store) else store._label_names()
     return spelled and list(map(str, spelled))
 
@@ -81,12 +80,12 @@ def positive_class_of(store: LogitStore) -> PositiveClass:
 
 
 def names_its_classes(store: LogitStore) -> bool:
-    """False where `store.classes` only counts the columns."""
+    """Return whether the classes have names, rather than only column numbers."""
     return store._backend.axes(None).class_names is not None
 
 
 def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
-    """Of some models on a split, with no kernel to compile first. NaN without labels."""
+    """Compute the accuracy of some models without compiling a kernel. It is NaN without labels."""
     if data.labels is None:
         return np.full(len(models), np.nan)
     step = min(data.n_examples, max(1, _VALUES_PER_READ // data.n_classes))
@@ -103,7 +102,7 @@ def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
     return np.asarray(right / weights.sum())
 
 
-# What a job that makes logits asks of a store, beyond `add`.
+# What `collect` and `train` need from a store
 
 
 def refresh(store: LogitStore) -> None:
@@ -114,22 +113,22 @@ def refresh(store: LogitStore) -> None:
 
 
 def holds(store: LogitStore, split: str, model: str) -> bool:
-    """Whether the model is on the split by now, through this object or by another writer."""
+    """Return whether the split has the model, even if another writer has only just added it."""
     return store._writable_backend().has(split, model)
 
 
 def splits_of(store: LogitStore, model: str) -> list[str]:
-    """The splits on which this object knows the model to be."""
+    """List the splits that this store object knows the model to have."""
     return [split for split, models in store._backend.splits.items() if model in models]
 
 
 def axes_of(store: LogitStore, split: str) -> Axes:
-    """The rows and columns that the split has so far."""
+    """Return what is known so far about the split's rows and columns."""
     return store._writable_backend().axes(split)
 
 
 def check_examples(store: LogitStore, split: str, given: Predictions, n_rows: int, n_columns: int) -> None:
-    """Refuse now the labels, ids and classes that would be refused once there are logits."""
+    """Refuse labels, ids and classes that do not fit the split, before any logits are computed."""
     blank = np.zeros((n_rows, n_columns), np.int8)
     aligned(blank, given, axes_of(store, split), f"{given.name} on split {split!r}")
 
@@ -139,31 +138,29 @@ def provenance_of(store: LogitStore, split: str, model: str) -> Provenance:
 
 
 def first_provenances(store: LogitStore, split: str) -> list[Provenance]:
-    """Those of a few models on the split, which is enough to tell what data it holds."""
+    """Return the provenance of a few of a split's models, which shows what data it holds."""
     return [provenance_of(store, split, model) for model in islice(store._backend.splits.get(split, ()), 5)]
 
 
 def add_predictions(store: LogitStore, split: str, given: Predictions, *, overwrite: bool) -> None:
-    """As `store.add`, with provenance."""
+    """Add one model, as `store.add` does, with its provenance."""
     admit(store._writable_backend(), split, [given], overwrite=overwrite)
 
 
-# Filling a folder store that may be new, so that bad input leaves no empty store behind.
-
-
 def filled_store(path: PathLike, fill: Callable[[LogitStore], None]) -> LogitStore:
-    """The store at `path`, after `fill` has added to it.
+    """Open or create the folder store at `path`, and let `fill` add to it.
 
-    A new one is filled under a hidden name. To create it and delete it again could take it from another job.
+    A new store is filled under a hidden name, so that bad input leaves no empty store behind. Creating it and
+    deleting it again could take it away from another job.
     """
     place = absolute(path)
     if not names_single_file(place) and disk.can_write_in(place) and not disk.names_in(place, r"[^.].*"):
-        with drafts.draft_of(place) as draft:
+        with disk.draft_of(place) as draft:
             fill(open_store(draft, mode="a"))
-            if drafts.install_store(draft, place, joinable=True):
+            if disk.install_store(draft, place, joinable=True):
                 return open_store(place, mode="a")
     store = open_store(place, mode="a")  # it was there, or another job has created it since
-    drafts.clear_abandoned(place)
+    disk.clear_abandoned(place)
     fill(store)
     return store
 
@@ -177,10 +174,10 @@ _DISTINCT = 0.75  # of a column's numbers, if it is a measurement: a few rounded
 
 
 def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
-    """Each model's family number, in order of first appearance, and the meta columns that define a family.
+    """Number each model's family in order of first appearance, and list the meta columns that define one.
 
-    None stands for every column but `seed` and those that tell one family's seeds apart, such as a latency.
-    An empty list makes one family of all the models.
+    With `family=None`, those are all columns but `seed` and the ones that differ between the seeds of a
+    family, such as a latency. An empty list makes one family of all the models.
     """
     rows = [store._backend.models[name] for name in store._names]
     known = list(dict.fromkeys(column for row in rows for column in row))
@@ -195,6 +192,7 @@ def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[n
 
 
 def check_not_of_examples(store: LogitStore, columns: Any, meta: Sequence[str]) -> None:
+    """Refuse a column that describes examples where a meta column is needed."""
     if isinstance(columns, str | list | tuple):  # an iterator would be used up
         refuse_example_columns(columns, meta, store._backend, store.splits)
 
@@ -205,6 +203,7 @@ def _numbered(rows: _Rows, columns: Sequence[str]) -> list[int]:
 
 
 def _usual_columns(rows: _Rows, columns: list[str]) -> list[str]:
+    """Leave out the meta columns that are measurements of each model, and not how it was made."""
     shared = [column for column in columns if not _differs_for_each(rows, column)]
     ids = _numbered(rows, shared)
     own = [name for name in columns if name not in shared and _numbered(rows, [*shared, name]) != ids]
@@ -231,6 +230,7 @@ def _values(rows: _Rows, column: str) -> list[Any]:
 
 
 def _differs_for_each(rows: _Rows, column: str) -> bool:
+    """Return whether nearly every model has its own value in a meta column."""
     values = _values(rows, column)
     if len(values) <= len(rows) / 2:
         return False
@@ -240,7 +240,7 @@ def _differs_for_each(rows: _Rows, column: str) -> bool:
 
 
 def _is_cost_or_path(rows: _Rows, column: str) -> bool:
-    """Other text, such as the architecture, is as a rule what the models really differ in."""
+    """Return whether a column holds numbers or paths. Other text usually names an architecture."""
     return all(isinstance(value, Real) or {"/", "\\"} & set(str(value)) for value in _values(rows, column))
 
 
@@ -261,6 +261,7 @@ def _give_labels() -> str:
 
 
 def first_to_score(names: Iterable[str]) -> str:
+    """Choose the split to score by default: `test`, or else the first."""
     return min(names, key=lambda name: name != TEST, default=TEST)
 
 
@@ -270,15 +271,17 @@ def is_for_fitting(name: str) -> bool:
 
 
 def first_to_fit(names: Iterable[str]) -> str:
+    """Choose the split to fit on by default: a validation split, or else `test`, or else the first."""
     return min(names, key=lambda name: (not is_for_fitting(name), name != VAL, name != TEST))
 
 
 def first_shifted(names: Iterable[str], reference: str) -> str:
+    """Choose the split to compare with the reference by default."""
     return min(names, key=lambda name: (name == reference, is_for_fitting(name)), default="")
 
 
 def first_to_report(store: LogitStore, fit: str | None) -> str:
-    """A split with labels if there is one: `test` first, and the split to fit on last."""
+    """Choose the split that a report scores: a labelled one, with `test` first and the fit split last."""
     names = labelled_splits(store) or store.splits
     return first_to_score(
         [name for name in names if name != fit and (fit or not is_for_fitting(name))] or names
@@ -286,7 +289,7 @@ def first_to_report(store: LogitStore, fit: str | None) -> str:
 
 
 def chosen_split(store: LogitStore, split: str | None) -> SplitData:
-    """The named split, or else the only one, or `test`."""
+    """Return the named split, or else the only one, or else `test`."""
     if split is None:
         if len(store.splits) > 1 and TEST not in store.splits:
             raise ValueError(
@@ -311,13 +314,13 @@ def labelled_splits(store: LogitStore) -> list[str]:
 
 
 def another_split(store: LogitStore, chooser: str) -> str:
-    """What to do about a split without labels, which the option `chooser` names."""
+    """Advise what to do when the option `chooser` names a split without labels."""
     labelled = labelled_splits(store)
     return f"Name one of {listing(labelled)} with {option(chooser)}." if labelled else _give_labels()
 
 
 def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray]:
-    """The named split, or else `val`, `test` or the only labelled one; and its labels."""
+    """Return the split to fit on, and its labels. The default is `val`, `test` or the only labelled one."""
     split = split_data(store, _default_fit(store) if fit is None else fit)
     if split.labels is None:
         raise ValueError(f"Split {split.name!r} has no labels to fit on. {another_split(store, 'fit')}")

@@ -1,4 +1,4 @@
-"""The one way into a store: check every model of a call, and only then let them all in."""
+"""Adding models to a store. Every model of a call is checked and staged before any is published."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -37,93 +37,10 @@ from ensemble_diag.validation.labels import (
 )
 from ensemble_diag.validation.meta import check_limits, checked_meta, checked_name, checked_train_counts
 
-# What the files of one call say of a split's examples, which must agree with each other and the store.
-
-
-class ColumnsOfCall:
-    def __init__(self, backend: Backend, split: str) -> None:
-        self._backend, self._split = backend, split
-        self._stored = backend.columns(split)
-        self._new: dict[str, np.ndarray] = {}
-        self._origins: dict[str, str] = {}
-        self._joined: dict[str, np.ndarray] = {}  # the folds of up to two models that were cut differently
-        self._models: set[str] = set()
-
-    def take(self, model: str, given: Predictions, axes: Axes) -> None:
-        """From predictions that have been found to match `axes`."""
-        self._models.add(model)
-        if not given.descriptions and FOLDS not in given.provenance:
-            return
-        rows = rows_in_split_order(given, axes)
-        for each in given.descriptions:
-            for name, values in as_columns(each).items():
-                ordered = values[rows] if len(values) == len(rows) else values  # which the check refuses
-                column = checked_column(name, ordered, axes, each.file, heading=each.heading)
-                self._agree(name, each.heading, column, each.file, axes)
-        if len(sizes := given.provenance.get(FOLDS, {})) > 1 and len(self._joined) < 2:
-            folds = np.repeat(typed_fields(list(sizes)), list(sizes.values()))[rows]
-            if not any(_are_one_cut(folds, other) for other in self._joined.values()):
-                self._joined[model] = checked_column(OWN_FOLDS, folds, axes, repr(model))
-
-    def _agree(self, name: str, heading: str, values: np.ndarray, file: str, axes: Axes) -> None:
-        held = self._new.get(name, self._stored.get(name))
-        if held is None:
-            self._new[name], self._origins[name] = values, file
-        elif (different := differences(held, values)).any():
-            row = int(different.argmax())
-            first = f"row {row:,}" if axes.example_ids is None else show_ids(axes.example_ids[row : row + 1])
-            replacing = advice_for(python="store.annotate", command="`ensemble-diag annotate`")
-            raise ValueError(
-                f"The column {heading!r} of {file} disagrees with {self._origins.get(name, 'the store')} in "
-                f"{different.sum():,} of {len(values):,} examples: for {first} it has {str(values[row])!r}, "
-                f"not {str(held[row])!r}. Check the ids and the order of the rows; {replacing} replaces a "
-                "stored column."
-            )
-
-    def changes(self) -> Columns:
-        """The columns that the split lacks. It warns, so call it once."""
-        new = self._new | self._folds_of_join()
-        warn_of_columns(new, self._stored, self._split)
-        return new
-
-    def _folds_of_join(self) -> dict[str, np.ndarray]:
-        """Folds that the models do not share are nobody's. Those that are named or stored come first."""
-        if not self._joined or OWN_FOLDS in self._new:
-            return {}
-        backend, split, names = self._backend, self._split, list(self._joined)
-        if OWN_FOLDS in self._stored:
-            if odd := [
-                name for name in names if not _are_one_cut(self._joined[name], self._stored[OWN_FOLDS])
-            ]:
-                dropping = advice_for(python="store.drop_columns", command="`ensemble-diag annotate --drop`")
-                warn(
-                    f"{odd[0]!r} was joined from other folds than those of split {split!r}, which stay. To "
-                    f"have fits cut their own, remove them with {dropping}."
-                )
-            return {}
-        if len(names) > 1:
-            warn(
-                f"{names[0]!r} and {names[1]!r} were joined from different folds, so split {split!r} keeps "
-                f"none, and fits cut their own. To choose some, give {option('fold_column')} or annotate it."
-            )
-            return {}
-        earlier = backend.splits.get(split, set()) - self._models
-        if any(FOLDS in backend.logits(split, name).provenance for name in earlier):
-            return {}  # they disagreed, or their folds were removed
-        return {OWN_FOLDS: self._joined[names[0]]}
-
-
-def _are_one_cut(one: np.ndarray, other: np.ndarray) -> bool:
-    """Whatever the folds are called."""
-    return np.array_equal(pd.factorize(one)[0], pd.factorize(other)[0])
-
-
-# The one way into a store: check every model of a call, and only then let them all in.
-
 
 @dataclass(frozen=True, eq=False)
 class _StagedModel:
-    """A model that has passed its checks and waits to be published."""
+    """A model that has passed its checks and is waiting to be published."""
 
     staged: Any
     meta: Meta | None
@@ -135,7 +52,7 @@ class _NewInSplit:
     """What one call adds to one split."""
 
     axes: Axes
-    columns: ColumnsOfCall
+    columns: "_NewColumns"
     names: set[str] = field(default_factory=set)
     entries: dict[str, _StagedModel] = field(
         default_factory=dict
@@ -177,7 +94,7 @@ def admit(
                 for new in splits.values()
                 for name, entry in new.entries.items()
             }
-            last = with_positive_class(backend, last, added, positive_class)
+            last = _with_positive_class(backend, last, added, positive_class)
             counts = backend.train_counts if train_counts is None else train_counts
             if counts is not None:
                 counts = checked_train_counts(counts, last.classes)
@@ -224,7 +141,7 @@ def _stage_all(
         all_names.add(name)
         check_limits(f"With {name!r}, the store", models=len(all_names))
         if split not in splits:
-            splits[split] = _NewInSplit(backend.axes(split), ColumnsOfCall(backend, split))
+            splits[split] = _NewInSplit(backend.axes(split), _NewColumns(backend, split))
         new = splits[split]
         if name in new.names:
             raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
@@ -256,8 +173,8 @@ def _stage_all(
 def _in_order_of_labels(
     given: Predictions, axes: Axes, split: str, positive_class: Any, *, may_reorder: bool
 ) -> Ingested:
-    """Ordered categories set the order of a new store's classes, if the columns have names to go by."""
-    found = ingested_as_positive(given, axes, split, positive_class)
+    """Read one model. Ordered categorical labels set the order of a new store's named classes."""
+    found = _ingested_as_positive(given, axes, split, positive_class)
     order = in_category_order(found.axes.class_names, found.given.categories)
     if order and may_reorder and axes.n_classes is None and not found.reading.is_one_column:
         found = ingested(given, Axes(len(order), order), split)
@@ -266,6 +183,7 @@ def _in_order_of_labels(
 
 
 def _is_stored(backend: Backend, split: str, name: str, logits: np.ndarray, meta: Meta | None) -> bool:
+    """Return whether the store already has exactly this model, as it does when a call is repeated."""
     if name not in backend.splits.get(split, ()) or meta not in (None, backend.models[name]):
         return False
     stored = np.empty_like(logits)
@@ -280,10 +198,93 @@ def _name_taken(name: str, split: str) -> ValueError:
     )
 
 
-# Recording the positive class as models are added, and reading lone columns of scores for that class.
+# The example columns that come with a call's files
 
 
-def ingested_as_positive(given: Predictions, axes: Axes, split: str, positive_class: Any) -> Ingested:
+class _NewColumns:
+    """The example columns in one call's files, which must agree with each other and with the store."""
+
+    def __init__(self, backend: Backend, split: str) -> None:
+        self._backend, self._split = backend, split
+        self._stored = backend.columns(split)
+        self._new: dict[str, np.ndarray] = {}
+        self._origins: dict[str, str] = {}
+        self._joined: dict[str, np.ndarray] = {}  # the folds of up to two models that were cut differently
+        self._models: set[str] = set()
+
+    def take(self, model: str, given: Predictions, axes: Axes) -> None:
+        """Collect the columns of predictions that have been aligned with `axes`."""
+        self._models.add(model)
+        if not given.descriptions and FOLDS not in given.provenance:
+            return
+        rows = rows_in_split_order(given, axes)
+        for each in given.descriptions:
+            for name, values in as_columns(each).items():
+                ordered = values[rows] if len(values) == len(rows) else values  # which the check refuses
+                column = checked_column(name, ordered, axes, each.file, heading=each.heading)
+                self._agree(name, each.heading, column, each.file, axes)
+        if len(sizes := given.provenance.get(FOLDS, {})) > 1 and len(self._joined) < 2:
+            folds = np.repeat(typed_fields(list(sizes)), list(sizes.values()))[rows]
+            if not any(_are_same_partition(folds, other) for other in self._joined.values()):
+                self._joined[model] = checked_column(OWN_FOLDS, folds, axes, repr(model))
+
+    def _agree(self, name: str, heading: str, values: np.ndarray, file: str, axes: Axes) -> None:
+        held = self._new.get(name, self._stored.get(name))
+        if held is None:
+            self._new[name], self._origins[name] = values, file
+        elif (different := differences(held, values)).any():
+            row = int(different.argmax())
+            first = f"row {row:,}" if axes.example_ids is None else show_ids(axes.example_ids[row : row + 1])
+            replacing = advice_for(python="store.annotate", command="`ensemble-diag annotate`")
+            raise ValueError(
+                f"The column {heading!r} of {file} disagrees with {self._origins.get(name, 'the store')} in "
+                f"{different.sum():,} of {len(values):,} examples: for {first} it has {str(values[row])!r}, "
+                f"not {str(held[row])!r}. Check the ids and the order of the rows; {replacing} replaces a "
+                "stored column."
+            )
+
+    def changes(self) -> Columns:
+        """Return the columns that the split lacks. This may warn, so call it once."""
+        new = self._new | self._folds_of_join()
+        warn_of_columns(new, self._stored, self._split)
+        return new
+
+    def _folds_of_join(self) -> dict[str, np.ndarray]:
+        """Return the folds that joined files imply, unless the models disagree or the split has folds."""
+        if not self._joined or OWN_FOLDS in self._new:
+            return {}
+        backend, split, names = self._backend, self._split, list(self._joined)
+        if OWN_FOLDS in self._stored:
+            if odd := [
+                name for name in names if not _are_same_partition(self._joined[name], self._stored[OWN_FOLDS])
+            ]:
+                dropping = advice_for(python="store.drop_columns", command="`ensemble-diag annotate --drop`")
+                warn(
+                    f"{odd[0]!r} was joined from other folds than those of split {split!r}, which stay. To "
+                    f"have fits cut their own, remove them with {dropping}."
+                )
+            return {}
+        if len(names) > 1:
+            warn(
+                f"{names[0]!r} and {names[1]!r} were joined from different folds, so split {split!r} keeps "
+                f"none, and fits cut their own. To choose some, give {option('fold_column')} or annotate it."
+            )
+            return {}
+        earlier = backend.splits.get(split, set()) - self._models
+        if any(FOLDS in backend.logits(split, name).provenance for name in earlier):
+            return {}  # they disagreed, or their folds were removed
+        return {OWN_FOLDS: self._joined[names[0]]}
+
+
+def _are_same_partition(one: np.ndarray, other: np.ndarray) -> bool:
+    """Return whether two columns divide the rows alike, whatever the folds are called."""
+    return np.array_equal(pd.factorize(one)[0], pd.factorize(other)[0])
+
+
+# The positive class, and lone columns of scores for it
+
+
+def _ingested_as_positive(given: Predictions, axes: Axes, split: str, positive_class: Any) -> Ingested:
     """Read one model. A lone column whose heading names no class is the score of the positive class."""
     found = _for_its_class(replace(given, positive_class=positive_class), axes, split, positive_class)
     if found.doubt:  # Only now is it known which class a lone column is for.
@@ -317,7 +318,7 @@ def _for_first_class(values: np.ndarray, given: Predictions, where: ModelLabel) 
     return replace(declared_or_detected(values, given, where), columns="first")
 
 
-def with_positive_class(
+def _with_positive_class(
     backend: Backend, axes: Axes, added: dict[str, Provenance], positive_class: Any
 ) -> Axes:
     """Record in `axes` what one call says about the positive class, and refuse a contradiction.

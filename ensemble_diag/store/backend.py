@@ -1,11 +1,11 @@
-"""What a place that keeps logits must offer, and the one that keeps them in memory."""
+"""The interface of the places where logits are kept, and the backend that keeps them in memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from ensemble_diag.scores.arrays import frozen
 
 
 class Backend(ABC):
-    """Keeps what it is given, which has been checked already.
+    """Storage for logits that have already been checked.
 
-    A model goes in by three steps, so that nothing changes until every model of a call is known to be
-    good: `stage` its logits out of sight, `settle` the axes of its split, then `publish`.
+    A model is added in three steps, so that nothing changes until every model of a call is known to be good.
+    `stage` writes its logits out of sight, `settle` records the axes of its split, and `publish` makes it
+    visible.
     """
 
     path: Path | None = None
@@ -31,41 +32,43 @@ class Backend(ABC):
 
     @abstractmethod
     def axes(self, split: str | None) -> Axes:
-        """What is fixed so far. For None or a new split, that is only the classes."""
+        """Return what is known about a split's rows and columns. For None or a new split, that is the
+        classes.
+        """
 
     @abstractmethod
     def logits(self, split: str, model: str) -> Logits:
-        """A handle that reads nothing until it is asked for rows."""
+        """Return a handle to a model's logits, which reads nothing until it is asked for rows."""
 
     @abstractmethod
     def stage(
         self, split: str, model: str, logits: np.ndarray, provenance: Provenance
     ) -> AbstractContextManager[Any]:
-        """Hold logits for `publish`, and let them go when the context ends."""
+        """Hold logits for `publish`, and release them when the context ends."""
 
     @abstractmethod
     def settle(self, split: str, axes: Axes) -> bool:
-        """Fix what is new in `axes`. False if another writer has just fixed something else."""
+        """Record what is new in `axes`. Return False if another writer has just recorded something else."""
 
     @abstractmethod
     def publish(self, split: str, model: str, staged: Any, meta: Meta | None, overwrite: bool) -> bool:
-        """Make staged logits visible. False if another writer has just taken the name."""
+        """Make staged logits visible. Return False if another writer has just taken the name."""
 
     @abstractmethod
     def columns(self, split: str) -> Columns:
-        """What describes the split's examples by now."""
+        """Return the current columns that describe the split's examples."""
 
     @abstractmethod
     def change_columns(self, split: str, changes: Changes) -> bool:
-        """Make all the changes in one step. False if another writer has made some since `columns`."""
+        """Apply all the changes at once. Return False if another writer has made changes since `columns`."""
 
     def set_columns(self, split: str, changes: Changes) -> None:
-        """The same, after whatever other writers have done."""
+        """Apply changes to the columns, retrying after any that other writers have made."""
         while changes and not self.change_columns(split, changes):
             self.columns(split)
 
     def has(self, split: str, model: str) -> bool:
-        """Whether the name is taken by now, through this object or by another writer."""
+        """Return whether the split has the model, even if another writer has only just added it."""
         return model in self.splits.get(split, ())
 
     def set_train_counts(self, counts: np.ndarray | None) -> None:
@@ -77,12 +80,26 @@ class Backend(ABC):
         self.revision += 1
 
 
+class ReadOnlyBackend(Backend):
+    """A backend that refuses every change: a view of another backend, or a single file."""
+
+    writable = False
+
+    def stage(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("This store is read-only. Change the store that it came from.")
+
+    settle = publish = change_columns = stage
+
+
 def changed(columns: Columns, changes: Changes) -> Columns:
+    """Return the columns after some changes, in which None removes a column."""
     return {name: values for name, values in {**columns, **changes}.items() if values is not None}
 
 
 @dataclass(frozen=True, eq=False)
 class LogitArray:
+    """One model's logits on one split, in memory."""
+
     values: np.ndarray
     provenance: Provenance
 
@@ -91,6 +108,8 @@ class LogitArray:
 
 
 class MemoryBackend(Backend):
+    """A backend that keeps everything in dictionaries."""
+
     def __init__(self) -> None:
         super().__init__()
         self._classes = Axes()

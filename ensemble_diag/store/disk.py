@@ -1,4 +1,8 @@
-"""Files that appear whole or not at all, and the error for those that were damaged later."""
+"""The file operations of a store: atomic publication, checksummed records, drafts and receipts.
+
+Several jobs may write to one store, and any of them may be killed. So a file is written under a temporary
+name and then linked into place, which never replaces another writer's file.
+"""
 
 import errno
 import hashlib
@@ -41,7 +45,7 @@ class DamagedFileError(ValueError):
 
 
 def names_in(folder: Path, pattern: str) -> list[str]:
-    """Unlike a glob, this does not take a folder that may not be read for an empty one."""
+    """List the names in a folder that match a pattern. Unlike a glob, this raises if it may not be read."""
     try:
         return sorted(filter(re.compile(pattern).fullmatch, os.listdir(folder)))  # noqa: PTH208 (it is faster)
     except (FileNotFoundError, NotADirectoryError):
@@ -49,19 +53,19 @@ def names_in(folder: Path, pattern: str) -> list[str]:
 
 
 def file_key(name: str) -> str:
-    """A file name for any name: readable, distinct even where case is ignored, and never a path."""
+    """Turn any name into a readable file name that is never a path, and is distinct in any letter case."""
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "x"
     return f"{slug}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def temporary_name(folder: Path) -> Path:
-    """It says whose it is, so that a later job can tell whether its writer still lives."""
+    """Make a hidden name that identifies its writer, so that a later job can tell if it is still alive."""
     return folder / f".draft_{machine_id()}_{os.getpid()}_{secrets.token_hex(8)}.tmp"
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write names no file, or a temporary one. Within this, it names `path`."""
+    """Make an `OSError` name `path`, since a failed write names no file or a temporary one."""
     try:
         yield
     except OSError as error:
@@ -72,7 +76,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def temporary_file(folder: Path, content: bytes | memoryview, *, sync: bool = True) -> Iterator[Path]:
-    """A hidden file, synced to disk, that lasts as long as the context."""
+    """Write a hidden file, sync it to disk, and remove it when the context ends."""
     path = temporary_name(folder)
     try:
         with naming(folder), path.open("xb") as file:
@@ -88,7 +92,7 @@ def temporary_file(folder: Path, content: bytes | memoryview, *, sync: bool = Tr
 
 
 def publish(temporary: Path, target: Path, *, overwrite: bool = False) -> bool:
-    """Give a finished file its real name in one step. False if the name is taken."""
+    """Give a finished file its real name in one step. Return False if the name is taken."""
     with naming(target):
         make_folder(target.parent)
         if overwrite:
@@ -120,7 +124,7 @@ def _is_unsupported(error: OSError) -> bool:
 
 @contextmanager
 def folder_for(path: Path) -> Iterator[None]:
-    """Make the folders above `path`. If the block fails, those that are new and still empty go again."""
+    """Make the folders above `path`. If the block fails, remove those that are new and still empty."""
     new = [folder for folder in path.parents if not folder.exists()]
     try:
         make_folder(path.parent)
@@ -141,18 +145,18 @@ def make_folder(folder: Path) -> None:
 
 
 def nearest_existing(path: Path) -> Path:
-    """An absolute path itself, or else the first above it that is there."""
+    """Return an absolute path if it exists, or else its nearest ancestor that does."""
     return next(place for place in (path, *path.parents) if os.path.lexists(place))
 
 
 def can_write_in(folder: Path) -> bool:
-    """Whether this folder takes new files, or would once it is made."""
+    """Return whether files can be added to a folder, or could be once it is made."""
     nearest = nearest_existing(folder)
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def sync_file(descriptor: int) -> None:
-    """Make what was written survive a power cut, on a file system that offers to."""
+    """Make what was written survive a power cut, if the file system supports that."""
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -161,7 +165,7 @@ def sync_file(descriptor: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """The same for a folder's new entries."""
+    """Make a folder's new entries survive a power cut."""
     with suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -171,7 +175,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def encode_record(value: Any) -> bytes:
-    """A small value as JSON, with a checksum."""
+    """Encode a small value as JSON with a checksum."""
     return json.dumps({"value": value, "crc32": _checksum(value)}).encode() + b"\n"
 
 
@@ -189,7 +193,7 @@ def read_record(path: Path) -> Any:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[bytes]:
-    """The bytes of a file of a store. A failure to make sense of them is reported as damage to it."""
+    """Yield the bytes of a store's file, and report a failure to parse them as damage to that file."""
     try:
         yield path.read_bytes()
     except FileNotFoundError as error:
@@ -202,10 +206,10 @@ def _checksum(value: Any) -> int:
     return zlib.crc32(json.dumps(value).encode())
 
 
-# Work that is built under a hidden name, put in place once it is whole, and cleared if its writer died.
+# Drafts are built under a hidden name, moved into place when complete, and removed if their writer died.
 
-_PATIENCE = 7 * 24 * 3600  # seconds, for a writer on another machine, which cannot be asked after
-_ORDER = (  # of writing, in which each file gives the next their meaning
+_ABANDONED_AFTER = 7 * 24 * 3600  # In seconds. We cannot tell if a writer on another machine is alive.
+_WRITE_ORDER = (  # Each file is needed to interpret those after it.
     "store.json",
     *(f"{name}.json" for name in CLASS_FIELDS),
     "splits/*/split.json",
@@ -221,7 +225,7 @@ _ORDER = (  # of writing, in which each file gives the next their meaning
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A hidden name for what is to become `path`, which errors name in its place. It makes no folder."""
+    """Yield a hidden name for what will become `path`. Errors name `path` instead of the draft."""
     clear_abandoned(path)
     draft = temporary_name(path if path.is_dir() else nearest_existing(path.parent))
     try:
@@ -235,7 +239,7 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def clear_abandoned(path: Path) -> None:
-    """Remove what killed writers left in `path`, or above it while its folders were not there."""
+    """Remove the drafts that killed writers left in `path` or in the folders above it."""
     for folder in (path, *path.parents):
         with suppress(OSError):
             for name in names_in(folder, TEMPORARY) if os.access(folder, os.W_OK) else ():
@@ -247,7 +251,7 @@ def _is_abandoned(draft: Path) -> bool:
     machine, process = re.findall(TEMPORARY, draft.name)[0]
     if machine == machine_id():
         return not psutil.pid_exists(int(process))
-    return time.time() - draft.lstat().st_mtime > _PATIENCE
+    return time.time() - draft.lstat().st_mtime > _ABANDONED_AFTER
 
 
 def _remove(draft: Path) -> None:
@@ -257,9 +261,10 @@ def _remove(draft: Path) -> None:
 
 
 def install_store(draft: Path, place: Path, *, joinable: bool) -> bool:
-    """Make a finished folder the store at `place`. False if another writer has started one there.
+    """Move a finished folder to `place`. Return False if another writer has started a store there.
 
-    Moved file by file, a `joinable` store is sound at every step, and any other opens only when whole.
+    If the folder must be moved file by file, a `joinable` store is valid after every step, so that other
+    writers can join it. Any other opens only once it is complete.
     """
     with naming(place), folder_for(place):
         if not place.exists():  # a folder that is there may be a mount point, or someone's working directory
@@ -268,7 +273,7 @@ def install_store(draft: Path, place: Path, *, joinable: bool) -> bool:
         if not draft.exists():
             sync_folder(place.parent)
             return True
-        order = _ORDER if joinable else (*_ORDER[1:], _ORDER[0])
+        order = _WRITE_ORDER if joinable else (*_WRITE_ORDER[1:], _WRITE_ORDER[0])
         files = [file.relative_to(draft) for pattern in order for file in sorted(draft.glob(pattern))]
         return _publish_all(draft, place, files)
 
@@ -294,10 +299,9 @@ def _tree(path: Path) -> list[Path]:
     return [path, *path.rglob("*")]
 
 
-# Empty files that say what a folder store has published, so that a lost file is not taken for none.
-
-
 class Receipts:
+    """Empty files that record what a folder store has published, so that a lost file is noticed."""
+
     def __init__(self, store: Path) -> None:
         self._store, self._folder = store, store / "receipts"
 
@@ -310,11 +314,11 @@ class Receipts:
         self._receipt(path).unlink(missing_ok=True)
 
     def expects(self, path: Path) -> bool:
-        """Whether the file is there, or should be."""
+        """Return whether a file exists or has a receipt."""
         return path.exists() or self._receipt(path).exists()
 
     def files(self) -> list[Path]:
-        """Every file that has a receipt."""
+        """List every file that has a receipt."""
         names = names_in(self._folder, r"(\w[\w.-]*\+)+")
         return [self._store.joinpath(*name.split("+")) for name in names]
 

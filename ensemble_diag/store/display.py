@@ -1,4 +1,4 @@
-"""How a store prints, in a terminal and in a notebook. Neither reads any logits."""
+"""How a store is shown: as text, as HTML in a notebook, and as an xarray Dataset."""
 
 import json
 from html import escape
@@ -18,6 +18,7 @@ MOST_ROWS = 12
 
 
 def as_text(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
+    """Describe a store for a terminal, without reading any logits."""
     if not splits:
         return _headline(backend, models, splits)
     tables = [
@@ -28,6 +29,7 @@ def as_text(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
 
 
 def as_html(backend: Backend, models: pd.DataFrame, splits: list[str]) -> str:
+    """Describe a store for a notebook, without reading any logits."""
     parts = [f"<p><strong>{escape(_headline(backend, models, splits))}</strong></p>"]
     if splits:
         parts.append(f"<p>{escape(_classes(backend))}</p>")
@@ -74,20 +76,20 @@ def _split_table(backend: Backend, models: pd.DataFrame, splits: list[str]) -> p
 
 
 def column_list(columns: Columns) -> str:
-    """With the number of groups and of folds."""
+    """List the example columns, with the number of groups and of folds."""
     return ", ".join(
         f"{name} ({len(np.unique(values)):,})" if name in (GROUPS, OWN_FOLDS) else name
         for name, values in columns.items()
     )
 
 
-# Copying one split of a store to an xarray Dataset.
+# Export to xarray
 
 _POSITIVE = "positive_class"  # a flag for each class, so that it follows a reordering or a renaming
 
 
 def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.ndarray | None) -> xr.Dataset:
-    """The models that have this split, in a form that `from_xarray` reads back without guessing."""
+    """Copy one split to a Dataset that `from_xarray` reads back without guessing."""
     classes = axes.classes
     taken = {"logits", "labels", "train_counts", _POSITIVE, *data.columns}
     if clashes := taken.intersection(models.columns):

@@ -8,7 +8,7 @@ counted as a zero here: it is negligible under any pooling, whatever the floor.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ensemble_diag.poolings import LOGIT, PROB, Pooling, log_softmax
 from ensemble_diag.records import Axes, Columns, Logits, Provenance, SplitData
 from ensemble_diag.scores.conversion import restore_zeros
 from ensemble_diag.store.access import split_data
-from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.backend import ReadOnlyBackend
 from ensemble_diag.store.ingestion import zeros_below
 from ensemble_diag.store.logit_store import LogitStore
 
@@ -26,16 +26,16 @@ _MOST_ADDED = 0.01  # the probability that a floor may add to one row, over all 
 
 
 def default_pooling(store: LogitStore, models: np.ndarray | None = None) -> Pooling:
-    """The pooling to use when none is named: ``prob`` if these models have exact zeros, else ``logit``.
+    """Choose the pooling when none is named: `prob` if these models have exact zeros, or else `logit`.
 
-    `models` are positions in the store, by default all. Every split is checked, so that all the splits of
-    a store are pooled in the same way.
+    `models` are positions in the store, by default all. Every split is checked, so that all the splits of a
+    store are pooled in the same way.
     """
     return PROB if any(has_zeros(split_data(store, name), models) for name in store.splits) else LOGIT
 
 
 def has_zeros(split: SplitData, models: np.ndarray | None = None) -> bool:
-    """Whether one of these models gives a class a probability of exactly zero where another does not.
+    """Return whether one of these models gives a class exactly zero probability where another does not.
 
     `models` are positions in the store, by default all; those that lack the split are ignored. Logits are
     read only if every model has zeros, to tell them from a shared mask.
@@ -47,12 +47,12 @@ def has_zeros(split: SplitData, models: np.ndarray | None = None) -> bool:
 
 
 def other_floors(n_classes: int) -> tuple[float, float]:
-    """The lowest and the highest floor that a user might reasonably have chosen."""
+    """Return the lowest and the highest floor that a user might reasonably have chosen."""
     return _LOWEST_FLOOR, min(_HIGHEST_FLOOR, _MOST_ADDED / n_classes)
 
 
 def with_floor(store: LogitStore, floor: float, models: np.ndarray | None = None) -> LogitStore:
-    """A read-only view in which each row that has a zero is clipped at `floor`.
+    """Return a read-only view in which each row that has a zero is clipped at `floor`.
 
     A class that all of `models` mask stays masked, and rows without any other zero are unchanged.
     """
@@ -60,13 +60,13 @@ def with_floor(store: LogitStore, floor: float, models: np.ndarray | None = None
 
 
 def _thresholds(split: SplitData, models: np.ndarray | None) -> dict[int, float | None]:
-    """For each model that has the split, the log-probability below which a cell is a zero, if any is."""
+    """Map each model to the stored log-probability below which a cell is a zero, or to None."""
     present = np.flatnonzero(split.present) if models is None else np.unique(models[split.present[models]])
     return {model: zeros_below(split.provenance(model)) for model in present.tolist()}
 
 
 def _zeros_by_block(split: SplitData, thresholds: dict[int, Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each block of rows, the cells that are zero in any of the models, and those that are in all."""
+    """Yield, for each block of rows, the cells that are zero in any model and those zero in all."""
     step = max(_VALUES_PER_BLOCK // split.n_classes, 1)
     for start in range(0, split.n_examples if thresholds else 0, step):
         stop = min(start + step, split.n_examples)
@@ -80,7 +80,7 @@ def _zeros_by_block(split: SplitData, thresholds: dict[int, Any]) -> Iterator[tu
 
 
 def _shared_masks(split: SplitData, models: np.ndarray | None) -> np.ndarray | None:
-    """The cells that all the models mask, as bits packed along each row. None if there can be none."""
+    """Return the cells that all the models mask, as bits packed by row, or None if there are none."""
     thresholds = _thresholds(split, models)
     if not thresholds or None in thresholds.values():
         return None
@@ -111,9 +111,7 @@ class _Clipped:
         out[rows] = np.where(masked[rows], min(self.below, np.log(_LOWEST_FLOOR)) - 1, clipped)
 
 
-class _FloorView(Backend):
-    writable = False
-
+class _FloorView(ReadOnlyBackend):
     def __init__(self, store: LogitStore, floor: float, models: np.ndarray | None) -> None:
         super().__init__()
         self._whole, self._floor = store._backend, floor
@@ -131,8 +129,3 @@ class _FloorView(Backend):
         stored = self._whole.logits(split, model)
         below = zeros_below(stored.provenance)
         return stored if below is None else _Clipped(stored, below, self._floor, self._masks(split))
-
-    def stage(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError("A view with another floor is read-only. Change the store that it came from.")
-
-    settle = publish = change_columns = stage

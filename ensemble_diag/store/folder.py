@@ -1,4 +1,4 @@
-"""A store kept as a folder, as docs/store-format.md specifies it."""
+"""The folder form of a store, which several jobs can fill at once. docs/store-format.md specifies it."""
 
 import json
 import time
@@ -25,7 +25,7 @@ _HEADER = json.dumps({"format": FORMAT, "version": VERSION}).encode()  # the con
 
 
 def looks_like_store(path: Path) -> bool:
-    """True also of a half-copied store that lacks its store.json."""
+    """Return whether a folder is a store, even a half-copied one that lacks its store.json."""
     return (path / "store.json").is_file() or (path / "n_classes.json").is_file()
 
 
@@ -47,7 +47,7 @@ def check_format(path: Path) -> int:
 
 
 def logit_keys(path: Path) -> dict[str, set[str]]:
-    """The key of each split that has logits, with its models' keys. A file with a receipt counts if lost."""
+    """Map the key of each split to the keys of its models. A lost file with a receipt still counts."""
     keys: dict[str, set[str]] = {}
     for file in Receipts(path).files():
         if file.parts[-2] == "logits":
@@ -59,7 +59,7 @@ def logit_keys(path: Path) -> dict[str, set[str]]:
 
 
 def read_named(path: Path, key: str) -> dict[str, Any]:
-    """The record of a model or split, which must be the one that its key stands for."""
+    """Read the record of a model or split, and check that its name matches its file key."""
     with disk.parsing(path) as content:
         record: dict[str, Any] = disk.decode_record(content)
         hdf5.expect("key", disk.file_key(record["name"]), key)
@@ -67,7 +67,7 @@ def read_named(path: Path, key: str) -> dict[str, Any]:
 
 
 def change_files(store: Path, split_folder: Path) -> list[Path]:
-    """The changes to a split's columns, oldest first. Their numbers have no gaps, so a lost one is listed."""
+    """List the files of changes to a split's columns, oldest first, including any that were lost."""
     folder, receipts = split_folder / "columns", Receipts(store)
     count = max((int(name[:-3]) for name in disk.names_in(folder, r"[0-9]{6}\.h5")), default=0)
     while receipts.expects(_change_file(split_folder, count + 1)):
@@ -85,7 +85,7 @@ class _Staged(NamedTuple):
 
 
 class FolderBackend(Backend):
-    """Lists the models that were there when it was opened, and those added through it."""
+    """A folder store. It lists the models that were there when it was opened, and those added since by it."""
 
     path: Path
 
@@ -110,7 +110,7 @@ class FolderBackend(Backend):
         self._write(self.path / "store.json", _HEADER)
 
     def _read_catalogue(self) -> None:
-        """Logits are published last, so they decide what exists: a killed writer's records are ignored."""
+        """List the models and splits that have logits, ignoring the records of killed writers."""
         held = logit_keys(self.path)
         keys = set().union(*held.values())
         models = {key: read_named(self.path / "models" / f"{key}.json", key) for key in keys}
@@ -178,7 +178,7 @@ class FolderBackend(Backend):
             yield _Staged(file, spare)
 
     def settle(self, split: str, axes: Axes) -> bool:
-        """Each field gives the next its meaning, so a writer stops at the first that it loses."""
+        """Publish the new fields of `axes` in order, and stop at the first that another writer has set."""
         record = {"name": split, "n_examples": axes.n_examples, "added": self._now()}
         values = {
             **{self.path / f"{name}.json": value for name, value in axes.of_classes.items()},
@@ -201,6 +201,7 @@ class FolderBackend(Backend):
         return True
 
     def _holds(self, path: Path, value: Any, split: str, n_examples: int) -> bool:
+        """Return whether a write-once file has this value."""
         if path.suffix == ".h5":
             read = partial(hdf5.read_column_file, split=split, n_examples=n_examples)
             return np.array_equal(self._read_once(path, read), value)
@@ -243,12 +244,12 @@ class FolderBackend(Backend):
         return self._folder(split) / "logits" / f"{disk.file_key(model)}.h5"
 
     def _now(self) -> int:
-        """The time, but always later than the last addition, however coarse or wrong the clock."""
+        """Return the time, made later than the last addition however coarse or wrong the clock is."""
         self._latest = max(time.time_ns(), self._latest + 1)
         return self._latest
 
     def _write(self, path: Path, content: bytes) -> None:
-        """Write a file unless another writer has. It needs no receipt: whatever needs it would miss it."""
+        """Write a file unless another writer has. It gets no receipt, because its loss is always noticed."""
         with disk.temporary_file(self.path, content) as draft:
             disk.publish(draft, path)
 

@@ -1,7 +1,8 @@
-"""The name and version of the store format.
+"""The HDF5 side of a store: its datasets, checksummed reads of logits, and the single-file backend.
 
-Every store is written in the current version. Version 1 is version 2 without example columns, so the same
-code reads both, and `FolderBackend._migrate` upgrades a folder before it gets its first column.
+docs/store-format.md specifies the format. Every store is written in the current version. Version 1 is version
+2 without example columns, so the same code reads both, and `FolderBackend._migrate` upgrades a folder before
+it gets its first column.
 """
 
 import io
@@ -23,7 +24,7 @@ from ensemble_diag._messages import as_loose_files
 from ensemble_diag.records import CLASS_FIELDS, Axes, Changes, Columns, Logits, Provenance
 from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store import disk
-from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.backend import ReadOnlyBackend
 from ensemble_diag.store.disk import DamagedFileError
 from ensemble_diag.validation.meta import check_limits
 
@@ -42,11 +43,9 @@ def check_version(path: Path, stated: object) -> None:
         )
 
 
-# The HDF5 datasets of both forms of store, as docs/store-format.md specifies them.
-#
-# A folder's files are built in memory, so that a full disk is an ordinary error from an ordinary write.
+# Datasets. A folder's files are built in memory, so that a full disk gives an ordinary write error.
 
-RUN_BYTES = 1 << 16
+RUN_BYTES = 1 << 16  # Logits have one checksum for each run of rows of about this size.
 LIBVER = ("v108", "v108")  # the oldest form of HDF5 that checksums its own metadata
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."  # netCDF's own marker
 _SINCE = {
@@ -56,7 +55,7 @@ _SINCE = {
 
 
 def encode_logits(split: str, model: str, logits: np.ndarray, provenance: Provenance) -> memoryview:
-    """The file of one model on one split."""
+    """Build the file of one model on one split."""
     logits = np.ascontiguousarray(logits, dtype="<f4")
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", libver=LIBVER) as file:
@@ -68,7 +67,7 @@ def encode_logits(split: str, model: str, logits: np.ndarray, provenance: Proven
 
 
 def encode_column(split: str, name: str, values: np.ndarray) -> memoryview:
-    """The file of a split's labels or example ids."""
+    """Build the file of a split's labels or example ids."""
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", libver=LIBVER) as file:
         set_text(file, split=split)
@@ -84,7 +83,7 @@ def read_column_file(path: Path, split: str, n_examples: int) -> np.ndarray:
 
 
 def encode_changes(split: str, changes: Changes) -> memoryview:
-    """The file of one change to the columns that describe a split's examples."""
+    """Build the file of one change to the columns that describe a split's examples."""
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", libver=LIBVER) as file:
         set_text(file, split=split, columns=json.dumps(list(changes)))
@@ -107,7 +106,7 @@ def read_example_column(group: h5py.Group, name: str, n_examples: int) -> np.nda
 
 
 def rows_per_run(n_classes: int) -> int:
-    """A power of two, so that blocks of examples tend to begin and end where runs do."""
+    """Return how many rows share a checksum. It is a power of two, to line up with the engine's blocks."""
     return 1 << max((RUN_BYTES // (4 * n_classes)).bit_length() - 1, 0)
 
 
@@ -117,7 +116,7 @@ def run_checksums(logits: np.ndarray) -> np.ndarray:
 
 
 def add_column(group: h5py.Group, name: str, values: np.ndarray) -> h5py.Dataset:
-    """A dataset with one checksum for all its bytes."""
+    """Add a one-dimensional dataset, with one checksum for all its bytes."""
     kind = values.dtype.kind
     stored = utf8(values) if kind == "U" else values.view({"b": "i1", "M": "i8"}.get(kind, values.dtype))
     dataset = group.create_dataset(name, data=stored)
@@ -134,6 +133,7 @@ def add_column(group: h5py.Group, name: str, values: np.ndarray) -> h5py.Dataset
 
 
 def read_column(dataset: h5py.Dataset) -> np.ndarray:
+    """Read a dataset that `add_column` wrote, and check its checksum."""
     offset_of(dataset)
     values = dataset[...]
     expect(f"checksum of {dataset.name}", zlib.crc32(values.tobytes()), int(dataset.attrs["crc32"]))
@@ -146,7 +146,7 @@ def read_column(dataset: h5py.Dataset) -> np.ndarray:
 
 
 def offset_of(dataset: h5py.Dataset) -> int:
-    """Where a dataset's bytes begin. A header that claims more than its file holds is refused."""
+    """Return where a dataset's bytes begin. Refuse a header that claims more than its file holds."""
     offset = dataset.id.get_offset()
     if offset is None or offset + dataset.nbytes > dataset.file.id.get_filesize():
         raise ValueError(f"it does not hold the {dataset.nbytes:,} bytes of {dataset.name} in one piece")
@@ -159,7 +159,7 @@ def set_text(owner: h5py.HLObject, **attributes: str) -> None:
 
 
 def utf8(text: np.ndarray) -> np.ndarray:
-    """Fixed-length strings: HDF5 keeps the other sort in a heap that no checksum covers."""
+    """Encode text as fixed-length strings, because HDF5 keeps other strings where no checksum covers them."""
     encoded = np.strings.encode(text, "utf-8")
     width = max(encoded.itemsize, 2)  # netCDF would join one-byte strings into one word
     return encoded.astype(h5py.string_dtype("utf-8", width))
@@ -178,7 +178,7 @@ def name_axes(dataset: h5py.Dataset, *dimensions: str) -> None:
 
 @contextmanager
 def opened(path: str | Path) -> Iterator[h5py.File]:
-    """A file of a store. Whatever goes wrong while it is open is reported as damage to it."""
+    """Open a store's HDF5 file, and report whatever goes wrong with it as damage."""
     try:
         # Through a Python file HDF5 takes no lock, and does not clash with the user's own open handle.
         with Path(path).open("rb") as raw, h5py.File(raw, "r") as file:
@@ -200,17 +200,16 @@ def opened(path: str | Path) -> Iterator[h5py.File]:
 
 
 def expect(what: str, found: object, expected: object) -> None:
+    """Raise `ValueError` unless a file's property has the expected value."""
     if found != expected:
         raise ValueError(f"its {what} is {found!r}, not {expected!r}")
 
 
-# Checksummed reads of one model's logits, in either form of store.
-#
-# They are read by file offset, because h5py holds one lock for the whole process and plain reads hold none.
+# Logits are read by file offset, because h5py holds one lock for the whole process and plain reads hold none.
 
 
 class Identity(NamedTuple):
-    """What tells a file from one that later takes its name."""
+    """The facts that tell a file from one that later takes its name."""
 
     machine: str
     device: int
@@ -220,7 +219,7 @@ class Identity(NamedTuple):
 
 
 def identity_of(file: str | os.PathLike[str] | int) -> Identity | None:
-    """None if the file is missing."""
+    """Return a file's identity, or None if it is missing."""
     try:
         status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
     except FileNotFoundError:
@@ -238,7 +237,7 @@ def is_unchanged(file: str | os.PathLike[str] | int, then: Identity | None) -> b
 
 @dataclass(frozen=True, slots=True)
 class LogitFile:
-    """One model's file as it was when it was looked at. It holds no data and keeps nothing open."""
+    """A handle to one model's file, which notices if it is overwritten. It keeps nothing open."""
 
     path: str
     identity: Identity | None
@@ -281,7 +280,7 @@ class LogitFile:
                 )
 
     def locate(self, file: h5py.File) -> tuple[int, int, np.ndarray]:
-        """Where the logits start in the file, how many rows a run has, and each run's checksum."""
+        """Return the offset of the logits in the file, the rows in a run, and each run's checksum."""
         expect("split", file.attrs["split"].decode(), self.split)
         expect("model", file.attrs["model"].decode(), self.model)
         offset, run_rows = _checked_layout(file, self.shape)
@@ -332,7 +331,7 @@ def _layout(logits: LogitFile) -> tuple[int, int, np.ndarray]:
         return logits.locate(file)
 
 
-# A store kept as one read-only HDF5 file, as docs/store-format.md specifies it.
+# The single-file form of a store
 
 
 def states_format(file: h5py.File) -> bool:
@@ -356,11 +355,10 @@ def refuse_writing(path: Path) -> NoReturn:
     )
 
 
-class SingleFileBackend(Backend):
-    """Opening reads the catalogue, and no labels or logits."""
+class SingleFileBackend(ReadOnlyBackend):
+    """A read-only store in one HDF5 file. Opening it reads the catalogue, but no labels or logits."""
 
     path: Path
-    writable = False
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -413,11 +411,6 @@ class SingleFileBackend(Backend):
         return LogitSlice(
             str(self.path), self._identity, split, model, shape, record["group"], position, provenance
         )
-
-    def stage(self, *_: Any, **__: Any) -> NoReturn:
-        refuse_writing(self.path)
-
-    settle = publish = change_columns = stage
 
 
 def _read_catalogue(path: Path) -> dict[str, Any]:

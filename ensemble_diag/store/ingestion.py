@@ -1,4 +1,7 @@
-"""From one model's predictions as they were given, to logits in the order of their split."""
+"""Checking one model's predictions and converting them to logits in the order of their split.
+
+Stores and recipes both use this, so that served scores are read exactly as the fitted ones were.
+"""
 
 import math
 from collections.abc import Callable
@@ -37,6 +40,8 @@ Chooser = Callable[[np.ndarray, Predictions, ModelLabel], Reading]
 
 @dataclass(frozen=True, eq=False)
 class Ingested:
+    """One model's checked logits, and what was learned while reading them."""
+
     logits: np.ndarray  # in a new array, with -inf for a zero
     axes: Axes  # with whatever this model is first to bring
     reading: Reading
@@ -47,12 +52,13 @@ class Ingested:
 
 
 def whose(given: Predictions, split: str) -> str:
-    """How messages name a model, as in "The scores of 'vgg' (from vgg.csv) on split 'test'"."""
+    """Name a model for a message, as in "The scores of 'vgg' (from vgg.csv) on split 'test'"."""
     source = f" (from {given.provenance['source']})" if "source" in given.provenance else ""
     return f"{given.name!r}{source} on split {split!r}"
 
 
 def declared_or_detected(values: np.ndarray, given: Predictions, where: ModelLabel) -> Reading:
+    """Decide how to read scores, from `kind=` if it was given and otherwise from their values."""
     kind = _detected(values, given, where) if given.own_kind == "auto" else given.own_kind
     if kind == "logits" and values.shape[1] > 1:
         return Reading(kind, normalized=are_log_probabilities(values))
@@ -83,14 +89,14 @@ def ingested(
     serving: bool = False,
 ) -> Ingested:
     """Check and convert one model's predictions, for a store or, if `serving`, for a recipe."""
-    found = _one(given, axes, whose(given, split), choose, serving)
+    found = _ingest_one(given, axes, whose(given, split), choose, serving)
     if not given.averaged:
         return found
     total, axes = _log_probs(found.logits), found.axes
     for part in given.averaged:
         where = whose(replace(part, name=given.name), split)
         try:
-            other = _one(replace(part, name=given.name), axes, where, choose, serving)
+            other = _ingest_one(replace(part, name=given.name), axes, where, choose, serving)
         except OtherRowsError as error:
             raise ValueError(
                 f"{error} {option('average')} is for files that hold the same rows. If each holds its own "
@@ -111,35 +117,34 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=np.float64)
 
 
-def _one(given: Predictions, axes: Axes, where: str, choose: Chooser, serving: bool) -> Ingested:
+def _ingest_one(given: Predictions, axes: Axes, where: str, choose: Chooser, serving: bool) -> Ingested:
     check_name("kind", given.own_kind, KINDS)
     given = unwrapped(given, where, axes=axes)
-    asking = ModelLabel(where, given.name if given.among_others else None)
+    label = ModelLabel(where, given.name if given.among_others else None)
     if is_ragged(given.scores):
-        given = _with_padding(given, axes, asking, choose)
+        given = _with_padding(given, axes, label, choose)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
     if len(shape) == 2:  # before a lazy array is read
         check_limits(f"The array of {where}", examples=shape[0], classes=shape[1])
         check_fits(f"The array of {where}", shape)
     values = checked_values(as_matrix(given.scores, where)[None], [where])[0]
     given = replace(given, scores=None, averaged=())
-    asking = ModelLabel(where, given.name if given.among_others else None)
     if values.shape[1] == 1:
-        check_not_top_confidence(values[:, 0], given, asking, serving=serving)
+        check_not_top_confidence(values[:, 0], given, label, serving=serving)
     if given.labels is not None:
         check_task(given.labels, values.shape[1], where)
     labels = axes.labels if given.labels is None and given.example_ids is None else given.labels
     if labels is not None and not given.axes_given and not given.trained_here:
         check_columns_are_classes(values, labels, where, logits=given.own_kind == "logits")
 
-    reading = choose(values, given, asking)
+    reading = choose(values, given, label)
     if values.shape[1] > 1:
         reading = replace(reading, columns="all")
     else:
         given, reading = _lone_column(given, reading, axes)
-    own_logits = to_logits(values[None], reading, [asking])[0]
+    own_logits = to_logits(values[None], reading, [label])[0]
     logits, axes, own_labels = aligned(own_logits, given, axes, where)
-    scores = ScoresAsRead(values, own_logits, own_labels, reading, given, asking, axes.classes)
+    scores = ScoresAsRead(values, own_logits, own_labels, reading, given, label, axes.classes)
     doubt = contradiction(scores, serving=serving)
     if reading.is_one_column and class_names(given) == axes.classes[::-1]:
         reading = reading.turned()
@@ -157,6 +162,7 @@ def _with_padding(given: Predictions, axes: Axes, where: ModelLabel, choose: Cho
 
 
 def _lone_column(given: Predictions, reading: Reading, axes: Axes) -> tuple[Predictions, Reading]:
+    """Decide which of two classes a single column of scores is for."""
     if given.classes is None and axes.class_names is None:
         given = with_classes_of_labels(given)
     position = named_class(given.column_name, class_names(given) or axes.class_names, given.label_base)
@@ -172,13 +178,14 @@ def class_names(given: Predictions) -> list[str] | None:
     return names
 
 
-# What a store records of how a model's scores were read, and what can be learnt from that later.
+# Provenance: what a store records about how a model's scores were read
 
 _LEAST_LOG = -745.0  # of a positive float64
 _FLOAT32_ERROR = 1e-4
 
 
 def provenance_of_reading(found: Ingested, log_floor: float | None) -> Provenance:
+    """Build the record of how a model's scores were read."""
     reading, given = found.reading, found.given
     optional = {
         "log_floor": log_floor,
@@ -200,13 +207,14 @@ def provenance_of_reading(found: Ingested, log_floor: float | None) -> Provenanc
 
 
 def _first_label(given: Predictions) -> int | None:
-    """What the labels call the first class, if that is a number other than 0."""
+    """Return the label of the first class, if that is a number other than 0."""
     labels = as_array(given.labels, "The labels")
     signed = labels.ndim == 1 and labels.dtype.kind in "if" and labels.min() == -1
     return -1 if signed else given.label_base or None
 
 
 def reading_of(provenance: Provenance) -> Reading:
+    """Recover from its provenance how a model's scores were read."""
     log_floor = _log_floor(provenance)
     return Reading(
         provenance.get("kind", "logits"),
@@ -219,7 +227,7 @@ def reading_of(provenance: Provenance) -> Reading:
 
 
 def zeros_below(provenance: Provenance) -> float | None:
-    """The stored log-probability under which a cell was a zero. None if the model had no zeros."""
+    """Return the stored log-probability below which a cell was a zero, or None if there were none."""
     if (log_floor := _log_floor(provenance)) is None:
         return None
     # Where only `floor` is recorded, the zeros lie on it and not below it.

@@ -1,4 +1,4 @@
-"""The store as users see it."""
+"""`LogitStore` and `open_store`, the public interface of the store."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,22 +19,27 @@ from ensemble_diag.readers.objects import array_predictions, read_object, xarray
 from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, PathLike, Predictions, SplitData
 from ensemble_diag.scores.conversion import Kind, check_kind
 from ensemble_diag.store import display, selecting
-from ensemble_diag.store import display as export
-from ensemble_diag.store import selecting as annotating
 from ensemble_diag.store.admission import admit
 from ensemble_diag.store.backend import Backend, MemoryBackend
 from ensemble_diag.store.saving import open_backend, save_copy
-from ensemble_diag.store.selecting import RowView
+from ensemble_diag.store.views import RowView
 from ensemble_diag.validation.alignment import axis_names
 from ensemble_diag.validation.labels import positive_name
 from ensemble_diag.validation.meta import checked_train_counts, model_table
 
 
 class LogitStore:
-    """Finite float32 logits, model x example x class, for each of several named splits.
+    """Logits of several models, as float32 arrays of (model, example, class) for each named split.
 
-    Make one in memory with `from_arrays`, `from_files`, `from_xarray` or `from_estimators`, or on disk with
-    `open_store`. `LogitStore()` is an empty store in memory.
+    Make a store in memory with `from_arrays`, `from_files`, `from_xarray` or `from_estimators`, or on disk
+    with `open_store`. `LogitStore()` is an empty store in memory.
+
+    Examples
+    --------
+    >>> store = ed.LogitStore()
+    >>> store.add("net", [[2.0, -1.0], [-0.5, 1.5]], labels=[0, 1], classes=["cat", "dog"])
+    >>> store.splits, store.classes
+    (['test'], ['cat', 'dog'])
     """
 
     def __init__(self) -> None:
@@ -66,17 +71,50 @@ class LogitStore:
         axes: str | Sequence[str] | None = None,
         **columns: Any,
     ) -> Self:
-        """A store in memory, from a (model, example, class) array, a list, or a dict of name to array.
+        """Make a store in memory from arrays or tables, which are copied.
 
-        `meta` is a DataFrame or a dict of columns, with a row for each model. `axes` gives another order,
-        such as "example,class,model"; "example,model" is two classes, with a column for each model.
-        `kind` may be a dict of model name to kind, with "*" for the others. See `add` for the rest.
+        Parameters
+        ----------
+        logits : array, list, dict or table
+            A (model, example, class) array, a list of each model's scores, a dict of name to scores, or one
+            long table. Without names, the models are `model0`, `model1` and so on.
+        labels : array or table, optional
+            The true classes, as column numbers, class names, booleans or one-hot rows.
+        kind : str or dict
+            "logits", "probs", "log_probs", "percent", or "auto" to detect it. A dict gives each model's
+            kind, with "*" for the others.
+        split : str, optional
+            The name of the split. The default is "test", or the splits that a table's `split` column names.
+        models : list of str, optional
+            The models' names.
+        meta : DataFrame or dict of columns, optional
+            How each model was made, such as `{"seed": [0, 1]}`.
+        classes : array, optional
+            The names of the columns.
+        positive_class : str, int or bool, optional
+            Which of two classes precision, recall and a lone column of scores refer to.
+        example_ids : array, optional
+            The id of each row, by which other models are matched.
+        train_counts : array or dict, optional
+            The number of training examples in each class.
+        label_base : int, optional
+            The label of the first column, which is 1 for labels from R or MATLAB.
+        axes : str, optional
+            Another order of the axes, such as "example,class,model". "example,model" means two classes,
+            with a column for each model. An array that shows signs of another order is refused.
+        **columns
+            For tables, the options of `add_files` that name columns, such as `model_column`.
 
-        A table is read as its file would be, and takes the options of `add_files` that name columns, such as
-        `model_column`. One long table may stand for all the models. `split` is "test" by default.
+        Returns
+        -------
+        LogitStore
+            A new store in memory.
 
-        The models of a list or an array are `model0`, `model1`, ... unless `models` names them. The store
-        copies what it is given. An array that shows signs of another order of axes is refused or warned of.
+        Examples
+        --------
+        >>> probs = {"a": [[0.9, 0.1], [0.2, 0.8]], "b": [[0.6, 0.4], [0.3, 0.7]]}
+        >>> ed.LogitStore.from_arrays(probs, [0, 1]).models.index.tolist()
+        ['a', 'b']
         """
         store = cls()
         shared = Predictions(None, logits, kind, labels, label_base, classes, example_ids, meta)
@@ -89,30 +127,66 @@ class LogitStore:
     def from_files(
         cls, paths: PathLike | Iterable[PathLike], *, split: str | None = None, **options: Any
     ) -> Self:
-        """A store in memory, from paths or a glob. `add_files` lists the options."""
+        """Make a store in memory from files of predictions.
+
+        Parameters
+        ----------
+        paths : path or list of paths
+            Files, folders or globs.
+        split : str, optional
+            The name of the split. The default is "test", or the splits that a table's `split` column names.
+        **options
+            The other options of `add_files`.
+
+        Returns
+        -------
+        LogitStore
+            A new store in memory.
+
+        Examples
+        --------
+        >>> pd.DataFrame({"cat": [0.9, 0.2], "dog": [0.1, 0.8], "label": ["cat", "dog"]}).to_csv("net.csv")
+        >>> ed.LogitStore.from_files("*.csv", split="val").classes
+        ['cat', 'dog']
+        """
         store = cls()
         store.add_files(paths, split=split, **options)
         return store
 
     @classmethod
     def from_xarray(cls, dataset: xr.Dataset | xr.DataArray, **options: Any) -> Self:
-        """A store in memory, from `logits(model, example, class)` and, if it is there, `labels(example)`.
+        """Make a store in memory from an xarray Dataset.
 
-        Coordinates give model names, example ids and class names, and other variables along `model` give
-        meta, and those along `example` are columns, as from `annotate`. The options are those of
-        `from_arrays`, and take the place of what the Dataset says.
+        Parameters
+        ----------
+        dataset : Dataset or DataArray
+            It has `logits(model, example, class)`, and may have `labels(example)`. Coordinates give model
+            names, example ids and class names. Other variables along `model` are meta columns, and those
+            along `example` are example columns.
+        **options
+            The options of `from_arrays`, which override what the Dataset says.
 
-        The labels of `to_xarray` follow its classes, so `from_xarray(dataset.sel({"class": order}))`
-        reorders them.
+        Returns
+        -------
+        LogitStore
+            A new store in memory.
 
-        That is by name, since the attribute `classes` of the labels lists what they count, so rename classes
-        in a separate step. An example whose class was left out is an error. Labels without that attribute
-        count the columns as they stand.
+        Notes
+        -----
+        The labels that `to_xarray` writes follow their classes by name, so `dataset.sel({"class": order})`
+        reorders the classes safely. Rename classes in a separate step. An example whose class was left out is
+        an error. Labels from any other source count the columns as they stand.
+
+        Examples
+        --------
+        >>> dataset = ed.demo_store().to_xarray("val")
+        >>> len(ed.LogitStore.from_xarray(dataset.isel(model=[0, 1])).models)
+        2
         """
         arguments = xarray_arguments(dataset, options)
-        arguments = {**export.positive_option(dataset, arguments["classes"]), **arguments}
+        arguments = {**display.positive_option(dataset, arguments["classes"]), **arguments}
         store = cls.from_arrays(**arguments)
-        annotating.annotate(store._backend, store.splits[0], xarray_columns(dataset))
+        selecting.annotate(store._backend, store.splits[0], xarray_columns(dataset))
         return store
 
     @classmethod
@@ -130,11 +204,45 @@ class LogitStore:
         example_ids: ArrayLike | None = None,
         train_counts: ArrayLike | Mapping[str, int] | None = None,
     ) -> Self:
-        """A store in memory, from the probabilities that fitted scikit-learn classifiers give on `X`.
+        """Make a store in memory from the probabilities of fitted scikit-learn classifiers.
 
-        `estimators` is a list, a dict of name to classifier, or one classifier; a forest or bagger on its
-        own gives its members. Columns follow each one's `classes_`, and a class that it never saw gets
-        probability 0. The options are those of `from_arrays`.
+        Parameters
+        ----------
+        estimators : classifier, list or dict
+            The fitted classifiers. A forest or bagging classifier on its own gives its members. Columns
+            follow each one's `classes_`, and a class that it never saw gets probability 0.
+        X : array or DataFrame
+            The examples to predict.
+        y : array, optional
+            Their true classes.
+        split : str
+            The name of the split.
+        models : list of str, optional
+            The models' names.
+        meta : DataFrame or dict of columns, optional
+            How each model was made, such as `{"seed": [0, 1]}`.
+        classes : array, optional
+            The names of the columns.
+        positive_class : str, int or bool, optional
+            Which of two classes precision, recall and a lone column of scores refer to.
+        example_ids : array, optional
+            The id of each row, by which other models are matched.
+        train_counts : array or dict, optional
+            The number of training examples in each class.
+
+        Returns
+        -------
+        LogitStore
+            A new store in memory.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.linear_model import LogisticRegression
+        >>> X, y = load_iris(return_X_y=True)
+        >>> fitted = LogisticRegression(max_iter=500).fit(X[::2], y[::2])
+        >>> ed.LogitStore.from_estimators({"linear": fitted}, X[1::2], y[1::2]).classes
+        ['0', '1', '2']
         """
         store = cls()
         shared = Predictions(None, X, "probs", y, None, classes, example_ids, meta)
@@ -159,30 +267,41 @@ class LogitStore:
         axes: str | Sequence[str] | None = None,
         **columns: Any,
     ) -> None:
-        """Add one model's (example, class) scores on one split. Bad input leaves the store as it was.
+        """Add one model's scores on one split. Bad input leaves the store as it was.
 
         Parameters
         ----------
-        labels
+        name : str
+            The model's name.
+        logits : array or table
+            Its scores, with a row for each example and a column for each class.
+        labels : array or table, optional
             Column numbers, class names, booleans or one-hot rows. A split needs them only once.
-        kind
-            "logits", "probs" (at any scale), "log_probs", "percent", or "auto" to tell from the whole array.
-        meta
+        split : str, optional
+            The split to add to. The default is "test", or the splits that a table's `split` column names.
+        kind : str
+            "logits", "probs" (at any scale), "log_probs", "percent", or "auto" to detect it.
+        meta : dict, optional
             How the model was made, such as `{"loss": "focal", "seed": 0}`. None keeps what it has.
-        classes, example_ids
-            Names of these columns and rows, by which they are put in the store's order.
-        positive_class
-            Which of two classes is the positive one. A store needs it only once. See `positive_class`.
-        overwrite
+        classes, example_ids : array, optional
+            The names of these columns and rows, by which they are put in the store's order.
+        positive_class : str, int or bool, optional
+            Which of two classes is the positive one. A store needs it only once.
+        overwrite : bool
             Whether to replace logits that the model already has on this split.
-        label_base
-            The label of the first column: 1 for labels from R or MATLAB.
-        axes
-            The order of the axes, such as "class,example".
-        split
-            The split to add to: "test" by default, or those that a table's `split` column names.
+        label_base : int, optional
+            The label of the first column, which is 1 for labels from R or MATLAB.
+        axes : str, optional
+            Another order of the axes, such as "class,example".
         **columns
             For a table, the options of `add_files` that name columns, such as `score_columns`.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore()
+        >>> store.add("net", [[2.0, -1.0], [-0.5, 1.5]], labels=[0, 1], split="val", meta={"seed": 0})
+        >>> store.models["seed"].to_dict()
+        {'net': 0}
         """
         if "model" in axis_names(axes):
             raise ValueError(f"add takes one model. Give {option('axes', axes)} to from_arrays or add_files.")
@@ -227,43 +346,65 @@ class LogitStore:
     ) -> None:
         """Add the models in some files or folders. If one file is bad, none is added.
 
-        A model that the split already has, with these very scores, is passed over: an interrupted call can
-        be made again to finish.
-
-        A model is named after its file. `pattern`, such as "{loss}-seed{seed}", reads meta columns out of
-        file names, and `{model}` in it sets the name. The other options are those of `from_arrays` and
-        `add`; `labels`, `classes`, `example_ids` and `train_counts` may also be paths.
+        A model that the split already has with exactly these scores is skipped, so an interrupted call can be
+        repeated to finish it.
 
         Parameters
         ----------
-        split
+        paths : path or list of paths
+            Files, folders or globs. A model is named after its file.
+        split : str, optional
             The split to add to, which is "test" by default. A table with a `split` column fills each split
             that it names, or only this one if it is given.
-        model_column, split_column
-            The columns of a long table that tell its models and its splits apart; "" for none. By default
-            they are those headed `model`, `run`, `seed` or `epoch`, and `split`.
-        encoding
-            The encoding of text files, such as "cp1252". The default is UTF-8.
-        key
-            The array, group or file of a folder that holds the scores. With a `*`, each match is a model.
-        label_column, id_column
-            The column (a name, or a position from 0) or the array that holds them; "" for none.
-        group_column, weight_column, fold_column, example_columns
-            Columns or arrays, of the scores' files or the labels', that describe the examples: see
-            `annotate`. Each is also kept under its own heading.
-        score_columns
+        labels, classes, example_ids, train_counts : path or array, optional
+            The true classes, the names of the columns, the ids of the rows, and the number of training
+            examples in each class.
+        pattern : str, optional
+            A pattern such as "{loss}-seed{seed}", which reads meta columns out of file names. `{model}` in
+            it sets the name.
+        kind : str or dict
+            "logits", "probs", "log_probs", "percent" or "auto", or a dict of these by model.
+        models, meta : optional
+            The models' names, and a DataFrame or a dict of columns that says how each was made.
+        positive_class : str, int or bool, optional
+            Which of two classes precision, recall and a lone column of scores refer to.
+        overwrite : bool
+            Whether to replace logits that a model already has on the split.
+        label_base : int, optional
+            The label of the first column, which is 1 for labels from R or MATLAB.
+        key : str or int, optional
+            The array, sheet or file that holds the scores. With a `*`, each match is a model.
+        label_column, id_column : str or int, optional
+            The column (a name, or a position from 0) or the array that holds them, or "" for none.
+        score_columns : str, list or slice, optional
             Names or positions, or text such as "11-20" (both ends included) or "prob_*".
-        axes
+        model_column, split_column : str or int, optional
+            The columns of a long table that tell its models and its splits apart, or "" for none. By
+            default they are those headed `model`, `run`, `seed` or `epoch`, and `split`.
+        group_column, weight_column, fold_column, example_columns : str or int, optional
+            Columns or arrays that describe the examples, as in `annotate`. They may be in the files of
+            scores or of labels, and each is also kept under its own heading.
+        axes : str, optional
             The axes of a stacked array, such as "model,example,class" or "batch,example,class".
-            "example,model" is two classes, with a column for each model.
-        join, average
-            A field of `pattern`, such as "fold". Files that differ only in it are one model: `join` puts
-            their rows end to end, as for out-of-fold predictions, and `average` takes the mean of their
-            probabilities, as for each fold's model on the test set. A joined field gives the split's folds.
-        header
+            "example,model" means two classes, with a column for each model.
+        join, average : str, optional
+            A field of `pattern`, such as "fold". Files that differ only in it are one model. `join` puts
+            their rows end to end, as for out-of-fold predictions, and makes the field the split's folds.
+            `average` takes the mean of their probabilities, as for each fold's model on the test set.
+        header : bool, optional
             Whether the first row of a text file names the columns.
-        allow_pickle
+        encoding : str, optional
+            The encoding of text files, such as "cp1252". The default is UTF-8.
+        allow_pickle : bool
             Whether to load pickles, which can run any code.
+
+        Examples
+        --------
+        >>> np.save("focal-seed3.npy", [[2.0, -1.0], [-0.5, 1.5]])
+        >>> store = ed.LogitStore()
+        >>> store.add_files("*.npy", labels=[0, 1], pattern="{loss}-seed{seed}")
+        >>> store.models.to_dict("index")
+        {'focal-seed3': {'loss': 'focal', 'seed': 3}}
         """
         backend = self._writable_backend()
         shared = Predictions(None, None, kind, labels, label_base, classes, example_ids, meta)
@@ -336,46 +477,85 @@ class LogitStore:
     def annotate(
         self, split: str, *, groups: Any = None, sample_weight: Any = None, folds: Any = None, **columns: Any
     ) -> None:
-        """Describe a split's examples. Other columns stay as they are, and bad input changes nothing.
+        """Add columns that describe a split's examples. Bad input changes nothing.
 
         Each argument has a value for each example: an array in the split's order, or a Series or dict by id.
 
         Parameters
         ----------
-        groups
-            Examples that are not independent, such as one patient's. Intervals and folds keep them together.
-        sample_weight
-            How much each example counts in every mean and fit: 0 or more.
-        folds
-            The folds that every cross-fit uses.
+        split : str
+            The split to annotate. Its other columns stay as they are.
+        groups : optional
+            Marks examples that are not independent, such as one patient's. Intervals and folds keep each
+            group together.
+        sample_weight : optional
+            How much each example counts in every mean and fit. A weight is 0 or more.
+        folds : optional
+            The folds that all cross-validation uses.
         **columns
-            Anything else, for `per=` and `sel(example=...)`. These may have missing values.
+            Any other columns, for `per=` and `sel(example=...)`. They may hold text, numbers, booleans or
+            dates, and may have missing values. Names that results use, such as `label`, are refused.
 
         Notes
         -----
-        A Series or dict may cover other examples too. A Series with the default index 0, 1, 2, ... goes by
-        position if the split has no ids, and is refused if it has other ids. Joined folds are in fold order,
-        which is not that of the training table.
+        A Series or dict may cover other examples too. A Series with the default index 0, 1, 2, ... is taken
+        by position if the split has no ids, and is refused if it has other ids. The rows of joined folds are
+        in fold order, which is not that of the training table.
 
-        Other columns may hold text, numbers, booleans or dates. Names that results use, such as `label`,
-        `class` and `model`, are refused. A column that came from a file under two names, such as `groups` and
-        `patient`, is two columns. `save`, `to_xarray` and `from_xarray` keep them all.
+        Examples
+        --------
+        >>> store = ed.demo_store()
+        >>> store.annotate("val", site=np.repeat(["north", "south"], 1000))
+        >>> store.examples("val").columns.tolist()
+        ['label', 'site']
         """
         backend = self._writable_backend()
         check_name("split", split, self.splits)
         special = {GROUPS: groups, SAMPLE_WEIGHT: sample_weight, OWN_FOLDS: folds}
-        annotating.annotate(backend, split, special | columns)
+        selecting.annotate(backend, split, special | columns)
 
     def drop_columns(self, split: str, names: str | Iterable[str]) -> None:
-        """Remove columns that `annotate` gave a split, such as "sample_weight"."""
+        """Remove columns that describe a split's examples.
+
+        Parameters
+        ----------
+        split : str
+            The split that has them.
+        names : str or list of str
+            The columns to remove, such as "sample_weight".
+
+        Examples
+        --------
+        >>> store = ed.demo_store()
+        >>> store.annotate("val", sample_weight=np.ones(2000))
+        >>> store.drop_columns("val", "sample_weight")
+        >>> store.examples("val").columns.tolist()
+        ['label']
+        """
         backend = self._writable_backend()
         check_name("split", split, self.splits)
         known = backend.columns(split)
         backend.set_columns(split, dict.fromkeys(checked_names("example column", names, known)))
 
     def examples(self, split: str) -> pd.DataFrame:
-        """A table of the split's examples, by id: the `label`, and the columns from `annotate`."""
-        return annotating.example_table(self._split_data(split), self._label_names())
+        """Return a table of a split's examples.
+
+        Parameters
+        ----------
+        split : str
+            The name of the split.
+
+        Returns
+        -------
+        DataFrame
+            The `label` and the columns from `annotate`, indexed by example id.
+
+        Examples
+        --------
+        >>> ed.demo_store().examples("val").shape
+        (2000, 1)
+        """
+        return selecting.example_table(self._split_data(split), self._label_names())
 
     def sel(
         self,
@@ -385,13 +565,28 @@ class LogitStore:
         example: Any = None,
         **meta: Any,
     ) -> Self:
-        """A read-only view of some models, splits and rows, as in `store.sel(loss="focal", seed=[0, 1])`.
+        """Select some models, splits and examples, without copying any logits.
 
-        `example` is a list of ids, a boolean mask over one split, or a dict of column (or "label") to a
-        value or a list of them. A split that has none of those examples is left out.
+        Parameters
+        ----------
+        model, split : str or list of str, optional
+            The names to keep.
+        example : list, boolean array or dict, optional
+            A list of ids, which are kept in that order; a mask over one split; or a dict of column (or
+            "label") to the values to keep, in which None matches a missing value. If a split has no ids,
+            give its row numbers. A split that has none of the examples is left out.
+        **meta
+            The value, or the list of values, to keep in a meta column.
 
-        In a dict, None matches a missing value. Ids give their rows in that order; where there are none, they
-        are one split's row numbers, which the view keeps as ids.
+        Returns
+        -------
+        LogitStore
+            A read-only view.
+
+        Examples
+        --------
+        >>> ed.demo_store().sel(loss="erm", seed=[0, 1]).models.index.tolist()
+        ['erm-seed0', 'erm-seed1']
         """
         names = self._names if model is None else checked_names("model", model, dict.fromkeys(self._names))
         splits = self.splits if split is None else checked_names("split", split, self.splits)
@@ -410,23 +605,69 @@ class LogitStore:
         return self._over(RowView(self._backend, rows), (names, list(rows)))
 
     def hold_out(self, split: str, *, share: float = 0.5, seed: int = 0) -> Self:
-        """Return a read-only view with a split cut in two: `val` becomes `val-fit` and `val-held`.
+        """Cut a split in two, so that `val` becomes `val-fit` and `val-held`.
 
-        Choose a recipe with `fit="val-fit"`; thresholds are then fitted on `val-held`. It has `share` of the
-        groups, drawn at random. Without groups it has the last `share` of each class's rows, so that rows in
-        order of site or time are held out together; another `seed` holds out another block. Rows that are
-        sorted by a model's score are drawn at random.
+        A recipe is then chosen on `val-fit`, and its thresholds are fitted on `val-held`.
+
+        Parameters
+        ----------
+        split : str
+            The split to cut.
+        share : float
+            The share to hold out. If the split has groups, whole groups are drawn at random. Otherwise it
+            is the last block of each class's rows, so that rows in order of site or time stay together.
+            Rows that are sorted by a model's score are drawn at random.
+        seed : int
+            Another seed holds out other groups, or another block.
+
+        Returns
+        -------
+        LogitStore
+            A read-only view.
+
+        Examples
+        --------
+        >>> ed.demo_store().hold_out("val").splits
+        ['val-fit', 'val-held', 'test', 'noisy']
         """
         parts = selecting.cut_in_two(self._backend, self.splits, self._split_data(split), share, seed)
         return self._over(parts, (self._names, list(parts.splits)))
 
     def to_xarray(self, split: str) -> xr.Dataset:
-        """A copy of one split: `logits(model, example, class)` of the models that have it, and `labels`."""
+        """Copy one split to an xarray Dataset.
+
+        Parameters
+        ----------
+        split : str
+            The name of the split.
+
+        Returns
+        -------
+        Dataset
+            `logits(model, example, class)` of the models that have the split, and `labels(example)`.
+
+        Examples
+        --------
+        >>> ed.demo_store().to_xarray("val")["logits"].shape
+        (15, 2000, 10)
+        """
         axes = self._backend.axes(None)
-        return export.to_dataset(self._split_data(split), self.models, axes, self.train_counts)
+        return display.to_dataset(self._split_data(split), self.models, axes, self.train_counts)
 
     def save(self, path: PathLike) -> None:
-        """Copy the store, or this view, to a new folder, or to one file if the path ends in .h5 or .nc."""
+        """Copy the store, or this view of it, to disk.
+
+        Parameters
+        ----------
+        path : path
+            A new folder, or a new single file if it ends in .h5 or .nc.
+
+        Examples
+        --------
+        >>> ed.demo_store().sel(seed=0, split="val").save("zoo.h5")
+        >>> len(ed.open_store("zoo.h5").models)
+        3
+        """
         save_copy(self._backend, self._names, self.splits, path)
 
     def __repr__(self) -> str:
@@ -453,7 +694,7 @@ class LogitStore:
         return replace(stored, stored=stored)
 
     def _label_names(self) -> list[Any] | None:
-        """The classes as the user knows them: by name, or as the labels numbered them if not from 0."""
+        """Return the classes as the user knows them: by name, or by label if those do not count from 0."""
         axes = self._backend.axes(None)
         if axes.class_names is not None:
             return axes.class_names
@@ -474,6 +715,25 @@ class LogitStore:
 
 
 def open_store(path: PathLike, mode: str = "r") -> LogitStore:
-    """Open a store without reading its logits: "r" to read it, "a" to create or extend a folder."""
+    """Open a store on disk, without reading its logits.
+
+    Parameters
+    ----------
+    path : path
+        A folder, or a single .h5 or .nc file.
+    mode : {"r", "a"}
+        "r" reads the store. "a" creates or extends a folder, which several jobs may do at once.
+
+    Returns
+    -------
+    LogitStore
+        The store, whose logits are read when an analysis needs them.
+
+    Examples
+    --------
+    >>> ed.open_store("zoo", mode="a").add("net", [[2.0, -1.0], [-0.5, 1.5]], labels=[0, 1])
+    >>> ed.open_store("zoo").splits
+    ['test']
+    """
     check_name("mode", mode, ["r", "a"])
     return LogitStore._over(open_backend(path, writable=mode == "a"))

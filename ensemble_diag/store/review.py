@@ -1,4 +1,8 @@
-"""What is said of the new models of a call as a whole, so that one warning covers them all."""
+"""Warnings about newly added models, given once for a whole call.
+
+The most important look at accuracy: a model at chance, or one that regularly mistakes one class for another,
+usually has its rows or columns in another order than the labels.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,11 +19,9 @@ from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.ingestion import Ingested, reading_of
 from ensemble_diag.validation.labels import named_class
 
-# Signs in a model's accuracy that its rows or columns are not what they were taken for.
-
-_WITH_BACKGROUND = 1001
+_WITH_BACKGROUND = 1001  # TensorFlow's ImageNet models have a background class before the other 1,000.
 _OTHER_CLASS = "The lone column may be for the other class: head it with its class's name, as in 'prob_0'"
-_PEERS = 5  # models of the store that a doubtful one is held against
+_PEERS = 5  # The number of stored models that a doubtful one is compared with.
 _PLAINLY_GOOD = 10  # standard errors above chance
 _FEWEST_SWAPPED = 20  # rows
 _BEYOND_CHANCE = 12  # in nats: chance gives such a result less than once in 160,000 times
@@ -27,11 +29,9 @@ _BEYOND_CHANCE = 12  # in nats: chance gives such a result less than once in 160
 
 @dataclass(frozen=True, eq=False)
 class ModelSummary:
-    """What is kept of a new model, once its logits have been put away."""
+    """What the review needs to know about a new model after its logits have been staged."""
 
-    provenance: (
-        Provenance  # on a labelled split, with its "accuracy" and the "chance" level of its predictions
-    )
+    provenance: Provenance  # On a labelled split, it has the "accuracy" and the "chance" level.
     uneven: bool
     judged: bool = False  # whether a poor accuracy would be a sign of rows or columns out of order
     labelled_by_fold: bool = False
@@ -40,6 +40,7 @@ class ModelSummary:
 
 
 def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose: str) -> ModelSummary:
+    """Summarise one model's predictions, and refuse TensorFlow's extra background class."""
     labels = found.axes.labels
     if labels is None:
         return ModelSummary(provenance, found.uneven)
@@ -56,9 +57,8 @@ def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose:
         "accuracy": accuracy,
         "chance": float(counts[0] @ counts[1]) / len(labels) ** 2,
     }
-    if (
-        _lead(provenance, len(labels)) <= _PLAINLY_GOOD
-    ):  # on unbalanced classes, accuracy can hide a good model
+    # On unbalanced classes, accuracy can hide a good model.
+    if _z_above_chance(provenance, len(labels)) <= _PLAINLY_GOOD:
         corrected = agreement(lambda start, stop: logits[start:stop], labels, n_classes)
         if not corrected.is_permuted:
             provenance = provenance | {"kappa_z": round(corrected.z_score, 2)}
@@ -72,132 +72,8 @@ def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose:
     )
 
 
-def warn_of_accuracies(backend: Backend, split: str, axes: Axes, models: dict[str, ModelSummary]) -> None:
-    judged = {name: found for name, found in models.items() if found.judged}
-    named = _warn_of_chance(backend, split, judged, axes.shape[0])
-    _warn_of_order({name: judged[name] for name in judged if name not in named}, split, axes, len(models))
-
-
-def _warn_of_chance(
-    backend: Backend, split: str, models: dict[str, ModelSummary], n_examples: int
-) -> list[str]:
-    """Warn of new models that do no better than chance, if another model of the split plainly does."""
-    records = {name: found.provenance for name, found in models.items()}
-    doubtful = [name for name, record in records.items() if _lead(record, n_examples) < 3]
-    if not doubtful:
-        return []
-    peers = sorted(backend.splits.get(split, set()) - set(records))[:_PEERS]
-    others = [*records.values(), *(backend.logits(split, name).provenance for name in peers)]
-    best = max((other for other in others if "chance" in other), key=lambda other: _lead(other, n_examples))
-    if (best_lead := _lead(best, n_examples)) <= _PLAINLY_GOOD:
-        return []
-    # On few examples, a model that is merely weak cannot be told from chance either.
-    doubtful = [name for name in doubtful if _lead(records[name], n_examples) < best_lead / 6]
-    if doubtful:
-        lone = reading_of(records[doubtful[0]]).is_one_column
-        warn(
-            f"On split {split!r}, the accuracy of {listing(doubtful)} is at chance level or below "
-            f"({records[doubtful[0]]['accuracy']:.3f}), while another model clearly beats chance. "
-            "The rows may be in another order than the labels (a shuffling loader?)"
-            f"{'. ' + _OTHER_CLASS if lone else ', or the columns may be'}."
-        )
-    return doubtful
-
-
-def _warn_of_order(models: dict[str, ModelSummary], split: str, axes: Axes, n_models: int) -> None:
-    """Warn of models that are wrong too regularly for it to be chance."""
-    below = [name for name, found in models.items() if _is_below_chance(found.provenance, axes.shape[0])]
-    if not (suspects := below or [name for name, found in models.items() if found.swaps]):
-        _warn_of_joined_rows(models, split, axes)
-        return
-    first = models[suspects[0]]
-    who = "every model" if len(suspects) == n_models > 1 else listing(suspects)
-    state = "is below chance" if below else "mixes up classes in a regular way"
-    pairs = [f"{axes.classes[said]!r} for {axes.classes[meant]!r}" for said, meant in first.swaps[:3]]
-    causes = (
-        _OTHER_CLASS
-        if reading_of(first.provenance).is_one_column
-        else "The columns may be in another order than the labels count them (name them with "
-        f"{option('classes')}), the labels may count from 1 ({option('label_base', 1)}), or the scores "
-        "may be losses or distances"
-    )
-    warn(
-        f"On split {split!r}, {who} {state}: {suspects[0]!r} has accuracy "
-        f"{first.provenance['accuracy']:.3f}, where chance gives {first.provenance['chance']:.3f}"
-        f"{', and predicts ' + ', '.join(pairs) if pairs else ''}. {causes}."
-    )
-
-
-def _warn_of_joined_rows(models: dict[str, ModelSummary], split: str, axes: Axes) -> None:
-    records, n_examples = [found.provenance for found in models.values()], axes.shape[0]
-    if n_examples < 100 or not records:
-        return
-    if not all(FOLDS in each and _lead(each, n_examples) < 2.5 for each in records):
-        return
-    joined_order = "in the order of the folds' rows put end to end, which is not that of the training set"
-    columns = (
-        "The classes may be in another order than the labels count them: a label that is a number counts "
-        f"the columns from the left, which are {listing(axes.classes)}. Give the order that the labels mean "
-        f"with {option('classes')}."
-    )
-    if all(found.labelled_by_fold for found in models.values()):
-        cause = columns
-    elif axes.example_ids is not None:
-        cause = f"{columns} Or the labels may need ids: without, they must be {joined_order}."
-    else:
-        cause = f"Without ids, the labels must be {joined_order}. Save ids or labels in each fold's file."
-    warn(f"On split {split!r}, no joined model beats chance. {cause}")
-
-
-def _swaps(
-    predicted: np.ndarray, labels: np.ndarray, n_predicted: np.ndarray, n_true: np.ndarray
-) -> tuple[tuple[int, int], ...]:
-    """Pairs that take most of both their row and their column of the confusion matrix, off its diagonal."""
-    wrong = predicted != labels
-    cells, counts = np.unique(predicted[wrong] * len(n_true) + labels[wrong], return_counts=True)
-    said, meant = np.divmod(cells, len(n_true))
-    regular = np.flatnonzero(counts >= 0.6 * np.maximum(n_predicted[said], n_true[meant]))
-    regular = regular[np.argsort(-counts[regular], kind="stable")]
-    # Columns that are out of order make a cycle: what one class is taken for is itself mistaken.
-    kept = regular[np.isin(meant[regular], said[regular])]
-    evidence = sum(
-        n_predicted[said[at]]
-        * _divergence(counts[at] / n_predicted[said[at]], n_true[meant[at]] / len(labels))
-        - 2 * math.log(len(n_true))  # for having picked the pair from among all the classes
-        for at in kept
-    )
-    if len(kept) < 2 or counts[kept].sum() < _FEWEST_SWAPPED or evidence < _BEYOND_CHANCE:
-        return ()
-    return tuple(zip(said[kept].tolist(), meant[kept].tolist(), strict=True))
-
-
-def _is_below_chance(record: Provenance, n_examples: int) -> bool:
-    surprise = n_examples * _divergence(record["accuracy"], record["chance"])
-    return bool(_gain(record) < 0 and surprise > _BEYOND_CHANCE)
-
-
-def _divergence(seen: float, expected: float) -> float:
-    """Of two shares. n trials are this far out with a probability under exp(-n * divergence)."""
-    return sum(
-        p * math.log(p / max(q, 1e-300)) for p, q in ((seen, expected), (1 - seen, 1 - expected)) if p > 0
-    )
-
-
-def _lead(record: Provenance, n_examples: int) -> float:
-    """How many standard errors the model lies above chance, as it stands or with its prior removed."""
-    error = math.sqrt(max(record["chance"] * (1 - record["chance"]), 1 / n_examples) / n_examples)
-    return max(_gain(record) / error, float(record.get("kappa_z", -math.inf)))
-
-
-def _gain(record: Provenance) -> float:
-    return float(record["accuracy"] - record["chance"])
-
-
-# What is said of the new models of a call as a whole, so that one warning covers them all.
-
-
 def review(backend: Backend, split: str, axes: Axes, models: dict[str, ModelSummary]) -> None:
-    """Refuse or warn of the new models of one call, before any is published."""
+    """Refuse or warn about the new models of one call, before any is published."""
     _check_lone_columns(backend, axes, models)
     _warn_of_floors(models, split, axes.shape[0])
     if uneven := [name for name, found in models.items() if found.uneven]:
@@ -213,11 +89,11 @@ def review(backend: Backend, split: str, axes: Axes, models: dict[str, ModelSumm
         )
     _warn_of_other_kinds(backend, split, models)
     _warn_of_one_label(backend, split, axes, models)
-    warn_of_accuracies(backend, split, axes, models)
+    _warn_of_accuracies(backend, split, axes, models)
 
 
 def warn_of_other_names(backend: Backend, split: str, models: dict[str, Meta | None]) -> None:
-    """A new split's models that match the store's one to one, in all but their names."""
+    """Warn if a new split's models match the store's one to one in their meta, but not by name."""
     if split in backend.splits or len(models) != len(backend.models) or models.keys() & backend.models.keys():
         return
     stored = {frozenset(meta.items()): name for name, meta in backend.models.items() if meta}
@@ -234,7 +110,7 @@ def warn_of_other_names(backend: Backend, split: str, models: dict[str, Meta | N
 
 
 def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, ModelSummary]) -> None:
-    """A column headed "prob_cat" that was read before the classes had names may prove to be the first's."""
+    """Refuse class names that show an earlier lone column, such as "prob_cat", to have been misread."""
     if axes.n_classes != 2 or axes.class_names is None or backend.axes(None).class_names is not None:
         return
     known = [(name, found.provenance) for name, found in models.items()]
@@ -254,7 +130,7 @@ def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, ModelSum
 
 
 def _warn_of_one_label(backend: Backend, split: str, axes: Axes, models: dict[str, ModelSummary]) -> None:
-    """A file's labels that never vary are likely placeholders, as a sample submission has."""
+    """Warn if a file's labels never vary, as the placeholders of a sample submission do not."""
     labels = axes.labels
     if labels is None or len(labels) < ENOUGH_ROWS or labels.min() != labels.max():
         return
@@ -268,6 +144,7 @@ def _warn_of_one_label(backend: Backend, split: str, axes: Axes, models: dict[st
 
 
 def _warn_of_floors(models: dict[str, ModelSummary], split: str, n_examples: int) -> None:
+    """Warn that zero probabilities were raised to a floor, and say how much that adds to the NLL."""
     floors = {
         name: floor
         for name, found in models.items()
@@ -296,6 +173,7 @@ def _warn_of_floors(models: dict[str, ModelSummary], split: str, n_examples: int
 
 
 def _warn_of_other_kinds(backend: Backend, split: str, models: dict[str, ModelSummary]) -> None:
+    """Warn if a model was detected as logits on one split and as probabilities on another."""
     changes = {}
     for name, found in models.items():
         others = [other for other in backend.splits if other != split and name in backend.splits[other]]
@@ -311,6 +189,136 @@ def _warn_of_other_kinds(backend: Backend, split: str, models: dict[str, ModelSu
         )
 
 
+# Signs in a model's accuracy that its rows or columns are out of order
+
+
+def _warn_of_accuracies(backend: Backend, split: str, axes: Axes, models: dict[str, ModelSummary]) -> None:
+    judged = {name: found for name, found in models.items() if found.judged}
+    named = _warn_of_chance(backend, split, judged, axes.shape[0])
+    _warn_of_order({name: judged[name] for name in judged if name not in named}, split, axes, len(models))
+
+
+def _warn_of_chance(
+    backend: Backend, split: str, models: dict[str, ModelSummary], n_examples: int
+) -> list[str]:
+    """Warn of new models that do no better than chance, if another model of the split plainly does."""
+    records = {name: found.provenance for name, found in models.items()}
+    doubtful = [name for name, record in records.items() if _z_above_chance(record, n_examples) < 3]
+    if not doubtful:
+        return []
+    peers = sorted(backend.splits.get(split, set()) - set(records))[:_PEERS]
+    others = [*records.values(), *(backend.logits(split, name).provenance for name in peers)]
+    best = max(
+        (other for other in others if "chance" in other), key=lambda other: _z_above_chance(other, n_examples)
+    )
+    if (best_z := _z_above_chance(best, n_examples)) <= _PLAINLY_GOOD:
+        return []
+    # On few examples, a model that is merely weak cannot be told from chance either.
+    doubtful = [name for name in doubtful if _z_above_chance(records[name], n_examples) < best_z / 6]
+    if doubtful:
+        lone = reading_of(records[doubtful[0]]).is_one_column
+        warn(
+            f"On split {split!r}, the accuracy of {listing(doubtful)} is at chance level or below "
+            f"({records[doubtful[0]]['accuracy']:.3f}), while another model clearly beats chance. "
+            "The rows may be in another order than the labels (a shuffling loader?)"
+            f"{'. ' + _OTHER_CLASS if lone else ', or the columns may be'}."
+        )
+    return doubtful
+
+
+def _warn_of_order(models: dict[str, ModelSummary], split: str, axes: Axes, n_models: int) -> None:
+    """Warn of models that are wrong too regularly for it to be chance."""
+    below = [name for name, found in models.items() if _is_below_chance(found.provenance, axes.shape[0])]
+    if not (suspects := below or [name for name, found in models.items() if found.swaps]):
+        _warn_of_joined_rows(models, split, axes)
+        return
+    first = models[suspects[0]]
+    who = "every model" if len(suspects) == n_models > 1 else listing(suspects)
+    state = "is below chance" if below else "mixes up classes in a regular way"
+    pairs = [
+        f"{axes.classes[predicted_class]!r} for {axes.classes[true_class]!r}"
+        for predicted_class, true_class in first.swaps[:3]
+    ]
+    causes = (
+        _OTHER_CLASS
+        if reading_of(first.provenance).is_one_column
+        else "The columns may be in another order than the labels count them (name them with "
+        f"{option('classes')}), the labels may count from 1 ({option('label_base', 1)}), or the scores "
+        "may be losses or distances"
+    )
+    warn(
+        f"On split {split!r}, {who} {state}: {suspects[0]!r} has accuracy "
+        f"{first.provenance['accuracy']:.3f}, where chance gives {first.provenance['chance']:.3f}"
+        f"{', and predicts ' + ', '.join(pairs) if pairs else ''}. {causes}."
+    )
+
+
+def _warn_of_joined_rows(models: dict[str, ModelSummary], split: str, axes: Axes) -> None:
+    """Warn if no model joined from folds beats chance, which suggests labels in another order."""
+    records, n_examples = [found.provenance for found in models.values()], axes.shape[0]
+    if n_examples < 100 or not records:
+        return
+    if not all(FOLDS in each and _z_above_chance(each, n_examples) < 2.5 for each in records):
+        return
+    joined_order = "in the order of the folds' rows put end to end, which is not that of the training set"
+    columns = (
+        "The classes may be in another order than the labels count them: a label that is a number counts "
+        f"the columns from the left, which are {listing(axes.classes)}. Give the order that the labels mean "
+        f"with {option('classes')}."
+    )
+    if all(found.labelled_by_fold for found in models.values()):
+        cause = columns
+    elif axes.example_ids is not None:
+        cause = f"{columns} Or the labels may need ids: without, they must be {joined_order}."
+    else:
+        cause = f"Without ids, the labels must be {joined_order}. Save ids or labels in each fold's file."
+    warn(f"On split {split!r}, no joined model beats chance. {cause}")
+
+
+def _swaps(
+    predicted: np.ndarray, labels: np.ndarray, n_predicted: np.ndarray, n_true: np.ndarray
+) -> tuple[tuple[int, int], ...]:
+    """Find the (predicted, true) pairs that dominate their row and column of the confusion matrix."""
+    wrong = predicted != labels
+    cells, counts = np.unique(predicted[wrong] * len(n_true) + labels[wrong], return_counts=True)
+    predicted_class, true_class = np.divmod(cells, len(n_true))
+    regular = np.flatnonzero(counts >= 0.6 * np.maximum(n_predicted[predicted_class], n_true[true_class]))
+    regular = regular[np.argsort(-counts[regular], kind="stable")]
+    # Columns that are out of order make a cycle: what one class is taken for is itself mistaken.
+    kept = regular[np.isin(true_class[regular], predicted_class[regular])]
+    evidence = sum(
+        n_predicted[predicted_class[at]]
+        * _binary_kl(counts[at] / n_predicted[predicted_class[at]], n_true[true_class[at]] / len(labels))
+        - 2 * math.log(len(n_true))  # for having picked the pair from among all the classes
+        for at in kept
+    )
+    if len(kept) < 2 or counts[kept].sum() < _FEWEST_SWAPPED or evidence < _BEYOND_CHANCE:
+        return ()
+    return tuple(zip(predicted_class[kept].tolist(), true_class[kept].tolist(), strict=True))
+
+
+def _is_below_chance(record: Provenance, n_examples: int) -> bool:
+    surprise = n_examples * _binary_kl(record["accuracy"], record["chance"])
+    return bool(_excess_accuracy(record) < 0 and surprise > _BEYOND_CHANCE)
+
+
+def _binary_kl(seen: float, expected: float) -> float:
+    """Return the KL divergence of two rates. n trials stray this far with probability below exp(-n KL)."""
+    return sum(
+        p * math.log(p / max(q, 1e-300)) for p, q in ((seen, expected), (1 - seen, 1 - expected)) if p > 0
+    )
+
+
+def _z_above_chance(record: Provenance, n_examples: int) -> float:
+    """Return how many standard errors a model is above chance, with or without its own class prior."""
+    error = math.sqrt(max(record["chance"] * (1 - record["chance"]), 1 / n_examples) / n_examples)
+    return max(_excess_accuracy(record) / error, float(record.get("kappa_z", -math.inf)))
+
+
+def _excess_accuracy(record: Provenance) -> float:
+    return float(record["accuracy"] - record["chance"])
+
+
 # Whether a model's scores tell the classes apart, however unbalanced the classes are.
 #
 # Accuracy cannot say. A useful model may be less accurate than always guessing the commonest class, or may
@@ -319,9 +327,8 @@ def _warn_of_other_kinds(backend: Backend, split: str, models: dict[str, ModelSu
 # for agreement with the labels.
 
 _VALUES_PER_BLOCK = 1 << 20
-_AVOIDED = (
-    -3
-)  # standard errors, below which a class is predicted less often on its own examples than on others
+# A class is avoided if its own examples predict it this many standard errors less often than others do.
+_AVOIDED = -3
 
 
 class Agreement(NamedTuple):
@@ -347,11 +354,13 @@ def agreement(
         [(_softmax(read(*block)) / np.maximum(mean, 1e-300)).argmax(1) for block in blocks]
     )
 
-    true, said = (np.bincount(classes, shares, n_classes) for classes in (labels, predicted))
-    excess = np.bincount(labels, shares * (predicted == labels), n_classes) - true * said
-    chance = true @ said
-    variance = chance + chance**2 - (true * said) @ (true + said)  # Fleiss, Cohen and Everitt (1969)
-    by_class = true * (1 - true) * said * (1 - said)
+    true, predicted_class = (np.bincount(classes, shares, n_classes) for classes in (labels, predicted))
+    excess = np.bincount(labels, shares * (predicted == labels), n_classes) - true * predicted_class
+    chance = true @ predicted_class
+    variance = (
+        chance + chance**2 - (true * predicted_class) @ (true + predicted_class)
+    )  # Fleiss, Cohen and Everitt (1969)
+    by_class = true * (1 - true) * predicted_class * (1 - predicted_class)
     # The least variance is that of one example, so that constant predictions have a z-score of 0.
     total, each = (np.sqrt(np.maximum(spread, 1 / size) / size) for spread in (variance, by_class))
     return Agreement(float(excess.sum() / total), bool(np.count_nonzero(excess / each < _AVOIDED) > 1))

@@ -1,4 +1,4 @@
-"""From a path to the form of store that it names."""
+"""Opening, copying and verifying a store in either of its forms, a folder or a single file."""
 
 import io
 import re
@@ -13,8 +13,6 @@ import numpy as np
 
 from ensemble_diag.records import CLASS_FIELDS, Axes, Columns, PathLike
 from ensemble_diag.store import disk, folder, hdf5
-from ensemble_diag.store import disk as drafts
-from ensemble_diag.store import hdf5 as single_file
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.disk import DamagedFileError, Receipts
 from ensemble_diag.store.folder import FolderBackend
@@ -22,13 +20,13 @@ from ensemble_diag.store.hdf5 import FORMAT, VERSION, LogitFile, LogitSlice, ide
 
 
 def is_store(path: PathLike) -> bool:
-    """Whether this is a store of either form, as against a user's own HDF5 file or folder."""
+    """Return whether a path is a store of either form, and not a user's own HDF5 file or folder."""
     place = absolute(path)
     if not place.is_file():
         return folder.looks_like_store(place)
     try:
         with hdf5.opened(place) as file:
-            return single_file.states_format(file)
+            return hdf5.states_format(file)
     except DamagedFileError:
         return False
 
@@ -38,15 +36,16 @@ def open_backend(path: PathLike, *, writable: bool) -> Backend:
     if not names_single_file(place):
         return folder.FolderBackend(place, writable=writable)
     if writable:
-        single_file.refuse_writing(place)
+        hdf5.refuse_writing(place)
     if not place.exists():
         raise ValueError(f"There is no store at {place}. Check the path.")
-    return single_file.SingleFileBackend(place)
+    return hdf5.SingleFileBackend(place)
 
 
 def save_copy(backend: Backend, models: list[str], splits: list[str], path: PathLike) -> None:
+    """Copy some models and splits to a new store, whose form follows from `path`."""
     place = absolute(path)
-    (save_file if names_single_file(place) else save_folder)(backend, models, splits, place)
+    (_save_file if names_single_file(place) else _save_folder)(backend, models, splits, place)
 
 
 def absolute(path: PathLike) -> Path:
@@ -54,14 +53,14 @@ def absolute(path: PathLike) -> Path:
 
 
 def names_single_file(place: Path) -> bool:
-    """By its suffix or, since downloads and links lose their suffixes, by what it holds."""
+    """Return whether a path is for a single-file store, by its suffix or else by its contents."""
     return not place.is_dir() and (place.suffix.lower() in (".h5", ".nc") or is_store(place))
 
 
-# Copying a store to a new folder or a new single file: all or nothing, one model in memory at a time.
+# A copy is all or nothing, and holds one model in memory at a time.
 
 
-def save_folder(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
+def _save_folder(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
     """Build the copy under a hidden name, so that a failure leaves no half of a store."""
     taken = ValueError(
         f"{path} already exists. Save to a new or empty folder, "
@@ -71,9 +70,9 @@ def save_folder(source: Backend, models: list[str], splits: list[str], path: Pat
         raise taken
     if not disk.nearest_existing(path).is_dir():
         raise ValueError(f"A store is a folder, but a file is in the way of {path}.")
-    with drafts.draft_of(path) as draft:
+    with disk.draft_of(path) as draft:
         _fill_folder(source, models, splits, FolderBackend(draft, writable=True))
-        if (path.exists() and not _is_empty_folder(path)) or not drafts.install_store(
+        if (path.exists() and not _is_empty_folder(path)) or not disk.install_store(
             draft, path, joinable=False
         ):
             raise taken
@@ -91,23 +90,23 @@ def _fill_folder(source: Backend, models: list[str], splits: list[str], target: 
         for split in splits:
             if model in source.splits[split]:
                 provenance = source.logits(split, model).provenance
-                with target.stage(split, model, _whole(source, split, model), provenance) as staged:
+                with target.stage(split, model, _read_logits(source, split, model), provenance) as staged:
                     target.publish(split, model, staged, source.models[model], overwrite=False)
     target.set_train_counts(source.train_counts)
 
 
-def _whole(source: Backend, split: str, model: str) -> np.ndarray:
+def _read_logits(source: Backend, split: str, model: str) -> np.ndarray:
     logits = np.empty(source.axes(split).shape, dtype="<f4")
     source.logits(split, model).read_into(0, len(logits), logits)
     return logits
 
 
-def save_file(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
+def _save_file(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
     taken = ValueError(f"{path} already exists. Save under a new name, or delete that file first.")
     if path.exists():
         raise taken
-    with drafts.draft_of(path) as temporary:
-        with _Draft(temporary, "x+") as draft:
+    with disk.draft_of(path) as temporary:
+        with _DeferredErrorFile(temporary, "x+") as draft:
             with h5py.File(draft, "w", libver=hdf5.LIBVER) as file:
                 _fill_file(source, _catalogue(source, models, splits), file, draft)
             draft.check()
@@ -118,8 +117,8 @@ def save_file(source: Backend, models: list[str], splits: list[str], path: Path)
                 raise taken
 
 
-class _Draft(io.FileIO):
-    """Holds back a failed write until `check`, because HDF5 cannot close a file once a write has failed."""
+class _DeferredErrorFile(io.FileIO):
+    """A file that defers a write error until `check`, because HDF5 cannot close after a failed write."""
 
     _failure: OSError | None = None
 
@@ -146,6 +145,7 @@ class _Draft(io.FileIO):
 
 
 def _catalogue(source: Backend, models: list[str], splits: list[str]) -> dict[str, Any]:
+    """Build the record that lists a single file's classes, models and splits."""
     records = []
     for number, split in enumerate(splits):
         axes, present = source.axes(split), [model for model in models if model in source.splits[split]]
@@ -169,7 +169,9 @@ def _catalogue(source: Backend, models: list[str], splits: list[str]) -> dict[st
     }
 
 
-def _fill_file(source: Backend, catalogue: dict[str, Any], file: h5py.File, draft: _Draft) -> None:
+def _fill_file(
+    source: Backend, catalogue: dict[str, Any], file: h5py.File, draft: _DeferredErrorFile
+) -> None:
     hdf5.set_text(file, format=FORMAT)
     file.attrs["version"] = VERSION
     columns = {record["name"]: source.columns(record["name"]) for record in catalogue["splits"]}
@@ -181,13 +183,14 @@ def _fill_file(source: Backend, catalogue: dict[str, Any], file: h5py.File, draf
         split, group = record["name"], file.create_group(record["group"])
         _lay_out(group, split, record["models"], source.axes(split), columns[split])
         for position, model in enumerate(record["models"]):
-            logits = _whole(source, split, model)
+            logits = _read_logits(source, split, model)
             group["logits"][position], group["crc32"][position] = logits, hdf5.run_checksums(logits)
             del logits  # make room before the next model is read
             draft.check()
 
 
 def _lay_out(group: h5py.Group, split: str, models: list[str], axes: Axes, columns: Columns) -> None:
+    """Create the datasets of one split, with room for its logits and their checksums."""
     hdf5.set_text(group, split=split)
     for name, values in {"model": models, "example": axes.example_ids, "class": axes.class_names}.items():
         if values is not None:
@@ -208,13 +211,15 @@ def _lay_out(group: h5py.Group, split: str, models: list[str], axes: Axes, colum
     checksums.attrs["run_rows"] = run_rows
 
 
-# Reading every value of a store against its checksums, with no trust in its catalogue.
+# Verification reads every value against its checksum, and does not trust the store's catalogue.
 
 _RUNS_AT_ONCE = 64
 
 
 @dataclass
 class VerificationResult:
+    """What `examine` found in a store."""
+
     root: Path  # the folder that holds all the files
     n_sound: int = 0  # sets of logits, each one model's on one split
     damage: list[tuple[Path, str]] = field(default_factory=list)
@@ -223,7 +228,7 @@ class VerificationResult:
 
     @contextmanager
     def noting_damage(self) -> Iterator[None]:
-        """Damage ends the block, but not the search."""
+        """Record any damage that the block raises, so that the search can go on."""
         try:
             yield
         except DamagedFileError as error:
@@ -237,7 +242,7 @@ class VerificationResult:
 
 
 def examine(path: PathLike) -> VerificationResult:
-    """Everything that is wrong with a store. What is no store, or a newer one, raises ValueError."""
+    """Find everything that is wrong with a store. Raise `ValueError` if it is not one, or is too new."""
     place = absolute(path)
     return _examine_file(place) if place.exists() and names_single_file(place) else _examine_folder(place)
 
@@ -297,7 +302,7 @@ def _examine_split(found: VerificationResult, path: Path, models: list[str], n_c
 def _examine_file(path: Path) -> VerificationResult:
     found, groups = VerificationResult(path.parent), []
     with found.noting_damage():
-        backend = single_file.SingleFileBackend(path)
+        backend = hdf5.SingleFileBackend(path)
         for split in backend.splits:
             with found.noting_damage():
                 backend.axes(split)

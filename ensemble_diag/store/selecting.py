@@ -1,10 +1,9 @@
-"""Which models and which rows `sel` and `hold_out` mean."""
+"""Working with a split's examples: selecting models and rows, holding rows out, and annotating them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,53 +32,13 @@ from ensemble_diag.readers.example_columns import (
 from ensemble_diag.readers.layout import FileLayout
 from ensemble_diag.records import (
     ID_NAME,
-    SAMPLE_WEIGHT,
-    Axes,
-    Columns,
-    Logits,
     Provenance,
     SplitData,
     id_attributes,
 )
-from ensemble_diag.scores.arrays import frozen
-from ensemble_diag.store.backend import Backend, LogitArray
-from ensemble_diag.store.hdf5 import rows_per_run
+from ensemble_diag.store.backend import Backend
+from ensemble_diag.store.views import RowView, SplitView
 from ensemble_diag.validation.alignment import positions_of, show_ids
-
-# Splits of other backends, under names of their own.
-
-
-class Parts(Backend):
-    writable = False
-
-    def __init__(self, whole: Backend, parts: dict[str, tuple[Backend, str]]) -> None:
-        """`parts` says where each split is kept, and what it is called there."""
-        super().__init__()
-        self._whole, self._parts = whole, parts
-        self.path, self.train_counts, self.models = whole.path, whole.train_counts, dict(whole.models)
-        self.splits = {split: set(backend.splits[name]) for split, (backend, name) in parts.items()}
-
-    def axes(self, split: str | None) -> Axes:
-        if split is None or split not in self._parts:
-            return self._whole.axes(None)
-        backend, name = self._parts[split]
-        return backend.axes(name)
-
-    def logits(self, split: str, model: str) -> Logits:
-        backend, name = self._parts[split]
-        return backend.logits(name, model)
-
-    def columns(self, split: str) -> Columns:
-        backend, name = self._parts[split]
-        return backend.columns(name)
-
-    def stage(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError("A view made by hold_out is read-only. Change the store that it came from.")
-
-    settle = publish = change_columns = stage
-
-
-# Which models and which rows `sel` and `hold_out` mean.
 
 FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
 
@@ -89,7 +48,7 @@ def example_columns(backend: Backend, splits: Iterable[str]) -> list[str]:
 
 
 def refuse_example_columns(given: Any, meta: Collection[str], backend: Backend, splits: list[str]) -> None:
-    """Where meta columns are wanted, say what to do with one that describes examples."""
+    """Refuse a column of examples where a meta column is needed, and say what to use instead."""
     for name in _listed(given):
         if isinstance(name, str) and name not in meta and name in example_columns(backend, splits):
             choosing = advice_for(
@@ -102,6 +61,7 @@ def refuse_example_columns(given: Any, meta: Collection[str], backend: Backend, 
 
 
 def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
+    """Return the models whose meta column has one of the wanted values."""
     check_name("meta column", column, list(models.columns))
     values, found = models[column], set()
     for value in _listed(wanted):
@@ -122,7 +82,7 @@ def models_with(models: pd.DataFrame, column: str, wanted: Any) -> set[str]:
 def chosen_rows(
     backend: Backend, splits: list[str], example: Any, label_names: list[Any] | None
 ) -> dict[str, np.ndarray]:
-    """Row positions, for each split that has any of those examples."""
+    """Return the positions of the chosen examples, for each split that has any of them."""
     if isinstance(example, Mapping):
         rows = _by_columns(backend, splits, example, label_names)
     else:
@@ -137,7 +97,7 @@ def chosen_rows(
     return {split: some for split, some in rows.items() if len(some)}
 
 
-def cut_in_two(backend: Backend, splits: list[str], split: SplitData, share: float, seed: int) -> Parts:
+def cut_in_two(backend: Backend, splits: list[str], split: SplitData, share: float, seed: int) -> SplitView:
     """Hold out a random share of the groups, or else a contiguous block of each class's rows."""
     if not isinstance(share, Real) or not 0 < share < 1:
         raise ValueError(f"{option('share')} must be above 0 and below 1, not {share!r}.")
@@ -165,11 +125,11 @@ def cut_in_two(backend: Backend, splits: list[str], split: SplitData, share: flo
             continue
         for part, rows in zip(names, (~held, held), strict=True):
             parts[part] = RowView(backend, {name: np.flatnonzero(rows)}), name
-    return Parts(backend, parts)
+    return SplitView(backend, parts)
 
 
 def share_examples(split: str, other: str) -> bool:
-    """By their names: whether they are one split, or one was cut from the other."""
+    """Return whether two names are the same split, or one was cut from the other by `hold_out`."""
     whole, part = sorted((split, other), key=len)
     return whole == part or part.startswith((whole + FIT_PART, whole + HELD_PART))
 
@@ -237,7 +197,7 @@ def _by_columns(
 
 
 def _matches(column: np.ndarray, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows hold one of the values, and which values some row holds. None is a missing value."""
+    """Return which rows hold one of the values, and which values occur. None stands for a missing value."""
     wanted = typed(values, option("example"))
     if column.dtype.kind == "M":
         dates = pd.to_datetime(wanted, errors="coerce", format="mixed").to_numpy()
@@ -250,12 +210,11 @@ def _matches(column: np.ndarray, values: list[Any]) -> tuple[np.ndarray, np.ndar
     return np.where(absent, asks_absent.any(), rows), np.where(asks_absent, absent.any(), used)
 
 
-# Cut a split into parts that respect the order of its rows.
+# Cutting a split into parts that respect the order of its rows
 #
 # Files often come site by site or in time order, with no column that says so. A random cut then puts each
-# site
-# on both sides, and the held-out score is too good. So each class's rows are cut into contiguous blocks, as
-# scikit-learn's unshuffled `StratifiedKFold` does. On shuffled rows that is the same as a random cut.
+# site on both sides, and the held-out score is too good. So each class's rows are cut into contiguous blocks,
+# as scikit-learn's unshuffled `StratifiedKFold` does. On shuffled rows that is the same as a random cut.
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples, modulo 1, are spread evenly.
 # The check for sorted rows reads this many short runs of rows, of a few models, so its cost is fixed.
@@ -328,85 +287,11 @@ def _sampled_scores(split: SplitData) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(all_labels), np.concatenate(all_scores)
 
 
-# Some rows of another backend, read from it when they are needed.
-
-_RUNS_AT_ONCE = 16
-
-
-@dataclass(frozen=True, eq=False)
-class SomeRows:
-    whole: Logits
-    rows: np.ndarray
-
-    @property
-    def provenance(self) -> Provenance:
-        return self.whole.provenance
-
-    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        rows = self.rows[start:stop]
-        if isinstance(self.whole, LogitArray):
-            out[...] = self.whole.values[rows]
-        elif len(rows):  # a file is read in stretches of bounded size, and only where it has some of the rows
-            order = np.argsort(rows, kind="stable")
-            stretch = rows[order] // (_RUNS_AT_ONCE * rows_per_run(out.shape[1]))
-            for slots in np.split(order, np.flatnonzero(np.diff(stretch)) + 1):
-                first, last = int(rows[slots[0]]), int(rows[slots[-1]])
-                block = np.empty((last + 1 - first, out.shape[1]), np.float32)
-                self.whole.read_into(first, last + 1, block)
-                out[slots] = block[rows[slots] - first]
-
-
-class RowView(Backend):
-    """Examples that have no ids take their row numbers as ids, so that they can be told apart from others."""
-
-    writable = False
-    _whole: Backend
-    _rows: dict[str, np.ndarray]
-
-    def __init__(self, whole: Backend, rows: dict[str, np.ndarray]) -> None:
-        super().__init__()
-        if isinstance(whole, RowView):
-            outer = whole._rows
-            whole, rows = whole._whole, {split: outer[split][some] for split, some in rows.items()}
-        self._whole = whole
-        self._rows = {split: frozen(np.array(some, np.int64)) for split, some in rows.items()}
-        self.path, self.train_counts = whole.path, whole.train_counts
-        self.models, self.splits = dict(whole.models), {split: set(whole.splits[split]) for split in rows}
-        for split in rows:
-            self.columns(split)
-
-    def axes(self, split: str | None) -> Axes:
-        if split is None or split not in self._rows:
-            return self._whole.axes(None)
-        axes, rows = self._whole.axes(split), self._rows[split]
-        ids = rows if axes.example_ids is None else frozen(axes.example_ids[rows])
-        labels = None if axes.labels is None else frozen(axes.labels[rows])
-        return replace(axes, n_examples=len(rows), example_ids=ids, labels=labels)
-
-    def logits(self, split: str, model: str) -> Logits:
-        return SomeRows(self._whole.logits(split, model), self._rows[split])
-
-    def columns(self, split: str) -> Columns:
-        rows = self._rows[split]
-        columns = {name: frozen(values[rows]) for name, values in self._whole.columns(split).items()}
-        if SAMPLE_WEIGHT in columns and not columns[SAMPLE_WEIGHT].any():
-            raise ValueError(
-                f"Every example chosen from split {split!r} has a {SAMPLE_WEIGHT} of zero, so nothing can be "
-                "scored. Choose at least one with a weight above 0."
-            )
-        return columns
-
-    def stage(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError("A view made by sel is read-only. Change the store that it came from.")
-
-    settle = publish = change_columns = stage
-
-
-# Setting the columns that describe a split's examples, and showing them as a table.
+# The columns that describe a split's examples
 
 
 def annotate(backend: Backend, split: str, given: Mapping[str, Any]) -> None:
-    """Add or replace columns: all of them, or none if one is bad. A None is passed over."""
+    """Add or replace columns, skipping any that are None. If one is bad, none is added."""
     if not (given := {name: each for name, each in given.items() if each is not None}):
         return
     axes, where, origin = backend.axes(split), f"split {split!r}", _origin(backend, split)
@@ -416,13 +301,13 @@ def annotate(backend: Backend, split: str, given: Mapping[str, Any]) -> None:
 
 
 def _origin(backend: Backend, split: str) -> Provenance:
-    """The provenance of the split's first model, whose order its rows have."""
+    """Return the provenance of the split's first model, which fixed the order of its rows."""
     first = next(name for name in backend.models if name in backend.splits[split])
     return backend.logits(split, first).provenance
 
 
 def annotate_from_file(backend: Backend, data: SplitData, file: Path, layout: FileLayout) -> None:
-    """Rows go by id, or by position if neither side has ids or `id_column` is ""."""
+    """Add a file's columns. Rows are matched by id, or by position if there are none or `id_column` is ""."""
     found, ids = read_descriptions(file, layout, id_attributes(data.provenances())[ID_NAME])
     in_order = fold_order(_origin(backend, data.name))
     in_order += f"If its rows are in the order of the examples, pass {option('id_column', '')}."
@@ -446,6 +331,7 @@ def annotate_from_file(backend: Backend, data: SplitData, file: Path, layout: Fi
 
 
 def example_table(data: SplitData, classes: list[Any] | None) -> pd.DataFrame:
+    """Build the DataFrame that `store.examples` returns."""
     heading = id_attributes(data.provenances())[ID_NAME] or "example"
     ids = range(data.n_examples) if data.example_ids is None else data.example_ids
     table = pd.DataFrame(index=pd.Index(ids, name=heading, copy=True))

@@ -1,0 +1,33 @@
+from ensemble_diag import ensembles as ensembles
+from ensemble_diag import plot as plot
+from ensemble_diag.analysis.calibration import calibrate as calibrate
+from ensemble_diag.analysis.calibration import curves as curves
+from ensemble_diag.analysis.comparison import compare as compare
+from ensemble_diag.analysis.comparison import mcnemar as mcnemar
+from ensemble_diag.analysis.decomposition import decompose as decompose
+from ensemble_diag.analysis.disagreement import diversity as diversity
+from ensemble_diag.analysis.disagreement import pairwise as pairwise
+from ensemble_diag.analysis.distribution_shift import scatter_fit as scatter_fit
+from ensemble_diag.analysis.distribution_shift import shift as shift
+from ensemble_diag.analysis.evaluation import evaluate as evaluate
+from ensemble_diag.analysis.evaluation import predict as predict
+from ensemble_diag.analysis.metrics import Metric as Metric
+from ensemble_diag.analysis.mistakes import confusion as confusion
+from ensemble_diag.analysis.mistakes import inspect as inspect
+from ensemble_diag.analysis.ood import detect as detect
+from ensemble_diag.analysis.ranking import contributions as contributions
+from ensemble_diag.analysis.ranking import leaderboard as leaderboard
+from ensemble_diag.analysis.summaries import summary as summary
+from ensemble_diag.analysis.thresholds import abstain as abstain
+from ensemble_diag.analysis.thresholds import conformal as conformal
+from ensemble_diag.blending.selection import frontier as frontier
+from ensemble_diag.blending.selection import select as select
+from ensemble_diag.demo import demo_store as demo_store
+from ensemble_diag.ensembles import Ensembles as Ensembles
+from ensemble_diag.poolings import Pooling as Pooling
+from ensemble_diag.recipes import Recipe as Recipe
+from ensemble_diag.reporting.page import report as report
+from ensemble_diag.store import LogitStore as LogitStore
+from ensemble_diag.store import open_store as open_store
+
+__version__: str
