@@ -9,13 +9,16 @@ PYTEST := pytest -n auto --dist loadgroup
 # Each core has a process of tests already, and BLAS's own threads would only wait for one another.
 test test-all test-lowest: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench clean
+.PHONY: demo test test-slow test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench clean
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/ensemble-diag demo -o demo-report.html
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/$(PYTEST) $(TESTS)
+	$(VENV)/bin/$(PYTEST) -m "not slow" $(TESTS)
+
+test-slow: $(VENV)/.has-test
+	$(VENV)/bin/$(PYTEST) -m slow $(TESTS)
 
 # These kernels are compiled anew each time and run only briefly, so they are not optimised.
 test-checked: $(VENV)/.has-test

@@ -23,6 +23,7 @@ def run(code, **options):
     ).stdout
 
 
+@pytest.mark.slow
 def test_it_works_where_no_cache_can_be_written(tmp_path):
     package = shutil.copytree(
         Path(ed.__file__).parent, tmp_path / "ensemble_diag", ignore=shutil.ignore_patterns("__pycache__")

@@ -13,7 +13,7 @@ from ensemble_diag.cli.output import ErrorPrinter
 
 PACKAGE = Path(ed.__file__).parent
 # The helper itself; text for a command alone, or for Python alone; and the report, which is read by both.
-EXEMPT = ("_messages.py", "cli/", "plot/", "reporting/wording/", "reporting/code.py")
+EXEMPT = ("_messages.py", "cli/", "plot/", "reporting/")
 OPTION = re.compile(r"(?<![^\s(`])(\w+)=(?!=)")
 CODE = re.compile(r"\w\([^()]*\)")  # a call that is shown whole, such as np.savez(file, labels=...)
 CALL = re.compile(r"\badd or add_files\b|\bstore\.(?:save|models|train_counts)\b|\bsample\(store")

@@ -21,6 +21,7 @@ def rows(text):
     ]
 
 
+@pytest.mark.slow
 def test_the_page_shows_what_the_script_computes(run, monkeypatch):  # noqa: F811
     monkeypatch.syspath_prepend(EXAMPLES)
     computed = rows(run("buchanan_retest.py", KEPT, "results"))
@@ -53,6 +54,7 @@ def balanced_accuracy(store, blend, **options):
     return found["balanced_accuracy"].item()
 
 
+@pytest.mark.slow
 def test_the_page_shows_what_select_scores():
     store, goal = ed.open_store(KEPT), {"metric": "balanced_accuracy"}
     shown = re.search(

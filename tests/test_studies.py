@@ -41,6 +41,7 @@ def accuracy(store, models, pool=lambda logits: softmax(logits, axis=2)):
     return np.mean(pool(store.to_xarray("test")["logits"].values[models]).mean(0).argmax(1) == LABELS)
 
 
+@pytest.mark.slow
 def test_the_long_tailed_study(study):
     shifts = {"erm": np.log(COUNTS), "balanced-softmax": 0}
     models = [
@@ -60,6 +61,7 @@ def test_the_long_tailed_study(study):
     assert figures == ["fig1-net", "fig2-net", "fig3-net"]
 
 
+@pytest.mark.slow
 def test_a_loss_with_one_seed_does_not_shrink_the_other_ensembles(study):
     models = [({"architecture": "net", "loss": "erm", "seed": seed}, 2, 0) for seed in range(4)]
     models.append(({"architecture": "net", "loss": "mine", "seed": 0}, 2, 0))
@@ -68,6 +70,7 @@ def test_a_loss_with_one_seed_does_not_shrink_the_other_ensembles(study):
     assert "mine" not in tables
 
 
+@pytest.mark.slow
 def test_the_balanced_study_leaves_out_joint_models(study):
     models = [({"seed": seed}, 2, 0) for seed in range(4)] + [({"seed": 9, "gamma": 0.0}, 1, 0)]
     store, tables, figures = study("buchanan_balanced.py", models, splits=("test", "a/b"))
@@ -75,6 +78,7 @@ def test_the_balanced_study_leaves_out_joint_models(study):
     assert figures == ["figs4-13-a%2Fb", "figs4-13-test"]
 
 
+@pytest.mark.slow
 def test_the_diversity_study(study):
     erm = {"architecture": "small", "loss": "erm"}
     joint = [

@@ -44,7 +44,7 @@ def test_a_store_that_another_job_creates_meanwhile_is_joined(tmp_path, empty_fo
 
 KILLED = """
 import os, sys
-from ensemble_diag.store.filling import filled_store
+from ensemble_diag.store.access import filled_store
 filled_store(sys.argv[1], lambda store: (store.add("a", [[2.0, -1.0]]), os._exit(9)))
 """
 

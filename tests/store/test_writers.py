@@ -44,6 +44,7 @@ def add_with_the_others(path, models, labels):
     return None
 
 
+@pytest.mark.slow
 def test_eight_processes_fill_one_new_store(pool, tmp_path):
     shares = [{f"m{number}": number for number in range(writer, 40, WRITERS)} for writer in range(WRITERS)]
     told = pool.map(add_with_the_others, [tmp_path / "zoo"] * WRITERS, shares, [Y] * WRITERS)
@@ -117,6 +118,7 @@ def test_a_write_that_runs_out_of_room_changes_nothing(pool, tmp_path, action):
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_a_killed_writer_loses_nothing_that_it_had_added():
     command = [sys.executable, "-m", "benchmarks.kill_writer", "--kills", "5"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
