@@ -109,10 +109,9 @@ def test_a_store_without_labels_is_not_sent_to_another_split(analysis):
 @pytest.mark.filterwarnings("ignore:Ensembles are NaN")
 def test_shift_names_the_splits_that_work():
     store = store_of(dev=(LOGITS, LABELS), few=(LOGITS[:2], None), fog=(LOGITS, None))
-    assert "Name one of 'dev' with reference=" in refusal(ed.shift, store)
     for splits in (None, "dev"):
-        assert "Name some of 'fog' with splits=" in refusal(ed.shift, store, reference="dev", splits=splits)
-    ed.shift(store, reference="dev", splits="fog")
+        assert "Choose among 'fog' with splits=" in refusal(ed.shift, store, reference="dev", splits=splits)
+    ed.shift(store, splits="fog")
 
 
 def test_mixing_names_a_column_that_works_if_there_is_one(three):

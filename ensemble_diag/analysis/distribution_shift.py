@@ -19,7 +19,7 @@ from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.poolings import SINGLE, VOTE, Pooling, Poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
-from ensemble_diag.store.access import TEST, reference_split
+from ensemble_diag.store.access import reference_split
 
 LEAST_MODELS = 3  # Two points always lie on a line.
 GOOD_LINE = 0.95  # Baek et al. (2022) trust an estimate whose agreement line has an R2 above this.
@@ -30,7 +30,7 @@ def shift(
     ensembles: EnsemblesLike = None,
     *,
     splits: Names | None = None,
-    reference: str = TEST,
+    reference: str | None = None,
     poolings: Poolings | None = None,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
@@ -50,8 +50,9 @@ def shift(
         The ensembles, as for `evaluate`. The default is each family, and all the models together.
     splits : str or list of str, optional
         The splits to use. The default is all of them.
-    reference : str
-        The labelled split from which the shift is measured.
+    reference : str, optional
+        The labelled split from which the shift is measured. The default is ``test`` if it has labels, or else
+        the only labelled split, or else the only labelled validation split, such as ``val``.
     poolings : str, Pooling or list, optional
         The poolings to use, as for `evaluate`.
     n_jobs : int, optional

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ensemble_diag._messages import advice_for, check_name, listing, option, warn
 from ensemble_diag.analysis.inference import Design
+from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.store import LogitStore, SplitData
 from ensemble_diag.validation.meta import in_class_order
 
@@ -57,6 +58,19 @@ def log_train_prior(store: LogitStore, needed_for: str) -> np.ndarray:
             f"{needed_for} divides by the training counts, which are 0 for {unseen}. Count them as 1."
         )
     return np.log(counts / counts.sum())
+
+
+def logit_adjusted(predictors: Predictors, store: LogitStore, tau: float) -> Predictors:
+    """Subtract `tau` times the log of each class's training frequency from the predictors' pooled logits."""
+    if not checked_tau(tau):
+        return predictors
+    ones = np.ones((len(predictors), 1))
+    return predictors.adjusted(Adjustment(ones, tau * ones, -log_train_prior(store, option("tau"))))
+
+
+def tau_attrs(tau: float) -> dict[str, float]:
+    """Return the attribute by which a result records its logit adjustment, if it has one."""
+    return {"tau": float(tau)} if tau else {}
 
 
 def checked_tau(tau: float) -> float:

@@ -10,6 +10,7 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, examples_of
+from ensemble_diag.analysis.long_tail import logit_adjusted, tau_attrs
 from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, without_recipes
 from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, stand_in_labels
 from ensemble_diag.engine.batch import Batch, BlockShape, Examples, LogitBlock
@@ -20,7 +21,7 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.engine.tallies import ENTROPY, PROBABILITY_TIE, RIGHT
 from ensemble_diag.ensembles.resolved import one_ensemble, resolve
-from ensemble_diag.poolings import PROB, SINGLE, VOTE, PoolingLike, Poolings
+from ensemble_diag.poolings import PROB, SINGLE, VOTE, PoolingLike, Poolings, log_softmax
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.records import ID_NAME
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
@@ -39,6 +40,7 @@ def inspect(
     *,
     pooling: PoolingLike | None = None,
     split: str | None = None,
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -55,6 +57,8 @@ def inspect(
         How members are pooled, as for `predict`.
     split : str, optional
         The split to list. The default is ``test``, or the only split.
+    tau : float
+        The strength of a logit adjustment for the training class mix, as for `evaluate`.
     n_jobs : int, optional
         The number of threads. The default is one for each core.
     memory : int or str
@@ -76,6 +80,7 @@ def inspect(
     whose probability reaches their ``t``, take the most probable. If it is not the label, the label is
     suspect.
 
+    ``members_right`` and ``mutual_information`` describe the members as they are stored, whatever `tau` is.
     ``members_right`` ignores the members' weights, and the attribute ``size`` is the number of members. A
     column with the name of a variable becomes ``example_NAME``. The table's `to_csv` puts an apostrophe
     before text that a spreadsheet would run as a formula. The pooled probabilities are never all in memory.
@@ -100,7 +105,8 @@ def inspect(
     (data,), chosen = context.splits, [context.pooling(pooling)]
     context.try_out([], chosen)
 
-    pooled, classes = context.served.pooled(context.ensembles, chosen), np.array(store.classes, object)
+    pooled = logit_adjusted(context.served.pooled(context.ensembles, chosen), store, tau)
+    classes = np.array(store.classes, object)
     labels = stand_in_labels(context, data) if data.labels is None else data.labels
     found = sweep(data, pooled, _ByExample(partial(_prediction_and_loss, labels), 3), resources, data.name)
     prediction, confidence, loss = found["values"]
@@ -114,7 +120,7 @@ def inspect(
     attrs = {"split": data.name, "pooling": chosen[0].name, "size": int(context.resolved.counts.sum())}
     attrs["members"] = context.resolved.coords()["members"][1][0]
     variables = {name: (("example",), columns[name]) for name in _VARIABLES if name in columns}
-    return _with_example_columns(context.result(variables, attrs).drop_vars("split"), data)
+    return _with_example_columns(context.result(variables, attrs | tau_attrs(tau)).drop_vars("split"), data)
 
 
 def _complete_split(store: LogitStore, members: Any, split: str | None) -> str:
@@ -147,6 +153,8 @@ class _ByExample(SweepJob):
         def work(block: LogitBlock, out: np.ndarray) -> None:
             log_probs = np.empty((1, block.size, batch.source.n_classes))
             batch.write_log_probs(block._replace(start=0), log_probs)
+            if adjustment := batch.predictors.adjustment:
+                log_probs = log_softmax(log_probs + adjustment.taus.item() * adjustment.tilt)
             out[:, block.examples] = self.reduce(block.examples, log_probs[0])
 
         values = np.empty((self.n_values, batch.source.n_examples))
@@ -212,6 +220,7 @@ def confusion(
     *,
     splits: Names | None = None,
     poolings: Poolings | None = None,
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -228,6 +237,8 @@ def confusion(
         The splits to use. The default is all of them.
     poolings : str, Pooling or list, optional
         The poolings to use, as for `evaluate`.
+    tau : float
+        The strength of a logit adjustment for the training class mix, as for `evaluate`.
     n_jobs : int, optional
         The number of threads. The default is one for each core.
     memory : int or str
@@ -260,18 +271,23 @@ def confusion(
         8 * classes**2 * (matrices + len(plan.models)),
         f"Each matrix has {classes:,} x {classes:,} cells. Ask for fewer ensembles, poolings or splits.",
     )
+    everyone = logit_adjusted(plan.everyone, context.store, tau)
     context.try_out([], plan.poolings)
     counts = np.empty((len(context.splits), len(context.ensembles), len(plan.poolings), classes, classes))
     for split, into in zip(context.splits, counts, strict=True):
-        into[:] = _confusion_of_split(context, split, plan)
+        into[:] = _confusion_of_split(context, split, plan, everyone)
     variable = ("split", "ensemble", "pooling", "class", "predicted"), counts, {"n_classes": classes}
     attrs = {"default_pooling": context.pooling(None).name} if len(plan.poolings) > 1 else {}
-    return context.result({"count": variable}, attrs, pooling=plan.names, predicted=context.store.classes)
+    return context.result(
+        {"count": variable}, attrs | tau_attrs(tau), pooling=plan.names, predicted=context.store.classes
+    )
 
 
-def _confusion_of_split(context: AnalysisContext, split: SplitData, plan: ScoringPlan) -> np.ndarray:
+def _confusion_of_split(
+    context: AnalysisContext, split: SplitData, plan: ScoringPlan, everyone: Predictors
+) -> np.ndarray:
     """Compute the matrices of one split, as (ensemble, pooling, class, predicted)."""
-    everyone, classes = plan.everyone, context.n_classes
+    classes = context.n_classes
     counts, rows = np.full((len(everyone), classes**2), np.nan), everyone.within(split.present)
     if split.labels is not None and len(rows):
         job = Score(examples_of(split), Needs.PREDICTIONS, _count_cells)

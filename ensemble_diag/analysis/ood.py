@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import adding, check_name, checked_names, listing, option
+from ensemble_diag._messages import adding, check_name, checked_names, option
 from ensemble_diag.analysis.context import AnalysisContext, Names
 from ensemble_diag.analysis.recipe_scoring import EnsemblesLike
 from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, member_shares, stand_in_labels
@@ -33,6 +33,7 @@ from ensemble_diag.engine.tallies import (
 )
 from ensemble_diag.poolings import PROB, SINGLE, Poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
+from ensemble_diag.store.access import default_reference
 
 _SCORES = ("confidence", "entropy", "mutual_information")
 _VARIABLES = {
@@ -45,7 +46,7 @@ def detect(
     store: StoreLike,
     ensembles: EnsemblesLike = None,
     *,
-    reference: str = "test",
+    reference: str | None = None,
     splits: Names | None = None,
     poolings: Poolings | None = None,
     n_jobs: int | None = None,
@@ -62,8 +63,9 @@ def detect(
         The saved predictions.
     ensembles : Ensembles, list, dict or Recipe, optional
         The ensembles, as for `evaluate`. The default is each family, and all the models together.
-    reference : str
-        The split of in-distribution examples. It is not a row of the result.
+    reference : str, optional
+        The split of in-distribution examples, which is not a row of the result. The default is ``test``, or
+        else the only labelled split, or else the only validation split, such as ``val``.
     splits : str or list of str, optional
         The splits to detect. The default is all but the reference.
     poolings : str, Pooling or list, optional
@@ -121,16 +123,13 @@ def detect(
         values = np.stack([areas[..., place] for areas in by_split])
         variables[name] = ("split", "ensemble", "pooling", "score"), values, attrs
     axes = {"split": [split.name for split in others], "pooling": plan.names, "score": _SCORES}
-    return context.result(variables, {"reference": reference}, **axes)
+    return context.result(variables, {"reference": first.name}, **axes)
 
 
-def _split_names(store: LogitStore, reference: str, splits: Names | None) -> list[str]:
+def _split_names(store: LogitStore, reference: str | None, splits: Names | None) -> list[str]:
     """Return the name of the reference, followed by those of the splits to detect."""
-    if reference == "test" and reference not in store.splits:
-        raise ValueError(
-            f"There is no split 'test' to start from. Name one of {listing(store.splits)} with "
-            f"{option('reference')}."
-        )
+    if reference is None:
+        reference = default_reference(store, needs_labels=False)
     check_name("split", reference, store.splits)
     asked = store.splits if splits is None else checked_names("split", splits, store.splits)
     if not (others := [name for name in asked if name != reference]):

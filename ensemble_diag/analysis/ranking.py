@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import checked_count, counted, option
-from ensemble_diag.analysis.context import AnalysisContext, Names, check_room
+from ensemble_diag.analysis.context import AnalysisContext, ColumnBreakdown, Names, check_room
 from ensemble_diag.analysis.inference import (
     LEVEL,
     Estimate,
@@ -19,6 +19,7 @@ from ensemble_diag.analysis.inference import (
     score_interval,
     value_and_variance,
 )
+from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, logit_adjusted, tau_attrs
 from ensemble_diag.analysis.metric_names import MetricLike, checked_metric, under_poolings
 from ensemble_diag.analysis.metrics import MetricSpec, positive_attrs
 from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, Served, weights_of
@@ -37,9 +38,9 @@ from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.ensembles.resolved import one_ensemble
-from ensemble_diag.poolings import VOTE, PoolingLike
+from ensemble_diag.poolings import LOGIT, VOTE, PoolingLike
 from ensemble_diag.recipes.recipe import Recipe
-from ensemble_diag.records import Provenance
+from ensemble_diag.records import SAMPLE_WEIGHT, Provenance
 from ensemble_diag.store import SplitData, StoreLike, as_store
 from ensemble_diag.store.access import positive_class_of
 
@@ -55,6 +56,9 @@ def leaderboard(
     metric: MetricLike = "nll",
     pooling: PoolingLike | None = None,
     splits: Names | None = None,
+    per: str | None = None,
+    frequency: str = "thirds",
+    tau: float = 0,
     n_boot: int = 1000,
     seed: int = 0,
     n_jobs: int | None = None,
@@ -77,6 +81,13 @@ def leaderboard(
         How members are pooled, with the default of `predict`. A `Recipe` keeps its own pooling.
     splits : str or list of str, optional
         The splits to use. The default is all of them.
+    per : str, optional
+        Repeat the analysis for each ``"class"``, each ``"frequency"`` group of classes, or each value of an
+        annotated column, which adds that dimension. The first two need a metric that is a mean over examples.
+    frequency : {"thirds", "thresholds"}
+        How ``per="frequency"`` groups the classes by training count. A group's classes count equally.
+    tau : float
+        The strength of a logit adjustment for the training class mix, as for `evaluate`.
     n_boot : int
         The number of bootstrap resamples, for metrics whose variance has no formula.
     seed : int
@@ -122,31 +133,37 @@ def leaderboard(
     context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
     used = context.pooling(pooling, also=[VOTE])
     [spec] = under_poolings([checked_metric(metric, context.store)], [used])
-    means, coords = grouped(context, by, [*_NUMBERS, "tied", "seed_noise"], always_size=False)
-    samplers = [Sampler(split, [spec], context.resources, n_boot, seed) for split in context.splits]
-    for sampler in samplers:
-        check_sums(sampler, means)
+    names = [*_NUMBERS, "tied", "seed_noise"]
+    means, coords = grouped(context, by, names, always_size=False)
+    subgroups = _Subgroups(context, per, frequency, spec, [*names, *coords])
+    predictors = logit_adjusted(context.served.pooled(context.ensembles, [used]), store, tau)
+    for split in context.splits:
+        check_sums(Sampler(split, [spec], context.resources, n_boot, seed), means)
     check_room(4 * len(means) ** 2, "Rank fewer models, or their families.", copies=1)
     context.try_out([spec], [used])
 
-    predictors = context.served.pooled(context.ensembles, [used])
-    by_split = [_rank_split(sampler, predictors, means) for sampler in samplers]
-    found = {name: np.array([board[name] for board in by_split]) for name in _NUMBERS}
+    boards = [
+        _rank_split(Sampler(each, [spec], context.resources, n_boot, seed), predictors, means)
+        for each in subgroups
+    ]
+    found = {name: np.reshape([board[name] for board in boards], (*subgroups.shape, -1)) for name in _NUMBERS}
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
     attrs = {"metric": spec.name, "pooling": used.name} | described(context.splits, intervals=True)
-    attrs |= context.served.described(context.splits) | positive_attrs([spec])
-    if leaders := [
-        f"{str(coords['group'][1][np.nanargmin(ranks)])!r} on {split.name}"
-        for ranks, split in zip(found["rank"], context.splits, strict=True)
-        if np.isfinite(ranks).any()
-    ]:
+    attrs |= context.served.described(context.splits) | positive_attrs([spec]) | tau_attrs(tau)
+    if per is None and (
+        leaders := [
+            f"{str(coords['group'][1][np.nanargmin(ranks)])!r} on {split.name}"
+            for ranks, split in zip(found["rank"], context.splits, strict=True)
+            if np.isfinite(ranks).any()
+        ]
+    ):
         attrs["baseline"] = ", ".join(leaders)
     variables = {
-        name: (("split", "group"), values, spec.attrs if name == "score" else {})
+        name: ((*subgroups.coords, "group"), values, spec.attrs if name == "score" else {})
         for name, values in found.items()
     }
-    return xr.Dataset(variables, coords | {"split": [split.name for split in context.splits]}, attrs)
+    return xr.Dataset(variables, coords | subgroups.coords, attrs)
 
 
 def _rank_split(sampler: Sampler, predictors: Predictors, means: Sequence[Mean]) -> Arrays:
@@ -251,6 +268,71 @@ def _with_seed_variance(estimate: Estimate, *spreads: Spread) -> Estimate:
     return estimate
 
 
+class _Subgroups:
+    """The parts of each split that `per` names. Iterating gives each part as a reweighted copy of its split.
+
+    Examples outside a part get a weight of zero, so groups and clusters still shape its intervals. A part
+    with no examples has no labels, and so scores NaN. Without `per`, the parts are the splits themselves.
+
+    Attributes
+    ----------
+    coords : dict
+        The result's leading dimensions with their labels. A column with a `taken` name gets a prefix.
+    shape : tuple of int
+        The lengths of those dimensions.
+    """
+
+    def __init__(
+        self, context: AnalysisContext, per: str | None, frequency: str, metric: MetricSpec, taken: list[str]
+    ) -> None:
+        if frequency != "thirds" and per != "frequency":
+            raise ValueError(
+                f"{option('frequency')} groups the classes, so it needs {option('per', 'frequency')}."
+            )
+        if per == "example":
+            raise ValueError(
+                f"{option('per', per)} would leave one example, which gives no interval. Use evaluate."
+            )
+        self._splits, self._per = context.splits, per
+        self.coords: dict[str, Any] = {"split": [split.name for split in context.splits]}
+        if per in ("class", "frequency"):
+            if metric.mean_of is None:
+                raise ValueError(
+                    f"{option('per', per)} needs a metric that is a mean over examples, such as accuracy, "
+                    f"nll or brier, and {metric.name!r} is not one."
+                )
+            self.coords[per] = context.store.classes if per == "class" else list(FREQUENCIES)
+            each_class = list(np.arange(context.n_classes)[:, None])
+            self._classes = each_class if per == "class" else frequency_groups(context.store, frequency)
+        elif per is not None:
+            self._column = ColumnBreakdown.of(context.splits, per)
+            self.coords[f"example_{per}" if per in ("split", *taken) else per] = self._column.values
+        self.shape = tuple(map(len, self.coords.values()))
+
+    def __iter__(self) -> Iterator[SplitData]:
+        for split in self._splits:
+            if self._per is None:
+                yield split
+                continue
+            for part in range(self.shape[1]):
+                weights = self._weights(split, part)
+                weighted = replace(split, columns={**split.columns, SAMPLE_WEIGHT: weights})
+                yield weighted if weights.any() else replace(split, labels=None)
+
+    def _weights(self, split: SplitData, part: int) -> np.ndarray:
+        weights = np.ones(split.n_examples) if split.weights is None else split.weights
+        if self._per not in ("class", "frequency"):
+            return weights * (self._column.cells.get(split.name, -1) == part)
+        if split.labels is None:
+            return 0 * weights
+        weights = weights * np.isin(split.labels, self._classes[part])
+        if self._per == "class" or not weights.any():
+            return weights
+        # Each class of the group gets the same total weight, which keeps the group's own total.
+        totals = np.bincount(split.labels, weights)
+        return weights * totals[totals > 0].mean() / np.where(totals > 0, totals, 1)[split.labels]
+
+
 # What each member adds to an ensemble.
 
 _VARIABLES = ("leave_one_out", "ci_low", "ci_high", "shapley")
@@ -269,6 +351,9 @@ def contributions(
     pooling: PoolingLike | None = None,
     splits: Names | None = None,
     shapley: bool = True,
+    per: str | None = None,
+    frequency: str = "thirds",
+    tau: float = 0,
     n_boot: int = 1000,
     seed: int = 0,
     n_jobs: int | None = None,
@@ -295,6 +380,13 @@ def contributions(
     shapley : bool
         Whether to compute Shapley values. They are exact up to 12 members, sampled up to 200, and refused
         for more.
+    per : str, optional
+        Repeat the analysis for each ``"class"``, each ``"frequency"`` group of classes, or each value of an
+        annotated column, which adds that dimension. The first two need a metric that is a mean over examples.
+    frequency : {"thirds", "thresholds"}
+        How ``per="frequency"`` groups the classes by training count. A group's classes count equally.
+    tau : float
+        The strength of a logit adjustment for the training class mix, as for `evaluate`.
     n_boot : int
         The number of bootstrap resamples, for metrics whose variance has no formula.
     seed : int
@@ -342,7 +434,8 @@ def contributions(
     )
     used = context.pooling(pooling, also=[VOTE])
     [spec] = under_poolings([checked_metric(metric, context.store)], [used])
-    whole = context.ensembles.under([used])
+    whole = logit_adjusted(context.ensembles.under([used]), store, tau)
+    subgroups = _Subgroups(context, per, frequency, spec, [*_VARIABLES, "model"])
     if shapley and len(whole.models) > _MAX_SHAPLEY_MEMBERS:
         raise ValueError(
             f"Shapley values can be computed for at most {_MAX_SHAPLEY_MEMBERS} members, and there are "
@@ -352,27 +445,21 @@ def contributions(
     context.try_out([spec], [used])
 
     negative = 0 if spec.positive_class is None else 1 - positive_class_of(context.store).position
-    found = np.full((len(_VARIABLES), len(context.splits), len(whole.models)), np.nan)
-    for place, split in enumerate(context.splits):
+    found = np.full((len(_VARIABLES), np.prod(subgroups.shape), len(whole.models)), np.nan)
+    for place, split in enumerate(subgroups):
         if split.labels is not None and split.present[whole.models].all():
-            split = replace(
-                split,
-                present=np.append(split.present, True),
-                sources=[*split.sources, _UniformLogits(negative)],
-            )
+            sources = [*split.sources, _UniformLogits(negative)]
+            split = replace(split, present=np.append(split.present, True), sources=sources)
             subsets = _Subsets(context, split, whole, spec)
             found[:3, place] = _leave_one_out(
                 subsets, Sampler(split, [spec], context.resources, n_boot, seed)
             )
             if shapley:
-                found[3, place] = (
-                    _exact_shapley(subsets)
-                    if subsets.size <= _MAX_EXACT_MEMBERS
-                    else _sampled_shapley(subsets, seed)
-                )
+                is_exact = subsets.size <= _MAX_EXACT_MEMBERS
+                found[3, place] = _exact_shapley(subsets) if is_exact else _sampled_shapley(subsets, seed)
     attrs = {"metric": spec.name, "label": spec.label, "pooling": used.name} | positive_attrs([spec])
     attrs["baseline"] = f"the ensemble of {counted(len(whole.models), 'model')}"
-    attrs |= described(context.splits, intervals=True)
+    attrs |= described(context.splits, intervals=True) | tau_attrs(tau)
     if recipe:
         attrs["members"] = "a recipe's members and weights, without its temperature or other fitted terms"
         attrs |= Served(store, ["members"], {0: recipe}).described(context.splits)
@@ -382,8 +469,10 @@ def contributions(
             "exact" if size <= _MAX_EXACT_MEMBERS else f"the mean of {_n_latin_squares(size) * size:,} orders"
         )
     named = zip(_VARIABLES if shapley else _VARIABLES[:3], found, strict=False)
-    variables = {name: (("split", "model"), values) for name, values in named}
-    return context.result(variables, attrs, model=context.resolved.meta.index[whole.models])
+    variables = {
+        name: ((*subgroups.coords, "model"), values.reshape(*subgroups.shape, -1)) for name, values in named
+    }
+    return xr.Dataset(variables, subgroups.coords | {"model": list(store.models.index[whole.models])}, attrs)
 
 
 @dataclass(frozen=True)
@@ -426,13 +515,20 @@ class _Subsets:
         weights = np.append(self.whole.weights, 1)
         places = np.nonzero(flags)[1]
         subsets = Predictors.of(np.append(0, flags.sum(1).cumsum()), models[places], weights[places])
-        return subsets.under(list(self.whole.poolings))
+        subsets = subsets.under(list(self.whole.poolings))
+        if self.whole.adjustment is None:
+            return subsets
+        # The empty subset stays uniform. It cannot be a vote, because all the votes of a sweep share one tau.
+        adjustment, is_empty = self.whole.adjustment.take(np.zeros(len(flags), int)), flags[:, -1]
+        adjustment.taus[is_empty], subsets.poolings[is_empty] = 0, LOGIT
+        return subsets.adjusted(adjustment)
 
     def gains(self, flags: np.ndarray) -> np.ndarray:
         """Score the subsets, with a sign such that higher is better."""
-        nobody = self.whole.models[:0]
+        split, subsets = self.split, self.predictors(flags)
+        no_models = self.whole.models[:0]
         scores = score(
-            self.context, self.split, self.split.labels, nobody, self.predictors(flags), [self.metric]
+            self.context, split, split.labels, no_models, subsets, [self.metric], subsets.adjustment
         )
         return self.sign * scores.by_predictor[self.metric.name][:, 0]
 

@@ -76,7 +76,9 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
         dataset = whole_confusion(dataset)
         return _without_empty_spreads(confusion_table(dataset, *_groups(dataset, by)), dataset)
     if is_leaderboard(dataset):
-        dataset = dataset if "group" in dataset.dims else dataset.expand_dims("group")
+        dataset = (dataset if "group" in dataset.dims else dataset.expand_dims("group")).transpose(
+            ..., "group"
+        )
         return _with_notes(leaderboard_table(_own_rows(dataset, by), dataset), dataset)
     if is_frontier(dataset):
         dataset = dataset if "budget" in dataset.dims else dataset.expand_dims("budget")
@@ -296,8 +298,8 @@ def is_frontier(result: xr.Dataset) -> bool:
 
 def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
     """Each split's rows by rank. Those without a score come last."""
-    splits = rows.index.get_level_values("split") if "split" in rows.index.names else np.zeros(len(rows))
-    rows = rows.iloc[np.lexsort([rows["rank"].to_numpy(), pd.factorize(splits)[0]])]
+    boards = np.arange(len(rows)) // result.sizes["group"]  # One for each split and value of a breakdown.
+    rows = rows.iloc[np.lexsort([rows["rank"].to_numpy(), boards])]
     leader = f" ({result.attrs['baseline']})" if "baseline" in result.attrs else ""
     note = (
         f"A difference is from the leader{leader}, paired, and its p-value is adjusted by Holm's method over "

@@ -391,6 +391,7 @@ _SETTINGS = {
     ("loss", "estimator", "family"): "Loss: {loss}. Estimator: {estimator}. A family is {family}.",
     ("fit", "order"): "Temperatures were fitted on split {fit!r}. Order: {order}.",
     ("comparison",): "A difference is {comparison}.",
+    ("tau",): "Logits are adjusted for the training class mix, with tau {tau:g}.",
     ("reference",): "The reference split is {reference!r}.",
     ("x", "y"): "Each line is of {y} on {x}.",
     ("metric", "pooling"): "Metric: {metric}. Pooling: {pooling}.",

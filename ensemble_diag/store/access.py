@@ -299,11 +299,24 @@ def chosen_split(store: LogitStore, split: str | None) -> SplitData:
     return split_data(store, split)
 
 
-def reference_split(store: LogitStore, name: str) -> SplitData:
-    """The labelled split that a shift is measured from."""
-    if name == TEST and name not in store.splits:  # the default, so no misspelling
-        raise ValueError(f"There is no split 'test' to start from. {another_split(store, 'reference')}")
-    reference = split_data(store, name)
+def default_reference(store: LogitStore, *, needs_labels: bool) -> str:
+    """Choose the in-distribution split: `test`, or else the only labelled or the only validation split."""
+    labelled = labelled_splits(store)
+    usable = labelled if needs_labels else store.splits
+    for names in ([TEST], labelled, VALIDATION):
+        if len(found := [name for name in usable if name in names]) == 1:
+            return found[0]
+    if not usable:
+        raise ValueError(f"The reference split needs labels, and no split has any. {_give_labels()}")
+    raise ValueError(
+        f"It is not clear which split is the reference. Name one of {listing(usable)} with "
+        f"{option('reference')}."
+    )
+
+
+def reference_split(store: LogitStore, name: str | None) -> SplitData:
+    """Return the labelled split from which a shift is measured."""
+    reference = split_data(store, default_reference(store, needs_labels=True) if name is None else name)
     if reference.labels is None:
         raise ValueError(f"The reference split {name!r} has no labels. {another_split(store, 'reference')}")
     return reference

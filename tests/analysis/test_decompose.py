@@ -69,26 +69,30 @@ def test_diversity_and_dependency_are_divergences(zoo):
     assert_close(result["dependency"], np.mean(logsumexp(true, 0, shares[:, None]) - shares @ true))
 
 
-@given(zoos(least=2), st.sampled_from(["nll", "brier", "zero_one"]))
-def test_the_terms_add_up(zoo, loss):
-    result = ed.decompose(zoo.store(), zoo.ensemble(), loss=loss, per="example")
+CENTROIDS = {"nll": "logit", "brier": "prob", "zero_one": "vote"}
+
+
+@given(zoos(least=2), st.sampled_from(list(CENTROIDS)))
+def test_the_terms_add_up_and_a_whole_family_pooled_as_its_centroid_has_its_bias(zoo, loss):
+    store = zoo.store()
+    ensembles = {
+        "blend": dict(zip(store.models.index, zoo.weights, strict=True)),
+        "family": store.models.index,
+    }
+    poolings = ["logit", "prob", "vote"] if loss == "zero_one" else ["logit", "prob"]
+    result = ed.decompose(store, ensembles, loss=loss, poolings=poolings, per="example")
     assert_close(result.bias + result.variance - result.gap + result.residual, result.ensemble_loss)
     if loss == "nll":
         assert result.diversity.min() >= 0
         assert result.dependency.min() >= 0
-        prob_minus_logit = result.ensemble_loss.sel(pooling="prob") - result.ensemble_loss.sel(
-            pooling="logit"
+        losses = result.ensemble_loss
+        assert_close(
+            result.diversity - result.dependency, losses.sel(pooling="prob") - losses.sel(pooling="logit")
         )
-        assert_close(result.diversity - result.dependency, prob_minus_logit)
-
-
-@given(zoos(least=2))
-def test_a_whole_family_pooled_as_its_centroid_has_its_bias(zoo):
-    for loss, centroid in [("nll", "logit"), ("brier", "prob"), ("zero_one", "vote")]:
-        result = ed.decompose(zoo.store(), loss=loss, poolings=centroid)
-        assert_close(result.bias, result.ensemble_loss)
-        assert_close(result.variance, result.gap)
-        assert_close(result.residual, 0)
+    family = result.sel(ensemble="family", pooling=CENTROIDS[loss])
+    assert_close(family.bias, family.ensemble_loss)
+    assert_close(family.variance, family.gap)
+    assert_close(family.residual, 0)
 
 
 @given(zoos())

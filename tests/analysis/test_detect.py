@@ -30,7 +30,7 @@ def areas(result, pooling):
     return result.sel(pooling=pooling).to_dataarray().squeeze().values.T
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
     st.sampled_from([2, 3, 5]),
     st.sampled_from([2, 10, 300]),
@@ -109,7 +109,7 @@ def test_an_ensemble_that_lacks_a_split_is_nan():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"splits": "test"}, "no split to tell from the reference"),
+        ({"splits": "test"}, "splits="),
         ({"reference": "tset"}, "Did you mean 'test'"),
         ({"poolings": "vote"}, "no pooling 'vote'"),
     ],

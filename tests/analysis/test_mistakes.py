@@ -103,6 +103,7 @@ def test_inspect_refuses():
         ed.inspect(store, pooling="vote")
 
 
+@pytest.mark.slow
 def test_inspect_never_holds_the_probabilities(tmp_path):
     logits, labels = correlated(2, 6000, 500)
     ed.LogitStore.from_arrays(logits, labels).save(tmp_path / "zoo")
@@ -151,3 +152,14 @@ def test_matrices_too_large_to_hold_are_refused():
     store = ed.LogitStore.from_arrays(*correlated(2, 3, 20_000), kind="logits", label_base=0)
     with pytest.raises(ValueError, match="20,000 x 20,000 cells"):
         ed.confusion(store, [[0, 1]] * 1000)
+
+
+def test_tau_adjusts_the_pooled_prediction():
+    store, counts = store_of(), np.array([500, 120, 40, 5])
+    store.train_counts = counts
+    adjusted = np.exp(twin.pool(LOGITS, [1] * 4, "prob")) / counts
+    adjusted /= adjusted.sum(1, keepdims=True)
+    found = ed.inspect(store, pooling="prob", tau=1)
+    np.testing.assert_allclose(found["confidence"], adjusted.max(1), rtol=1e-6)
+    matrix = ed.confusion(store, [store.models.index], poolings="prob", tau=1)["count"].squeeze()
+    np.testing.assert_array_equal(matrix, confusion_matrix(LABELS, adjusted.argmax(1)))

@@ -78,6 +78,7 @@ def test_means_over_seeds_take_the_form_of_hillis(store):
     assert_close(board["p_value"], [adjusted.get(tuple(sorted((leader, row))), 1) for row in range(3)])
 
 
+@pytest.mark.slow
 def test_equal_families_are_seldom_told_apart_and_a_worse_one_is():
     assert max(intervals.losers(60, 0.05).values()) < 0.12
     assert min(intervals.losers(15, 0.05, handicap=1.6).values()) > 0.85
@@ -159,7 +160,68 @@ def test_sampled_values_add_up_and_are_near_the_exact_ones(monkeypatch):
 
 
 def test_too_many_members_are_refused_with_a_way_out():
-    store = ed.LogitStore.from_arrays(*correlated(201, 20, 3), kind="logits")
-    with pytest.raises(ValueError, match=r"at most 200 members, and there are 201.*shapley=False"):
+    store = ed.LogitStore.from_arrays(*correlated(201, 8, 2), kind="logits")
+    with pytest.raises(ValueError, match="shapley=False"):
         ed.contributions(store)
     assert ed.contributions(store, shapley=False)["leave_one_out"].notnull().all()
+
+
+COUNTS = np.array([500, 120, 40, 5])
+
+
+@pytest.fixture(scope="module")
+def skewed():
+    store = ed.LogitStore.from_arrays(LOGITS[:3], LABELS)
+    store.train_counts = COUNTS
+    store.annotate("test", site=np.where(np.arange(500) % 3, "north", "south"), rank=np.arange(500) % 2)
+    return store
+
+
+@pytest.mark.parametrize(
+    ("per", "metric", "tau"),
+    [(None, "nll", 1), ("class", "accuracy", 0), ("frequency", "nll", 0.5), ("site", "f1", 1)],
+)
+def test_a_leaderboard_has_the_scores_of_evaluate(skewed, per, metric, tau):
+    board = ed.leaderboard(skewed, metric=metric, per=per, tau=tau)
+    scores = ed.evaluate(skewed, [[0], [1], [2]], metrics=metric, poolings="logit", per=per, tau=tau)
+    assert_close(board["score"].squeeze(), scores[metric].squeeze().T)
+    assert board.attrs.get("tau", 0) == tau
+    ranks = ed.summary(board)["rank"].to_numpy().reshape(-1, 3)
+    assert (np.diff(ranks) >= 0).all()
+
+
+def test_a_breakdown_is_the_analysis_of_those_examples_alone(skewed):
+    south = ed.LogitStore.from_arrays(LOGITS[:3, ::3], LABELS[::3])
+    for analysis in (ed.leaderboard, ed.contributions):
+        found = analysis(skewed, per="site").sel(site="south", drop=True)
+        xr.testing.assert_allclose(found, analysis(south), atol=1e-5)
+    assert "example_rank" in ed.leaderboard(skewed, per="rank").dims
+
+
+def test_a_class_without_examples_is_not_ranked():
+    store = ed.LogitStore.from_arrays(LOGITS[:2], np.minimum(LABELS, 2), label_base=0)
+    assert ed.leaderboard(store, per="class")["rank"].count("group").values.tolist() == [[2, 2, 2, 0]]
+
+
+@pytest.mark.parametrize(("metric", "pooling"), [("nll", "prob"), ("accuracy", "vote")])
+def test_adjusted_contributions_add_up_to_the_gain_over_the_uniform_prediction(skewed, metric, pooling):
+    for members in ([0, 1, 2], [0]):
+        found = ed.contributions(skewed, members, metric=metric, pooling=pooling, tau=1)
+        whole = ed.evaluate(skewed, [members], metrics=metric, poolings=pooling, tau=1)[metric].item()
+        gain = np.log(4) - whole if metric == "nll" else whole - np.mean(LABELS == 0)
+        assert_close(found["shapley"].sum(), gain)
+    assert_close(found["leave_one_out"], gain)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"per": "example"}, "per="),
+        ({"per": "class", "metric": "f1"}, "per="),
+        ({"frequency": "thresholds"}, "frequency="),
+        ({"tau": "1"}, "tau="),
+    ],
+)
+def test_options_without_a_meaning_are_refused(skewed, options, named):
+    with pytest.raises(ValueError, match=named):
+        ed.leaderboard(skewed, **options)

@@ -97,3 +97,32 @@ def test_plain_messages():
         ed.shift(store, reference="fog")
     with pytest.raises(ValueError, match="Did you mean 'test'"):
         ed.shift(store, reference="tset")
+
+
+@pytest.mark.parametrize(
+    ("labelled", "bare", "reference"),
+    [
+        (["clean"], ["fog"], "clean"),
+        (["fog", "val"], [], "val"),
+        (["val", "test"], [], "test"),
+        (["fog", "snow"], [], None),
+    ],
+)
+@pytest.mark.parametrize("analysis", [ed.shift, ed.detect])
+def test_the_default_reference(analysis, labelled, bare, reference):
+    store = ed.LogitStore()
+    for split in labelled + bare:
+        for name, logits in zip("abc", SHIFTED, strict=False):
+            store.add(name, logits, labels=LABELS[:90] if split in labelled else None, split=split)
+    if reference:
+        assert analysis(store, poolings="prob").attrs["reference"] == reference
+    else:
+        with pytest.raises(ValueError, match="reference="):
+            analysis(store)
+
+
+def test_a_test_split_without_labels_is_estimated_from_the_labelled_one():
+    store = ed.LogitStore.from_arrays(SHIFTED)
+    add_split(store, "val", LOGITS, LABELS)
+    assert ed.shift(store).attrs["reference"] == "val"
+    assert ed.detect(store, poolings="prob").attrs["reference"] == "test"
