@@ -69,8 +69,6 @@ def evaluate(
     options = {"metrics": breakdown.metrics(metric), "poolings": names(pooling), **breakdown.options()}
     with analysis.of(ed.evaluate, tau=tau, **options) as found:
         print_summary(found.summary())
-        if tau:
-            say(f"Logits are adjusted for the training class mix, with tau {tau:g}.")
 
 
 def decompose(
@@ -324,7 +322,8 @@ def _check_axes(x: str, y: str, *, metric: object, of_decompose: object) -> None
 def shift(
     analysis: Analysis,
     reference: Annotated[
-        str | None, Option(metavar="SPLIT", help="The labelled split to start from (default: test).")
+        str | None,
+        Option(metavar="SPLIT", help="The labelled split to start from (default: test, or a labelled one)."),
     ] = None,
     pooling: Poolings = None,
 ) -> None:
@@ -441,7 +440,8 @@ def confusion(analysis: Analysis, pooling: Poolings = None) -> None:
 def detect(
     analysis: Analysis,
     reference: Annotated[
-        str | None, Option(metavar="SPLIT", help="The split of ordinary examples (default: test).")
+        str | None,
+        Option(metavar="SPLIT", help="The split of in-distribution examples (default: test, or val)."),
     ] = None,
     pooling: SoftPoolings = None,
 ) -> None:
