@@ -18,9 +18,9 @@ import ensemble_diag as ed
 from ensemble_diag._atomic_write import check_writable, replacing, write_text
 from ensemble_diag.cli.output import write_result
 from ensemble_diag.reporting import page
+from ensemble_diag.reporting.answers import unanswered
 from ensemble_diag.reporting.page import Section
 from ensemble_diag.reporting.scope import MissingInput
-from ensemble_diag.reporting.sections import unanswered
 from tests.store.helpers import refusing
 
 ACL = "system.posix_acl_access"
@@ -38,10 +38,7 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_no_report_sections(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(page.blend, "find", lambda _: MissingInput.LABELS)
-    monkeypatch.setattr(
-        page, "sections", lambda *_, **__: [Section("recipe", "", unanswered(MissingInput.LABELS), [])]
-    )
+    monkeypatch.setattr(page, "sections", lambda *_: [Section("recipe", "", unanswered(MissingInput.LABELS))])
 
 
 @pytest.fixture

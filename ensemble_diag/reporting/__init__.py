@@ -1,3 +1,8 @@
-"""One HTML page from analyses and plots: `findings` has its numbers, `wording` its sentences."""
+"""The HTML report.
 
-SUFFIXES = (".html", ".htm")  # here, so that the command can check a path before matplotlib is imported
+Each question on the page has a module, whose function `answer` computes the numbers and returns them as
+sentences, tables and figures. `page` lists the questions and writes the file, and `scope` holds the splits
+and the results that several questions share. To add a question, write such a module and list it in `page`.
+"""
+
+SUFFIXES = (".html", ".htm")  # The command checks its path against these before it imports matplotlib.

@@ -1,18 +1,23 @@
 """Whether the recipe is calibrated, and what a temperature does for plain averages."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.evaluation import evaluate
 from ensemble_diag.blending.stack import needs_tuning
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, Verdict
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import POOLINGS, MissingInput, Scope
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
+
+QUESTION = "Is it calibrated?"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,13 @@ class Calibration:
     is_tuned: bool  # whether the recipe's output is moved to suit a decision
     averages: dict[tuple[str, str], TemperatureEffect]  # by group and pooling
     curves: xr.Dataset  # of the recipe
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    found = find(scope, blend)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope, blend: Recommendation | MissingInput) -> Calibration | MissingInput:
@@ -63,8 +75,6 @@ def _scaling(scope: Scope, before: xr.Dataset, after: xr.Dataset) -> Temperature
         after["temperature"].item(), after["status"].item(), change, before["ece"].item(), after["ece"].item()
     )
 
-
-# Is it calibrated?
 
 _TERMS = {
     "Temperature": "One number that divides the pooled log-probabilities. Above 1 it softens them, and "
@@ -132,4 +142,13 @@ def _table(scope: Scope, found: Calibration) -> ReportTable:
         f"on.{say.families_shown(scope)}",
         ["Ensemble", "Temp.", "Change in NLL", "ECE before", "ECE after"],
         rows,
+    )
+
+
+def _figures(scope: Scope, found: Calibration) -> Iterator[Figure]:
+    yield Figure(
+        "The recipe's confidence against its accuracy",
+        "Below the diagonal it is too sure of itself, and above it not sure enough.",
+        plot.reliability,
+        found.curves,
     )

@@ -1,19 +1,26 @@
 """What ensembling gains over a single model."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag.analysis.comparison import compare
 from ensemble_diag.analysis.decomposition import decompose
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.poolings import PROB
-from ensemble_diag.reporting import sections as say
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable, unanswered
 from ensemble_diag.reporting.estimates import Change, Changes, ReportedValue, Verdict
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.models import heat_map, unlabelled_likeness
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import MEASURES, MissingInput, Scope, changes, ensemble_scores, mean_scores
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable, unanswered
 from ensemble_diag.store.floors import default_pooling, has_zeros
+
+QUESTION = "What does plain averaging gain?"
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,13 @@ class UnlabelledGain:
 class LoneModel:
     accuracy: ReportedValue
     nll: ReportedValue
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    found = find(scope)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope) -> Gain | UnlabelledGain | LoneModel | MissingInput:
@@ -74,8 +88,6 @@ def _unlabelled(scope: Scope) -> UnlabelledGain:
     result = decompose(scope.store, scope.groups[:1], family=[], per="example", **scope.options)
     return UnlabelledGain(ReportedValue.of_mean(result["diversity"].values.ravel(), scope.design))
 
-
-# What does ensembling gain?
 
 _TERMS = {
     "Ensemble": "Several models whose outputs are averaged into one prediction. The models are its members.",
@@ -182,3 +194,27 @@ def _describe_unlabelled(scope: Scope, found: UnlabelledGain) -> Answer:
     ]
     headline = f"{found.diversity.value:.3f} in NLL, whatever the labels are."
     return Answer(headline, sentences, terms=_UNLABELLED_TERMS)
+
+
+def _figures(scope: Scope, found: object) -> Iterator[Figure]:
+    if isinstance(found, Gain):
+        yield _decomposition(scope)
+    elif scope.n_models > 1:
+        yield heat_map(scope, unlabelled_likeness(scope), "just")
+
+
+def _decomposition(scope: Scope) -> Figure:
+    """A model that is alone in its family has no variance, so `all` is then left out, or made one family."""
+    groups, family = scope.shown, scope.family
+    if len(groups) == 1:
+        family = []
+    elif scope.groups.sizes[1:].sum() < scope.n_models:
+        groups = groups[1:]
+    return Figure(
+        "Where the loss comes from",
+        f"Bias is the NLL that {'the models of a family' if family else 'the models'} share, and variance "
+        "what one of them loses beyond it. The gap is what pooling wins back.",
+        plot.decomposition,
+        decompose(scope.store, groups, family=family, **scope.options),
+        {"pooling": scope.pooling},
+    )

@@ -1,19 +1,21 @@
-"""A plot as an image that lives inside the page."""
+"""Draw a plot as an SVG image that is embedded in the page.
+
+The same data give the same bytes, and text stays text, so a browser can show letters that matplotlib's font
+lacks. `savefig` offers both only through rcParams, which other threads would see, so this module has its own
+renderer, built on the public interface of matplotlib's.
+"""
 
 import base64
 import io
-import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import xarray as xr
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.backends.backend_mixed import MixedModeRenderer
 from matplotlib.backends.backend_svg import RendererSVG
-from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont
 from matplotlib.ft2font import FT2Font
 from matplotlib.image import imsave
@@ -21,72 +23,74 @@ from matplotlib.transforms import Affine2D
 
 from ensemble_diag.plot.plain import FONT, PlainFigure, make_plain, plain_font
 
-_INCHES = (4.4, 3.2)  # at a phone's width, small text is still ten pixels high
+_INCHES = (4.4, 3.2)  # At a phone's width, small text is then still ten pixels high.
+_DPI = 200  # The resolution of rasterised marks.
+_STYLE = f"text{{font-family: '{FONT}', Verdana, Geneva, Arial, Helvetica, sans-serif}}"
+_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_RANDOM_ID = re.compile(r'(?:(?<= id=")|(?<=href="#)|(?<=url\(#))[a-zA-Z]\w*[0-9a-f]{10}(?=[")])')
 
 
 @dataclass(frozen=True)
-class Image:
+class Figure:
+    """A figure of the page, which is drawn by calling ``plot(result, ax=ax, **options)``."""
+
     title: str
     caption: str
-    source: str
+    plot: Callable[..., Any]
+    result: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    lines: int = 0  # The figure is made tall enough for this many lines of text.
+
+    def data_url(self) -> str:
+        """Draw the figure, and return it as the source of an ``img`` element."""
+        figure = PlainFigure((_INCHES[0], max(_INCHES[1], 1.2 + 0.21 * self.lines)))
+        canvas = _Canvas(figure)
+        self.plot(self.result, ax=figure.ax, **self.options)
+        make_plain(figure)
+        return f"data:image/svg+xml;base64,{base64.b64encode(canvas.svg().encode()).decode()}"
 
 
-def drawn(
-    title: str, caption: str, plot: Callable[..., Any], result: xr.Dataset, *, lines: int = 0, **options: Any
-) -> Image:
-    """`lines` of text must fit above one another."""
-    figure = PlainFigure((_INCHES[0], max(_INCHES[1], 1.2 + 0.21 * lines)))
-    canvas = SvgCanvas(figure)
-    plot(result, ax=figure.ax, **options)
-    make_plain(figure)
-    svg = base64.b64encode(canvas.text().encode()).decode()
-    return Image(title, caption, f"data:image/svg+xml;base64,{svg}")
-
-
-# A figure as repeatable SVG whose text stays text, so that a browser finds glyphs that matplotlib lacks.
-#
-# `savefig` offers this through rcParams alone, which other threads would see.
-
-_DPI = 200  # of what is drawn as pixels
-_FONTS = f"text{{font-family: '{FONT}', Verdana, Geneva, Arial, Helvetica, sans-serif !important}}"
-_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-
-
-class SvgCanvas(FigureCanvasBase):
-    """For a figure of 72 dots to the inch."""
-
+class _Canvas(FigureCanvasBase):
     def get_renderer(self) -> RendererSVG:
-        return _Renderer(self.figure, io.StringIO())
+        return _Renderer(self.figure.bbox.size, io.StringIO())
 
-    def text(self) -> str:
-        svg, figure = io.StringIO(), self.figure
-        renderer = _Renderer(figure, svg)
+    def svg(self) -> str:
+        file, figure = io.StringIO(), self.figure
+        renderer = _Renderer(figure.bbox.size, file)
         width, height = figure.get_size_inches()
         figure.draw(MixedModeRenderer(figure, width, height, _DPI, renderer))  # type: ignore[arg-type]
         renderer.finalize()
-        return _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}", svg.getvalue())
+        ids: dict[str, str] = {}
+        text = _RANDOM_ID.sub(lambda found: ids.setdefault(found[0], f"id{len(ids)}"), file.getvalue())
+        return _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 class _Renderer(RendererSVG):
-    def __init__(self, figure: Figure, svg: io.StringIO) -> None:
+    def __init__(self, size: Any, file: io.StringIO) -> None:
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        super().__init__(*figure.bbox.size, svg, image_dpi=_DPI, metadata=metadata)
-        self.writer.element("style", _FONTS)
-        self._numbers = itertools.count()
-
-    def _make_id(self, type: str, content: object) -> str:
-        return f"{type}{next(self._numbers)}"
+        super().__init__(*size, file, image_dpi=_DPI, metadata=metadata)
+        self.writer.element("style", _STYLE)
 
     def get_text_width_height_descent(self, s: str, prop: FontProperties, ismath: Any) -> Any:
-        """A letter that the font lacks is given a full width, and no warning."""
+        """Measure a letter that the font lacks as a wide one, without a warning."""
         known = "".join(letter if ord(letter) in _letters() else "W" for letter in s)
         return super().get_text_width_height_descent(known, prop, ismath)
 
-    def _draw_text_as_path(self, *arguments: Any, **options: Any) -> None:
-        self._draw_text_as_text(*arguments, **options)
+    def draw_text(
+        self, gc: Any, x: float, y: float, s: str, prop: FontProperties, angle: float, *_: Any, **__: Any
+    ) -> None:
+        """Write a line of text, which the browser fits to its measured width in whichever font it has."""
+        width, _height, _descent = self.get_text_width_height_descent(s, prop, False)
+        attributes = {
+            "transform": f"translate({x:.2f} {y:.2f}) rotate({-angle:g})",
+            "font-size": f"{prop.get_size_in_points():.2f}",
+            "textLength": f"{width:.2f}",
+            "lengthAdjust": "spacingAndGlyphs",
+        }
+        self.writer.element("text", s, attrib=attributes)
 
     def draw_image(self, gc: Any, x: float, y: float, im: Any, transform: Any = None) -> None:
-        """Always inside the file. The rows of `im` run upwards, and `transform` is of the unit square."""
+        """Embed an image in the file. The rows of `im` run upwards, and `transform` maps the unit square."""
         if not im.size:
             return
         (height, width, _), png = im.shape, io.BytesIO()

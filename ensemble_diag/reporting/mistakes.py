@@ -10,11 +10,13 @@ from ensemble_diag._messages import counted
 from ensemble_diag.analysis.context import ColumnBreakdown
 from ensemble_diag.analysis.mistakes import inspect
 from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import ReportedValue
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import MissingInput, Scope
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
+
+QUESTION = "Where does it go wrong?"
 
 SHOWN = 8  # of each list
 MOST_VALUES = 50  # of a column that is broken down
@@ -54,7 +56,14 @@ class Mistakes:
     n_suspect: int
 
 
-def find(scope: Scope, blend: Recommendation | MissingInput, *, example_ids: bool) -> Mistakes | MissingInput:
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    found = find(scope, blend)
+    if isinstance(found, MissingInput):
+        return found
+    return write(scope, found)
+
+
+def find(scope: Scope, blend: Recommendation | MissingInput) -> Mistakes | MissingInput:
     if isinstance(blend, MissingInput):
         return blend
     split, classes, counts = scope.reference, scope.store.classes, scope.design.shares > 0
@@ -62,7 +71,7 @@ def find(scope: Scope, blend: Recommendation | MissingInput, *, example_ids: boo
     found = inspect(blend.as_store(test=slice(None)), **scope.local)
     predictions, suspect = found["prediction"].values.astype(int), found["suspect_label"].values & counts
     wrong = np.flatnonzero((predictions != split.labels) & counts)
-    surest = wrong[np.argsort(-found["confidence"].values[wrong], kind="stable")][: SHOWN * example_ids]
+    surest = wrong[np.argsort(-found["confidence"].values[wrong], kind="stable")][: SHOWN * scope.example_ids]
     examples = [
         Example(
             f"row {row}" if split.example_ids is None else str(split.example_ids[row]),
@@ -81,15 +90,13 @@ def find(scope: Scope, blend: Recommendation | MissingInput, *, example_ids: boo
         for (label, taken), own in zip(most.index, most, strict=True)
     ]
     by_class = _parts(scope, blend, split.labels, np.array(classes))
-    return Mistakes(
-        len(wrong), by_class, pairs, _columns(scope, blend, example_ids), examples, int(suspect.sum())
-    )
+    return Mistakes(len(wrong), by_class, pairs, _columns(scope, blend), examples, int(suspect.sum()))
 
 
-def _columns(scope: Scope, blend: Recommendation, example_ids: bool) -> dict[str, list[ExampleSubset]]:
+def _columns(scope: Scope, blend: Recommendation) -> dict[str, list[ExampleSubset]]:
     """Groups, such as patients, are named only where examples are."""
     split, found = scope.reference, {}
-    unshown = [SAMPLE_WEIGHT, OWN_FOLDS, *(() if example_ids else (GROUPS,))]
+    unshown = [SAMPLE_WEIGHT, OWN_FOLDS, *(() if scope.example_ids else (GROUPS,))]
     seen = [split.columns[name] for name in unshown if name in split.columns]
     # A file's column of groups is also kept under its own heading, which says more.
     for name in sorted(split.columns, key=lambda name: name == GROUPS):
@@ -117,8 +124,6 @@ def _parts(scope: Scope, blend: Recommendation, cells: np.ndarray, names: np.nda
         )
     return found
 
-
-# Where does it go wrong?
 
 _TERMS = {
     "Suspect label": "The recipe is surer of another class than it usually is of that class's own examples "

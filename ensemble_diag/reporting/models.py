@@ -1,6 +1,7 @@
 """Each model: its score, what it adds, and what is amiss with it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -8,16 +9,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag.analysis.disagreement import pairwise
 from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.analysis.ranking import contributions, leaderboard
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import ReportedValue
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import RESAMPLES, MissingInput, Scope
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
 from ensemble_diag.store import SplitData, accuracies
 from ensemble_diag.store.review import agreement
+
+QUESTION = "Which models are best?"
 
 MOST_COMPARED = 300  # models, since pairs and leaving one out grow with the square
 MOST_MAPPED = 20
@@ -49,6 +54,13 @@ class ModelRow:
 class ModelFindings:
     ranked: list[ModelRow]
     likeness: xr.Dataset  # the disagreement of the best few, with like models side by side
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    found = find(scope, blend)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope, blend: Recommendation | MissingInput) -> ModelFindings | MissingInput:
@@ -170,8 +182,6 @@ def _at_chance(split: SplitData, accuracy: np.ndarray) -> dict[int, Fault]:
     return faults
 
 
-# Which models are best, and which are amiss?
-
 _MARKS = {
     Fault.LEAKED: "suspiciously good",
     Fault.CHANCE: "at chance",
@@ -242,4 +252,21 @@ def _table(scope: Scope, found: ModelFindings) -> ReportTable:
         f"Every model on {say.quoted(scope.reference.name)}, from the best down.{some}",
         columns,
         [*map(row, found.ranked)],
+    )
+
+
+def _figures(scope: Scope, found: ModelFindings) -> Iterator[Figure]:
+    yield heat_map(scope, found.likeness, "the best")
+
+
+def heat_map(scope: Scope, pairs: xr.Dataset, which: str) -> Figure:
+    count = pairs.sizes["model"]
+    some = f" These are {which} {count} of the {scope.n_models:,} models." if count < scope.n_models else ""
+    return Figure(
+        "How often two models predict different classes",
+        f"Like models stand side by side. Pooling can only mend an example on which the members "
+        f"differ.{some}",
+        plot.heat_map,
+        pairs,
+        lines=count,
     )

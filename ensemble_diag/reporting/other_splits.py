@@ -1,20 +1,25 @@
 """How the ensemble fares on the splits that are neither scored nor fitted on elsewhere."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag._messages import counted
 from ensemble_diag.analysis.distribution_shift import GOOD_LINE, LEAST_MODELS, is_trusted, shift
 from ensemble_diag.analysis.inference import Design
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, ReportedValue, Verdict
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import MissingInput, Scope, across_floors, ensemble_scores, member_scores
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
 from ensemble_diag.store import LogitStore, SplitData, split_data
+
+QUESTION = "Does it hold on other data?"
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,14 @@ class OtherSplits:
     measured: list[Measured]  # the largest fall first
     estimated: list[Estimated]
     line: xr.Dataset | None  # what `shift` gives for the first measured split
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    made = blend if isinstance(blend, Recommendation) else None
+    found = find(scope, made)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope, blend: Recommendation | None) -> OtherSplits | MissingInput:
@@ -90,8 +103,6 @@ def _line(scope: Scope, split: SplitData) -> xr.Dataset | None:
     everyone, home = {"all": scope.store.models.index[split.present]}, scope.reference.name
     return shift(scope.store, everyone, splits=[home, split.name], reference=home, **scope.machine)
 
-
-# Does it hold on other data?
 
 _MOST_TOLD = 2  # splits that get sentences of their own
 _LINE = {
@@ -214,3 +225,17 @@ def _estimate_table(scope: Scope, estimated: list[Estimated]) -> ReportTable:
     return ReportTable(
         "Splits without labels, by the agreement line.", ["Split", "Estimated accuracy", "R²"], rows
     )
+
+
+def _figures(scope: Scope, found: OtherSplits) -> Iterator[Figure]:
+    if found.line is not None:
+        name = found.measured[0].split.name
+        yield Figure(
+            f"Accuracy on {say.quoted(name)} against {say.quoted(scope.reference.name)}",
+            "A point for each model (“single”) and for the ensemble. Where the accuracy line fits well (R² "
+            "near 1), a point above it is more robust than its accuracy would suggest. The agreement line is "
+            "its stand-in without labels, from how often pairs of models agree.",
+            plot.accuracy_line,
+            found.line,
+            {"split": name},
+        )

@@ -3,12 +3,11 @@
 import base64
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup, escape
@@ -24,34 +23,22 @@ from ensemble_diag.engine.resources import DEFAULT_MEMORY
 from ensemble_diag.records import PathLike
 from ensemble_diag.reporting import (
     SUFFIXES,
-    blend,
     calibration,
-    figures,
     gain,
     mistakes,
     models,
     other_splits,
     pooling,
+    recommendation,
     size,
     tail,
     trust,
 )
-from ensemble_diag.reporting import blend as blend_words
-from ensemble_diag.reporting import calibration as calibration_words
-from ensemble_diag.reporting import gain as gain_words
-from ensemble_diag.reporting import mistakes as mistake_words
-from ensemble_diag.reporting import models as model_words
-from ensemble_diag.reporting import other_splits as split_words
-from ensemble_diag.reporting import pooling as pooling_words
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting import size as size_words
-from ensemble_diag.reporting import tail as tail_words
-from ensemble_diag.reporting import trust as trust_words
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, unanswered
 from ensemble_diag.reporting.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
-from ensemble_diag.reporting.images import Image
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import MissingInput, Scope
-from ensemble_diag.reporting.sections import Answer, unanswered
 from ensemble_diag.store import LogitStore, StoreLike, as_store, open_store, split_data
 from ensemble_diag.store.saving import is_store
 
@@ -126,7 +113,6 @@ def write_report(
     *,
     title: str = TITLE,
     recipe: PathLike | None = None,
-    example_ids: bool = True,
     **options: Any,
 ) -> Path:
     """`origin` is an expression for a store that is not on disk, and what it gives, for the page's code."""
@@ -135,21 +121,22 @@ def write_report(
     notes: list[str] = []
     with warnings_to(notes.append):
         scope = Scope.of(store := as_store(given), **options)
-        if saved and (lack := scope.lack(*blend.NEEDS)):
+        if saved and (lack := scope.lack(*recommendation.NEEDS)):
             needs = unanswered(lack)
             raise ValueError(
                 f"No recipe can be made. {needs.headline} {needs.sentences[0]} Or leave out "
                 f"{option('recipe')}."
             )
-        decided = blend.find(scope)
-        found = sections(scope, decided, example_ids=example_ids)
+        decided = recommendation.find(scope)
+        found = sections(scope, decided)
     source = Origin(*origin, saved) if origin else Origin.of(given, store, saved)
     page = _template().render(
         title=title,
         subject=subject(scope),
         reading=reading(scope),
         privacy=privacy(
-            example_ids and any(section.key == "mistakes" and section.answer.tables for section in found)
+            scope.example_ids
+            and any(section.key == "mistakes" and section.answer.tables for section in found)
         ),
         sections=found,
         code=code(source, decided) if isinstance(decided, Recommendation) else "",
@@ -208,64 +195,36 @@ def _with_ranges(text: str) -> Markup:
     return Markup(_RANGE.sub(r'<span class="range">\g<0></span>', str(escape(text))))
 
 
-# The page's questions, each joined to its findings, its wording and its figures.
-
-Found = TypeVar("Found")
-
+# The questions in the order of the page, by the id of their HTML element.
 _QUESTIONS = {
-    "recipe": "What should you use?",
-    "models": "Which models are best?",
-    "mistakes": "Where does it go wrong?",
-    "trust": "When can you trust it?",
-    "gain": "What does plain averaging gain?",
-    "pooling": "In a plain average, logits or probabilities?",
-    "size": "How many members does it take?",
-    "calibration": "Is it calibrated?",
-    "tail": "How do the rare classes fare?",
-    "shift": "Does it hold on other data?",
+    "recipe": recommendation,
+    "models": models,
+    "mistakes": mistakes,
+    "trust": trust,
+    "gain": gain,
+    "pooling": pooling,
+    "size": size,
+    "calibration": calibration,
+    "tail": tail,
+    "shift": other_splits,
 }
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     key: str
     question: str
     answer: Answer
-    figures: list[Image]
-
-    @property
-    def has_evidence(self) -> bool:
-        return bool(self.figures or self.answer.tables or self.answer.terms)
 
 
-def sections(scope: Scope, decided: Recommendation | MissingInput, *, example_ids: bool) -> list[Section]:
-    """The recommendation, three sections on it, and then the explanation."""
-
-    def section(
-        key: str,
-        found: Found | MissingInput,
-        write: Callable[[Scope, Found], Answer],
-        draw: Callable[[Scope, Found], Iterable[Image]] = lambda *_: (),
-    ) -> Section:
-        if isinstance(found, MissingInput):
-            return Section(key, _QUESTIONS[key], unanswered(found), [])
-        return Section(key, _QUESTIONS[key], write(scope, found), list(draw(scope, found)))
-
-    blend = decided if isinstance(decided, Recommendation) else None
-    return [
-        section("recipe", decided, blend_words.write, figures.blend),
-        section("models", models.find(scope, decided), model_words.write, figures.models),
-        section("mistakes", mistakes.find(scope, decided, example_ids=example_ids), mistake_words.write),
-        section("trust", trust.find(scope, decided), trust_words.write, figures.trust),
-        section("gain", gain.find(scope), gain_words.write, figures.gain),
-        section("pooling", pooling.find(scope), partial(pooling_words.write, blend=blend), figures.pooling),
-        section("size", size.find(scope), partial(size_words.write, blend=blend), figures.size),
-        section(
-            "calibration", calibration.find(scope, decided), calibration_words.write, figures.calibration
-        ),
-        section("tail", tail.find(scope, blend), tail_words.write, figures.tail),
-        section("shift", other_splits.find(scope, blend), split_words.write, figures.other_splits),
-    ]
+def sections(scope: Scope, decided: Recommendation | MissingInput) -> list[Section]:
+    """Answer every question, or say what its answer would need."""
+    found = []
+    for key, module in _QUESTIONS.items():
+        answer = module.answer(scope, decided)
+        found.append(
+            Section(key, module.QUESTION, unanswered(answer) if isinstance(answer, MissingInput) else answer)
+        )
+    return found
 
 
 # What the page is about, and how its numbers are to be read.

@@ -1,18 +1,23 @@
 """Logit pooling against prob pooling. Every change here is logit minus prob."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag.analysis.comparison import compare
+from ensemble_diag.analysis.decomposition import decompose
 from ensemble_diag.analysis.inference import LEVEL
 from ensemble_diag.recipes import Recipe
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
-from ensemble_diag.reporting.estimates import Change, Changes, Verdict
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
+from ensemble_diag.reporting.estimates import FEW, Change, Changes, Verdict
 from ensemble_diag.reporting.gain import by_group, compared
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import (
     MEASURES,
     MOST_FAMILIES,
@@ -21,7 +26,8 @@ from ensemble_diag.reporting.scope import (
     Scope,
     across_floors,
 )
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
+
+QUESTION = "In a plain average, logits or probabilities?"
 
 _MOST_SEEDS = 10  # of a family, that are left out in turn
 _WINNERS = {Verdict.BETTER: "logit", Verdict.WORSE: "prob"}
@@ -65,6 +71,14 @@ class PoolingFindings:
             for pooling, metrics in wins(self.differences[name]).items()
             if row[metrics].min() < LEVEL / len(p_values)
         }
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    made = blend if isinstance(blend, Recommendation) else None
+    found = find(scope)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found, made), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope) -> PoolingFindings | MissingInput:
@@ -111,8 +125,6 @@ def _retrained(scope: Scope) -> dict[str, Retrained]:
             found[name] = Retrained(len(seeds) - 1, compared(scope, cells, before))
     return found
 
-
-# Average logits or probabilities?
 
 _TERMS = {
     "Logit pooling": "Average the raw scores, then take the softmax. One member can all but veto a class.",
@@ -301,4 +313,25 @@ def _reason_table(scope: Scope, found: PoolingFindings) -> ReportTable:
         + (" Both depend on the floor under the members' exact zeros." if found.has_zeros else ""),
         ["Ensemble", "Diversity (logit)", "Dependency (prob)"],
         rows,
+    )
+
+
+def _figures(scope: Scope, found: PoolingFindings) -> Iterator[Figure]:
+    if len(scope.groups) > 1 and scope.reference.n_examples >= FEW:  # a lone interval needs no figure
+        shown = found.comparison.sel(group=scope.shown.names)
+        for metric, side in (("accuracy", "right"), ("nll", "left")):
+            yield Figure(
+                f"Logit minus prob pooling, in {say.METRICS[metric]}",
+                f"Logit wins to the {side} of zero. Colour marks an interval that excludes zero, however "
+                "small the difference.",
+                plot.intervals,
+                shown,
+                {"metric": metric},
+            )
+    yield Figure(
+        "What each pooling saves, class by class",
+        "For all the models together. Logit pooling has the lower NLL on a class where diversity lies above "
+        "dependency.",
+        plot.class_diversity,
+        decompose(scope.store, scope.groups[:1], family=[], per="class", **scope.options),
     )

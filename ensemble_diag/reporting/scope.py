@@ -70,6 +70,7 @@ class Scope:
     metric: MetricLike
     goal: MetricSpec
     cost: Cost
+    example_ids: bool  # Whether the page may name examples and their groups.
 
     @classmethod
     def of(
@@ -80,6 +81,7 @@ class Scope:
         family: Names | None = None,
         metric: MetricLike = "nll",
         cost: Cost = None,
+        example_ids: bool = True,
         **machine: Any,
     ) -> "Scope":
         resources = Resources.checked(**machine)
@@ -101,7 +103,7 @@ class Scope:
         checked_costs(store, cost, scored.present)
         try_metrics([scored, fitted], [goal], resources)
         _warn_of_zeros(store, scored)
-        return cls(store, left_out, scored, fitted, columns, resources, metric, goal, cost)
+        return cls(store, left_out, scored, fitted, columns, resources, metric, goal, cost, example_ids)
 
     @property
     def n_models(self) -> int:

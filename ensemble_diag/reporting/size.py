@@ -1,6 +1,7 @@
 """How many members are enough, when they are picked at random."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -8,11 +9,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag.analysis.evaluation import evaluate
 from ensemble_diag.analysis.sampling import of_sampled_subsets
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import SHARE_OF_LOSS, Change, Changes, Verdict
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import (
     MEASURES,
     MissingInput,
@@ -23,7 +27,8 @@ from ensemble_diag.reporting.scope import (
     member_scores,
     pooled,
 )
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
+
+QUESTION = "How many members does it take?"
 
 ENOUGH = 0.9  # of the fall in NLL from one model to all
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
@@ -42,6 +47,14 @@ class Size:
     def share(self, size: int) -> float:
         """Of the whole gain."""
         return (self.means["nll"][size] - self.whole_gain.before) / self.whole_gain.value
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    made = blend if isinstance(blend, Recommendation) else None
+    found = find(scope)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found, made), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope) -> Size | MissingInput:
@@ -91,9 +104,6 @@ def _subsets(n_models: int, size: int) -> list[np.ndarray]:
 def _means(result: xr.Dataset, split: str, pooling: str) -> pd.DataFrame:
     table = result.sel(split=split, pooling=pooling).to_dataframe()
     return table.groupby("size")[["accuracy", "nll"]].mean()
-
-
-# How many members are enough?
 
 
 def write(scope: Scope, found: Size, blend: Recommendation | None) -> Answer:
@@ -163,3 +173,15 @@ def _table(scope: Scope, found: Size) -> ReportTable:
         ["Members", "Accuracy", "NLL", "Share of the gain"],
         rows,
     )
+
+
+def _figures(scope: Scope, found: Size) -> Iterator[Figure]:
+    for metric, name in (("nll", "NLL"), ("accuracy", "Accuracy")):
+        yield Figure(
+            f"{name} by number of members",
+            "The band is the spread between ensembles of one size, not an interval; “single” is their "
+            "members' mean.",
+            plot.size_curve,
+            found.result,
+            {"metric": metric, "by": []},
+        )

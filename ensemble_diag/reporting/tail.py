@@ -1,15 +1,20 @@
 """How the classes with the fewest training examples fare."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ensemble_diag import plot
 from ensemble_diag._messages import counted
+from ensemble_diag.analysis.disagreement import diversity
 from ensemble_diag.analysis.long_tail import FREQUENCIES, class_mix, frequency_groups, train_counts
 from ensemble_diag.engine.jobs import Arrays
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, ReportedValue, Verdict
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import (
     MissingInput,
     Scope,
@@ -18,7 +23,10 @@ from ensemble_diag.reporting.scope import (
     member_scores,
     pooled,
 )
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
+
+QUESTION = "How do the rare classes fare?"
+
+_MOST_PAIRED = 40  # The number of pairs grows with the square of the number of models.
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,14 @@ class Tail:
             return False
         medium, ends = self.bands["medium"], (self.bands["head"], self.bands["tail"])
         return all(Change.between(medium.accuracy, end.accuracy).verdict == Verdict.WORSE for end in ends)
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    made = blend if isinstance(blend, Recommendation) else None
+    found = find(scope, made)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope, blend: Recommendation | None) -> Tail | MissingInput:
@@ -82,8 +98,6 @@ def find(scope: Scope, blend: Recommendation | None) -> Tail | MissingInput:
     bands = {name: band(some) for name, some in zip(names, thirds, strict=True) if support[some].any()}
     return Tail(bands, Change.between(bands["tail"].accuracy, bands["head"].accuracy))
 
-
-# How do the rare classes fare?
 
 _CLEAR = {Verdict.BETTER, Verdict.WORSE}
 _TERMS = {
@@ -167,3 +181,22 @@ def _family_table(scope: Scope, found: Tail) -> ReportTable:
             for name in found.bands["tail"].families
         ],
     )
+
+
+def _figures(scope: Scope, found: object) -> Iterator[Figure]:
+    if scope.n_models > 1:
+        groups = scope.shown[1:] if len(scope.shown) > 1 else scope.shown
+        some = f" Each line uses at most {_MOST_PAIRED} models." if groups.sizes.max() > _MOST_PAIRED else ""
+        ensembles = {name: _spread(members) for name, members in groups.items()}
+        yield Figure(
+            "Disagreement, from the commonest class to the rarest",
+            f"How often two members predict different classes, by true class.{some}",
+            plot.class_disagreement,
+            diversity(scope.store, ensembles, per="class", **scope.options),
+            {"by": "ensemble"},
+        )
+
+
+def _spread(models: Iterable[str]) -> list[str]:
+    names = list(models)
+    return names[:: -(-len(names) // _MOST_PAIRED)]

@@ -1,20 +1,25 @@
 """When the recipe can be trusted. Thresholds are fitted on half of the reference, and tried on the rest."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.folds import cut
 from ensemble_diag.analysis.thresholds import abstain, conformal
 from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT
-from ensemble_diag.reporting import sections as say
-from ensemble_diag.reporting.blend import Recommendation
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import FEW
+from ensemble_diag.reporting.images import Figure
+from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import MissingInput, Scope
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
+
+QUESTION = "When can you trust it?"
 
 _LEVELS = (0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
 _SHOWN = 3
@@ -39,6 +44,13 @@ class Trust:
     sets: list[Sets]
     curves: xr.Dataset
     n_fitted: int
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    found = find(scope, blend)
+    if isinstance(found, MissingInput):
+        return found
+    return replace(write(scope, found), figures=list(_figures(scope, found)))
 
 
 def find(scope: Scope, blend: Recommendation | MissingInput) -> Trust | MissingInput:
@@ -76,8 +88,6 @@ def find(scope: Scope, blend: Recommendation | MissingInput) -> Trust | MissingI
 def _values(result: xr.Dataset, first: str, second: str) -> tuple[float, float]:
     return result[first].item(), result[second].item()
 
-
-# When can it be trusted?
 
 _TERMS = {
     "Abstaining": "It answers only where it is sure enough, and leaves the rest to a person. The threshold "
@@ -146,3 +156,12 @@ def _tables(found: Trust) -> list[ReportTable]:
         ReportTable("Prediction sets.", ["Aim", "True class held", "Classes in a set"], sets),
     ]
     return [table for table in tables if table.rows]
+
+
+def _figures(scope: Scope, found: Trust) -> Iterator[Figure]:
+    yield Figure(
+        "The recipe's mistakes among its surest predictions",
+        "The error rate when only the most confident predictions are kept, with no margin for chance.",
+        plot.risk_coverage,
+        found.curves,
+    )

@@ -1,7 +1,6 @@
 import pytest
 
-from ensemble_diag.reporting import figures
-from ensemble_diag.reporting.images import Image
+from ensemble_diag.reporting.images import Figure
 from tests.reporting import stores
 from tests.reporting.pages import Page
 
@@ -21,5 +20,5 @@ def awkward(tmp_path_factory):
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     """Makes a page without drawing its figures, which take most of the time."""
-    monkeypatch.setattr(figures, "drawn", lambda title, caption, *_, **__: Image(title, caption, ""))
+    monkeypatch.setattr(Figure, "data_url", lambda _: "")
     return lambda store, **options: Page.of(store, tmp_path, **options)

@@ -12,7 +12,7 @@ import pytest
 import ensemble_diag as ed
 from ensemble_diag._messages import warn
 from ensemble_diag.reporting import page as page_module
-from ensemble_diag.reporting.images import drawn
+from ensemble_diag.reporting.images import Figure
 from tests.reporting.pages import Page
 from tests.reporting.stores import noisy, store_of
 
@@ -72,7 +72,7 @@ def test_a_report_never_sets_rcparams_nor_has_a_library_ignore_warnings(tmp_path
 @pytest.mark.parametrize(("plot", "analysis"), [("heat_map", "pairwise"), ("reliability", "curves")])
 def test_a_figure_is_the_same_under_any_style(plot, analysis):
     result = getattr(ed, analysis)(store_of(test=noisy(2, examples=200), models=["猫", "$x$"]))
-    plain = drawn("", "", getattr(ed.plot, plot), result)
+    plain = Figure("", "", getattr(ed.plot, plot), result).data_url()
     with matplotlib.style.context(["fivethirtyeight", "seaborn-v0_8", "dark_background", SPOILERS]):
-        assert drawn("", "", getattr(ed.plot, plot), result) == plain
-    assert ">split: test" in base64.b64decode(plain.source.partition(",")[2]).decode()
+        assert Figure("", "", getattr(ed.plot, plot), result).data_url() == plain
+    assert ">split: test" in base64.b64decode(plain.partition(",")[2]).decode()

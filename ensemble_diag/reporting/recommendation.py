@@ -1,5 +1,6 @@
 """The one recommendation: a recipe, its scores on examples that it never saw, and its cost."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from ensemble_diag import plot
 from ensemble_diag._messages import counted, warnings_to
 from ensemble_diag.analysis.calibration import curves
 from ensemble_diag.analysis.metrics import METRICS
@@ -20,11 +22,14 @@ from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.records import Logits
-from ensemble_diag.reporting import sections as say
+from ensemble_diag.reporting import wording as say
+from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, Changes, ReportedValue, Verdict
+from ensemble_diag.reporting.images import Figure
 from ensemble_diag.reporting.scope import RESAMPLES, SKEWED, MissingInput, Scope, mean_scores, pooled
-from ensemble_diag.reporting.sections import Answer, Cell, ReportTable
 from ensemble_diag.store import LogitStore, SplitData
+
+QUESTION = "What should you use?"
 
 BEST, AVERAGE = "best single model", "plain average"
 NEEDS = (MissingInput.LABELS, MissingInput.EXAMPLES, MissingInput.GROUPS)
@@ -96,6 +101,12 @@ class Recommendation:
         return store
 
 
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    if isinstance(blend, MissingInput):
+        return blend
+    return replace(write(scope, blend), figures=list(_figures(scope, blend)))
+
+
 def find(scope: Scope) -> Recommendation | MissingInput:
     if lack := scope.lack(*NEEDS):
         return lack
@@ -158,8 +169,6 @@ def _scored(scope: Scope, sources: list[Logits]) -> tuple[dict[str, ReportedValu
         for row, rival in enumerate(rivals, 1)
     }
 
-
-# What should be shipped?
 
 _TERMS = {
     "Recipe": "Which models to run, and how to combine their outputs: one small JSON file.",
@@ -290,3 +299,15 @@ def _score_table(scope: Scope, found: Recommendation) -> ReportTable:
         columns,
         rows,
     )
+
+
+def _figures(scope: Scope, found: Recommendation) -> Iterator[Figure]:
+    if found.frontier is not None and found.frontier.sizes["budget"] > 1:
+        weighted = ", weighted so that all classes count equally" if scope.target_prior else ""
+        yield Figure(
+            "The best blend at each cost",
+            f"Scores on held-out folds of {say.quoted(scope.fit.name)}, where the choice was made{weighted}. "
+            "Blends that a cheaper one beats are left out.",
+            plot.frontier,
+            found.frontier,
+        )

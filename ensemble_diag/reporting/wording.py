@@ -1,98 +1,15 @@
-"""What the template lays out. Everything here is plain text, which the template escapes."""
+"""Format numbers, differences and names for the report's sentences and table cells.
+
+The questions import this module as `say`.
+"""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from ensemble_diag._messages import counted
-from ensemble_diag.reporting.estimates import FEW, Change, ReportedValue, Verdict
-from ensemble_diag.reporting.scope import FEW_GROUPS, MOST_FAMILIES, SKEWED, MissingInput, Scope
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    detail: str = ""
-    strong: bool = False
-
-
-@dataclass(frozen=True)
-class ReportTable:
-    caption: str
-    columns: list[str]
-    rows: list[list[Cell]]  # each starts with its heading
-    has_names: bool = False  # in other columns than the first, which must then be able to wrap
-
-
-@dataclass(frozen=True)
-class Answer:
-    headline: str
-    sentences: list[str]
-    basis: str = ""  # what was fitted or chosen, and where
-    lead: ReportTable | None = None  # which is never folded away
-    tables: list[ReportTable] = field(default_factory=list)
-    terms: dict[str, str] = field(default_factory=dict)
-    is_given: bool = True
-
-
-_NEEDS = {
-    MissingInput.LABELS: (
-        "This needs labels.",
-        "Give the true class of each example on one split, with labels= or --labels.",
-    ),
-    MissingInput.SECOND_MODEL: (
-        "This needs a second model.",
-        "Add the predictions of another on the same examples; a new seed will do.",
-    ),
-    MissingInput.THIRD_MODEL: (
-        "This needs at least three models.",
-        "With fewer there is no size between one model and all of them.",
-    ),
-    MissingInput.EXAMPLES: (
-        "This needs more examples.",
-        f"A fit needs at least {FEW} with labels, and is steady only with hundreds.",
-    ),
-    MissingInput.GROUPS: (
-        "This needs more groups.",
-        f"A fit is scored on groups that it never saw, which takes at least {FEW_GROUPS}.",
-    ),
-    MissingInput.HALVES: (
-        "This needs more examples to score.",
-        f"It is fitted on some of the scored split and tried on the rest, which takes {2 * FEW} examples and "
-        f"two groups.",
-    ),
-    MissingInput.MISTAKES: (
-        "This needs some mistakes.",
-        "The prediction makes no mistake on the split to fit on, so the best fit would be total certainty. "
-        "Add more examples, or harder ones.",
-    ),
-    MissingInput.TRAIN_COUNTS: (
-        "This needs the training counts.",
-        "Give the number of training examples in each class: set store.train_counts, or pass "
-        "--train-counts with the files, to the command report or import.",
-    ),
-    MissingInput.SKEW: (
-        "There is no tail.",
-        f"That would need training counts that differ by a factor of {SKEWED} or more.",
-    ),
-    MissingInput.TAIL_EXAMPLES: (
-        "This needs examples of both rare and common classes.",
-        "The scored split has none from the rarest third of the classes, or none from the commonest.",
-    ),
-    MissingInput.SECOND_SPLIT: (
-        "This needs another split.",
-        "Add the same models' predictions on shifted data: another source, a later date, added noise. "
-        "With four models or more, accuracy there can be estimated even without labels.",
-    ),
-}
-
-
-def unanswered(lack: MissingInput) -> Answer:
-    headline, advice = _NEEDS[lack]
-    return Answer(headline, [advice], is_given=False)
-
-
-# Numbers and names as they stand in sentences and in cells.
+from ensemble_diag.reporting.answers import Cell
+from ensemble_diag.reporting.estimates import Change, ReportedValue, Verdict
+from ensemble_diag.reporting.scope import MOST_FAMILIES, Scope
 
 METRICS = {"accuracy": "accuracy", "nll": "NLL", "brier": "Brier score"}
 _NOUNS = METRICS | {"brier": "the Brier score"}
