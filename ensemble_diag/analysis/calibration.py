@@ -51,6 +51,7 @@ def calibrate(
     seed: int = 0,
     per: str | None = None,
     frequency: str = "thirds",
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -85,6 +86,8 @@ def calibrate(
         A split that has folds of its own is divided by those.
     per, frequency
         Break the results down by class, example, frequency group or an annotated column, as in `evaluate`.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
     client
@@ -100,7 +103,8 @@ def calibrate(
 
     Notes
     -----
-    T lies between 0.01 and 100. A recipe's T is applied on top of its own temperature.
+    T lies between 0.01 and 100. A recipe's T is applied on top of its own temperature. The adjustment of
+    `tau` follows the scaling, as in `softmax(l / T - tau * log(frequency))`, also while T is fitted.
 
     | `order` | `logit` | `prob` |
     |---|---|---|
@@ -144,7 +148,7 @@ def calibrate(
     for name, value, least in (("folds", folds, 2), ("repeats", repeats, 1), ("seed", seed, 0)):
         checked_count(name, value, least)
     context = AnalysisContext(
-        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency, tau
     )
     chosen = checked_metrics(metrics, context.store)
     plan = _plan(context, context.poolings(poolings, also=[SINGLE]), order)
@@ -165,7 +169,8 @@ def calibrate(
 
     own_first = order == "calibrate-then-pool"
     to_fit = Predictors.alone(plan.models) if own_first else plan.everyone
-    betas, statuses = fit_temperatures(FitData(fitted, labels, masks, context.resources), to_fit)
+    data = FitData(fitted, labels, masks, context.resources, context.logit_adjustment)
+    betas, statuses = fit_temperatures(data, to_fit)
 
     whole = [_FittedTemperatures(betas[:, :1], None, own_first)]
     by_cut = np.split(betas[:, 1:], len(cuts), 1) if cuts else []
@@ -204,6 +209,10 @@ def _plan(context: AnalysisContext, poolings: list[Pooling], order: str) -> Scor
     plan = ScoringPlan.of(context.ensembles, poolings, context.served, with_models=True)
     if order != "joint":
         return plan
+    if context.logit_adjustment.tau:
+        raise ValueError(
+            f"{option('tau')} cannot be combined with {option('order', 'joint')}. Use another order."
+        )
     if others := [
         each.name
         for each in poolings
@@ -318,6 +327,7 @@ def curves(
     splits: Names | None = None,
     poolings: Poolings | None = None,
     fractions: Sequence[float] | np.ndarray | None = None,
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -337,6 +347,8 @@ def curves(
     fractions
         The shares of the examples at which to evaluate the curves. A share a stands for `floor(a N)` of
         the N examples. The default is 0, 0.01, ... 1.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
     client
@@ -373,7 +385,7 @@ def curves(
     shares = np.arange(101) / 100 if fractions is None else np.unique(fractions)
     if shares.dtype.kind not in "fiu" or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"{option('fractions')} must be numbers from 0 to 1, not {fractions!r}.")
-    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client), tau=tau)
     plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=[SINGLE]), context.served)
     context.try_out([], plan.poolings)
     points = len(_BY_BIN) * BINS + len(_BY_FRACTION) * len(shares)
@@ -392,7 +404,7 @@ def curves(
 def _curves_of_split(
     context: AnalysisContext, split: SplitData, plan: ScoringPlan, shares: np.ndarray
 ) -> Arrays:
-    everyone = plan.everyone
+    everyone = context.logit_adjustment.applied_to(plan.everyone)
     lengths = dict.fromkeys(_BY_BIN, BINS) | dict.fromkeys(_BY_FRACTION, len(shares))
     found = {name: np.full((len(everyone), length), np.nan) for name, length in lengths.items()}
     rows = everyone.within(split.present)

@@ -72,8 +72,11 @@ def compare(
     pooling: PoolingLike | None = None,
     poolings: Poolings | None = None,
     correction: str | None = None,
+    per: str | None = None,
+    frequency: str = "thirds",
     n_boot: int = 1000,
     seed: int = 0,
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -110,8 +113,13 @@ def compare(
     correction
         ``"holm"`` adjusts the p-values, and so the verdicts, for all the comparisons on a split. The
         intervals remain those of a single comparison.
+    per, frequency
+        Compare within each ``"class"``, each ``"frequency"`` group or each value of an annotated column, as
+        in `evaluate`. The first two are for ``accuracy``, ``top5_accuracy``, ``nll`` and ``brier``.
     n_boot, seed
         The number of bootstrap resamples and their random seed, for metrics whose variance has no formula.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
     client
@@ -161,7 +169,8 @@ def compare(
     """
     checked_count("n_boot", n_boot, 2)
     checked_count("seed", seed, 0)
-    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    resources = Resources.checked(n_jobs, memory, client)
+    context = AnalysisContext(store, ensembles, splits, resources, per, frequency, tau)
     if context.served and baseline is None and poolings is not None:
         raise ValueError(
             f"A recipe ({context.served.listed}) has a pooling of its own, so there are no two to compare. "
@@ -178,6 +187,7 @@ def compare(
         members = context.ensembles + named.members if named and named.members else context.ensembles
         used = [checked_pooling(pooling or default_pooling(context.store, members.distinct_models), [VOTE])]
     chosen = under_poolings(checked_metrics(metrics, context.store, for_votes=VOTE in used), used)
+    _check_breakdown(context, per, chosen)
     if correction is not None:
         check_name("correction", correction, ["holm"])
     means, coords = grouped(context, by, [*_NAMES, "baseline"] if against_rivals else _NAMES)
@@ -194,7 +204,7 @@ def compare(
     means = [replace(mean, ensembles=mean.ensembles + start) for mean in means for start in starts]
 
     def tested(split: SplitData) -> Arrays:
-        return _tested(Sampler(split, chosen, context.resources, n_boot, seed), plan, means, correction)
+        return _tested(context, Sampler(split, chosen, resources, n_boot, seed), plan, means, correction)
 
     by_split = [tested(plan.recipes.added_to(split, context.resources)) for split in context.splits]
     floored = [context.under_other_floors(split) if of_poolings else [] for split in context.splits]
@@ -210,14 +220,13 @@ def compare(
         "metric": [metric.name for metric in chosen],
         "higher_is_better": ("metric", np.array([metric.higher_is_better for metric in chosen], np.int8)),
     }
-    dims = ["split", "group", "metric"]
-    if against_rivals:
-        dims.insert(2, "baseline")
-        coords["baseline"] = list(RIVALS)
-        shape = len(context.splits), -1, len(RIVALS), len(chosen)
-        variables = {name: values.reshape(shape) for name, values in variables.items()}
+    inner = ({"baseline": list(RIVALS)} if against_rivals else {}) | context.cell_coords([*coords, *_NAMES])
+    dims, coords = ["split", "group", *inner, "metric"], coords | inner
+    shape = len(context.splits), -1, *map(len, inner.values()), len(chosen)
+    variables = {name: values.reshape(shape) for name, values in variables.items()}
     attrs = plan.attrs | context.served.described(context.splits, plan.recipes) | positive_attrs(chosen)
     attrs |= context.floor_attrs(variables["floor_decides"]) if any(floored) else {}
+    attrs |= context.logit_adjustment.attrs
     attrs |= ({"correction": correction} if correction else {}) | described(context.splits, intervals=True)
     return xr.Dataset({name: (dims, values) for name, values in variables.items()}, coords, attrs)
 
@@ -243,17 +252,35 @@ class _NamedBaseline:
     members: Predictors | None = None
 
 
-def _tested(sampler: Sampler, plan: _Plan, means: list[Mean], correction: str | None) -> Arrays:
-    """Compute the result's variables on one split, each as (mean, metric)."""
-    evidence = _estimates(sampler, plan.predictors, plan.differences, means)
-    steps = [step_of(metric, sampler.split) for metric in sampler.metrics]
-    found = interval(Estimate(*np.moveaxis(evidence, -1, 0)), steps, sampler.design.effective_size)
+def _check_breakdown(context: AnalysisContext, per: str | None, metrics: list[MetricSpec]) -> None:
+    if per == "example":
+        raise ValueError(f"One example gives no interval. Use evaluate for {option('per', per)}.")
+    means = [name for name, metric in METRICS.items() if metric.mean_of is not None]
+    others = [metric.name for metric in metrics if metric.own or metric.name not in means]
+    if context.per == "class" and others:
+        raise ValueError(
+            f"{option('per', per)} can compare {listing(means)}, but not {listing(others)}. "
+            f"Choose among those with {option('metrics')}."
+        )
+
+
+def _tested(
+    context: AnalysisContext, sampler: Sampler, plan: _Plan, means: list[Mean], correction: str | None
+) -> Arrays:
+    """Compute the result's variables on one split, each as (mean, cell, metric)."""
+    predictors, by_cell = context.logit_adjustment.applied_to(plan.predictors), []
+    for cell in context.cell_splits(sampler.split):
+        own = replace(sampler, split=cell or replace(sampler.split, labels=None))
+        estimates = np.moveaxis(_estimates(own, predictors, plan.differences, means), -1, 0)
+        steps = [step_of(metric, own.split) for metric in own.metrics]
+        by_cell.append(interval(Estimate(*estimates), steps, own.design.effective_size))
+    found = {name: np.stack([each[name] for each in by_cell], axis=1) for name in by_cell[0]}
     rising = np.array([metric.higher_is_better for metric in sampler.metrics])
     verdicts = verdict(found["ci_low"], found["ci_high"], rising, (*plan.sides, INCONCLUSIVE)).astype(object)
     if correction:
         found["p_value"] = holm(found["p_value"])
         verdicts[found["p_value"] >= LEVEL] = INCONCLUSIVE
-    over_seeds = np.array([[mean.holds is not None] for mean in means])
+    over_seeds = np.array([[[mean.holds is not None]] for mean in means])
     return found | {"verdict": verdicts, "seed_noise": over_seeds & np.isfinite(found["ci_low"])}
 
 
@@ -519,6 +546,7 @@ def mcnemar(
     ensembles: EnsemblesLike = None,
     *,
     splits: Names | None = None,
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -536,6 +564,8 @@ def mcnemar(
         The ensembles, in any form that `evaluate` accepts, except recipes.
     splits
         The splits to test on. The default is all of them.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
     client
@@ -565,7 +595,7 @@ def mcnemar(
     >>> list(ed.mcnemar(ed.demo_store(), [[0, 1, 2]], splits="test"))
     ['logit_only', 'prob_only', 'p_value']
     """
-    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client))
+    context = AnalysisContext(store, ensembles, splits, Resources.checked(n_jobs, memory, client), tau=tau)
     if context.served:
         raise ValueError(
             f"mcnemar tests logit against prob pooling, and a recipe ({context.served.listed}) has a "
@@ -598,7 +628,7 @@ def _discordant_pairs(context: AnalysisContext, split: SplitData) -> np.ndarray:
     """Return the two counts and the p-value, each by ensemble."""
     found, rows = np.full((3, len(context.ensembles)), np.nan), context.ensembles.within(split.present)
     if split.labels is not None and len(rows):
-        pairs = context.ensembles.take(rows).under([LOGIT, PROB])
+        pairs = context.logit_adjustment.applied_to(context.ensembles.take(rows).under([LOGIT, PROB]))
         finish = partial(_test_pairs, Design.for_intervals(split))
         job = Score(examples_of(split), Needs.PREDICTIONS, finish, run_length=2, copies=2)
         found[:, rows] = sweep(split, pairs, job, context.resources, split.name)["counts"].T

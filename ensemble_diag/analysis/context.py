@@ -4,7 +4,7 @@ An analysis builds an `AnalysisContext` from the user's store, ensembles and spl
 each split, and hands them back to the context, which returns an xarray Dataset.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,8 +15,8 @@ import xarray as xr
 
 from ensemble_diag._machine import usable_memory
 from ensemble_diag._messages import adding, check_name, checked_names, listing, option, warn
-from ensemble_diag.analysis.inference import described
-from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, mean_of_defined
+from ensemble_diag.analysis.inference import Design, described
+from ensemble_diag.analysis.long_tail import FREQUENCIES, LogitAdjustment, frequency_groups, mean_of_defined
 from ensemble_diag.analysis.metrics import MetricSpec, apply_formulas, needs_of
 from ensemble_diag.analysis.recipe_scoring import RECIPE, EnsemblesLike, Served, without_recipes
 from ensemble_diag.engine.batch import Examples
@@ -36,7 +36,7 @@ from ensemble_diag.poolings import (
     pooled_by,
     softmax,
 )
-from ensemble_diag.records import id_attributes
+from ensemble_diag.records import SAMPLE_WEIGHT, id_attributes
 from ensemble_diag.store import SplitData, StoreLike, as_store, split_data
 from ensemble_diag.store.floors import default_pooling, has_zeros, other_floors, with_floor
 
@@ -67,6 +67,7 @@ class AnalysisContext:
         resources: Resources,
         per: str | None = None,
         frequency: str = "thirds",
+        tau: float = 0,
     ) -> None:
         self.store, self.resources = as_store(store), resources
         if not self.store.splits:
@@ -82,6 +83,7 @@ class AnalysisContext:
         self._column = None if per is None or per in BREAKDOWNS else ColumnBreakdown.of(self.splits, per)
         # The engine computes frequency groups by class, and `stacked_variable` averages them.
         self.per = "column" if self._column else "class" if self._frequency_groups else per
+        self.logit_adjustment = LogitAdjustment.of(self.store, tau)
         plain, recipes = without_recipes(ensembles)
         self.resolved = resolve(self.store, plain)
         self.ensembles = self.resolved.predictors
@@ -157,6 +159,31 @@ class AnalysisContext:
             return None
         return Examples(labels, self.n_classes, split.weights, per, cells, len(self._column.values))
 
+    def cell_splits(self, split: SplitData) -> Iterator[SplitData | None]:
+        """Yield the split with zero weight outside each cell of the breakdown, or None for an empty cell.
+
+        Within a frequency group every class has the same weight. Without a breakdown there is one cell.
+        """
+        if self.per is None:
+            yield split
+            return
+        cell_of = self._column.cells.get(split.name) if self._column else split.labels
+        weights = Design.of(split).shares
+        if self._frequency_groups and cell_of is not None:
+            weights = weights / np.maximum(np.bincount(cell_of, weights), 1e-300)[cell_of]
+        for cells in self._frequency_groups or list(np.arange(self.cells(split, self.per))):
+            own = weights * (cell_of is not None and np.isin(cell_of, cells))
+            yield with_weights(split, own / own.max()) if own.any() else None
+
+    def cell_coords(self, taken: Collection[str]) -> dict[str, Any]:
+        """Return the coordinate of the cells that `cell_splits` yields, under a name that is not `taken`."""
+        if self._column:
+            name = self._column.name
+            return {f"example_{name}" if name in taken else name: self._column.values}
+        if self._frequency_groups:
+            return {"frequency": list(FREQUENCIES)}
+        return {"class": self.store.classes} if self.per else {}
+
     def check_size(
         self, values_each: int, breakdowns: Sequence[str | None], *, model_values: int = 0
     ) -> None:
@@ -220,15 +247,19 @@ class AnalysisContext:
             name: xr.Variable(given[0], given[1], fastpath=True) if isinstance(given, tuple) else given
             for name, given in coords.items()
         }
-        return xr.Dataset(
-            variables, coords, {**described(self.splits), **self.served.described(self.splits), **attrs}
-        )
+        shared = described(self.splits) | self.served.described(self.splits)
+        return xr.Dataset(variables, coords, {**shared, **self.logit_adjustment.attrs, **attrs})
 
 
 def examples_of(split: SplitData) -> Examples:
     """Describe the examples of a labelled split for the engine, with no breakdown."""
     assert split.labels is not None
     return Examples(split.labels, split.n_classes, split.weights)
+
+
+def with_weights(split: SplitData, weights: np.ndarray) -> SplitData:
+    """Return the split with these sample weights in place of its own."""
+    return replace(split, columns={**split.columns, SAMPLE_WEIGHT: weights})
 
 
 def set_apart(coords: Mapping[str, Any], taken: Collection[str]) -> dict[str, Any]:

@@ -7,17 +7,16 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.context import AnalysisContext, Names, example_coords, try_poolings
-from ensemble_diag.analysis.long_tail import checked_tau, log_train_prior
+from ensemble_diag.analysis.long_tail import LogitAdjustment
 from ensemble_diag.analysis.metric_names import Metrics, checked_metrics
 from ensemble_diag.analysis.metrics import DEFAULT_METRICS, positive_attrs
 from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members
 from ensemble_diag.analysis.scoring import ScoringPlan, metric_variables, score
 from ensemble_diag.engine.jobs import Predict
-from ensemble_diag.engine.predictors import Adjustment
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.resolved import one_ensemble, resolve
-from ensemble_diag.poolings import SINGLE, VOTE, PoolingLike, Poolings, checked_pooling
+from ensemble_diag.poolings import SINGLE, VOTE, PoolingLike, Poolings, checked_pooling, softmax
 from ensemble_diag.recipes import labelled
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import StoreLike, as_store
@@ -123,23 +122,19 @@ def evaluate(
     True
     """
     context = AnalysisContext(
-        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency, tau
     )
     used = context.poolings(poolings, also=(SINGLE, VOTE))
     chosen = checked_metrics(metrics, context.store, for_votes=used == [VOTE])
     plan = ScoringPlan.of(context.ensembles, used, context.served)
     plan.check_size(context, chosen)
     context.try_out(chosen, plan.poolings)
-    adjustment = None
-    if tau := checked_tau(tau):
-        ones = np.ones((len(plan.models) + len(plan.pooled), 1))
-        adjustment = Adjustment(ones, tau * ones, -log_train_prior(context.store, option("tau")))
     by_split = []
     for split in context.splits:
-        scores = score(context, split, split.labels, plan.models, plan.pooled, chosen, adjustment)
+        scores = score(context, split, split.labels, plan.models, plan.pooled, chosen)
         by_split.append(plan.arrange(scores))
-    attrs = ({"tau": tau} if tau else {}) | positive_attrs(chosen)
-    return context.result(metric_variables(context, chosen, by_split), attrs, pooling=plan.names)
+    variables = metric_variables(context, chosen, by_split)
+    return context.result(variables, positive_attrs(chosen), pooling=plan.names)
 
 
 def predict(
@@ -148,6 +143,7 @@ def predict(
     *,
     pooling: PoolingLike | None = None,
     split: str | None = None,
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
 ) -> xr.DataArray:
@@ -165,6 +161,8 @@ def predict(
         neighbours do. Classes that all members mask, such as padding, do not count as zeros.
     split
         The split to predict. The default is ``test``, or the only split.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
 
@@ -180,15 +178,16 @@ def predict(
     >>> probabilities.dims
     ('example', 'class')
     """
-    resources = Resources.checked(n_jobs, memory)
+    store, resources = as_store(store), Resources.checked(n_jobs, memory)
+    adjustment = LogitAdjustment.of(store, tau)
     if isinstance(members, Recipe):
         if pooling is not None:
             raise ValueError(f"A recipe has its own pooling. Leave out {option('pooling')}.")
-        return labelled.of_store(members, store, split, resources.memory, in_store_order=True)
+        found = labelled.of_store(members, store, split, resources.memory, in_store_order=True)
+        return _adjusted(found, adjustment)
     if pooling in ("single", "vote"):
         raise ValueError(f"{option('pooling', pooling)} has no pooled probabilities. Use 'logit' or 'prob'.")
     chosen = None if pooling is None else checked_pooling(pooling)
-    store = as_store(store)
     data = chosen_split(store, split)
     resolved = resolve(store, one_ensemble(store, members))
     if len(missing := resolved.predictors.models[~data.present[resolved.predictors.models]]):
@@ -200,10 +199,19 @@ def predict(
     try_poolings(data, resolved.predictors, [chosen])
     predictor = resolved.predictors.under([chosen])
     log_probs = sweep(data, predictor, Predict(), resources, data.name)["log_probs"][0]
-    return xr.DataArray(
+    found = xr.DataArray(
         np.exp(log_probs, out=log_probs),
         dims=("example", "class"),
         coords={**example_coords([data]), "class": store.classes},
         name="probability",
         attrs={"split": data.name, "pooling": chosen.name, "members": resolved.coords()["members"][1][0]},
     )
+    return _adjusted(found, adjustment)
+
+
+def _adjusted(probabilities: xr.DataArray, adjustment: LogitAdjustment) -> xr.DataArray:
+    if adjustment.class_offsets is not None:
+        with np.errstate(divide="ignore"):
+            logs = np.log(probabilities.values)
+        probabilities.values = softmax(logs + adjustment.tau * adjustment.class_offsets)
+    return probabilities.assign_attrs(adjustment.attrs)

@@ -173,8 +173,8 @@ class Estimate(NamedTuple):
     def of(cls, samples: np.ndarray, design: Design, *, is_rate: bool = False) -> "Estimate":
         """Summarise the samples of one estimate. The variance covers only the sampling of examples."""
         estimate = cls(*value_and_variance(samples), design.freedom)
-        if is_rate and design.is_simple:
-            differences = samples[0] + design.n_examples * samples[1:]
+        if is_rate and design.groups is None and np.isclose(design.effective_size, design.n_units):
+            differences = samples[0] + design.n_units * samples[1:]
             # Whole numbers show that just two predictors are compared, so McNemar's test applies.
             if np.abs(differences - np.rint(differences)).max() < _ROUNDING:
                 return estimate._replace(discordant=float(np.count_nonzero(np.rint(differences))))

@@ -1,6 +1,7 @@
 """Work with class frequencies: the head, medium and tail groups, logit adjustment, and target priors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
 
@@ -49,36 +50,43 @@ def mean_of_defined(values: np.ndarray) -> np.ndarray:
         return np.nansum(values, -1) / np.count_nonzero(~np.isnan(values), -1)
 
 
-def log_train_prior(store: LogitStore, needed_for: str) -> np.ndarray:
-    """Return the log of each class's share of the training set."""
-    counts = train_counts(store, needed_for)
-    if not counts.all():
-        unseen = listing(np.array(store.classes)[counts == 0])
-        raise ValueError(
-            f"{needed_for} divides by the training counts, which are 0 for {unseen}. Count them as 1."
+@dataclass(frozen=True, eq=False)
+class LogitAdjustment:
+    """The option `tau`, which subtracts `tau * log(training frequency)` from the log-probabilities."""
+
+    tau: float = 0
+    class_offsets: np.ndarray | None = None  # What is added to each class for a tau of 1.
+
+    @classmethod
+    def of(cls, store: LogitStore, tau: float) -> "LogitAdjustment":
+        """Check `tau`, and that the store has the training counts that it needs."""
+        if not isinstance(tau, Real) or not np.isfinite(tau):
+            raise ValueError(
+                f"{option('tau')} must be a number, such as 1 for the full logit adjustment, not {tau!r}."
+            )
+        if not tau:
+            return cls()
+        counts = train_counts(store, option("tau"))
+        if not counts.all():
+            unseen = listing(np.array(store.classes)[counts == 0])
+            raise ValueError(
+                f"{option('tau')} divides by the training counts, which are 0 for {unseen}. Count them as 1."
+            )
+        return cls(float(tau), -np.log(counts / counts.sum()))
+
+    @property
+    def attrs(self) -> dict[str, float]:
+        return {"tau": self.tau} if self.tau else {}
+
+    def applied_to(self, predictors: Predictors) -> Predictors:
+        """Return the predictors with this adjustment, which follows any temperature that they have."""
+        if self.class_offsets is None:
+            return predictors
+        scaling = predictors.adjustment
+        betas, folds = (scaling.betas, scaling.folds) if scaling else (np.ones((len(predictors), 1)), None)
+        return predictors.adjusted(
+            Adjustment(betas, np.full(betas.shape, self.tau), self.class_offsets, folds)
         )
-    return np.log(counts / counts.sum())
-
-
-def logit_adjusted(predictors: Predictors, store: LogitStore, tau: float) -> Predictors:
-    """Subtract `tau` times the log of each class's training frequency from the predictors' pooled logits."""
-    if not checked_tau(tau):
-        return predictors
-    ones = np.ones((len(predictors), 1))
-    return predictors.adjusted(Adjustment(ones, tau * ones, -log_train_prior(store, option("tau"))))
-
-
-def tau_attrs(tau: float) -> dict[str, float]:
-    """Return the attribute by which a result records its logit adjustment, if it has one."""
-    return {"tau": float(tau)} if tau else {}
-
-
-def checked_tau(tau: float) -> float:
-    if not isinstance(tau, Real) or not np.isfinite(tau):
-        raise ValueError(
-            f"{option('tau')} must be a number, such as 1 for the full logit adjustment, not {tau!r}."
-        )
-    return float(tau)
 
 
 def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:

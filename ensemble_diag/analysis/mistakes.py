@@ -10,7 +10,7 @@ import xarray as xr
 
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, examples_of
-from ensemble_diag.analysis.long_tail import logit_adjusted, tau_attrs
+from ensemble_diag.analysis.long_tail import LogitAdjustment
 from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, without_recipes
 from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, stand_in_labels
 from ensemble_diag.engine.batch import Batch, BlockShape, Examples, LogitBlock
@@ -105,7 +105,7 @@ def inspect(
     (data,), chosen = context.splits, [context.pooling(pooling)]
     context.try_out([], chosen)
 
-    pooled = logit_adjusted(context.served.pooled(context.ensembles, chosen), store, tau)
+    pooled = LogitAdjustment.of(store, tau).applied_to(context.served.pooled(context.ensembles, chosen))
     classes = np.array(store.classes, object)
     labels = stand_in_labels(context, data) if data.labels is None else data.labels
     found = sweep(data, pooled, _ByExample(partial(_prediction_and_loss, labels), 3), resources, data.name)
@@ -120,7 +120,10 @@ def inspect(
     attrs = {"split": data.name, "pooling": chosen[0].name, "size": int(context.resolved.counts.sum())}
     attrs["members"] = context.resolved.coords()["members"][1][0]
     variables = {name: (("example",), columns[name]) for name in _VARIABLES if name in columns}
-    return _with_example_columns(context.result(variables, attrs | tau_attrs(tau)).drop_vars("split"), data)
+    return _with_example_columns(
+        context.result(variables, attrs | LogitAdjustment.of(context.store, tau).attrs).drop_vars("split"),
+        data,
+    )
 
 
 def _complete_split(store: LogitStore, members: Any, split: str | None) -> str:
@@ -271,7 +274,7 @@ def confusion(
         8 * classes**2 * (matrices + len(plan.models)),
         f"Each matrix has {classes:,} x {classes:,} cells. Ask for fewer ensembles, poolings or splits.",
     )
-    everyone = logit_adjusted(plan.everyone, context.store, tau)
+    everyone = LogitAdjustment.of(context.store, tau).applied_to(plan.everyone)
     context.try_out([], plan.poolings)
     counts = np.empty((len(context.splits), len(context.ensembles), len(plan.poolings), classes, classes))
     for split, into in zip(context.splits, counts, strict=True):
@@ -279,7 +282,10 @@ def confusion(
     variable = ("split", "ensemble", "pooling", "class", "predicted"), counts, {"n_classes": classes}
     attrs = {"default_pooling": context.pooling(None).name} if len(plan.poolings) > 1 else {}
     return context.result(
-        {"count": variable}, attrs | tau_attrs(tau), pooling=plan.names, predicted=context.store.classes
+        {"count": variable},
+        attrs | LogitAdjustment.of(context.store, tau).attrs,
+        pooling=plan.names,
+        predicted=context.store.classes,
     )
 
 

@@ -19,7 +19,7 @@ from ensemble_diag.analysis.inference import (
     score_interval,
     value_and_variance,
 )
-from ensemble_diag.analysis.long_tail import FREQUENCIES, frequency_groups, logit_adjusted, tau_attrs
+from ensemble_diag.analysis.long_tail import FREQUENCIES, LogitAdjustment, frequency_groups
 from ensemble_diag.analysis.metric_names import MetricLike, checked_metric, under_poolings
 from ensemble_diag.analysis.metrics import MetricSpec, positive_attrs
 from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, Served, weights_of
@@ -136,7 +136,7 @@ def leaderboard(
     names = [*_NUMBERS, "tied", "seed_noise"]
     means, coords = grouped(context, by, names, always_size=False)
     subgroups = _Subgroups(context, per, frequency, spec, [*names, *coords])
-    predictors = logit_adjusted(context.served.pooled(context.ensembles, [used]), store, tau)
+    predictors = LogitAdjustment.of(store, tau).applied_to(context.served.pooled(context.ensembles, [used]))
     for split in context.splits:
         check_sums(Sampler(split, [spec], context.resources, n_boot, seed), means)
     check_room(4 * len(means) ** 2, "Rank fewer models, or their families.", copies=1)
@@ -150,7 +150,11 @@ def leaderboard(
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
     attrs = {"metric": spec.name, "pooling": used.name} | described(context.splits, intervals=True)
-    attrs |= context.served.described(context.splits) | positive_attrs([spec]) | tau_attrs(tau)
+    attrs |= (
+        context.served.described(context.splits)
+        | positive_attrs([spec])
+        | LogitAdjustment.of(context.store, tau).attrs
+    )
     if per is None and (
         leaders := [
             f"{str(coords['group'][1][np.nanargmin(ranks)])!r} on {split.name}"
@@ -434,7 +438,7 @@ def contributions(
     )
     used = context.pooling(pooling, also=[VOTE])
     [spec] = under_poolings([checked_metric(metric, context.store)], [used])
-    whole = logit_adjusted(context.ensembles.under([used]), store, tau)
+    whole = LogitAdjustment.of(store, tau).applied_to(context.ensembles.under([used]))
     subgroups = _Subgroups(context, per, frequency, spec, [*_VARIABLES, "model"])
     if shapley and len(whole.models) > _MAX_SHAPLEY_MEMBERS:
         raise ValueError(
@@ -459,7 +463,7 @@ def contributions(
                 found[3, place] = _exact_shapley(subsets) if is_exact else _sampled_shapley(subsets, seed)
     attrs = {"metric": spec.name, "label": spec.label, "pooling": used.name} | positive_attrs([spec])
     attrs["baseline"] = f"the ensemble of {counted(len(whole.models), 'model')}"
-    attrs |= described(context.splits, intervals=True) | tau_attrs(tau)
+    attrs |= described(context.splits, intervals=True) | LogitAdjustment.of(context.store, tau).attrs
     if recipe:
         attrs["members"] = "a recipe's members and weights, without its temperature or other fitted terms"
         attrs |= Served(store, ["members"], {0: recipe}).described(context.splits)

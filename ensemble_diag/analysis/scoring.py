@@ -52,6 +52,7 @@ def score(
 ) -> SplitScores:
     """Score single models and pooled predictors together. `adjustment` has a row for each, models first."""
     everyone = (Predictors.alone(models) + predictors).adjusted(adjustment)
+    everyone = context.logit_adjustment.applied_to(everyone)
     rows = everyone.within(split.present)
     found: Arrays = {}
     for batch in by_path(metrics):

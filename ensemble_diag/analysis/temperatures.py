@@ -5,10 +5,11 @@ derivatives for every predictor and fold, so the aim of this module is to need f
 starting points, and takes steps of higher order near the optimum.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ensemble_diag.analysis.long_tail import LogitAdjustment
 from ensemble_diag.engine.jobs import Arrays, Differentiate
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.engine.resources import Resources
@@ -50,15 +51,18 @@ class FitData:
     labels: np.ndarray
     masks: np.ndarray
     resources: Resources
+    logit_adjustment: LogitAdjustment = field(default_factory=LogitAdjustment)  # It is fixed during the fit.
 
     def moments(self, predictors: Predictors, adjustment: Adjustment, *, in_tau: bool = False) -> Arrays:
         """Compute the mean NLL and its derivatives, by predictor and column of the adjustment.
 
         The columns cycle through the masks.
         """
+        in_tau = in_tau or bool(self.logit_adjustment.tau)  # Otherwise the engine leaves tau out.
         masks = self.masks / self.masks.mean(1, keepdims=True)
         job = Differentiate(self.labels, np.tile(masks, (adjustment.betas.shape[1] // len(masks), 1)), in_tau)
-        sums = sweep(self.split, predictors.adjusted(adjustment), job, self.resources, "fitting")
+        adjusted = self.logit_adjustment.applied_to(predictors.adjusted(adjustment))
+        sums = sweep(self.split, adjusted, job, self.resources, "fitting")
         return {name: values / len(self.labels) for name, values in sums.items()}
 
     def scaled(self, predictors: Predictors, betas: np.ndarray) -> Arrays:
@@ -127,7 +131,7 @@ def _trial(data: FitData, predictors: Predictors) -> np.ndarray:
     """Start from a fit on the first few examples, which saves several sweeps over all of them."""
     count = min(len(data.labels) // 8, _MOST_IN_TRIAL)
     split = replace(data.split, n_examples=count)
-    few = FitData(split, data.labels[:count], np.ones((1, count)), data.resources)
+    few = replace(data, split=split, labels=data.labels[:count], masks=np.ones((1, count)))
     betas, statuses = _fit(few, predictors)
     return np.where(statuses == CONVERGED, betas, 1.0)
 

@@ -47,6 +47,7 @@ def conformal(
     seed: int = 0,
     per: str | None = None,
     frequency: str = "thirds",
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -82,6 +83,8 @@ def conformal(
         The random seed for drawing those examples.
     per, frequency
         Break the results down by class, example, frequency group or an annotated column, as in `evaluate`.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
     client
@@ -114,7 +117,7 @@ def conformal(
     """
     alpha = thresholds.checked_share("alpha", alpha)
     context = AnalysisContext(
-        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency, tau
     )
     study = _ThresholdStudy(
         context, poolings, fit, one_per_group, seed, partial(FitExamples.for_sets, by_class=by_class)
@@ -159,6 +162,7 @@ def abstain(
     seed: int = 0,
     per: str | None = None,
     frequency: str = "thirds",
+    tau: float = 0,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
@@ -193,6 +197,8 @@ def abstain(
         The random seed for drawing those examples.
     per, frequency
         Break the results down by class, example, frequency group or an annotated column, as in `evaluate`.
+    tau
+        The strength of the logit adjustment for the training class mix, as in `evaluate`.
     n_jobs, memory
         The number of threads and the working memory. Neither changes the result.
     client
@@ -217,7 +223,7 @@ def abstain(
     """
     max_error = thresholds.checked_share("max_error", max_error)
     context = AnalysisContext(
-        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency
+        store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency, tau
     )
     study = _ThresholdStudy(context, poolings, fit, one_per_group, seed, FitExamples.for_abstention)
     tried = study.fit(
@@ -304,7 +310,7 @@ class _ThresholdStudy:
         """`aim` adapts the examples to the class mix that a recipe is for."""
         self.context, served = context, context.served
         self.plan = ScoringPlan.of(context.ensembles, context.poolings(poolings, also=[SINGLE]), served)
-        self.everyone = self.plan.everyone
+        self.everyone = context.logit_adjustment.applied_to(self.plan.everyone)
         context.check_size(len(self.plan.poolings), [context.per] * 2, model_values=2 * len(self.plan.models))
         self.examples = FitExamples.of(context.store, fit, served.recipes.values(), one_per_group, seed)
         context.try_out([], self.plan.poolings)
