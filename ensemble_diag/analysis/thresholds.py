@@ -129,7 +129,7 @@ def conformal(
     found = study.fit(
         needs, lambda chosen: partial(_set_thresholds, chosen.rows, chosen.prior, alpha, by_class), width
     )
-    reached = study.reached(found, CountSets, ("coverage", "set_size"))
+    reached = study.reached(found, _adjusted_sets_job if tau else CountSets, ("coverage", "set_size"))
     shortages = (chosen.shortage_for_sets(alpha, by_class) for chosen, _ in study.batches)
     shortage = " ".join(dict.fromkeys(filter(None, shortages)))
     settings = {"alpha": alpha, "by_class": int(bool(by_class))}
@@ -148,6 +148,18 @@ def _set_thresholds(
         return thresholds.thresholds_for_sets(own, labels, examples.n_classes, alpha, by_class, prior)
 
     return {"fit": _in_chunks(outcomes, fit)}
+
+
+def _adjusted_sets_job(examples: Examples, found: np.ndarray) -> Score:
+    """Make a job that does what `CountSets` does, but allows for a logit adjustment."""
+    return Score(examples, Needs.PROBABILITIES, partial(_set_rates, found))
+
+
+def _set_rates(found: np.ndarray, outcomes: Outcomes) -> Arrays:
+    examples, summed = outcomes.examples, _cell_summer(outcomes.examples)
+    sets = outcomes.tallies.probabilities >= found[outcomes.rows, None]
+    covered = sets[:, np.arange(len(examples)), examples.labels]
+    return {"coverage": summed(covered) / examples.mass, "set_size": summed(sets.sum(2)) / examples.mass}
 
 
 def abstain(
@@ -270,18 +282,8 @@ def _abstention_job(examples: Examples, found: np.ndarray) -> Score:
 
 def _abstention_rates(limits: np.ndarray, outcomes: Outcomes) -> Arrays:
     """Compute the share that is answered and its error rate, given each predictor's last key to answer."""
-    from scipy.sparse import csr_array
-
     examples, count = outcomes.examples, len(outcomes.examples)
-    weights, cells = examples.weights_in_cells, examples.cell_of if examples.per else np.zeros(count, int)
-    to_cells = csr_array(
-        (np.ones(count) if weights is None else weights, (cells, np.arange(count))), (examples.n_cells, count)
-    )
-
-    def summed(chosen: np.ndarray) -> np.ndarray:
-        if weights is None and not examples.per:
-            return np.array([[np.count_nonzero(row)] for row in chosen], float)
-        return (to_cells @ chosen.T).T
+    summed = _cell_summer(examples)
 
     def sums(some: slice) -> np.ndarray:
         keys = outcomes.tallies.sort_keys[some, :count]
@@ -426,6 +428,24 @@ class _ThresholdStudy:
             "in_sample": (("split",), np.array(in_sample)),
         }
         return context.result(variables, attrs, pooling=self.plan.names)
+
+
+def _cell_summer(examples: Examples) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from (predictor, example) values to their weighted (predictor, cell) sums."""
+    from scipy.sparse import csr_array
+
+    count, weights = len(examples), examples.weights_in_cells
+    cells = examples.cell_of if examples.per else np.zeros(count, int)
+    to_cells = csr_array(
+        (np.ones(count) if weights is None else weights, (cells, np.arange(count))), (examples.n_cells, count)
+    )
+
+    def summed(values: np.ndarray) -> np.ndarray:
+        if values.dtype == bool and weights is None and not examples.per:
+            return np.array([[np.count_nonzero(row)] for row in values], float)
+        return (to_cells @ values.T).T
+
+    return summed
 
 
 def _in_chunks(outcomes: Outcomes, work: Callable[[slice], np.ndarray]) -> np.ndarray:

@@ -32,6 +32,7 @@ STORE, ADJUSTED = store_of(LOGITS - SHIFT), store_of(LOGITS - SHIFT / 2)
         partial(ed.predict, pooling="logit"),
         partial(ed.curves, poolings=["single", "logit"]),
         partial(ed.conformal, poolings=["single", "logit"]),
+        partial(ed.conformal, poolings="logit", by_class=True, per="class"),
         partial(ed.abstain, max_error=0.4, poolings="logit"),
         lambda store, **tau: ed.compare(store, baseline="single", **tau).drop_vars("verdict"),
     ],
