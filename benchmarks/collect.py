@@ -12,7 +12,7 @@ from torchvision import datasets, transforms
 
 from benchmarks.timing import machine, median_seconds
 from ensemble_diag.zoo import collect
-from ensemble_diag.zoo.models import CifarResNet
+from ensemble_diag.zoo.networks import CifarResNet
 from ensemble_diag.zoo.preprocessing import IMAGENET_STATISTICS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,4 +1,4 @@
-"""The command that lists manifests and shows one. It needs no optional package."""
+"""The `manifests` command, which lists the manifests or shows one. It needs no optional package."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -17,7 +17,9 @@ _HEADINGS = {"dataset": "Data sets", "zoo": "Zoos", "study": "Studies"}
 def manifests(
     name: Annotated[
         str | None,
-        Argument(metavar="[NAME]", help="A name, NAME:PART, or the path of a .toml file to check."),
+        Argument(
+            metavar="[NAME]", help="The manifest to show: a name, NAME:PART, or the path of a .toml file."
+        ),
     ] = None,
 ) -> None:
     """List the known data sets, model zoos and studies, or show one."""
@@ -25,7 +27,7 @@ def manifests(
         _list_all()
         return
     manifest = load(name)
-    _introduce(manifest)
+    _show_heading(manifest)
     if isinstance(manifest, DataManifest):
         _show_dataset(manifest)
     elif isinstance(manifest, ZooManifest):
@@ -34,7 +36,7 @@ def manifests(
         _show_study(manifest)
     _section("Notes", manifest.notes)
     _section("Unconfirmed", manifest.unconfirmed)
-    _section("Resting on third-party code", manifest.third_party)
+    _section("Taken from third-party code", manifest.third_party)
 
 
 def _list_all() -> None:
@@ -43,18 +45,22 @@ def _list_all() -> None:
         for name in names(kind):
             manifest = load(name, kind)
             say(f"  {name:<20} {manifest.title}")
-            say(f"  {'':<20} {_extent(manifest)}{' *' if _has_doubts(manifest) else ''}", style="dim")
+            say(
+                f"  {'':<20} "
+                f"{_short_description(manifest)}{' *' if _has_unconfirmed_facts(manifest) else ''}",
+                style="dim",
+            )
         say()
-    say("* Some facts are unconfirmed, or rest on third-party code.")
+    say("* Some facts are unconfirmed, or are taken from third-party code.")
     say("`ensemble-diag manifests NAME` shows them, and the rest of a manifest.")
 
 
-def _has_doubts(manifest: Manifest) -> bool:
-    inherited = isinstance(manifest, StudyManifest) and _inherited_doubts(manifest)
+def _has_unconfirmed_facts(manifest: Manifest) -> bool:
+    inherited = isinstance(manifest, StudyManifest) and _inherited_caveats(manifest)
     return bool(manifest.unconfirmed or manifest.third_party or inherited)
 
 
-def _extent(manifest: DataManifest | ZooManifest | StudyManifest) -> str:
+def _short_description(manifest: DataManifest | ZooManifest | StudyManifest) -> str:
     if isinstance(manifest, ZooManifest):
         return f"{len(manifest.loadable)} of {len(manifest.models)} models can be loaded"
     if isinstance(manifest, StudyManifest):
@@ -64,18 +70,20 @@ def _extent(manifest: DataManifest | ZooManifest | StudyManifest) -> str:
     return f"{parts}; {'fetched by hand' if by_hand else 'can be downloaded'}"
 
 
-def _introduce(manifest: Manifest) -> None:
+def _show_heading(manifest: Manifest) -> None:
     say(f"{manifest.name}: {manifest.title}" if manifest.title else manifest.name, style="bold")
     _facts({"Source": manifest.source, "Terms": manifest.terms, "Manifest": manifest.path})
 
 
 def _facts(facts: dict[str, object]) -> None:
+    """Print each fact that has a value, after its label."""
     for label, fact in facts.items():
         if fact:
             say(f"{label}: {fact}")
 
 
 def _section(heading: str, lines: Iterable[str]) -> None:
+    """Print a heading and a list, unless the list is empty."""
     if lines := list(lines):
         say()
         say(heading, style="bold")
@@ -87,7 +95,7 @@ def _show_dataset(data: DataManifest) -> None:
     named = f" ({listing(data.class_names)})" if data.class_names else ""
     _facts(
         {
-            "DataLayout": data.layout + (", already cropped" if data.already_cropped else ""),
+            "Layout": data.layout + (", already cropped" if data.already_cropped else ""),
             "Classes": data.n_classes and f"{data.n_classes:,}{named}",
             "Parts": ", ".join(
                 f"{part} (default)" if part == data.default_part else part for part in data.parts
@@ -112,7 +120,7 @@ def _file_text(name: str, file: DataFile) -> str:
 
 
 def _show_zoo(zoo: ZooManifest) -> None:
-    say(f"{_extent(zoo)}.")
+    say(f"{_short_description(zoo)}.")
     _section("Models, with their expected top-1 accuracy", map(_model_text, zoo.loadable))
     steps = [(_steps_text(entry.preprocessing), entry.name) for entry in zoo.models if entry.preprocessing]
     _section("Preprocessing", _grouped(steps))
@@ -134,7 +142,7 @@ def _steps_text(steps: PreprocessingSpec) -> str:
 
 
 def _grouped(texts_and_models: Iterable[tuple[str, str]]) -> list[str]:
-    """Each text once, after the models that share it."""
+    """Return one line for each distinct text, starting with the models that share it."""
     models: dict[str, list[str]] = {}
     for text, model in texts_and_models:
         models.setdefault(text, []).append(model)
@@ -142,14 +150,15 @@ def _grouped(texts_and_models: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _show_study(study: StudyManifest) -> None:
-    say(f"Zoo: {study.zoo}, where {_extent(load(study.zoo))}")
+    say(f"Zoo: {study.zoo}, where {_short_description(load(study.zoo))}")
     if study.recrop:
         say("Images that are already cropped are resized and cropped again.")
     _section("Splits", (f"{split}: {data}" for split, data in study.splits.items()))
-    _section("Unconfirmed or third-party, in its zoo and data", _inherited_doubts(study))
+    _section("Unconfirmed or third-party, in its zoo and data", _inherited_caveats(study))
 
 
-def _inherited_doubts(study: StudyManifest) -> list[str]:
+def _inherited_caveats(study: StudyManifest) -> list[str]:
+    """List the unconfirmed and third-party facts of a study's zoo and data sets."""
     used = map(load, [study.zoo, *study.splits.values()])
-    doubts = (f"{each.name}: {doubt}" for each in used for doubt in each.unconfirmed + each.third_party)
-    return list(dict.fromkeys(doubts))
+    caveats = (f"{each.name}: {caveat}" for each in used for caveat in each.unconfirmed + each.third_party)
+    return list(dict.fromkeys(caveats))

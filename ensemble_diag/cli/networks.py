@@ -1,4 +1,4 @@
-"""The command that fills a store by running networks."""
+"""The `collect` and `train` commands, which fill a store by running or training networks."""
 
 import runpy
 import sys
@@ -23,31 +23,35 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Subject:
-    """What to run, and on what."""
+class CollectionInputs:
+    """The options that choose the models and the data."""
 
     model: Annotated[
         list[str] | None,
         Option(
             metavar="SPEC",
-            help="timm/NAME.TAG, torchvision/NAME.TAG, hub/OWNER/REPO/ENTRY or a checkpoint. Repeatable.",
+            help="A model to run: timm/NAME.TAG, torchvision/NAME.TAG, hub/OWNER/REPO/ENTRY or a "
+            "checkpoint. May be repeated.",
         ),
     ] = None
-    zoo: Annotated[str | None, Option(metavar="NAME", help="A zoo's name, or its .toml file.")] = None
+    zoo: Annotated[str | None, Option(metavar="NAME", help="The zoo to run, by name or .toml file.")] = None
     data: Annotated[
-        str | None, Option(metavar="NAME", help="An image folder, an .npz, or a data set's name or .toml.")
+        str | None,
+        Option(metavar="NAME", help="An image folder, an .npz file, or a data set's name or .toml file."),
     ] = None
     study: Annotated[
-        str | None, Option(metavar="NAME", help="A study's name or .toml, which says the zoo and the data.")
+        str | None, Option(metavar="NAME", help="A study's name or .toml file. It sets the zoo and the data.")
     ] = None
     split: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="The split to fill (default: test), or those of a study to run."),
+        Option(metavar="NAME", help="The split to fill (default: test), or the splits of a study to run."),
     ] = None
-    recrop: Annotated[bool, Option("--recrop", help="Crop even images that are already cropped.")] = False
+    recrop: Annotated[bool, Option("--recrop", help="Resize and crop images that are already cropped.")] = (
+        False
+    )
 
     def resolved(self) -> tuple[list[str], dict[str, str], bool]:
-        """The models, the data of each split, and whether to crop again."""
+        """Return the models, the data of each split, and whether to crop again."""
         models = [*(self.model or []), *([self.zoo] if self.zoo else [])]
         if self.zoo:
             manifests.load(self.zoo, "zoo")
@@ -70,62 +74,76 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Running:
-    """How to run it."""
+class RunOptions:
+    """The options that control how the models are run."""
 
     device: Annotated[
-        str | None, Option(metavar="NAME", help="Such as cuda:1 or cpu. Default: CUDA, MPS or the CPU.")
+        str | None,
+        Option(
+            metavar="NAME", help="The torch device, such as cuda:1. Default: CUDA, then MPS, then the CPU."
+        ),
     ] = None
     batch_size: Annotated[
-        int | None, Option(metavar="N", help="Default: 64, halved when the GPU runs out of memory.")
+        int | None, Option(metavar="N", help="The number of images in a batch. Default: 64.")
     ] = None
-    workers: Annotated[int | None, Option(metavar="N", help="Processes that decode images.")] = None
+    workers: Annotated[
+        int | None, Option(metavar="N", help="The number of processes that decode images.")
+    ] = None
     share: Annotated[
-        int | None, Option(metavar="N", help="Most models to share a decoding. Default: 8 on a GPU, else 1.")
+        int | None,
+        Option(metavar="N", help="How many models may share a pass. Default: 8 on a GPU, 1 on a CPU."),
     ] = None
     half: Annotated[bool, Option("--half", help="Compute in half precision.")] = False
-    tf32: Annotated[bool, Option("--tf32", help="Let CUDA round to TF32, which is quicker.")] = False
-    overwrite: Annotated[bool, Option("--overwrite", help="Run models that are stored already.")] = False
+    tf32: Annotated[bool, Option("--tf32", help="Let CUDA use TF32, which is faster but less precise.")] = (
+        False
+    )
+    overwrite: Annotated[bool, Option("--overwrite", help="Run models again that are already stored.")] = (
+        False
+    )
 
 
 def collect(
-    store: Annotated[Path, Argument(metavar="STORE", help="A folder, which is created if it is new.")],
-    subject: Subject,
-    running: Running,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Run the Ith of N parts of the models.")] = None,
+    store: Annotated[Path, Argument(metavar="STORE", help="The store's folder. It is created if needed.")],
+    inputs: CollectionInputs,
+    options: RunOptions,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Run every Nth model, starting from model I.")
+    ] = None,
     trust_hub: Annotated[bool, Option("--trust-hub", help="Let torch.hub fetch and run code.")] = False,
-    data_root: Annotated[Path | None, Option(metavar="FOLDER", help="Where data sets are kept.")] = None,
-    download: Annotated[bool, Option(help="Whether missing data may be fetched.")] = True,
+    data_root: Annotated[
+        Path | None, Option(metavar="FOLDER", help="The folder in which data sets are kept.")
+    ] = None,
+    download: Annotated[bool, Option(help="Whether missing data may be downloaded.")] = True,
 ) -> None:
     """Run networks on images, and add their logits to a store."""
-    named, splits, recrop = subject.resolved()
+    named, splits, recrop = inputs.resolved()
 
     from ensemble_diag.zoo.batches import open_examples
     from ensemble_diag.zoo.collecting import CollectionJob, raise_failures, warn_of_mixed_weights
     from ensemble_diag.zoo.models import listed_models, shard_of
     from ensemble_diag.zoo.running import Settings
 
-    settings = Settings.checked(**asdict(running), recrop=recrop)
+    settings = Settings.checked(**asdict(options), recrop=recrop)
     models = shard_of(listed_models(named, meta=None, trust_hub=trust_hub, recrop=recrop), shard)
     jobs = [
         CollectionJob(models, open_examples(data, root=data_root, download=download), split, settings)
         for split, data in splits.items()
     ]
-    opened = ed.open_store(store, mode="a")  # last, so that a mistake creates no store
+    opened = ed.open_store(store, mode="a")  # This comes last, so that a mistake creates no store.
     for job in jobs:
         job.check(opened)
     say(f"Running {counted(len(models), 'model')} on {listing(splits)}, on {settings.device}.")
     outcomes = []
     for job in jobs:
         for outcome in job.run(opened):
-            say(f"{outcome.model} on {outcome.split}: {_in_words(outcome)}")
+            say(f"{outcome.model} on {outcome.split}: {_status(outcome)}")
             outcomes.append(outcome)
     if settings.overwrite:
         warn_of_mixed_weights(opened, models)
     raise_failures(outcomes)
 
 
-def _in_words(outcome: "CollectionOutcome") -> str:
+def _status(outcome: "CollectionOutcome") -> str:
     if outcome.error:
         return "failed"
     if outcome.skipped:
@@ -133,7 +151,7 @@ def _in_words(outcome: "CollectionOutcome") -> str:
     return "stored" if outcome.accuracy is None else f"accuracy {outcome.accuracy:.4f}"
 
 
-# The command that fills a store by training networks.
+# The columns and rows of the table that `train` prints.
 
 _METRICS = ["accuracy", "f1", "brier", "nll", "cal_pr_auc"]
 _ROWS = ["architecture", "loss", "gamma", "size"]
@@ -141,21 +159,32 @@ _ROWS = ["architecture", "loss", "gamma", "size"]
 
 def train(
     recipe: Annotated[str, Argument(metavar="RECIPE", help="A shipped recipe's name, or a .toml file.")],
-    store: Annotated[Path, Argument(metavar="STORE", help="A folder, which is created if it is new.")],
+    store: Annotated[Path, Argument(metavar="STORE", help="The store's folder. It is created if needed.")],
     loss: Annotated[
-        list[str] | None, names_option("In place of the recipe's: a name, or FILE.py:FUNCTION.")
+        list[str] | None, names_option("A loss to use instead of the recipe's: a name or FILE.py:FUNCTION.")
     ] = None,
-    architecture: Annotated[list[str] | None, names_option("In place of the recipe's.")] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Train the Ith of N parts of the runs.")] = None,
+    architecture: Annotated[
+        list[str] | None, names_option("A network to use instead of the recipe's.")
+    ] = None,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Train every Nth run, starting from run I.")
+    ] = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help="Such as cuda:1 or cpu. Default: CUDA, MPS or the CPU.")
+        str | None,
+        Option(
+            metavar="NAME", help="The torch device, such as cuda:1. Default: CUDA, then MPS, then the CPU."
+        ),
     ] = None,
-    tf32: Annotated[bool, Option("--tf32", help="Let CUDA round to TF32, which is quicker.")] = False,
+    tf32: Annotated[
+        bool, Option("--tf32", help="Let CUDA use TF32, which is faster but less precise.")
+    ] = False,
     checkpoints: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Where weights are kept. Default: STORE-checkpoints.")
+        Path | None, Option(metavar="FOLDER", help="The folder for the weights. Default: STORE-checkpoints.")
     ] = None,
-    data_root: Annotated[Path | None, Option(metavar="FOLDER", help="Where data sets are kept.")] = None,
-    download: Annotated[bool, Option(help="Whether missing data may be fetched.")] = True,
+    data_root: Annotated[
+        Path | None, Option(metavar="FOLDER", help="The folder in which data sets are kept.")
+    ] = None,
+    download: Annotated[bool, Option(help="Whether missing data may be downloaded.")] = True,
 ) -> None:
     """Train the models of a recipe, and add their logits to a store."""
     from ensemble_diag.train.training import prepare, raise_failures
@@ -163,7 +192,7 @@ def train(
     job = prepare(
         recipe,
         store,
-        losses=named_losses(names(loss) or []) if loss else None,
+        losses=_named_losses(names(loss) or []) if loss else None,
         architectures=names(architecture),
         shard=shard,
         device=device,
@@ -172,14 +201,14 @@ def train(
         data_root=data_root,
         download=download,
     )
-    material = job.feeder.material
+    data = job.loader.data
     say(
-        f"Training {counted(len(job.runs), 'run')} on {material.counts.sum():,} images, on "
-        f"{job.feeder.device}, to score {listing(material.splits)}."
+        f"Training {counted(len(job.runs), 'run')} on {data.counts.sum():,} images, on "
+        f"{job.loader.device}, to score {listing(data.splits)}."
     )
     outcomes = []
     for outcome in job.run():
-        say(f"{outcome.run}: {outcome.words}")
+        say(f"{outcome.run}: {outcome.status}")
         outcomes.append(outcome)
     raise_failures(outcomes)
     if shard is None:
@@ -187,8 +216,8 @@ def train(
 
 
 def _print_main_table(job: "TrainingJob") -> None:
-    """The recipe's models as the papers ensemble them, once all are there."""
-    store, splits = job.store, job.feeder.material.splits
+    """Print the scores of ensembles formed as in the papers, if all the recipe's models are stored."""
+    store, splits = job.store, job.loader.data.splits
     labelled = [name for name, split in splits.items() if split.images.labels is not None]
     if not labelled or not job.is_complete():
         return
@@ -200,7 +229,7 @@ def _print_main_table(job: "TrainingJob") -> None:
     ensembles = [
         members
         for family, models in families.items()
-        for members in (_fours(models) if isinstance(family, tuple) else [models])
+        for members in (_groups_of_four(models) if isinstance(family, tuple) else [models])
     ]
     scores = ed.evaluate(store, ensembles, splits=split, metrics=_METRICS)
     differing = [name for name in _ROWS if name in scores.coords and len(set(scores[name].values)) > 1]
@@ -209,17 +238,15 @@ def _print_main_table(job: "TrainingJob") -> None:
     say("An ensemble is up to four seeds of one network and loss, or the models of one joint run.")
 
 
-def _fours(models: list[str]) -> Iterable[Sequence[str]]:
-    """Every four of a few seeds. Many seeds give enough fours that do not overlap."""
+def _groups_of_four(models: list[str]) -> Iterable[Sequence[str]]:
+    """Return every combination of four models, or disjoint groups of four if there are over 12."""
     if len(models) > 12:
         return [models[start : start + 4] for start in range(0, len(models) - 3, 4)]
     return combinations(models, min(4, len(models)))
 
 
-# What --loss says: the names of built-in losses, and functions in the user's own files.
-
-
-def named_losses(given: list[str]) -> dict[str, Any]:
+def _named_losses(given: list[str]) -> dict[str, Any]:
+    """Resolve the values of --loss, which name built-in losses or functions in the user's files."""
     losses = {}
     for name, loss in map(_named_loss, given):
         if name in losses:
@@ -236,13 +263,13 @@ def _named_loss(given: str) -> tuple[str, Any]:
         return given, given
     if not Path(file).is_file():
         raise ValueError(f"There is no file {file!r} to take the loss {name!r} from. Check the path.")
-    sys.path.append(str(Path(file).resolve().parent))  # so that it can import the files beside it
+    sys.path.append(str(Path(file).resolve().parent))  # The file may import the files beside it.
     try:
         functions = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
-    except (Exception, SystemExit) as error:  # a user's code may raise anything
+    except (Exception, SystemExit) as error:  # A user's code may raise anything.
         raise ValueError(
             f"The file {file!r} fails with {type(error).__name__}: {error}. It is run to find the loss "
-            f"{name!r}, so mend it, or put the loss in a file of its own."
+            f"{name!r}, so fix it, or put the loss in a file of its own."
         ) from error
     if name not in functions:
         raise ValueError(f"The file {file!r} has no function {name!r}. {suggestion(name, functions)}")

@@ -1,4 +1,4 @@
-"""Finds a manifest by name or path, and reads it."""
+"""Finding a manifest by name or path, checking it, and filling in its defaults."""
 
 import math
 import re
@@ -6,11 +6,10 @@ import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, overload
 
 from ensemble_diag._messages import check_name, listing
-from ensemble_diag.manifests import schema
 from ensemble_diag.manifests.schema import (
     INTERPOLATIONS,
     LAYOUTS,
@@ -23,6 +22,8 @@ from ensemble_diag.manifests.schema import (
     StudyManifest,
     ZooEntry,
     ZooManifest,
+    check_choice,
+    check_distinct,
     child,
     converted,
 )
@@ -39,7 +40,7 @@ _SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _IN_WHEEL.parents[1] / "data_man
 
 
 def names(kind: str | None = None) -> list[str]:
-    """The names of the shipped manifests of one kind ("dataset", "zoo" or "study"), or of all."""
+    """List the shipped manifests of one kind ("dataset", "zoo" or "study"), or of all kinds."""
     return list(_shipped(kind))
 
 
@@ -106,67 +107,72 @@ def _read(path: Path, kind: str | None) -> AnyManifest:
         raise ValueError(f"The manifest '{path}' is not valid TOML: {error}") from None
     cls = _CLASSES[_popped_kind(table, kind)]
     manifest = converted({"name": path.stem} | table, cls)
-    schema.check_plain_name("name", manifest.name)
+    _check_plain_name("name", manifest.name)
     manifest = replace(manifest, path=path)
     if isinstance(manifest, DataManifest):
-        return completed_dataset(manifest)
+        return _completed_dataset(manifest)
     if isinstance(manifest, ZooManifest):
-        return completed_zoo(manifest, partial(_full_name, folder=path.parent, seen={}))
+        return _completed_zoo(manifest, partial(_full_name, folder=path.parent, seen={}))
     return _completed_study(manifest)
 
 
 def _popped_kind(table: dict[str, Any], wanted: str | None) -> str:
+    """Remove the key `kind` from a table, check it, and return it."""
     if "kind" not in table:
         raise BadKey("kind", f"is missing. Set it, on the first line, to one of {listing(_CLASSES)}.")
     kind = converted(table.pop("kind"), str, "kind")
-    schema.check_choice("kind", kind, _CLASSES)
+    check_choice("kind", kind, _CLASSES)
     if wanted not in (None, kind):
         raise BadKey("kind", f"is {kind!r}, but a {_NOUNS[wanted]} is needed here.")
     return kind
 
 
 def _completed_study(study: StudyManifest) -> StudyManifest:
+    """Check a study, and make its paths absolute."""
     if not study.splits:
         raise BadKey("splits", 'is empty. Add a line such as test = "cifar10".')
     folder = study.path.parent
     zoo = _located(study.zoo, folder)
     splits = {split: _located(data, folder) for split, data in study.splits.items()}
-    _mentioned("zoo", zoo, "zoo")
+    _load_reference("zoo", zoo, "zoo")
     for split, data in splits.items():
-        _mentioned(child("splits", split), data, "dataset")
+        _load_reference(child("splits", split), data, "dataset")
     return replace(study, zoo=zoo, splits=splits)
 
 
-def _located(mention: str, folder: Path) -> str:
-    """A path in a manifest starts at that manifest's folder."""
-    is_path = _name_and_part(mention)[0].endswith(".toml")
-    return str(folder / Path(mention).expanduser()) if is_path else mention
+def _located(reference: str, folder: Path) -> str:
+    """Resolve a path relative to the manifest's folder. The name of a manifest is returned unchanged."""
+    is_path = _name_and_part(reference)[0].endswith(".toml")
+    return str(folder / Path(reference).expanduser()) if is_path else reference
 
 
-def _mentioned(key: str, mention: str, kind: str) -> Any:
+def _load_reference(key: str, reference: str, kind: str) -> Any:
+    """Load a manifest that another one refers to under `key`."""
     try:
-        return load(mention, kind)
+        return load(reference, kind)
     except ValueError as error:
         raise BadKey(key, f"names a {_NOUNS[kind]} that cannot be used. {error}") from None
 
 
 def _full_name(key: str, data: str, *, folder: Path, seen: dict[str, str]) -> str:
-    """A misspelt data set would silently switch off the check of a model's accuracy, so it is refused."""
+    """Return a data set's full name. A misspelling is refused, as it would disable an accuracy check."""
     if data not in seen:
-        seen[data] = _mentioned(key, _located(data, folder), "dataset").full_name
+        seen[data] = _load_reference(key, _located(data, folder), "dataset").full_name
     return seen[data]
 
 
-# Checks a data set's manifest, and fills in what it may leave out.
+# Manifests of data sets.
 
 _PATH_OPTIONS = ("images", "labels", "folder", "devkit", "meta")
+# Each of these options needs the other one to be given too.
 _COMPANIONS = {"imbalance": "seed", "seed": "imbalance", "counts": "imbalance", "meta": "names_key"}
 
 
-def completed_dataset(manifest: DataManifest) -> DataManifest:
-    schema.check_choice("layout", manifest.layout, LAYOUTS)
+def _completed_dataset(manifest: DataManifest) -> DataManifest:
+    """Check the manifest of a data set, and fill in its defaults."""
+    check_choice("layout", manifest.layout, LAYOUTS)
     directory = manifest.directory or manifest.name
-    schema.check_inside("directory", directory)
+    _check_inside("directory", directory)
     for name, file in manifest.files.items():
         _check_file(child("files", name), name, file)
     _check_options("options", manifest.options, manifest.layout)
@@ -179,13 +185,13 @@ def completed_dataset(manifest: DataManifest) -> DataManifest:
     if not manifest.default_part and len(parts) > 1:
         raise BadKey("default_part", f"is missing. Name one of {listing(parts)}.")
     default = manifest.default_part or next(iter(parts))
-    schema.check_choice("default_part", default, parts)
+    check_choice("default_part", default, parts)
     return replace(manifest, parts=parts, default_part=default, part_name=default)
 
 
 def _n_classes(manifest: DataManifest) -> int | None:
-    schema.check_positive("n_classes", manifest.n_classes)
-    schema.check_distinct("class_names", manifest.class_names)
+    _check_positive("n_classes", manifest.n_classes)
+    check_distinct("class_names", manifest.class_names)
     named = len(manifest.class_names)
     if named and manifest.n_classes not in (None, named):
         raise BadKey("n_classes", f"is {manifest.n_classes}, but `class_names` has {named} names.")
@@ -193,13 +199,13 @@ def _n_classes(manifest: DataManifest) -> int | None:
 
 
 def _check_file(key: str, name: str, file: DataFile) -> None:
-    schema.check_inside(key, name)
-    schema.check_positive(f"{key}.size", file.size)
+    _check_inside(key, name)
+    _check_positive(f"{key}.size", file.size)
     _check_digest(f"{key}.md5", file.md5, 32)
     _check_digest(f"{key}.sha256", file.sha256, 64)
     _check_digest(f"{key}.content_md5", file.content_md5, 32)
     for member, digest in file.members.items():
-        schema.check_inside(child(f"{key}.members", member), member)
+        _check_inside(child(f"{key}.members", member), member)
         _check_digest(child(f"{key}.members", member), digest, 32)
     if file.url is None:
         return
@@ -215,11 +221,12 @@ def _check_digest(key: str, digest: str | None, length: int) -> None:
 
 
 def _completed_part(name: str, part: DatasetPart, manifest: DataManifest) -> DatasetPart:
+    """Check a part, and merge the manifest's options into its own."""
     key = child("parts", name)
-    schema.check_plain_name(key, name)
-    schema.check_positive(f"{key}.n_images", part.n_images)
+    _check_plain_name(key, name)
+    _check_positive(f"{key}.n_images", part.n_images)
     for file in part.files:
-        schema.check_choice(f"{key}.files", file, manifest.files)
+        check_choice(f"{key}.files", file, manifest.files)
     _check_options(f"{key}.options", part.options, manifest.layout)
     options = replace(manifest.options, **_given(part.options))
     _check_complete(f"{key}.options", options, part.n_images, manifest)
@@ -227,11 +234,12 @@ def _completed_part(name: str, part: DatasetPart, manifest: DataManifest) -> Dat
 
 
 def _given(options: Options) -> dict[str, Any]:
+    """Return the options that are set."""
     return {name: value for name, value in asdict(options).items() if value not in (None, ())}
 
 
 def _check_options(key: str, options: Options, layout: str) -> None:
-    """Each option by itself, under the key where it was written."""
+    """Check each option on its own, under the key where it was written."""
     allowed = LAYOUTS[layout].required + LAYOUTS[layout].optional
     for name, value in _given(options).items():
         if name not in allowed:
@@ -239,9 +247,9 @@ def _check_options(key: str, options: Options, layout: str) -> None:
                 f"{key}.{name}", f"is not for the layout {layout!r}, which takes {listing(allowed)}."
             )
         if name in _PATH_OPTIONS:
-            schema.check_inside(f"{key}.{name}", value)
+            _check_inside(f"{key}.{name}", value)
     for batch in options.batches:
-        schema.check_inside(f"{key}.batches", batch)
+        _check_inside(f"{key}.batches", batch)
     if options.exclude == "":
         raise BadKey(f"{key}.exclude", "is empty, which would leave out every file. Remove it.")
     if options.severity is not None and not 1 <= options.severity <= 5:
@@ -256,7 +264,7 @@ def _check_options(key: str, options: Options, layout: str) -> None:
 
 
 def _check_complete(key: str, options: Options, n_images: int | None, manifest: DataManifest) -> None:
-    """A part's options together, with those of the whole manifest."""
+    """Check that a part's merged options are complete and consistent."""
     given = _given(options)
     for name in LAYOUTS[manifest.layout].required:
         if name not in given:
@@ -271,20 +279,20 @@ def _check_complete(key: str, options: Options, n_images: int | None, manifest: 
         raise BadKey(f"{key}.counts", f"adds up to {sum(counts):,}, but `n_images` is {n_images:,}.")
 
 
-# Checks a zoo's manifest, and fills in what it may leave out.
+# Manifests of zoos.
 
-_NAMED_SPECS = {  # by their first word: the pattern of the rest, and an example
+_NAMED_SPECS = {  # For each prefix, the pattern of the rest of the spec and an example.
     "timm": (r"[^.]+\..+", "timm/resnet18.a1_in1k"),
     "torchvision": (r"[^.]+\..+", "torchvision/resnet50.IMAGENET1K_V1"),
     "hub": (r"[^/]+/.+/[^/]+", "hub/OWNER/REPO/ENTRY"),
 }
 
 
-def completed_zoo(zoo: ZooManifest, full_name: Callable[[str, str], str]) -> ZooManifest:
-    """`full_name(key, data)` gives the one spelling of a data set that the zoo mentions under `key`."""
+def _completed_zoo(zoo: ZooManifest, full_name: Callable[[str, str], str]) -> ZooManifest:
+    """Check a zoo, and fill in its defaults. `full_name(key, data)` resolves the name of a data set."""
     if not zoo.models:
         raise BadKey("models", "is empty. Add a [[models]] table for each model.")
-    schema.check_distinct("models", [entry.name for entry in zoo.models])
+    check_distinct("models", [entry.name for entry in zoo.models])
     _check_preprocessing("preprocessing", zoo.preprocessing)
     models = (_completed_entry(f"models[{i}]", entry, zoo, full_name) for i, entry in enumerate(zoo.models))
     return replace(zoo, models=tuple(models))
@@ -296,7 +304,7 @@ def _completed_entry(
     if not entry.name.strip():
         raise BadKey(f"{key}.name", "is empty. Name the model.")
     if (entry.spec is None) == (entry.unavailable is None):
-        raise BadKey(key, f"({entry.name!r}) needs either a `spec` or, in `unavailable`, why it has none.")
+        raise BadKey(key, f"({entry.name!r}) needs either a `spec` or a reason in `unavailable`.")
     for name, value in entry.meta.items():
         if not isinstance(value, str | int | float):
             raise BadKey(child(f"{key}.meta", name), f"must be text, a number, true or false, not {value!r}.")
@@ -311,7 +319,7 @@ def _completed_entry(
 
 
 def _located_spec(key: str, spec: str, folder: Path) -> str:
-    """A spec that means the same from any working folder: a checkpoint's path starts at the manifest."""
+    """Check a model's spec, and resolve a checkpoint's path relative to the manifest's folder."""
     source, _, rest = spec.partition("/")
     if source in _NAMED_SPECS:
         pattern, example = _NAMED_SPECS[source]
@@ -326,6 +334,7 @@ def _located_spec(key: str, spec: str, folder: Path) -> str:
 def _accuracies(
     key: str, given: Mapping[str, float], full_name: Callable[[str, str], str]
 ) -> dict[str, float]:
+    """Check expected accuracies, and key them by the full name of each data set."""
     for data, accuracy in given.items():
         if not 0 <= accuracy <= 1:
             raise BadKey(child(key, data), f"must be from 0 to 1, not {accuracy}. For 76.1%, write 0.761.")
@@ -338,7 +347,27 @@ def _check_preprocessing(key: str, steps: PreprocessingSpec | None) -> None:
     for name, values in (("mean", steps.mean), ("std", steps.std)):
         if len(values) != 3 or not all(map(math.isfinite, values)):
             raise BadKey(f"{key}.{name}", f"must be 3 numbers, for red, green and blue, not {list(values)}.")
-    schema.check_positive(f"{key}.std", min(steps.std))
-    schema.check_positive(f"{key}.resize", steps.resize)
-    schema.check_positive(f"{key}.crop", steps.crop)
-    schema.check_choice(f"{key}.interpolation", steps.interpolation, INTERPOLATIONS)
+    _check_positive(f"{key}.std", min(steps.std))
+    _check_positive(f"{key}.resize", steps.resize)
+    _check_positive(f"{key}.crop", steps.crop)
+    check_choice(f"{key}.interpolation", steps.interpolation, INTERPOLATIONS)
+
+
+def _check_plain_name(key: str, name: str) -> None:
+    """Check a name that is used as a folder name or as one half of "NAME:PART"."""
+    if not re.fullmatch(r"\w[\w .+()-]*", name):
+        raise BadKey(key, f"cannot be {name!r}. Start with a letter or digit, and use no '/' or ':'.")
+
+
+def _check_inside(key: str, path: str) -> None:
+    """Check that a path cannot leave the data set's folder."""
+    windows = PureWindowsPath(path)  # This class understands both kinds of slash, and drive letters.
+    if not path or windows.anchor or ".." in windows.parts:
+        raise BadKey(
+            key, f"must be a path inside the data set's folder, not {path!r}. Make it relative, without '..'."
+        )
+
+
+def _check_positive(key: str, value: float | None) -> None:
+    if value is not None and not value > 0:
+        raise BadKey(key, f"must be above 0, not {value}.")

@@ -1,30 +1,32 @@
-"""What a manifest holds. Each field is the TOML key of the same name, unless it is marked as derived."""
+"""The format of a manifest. Each field is the TOML key of the same name, unless it is marked as derived."""
 
 import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from types import UnionType
 from typing import Any, ClassVar, NamedTuple, get_args, get_origin
 
 from ensemble_diag._messages import suggestion
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
-DERIVED = {"derived": True}  # filled in by `load`, and not a key of the file
+DERIVED = {"derived": True}  # Marks a field that `load` fills in, and that is not a key of the file.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The keys that every kind of manifest has."""
+
     kind: ClassVar[str]
 
-    name: str  # by default the file's name, without ".toml"
+    name: str  # The default is the file's name without ".toml".
     title: str = ""
     source: str = ""
     terms: str = ""
     notes: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()
-    third_party: tuple[str, ...] = ()  # facts that rest on code other than the publisher's
+    third_party: tuple[str, ...] = ()  # Facts that come from code other than the publisher's.
     path: Path = field(default=Path(), metadata=DERIVED)
 
 
@@ -33,34 +35,36 @@ class DataFile:
     """A file as it is published. Its key in `DataManifest.files` is its path in the data set's folder."""
 
     url: str | None = None
-    by_hand: str | None = None  # how to get a file that has no url
+    by_hand: str | None = None  # Instructions for getting a file that has no url.
     size: int | None = None
     md5: str | None = None
     sha256: str | None = None
-    content_md5: str | None = None  # once decompressed; a gzip that has it is right whatever its size and md5
-    members: Mapping[str, str] = field(default_factory=dict)  # md5 by path inside an archive
+    content_md5: str | None = None  # The md5 of a gzip's content. It overrides the size and the md5.
+    members: Mapping[str, str] = field(default_factory=dict)  # The md5 of each path inside an archive.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Where a layout finds a part. Paths start in the data set's folder, where archives are unpacked too."""
+    """The locations and settings of a layout's files. Paths are relative to the data set's folder."""
 
     images: str | None = None
     labels: str | None = None
-    folder: str | None = None  # holds the class folders
-    exclude: str | None = None  # files whose base name contains this are left out
+    folder: str | None = None  # The folder that holds the class folders.
+    exclude: str | None = None  # Files whose base name contains this text are left out.
     devkit: str | None = None
-    severity: int | None = None  # picks one of five equal blocks of rows, counted from 1
+    severity: int | None = None  # This selects one of five equal blocks of rows, counted from 1.
     batches: tuple[str, ...] = ()
     label_key: str | None = None
-    meta: str | None = None  # the pickle that holds the class names, under `names_key`
+    meta: str | None = None  # The pickle that holds the class names, under `names_key`.
     names_key: str | None = None
-    imbalance: float | None = None  # class i of C keeps int(n_max * imbalance ** (i / (C - 1))) images
-    seed: int | None = None  # of the RandomState that picks them
-    counts: tuple[int, ...] = ()  # what the recipe must leave of each class
+    imbalance: float | None = None  # Class i of C keeps int(n_max * imbalance ** (i / (C - 1))) images
+    seed: int | None = None  # The seed of the RandomState that selects those images.
+    counts: tuple[int, ...] = ()  # The number of images that each class must have afterwards.
 
 
 class DataLayout(NamedTuple):
+    """The names of the options that a layout requires, and of those that it also accepts."""
+
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
@@ -75,10 +79,8 @@ LAYOUTS = {
     "class-folders": DataLayout(("folder",), ("exclude",)),
     "numbered-folders": DataLayout(("folder",), ("exclude",)),
     "wnid-folders": DataLayout(("folder",), ("exclude",)),
-    "imagenet": DataLayout(
-        ("images", "devkit", "folder")
-    ),  # the prepared `folder`, or else the tar and devkit
-    "npz": DataLayout(("images",)),  # the .npz, which holds the labels too
+    "imagenet": DataLayout(("images", "devkit", "folder")),
+    "npz": DataLayout(("images",)),  # The .npz file holds the labels too.
 }
 
 
@@ -86,25 +88,27 @@ LAYOUTS = {
 class DatasetPart:
     """One set of images. Once loaded, its `options` include those that the manifest gives all parts."""
 
-    files: tuple[str, ...] = ()  # the keys of `DataManifest.files` that it needs; by default all
+    files: tuple[str, ...] = ()  # The keys of `DataManifest.files` that it needs. The default is all.
     n_images: int | None = None
     options: Options = Options()
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataManifest(Manifest):
+    """The description of a data set: its files, their layout, and its parts."""
+
     kind: ClassVar[str] = "dataset"
 
     layout: str
-    directory: str = ""  # the data set's folder under the data root; by default its name
-    n_classes: int | None = None  # by default the number of class names
-    class_names: tuple[str, ...] = ()  # in label order; empty where the files say, or nothing does
+    directory: str = ""  # The data set's folder under the data root. The default is its name.
+    n_classes: int | None = None  # The default is the number of class names.
+    class_names: tuple[str, ...] = ()  # The names in label order, if the manifest gives them.
     already_cropped: bool = False
     files: Mapping[str, DataFile] = field(default_factory=dict)
     options: Options = Options()
-    parts: Mapping[str, DatasetPart] = field(default_factory=dict)  # by default a single one, "all"
-    default_part: str = ""  # may be left out where there is one part
-    part_name: str = field(default="", metadata=DERIVED)  # the PART of "NAME:PART", or else the default
+    parts: Mapping[str, DatasetPart] = field(default_factory=dict)  # The default is one part, "all".
+    default_part: str = ""  # This may be omitted if there is only one part.
+    part_name: str = field(default="", metadata=DERIVED)  # The PART of "NAME:PART", or the default part.
 
     @property
     def part(self) -> DatasetPart:
@@ -119,7 +123,7 @@ class DataManifest(Manifest):
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessingSpec:
-    """Resize the shorter side, crop the centre, scale to [0, 1] and normalise. None skips a step."""
+    """The steps that resize the shorter side, crop the centre and normalise. None skips a step."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -130,17 +134,21 @@ class PreprocessingSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ZooEntry:
+    """One model of a zoo."""
+
     name: str
-    spec: str | None = None  # such as "timm/resnet18.a1_in1k"; None exactly where `unavailable` says why
+    spec: str | None = None  # For example "timm/resnet18.a1_in1k". It is None if `unavailable` is set.
     unavailable: str | None = None
     meta: Mapping[str, Any] = field(default_factory=dict)
-    preprocessing: PreprocessingSpec | None = None  # by default the zoo's, or else the model's own
-    expected: Mapping[str, float] = field(default_factory=dict)  # top-1 in [0, 1] by a data set's full name
-    expected_recropped: Mapping[str, float] = field(default_factory=dict)  # holds only under `recrop`
+    preprocessing: PreprocessingSpec | None = None  # The default is the zoo's, and then the model's own.
+    expected: Mapping[str, float] = field(default_factory=dict)  # The top-1 accuracy on each data set.
+    expected_recropped: Mapping[str, float] = field(default_factory=dict)  # The same, under `recrop`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ZooManifest(Manifest):
+    """The description of a collection of pretrained models."""
+
     kind: ClassVar[str] = "zoo"
 
     preprocessing: PreprocessingSpec | None = None
@@ -153,16 +161,16 @@ class ZooManifest(Manifest):
 
 @dataclass(frozen=True, kw_only=True)
 class StudyManifest(Manifest):
-    """Once loaded, a path in `zoo` or `splits` is absolute, so that each can be handed to `load`."""
+    """A zoo and the data of each split. After loading, paths in `zoo` and `splits` are absolute."""
 
     kind: ClassVar[str] = "study"
 
     zoo: str
-    splits: Mapping[str, str]  # the data of each split: "NAME" or "NAME:PART"
-    recrop: bool = False  # resize and crop even those images that are already cropped
+    splits: Mapping[str, str]  # The data of each split, as "NAME" or "NAME:PART".
+    recrop: bool = False  # Whether to resize and crop images that are already cropped.
 
 
-# TOML tables into dataclasses, led by their annotations, with messages that name the key.
+# Conversion of TOML tables into dataclasses, with errors that name the key. Training recipes use it too.
 
 _TYPE_NAMES = {
     str: "text",
@@ -175,22 +183,22 @@ _TYPE_NAMES = {
 
 
 class BadKey(ValueError):
-    """What is wrong with one key. Whoever knows the file adds its name."""
+    """An error in one key of a TOML file. The caller adds the name of the file."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"`{key}` {problem}")
 
 
 def child(key: str, name: str) -> str:
-    """The dotted key of an entry in a table, as TOML spells it."""
+    """Return the dotted key of an entry in a table, quoted as TOML requires."""
     spelled = name if re.fullmatch(r"[\w-]+", name) else json.dumps(name, ensure_ascii=False)
     return f"{key}.{spelled}" if key else spelled
 
 
 def converted(value: Any, annotation: Any, key: str = "") -> Any:
-    """`value` as the annotated type."""
+    """Convert a TOML value to the annotated type, or raise `BadKey`."""
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is UnionType:  # always `X | None`, and TOML has no null
+    if origin is UnionType:  # The union is always `X | None`, and TOML has no null.
         return converted(value, arguments[0], key)
     if origin is tuple:
         items = enumerate(_of_type(value, list, key))
@@ -206,7 +214,7 @@ def converted(value: Any, annotation: Any, key: str = "") -> Any:
 def _of_type(value: Any, wanted: type, key: str) -> Any:
     if wanted is float and type(value) is int:
         return float(value)
-    if type(value) is not wanted:  # isinstance would take `true` for a whole number
+    if type(value) is not wanted:  # isinstance would accept `true` as an integer.
         found = _TYPE_NAMES[type(value)] if isinstance(value, list | dict) else repr(value)
         hint = ' A key with a dot in it needs quotes, as in "cifar10.1".' if isinstance(value, dict) else ""
         raise BadKey(key, f"must be {_TYPE_NAMES[wanted]}, not {found}.{hint}")
@@ -214,6 +222,7 @@ def _of_type(value: Any, wanted: type, key: str) -> Any:
 
 
 def _instance(table: dict[str, Any], cls: Any, key: str) -> Any:
+    """Build a dataclass from a table, refusing unknown keys and missing ones."""
     known = {field.name: field for field in fields(cls) if not field.metadata.get("derived")}
     for name in table:
         if name not in known:
@@ -224,34 +233,14 @@ def _instance(table: dict[str, Any], cls: Any, key: str) -> Any:
     return cls(**{name: converted(item, known[name].type, child(key, name)) for name, item in table.items()})
 
 
-# Checks on single values that the three kinds of manifest share.
-
-
 def check_choice(key: str, value: str, known: Collection[str]) -> None:
+    """Raise `BadKey` with a suggestion unless the value is one of the known ones."""
     if value not in known:
         raise BadKey(key, f"cannot be {value!r}. {suggestion(value, known)}")
 
 
-def check_plain_name(key: str, name: str) -> None:
-    """These names become folders, and the two halves of "NAME:PART"."""
-    if not re.fullmatch(r"\w[\w .+()-]*", name):
-        raise BadKey(key, f"cannot be {name!r}. Start with a letter or digit, and use no '/' or ':'.")
-
-
-def check_inside(key: str, path: str) -> None:
-    windows = PureWindowsPath(path)  # knows both kinds of slash, and drives
-    if not path or windows.anchor or ".." in windows.parts:
-        raise BadKey(
-            key, f"must be a path inside the data set's folder, not {path!r}. Make it relative, without '..'."
-        )
-
-
-def check_positive(key: str, value: float | None) -> None:
-    if value is not None and not value > 0:
-        raise BadKey(key, f"must be above 0, not {value}.")
-
-
 def check_distinct(key: str, values: Collection[str]) -> None:
+    """Raise `BadKey` if a value occurs twice."""
     seen = set()
     for value in values:
         if value in seen:

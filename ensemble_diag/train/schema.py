@@ -1,4 +1,4 @@
-"""What a training recipe holds. Each field is the TOML key of the same name."""
+"""The format of a training recipe, and its reader. Each field is the TOML key of the same name."""
 
 import math
 import os
@@ -11,36 +11,41 @@ from typing import Any
 from ensemble_diag import manifests
 from ensemble_diag._messages import check_name, suggestion
 from ensemble_diag.manifests.schema import BadKey, check_choice, check_distinct, child, converted
-from ensemble_diag.train.networks import LOSSES, check_architecture
+from ensemble_diag.train.losses import LOSSES
+from ensemble_diag.train.networks import check_architecture
 from ensemble_diag.validation.meta import checked_name
 
-SCHEDULES = ("cosine", "step")
-KEEPS = ("last", "best")
+SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+# These limits keep a member's seed, which is about their product, well within 64 bits.
+_MAX_SEED = 10**9
+_MAX_MEMBERS = 1000
+_SCHEDULES = ("cosine", "step")
+_EPOCHS_TO_KEEP = ("last", "best")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
-    """The training images, and how they are cut."""
+    """The training images, and the subsets that are taken from them."""
 
     train: str
-    validation: int = 0  # images of each class that are held out first, as the split "val"
-    per_class: int | None = None  # the most training images of a class
-    imbalance: float | None = None  # class i of C keeps floor(per_class * imbalance ** (i / (C - 1)))
-    seed: int = 0  # of both cuts, and of the noise of splits
-    size: int | None = None  # every image is resized and cropped to this square
+    validation: int = 0  # The number of images per class that are held out as the split "val".
+    per_class: int | None = None  # The largest number of training images in a class.
+    imbalance: float | None = None  # Class i of C keeps floor(per_class * imbalance ** (i / (C - 1)))
+    seed: int = 0  # This seeds the validation set, the long tail and the noise.
+    size: int | None = None  # Every image is resized and cropped to a square of this size.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
-    """Images to score. Text in place of this table is its `data`."""
+    """A set of images to score. A string in place of this table is read as its `data`."""
 
     data: str
-    noise: float = 0.0  # the standard deviation of Gaussian noise on pixels in [0, 1]
+    noise: float = 0.0  # The standard deviation of Gaussian noise on pixels in [0, 1].
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelGrid:
-    """A run for every combination. With `gammas`, a run trains `members` networks together."""
+    """A grid with a run for every combination. With `gammas`, a run trains `members` networks jointly."""
 
     architectures: tuple[str, ...]
     losses: tuple[str, ...] = ("erm",)
@@ -51,7 +56,7 @@ class ModelGrid:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """SGD with Nesterov momentum, and the augmentation."""
+    """The settings of SGD with Nesterov momentum, and of the augmentation."""
 
     epochs: int
     batch_size: int
@@ -60,16 +65,18 @@ class Training:
     momentum: float = 0.9
     warmup_epochs: int = 0
     schedule: str = "cosine"
-    milestones: tuple[int, ...] = ()  # the epochs after which a step schedule divides the rate by 10
-    keep: str = "last"  # or the epoch with the "best" accuracy on "val"
-    weighted_mean: bool = False  # whether weighted losses divide by the batch's weights, or by its size
-    pad: int = 0  # the most pixels by which a random crop shifts an image
+    milestones: tuple[int, ...] = ()  # The epochs after which a step schedule divides the rate by 10.
+    keep: str = "last"  # "best" keeps the epoch with the highest accuracy on "val".
+    weighted_mean: bool = False  # Whether weighted losses divide by the batch's total weight, not its size.
+    pad: int = 0  # The largest shift of a random crop, in pixels.
     flip: bool = False
-    bfloat16: bool = False  # train in mixed precision; weights, losses and stored logits stay float32
+    bfloat16: bool = False  # Whether to use mixed precision. Weights, losses and logits stay float32.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingRecipe:
+    """A whole recipe file."""
+
     title: str = ""
     data: Data
     splits: Mapping[str, Split] = field(default_factory=dict)
@@ -77,22 +84,15 @@ class TrainingRecipe:
     training: Training
 
 
-# Finds a training recipe by name or path, and refuses its mistakes.
-
-SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
-_MOST_SEED = 10**9
-_MOST_MEMBERS = 1000
-
-
 def read_recipe(name_or_path: str | os.PathLike[str]) -> TrainingRecipe:
-    """A shipped recipe by its name, or any other by a path that ends in ".toml"."""
+    """Read and check a shipped recipe by its name, or any other by a path that ends in ".toml"."""
     path = _find(os.fspath(name_or_path))
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"The recipe '{path}' is not valid TOML: {error}") from None
     try:
-        recipe = converted(_spelled_out(table), TrainingRecipe)
+        recipe = converted(_expand_shorthand(table), TrainingRecipe)
         _check(recipe)
     except BadKey as error:
         raise ValueError(f"In the recipe '{path}', {error}") from None
@@ -116,8 +116,8 @@ def _find(name: str) -> Path:
     return path
 
 
-def _spelled_out(table: dict[str, Any]) -> dict[str, Any]:
-    """A split may be only its data, and a lone [[models]] may be written [models]."""
+def _expand_shorthand(table: dict[str, Any]) -> dict[str, Any]:
+    """Expand a split that is given as a string, and a single [models] table, to their full forms."""
     if isinstance(splits := table.get("splits"), dict):
         for name, one in splits.items():
             if isinstance(one, dict) and not one.keys() & {"data", "noise"}:
@@ -131,20 +131,20 @@ def _spelled_out(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _located(data: str, folder: Path) -> str:
-    """A path in a recipe starts at the recipe's folder."""
+    """Resolve a path relative to the recipe's folder. The name of a data set is returned unchanged."""
     if data.partition(":")[0] in manifests.names("dataset"):
         return data
     path = folder / Path(data).expanduser()
     if ".toml:" not in data and not path.exists():
         choices = suggestion(data.partition(":")[0], manifests.names("dataset"))
-        raise ValueError(f"'{path}' is no folder or file, and no data set is named {data!r}. {choices}")
+        raise ValueError(f"'{path}' is not a folder or file, and no data set is named {data!r}. {choices}")
     return str(path)
 
 
 def _check(recipe: TrainingRecipe) -> None:
     _check_data(recipe.data)
     _check_training(recipe.training)
-    _check_filled("models", recipe.models)
+    _check_not_empty("models", recipe.models)
     for index, models in enumerate(recipe.models):
         _check_models(f"models[{index}]", models)
     for name, split in recipe.splits.items():
@@ -164,7 +164,7 @@ def _check_data(data: Data) -> None:
         )
     _check_range("data.validation", data.validation, 0)
     _check_range("data.per_class", data.per_class, 1)
-    _check_range("data.seed", data.seed, 0, _MOST_SEED)
+    _check_range("data.seed", data.seed, 0, _MAX_SEED)
     _check_range("data.size", data.size, 1)
     if data.imbalance is not None and not 0 < data.imbalance <= 1:
         raise BadKey(
@@ -183,8 +183,8 @@ def _check_training(training: Training) -> None:
         raise BadKey("training.learning_rate", f"must be above 0, not {training.learning_rate}.")
     if not 0 <= training.momentum < 1:
         raise BadKey("training.momentum", f"must be at least 0 and below 1, not {training.momentum}.")
-    check_choice("training.schedule", training.schedule, SCHEDULES)
-    check_choice("training.keep", training.keep, KEEPS)
+    check_choice("training.schedule", training.schedule, _SCHEDULES)
+    check_choice("training.keep", training.keep, _EPOCHS_TO_KEEP)
     for milestone in training.milestones:
         _check_range("training.milestones", milestone, 1, training.epochs - 1)
     if bool(training.milestones) != (training.schedule == "step"):
@@ -193,7 +193,7 @@ def _check_training(training: Training) -> None:
 
 def _check_models(key: str, models: ModelGrid) -> None:
     for name in ("architectures", "losses", "seeds"):
-        _check_filled(f"{key}.{name}", getattr(models, name))
+        _check_not_empty(f"{key}.{name}", getattr(models, name))
     for name in ("architectures", "losses", "seeds", "gammas"):
         check_distinct(f"{key}.{name}", getattr(models, name))
     for architecture in models.architectures:
@@ -204,15 +204,15 @@ def _check_models(key: str, models: ModelGrid) -> None:
     for loss in models.losses:
         check_choice(f"{key}.losses", loss, LOSSES)
     for seed in models.seeds:
-        _check_range(f"{key}.seeds", seed, 0, _MOST_SEED)
+        _check_range(f"{key}.seeds", seed, 0, _MAX_SEED)
     if not all(map(math.isfinite, models.gammas)):
         raise BadKey(f"{key}.gammas", f"must be finite, not {list(models.gammas)}.")
     if bool(models.gammas) != (models.members is not None):
         raise BadKey(f"{key}.gammas", "and `members` go together. Give both to train jointly, or neither.")
-    _check_range(f"{key}.members", models.members, 2, _MOST_MEMBERS)
+    _check_range(f"{key}.members", models.members, 2, _MAX_MEMBERS)
 
 
-def _check_filled(key: str, values: Sequence[object]) -> None:
+def _check_not_empty(key: str, values: Sequence[object]) -> None:
     if not values:
         raise BadKey(key, "is empty. Give at least one.")
 

@@ -1,4 +1,4 @@
-"""The examples of a split as batches: each example once, with its own label and id."""
+"""Batches of a split's examples, in which each example appears once with its own label and id."""
 
 import multiprocessing
 import os
@@ -31,28 +31,32 @@ _ITEMS = "an input, (input, label), (input, label, id), or a dict with the keys 
 
 
 class BadDataError(ValueError):
-    """A fault of the examples themselves, which every model would meet."""
+    """An error in the examples themselves, on which every model would fail."""
 
 
 @dataclass(frozen=True, eq=False)
 class ImageBatch:
+    """The inputs of one batch, with their labels and ids if the data have them."""
+
     inputs: torch.Tensor
-    labels: list[Any] | None  # lists, since a tensor from a worker keeps a file open while it lives
+    labels: list[Any] | None  # A list, because a tensor from a worker keeps a file open while it lives.
     ids: list[Any] | None
 
     def pin_memory(self) -> Self:
-        """A DataLoader calls this. torch cannot pin what is on a GPU already."""
+        """Pin the inputs, unless they are already on a GPU. A DataLoader calls this method."""
         return replace(self, inputs=self.inputs.pin_memory()) if self.inputs.is_cpu else self
 
 
 @dataclass(frozen=True, eq=False)
 class ImageExamples:
+    """The examples of a split, whether they come from files or from the user's Dataset or DataLoader."""
+
     dataset: Any
     provenance: dict[str, Any]
-    images: ImageSet | None = None  # if the examples were named, not given
-    loader: DataLoader | None = None  # the user's, for its way of making batches
-    raw: bool = True  # whether the inputs are images that have yet to be preprocessed
-    on_gpu: bool = False  # whether the data set holds tensors that no other process can use
+    images: ImageSet | None = None  # This is set if the user named a folder, a file or a manifest.
+    loader: DataLoader | None = None  # The user's loader, whose settings are copied.
+    raw: bool = True  # Whether the inputs are images that still need preprocessing.
+    on_gpu: bool = False  # Whether the data set holds GPU tensors, which a forked process cannot use.
 
     @property
     def name(self) -> str | None:
@@ -70,10 +74,10 @@ class ImageExamples:
         workers: int | None,
         device: torch.device,
     ) -> Iterator[ImageBatch]:
-        """In the order of the data set, whatever the user's loader would have drawn."""
+        """Yield batches in the order of the data set, even if the user's loader shuffles."""
         like = DataLoader(self.dataset, _BATCH_SIZE) if self.loader is None else self.loader
         collate = partial(_collate, like.collate_fn, transform, self.images)
-        processes, threads = self._helpers(like, collate, workers, device)
+        processes, threads = self._processes_and_threads(like, collate, workers, device)
         loader = DataLoader(
             self.dataset,
             # A loader without a batch sampler has a data set that makes its own batches.
@@ -85,41 +89,41 @@ class ImageExamples:
             pin_memory=device.type == "cuda" and not threads,
         )
         try:
-            for batch in on_threads(collate, loader, threads) if threads else loader:
+            for batch in _map_on_threads(collate, loader, threads) if threads else loader:
                 if isinstance(batch, ValueError):
                     raise batch
                 yield batch
         except RuntimeError as error:
-            if "exited unexpectedly" not in str(error) or can_fork(like.multiprocessing_context):
+            if "exited unexpectedly" not in str(error) or _can_fork(like.multiprocessing_context):
                 raise
             raise BadDataError(
                 "A worker process ended. Here each worker imports your script again, so the script needs an "
                 "`if __name__ == '__main__':` guard, and a data set's class must be in a file, not in a "
-                f"notebook. Mend that, or pass {option('workers', 0)}."
+                f"notebook. Fix that, or pass {option('workers', 0)}."
             ) from error
 
-    def _helpers(
+    def _processes_and_threads(
         self, like: DataLoader, collate: Callable[[Any], Any], asked: int | None, device: torch.device
     ) -> tuple[int, int]:
-        """How many processes prepare the batches, or else how many threads."""
-        if isinstance(self.dataset, IterableDataset):  # each process would repeat it
+        """Return how many processes and threads prepare batches. At most one is above 0."""
+        if isinstance(self.dataset, IterableDataset):  # Every worker would repeat the whole stream.
             return 0, 0
-        forks = can_fork(like.multiprocessing_context)
+        forks = _can_fork(like.multiprocessing_context)
         if asked is None and self.loader is None:
             count = 0 if self.on_gpu else default_workers(device)
             if forks or not count:
                 return count, 0
-            if self.images is None:  # the user's own reading may not be safe on threads
+            if self.images is None:  # The user's Dataset may not be thread-safe.
                 warn(
-                    "Worker processes cannot be forked here, so the Dataset is read by this one alone. If "
+                    "Worker processes cannot be forked here, so the main process reads the Dataset. If "
                     "that is slow, put the script under `if __name__ == '__main__':` and pass "
                     f"{option('workers')}."
                 )
             return 0, count if self.raw else 0
         count = like.num_workers if asked is None else asked
-        if count and not forks and (fault := pickling_fault((self.dataset, collate, like.worker_init_fn))):
+        if count and not forks and (fault := _pickling_error((self.dataset, collate, like.worker_init_fn))):
             warn(
-                f"The data cannot be sent to worker processes ({fault}), so this one reads them alone. To "
+                f"The data cannot be sent to worker processes ({fault}), so the main process reads them. To "
                 "use workers, define the data set and its functions at the top of a file, with no lambda."
             )
             return 0, 0
@@ -127,6 +131,7 @@ class ImageExamples:
 
 
 def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
+    """Check the `data` argument of `collect`, and open it."""
     if isinstance(data, str | os.PathLike):
         images = open_images(os.fspath(data), root=root, download=download)
         return ImageExamples(range(len(images)), {**images.provenance, "name": images.name}, images)
@@ -138,7 +143,7 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
         )
     first = _first_item(dataset)
     if loader is not None and not isinstance(dataset, IterableDataset):
-        _check_draws(loader)
+        _check_sampler(loader)
     _warn_of_text_order(getattr(dataset, "classes", None))
     raw = loader is None and _is_image(_parts(first)[0])
     on_gpu = loader is None and any(torch.is_tensor(part) and not part.is_cpu for part in _parts(first))
@@ -147,8 +152,8 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
     )
     if isinstance(dataset, IterableDataset) and all(part is None for part in _parts(first)[1:]):
         raise ValueError(
-            "An IterableDataset with neither labels nor ids may come in another order for each model, and "
-            "nothing would show it. Yield {'input': ..., 'id': ...}, or use a Dataset that has an index."
+            "An IterableDataset with neither labels nor ids could come in a different order for each model "
+            "without being noticed. Yield {'input': ..., 'id': ...}, or use a Dataset that has an index."
         )
     return examples
 
@@ -156,7 +161,9 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
 def _first_item(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset):
         if isinstance(dataset, Iterator):
-            raise ValueError("The data set is an iterator, which can be read only once. Each model reads it.")
+            raise ValueError(
+                "The data set is an iterator, which can be read only once. Define __iter__ to start afresh."
+            )
         first = next(iter(dataset), None)
     else:
         first = dataset[0] if len(dataset) else None
@@ -165,8 +172,8 @@ def _first_item(dataset: Any) -> Any:
     return first
 
 
-def _check_draws(loader: DataLoader) -> None:
-    """Refuse a loader that would not give each example of its data set once."""
+def _check_sampler(loader: DataLoader) -> None:
+    """Refuse a loader that would not give each example of its data set exactly once."""
     draws = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     counts = Counter(row for draw in draws for row in np.ravel(draw).tolist())
     faults = {
@@ -183,12 +190,14 @@ def _check_draws(loader: DataLoader) -> None:
 
 
 def _example(dataset: Any, row: int) -> str:
+    """Describe an example in a message, by its id if it has one."""
     item = dataset[row]
     has_id = isinstance(item, tuple | list) and len(item) == 3
     return f"id {np.asarray(item[2]).tolist()!r}" if has_id else f"row {row:,}"
 
 
 def _warn_of_text_order(classes: Any) -> None:
+    """Warn if numbered classes are sorted as text, as torchvision's ImageFolder sorts them."""
     names = [str(name) for name in classes] if isinstance(classes, list) else []
     if all(map(str.isdecimal, names)) and names != sorted(names, key=int):
         warn(
@@ -198,11 +207,11 @@ def _warn_of_text_order(classes: Any) -> None:
 
 
 def _is_image(value: Any) -> bool:
-    return hasattr(value, "getbands")  # PIL's images, without importing PIL
+    return hasattr(value, "getbands")  # This recognises a PIL image without importing PIL.
 
 
 def _parts(item: Any) -> tuple[Any, ...]:
-    """The input, label and id of an example or of a batch."""
+    """Split an example or a batch into its input, label and id. A missing part is None."""
     if isinstance(item, Mapping):
         parts = tuple(next((item[key] for key in keys if key in item), None) for keys in _KEYS)
         if parts[0] is None:
@@ -218,7 +227,10 @@ def _parts(item: Any) -> tuple[Any, ...]:
 def _collate(
     collate: Callable[[Any], Any], transform: Transform | None, images: ImageSet | None, items: Any
 ) -> ImageBatch | ValueError:
-    """Runs in a worker. An error is returned, since torch would put its traceback in the message."""
+    """Read, preprocess and stack the items of one batch, possibly in a worker process.
+
+    A ValueError is returned instead of raised, because torch would add its traceback to the message.
+    """
     try:
         if images is not None:
             items = [_read(images, row) for row in items]
@@ -262,37 +274,38 @@ def _as_list(values: Any) -> list[Any] | None:
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
-# Who prepares the batches: this thread, other threads or other processes.
+# Worker processes and threads.
 
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16  # Each worker holds decoded batches in memory.
 
 
 def default_workers(device: torch.device) -> int:
-    """On a CPU, the network needs every core."""
-    return 0 if device.type == "cpu" else min(usable_cores() - 1, _MOST_WORKERS)
+    """Return the default number of workers. It is 0 on a CPU, where the network needs every core."""
+    return 0 if device.type == "cpu" else min(usable_cores() - 1, _MAX_WORKERS)
 
 
-def can_fork(context: Any = None) -> bool:
-    """Any other way to start a process pickles its work, and runs the user's script again."""
+def _can_fork(context: Any = None) -> bool:
+    """Return whether workers are forked. Other start methods pickle the data and rerun the user's script."""
     if context is not None:
         return bool(context.get_start_method() == "fork")
     chosen = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return chosen == "fork" and not multiprocessing.current_process().daemon  # which may have no children
+    return chosen == "fork" and not multiprocessing.current_process().daemon  # A daemon cannot fork.
 
 
-def pickling_fault(work: object) -> str | None:
+def _pickling_error(work: object) -> str | None:
+    """Return the reason why an object cannot be sent to a worker process, or None if it can."""
     try:
         with Path(os.devnull).open("wb") as nowhere:
             pickle.dump(work, nowhere, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         return str(error)
-    except RuntimeError:  # shared values and locks, which pickle only while a process is being started
+    except RuntimeError:  # Shared values and locks can be pickled, but only while a process starts.
         pass
     return None
 
 
-def on_threads(work: Callable[[Any], Any], tasks: Iterable[Any], threads: int) -> Iterator[Any]:
-    """Like `map`, with only a few results waiting at a time."""
+def _map_on_threads(work: Callable[[Any], Any], tasks: Iterable[Any], threads: int) -> Iterator[Any]:
+    """Apply a function to tasks on threads, in order, keeping only a few results in memory."""
     with ThreadPoolExecutor(threads, thread_name_prefix="ensemble-diag-decoder") as pool:
         waiting: deque[Future[Any]] = deque()
         for task in tasks:

@@ -1,4 +1,4 @@
-"""`collect`, as users call it."""
+"""Collection of logits: `collect` checks a job, runs each model on a split, and stores the results."""
 
 import os
 import sys
@@ -18,9 +18,10 @@ from ensemble_diag.store.access import first_provenances, provenance_of, refresh
 from ensemble_diag.validation.meta import checked_name
 from ensemble_diag.zoo import preprocessing
 from ensemble_diag.zoo.batches import BadDataError, ImageExamples, open_examples
+from ensemble_diag.zoo.devices import computing, is_out_of_memory
 from ensemble_diag.zoo.models import ModelSpec, architecture_of, listed_models, shard_of
 from ensemble_diag.zoo.preprocessing import Transform
-from ensemble_diag.zoo.running import ModelRun, Runner, Settings, computing, is_out_of_memory
+from ensemble_diag.zoo.running import ModelRun, Runner, Settings
 
 
 def collect(
@@ -45,47 +46,63 @@ def collect(
     data_root: str | os.PathLike[str] | None = None,
     download: bool = True,
 ) -> LogitStore:
-    """Run models on one split, add their logits to a store, and return the store.
+    """Run models on one split, and add their logits to a store.
 
-    Models that the split has are skipped. If some fail, the rest are stored before a ValueError names them.
+    Models that the split already has are skipped. If some models fail, the others are stored and a
+    ValueError then names the failures.
 
     Parameters
     ----------
     store
-        A store that can be written to, or the path of a folder, which is created if it is new.
+        A writable store, or the path of a folder store, which is created if it does not exist.
     models
         A name such as "timm/resnet18.a1_in1k", "torchvision/resnet50.IMAGENET1K_V1" or
-        "hub/OWNER/REPO/ENTRY", a CIFAR ResNet's checkpoint or a zoo; a list of these; or a dict of name to
-        one of these or to a `torch.nn.Module`.
+        "hub/OWNER/REPO/ENTRY", the checkpoint of a CIFAR ResNet, or a zoo. It may also be a list of these,
+        or a dict that maps a name to one of these or to a `torch.nn.Module`.
     data
-        An image folder, an .npz file, a manifest's name, a Dataset or a DataLoader. The items of the last two
-        are an input, (input, label) or (input, label, id).
+        An image folder, an .npz file, the name of a manifest, a Dataset or a DataLoader. Each item of a
+        Dataset or DataLoader is an input, (input, label) or (input, label, id).
+    split
+        The name of the split to fill.
     meta
-        A DataFrame or a dict of columns with a row for each model, in place of `architecture` and `weights`.
+        A DataFrame or a dict of columns, with a row for each model. It replaces the default columns
+        `architecture` and `weights`.
     preprocessing
-        In place of each model's own: a function from a PIL image to a tensor, or a dict of `mean`, `std`,
-        `resize`, `crop` and `interpolation`.
+        A preprocessing to use instead of each model's own. It is a function from a PIL image to a tensor,
+        or a dict of `mean`, `std`, `resize`, `crop` and `interpolation`.
     recrop
-        Whether to resize and crop images that are already cropped, as those of ImageNet-C are.
+        Whether to resize and crop images that are already cropped, such as those of ImageNet-C.
     kind
-        What the models return, as in `store.add`. By default it is detected for modules and hub entries.
+        What the models return, as in `LogitStore.add`. By default it is detected for modules and hub entries.
     shard
-        "I/N" runs the Ith of N parts of the models, counted from 1.
+        "I/N" runs every Nth model, starting from model I, where I counts from 1.
+    overwrite
+        Whether to run models again that the split already has.
     device
-        By default CUDA, or else MPS, or else the CPU.
-    batch_size, workers
-        By default a DataLoader's own; otherwise 64, and on a GPU a worker for each spare core. Where
-        processes are not forked, as on macOS and Windows, those default workers are threads.
+        The torch device. The default is CUDA if it is available, then MPS, then the CPU.
+    batch_size
+        The number of examples in a batch. The default is a DataLoader's own, and otherwise 64.
+    workers
+        The number of processes that decode images. The default is a DataLoader's own. Otherwise it is 0 on a
+        CPU, and one for each spare core, up to 16, on a GPU.
     share
-        The most models that share one decoding of the images: by default 8 on a GPU and 1 on a CPU.
+        The largest number of models that share one pass over the images. The default is 8 on a GPU and 1 on
+        a CPU.
     half
-        Whether to compute in half precision, which is quicker on a GPU and changes the logits.
+        Whether to compute in half precision, which is faster on a GPU and changes the logits.
     tf32
-        Whether CUDA may round to TF32 in convolutions and products, which is quicker and changes the logits.
+        Whether CUDA may use TF32 in convolutions and matrix products, which is faster and changes the logits.
     trust_hub
-        Whether torch.hub may download and run the code of the repositories that are named.
-    data_root, download
-        Where manifests' data sets are kept, and whether missing files may be fetched.
+        Whether torch.hub may download and run the code of the named repositories.
+    data_root
+        The folder in which the data sets of manifests are kept.
+    download
+        Whether missing data files may be downloaded.
+
+    Returns
+    -------
+    LogitStore
+        The store, with the new logits.
 
     Notes
     -----
@@ -97,24 +114,34 @@ def collect(
     | wraps an `IterableDataset` | read whole, without workers. It needs labels or ids |
 
     Items may also be dicts with the keys `input` (or `image`), `label` and `id`. PIL images get each model's
-    preprocessing, and tensors go in as they are.
+    preprocessing, and tensors are passed to the models unchanged.
 
     **Workers.** macOS and Windows start processes by `spawn`, and Linux by `forkserver` from Python 3.14.
-    Both import your script again and pickle the data, so by default processes are started only where they can
-    be forked. Elsewhere a folder, an .npz or a manifest is read by threads, which also call `preprocessing`;
-    a `Dataset` is read by the main thread, with a warning, and its PIL images are preprocessed on threads.
-    Threads share Python's lock, so if a fast GPU waits for images, pass `workers`. That, or a `DataLoader`'s
-    own workers, starts processes, and a script then needs `if __name__ == "__main__":`. Data that do not
-    pickle are read without workers, with a warning, and tensors on a GPU get none. The default is at most 16.
+    Both methods import your script again and pickle the data, so by default processes are started only where
+    they can be forked. Elsewhere, a folder or a manifest is read by threads, which also call `preprocessing`.
+    A `Dataset` is then read by the main thread, with a warning, and its PIL images are preprocessed on
+    threads. Threads share Python's global lock, so pass `workers` if a fast GPU waits for images. That
+    option, like a `DataLoader`'s own workers, starts processes, and a script then needs
+    `if __name__ == "__main__":`. Data that cannot be pickled are read without workers, with a warning.
+    Tensors that are already on a GPU are also read without workers.
 
-    **Sharing.** No model joins a pass once the weights and logits in it take 2 GB, and one that does not fit
-    beside the others runs alone. Batches for CUDA are pinned, unless they are on a GPU already or come from
-    threads.
+    **Sharing.** No model joins a pass once the weights and logits in it take 2 GB. A model that does not fit
+    in memory beside the others is run again alone.
 
-    **Precision.** `half` is autocast: float16 on a GPU and bfloat16 on a CPU, which can make ties. torch's
-    own default is TF32 for convolutions; `collect` sets torch's switches for the whole process while it runs,
-    and puts them back. It also holds torch's threads to the usable cores, unless `OMP_NUM_THREADS` or
-    `MKL_NUM_THREADS` is set.
+    **Precision.** `half` uses autocast, which means float16 on a GPU and bfloat16 on a CPU, and can create
+    ties. torch allows TF32 in convolutions by default, so `collect` sets its switches for the whole process
+    while it runs, and restores them afterwards. It also limits torch's threads to the usable cores, unless
+    `OMP_NUM_THREADS` or `MKL_NUM_THREADS` is set.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from ensemble_diag.zoo import collect
+    >>> data = torch.utils.data.TensorDataset(torch.randn(6, 4), torch.tensor([0, 1, 2, 0, 1, 2]))
+    >>> models = {"a": torch.nn.Linear(4, 3), "b": torch.nn.Linear(4, 3)}
+    >>> store = collect("zoo", models, data, split="test", workers=0)
+    >>> store.to_xarray("test")["logits"].shape
+    (2, 6, 3)
     """
     if not isinstance(store, LogitStore | str | os.PathLike):
         raise ValueError(f"Expected a LogitStore or the path of a folder, but got {type(store).__name__}.")
@@ -144,13 +171,13 @@ def collect(
     return opened
 
 
-# Some models on one split: checked first, then run, and stored one by one.
-
-SHARED_BYTES = 2 * 10**9  # no model joins a pass whose weights and logits take this much already
+SHARED_BYTES = 2 * 10**9  # No model joins a pass whose weights and logits already take this much.
 _LIBRARIES = ("ensemble_diag", "torch", "torchvision", "timm", "PIL", "numpy")
 
 
 class CollectionOutcome(NamedTuple):
+    """The result of running one model on one split."""
+
     model: str
     split: str
     skipped: bool = False
@@ -159,6 +186,7 @@ class CollectionOutcome(NamedTuple):
 
 
 def raise_failures(outcomes: list[CollectionOutcome]) -> None:
+    """Raise one ValueError that lists the failed models, grouped by split and reason."""
     failed = [outcome for outcome in outcomes if outcome.error]
     by_reason: dict[tuple[str, str], list[str]] = {}
     for model, split, *_, error in failed:
@@ -169,13 +197,15 @@ def raise_failures(outcomes: list[CollectionOutcome]) -> None:
     if failed:
         lines = (f"{listing(names)} on {split!r}: {reason}" for (split, reason), names in by_reason.items())
         raise ValueError(
-            f"{len(failed):,} of {len(outcomes):,} failed. What did not fail is stored, and a second run "
-            "tries only these.\n" + "\n".join(lines)
+            f"{len(failed):,} of {len(outcomes):,} failed. The other models are stored, and a second run "
+            "retries only the failures.\n" + "\n".join(lines)
         ) from failed[0].error
 
 
 @dataclass(eq=False)
 class CollectionJob:
+    """A list of models to run on one split. Call `check` first, and then `run`."""
+
     models: list[ModelSpec]
     examples: ImageExamples
     split: str
@@ -185,7 +215,7 @@ class CollectionJob:
         self.split = checked_name("split", self.split)
         if self.settings.preprocessing is not None and not self.examples.raw:
             raise ValueError(
-                "preprocessing= is for images, but this data gives the models' inputs itself. "
+                "preprocessing= is for images, but this data set already gives tensors. "
                 "Leave it out, or pass a Dataset of PIL images."
             )
         if self.examples.raw and self.settings.preprocessing is None:
@@ -193,6 +223,7 @@ class CollectionJob:
         self.models = [replace(model, preprocessing=self._preprocessing(model)) for model in self.models]
 
     def _preprocessing(self, model: ModelSpec) -> preprocessing.Preprocessing | None:
+        """Return the preprocessing to use for a model, or None if the data set gives tensors."""
         if not self.examples.raw:
             return None
         if self.settings.preprocessing is not None:
@@ -201,71 +232,74 @@ class CollectionJob:
         return own.uncropped() if images and images.already_cropped and not self.settings.recrop else own
 
     def check(self, store: LogitStore) -> None:
-        """Refuse what the store would refuse after the work, or would be wrong to skip."""
+        """Raise now if the store would reject the results, or if a stored model would be skipped wrongly."""
         n_classes, images = self._n_classes(store), self.examples.images
-        check_same_data(store, self.split, self.examples)
+        _check_same_data(store, self.split, self.examples)
         if images and n_classes:
             given = self._predictions("the data", None, images.labels, images.ids)
             storing.check_examples(store, self.split, given, len(images), n_classes)
         if not self.settings.overwrite:
             for model in self.models:
-                check_same_model(store, self.split, model, self._provenance(model))
+                _check_same_model(store, self.split, model, self._provenance(model))
 
     def run(self, store: LogitStore) -> Iterator[CollectionOutcome]:
-        """Each model's outcome, as soon as it is known."""
+        """Run and store the models, and yield each one's outcome as soon as it is known."""
         waiting = deque(self.models)
         while waiting:
             runs: list[ModelRun] = []
-            yield from self._load(store, waiting, runs)
-            for outcome in self._pass(store, runs):
+            yield from self._load_group(store, waiting, runs)
+            for outcome in self._run_together(store, runs):
                 yield outcome
-                if isinstance(outcome.error, BadDataError):  # each of the others would meet it too
-                    yield from (self._unrun(store, waiting.popleft(), outcome) for _ in range(len(waiting)))
+                if isinstance(outcome.error, BadDataError):  # Every other model would fail too.
+                    yield from (self._not_run(store, waiting.popleft(), outcome) for _ in range(len(waiting)))
 
-    def _unrun(self, store: LogitStore, model: ModelSpec, failed: CollectionOutcome) -> CollectionOutcome:
-        if self._done(store, model):
+    def _not_run(self, store: LogitStore, model: ModelSpec, failed: CollectionOutcome) -> CollectionOutcome:
+        """Return the outcome of a model that is not run because the data are faulty."""
+        if self._is_stored(store, model):
             return CollectionOutcome(model.name, self.split, skipped=True)
         return failed._replace(model=model.name)
 
-    def _done(self, store: LogitStore, model: ModelSpec) -> bool:
+    def _is_stored(self, store: LogitStore, model: ModelSpec) -> bool:
         return not self.settings.overwrite and storing.holds(store, self.split, model.name)
 
-    def _load(
+    def _load_group(
         self, store: LogitStore, waiting: deque[ModelSpec], runs: list[ModelRun]
     ) -> Iterator[CollectionOutcome]:
-        """Move the next model into `runs`, with those that can share its pass."""
+        """Load the next models that can share a pass into `runs`, and yield those that skip or fail."""
         held, logits = 0, 4 * (self.examples.size or 0) * (self._n_classes(store) or 1000)
         for model in [other for other in waiting if other.preprocessing == waiting[0].preprocessing]:
             if len(runs) == self.settings.share or held >= SHARED_BYTES:
                 return
             waiting.remove(model)
-            if self._done(store, model):
+            if self._is_stored(store, model):
                 yield CollectionOutcome(model.name, self.split, skipped=True)
                 continue
             try:
                 module = model.load()
                 held += logits + sum(weight.nbytes for weight in module.parameters())
-            except Exception as error:  # of a download, a file or a stranger's code
+            except Exception as error:  # A download, a checkpoint or hub code may raise anything.
                 yield CollectionOutcome(model.name, self.split, error=error)
             else:
                 runs.append(ModelRun(model, module))
 
-    def _pass(self, store: LogitStore, runs: list[ModelRun]) -> Iterator[CollectionOutcome]:
+    def _run_together(self, store: LogitStore, runs: list[ModelRun]) -> Iterator[CollectionOutcome]:
+        """Run models in one pass and store them. One that runs out of memory is retried alone."""
         if not runs:
             return
         try:
             labels, ids = self._forward(store, runs)
-        except Exception as error:  # of the data or its preprocessing
+        except Exception as error:  # The user's data set or preprocessing may raise anything.
             yield from (CollectionOutcome(run.model.name, self.split, error=error) for run in runs)
             return
         crowded = [run for run in runs if len(runs) > 1 and is_out_of_memory(run.error)]
         for run in runs:
             if run not in crowded:
-                yield self._keep(store, run, labels, ids)
+                yield self._store_logits(store, run, labels, ids)
         for run in crowded:
-            yield from self._pass(store, [ModelRun(run.model, run.module)])
+            yield from self._run_together(store, [ModelRun(run.model, run.module)])
 
     def _forward(self, store: LogitStore, runs: list[ModelRun]) -> tuple[Any, Any]:
+        """Fill the runs with logits, and return the labels and ids of the examples."""
         settings, images, shared = self.settings, self.examples.images, runs[0].model.preprocessing
         top_label = 0 if images is None or images.labels is None else int(images.labels.max())
         runner = Runner(settings.device, settings.half, self._n_classes(store), top_label)
@@ -278,7 +312,7 @@ class CollectionJob:
         with computing(settings.device, tf32=settings.tf32):
             return runner.run(runs, batches, self.examples.size)
 
-    def _keep(self, store: LogitStore, run: ModelRun, labels: Any, ids: Any) -> CollectionOutcome:
+    def _store_logits(self, store: LogitStore, run: ModelRun, labels: Any, ids: Any) -> CollectionOutcome:
         model = run.model
         if run.error:
             return CollectionOutcome(model.name, self.split, error=run.error)
@@ -291,18 +325,18 @@ class CollectionJob:
         try:
             storing.add_predictions(store, self.split, given, overwrite=self.settings.overwrite)
         except ValueError as error:
-            if self._done(store, model):  # another job got there first
+            if self._is_stored(store, model):  # Another job stored it first.
                 return CollectionOutcome(model.name, self.split, skipped=True)
             return CollectionOutcome(model.name, self.split, error=error)
         accuracy = storing.provenance_of(store, self.split, model.name).get("accuracy")
-        warn_if_far(model, self.examples.name, accuracy)
+        _warn_if_far(model, self.examples.name, accuracy)
         return CollectionOutcome(model.name, self.split, accuracy=accuracy)
 
     def _meta(self, store: LogitStore, run: ModelRun) -> dict[str, Any] | None:
         if run.model.users_meta is not None:
             return run.model.users_meta
         if storing.splits_of(store, run.model.name) and not self.settings.overwrite:
-            return None  # it keeps what it has
+            return None  # A model that is already in the store keeps its meta.
         return {"architecture": architecture_of(run.module), **run.model.meta}
 
     def _predictions(self, name: str, logits: np.ndarray | None, labels: Any, ids: Any) -> Predictions:
@@ -328,6 +362,7 @@ class CollectionJob:
 
 
 def library_versions() -> dict[str, str]:
+    """Return the versions of the imported libraries that can affect the logits."""
     return {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
 
 
@@ -339,13 +374,16 @@ def _warn_of_no_preprocessing(models: list[ModelSpec]) -> None:
         )
 
 
-# Whether a job agrees with what the store holds, and its results with what is known of the models.
+# Checks of a job against what the store holds, and of its accuracy against published figures.
 
-TOLERANCE = 0.015  # published figures for the same weights differ by up to 0.007
+_TOLERANCE = 0.015  # Published accuracies of the same weights differ by up to 0.007.
 
 
-def check_same_data(store: LogitStore, split: str, examples: ImageExamples) -> None:
-    """Labels and ids cannot tell corrupted images from clean ones, but where they came from can."""
+def _check_same_data(store: LogitStore, split: str, examples: ImageExamples) -> None:
+    """Check that a split was made from this job's images.
+
+    Labels and ids cannot distinguish corrupted images from clean ones, so the provenance is compared.
+    """
     source = examples.provenance.get("data")
     held = [provenance.get("data", {}) for provenance in first_provenances(store, split)]
     for data in held:
@@ -357,14 +395,14 @@ def check_same_data(store: LogitStore, split: str, examples: ImageExamples) -> N
             )
     paths = [data["data"] for data in held if "data" in data]
     if paths and source not in paths and examples.images and not examples.name:
-        warn(  # no error, since the same images have other paths on other machines
+        warn(  # This is not an error, because the same images have other paths on other machines.
             f"The split {split!r} was made from {paths[0]!r}, and this job reads {source!r}. Unless these "
             f"are the same images, stop it and choose another {option('split')}."
         )
 
 
-def check_same_model(store: LogitStore, split: str, model: ModelSpec, now: dict[str, Any]) -> None:
-    """What is stored is skipped, so it must be what this job would have made."""
+def _check_same_model(store: LogitStore, split: str, model: ModelSpec, now: dict[str, Any]) -> None:
+    """Check that a stored model, which will be skipped, was made as this job would make it."""
     for held in splits_of(store, model.name):
         earlier = provenance_of(store, held, model.name)
         for field in ("weights", "preprocessing", "half", "tf32") if held == split else ("weights",):
@@ -377,7 +415,10 @@ def check_same_model(store: LogitStore, split: str, model: ModelSpec, now: dict[
 
 
 def warn_of_mixed_weights(store: LogitStore, models: list[ModelSpec]) -> None:
-    """After overwriting: a fit on one split would be applied to another network's logits."""
+    """Warn if overwriting has left a model with different weights on different splits.
+
+    A blend that is fitted on one split would then be applied to another network's logits.
+    """
     for model in models:
         weights = {
             split: provenance_of(store, split, model.name).get("weights", model.weights)
@@ -390,9 +431,10 @@ def warn_of_mixed_weights(store: LogitStore, models: list[ModelSpec]) -> None:
             )
 
 
-def warn_if_far(model: ModelSpec, data: str | None, accuracy: float | None) -> None:
+def _warn_if_far(model: ModelSpec, data: str | None, accuracy: float | None) -> None:
+    """Warn if a model's accuracy is far from the one that its zoo expects, and name the likely causes."""
     expected = model.expected.get(data or "")
-    if expected is None or accuracy is None or abs(accuracy - expected) <= TOLERANCE:
+    if expected is None or accuracy is None or abs(accuracy - expected) <= _TOLERANCE:
         return
     if accuracy > expected:
         causes = "other weights than were meant, or images that the model was trained on"
@@ -405,6 +447,6 @@ def warn_if_far(model: ModelSpec, data: str | None, accuracy: float | None) -> N
         )
     warn(
         f"{model.name!r} has accuracy {accuracy:.4f} on {data}, where {expected:.4f} is expected. Likely "
-        f"causes: {causes}. Its logits are stored; once the cause is mended, run it with "
+        f"causes: {causes}. Its logits are stored; once the cause is fixed, run it again with "
         f"{option('overwrite', True)}."
     )

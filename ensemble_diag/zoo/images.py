@@ -1,4 +1,4 @@
-"""A data set as a network is run on it: pictures in a fixed order, and what is known about them."""
+"""Image sets in a fixed order, with their labels and ids, and the readers of folders and array files."""
 
 import gzip
 import os
@@ -28,13 +28,15 @@ _DECODERS = tuple(dict.fromkeys(["JPEG", "PNG", *FORMATS.values()]))
 
 
 class Pictures(Protocol):
+    """A source of images that can be indexed by row."""
+
     def __getitem__(self, row: int) -> Any:
-        """One picture, as a PIL image in RGB."""
+        """Return one image as a PIL image in RGB."""
 
 
 @dataclass(frozen=True, eq=False)
 class Files:
-    """Pictures in files. Their paths are one array, which forked workers share without copying it."""
+    """Images in files. The paths are kept in one array, which forked workers share without copying."""
 
     folder: Path
     paths: np.ndarray
@@ -48,13 +50,13 @@ class Files:
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise ValueError(f"The image {file} cannot be read: {error}. Replace it or remove it.") from error
         raise ValueError(
-            f"The image {file} has over 8 bits a pixel, which RGB would clip. Scale it to 8 bits."
+            f"The image {file} has over 8 bits per pixel, which RGB would clip. Scale it to 8 bits."
         )
 
 
 @dataclass(eq=False)
 class Pixels:
-    """Pictures in a uint8 array. A pickle leaves the array behind, and its reader calls `read` for it."""
+    """Images in a uint8 array. The array is not pickled; a worker process calls `read` to get it again."""
 
     read: Callable[[], np.ndarray]
     array: np.ndarray | None = None
@@ -73,7 +75,10 @@ class Pixels:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageSet:
-    """Example `i` is picture `rows[i]`. `n_classes` is None where only a model's head can tell."""
+    """A sequence of images, in which example `i` is `pictures[rows[i]]`.
+
+    `n_classes` is None if the data do not give the number of classes.
+    """
 
     pictures: Pictures
     rows: np.ndarray
@@ -92,11 +97,11 @@ class ImageSet:
         return f"<ImageSet {self.name or self.provenance.get('data')}: {len(self):,} images>"
 
     def image(self, index: int) -> Any:
-        """One example as a PIL image in RGB."""
+        """Return one example as a PIL image in RGB."""
         return self.pictures[int(self.rows[index])]
 
     def take(self, indices: np.ndarray) -> Self:
-        """These examples, with their labels and ids."""
+        """Return the subset of these examples, with their labels and ids."""
         labels, ids = (None if values is None else values[indices] for values in (self.labels, self.ids))
         return replace(self, rows=self.rows[indices], labels=labels, ids=ids)
 
@@ -108,6 +113,7 @@ _DAMAGE = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, 
 
 
 def read_npz(file: Path) -> ImageSet:
+    """Read an .npz file with `images`, and optionally `labels`, `class_names` and `ids`."""
     with reading(file), file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as contents:
         keys = list(contents)
         small = {key: contents[key] for key in _KEYS[1:] if key in keys}
@@ -127,6 +133,7 @@ def read_npz(file: Path) -> ImageSet:
 def from_arrays(
     pixels: Pixels, labels: np.ndarray | None, class_names: Sequence[str] | None, file: Path
 ) -> ImageSet:
+    """Check arrays of images and labels, and combine them. `file` is named in error messages."""
     n_images = len(_checked_pixels(pixels.load(), file))
     return ImageSet(
         pixels,
@@ -139,7 +146,7 @@ def from_arrays(
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Name the file in whatever its reader finds wrong with it."""
+    """Turn any error that a damaged file causes into a ValueError that names the file."""
     try:
         yield
     except _DAMAGE as error:
@@ -150,13 +157,13 @@ def reading(file: Path) -> Iterator[None]:
 
 
 def read_npy(file: Path) -> np.ndarray:
-    """The array, mapped: a block of CIFAR-10-C is a fifth of its file."""
+    """Map an array into memory, since a job may need only part of it, such as one severity of CIFAR-10-C."""
     with reading(file):
         return np.lib.format.open_memmap(file, mode="r")
 
 
 def read_idx(file: Path) -> np.ndarray:
-    """An array of bytes in the IDX format of MNIST, gzipped if its name says so."""
+    """Read an array of bytes in MNIST's IDX format, which is gzipped if the name ends in ".gz"."""
     with reading(file):
         content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         if len(content) < 4 or not content.startswith(b"\0\0\x08"):
@@ -190,11 +197,12 @@ def _checked_pixels(pixels: np.ndarray, file: Path) -> np.ndarray:
 def _checked_labels(labels: np.ndarray, n_images: int, names: Sequence[str] | None, file: Path) -> np.ndarray:
     if labels.shape not in ((n_images,), (n_images, 1)):
         raise ValueError(
-            f"{file} has {n_images:,} images, but labels of shape {labels.shape}. Give one label an image."
+            f"{file} has {n_images:,} images, but labels of shape {labels.shape}. Give one label for each "
+            "image."
         )
     labels = labels.ravel()
     if labels.dtype.kind in "SU":
-        return _places(labels.astype(str).tolist(), names or [], file)
+        return _label_indices(labels.astype(str).tolist(), names or [], file)
     limit = len(names) if names else np.iinfo(np.int32).max
     wrong = ~((labels >= 0) & (labels < limit) & (labels == np.floor(labels)))
     if wrong.any():
@@ -205,38 +213,39 @@ def _checked_labels(labels: np.ndarray, n_images: int, names: Sequence[str] | No
     return labels.astype(np.int64)
 
 
-def _places(labels: list[str], names: Sequence[str], file: Path) -> np.ndarray:
-    places = {name: place for place, name in enumerate(names)}
-    if strangers := sorted(set(labels) - set(places)):
+def _label_indices(labels: list[str], names: Sequence[str], file: Path) -> np.ndarray:
+    """Convert labels that are class names into class indices."""
+    indices = {name: index for index, name in enumerate(names)}
+    if unknown := sorted(set(labels) - set(indices)):
         raise ValueError(
-            f"The labels {listing(strangers, most=5)} of {file} are not among its class_names. "
+            f"The labels {listing(unknown, most=5)} of {file} are not among its class_names. "
             "Save class_names with every class, in the order of the model's outputs."
         )
-    return np.array([places[label] for label in labels], dtype=np.int64)
+    return np.array([indices[label] for label in labels], dtype=np.int64)
 
 
 def _checked_ids(ids: np.ndarray, n_images: int, file: Path) -> np.ndarray:
     if ids.shape != (n_images,) or ids.dtype.kind not in "iuSU" or len(np.unique(ids)) < n_images:
         raise ValueError(
-            f"The ids of {file} must be {n_images:,} different integers or texts, one an image. They are "
-            f"{ids.dtype} of shape {ids.shape}, with {len(np.unique(ids)):,} different values."
+            f"The ids of {file} must be {n_images:,} distinct integers or strings, one for each image. They "
+            f"are {ids.dtype} of shape {ids.shape}, with {len(np.unique(ids)):,} distinct values."
         )
     return ids.astype(str) if ids.dtype.kind == "S" else ids
 
 
-# Which class each folder of images is.
+# The rules that assign a label to each class folder.
 
 CLASS_LIST, IMAGENET, NUMBERS, SORTED_NAMES = "classes.txt", "ImageNet-1k", "folder numbers", "sorted names"
 _WORDNET_ID = re.compile(r"n[0-9]{8}")
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _LIST_THEM = (
-    f"list the classes in a {CLASS_LIST} in that folder, one a line in the order of the model's outputs"
+    f"list the classes in a {CLASS_LIST} in that folder, one per line in the order of the model's outputs"
 )
 
 
 @dataclass(frozen=True)
 class Numbering:
-    """The label of each class folder, and the `rule` that gave it."""
+    """The label of each class folder, and the name of the rule that assigned it."""
 
     rule: str
     labels: dict[str, int]
@@ -245,62 +254,61 @@ class Numbering:
 
 @cache
 def imagenet_classes() -> tuple[str, ...]:
-    """The WordNet ids of ImageNet-1k, in the order of every pretrained head."""
+    """Return the WordNet ids of ImageNet-1k, in the order that pretrained models use."""
     timm_data = require("timm.data", extra="torch", to="number ImageNet's classes")
     return tuple(timm_data.ImageNetInfo("imagenet-1k").label_names())
 
 
 def numbering(folder: Path, found: list[str]) -> Numbering:
-    """Labels for the class folders `found` in `folder`, by the first rule that fits."""
+    """Assign labels to the class folders `found` in `folder`, by the first rule that applies."""
     if (folder / CLASS_LIST).is_file():
-        return by_list(folder, found, _listed(folder / CLASS_LIST), rule=CLASS_LIST)
+        return by_list(folder, found, _read_class_list(folder / CLASS_LIST), rule=CLASS_LIST)
     if _all_or_none(_WORDNET_ID, "WordNet id", folder, found):
         return by_wordnet_id(folder, found)
     if _all_or_none(_NUMBER, "number", folder, found):
         return by_number(folder, found)
-    return by_sorted_name(folder, found)
-
-
-def by_sorted_name(folder: Path, found: list[str]) -> Numbering:
     return by_list(folder, found, sorted(found), rule=SORTED_NAMES)
 
 
 def by_wordnet_id(folder: Path, found: list[str]) -> Numbering:
+    """Label each folder with the ImageNet-1k index of its WordNet id."""
     return by_list(folder, found, imagenet_classes(), rule=IMAGENET)
 
 
 def by_list(folder: Path, found: list[str], class_names: Sequence[str], *, rule: str) -> Numbering:
-    """A folder's label is the place of its name in a list, whichever other folders are there."""
-    places = {name: place for place, name in enumerate(class_names)}
-    if strangers := [name for name in found if name not in places]:
+    """Label each folder with the position of its name in a list, whichever other folders are present."""
+    indices = {name: index for index, name in enumerate(class_names)}
+    if unknown := [name for name in found if name not in indices]:
         raise ValueError(
-            f"{folder} has the folders {listing(strangers, most=5)}, which are not among the classes of "
+            f"{folder} has the folders {listing(unknown, most=5)}, which are not among the classes of "
             f"{rule} ({listing(class_names, most=3)}). Rename or move them"
             + (f", or {_LIST_THEM}." if rule == IMAGENET else ", or add them there.")
         )
-    return Numbering(rule, {name: places[name] for name in found}, list(class_names))
+    return Numbering(rule, {name: indices[name] for name in found}, list(class_names))
 
 
 def by_number(folder: Path, found: list[str]) -> Numbering:
+    """Label each folder with the number that is its name."""
     if words := [name for name in found if not _NUMBER.fullmatch(name)]:
         raise ValueError(f"The folders in {folder} should be named by class number, unlike {listing(words)}.")
     labels = {name: int(name) for name in found}
     if len(set(labels.values())) < len(labels):
-        raise ValueError(f"Two folders in {folder} spell one number, as '1' and '01' do. Merge them.")
+        raise ValueError(f"Two folders in {folder} have the same number, as '1' and '01' do. Merge them.")
     return Numbering(NUMBERS, labels, None)
 
 
 def _all_or_none(pattern: re.Pattern[str], what: str, folder: Path, found: list[str]) -> bool:
+    """Return whether all the folder names match a pattern, and raise if only some of them do."""
     others = [name for name in found if not pattern.fullmatch(name)]
     if 0 < len(others) < len(found):
         raise ValueError(
             f"Some folders in {folder} are named by {what}, but not {listing(others, most=5)}, so their "
-            f"labels are in doubt. Move those away, or {_LIST_THEM}."
+            f"labels are ambiguous. Move those folders elsewhere, or {_LIST_THEM}."
         )
     return not others
 
 
-def _listed(file: Path) -> list[str]:
+def _read_class_list(file: Path) -> list[str]:
     lines = file.read_text(encoding="utf-8-sig", errors="replace").rstrip().splitlines()
     names = [line.strip() for line in lines]
     if "" in names or len(set(names)) < len(names):
@@ -312,7 +320,7 @@ def _listed(file: Path) -> list[str]:
 
 
 def read_folder(folder: Path, number: Callable[[Path, list[str]], Numbering] = numbering) -> ImageSet:
-    """The images under `folder`, sorted by id. `number` gives the class folders their labels."""
+    """List the images under `folder`, sorted by id. `number` assigns labels to the class folders."""
     paths = sorted(_image_paths(folder))
     if not paths:
         raise ValueError(f"{folder} holds no images. Their names must end in {listing(FORMATS)}.")
@@ -321,8 +329,8 @@ def read_folder(folder: Path, number: Callable[[Path, list[str]], Numbering] = n
         return ImageSet(Files(folder, np.array(paths)), np.arange(len(paths)), ids=np.array(paths))
     if loose:
         raise ValueError(
-            f"{folder} has folders of images, and beside them images of no class: {listing(loose, most=3)}. "
-            "Move each into the folder of its class, or away."
+            f"{folder} has images that are outside its class folders: {listing(loose, most=3)}. "
+            "Move each into the folder of its class, or remove it."
         )
 
     # An empty folder is a class too: leaving it out would renumber those after it.
@@ -350,6 +358,7 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _image_paths(folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Yield the relative paths of all images under a folder, following links."""
     real = folder.resolve()
     if real in above:
         raise ValueError(f"{folder} links back to a folder above it. Remove the link.")
@@ -361,7 +370,7 @@ def _image_paths(folder: Path, prefix: str = "", above: frozenset[Path] = frozen
 
 
 def _check_depth(folder: Path, paths: list[str], classes: Numbering) -> None:
-    """Splits ("train", "val") and severities ("1" to "5") would pass for classes, but for their depth."""
+    """Refuse nested images, which suggest that the folders are splits or severities instead of classes."""
     deep = next((path for path in paths if path.count("/") > 1), None)
     if deep and classes.rule in (SORTED_NAMES, NUMBERS):
         raise ValueError(
@@ -372,6 +381,6 @@ def _check_depth(folder: Path, paths: list[str], classes: Numbering) -> None:
 
 
 def _ids(paths: list[str], classes: Numbering) -> np.ndarray:
-    """ImageNet's file names identify an image in any layout and under any corruption; elsewhere, paths do."""
+    """Return the paths as ids, or for ImageNet the file names, which are the same in ImageNet-C."""
     names = [path.rpartition("/")[2] for path in paths]
     return np.array(names if classes.rule == IMAGENET and len(set(names)) == len(names) else paths)

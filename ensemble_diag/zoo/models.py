@@ -1,8 +1,7 @@
-"""What a model's name stands for. Everything here is known before any weights are downloaded."""
+"""Resolution of model names, modules and zoos into specifications, before any weights are downloaded."""
 
 import hashlib
 import os
-import pickle
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -13,16 +12,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from ensemble_diag import manifests
 from ensemble_diag._extras import require
 from ensemble_diag._messages import check_name, listing, option, suggestion
 from ensemble_diag.validation.meta import checked_meta, checked_name, meta_rows
 from ensemble_diag.zoo import preprocessing
+from ensemble_diag.zoo.networks import CifarResNet, load_checkpoint
 from ensemble_diag.zoo.preprocessing import Preprocessing
 
-FORMS = (
+_FORMS = (
     "timm/resnet18.a1_in1k, torchvision/resnet50.IMAGENET1K_V1, hub/OWNER/REPO/ENTRY, "
     "the path of a CIFAR ResNet's checkpoint, or a zoo that `ensemble-diag manifests` lists"
 )
@@ -30,19 +29,21 @@ FORMS = (
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
+    """A model that can be loaded, with everything that the store records about it."""
+
     name: str
     load: Callable[[], nn.Module]
     meta: dict[str, Any]
-    source: str  # the spec, or the module's class
-    weights: str  # tells these weights from any others: a published name, or a digest
-    preprocessing: Preprocessing | None = None  # None where the model does not say
+    source: str  # The name that the user gave, or the module's class.
+    weights: str  # A published name or a digest that identifies the weights.
+    preprocessing: Preprocessing | None = None  # This is None if the preprocessing is unknown.
     kind: str = "logits"
-    users_meta: dict[str, Any] | None = None  # takes the place of `meta`
-    expected: dict[str, float] = field(default_factory=dict)  # accuracy, by the name of a data set
+    users_meta: dict[str, Any] | None = None  # If given, this replaces `meta`.
+    expected: dict[str, float] = field(default_factory=dict)  # The expected accuracy on each data set.
 
 
 def from_spec(spec: str, *, trust_hub: bool) -> ModelSpec | None:
-    """The model that this text names, or None if it has none of the forms."""
+    """Resolve the name of a library's model or the path of a checkpoint. Return None if it is neither."""
     library, _, rest = spec.partition("/")
     if library == "hub":
         return _from_hub(rest, trust_hub)
@@ -51,13 +52,14 @@ def from_spec(spec: str, *, trust_hub: bool) -> ModelSpec | None:
     return _from_checkpoint(spec) if Path(spec).expanduser().is_file() else None
 
 
-def from_module(name: str, module: nn.Module) -> ModelSpec:
+def _from_module(name: str, module: nn.Module) -> ModelSpec:
+    """Describe a module that the user has already built."""
     tensors = [*module.parameters(), *module.buffers()]
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1 or "meta" in devices:
         raise ValueError(
             f"The weights of {name!r} are on {' and '.join(sorted(devices))}. Load them onto one device."
         )
-    config = getattr(module, "pretrained_cfg", None) or {}  # timm's models carry one
+    config = getattr(module, "pretrained_cfg", None) or {}  # timm's models have this attribute.
     source = f"{type(module).__module__}.{type(module).__qualname__}"
     own = preprocessing.from_timm(config) if config else None
     return ModelSpec(
@@ -66,12 +68,14 @@ def from_module(name: str, module: nn.Module) -> ModelSpec:
 
 
 def architecture_of(module: nn.Module) -> str:
+    """Return the name of a module's architecture, for the store's meta."""
     if isinstance(module, CifarResNet):
         return f"resnet{module.depth}"
     return str((getattr(module, "pretrained_cfg", None) or {}).get("architecture", type(module).__name__))
 
 
 def weights_digest(module: nn.Module) -> str:
+    """Return the SHA-256 digest of a module's parameters and buffers."""
     digest = hashlib.sha256()
     for tensor in [*module.parameters(), *module.buffers()]:
         digest.update(tensor.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy())
@@ -99,6 +103,7 @@ def _from_torchvision(name: str) -> ModelSpec:
 
 
 def _check_tag(library: str, architecture: str, tag: str, tags: list[str]) -> None:
+    """Check that a weights tag is given and exists."""
     if tags and not tag:
         raise ValueError(
             f"{library}/{architecture} does not say which weights, and the default changes between releases. "
@@ -142,13 +147,13 @@ def _from_checkpoint(location: str) -> ModelSpec:
 _LIBRARIES = {"timm": _from_timm, "torchvision": _from_torchvision, "cifar-resnet": _from_checkpoint}
 
 
-# The models of a job: from what the user named, to a checked list.
+# The list of models in a job.
 
 Item = TypeVar("Item")
 
 
 def listed_models(given: Any, *, meta: Any, trust_hub: bool, recrop: bool) -> list[ModelSpec]:
-    """Every model that `given` names, in order, with the user's meta."""
+    """Resolve the `models` argument of `collect` into a list of models, with the user's meta."""
     models = [
         model
         for name, one in _named(given)
@@ -156,7 +161,7 @@ def listed_models(given: Any, *, meta: Any, trust_hub: bool, recrop: bool) -> li
     ]
     names = [model.name for model in models]
     if not names:
-        raise ValueError(f"Name at least one model: {FORMS}.")
+        raise ValueError(f"Name at least one model: {_FORMS}.")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(
             f"Several models would be named {listing(repeated)}. Give each a name of its own, with a dict of "
@@ -169,7 +174,7 @@ def listed_models(given: Any, *, meta: Any, trust_hub: bool, recrop: bool) -> li
 
 
 def shard_of(items: list[Item], shard: str | None) -> list[Item]:
-    """Every Nth model or run, so that each job gets some of the large ones."""
+    """Return every Nth item. Interleaving gives each job a share of the large models."""
     if shard is None:
         return items
     match = re.fullmatch(r"(\d+)/(\d+)", str(shard))
@@ -179,39 +184,43 @@ def shard_of(items: list[Item], shard: str | None) -> list[Item]:
 
 
 def _named(given: Any) -> list[tuple[str | None, Any]]:
+    """Return (name, model) pairs, where the name is None unless the user gave a dict."""
     if isinstance(given, Mapping | nn.ModuleDict):
         return [(checked_name("model", name), one) for name, one in given.items()]
     return [(None, one) for one in (given if isinstance(given, list | tuple) else [given])]
 
 
 def _expand(name: str | None, given: Any, *, trust_hub: bool, recrop: bool) -> Iterator[ModelSpec]:
+    """Yield the model that one entry names, or all the models of a zoo."""
     if isinstance(given, nn.Module):
         if name is None:
             raise ValueError(f"A {type(given).__name__} needs a name. Give a dict of name to module.")
-        yield from_module(name, given)
+        yield _from_module(name, given)
         return
     if not isinstance(given, str | os.PathLike):
-        raise ValueError(f"A model is a torch.nn.Module or text such as {FORMS}. Got {type(given).__name__}.")
+        raise ValueError(
+            f"A model is a torch.nn.Module or text such as {_FORMS}. Got {type(given).__name__}."
+        )
     spec = os.fspath(given)
     if spec.endswith(".toml") or spec in manifests.names("zoo"):
         if name is not None:
             raise ValueError(f"The zoo {spec!r} names its own models, so it cannot be named {name!r}.")
         yield from _from_zoo(manifests.load(spec, "zoo"), trust_hub=trust_hub, recrop=recrop)
     else:
-        model = _one(spec, trust_hub)
+        model = _from_spec_or_raise(spec, trust_hub)
         yield replace(model, name=name or model.name, expected=_published_accuracies(spec, recrop))
 
 
-def _one(spec: str, trust_hub: bool) -> ModelSpec:
+def _from_spec_or_raise(spec: str, trust_hub: bool) -> ModelSpec:
     if model := from_spec(spec, trust_hub=trust_hub):
         return model
     zoos = suggestion(spec, manifests.names("zoo")).replace("The choices", "The zoos")
-    raise ValueError(f"There is no model, file or zoo {spec!r}. Give {FORMS}. {zoos}")
+    raise ValueError(f"There is no model, file or zoo {spec!r}. Give {_FORMS}. {zoos}")
 
 
 def _from_zoo(zoo: manifests.ZooManifest, *, trust_hub: bool, recrop: bool) -> Iterator[ModelSpec]:
     for entry in zoo.loadable:
-        model = _one(str(entry.spec), trust_hub)
+        model = _from_spec_or_raise(str(entry.spec), trust_hub)
         stated = entry.preprocessing
         yield replace(
             model,
@@ -223,7 +232,7 @@ def _from_zoo(zoo: manifests.ZooManifest, *, trust_hub: bool, recrop: bool) -> I
 
 
 def _published_accuracies(spec: str, recrop: bool) -> dict[str, float]:
-    """A model that is named on its own is still held to what a shipped zoo expects of it."""
+    """Return the accuracies that a shipped zoo expects of a model that was named on its own."""
     zoos = (manifests.load(name, "zoo") for name in manifests.names("zoo"))
     return next(
         (_accuracies(entry, recrop) for zoo in zoos for entry in zoo.models if entry.spec == spec), {}
@@ -232,84 +241,3 @@ def _published_accuracies(spec: str, recrop: bool) -> dict[str, float]:
 
 def _accuracies(entry: Any, recrop: bool) -> dict[str, float]:
     return {**entry.expected, **(entry.expected_recropped if recrop else {})}
-
-
-# The CIFAR ResNets of He et al. (2016), and checkpoints of them.
-
-
-class CifarResNet(nn.Module):
-    """Three stages of 16, 32 and 64 channels, with shortcuts that have no weights (option A)."""
-
-    def __init__(self, depth: int, *, n_classes: int = 10) -> None:
-        super().__init__()
-        if depth < 8 or depth % 6 != 2:
-            raise ValueError(f"The depth of a CIFAR ResNet is 6n + 2, such as 20, 32 or 110, not {depth}.")
-        self.depth, blocks = depth, depth // 6
-        self.conv1, self.bn1 = _convolution(3, 16), nn.BatchNorm2d(16)
-        self.layer1 = _stage(16, 16, blocks)
-        self.layer2 = _stage(16, 32, blocks)
-        self.layer3 = _stage(32, 64, blocks)
-        self.linear = nn.Linear(64, n_classes)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                nn.init.kaiming_normal_(layer.weight)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        features = F.relu(self.bn1(self.conv1(images)))
-        features = self.layer3(self.layer2(self.layer1(features)))
-        return self.linear(features.mean(dim=(2, 3)))
-
-
-class _ResidualBlock(nn.Module):
-    def __init__(self, narrow: int, wide: int) -> None:
-        super().__init__()
-        self.padding = (wide - narrow) // 2
-        self.conv1, self.bn1 = _convolution(narrow, wide, 2 if self.padding else 1), nn.BatchNorm2d(wide)
-        self.conv2, self.bn2 = _convolution(wide, wide), nn.BatchNorm2d(wide)
-
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        change = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(features)))))
-        if self.padding:  # every second row and column, between channels of zeros
-            features = F.pad(features[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
-        return F.relu(change + features)
-
-
-def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel_size=3, stride=stride, padding=1, bias=False)
-
-
-def _stage(narrow: int, wide: int, blocks: int) -> nn.Sequential:
-    return nn.Sequential(
-        _ResidualBlock(narrow, wide), *(_ResidualBlock(wide, wide) for _ in range(blocks - 1))
-    )
-
-
-def load_checkpoint(path: Path) -> CifarResNet:
-    """The network that a checkpoint holds. Its depth and classes are read from the tensors."""
-    state = _read_state(path)
-    blocks = sum(bool(re.fullmatch(r"layer1\.\d+\.conv1\.weight", key)) for key in state)
-    advice = "For another architecture, build the module yourself and pass it to collect in Python."
-    if not blocks or "linear.weight" not in state:
-        raise ValueError(
-            f"{path} is not a checkpoint of a CIFAR ResNet, which has 'layer1.0.conv1.weight' and "
-            f"'linear.weight'. It holds {listing(state, most=4) or 'no tensors'}. {advice}"
-        )
-    network = CifarResNet(6 * blocks + 2, n_classes=len(state["linear.weight"]))
-    try:
-        network.load_state_dict(state)
-    except RuntimeError as error:
-        detail = str(error).splitlines()[1].strip()[:200]
-        raise ValueError(f"{path} does not fit a CIFAR ResNet-{network.depth}. {detail} {advice}") from error
-    return network
-
-
-def _read_state(path: Path) -> dict[str, Any]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError) as error:
-        raise ValueError(
-            f"{path} cannot be read as a checkpoint: it is damaged, or holds more than tensors and plain "
-            "values. Save the weights with torch.save(model.state_dict(), path)."
-        ) from error
-    state = saved.get("state_dict", saved) if isinstance(saved, dict) else {}
-    return {str(key).removeprefix("module."): value for key, value in state.items()}  # DataParallel's prefix

@@ -1,4 +1,4 @@
-"""From an image to a model's input, with a record of how."""
+"""The preprocessing that turns an image into a model's input, and the settings that record it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -21,14 +21,14 @@ _SETTINGS = ("mean", "std", "resize", "crop", "interpolation")
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Two that are equal give the same tensors."""
+    """A transform and its settings. Two instances that compare equal give the same tensors."""
 
-    settings: dict[str, Any]  # as the store records them
+    settings: dict[str, Any]  # These are recorded in the store.
     transform: Transform = field(compare=False)
-    identity: int | None = None  # of a user's callable, which its text may not tell from another
+    identity: int | None = None  # The id of a user's callable, since two callables may have the same repr.
 
     def uncropped(self) -> "Preprocessing":
-        """For images that are cropped already: only brought to the model's size, and normalised."""
+        """Return the variant for already cropped images, which only resizes and normalises."""
         size = self.settings.get("crop") or self.settings.get("input_size", [None])[-1]
         if size is None:
             return self
@@ -37,6 +37,7 @@ class Preprocessing:
 
 
 def from_user(given: Transform | Mapping[str, Any]) -> Preprocessing:
+    """Build the preprocessing that the user gave as `preprocessing=`."""
     if isinstance(given, Mapping):
         return from_settings(given)
     if not callable(given):
@@ -48,7 +49,9 @@ def from_user(given: Transform | Mapping[str, Any]) -> Preprocessing:
 
 
 def from_settings(given: Mapping[str, Any]) -> Preprocessing:
-    """Resize the shorter side and crop the centre, if asked; then scale to [0, 1] and normalise."""
+    """Build a preprocessing that optionally resizes and crops the centre, then scales to [0, 1] and
+    normalises.
+    """
     for name in given:
         check_name("preprocessing setting", name, _SETTINGS)
     mean, std = _by_channel("mean", given.get("mean", 0)), _by_channel("std", given.get("std", 1))
@@ -64,6 +67,7 @@ def from_settings(given: Mapping[str, Any]) -> Preprocessing:
 
 
 def from_timm(pretrained_cfg: Mapping[str, Any]) -> Preprocessing:
+    """Build timm's evaluation transform for a pretrained config, at the training size."""
     data = require("timm.data", extra="torch", to="run timm's models")
     config = data.resolve_data_config({}, pretrained_cfg=pretrained_cfg)
     settings = {name: list(value) if isinstance(value, tuple) else value for name, value in config.items()}
@@ -71,6 +75,7 @@ def from_timm(pretrained_cfg: Mapping[str, Any]) -> Preprocessing:
 
 
 def from_torchvision(weights: Any) -> Preprocessing:
+    """Build the preprocessing that belongs to a set of torchvision weights."""
     preset = weights.transforms()
     sizes = {"resize": preset.resize_size[0], "crop": preset.crop_size[0]}
     return from_settings(
@@ -79,6 +84,7 @@ def from_torchvision(weights: Any) -> Preprocessing:
 
 
 def _by_channel(name: str, given: Any) -> list[float]:
+    """Check a mean or a standard deviation, and return one value for each RGB channel."""
     values = np.atleast_1d(given)
     if values.shape not in ((1,), (3,)) or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
         raise ValueError(f"The {name} of a preprocessing is one number, or three for RGB, not {given!r}.")
@@ -86,6 +92,7 @@ def _by_channel(name: str, given: Any) -> list[float]:
 
 
 def _geometry(sizes: dict[str, Any], interpolation: str) -> list[Any]:
+    """Check the sizes, and return torchvision's steps that resize and crop to them."""
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"The {name} of a preprocessing is a number of pixels, not {size!r}.")

@@ -60,3 +60,7 @@ def test_your_own_file_is_checked_and_its_text_stays_text(shown, tmp_path):
     assert r"mine: [bold]\x1b[2J" in shown(path)
     path.write_text('kind = "dataset"\nlayuot = "npz"')
     assert shown(path, status=1).startswith(f"Error: In the manifest '{path}', `layuot` is not a known key.")
+
+
+def test_a_data_set_shows_its_layout_under_that_word(shown):
+    assert " Layout: cifar-pickles " in shown("cifar10")

@@ -148,6 +148,7 @@ def test_timm_has_the_zoos_weights():
     assert {timm.get_pretrained_cfg(name).num_classes for name in wanted} == {1000}
 
 
+@pytest.mark.slow
 def test_a_package_laid_out_as_the_wheel_finds_them_without_torch(tmp_path):
     wheel = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"][
         "wheel"

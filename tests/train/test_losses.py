@@ -11,7 +11,7 @@ from scipy.special import softmax
 from tests.optional import needs
 from tests.train.tiny import torch
 
-losses = needs("ensemble_diag.train.networks")
+losses = needs("ensemble_diag.train.losses")
 
 PRIOR = torch.tensor([0.7, 0.2, 0.1], dtype=torch.float64)
 LOGITS = torch.tensor([[0.5, 0.25, 0.25], [0.6, 0.3, 0.1]], dtype=torch.float64).log() + 3

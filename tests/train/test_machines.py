@@ -14,9 +14,9 @@ from tests.windows import imitate_windows
 from tests.zoo.toys import provenance_of, tf32_switches
 
 loop, feeding = needs("ensemble_diag.train.loop"), needs("ensemble_diag.train.images")
-Checkpoint = needs("ensemble_diag.train.loop").Checkpoint
+Checkpoint = needs("ensemble_diag.train.runs").Checkpoint
 
-BRIEF = {"epochs": 1}
+BRIEF = {"epochs": 1, "batch_size": 64}
 RUN = "resnet8-w4-erm-seed0"
 
 
@@ -73,7 +73,7 @@ def test_other_devices_see_nothing_with_channels_last(recipe, tmp_path, monkeypa
 
 @pytest.mark.parametrize(("flags", "precision"), [([], "ieee"), (["--tf32"], "tf32")])
 def test_tf32_is_off_unless_asked_and_recorded(run, recipe, monkeypatch, flags, precision):
-    monkeypatch.setattr("ensemble_diag.zoo.running._HAVE_TF32", ("cpu",))
+    monkeypatch.setattr("ensemble_diag.zoo.devices._HAVE_TF32", ("cpu",))
     path, before, seen, objective = recipe(training=BRIEF), tf32_switches(), set(), loop.objective
     monkeypatch.setattr(loop, "objective", lambda *given: seen.update(tf32_switches()) or objective(*given))
     run("train", path, "zoo", "--shard", "1/1", *flags)
@@ -93,7 +93,7 @@ def test_members_that_do_not_fit_together_are_trained_in_turn_to_the_same_logits
 ):
     build = loop.build
     monkeypatch.setattr(loop, "build", lambda *what: torch.nn.Sequential(torch.nn.Dropout(0.1), build(*what)))
-    path = recipe(models={"gammas": [0.5], "members": 3}, training={"epochs": 2})
+    path = recipe(models={"gammas": [0.5], "members": 3}, training={"epochs": 2, "batch_size": 64})
     roomy = train(path, tmp_path / "roomy")
     held = []
 
@@ -105,7 +105,7 @@ def test_members_that_do_not_fit_together_are_trained_in_turn_to_the_same_logits
         return tensor.detach()
 
     def new_step(module, _):
-        if isinstance(module, loop.Members):
+        if isinstance(module, loop.JointNetworks):
             held.clear()
 
     with (

@@ -11,9 +11,8 @@ from ensemble_diag import manifests
 from tests.optional import needs
 from tests.train.tiny import logits, save_colours, train, write
 
-reading = needs("ensemble_diag.train.schema")
 schema = needs("ensemble_diag.train.schema")
-runs_of = needs("ensemble_diag.train.loop").runs_of
+runs_of = needs("ensemble_diag.train.runs").runs_of
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,7 @@ runs_of = needs("ensemble_diag.train.loop").runs_of
         ({"data": {"per_class": 500}}, "needs 500 images of class 0"),
         ({"data": {"validation": 80}}, "holds out 80"),
         ({"data": {"size": 100_000}}, "half the memory"),
-        ({"data": {"train": "missing.npz"}}, "missing.npz' is no folder or file"),
+        ({"data": {"train": "missing.npz"}}, "missing.npz' is not a folder or file"),
         ({"data": {"train": "cifar-10:train"}}, "Did you mean 'cifar10'"),
         ({"data": {"train": "cifar10"}}, "cifar10:train"),
         ({"data": {"validation": 0}, "splits": {"test": None}}, "nothing would be stored"),
@@ -128,14 +127,14 @@ def test_a_recipe_that_cannot_be_found_or_read_is_named(tmp_path):
 
 
 def test_swapping_a_loss_in_trains_each_run_once():
-    runs = runs_of(reading.read_recipe("abe-cifar10"), architectures="resnet18", losses="mse")
+    runs = runs_of(schema.read_recipe("abe-cifar10"), architectures="resnet18", losses="mse")
     assert len(runs) == 8 * 4 + 5
     assert {(run.architecture, run.loss_name) for run in runs} == {("resnet18", "mse")}
 
 
 def test_a_swapped_loss_gets_the_seeds_of_one_table():
     losses = ["weighted", "d-weighted", "mse"]
-    runs = runs_of(reading.read_recipe("buchanan-cifar10-lt"), architectures="resnet32", losses=losses)
+    runs = runs_of(schema.read_recipe("buchanan-cifar10-lt"), architectures="resnet32", losses=losses)
     seeds = [[run.seed for run in runs if run.loss_name == loss] for loss in losses]
     assert seeds == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9], [0, 1, 2, 3, 4]]
 
@@ -148,11 +147,20 @@ def miniature(data, folder):
     return f"{data.replace(':', '-')}.npz"
 
 
-@pytest.mark.parametrize("name", reading.SHIPPED)
-def test_each_shipped_recipe_runs_for_a_few_steps(name, tmp_path):
-    """Every network and every loss, with one seed, an extreme gamma, few images and few epochs."""
-    tables = tomllib.loads(reading.SHIPPED[name].read_text())
-    splits = reading.read_recipe(name).splits
+@pytest.mark.slow
+@pytest.mark.parametrize("name", schema.SHIPPED)
+def test_each_shipped_recipe_runs_for_a_few_steps(name, tmp_path, monkeypatch):
+    """Every network and every loss is trained briefly. After its first run, a tiny network stands in."""
+    loop, built = needs("ensemble_diag.train.loop"), set()
+
+    def build_once(architecture, n_classes, build=loop.build):
+        network = build("resnet8-w4" if architecture in built else architecture, n_classes)
+        built.add(architecture)
+        return network
+
+    monkeypatch.setattr(loop, "build", build_once)
+    tables = tomllib.loads(schema.SHIPPED[name].read_text())
+    splits = schema.read_recipe(name).splits
     tables["splits"] = {
         split: {"data": miniature(one.data, tmp_path), "noise": one.noise} for split, one in splits.items()
     }
@@ -172,15 +180,15 @@ def test_each_shipped_recipe_runs_for_a_few_steps(name, tmp_path):
     assert store.splits == ["val", *splits]
     assert set(map(tuple, store.models[["architecture", "loss"]].values)) == {
         (run.architecture, run.loss_name)
-        for run in runs_of(reading.read_recipe(name), architectures=None, losses=None)
+        for run in runs_of(schema.read_recipe(name), architectures=None, losses=None)
     }
     assert (np.ptp(logits(store), axis=1) > 0).all()
 
 
 def test_the_manual_names_every_key_and_counts_every_recipes_models():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    for table in (schema.Data, schema.Models, schema.Training):
-        assert [key for key in table.__annotations__ if f"`{table.__name__.lower()}.{key}`" not in page] == []
-    for name in reading.SHIPPED:
-        runs = runs_of(reading.read_recipe(name), architectures=None, losses=None)
+    for name, table in {"data": schema.Data, "models": schema.ModelGrid, "training": schema.Training}.items():
+        assert [key for key in table.__annotations__ if f"`{name}.{key}`" not in page] == []
+    for name in schema.SHIPPED:
+        runs = runs_of(schema.read_recipe(name), architectures=None, losses=None)
         assert re.search(rf"\| `{name}` .*\| {sum(run.n_members for run in runs)} \|", page)

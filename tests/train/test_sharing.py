@@ -8,14 +8,14 @@ from tests.optional import needs
 from tests.train.tiny import CLASSES, save_colours, train, write
 
 collect = needs("ensemble_diag.zoo").collect
-CifarResNet = needs("ensemble_diag.zoo.models").CifarResNet
+CifarResNet = needs("ensemble_diag.zoo.networks").CifarResNet
 
-BRIEF = {"epochs": 1}
+BRIEF = {"epochs": 1, "batch_size": 64}
 
 
 def test_the_seeds_of_a_family_share_their_settings_and_other_families_need_not(recipe, tmp_path):
     train(recipe(training=BRIEF), tmp_path / "zoo")
-    longer = recipe(models={"seeds": [1]}, training={"epochs": 2})
+    longer = recipe(models={"seeds": [1]}, training=BRIEF | {"epochs": 2})
     with pytest.raises(ValueError, match=r"epochs 1, but this job has 2, so '.*-seed1' would pass for"):
         train(longer, tmp_path / "zoo")
     assert len(list((tmp_path / "zoo-checkpoints").glob("*.pt"))) == 1
@@ -23,10 +23,10 @@ def test_the_seeds_of_a_family_share_their_settings_and_other_families_need_not(
 
 
 def test_what_another_job_stores_meanwhile_is_checked_too(recipe, tmp_path):
-    rival = [recipe(models={"seeds": [1]}, training={"epochs": 2}).rename(tmp_path / "rival.toml")]
+    rival = [recipe(models={"seeds": [1]}, training=BRIEF | {"epochs": 2}).rename(tmp_path / "rival.toml")]
 
     def mine(logits, labels, prior):
-        if len(labels) == 16 and rival:  # while the outer job trains
+        if len(labels) == 64 and rival:  # while the outer job trains
             train(rival.pop(), tmp_path / "zoo", losses=mine)
         return logits.square().mean()
 

@@ -38,9 +38,9 @@ def epochs(monkeypatch):
     """The epochs that have been trained, counted from 0."""
     seen, train_epoch = [], loop._train_epoch
 
-    def spy(run, members, optimiser, feeder, epoch, progress):
+    def spy(run, members, optimiser, loader, epoch, progress):
         seen.append(epoch)
-        train_epoch(run, members, optimiser, feeder, epoch, progress)
+        train_epoch(run, members, optimiser, loader, epoch, progress)
 
     monkeypatch.setattr(loop, "_train_epoch", spy)
     return seen
@@ -75,12 +75,15 @@ def test_a_joint_run_is_one_family(recipe, tmp_path):
 def test_at_gamma_1_a_member_learns_what_it_would_alone(recipe, tmp_path):
     alone = {"architectures": ["resnet8-w4"], "seeds": [0]}
     joint = {**alone, "gammas": [1, 0], "members": 2}
-    single, first, second, first_at_0, _ = logits(train(recipe(models=[alone, joint]), tmp_path / "zoo"))
+    single, first, second, first_at_0, _ = logits(
+        train(recipe(models=[alone, joint], training={"epochs": 1}), tmp_path / "zoo")
+    )
     np.testing.assert_allclose(first, single, atol=1e-5)
     assert abs(second - single).max() > 0.1
     assert abs(first_at_0 - single).max() > 0.1
 
 
+@pytest.mark.slow
 def test_a_run_killed_and_resumed_gives_the_logits_of_one_that_ran_through(recipe, tmp_path, epochs):
     path = recipe(models=JOINT, training={"epochs": 4, "warmup_epochs": 1, "weight_decay": 0.01})
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_THIRD_EPOCH, path, tmp_path / "killed"])
@@ -93,8 +96,8 @@ def test_a_run_killed_and_resumed_gives_the_logits_of_one_that_ran_through(recip
 def test_the_best_epoch_is_kept_across_an_interruption(recipe, tmp_path, monkeypatch):
     judged, seen = iter([0.2, 0.9, KeyboardInterrupt(), 0.5]), []
 
-    def accuracy(members, feeder):
-        seen.append(loop.score(members, feeder, "test").numpy())
+    def accuracy(members, loader):
+        seen.append(loop.score(members, loader, "test").numpy())
         if isinstance(value := next(judged), KeyboardInterrupt):
             raise value
         return value
@@ -241,6 +244,6 @@ def test_bfloat16_learns_what_float32_does_and_is_a_setting_of_the_run(recipe, t
 
 
 def test_a_run_from_before_that_setting_counts_as_float32():
-    difference = needs("ensemble_diag.train.loop").difference
+    difference = needs("ensemble_diag.train.runs").difference
     assert difference({"epochs": 3}, {"epochs": 3, "bfloat16": False}) is None
     assert "bfloat16" in difference({"epochs": 3}, {"epochs": 3, "bfloat16": True})

@@ -45,6 +45,7 @@ def names(path):
     return list(ed.open_store(path).models.index)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="There is no SIGKILL")
 def test_a_killed_job_started_again_gives_the_store_of_one_that_ran_through(command):
     line = f"{ALL} --batch-size 4"

@@ -23,7 +23,7 @@ from tests.zoo.toys import (
 )
 
 collect = needs("ensemble_diag.zoo").collect
-arithmetic, batches = needs("ensemble_diag.zoo.running"), needs("ensemble_diag.zoo.batches")
+devices, batches = needs("ensemble_diag.zoo.devices"), needs("ensemble_diag.zoo.batches")
 DataLoader, backends = torch.utils.data.DataLoader, torch.backends
 
 CORNER = Function(lambda images: 9 * images[:, 0, 0, :10])
@@ -88,6 +88,7 @@ def test_data_that_do_not_pickle_are_read_here_with_a_warning(start_method, wrap
     np.testing.assert_array_equal(logits_of(store)[0], data.columns[0])
 
 
+@pytest.mark.slow
 def test_workers_that_are_asked_for_are_spawned(start_method, images):
     start_method("spawn")
     expected = logits_of(run(images, preprocessing=PLAIN, workers=0))
@@ -109,7 +110,7 @@ def test_only_batches_on_the_cpu_are_pinned(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: pinned.append(tensor.device.type))
     for device in ("meta", "cpu"):
         torch.utils.data._utils.pin_memory.pin_memory(
-            batches.Batch(torch.ones(2, device=device), [0, 1], None)
+            batches.ImageBatch(torch.ones(2, device=device), [0, 1], None)
         )
     assert pinned == ["cpu"]
 
@@ -125,8 +126,8 @@ def test_a_data_set_on_a_gpu_gets_no_workers(start_method):
 @pytest.fixture
 def callers_switches(request, monkeypatch):
     """A CPU that passes for CUDA, in a program that has turned TF32 on in the old way or the new."""
-    monkeypatch.setattr(arithmetic, "_HAVE_TF32", ("cpu",))
-    with arithmetic.computing(torch.device("cpu"), tf32=False):  # puts the tests' own back
+    monkeypatch.setattr(devices, "_HAVE_TF32", ("cpu",))
+    with devices.computing(torch.device("cpu"), tf32=False):  # puts the tests' own back
         if request.param == "old":
             torch.set_float32_matmul_precision("medium")
             backends.cudnn.allow_tf32 = True
@@ -161,7 +162,7 @@ def test_tf32_on_a_cpu_is_said_to_do_nothing():
 
 
 def test_torchs_threads_obey_a_quota_unless_the_environment_sets_them(monkeypatch, request):
-    monkeypatch.setattr(arithmetic, "usable_cores", lambda: 1)
+    monkeypatch.setattr(devices, "usable_cores", lambda: 1)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     request.addfinalizer(lambda: torch.set_num_threads(1))

@@ -8,7 +8,7 @@ from tests.optional import needs
 from tests.zoo.toys import PLAIN, Function, logits_of, provenance_of, save_checkpoint, save_images, torch
 
 collect = needs("ensemble_diag.zoo").collect
-models, networks = needs("ensemble_diag.zoo.models"), needs("ensemble_diag.zoo.models")
+models, networks = needs("ensemble_diag.zoo.models"), needs("ensemble_diag.zoo.networks")
 Image = needs("PIL.Image")
 
 

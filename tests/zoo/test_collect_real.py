@@ -11,12 +11,14 @@ from tests.zoo.toys import provenance_of, torch
 collect = needs("ensemble_diag.zoo").collect
 
 
+@pytest.mark.slow
 def test_resnet20_reaches_its_published_accuracy(run, data):  # noqa: F811
     checkpoint = data / "cifar10-checkpoints" / "resnet20-12fca82f.th"
     run("collect store --model", checkpoint, "--data", data / "cifar10-lt-images" / "test.npz")
     assert provenance_of(ed.open_store("store"))["accuracy"] == pytest.approx(0.9173, abs=0.0005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
 def test_timm_models_give_the_logits_of_timms_own_loop(data, name):
     timm, folder = needs("timm"), data / "imagenet-sample"

@@ -87,11 +87,11 @@ def test_a_flat_folder_has_no_labels(tmp_path):
     ("paths", "message"),
     [
         ([], "holds no images"),
-        (["cat/a.png", "b.png"], "images of no class: 'b.png'"),
+        (["cat/a.png", "b.png"], "outside its class folders: 'b.png'"),
         (["train/cat/a.png", "val/cat/a.png"], "more than one folder down"),
         (["1/n01443537/a.png", "2/n01443537/a.png"], "more than one folder down"),
         (["0/a.png", "10/a.png", "misc/a.png"], "named by number, but not 'misc'"),
-        (["1/a.png", "01/a.png"], "spell one number"),
+        (["1/a.png", "01/a.png"], "have the same number"),
         (["n01443537/a.png", "misc/a.png"], "named by WordNet id, but not 'misc'"),
         (["n01443537/a.png", "n00000001/b.png"], "'n00000001', which are not among"),
     ],
@@ -167,7 +167,7 @@ def test_a_pickle_leaves_the_pixels_behind(tmp_path):
         ({"labels": ["a", "b"]}, "not among its class_names"),
         ({"labels": np.array([0, 1], dtype=object)}, "Save plain arrays"),
         ({"class_names": ["a", "a"]}, "a different name for each class"),
-        ({"ids": [5, 5]}, "2 different integers or texts"),
+        ({"ids": [5, 5]}, "ids of .* 2 distinct"),
     ],
 )
 def test_a_wrong_npz(tmp_path, change, message):

@@ -59,7 +59,7 @@ def save_images(path, n=12):
 
 
 def save_checkpoint(path, seed=0, depth=8, n_classes=10):
-    from ensemble_diag.zoo.models import CifarResNet
+    from ensemble_diag.zoo.networks import CifarResNet
 
     torch.manual_seed(seed)
     torch.save(CifarResNet(depth, n_classes=n_classes).state_dict(), path)
