@@ -11,8 +11,8 @@ import xarray as xr
 from ensemble_diag._messages import listing, option
 from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, examples_of
 from ensemble_diag.analysis.long_tail import LogitAdjustment
-from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, without_recipes
-from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, stand_in_labels
+from ensemble_diag.analysis.recipe_scoring import EnsemblesLike, Members, as_decided, without_recipes
+from ensemble_diag.analysis.scoring import ScoringPlan, SplitScores, predictions_of, stand_in_labels
 from ensemble_diag.engine.batch import Batch, BlockShape, Examples, LogitBlock
 from ensemble_diag.engine.jobs import Arrays, Contrast, Score, SweepJob
 from ensemble_diag.engine.outcomes import Needs, Outcomes
@@ -110,6 +110,10 @@ def inspect(
     labels = stand_in_labels(context, data) if data.labels is None else data.labels
     found = sweep(data, pooled, _ByExample(partial(_prediction_and_loss, labels), 3), resources, data.name)
     prediction, confidence, loss = found["values"]
+    if (decided := as_decided(data)) is not data:
+        prediction = predictions_of(context, decided, pooled.models)[0]
+        job = _ByExample(partial(_prediction_and_loss, prediction), 3)
+        confidence = np.exp(-sweep(data, pooled, job, resources)["values"][2])
     columns = {"prediction": classes[prediction.astype(int)], "confidence": confidence}
     right, columns["mutual_information"] = _member_statistics(context, data, labels)
     if data.labels is not None:
@@ -297,7 +301,9 @@ def _confusion_of_split(
     counts, rows = np.full((len(everyone), classes**2), np.nan), everyone.within(split.present)
     if split.labels is not None and len(rows):
         job = Score(examples_of(split), Needs.PREDICTIONS, _count_cells)
-        counts[rows] = sweep(split, everyone.take(rows), job, context.resources, split.name)["count"]
+        counts[rows] = sweep(as_decided(split), everyone.take(rows), job, context.resources, split.name)[
+            "count"
+        ]
     arranged = plan.arrange(SplitScores.parted({"count": counts}, plan.models))["count"]
     return arranged.reshape(*arranged.shape[:2], classes, classes)
 

@@ -4,13 +4,14 @@ The engine knows only models and poolings. The output of each recipe is therefor
 more model, so that an analysis scores exactly what the recipe serves.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ensemble_diag._messages import listing
+from ensemble_diag.analysis.metrics import MetricSpec
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import resolved
@@ -111,3 +112,30 @@ class Served:
         seen = {split.name: None for split in splits if any(each.was_fitted_on(split) for each in everyone)}
         attrs = {"in_sample": ", ".join(seen)} if seen else {}
         return attrs | ({"recipes": self.listed} if self and not self.is_all else {})
+
+
+def as_decided(split: SplitData) -> SplitData:
+    """Return the split in which each recipe with a decision rule is certain of the class that it predicts.
+
+    The engine predicts the most probable class, so on this split it follows the rule. A split without such a
+    recipe is returned unchanged.
+    """
+    deciding = {
+        model: replace(source, decides=True)
+        for model, source in enumerate(split.sources)
+        if isinstance(source, BoundRecipe) and source.recipe._has_rule
+    }
+    if not deciding:
+        return split
+    return replace(split, sources=[deciding.get(model, source) for model, source in enumerate(split.sources)])
+
+
+def by_rule(
+    split: SplitData, batches: Iterable[list[MetricSpec]]
+) -> Iterator[tuple[SplitData, list[MetricSpec]]]:
+    """Pair batches of metrics with the split to sweep, so that the confusion matrix follows any rule."""
+    decided = as_decided(split)
+    for batch in batches:
+        counted = [metric for metric in batch if metric.defined_for_votes and decided is not split]
+        others = [metric for metric in batch if metric not in counted]
+        yield from ((source, metrics) for source, metrics in ((decided, counted), (split, others)) if metrics)

@@ -21,6 +21,7 @@ from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, e
 from ensemble_diag.analysis.inference import Design, value_and_variance
 from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.analysis.metrics import MetricSpec, by_path, needs_of
+from ensemble_diag.analysis.recipe_scoring import by_rule
 from ensemble_diag.analysis.scoring import member_shares
 from ensemble_diag.engine.jobs import Arrays, Contrast, Score
 from ensemble_diag.engine.outcomes import Outcomes
@@ -64,22 +65,24 @@ class Sampler:
         """Return (combination, sample) arrays by metric. `coefficients` is (combination, predictor)."""
         by_example = self.by_example(predictors, coefficients)
         found = {name: self.design.samples_of_mean(values) for name, values in by_example.items()}
-        for batch in by_path(metric for metric in self.metrics if metric.mean_of is None):
+        others = [metric for metric in self.metrics if metric.mean_of is None]
+        for source, batch in by_rule(self.split, by_path(others)):
             methods = [(metric, self._method(metric)) for metric in batch]
             finish = partial(
                 _combined, methods, _Draws(self.design, self.n_boot, self.seed), coefficients.tocsc()
             )
             job = Score(examples_of(self.split), needs_of(batch), finish, copies=3, adds_up=True)
-            found |= sweep(self.split, predictors, job, self.resources, self.split.name)
+            found |= sweep(source, predictors, job, self.resources, self.split.name)
         return found
 
     def by_example(self, predictors: Predictors, coefficients: Any) -> Arrays:
         """Return (combination, example) arrays for the metrics that are means over examples."""
-        if not (means := [metric for metric in self.metrics if metric.mean_of is not None]):
-            return {}
-        contrast = Contrast(examples_of(self.split), needs_of(means, for_sums=True), coefficients)
-        losses = sweep(self.split, predictors, contrast, self.resources, self.split.name)["losses"]
-        return {metric.name: losses[:, metric.mean_of] for metric in means}
+        means, found = [metric for metric in self.metrics if metric.mean_of is not None], {}
+        for source, batch in by_rule(self.split, [means]):
+            contrast = Contrast(examples_of(self.split), needs_of(batch, for_sums=True), coefficients)
+            losses = sweep(source, predictors, contrast, self.resources, self.split.name)["losses"]
+            found |= {metric.name: losses[:, metric.mean_of] for metric in batch}
+        return found
 
     def _method(self, metric: MetricSpec) -> "_Method":
         if self.design.groups is not None and self.design.n_units <= _FEW_GROUPS:

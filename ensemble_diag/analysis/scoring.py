@@ -13,7 +13,7 @@ import numpy as np
 
 from ensemble_diag.analysis.context import AnalysisContext, Variable
 from ensemble_diag.analysis.metrics import MetricSpec, apply_formulas, by_path, needs_of
-from ensemble_diag.analysis.recipe_scoring import Served
+from ensemble_diag.analysis.recipe_scoring import Served, by_rule
 from ensemble_diag.engine.batch import Examples
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
@@ -55,14 +55,14 @@ def score(
     everyone = context.logit_adjustment.applied_to(everyone)
     rows = everyone.within(split.present)
     found: Arrays = {}
-    for batch in by_path(metrics):
+    for source, batch in by_rule(split, by_path(metrics)):
         per = context.per if any(metric.breakdown(context.per) for metric in batch) else None
         examples = None if labels is None else context.examples(split, labels, per)
         if examples is not None and len(rows):
             job = Score(
                 examples, needs_of(batch), partial(apply_formulas, batch), copies=1 + (per == "column")
             )
-            found |= sweep(split, everyone.take(rows), job, context.resources, split.name)
+            found |= sweep(source, everyone.take(rows), job, context.resources, split.name)
 
     complete = {}
     for metric in metrics:

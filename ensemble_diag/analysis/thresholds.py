@@ -237,6 +237,11 @@ def abstain(
     context = AnalysisContext(
         store, ensembles, splits, Resources.checked(n_jobs, memory, client), per, frequency, tau
     )
+    if any(recipe._has_rule for recipe in context.served.recipes.values()):
+        raise ValueError(
+            "abstain studies the most probable class, so it cannot follow a recipe's threshold or cost "
+            "matrix. Use recipe.with_abstention, which does."
+        )
     study = _ThresholdStudy(context, poolings, fit, one_per_group, seed, FitExamples.for_abstention)
     tried = study.fit(
         Needs.RANKS, lambda chosen: partial(_abstention_candidates, chosen.rows), 3 * thresholds.CANDIDATES

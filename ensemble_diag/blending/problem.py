@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from ensemble_diag._messages import check_name, checked_count, counted, listing, option, warn
+from ensemble_diag._messages import advice_for, check_name, checked_count, counted, listing, option, warn
 from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.context import try_metrics, try_poolings
 from ensemble_diag.analysis.folds import DEFAULT_FOLDS, Folds, folds_of
@@ -250,6 +250,16 @@ def _goal(
     if goal.own and goal.name in ("accuracy", *PROPER_LOSSES, "gap", "ci_low", "ci_high"):
         raise ValueError(
             f"A recipe's scores have a column {goal.name!r} already. Give your metric another name."
+        )
+    if goal.name in ("recall", "precision") and not goal.own:
+        trivial = "every example" if goal.name == "recall" else "almost no example"
+        instead = advice_for(
+            python=f"recipe.with_threshold(store, {goal.name}=0.9)",
+            command=f"`ensemble-diag decide --{goal.name} 0.9`",
+        )
+        raise ValueError(
+            f"{option('metric', goal.name)} alone is best met by calling {trivial} positive. Select with the "
+            f"default metric and then set a target, as in {instead}, or use {option('metric', 'binary_f1')}."
         )
     if metric == "balanced_accuracy":
         goal, target_prior = METRICS["accuracy"], "uniform" if target_prior is None else target_prior

@@ -5,13 +5,14 @@ The other modules of this package take a `BaseRecipe`. `Recipe` adds the public 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ensemble_diag._messages import warn
 from ensemble_diag.poolings import Pooling, checked_pooling
 from ensemble_diag.recipes import files
 from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
@@ -20,6 +21,9 @@ from ensemble_diag.scores.conversion import LOG_FLOOR, Reading
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# The fields that hold thresholds with a guarantee, and the method that fits each.
+FITTED_BY = {"operating_point": "with_threshold", "sets": "with_sets", "abstention": "with_abstention"}
 
 
 class _LazyTableField:
@@ -61,6 +65,8 @@ class BaseRecipe:
     parts: list[dict[str, Any]] | None = None
     sets: dict[str, Any] | None = None
     abstention: dict[str, Any] | None = None
+    operating_point: dict[str, Any] | None = None
+    cost_matrix: list[list[float]] | None = None
 
     def __post_init__(self) -> None:
         files.check_blend(vars(self))
@@ -68,6 +74,16 @@ class BaseRecipe:
     def _replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed, without importing pandas for `scores`."""
         return replace(self, scores=vars(self)["scores"], **changes)
+
+    def _voided(self, names: Iterable[str], reason: str) -> Self:
+        """Return a copy in which the named thresholds have lost their guarantee, and warn if any had one."""
+        held = {name: fitted for name in names if (fitted := getattr(self, name)) and not fitted["void"]}
+        if not held:
+            return self
+        void = {name: f"{reason} Call {FITTED_BY[name]} again." for name in held}
+        calls = " and ".join(FITTED_BY[name] for name in held)
+        warn(f"There is no guarantee any more for the thresholds of {calls}. {reason} Fit them again.")
+        return self._replace(**{name: fitted | {"void": void[name]} for name, fitted in held.items()})
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Compute the served probabilities from (member, example, class) logits, in which a zero is -inf.
@@ -81,8 +97,21 @@ class BaseRecipe:
         return self._blend.log_probabilities(logits)
 
     def _predicted(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return the position of each example's predicted class."""
-        return probabilities.argmax(axis=1)
+        """Return the position of each example's predicted class, by the decision rule if there is one."""
+        if self.operating_point:
+            positive = self._positive_or_second
+            is_positive = probabilities[:, positive] >= self.operating_point["threshold"]
+            return np.where(is_positive, positive, 1 - positive)
+        if self.cost_matrix is None:
+            return probabilities.argmax(axis=1)
+        costs = np.einsum("nc,cp->np", probabilities, self._costs)
+        if self._blend.masks:
+            costs[probabilities == 0] = np.inf
+        return costs.argmin(axis=1)
+
+    def _confidence(self, probabilities: np.ndarray) -> np.ndarray:
+        """Return the probability of each example's predicted class."""
+        return probabilities[np.arange(len(probabilities)), self._predicted(probabilities)]
 
     def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
         """Return whether each class is in each example's prediction set."""
@@ -98,12 +127,21 @@ class BaseRecipe:
                 "This recipe has no threshold for abstention. Use the one that with_abstention returns."
             )
         threshold = self.abstention["threshold"]
-        return probabilities.max(axis=1) >= (np.inf if threshold is None else threshold)
+        return self._confidence(probabilities) >= (np.inf if threshold is None else threshold)
 
     @property
     def _positive(self) -> int | None:
         """The position of the positive class, if one is recorded."""
         return None if self.positive_class is None else list(self.classes).index(self.positive_class)
+
+    @property
+    def _positive_or_second(self) -> int:
+        return 1 if self._positive is None else self._positive
+
+    @property
+    def _has_rule(self) -> bool:
+        """Whether the prediction may be another class than the most probable one."""
+        return self.operating_point is not None or self.cost_matrix is not None
 
     @property
     def _pooling_name(self) -> str:
@@ -120,6 +158,10 @@ class BaseRecipe:
             name: dict(zip(table.columns, row, strict=True))
             for name, row in zip(table.index, rows, strict=True)
         }
+
+    @cached_property
+    def _costs(self) -> np.ndarray:
+        return np.array(self.cost_matrix, dtype=float)
 
     @cached_property
     def _labels(self) -> np.ndarray:

@@ -28,9 +28,18 @@ def as_html(recipe: BaseRecipe) -> str:
 
 
 def guarantees(recipe: BaseRecipe) -> list[str]:
-    """Describe each set of thresholds that the recipe has, and what it guarantees."""
-    fitted = (thresholds.of_sets, recipe.sets), (thresholds.of_abstention, recipe.abstention)
-    return [describe(fields) for describe, fields in fitted if fields]
+    """Describe the recipe's decision rule and thresholds, and what they guarantee."""
+    found = []
+    if recipe.operating_point:
+        positive = str(recipe._labels[recipe._positive_or_second])
+        found.append(thresholds.of_operating_point(recipe.operating_point, positive))
+    if recipe.cost_matrix is not None:
+        found.append("It predicts the class with the least expected cost under its cost matrix.")
+    if recipe.sets:
+        found.append(thresholds.of_sets(recipe.sets))
+    if recipe.abstention:
+        found.append(thresholds.of_abstention(recipe.abstention))
+    return found
 
 
 def _heading(recipe: BaseRecipe) -> str:
@@ -42,6 +51,10 @@ def _heading(recipe: BaseRecipe) -> str:
 
 def _notes(recipe: BaseRecipe) -> list[str]:
     notes = [recipe.note, *guarantees(recipe)]
+    if recipe._has_rule and recipe._score_rows():
+        notes.append(
+            "The table of scores is for the most probable class. ed.evaluate follows the decision rule."
+        )
     if any("gap" in row for row in recipe._score_rows().values()):
         notes.append(_GAP)
     return [note for note in notes if note]

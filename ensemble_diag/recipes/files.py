@@ -44,7 +44,10 @@ OPTIONAL = {
     "parts": None,
     "sets": None,
     "abstention": None,
+    "operating_point": None,
+    "cost_matrix": None,
 }
+_OPTIONAL_IN_FORMAT_2 = {"note", "parts", "sets", "abstention"}
 _MAX_BYTES = 200_000_000  # A recipe for a million classes takes under a third of this.
 
 
@@ -52,10 +55,13 @@ def as_text(content: dict[str, Any]) -> str:
     """Format a recipe's fields as the text of its file."""
     fields = {"format": FORMAT, "version": VERSION, **content}
     dumps = partial(json.dumps, ensure_ascii=False, default=lambda value: value.tolist())
-    # Indenting a stack's parts would give each of their thousands of numbers a line.
-    parts = ",\n    ".join(map(dumps, fields.pop("parts", ())))
-    text = dumps(fields, indent=2)
-    return f'{text[:-2]},\n  "parts": [\n    {parts}\n  ]\n}}\n' if parts else f"{text}\n"
+    # Indenting these would give each of their thousands of numbers a line.
+    tables = {name: fields.pop(name) for name in ("cost_matrix", "parts") if name in fields}
+    entries = [dumps(fields, indent=2).removesuffix("\n}")]
+    for name, rows in tables.items():
+        lines = ",\n    ".join(map(dumps, rows))
+        entries.append(f'  "{name}": [\n    {lines}\n  ]')
+    return ",\n".join(entries) + "\n}\n"
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -119,7 +125,7 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     _check_old_offsets(content)
     offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
     content = content | {"offsets": offsets, "class_mix": None, "class_mix_examples": None}
-    content |= {"label_type": None, "positive_class": None, "positive_source": None}
+    content |= dict.fromkeys(OPTIONAL.keys() - _OPTIONAL_IN_FORMAT_2)
     if isinstance(readings := content.get("readings"), dict):
         content["readings"] = {
             name: reading | {"normalized": None, "masks": False} if isinstance(reading, dict) else reading
@@ -202,6 +208,7 @@ _ANY_NUMBER = _number("a number", -1e300, 1e300)
 _POSITIVE = _number("positive", 1e-300, 1e300)
 _PROBABILITY = _number("a number from 0 to 1", 0, 1)
 _SHARE = _Rule("above 0 and below 1", lambda value: _POSITIVE.accepts(value) and value < 1)
+_COUNT = _Rule("a whole number from 1", lambda value: type(value) is int and value > 0)
 _SCORE = _optional(_Rule("a number", lambda value: isinstance(value, float) or _ANY_NUMBER.accepts(value)))
 
 _SCALARS = {
@@ -228,7 +235,7 @@ _READING = {
 # Every fitted threshold records the examples that it was fitted on, and whether its guarantee holds.
 _ORIGIN = {
     "fit": _TEXT,
-    "n_examples": _Rule("a whole number from 1", lambda value: type(value) is int and value > 0),
+    "n_examples": _COUNT,
     "one_per_group": _FLAG,
     "reweighted": _FLAG,
     "void": _optional(_TEXT),
@@ -314,9 +321,23 @@ def _check_thresholds(fields: Mapping[str, Any], n_classes: int) -> None:
     for name, rules in {
         "sets": {"alpha": _SHARE, "by_class": _FLAG, "thresholds": _list_of(n_classes, _PROBABILITY)},
         "abstention": {"max_error": _SHARE, "threshold": _optional(_PROBABILITY)},
+        "operating_point": {
+            "target": _one_of(*thresholds.TARGETS),
+            "level": _SHARE,
+            "threshold": _PROBABILITY,
+        }
+        | dict.fromkeys(thresholds.TARGETS, _optional(_PROBABILITY)),
     }.items():
         if fields[name] is not None:
             _check_object(fields[name], rules | _ORIGIN, name)
+    if (worst := (fields["sets"] or {}).get("worst_class")) is not None:
+        rules = {"class": _one_of(*fields["classes"]), "coverage": _PROBABILITY, "n_examples": _COUNT}
+        _check_object(worst, rules, "sets.worst_class")
+    _optional(_list_of(n_classes, _list_of(n_classes, _ANY_NUMBER))).check(
+        fields["cost_matrix"], "cost_matrix"
+    )
+    if fields["operating_point"] is not None and (n_classes > 2 or fields["cost_matrix"] is not None):
+        raise ValueError("A recipe has an operating_point only if it has two classes and no cost_matrix.")
 
 
 def _check_old_offsets(content: Mapping[str, Any]) -> None:

@@ -32,7 +32,7 @@ def fitted_sets(
     """Fit the thresholds of prediction sets. `options` are those of `FitExamples.of`."""
     alpha = thresholds.checked_share("alpha", alpha)
     examples = FitExamples.of(as_store(store), recipes=[recipe], **options).for_sets(recipe, by_class)
-    probabilities, labels, columns = _held_out_predictions(recipe, examples)
+    probabilities, labels, columns = held_out_predictions(recipe, examples)
     with np.errstate(divide="ignore"):
         losses = -np.log(probabilities[np.arange(len(labels)), labels])[None]
     found = thresholds.thresholds_for_sets(
@@ -42,7 +42,21 @@ def fitted_sets(
     if shortage := examples.shortage_for_sets(alpha, by_class):
         warn(shortage)
     own = {"alpha": alpha, "by_class": bool(by_class), "thresholds": found.tolist()}
-    return own | _origin(examples, examples.flaws(recipe, by_class=by_class))
+    own["worst_class"] = _worst_class(recipe, np.exp(-losses[0]) >= found[labels], labels)
+    return own | origin_of(examples, examples.flaws(recipe, by_class=by_class))
+
+
+def _worst_class(recipe: BaseRecipe, covered: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    """Find the class whose examples are covered least often, among those that the recipe is for."""
+    counts = np.bincount(labels, minlength=len(recipe.classes))
+    coverage = np.bincount(labels, covered, len(counts)) / np.maximum(counts, 1)
+    is_ruled_out = np.zeros(len(counts), bool) if recipe.class_mix is None else np.equal(recipe.class_mix, 0)
+    worst = np.lexsort([coverage, is_ruled_out, counts == 0])[0]
+    return {
+        "class": recipe.classes[worst],
+        "coverage": float(coverage[worst]),
+        "n_examples": int(counts[worst]),
+    }
 
 
 def fitted_abstention(
@@ -51,8 +65,8 @@ def fitted_abstention(
     """Fit the confidence threshold of abstention. `options` are those of `FitExamples.of`."""
     max_error = thresholds.checked_share("max_error", max_error)
     examples = FitExamples.of(as_store(store), recipes=[recipe], **options).for_abstention(recipe)
-    probabilities, labels, _ = _held_out_predictions(recipe, examples)
-    confidence, wrong = probabilities.max(axis=1), probabilities.argmax(axis=1) != labels
+    probabilities, labels, _ = held_out_predictions(recipe, examples)
+    confidence, wrong = recipe._confidence(probabilities), recipe._predicted(probabilities) != labels
     places = thresholds.candidate_places(len(labels))
     candidates = thresholds.confidence_thresholds(np.sort(1 - confidence)[places])
     passed = confidence >= candidates[:, None]
@@ -62,19 +76,19 @@ def fitted_abstention(
         needed = float(thresholds.examples_for_abstention(*counts, max_error))
         warn(f"The recipe will answer nothing. {examples.shortage_for_abstention(max_error, needed)}")
     own = {"max_error": max_error, "threshold": None if never else found}
-    return own | _origin(examples, examples.flaws(recipe))
+    return own | origin_of(examples, examples.flaws(recipe))
 
 
-def _held_out_predictions(
+def held_out_predictions(
     recipe: BaseRecipe, examples: FitExamples
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return probabilities and labels in the recipe's order, and each class's position in the store."""
     check_members(recipe.members, examples.store.models.index[examples.split.present])
     bound = BoundRecipe.of(recipe, examples.store, examples.split)
-    return bound.probabilities()[examples.rows], np.argsort(bound.columns)[examples.labels], bound.columns
+    return bound.probabilities(examples.rows), np.argsort(bound.columns)[examples.labels], bound.columns
 
 
-def _origin(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
+def origin_of(examples: FitExamples, flaws: list[str]) -> dict[str, Any]:
     """Record what thresholds were fitted on, and warn if they have no guarantee."""
     if flaws:
         warn(" ".join(["There is no guarantee.", *flaws]))
@@ -247,8 +261,8 @@ class FitExamples:
             return ""
         return (
             f"The recipe is for the class mix of split {recipe.fit!r}, and split {split.name!r} has another. "
-            f"Select with {option('target_prior')} to declare the mix of new examples, or use sets by class, "
-            "which hold under any mix."
+            f"Declare the mix of new examples with with_prior, or select with {option('target_prior')}. Sets "
+            "by class, and a target for the recall or the false positive rate, hold under any mix."
         )
 
 

@@ -157,6 +157,7 @@ class BoundRecipe:
     columns: np.ndarray  # The position of each of the recipe's classes among the store's.
     classes: list[str]  # The class names, in the recipe's order.
     block_rows: int
+    decides: bool = False  # Whether it reads as certain of the class that its decision rule predicts.
 
     @classmethod
     def of(cls, recipe: BaseRecipe, store: LogitStore, split: SplitData, memory: int | None = None) -> Self:
@@ -184,20 +185,29 @@ class BoundRecipe:
     def provenance(self) -> Provenance:
         return {}
 
-    def probabilities(self) -> np.ndarray:
-        """Compute (example, class) probabilities, with the classes in the recipe's order."""
-        found = np.empty((self.split.n_examples, self.split.n_classes))
-        for rows in _blocks(0, len(found), self.block_rows):
-            found[rows] = self.recipe._probabilities(self._member_logits(rows))
+    def probabilities(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """Compute probabilities for all rows or some ascending ones, in the recipe's order of classes."""
+        rows = np.arange(self.split.n_examples) if rows is None else rows
+        found = np.empty((len(rows), self.split.n_classes))
+        for block in _blocks(0, self.split.n_examples, self.block_rows):
+            start, stop = np.searchsorted(rows, [block.start, block.stop])
+            if start < stop:
+                logits = self._member_logits(block).take(rows[start:stop] - block.start, axis=1)
+                found[start:stop] = self.recipe._probabilities(logits)
         return found
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         """Write the recipe's logits for some rows, with the classes in the store's order."""
         for rows in _blocks(start, stop, self.block_rows):
-            logs = self.recipe._log_probabilities(self._member_logits(rows))
-            # Subtracting the maximum keeps float32 from rounding a narrow lead to a tie.
-            logits = finite_logits(logs - logs.max(1, keepdims=True))
-            out[rows.start - start : rows.stop - start, self.columns] = logits
+            members = self._member_logits(rows)
+            if self.decides:
+                predicted = self.recipe._predicted(self.recipe._probabilities(members))
+                logits = np.where(predicted[:, None] == np.arange(len(self.classes)), 0, -np.inf)
+            else:
+                logits = self.recipe._log_probabilities(members)
+                # Subtracting the maximum keeps float32 from rounding a narrow lead to a tie.
+                logits -= logits.max(1, keepdims=True)
+            out[rows.start - start : rows.stop - start, self.columns] = finite_logits(logits)
 
     def _member_logits(self, rows: slice) -> np.ndarray:
         """Read (member, example, class) logits in the recipe's order, with zeros restored as -inf."""

@@ -16,6 +16,7 @@ from ensemble_diag._atomic_write import write_text
 from ensemble_diag.poolings import Pooling, is_built_in
 from ensemble_diag.recipes import display, files
 from ensemble_diag.recipes.base import BaseRecipe
+from ensemble_diag.recipes.class_values import checked_cost_matrix
 from ensemble_diag.recipes.inputs import by_member, is_labelled, warn_if_overruled
 from ensemble_diag.scores.conversion import Kind, check_kind
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
     from ensemble_diag.recipes.classifier import RecipeClassifier
     from ensemble_diag.store import StoreLike
+
+_RULE_CHANGED = "The decision rule was changed after the fit."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,8 +64,11 @@ class Recipe(BaseRecipe):
         of its rivals, and a description of what was chosen.
     readings
         How each member's scores were read at the fit. New scores are read in the same way.
-    sets, abstention
-        The thresholds that `with_sets` and `with_abstention` fitted.
+    sets, abstention, operating_point
+        The thresholds that `with_sets`, `with_abstention` and `with_threshold` fitted, as dicts. The entry
+        `void` of each is None, or says why it has no guarantee.
+    cost_matrix
+        The (true, predicted) costs that `with_cost_matrix` was given, in the order of `classes`.
 
     Examples
     --------
@@ -102,7 +108,7 @@ class Recipe(BaseRecipe):
         return self._applied(scores, kind)[0]
 
     def predict(self, scores: Any, *, kind: Kind = "auto") -> np.ndarray:
-        """Predict the most probable class of each example.
+        """Predict each example's class: the most probable, unless the recipe has a threshold or costs.
 
         Parameters
         ----------
@@ -162,6 +168,100 @@ class Recipe(BaseRecipe):
         if isinstance(scores, xr.Dataset) or not isinstance(scores, Mapping):
             return labelled.of_store(self, scores, split)
         return labelled.of_objects(self, by_member(scores, self.members), kind, split or "test")
+
+    def with_threshold(
+        self,
+        store: StoreLike,
+        *,
+        recall: float | None = None,
+        precision: float | None = None,
+        false_positive_rate: float | None = None,
+        fit: str | None = None,
+        one_per_group: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """Fit the probability from which to predict the positive one of two classes, to meet one target.
+
+        The target is met with 95% confidence. For a recall of r with n positive examples, the threshold is
+        their k-th smallest score, for the largest k with `BinomialCDF(k - 1; n, 1 - r) <= 0.05`. The false
+        positive rate is bounded in the same way on the negatives. For precision, it is the lowest of twenty
+        thresholds whose Clopper-Pearson lower bound, at the level 0.05 / 20, meets the target.
+
+        `predict`, `to_sklearn` and the metrics of the confusion matrix follow the threshold, and `apply` is
+        unchanged. Where the guarantee does not hold, there is a warning, and `operating_point["void"]` says
+        why. If there are too few examples, a `ValueError` says how many it would take.
+
+        Parameters
+        ----------
+        store : LogitStore or path
+            The members' predictions on labelled, held-out examples.
+        recall, precision, false_positive_rate : float, optional
+            The least recall, the least precision, or the highest false positive rate. Give exactly one.
+        fit : str, optional
+            The split on which to fit. By default it is a held-out, validation or test split that the recipe
+            was not chosen on.
+        one_per_group : bool, default False
+            Whether to fit on one random example from each group, as the guarantee needs for grouped data.
+        seed : int, default 0
+            The seed for any subsampling of the examples.
+
+        Returns
+        -------
+        Recipe
+            A copy with the threshold, and its rates on the held-out examples, in `operating_point`.
+
+        References
+        ----------
+        Tong, Feng and Li (2018), Neyman-Pearson classification algorithms and NP receiver operating
+        characteristics.
+
+        Examples
+        --------
+        >>> rng = np.random.default_rng(0)
+        >>> y = rng.random(2000) < 0.1
+        >>> store = ed.LogitStore.from_arrays({"a": rng.normal(4 * y - 4, 2)}, y, split="val").hold_out("val")
+        >>> recipe = ed.select(store, method="greedy").with_threshold(store, recall=0.9)
+        >>> recipe.operating_point["recall"] > 0.9
+        True
+        """
+        from ensemble_diag.recipes.operating_point import fitted_operating_point
+
+        self._check_one_rule(self.cost_matrix, "with_cost_matrix")
+        targets = {"recall": recall, "precision": precision, "false_positive_rate": false_positive_rate}
+        point = fitted_operating_point(self, store, targets, fit=fit, one_per_group=one_per_group, seed=seed)
+        return self._replace(operating_point=point)._voided(["abstention"], _RULE_CHANGED)
+
+    def with_cost_matrix(self, matrix: Any) -> Self:
+        """Predict the class with the least expected cost, `argmin_j sum_c q[c] matrix[c, j]`.
+
+        `predict`, `to_sklearn` and the metrics of the confusion matrix follow this rule, and `apply` is
+        unchanged. The rule is only as good as the calibration of the probabilities q.
+
+        Parameters
+        ----------
+        matrix : array, DataFrame or dict
+            The cost of each prediction, with a row for each true class and a column for each predicted class.
+            An array is in the order of `classes`. A table, or a dict of dicts, is matched by class name.
+
+        Returns
+        -------
+        Recipe
+            A copy with the costs in `cost_matrix`.
+
+        References
+        ----------
+        Elkan (2001), The foundations of cost-sensitive learning.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.with_cost_matrix([[0, 1], [20, 0]]).predict({"a": [0.001, 0.3]}).tolist()
+        [0, 1]
+        """
+        self._check_one_rule(self.operating_point, "with_threshold")
+        costs = checked_cost_matrix(self, matrix).tolist()
+        return self._replace(cost_matrix=costs)._voided(["abstention"], _RULE_CHANGED)
 
     def with_sets(
         self,
@@ -228,8 +328,9 @@ class Recipe(BaseRecipe):
         """Fit the confidence below which the recipe refuses to answer, for `answers`.
 
         Of twenty candidate thresholds, it takes the lowest whose Clopper-Pearson upper bound on the error,
-        at the level 0.05 / 20, is within `max_error`. The guarantee is for the recipe's `class_mix`. Where it
-        does not hold, there is a warning, and `abstention["void"]` says why.
+        at the level 0.05 / 20, is within `max_error`. The confidence is the probability of the class that
+        `predict` gives. The guarantee is for the recipe's `class_mix`. Where it does not hold, there is a
+        warning, and `abstention["void"]` says why.
 
         Parameters
         ----------
@@ -459,6 +560,13 @@ class Recipe(BaseRecipe):
         """Check `kind`, which may also name the models in `scores` that are not members."""
         check_kind(kind, dict.fromkeys([*self.members, *(scores if isinstance(scores, Mapping) else ())]))
         warn_if_overruled(kind, self.readings)
+
+    def _check_one_rule(self, other_rule: object, made_by: str) -> None:
+        if other_rule is not None:
+            raise ValueError(
+                "with_threshold and with_cost_matrix cannot be combined, since each sets the rule by which a "
+                f"class is predicted. Start from the recipe as it was before {made_by}."
+            )
 
     def _check_portable(self, action: str) -> None:
         if isinstance(self.pooling, Pooling) and not is_built_in(self.pooling):

@@ -1,4 +1,4 @@
-"""The formulas of prediction sets and abstention, and the sentences that state their guarantees.
+"""The formulas of prediction sets, abstention and operating points, and the words for their guarantees.
 
 Recipes and analyses share them. A threshold is one example's own probability, lowered slightly. Examples that
 tie with that one then pass however they were rounded: in float32 or float64, and from a store or an array.
@@ -14,9 +14,11 @@ import numpy as np
 
 from ensemble_diag._messages import counted, option
 
-CANDIDATES = 20  # Abstention tries this many thresholds, and divides RISK among them.
+CANDIDATES = 20  # Abstention and a precision target each try this many thresholds.
 RISK = 0.05  # The probability that a fitted threshold misses its target.
+CANDIDATE_RISK = RISK / CANDIDATES  # Bonferroni's correction divides that risk among the candidates.
 NEVER = np.inf  # No confidence reaches this threshold, so nothing is answered.
+TARGETS = ("recall", "precision", "false_positive_rate")  # An operating point can guarantee one of these.
 
 _SLACK = 1e-4  # This is ten times the relative error of a pooled float32.
 _SPACING = 1e-15  # This is a few steps of a float64 near 1.
@@ -139,7 +141,37 @@ def _is_within(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np
     is_below = errors < max_error * answered
     p_value = np.ones(answered.shape)  # The probability of so few errors, if their rate were `max_error`.
     p_value[is_below] = betainc((answered - errors)[is_below], errors[is_below] + 1, 1 - max_error)
-    return p_value <= RISK / CANDIDATES
+    return p_value <= CANDIDATE_RISK
+
+
+def examples_for_rate(miss_rate: float, risk: float = RISK) -> int:
+    """Return the smallest number of examples which, with no miss, show that misses are below this rate."""
+    return math.ceil(math.log(risk) / math.log1p(-miss_rate))
+
+
+def allowed_misses(count: int, miss_rate: float) -> int:
+    """Return the largest k with `BinomialCDF(k; count, miss_rate) <= RISK`, or -1 if there is none."""
+    from scipy.special import betainc
+
+    misses = np.arange(min(math.ceil(count * miss_rate), count))
+    return int(np.count_nonzero(betainc(count - misses, misses + 1, 1 - miss_rate) <= RISK)) - 1
+
+
+def precision_places(count: int, positive_share: float, precision: float) -> np.ndarray:
+    """Choose the candidates for a precision target, as positions among examples sorted by falling score.
+
+    They are spread evenly from the fewest predicted positives that could prove the target to the most that
+    could meet it. They must not depend on these examples' labels, so `positive_share` comes from elsewhere.
+    """
+    fewest = min(examples_for_rate(1 - precision, CANDIDATE_RISK), count)
+    most = np.clip(count * positive_share / precision, min(2 * fewest, count), count)
+    return np.linspace(fewest, most, CANDIDATES).astype(int) - 1
+
+
+def nudged(probabilities: np.ndarray, direction: int) -> np.ndarray:
+    """Move probabilities slightly up (1) or down (-1), so that examples tied with them fall on one side."""
+    step = np.minimum(_SLACK * probabilities, 10 * _SLACK * (1 - probabilities) + _SPACING)
+    return np.maximum(probabilities + direction * (step + np.finfo(float).tiny), 0)
 
 
 def _rounded_up(share: float) -> Fraction:
@@ -164,7 +196,29 @@ def of_sets(fields: Mapping[str, Any]) -> str:
     guarantee = (
         f"a set holds the true class with probability at least {1 - fields['alpha']:.10g}{for_each_class}"
     )
-    return _with_guarantee("Sets were", guarantee, fields)
+    text = _with_guarantee("Sets were", guarantee, fields)
+    if worst := fields.get("worst_class"):
+        text += (
+            f" The class that they cover least there is {worst['class']!r}, in {worst['coverage']:.1%} of "
+            f"its {counted(worst['n_examples'], 'example')}."
+        )
+        if not fields["by_class"] and worst["coverage"] < 1 - fields["alpha"]:
+            text += f" To cover every class, fit them with {option('by_class', True)}."
+    return text
+
+
+def of_operating_point(fields: Mapping[str, Any], positive: str) -> str:
+    """Describe a decision threshold, what it guarantees, and its rates on the examples of its fit."""
+    words = {name: name.replace("_", " ") for name in TARGETS}
+    bound = "at most" if fields["target"] == "false_positive_rate" else "at least"
+    guarantee = (
+        f"the {words[fields['target']]} is {bound} {fields['level']:g}, with {1 - RISK:.0%} confidence"
+    )
+    rates = ", ".join(f"{words[name]} {fields[name]:.3g}" for name in TARGETS if fields[name] is not None)
+    return (
+        f"It predicts {positive!r} from a probability of {fields['threshold']:.6g}. "
+        f"{_with_guarantee('That threshold was', guarantee, fields)} At the fit it gave {rates}."
+    )
 
 
 def of_abstention(fields: Mapping[str, Any]) -> str:

@@ -164,7 +164,7 @@ def test_a_recipe_takes_a_lone_column_for_the_positive_class(cats, recipe, serve
 
 
 def test_the_frontier_and_the_report_name_it(cats, tmp_path):
-    result = ed.frontier(cats, metric="recall", method="greedy", steps=2, fit="test", budgets=[1])
+    result = ed.frontier(cats, metric="binary_f1", method="greedy", steps=2, fit="test", budgets=[1])
     assert "'cat'" in ed.summary(result).note
     assert "'cat'" in ed.plot.frontier(result).get_ylabel()
     ed.report(cats, tmp_path / "report.html", metric="average_precision")
