@@ -97,10 +97,10 @@ def checked_prior(prior: Prior, classes: Sequence[str]) -> np.ndarray:
     by_name = isinstance(prior, Mapping | pd.Series)
     shares = np.asarray(in_class_order("target_prior", prior, classes) if by_name else prior)
     is_vector = shares.shape == (len(classes),) and shares.dtype.kind in "fiu"
-    if not is_vector or not (np.isfinite(shares) & (shares > 0)).all():
+    if not is_vector or not (np.isfinite(shares) & (shares >= 0)).all() or np.count_nonzero(shares) < 2:
         raise ValueError(
-            f"{option('target_prior')} must be 'uniform', or a positive number for each of the "
-            f"{len(classes):,} classes."
+            f"{option('target_prior')} must be 'uniform', or a share of 0 or more for each of the "
+            f"{len(classes):,} classes, of which at least two are positive."
         )
     return shares / shares.sum()
 
@@ -125,8 +125,12 @@ def example_weights(split: SplitData, prior: np.ndarray | None, classes: Sequenc
     if prior is None:
         return np.ones(len(labels)) if split.weights is None else weights
     support = np.bincount(labels, weights, len(prior))
-    if not support.all():
-        absent = listing(np.array(classes)[support == 0])
+    if absent := listing(np.array(classes)[(support == 0) & (prior > 0)]):
+        if not support @ prior:
+            raise ValueError(
+                f"Split {split.name!r} has no example of {absent}, which are all the classes of "
+                f"{option('target_prior')}. Fit on a split that has them."
+            )
         warn(
             f"Split {split.name!r} has no example of {absent}, so that part of {option('target_prior')} is "
             f"left out."

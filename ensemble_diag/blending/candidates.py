@@ -26,7 +26,7 @@ from ensemble_diag.blending.problem import PROPER_LOSSES, Problem
 from ensemble_diag.blending.regression import Features, Head, Priors, Regression, in_examples
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.poolings import LOGIT, PROB, Pooling
-from ensemble_diag.recipes.arithmetic import Stack, StackPart
+from ensemble_diag.recipes.arithmetic import Stack, StackPart, log_of_shares
 
 SINGLE, AVERAGE, LOGIT_AVERAGE, GREEDY = "best single model", "plain average", "average of logits", "greedy"
 RIVALS = (SINGLE, AVERAGE, GREEDY)
@@ -137,7 +137,9 @@ class _Fitter:
     def __init__(self, problem: Problem, masks: np.ndarray, features: Features, used: np.ndarray) -> None:
         self._problem, self._masks, self._features, self._used = problem, masks, features, used
         log_mix, counts = _log_class_mix(problem), problem.store.train_counts
-        self.shift = np.zeros(len(log_mix)) if problem.prior is None else np.log(problem.prior) - log_mix
+        self.shift = (
+            np.zeros(len(log_mix)) if problem.prior is None else log_of_shares(problem.prior) - log_mix
+        )
         tilts = np.array([log_mix] if counts is None else [log_mix, np.log(np.maximum(counts, 1))])
         self._tilts = tilts - tilts.mean(1, keepdims=True)
         margin = _typical_margin(problem)

@@ -19,6 +19,12 @@ STACK = "stack"
 SMOOTHING = 1e-3  # Trees and nearest neighbours give exact zeros, which would otherwise veto a class.
 _TINY = 1e-280  # Below this, a sum of probabilities may have lost terms to underflow.
 _LEAST_PROBABILITY = float(np.finfo(np.float64).tiny)
+RULED_OUT = -1e5  # An offset this low gives a class a probability of exactly 0, and JSON can hold it.
+
+
+def log_of_shares(mix: np.ndarray) -> np.ndarray:
+    """Take the logarithm of a class mix, with a finite stand-in where a share is 0."""
+    return np.log(mix, out=np.full(len(mix), RULED_OUT), where=mix > 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,14 +116,26 @@ class Blend:
     temperature: float
     offsets: np.ndarray  # One for each class.
     masks: bool = False  # Whether a class that every member gives a zero keeps probability 0.
+    ruled_out: np.ndarray | None = None  # For each class, whether a target prior gives it a share of 0.
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Blend (member, example, class) logits, in which a zero is -inf, into probabilities."""
         scores = self._scores(logits)
-        if not self.masks:
+        if not self.has_exact_zeros:
             return softmax(scores)
-        # Only a masked class gets exactly 0, so that prediction sets can tell it from one that underflowed.
-        return np.where(scores == -np.inf, 0, np.maximum(softmax(scores), _LEAST_PROBABILITY))
+        return np.where(scores == -np.inf, 0, np.maximum(softmax(scores), self.least_probability))
+
+    @property
+    def has_exact_zeros(self) -> bool:
+        """Whether a probability of 0 means that the class is masked or ruled out, and never an underflow."""
+        return self.masks or self.ruled_out is not None
+
+    @property
+    def least_probability(self) -> np.ndarray | float:
+        """The value to which a probability that underflows is raised, if the blend has exact zeros."""
+        return (
+            _LEAST_PROBABILITY if self.ruled_out is None else np.where(self.ruled_out, 0, _LEAST_PROBABILITY)
+        )
 
     def log_probabilities(self, logits: np.ndarray, masked: np.ndarray | None = None) -> np.ndarray:
         """Blend logits into log-probabilities.

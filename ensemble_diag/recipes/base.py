@@ -54,6 +54,7 @@ class BaseRecipe:
     offsets: list[float]
     class_mix: list[float] | None = None
     class_mix_examples: float | None = None
+    recalibration: dict[str, Any] | None = None
     fit: str
     scores: _LazyTableField = _LazyTableField()
     readings: Mapping[str, Reading] = field(default_factory=dict)
@@ -105,7 +106,7 @@ class BaseRecipe:
         if self.cost_matrix is None:
             return probabilities.argmax(axis=1)
         costs = np.einsum("nc,cp->np", probabilities, self._costs)
-        if self._blend.masks:
+        if self._blend.has_exact_zeros:
             costs[probabilities == 0] = np.inf
         return costs.argmin(axis=1)
 
@@ -118,7 +119,7 @@ class BaseRecipe:
         if self.sets is None:
             raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
         reached: np.ndarray = probabilities >= np.asarray(self.sets["thresholds"])
-        return reached & (probabilities > 0) if self._blend.masks else reached
+        return reached & (probabilities > 0) if self._blend.has_exact_zeros else reached
 
     def _answered(self, probabilities: np.ndarray) -> np.ndarray:
         """Return whether each example is confident enough to be answered."""
@@ -178,6 +179,9 @@ class BaseRecipe:
         floors = [
             self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
         ]
+        has_zero_share = (
+            self.class_mix_examples is None and self.class_mix is not None and 0 in self.class_mix
+        )
         return Blend(
             Stack([*map(StackPart.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
             (weights / weights.sum())[:, None, None],
@@ -185,4 +189,5 @@ class BaseRecipe:
             self.temperature,
             np.array(self.offsets, dtype=float),
             masks=any(self.readings[name].masks for name in self.members if name in self.readings),
+            ruled_out=np.equal(self.class_mix, 0) if has_zero_share else None,
         )

@@ -1,11 +1,11 @@
-"""Reading numbers that users give for each class, such as a cost matrix, with NumPy alone."""
+"""Reading numbers that users give for each class, namely a cost matrix or a class mix, with NumPy alone."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ensemble_diag._messages import listing, warn
+from ensemble_diag._messages import check_name, listing, warn
 from ensemble_diag.recipes.base import BaseRecipe
 
 
@@ -35,6 +35,24 @@ def checked_cost_matrix(recipe: BaseRecipe, matrix: Any) -> np.ndarray:
     if (costs.diagonal() >= costs.max(axis=1)).all():
         warn(f"{what} charges most for correct predictions. If it holds gains, pass its negative.")
     return costs
+
+
+def checked_mix(recipe: BaseRecipe, prior: Any) -> np.ndarray:
+    """Return shares that sum to 1, in the recipe's order of classes."""
+    count = len(recipe.classes)
+    if isinstance(prior, str):
+        check_name("prior", prior, ["uniform"])
+        prior = np.ones(count)
+    if hasattr(prior, "to_pandas"):
+        prior = prior.to_pandas()
+    shares = _as_numbers(_in_class_order(recipe, prior, "The prior's shares"), "The prior")
+    if shares.shape != (count,) or shares.min() < 0 or shares.max() == 0:
+        raise ValueError(
+            f"The prior must be 'uniform', or a share of 0 or more for each of the {count:,} classes "
+            f"{listing(recipe.classes)}, not all of them 0. It is {prior!r:.80}."
+        )
+    shares /= shares.max()
+    return shares / shares.sum()
 
 
 def _in_class_order(recipe: BaseRecipe, given: Any, what: str) -> Any:

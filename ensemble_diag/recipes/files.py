@@ -37,6 +37,7 @@ FIELDS = [
     "labels",
 ]
 OPTIONAL = {
+    "recalibration": None,
     "label_type": None,
     "positive_class": None,
     "positive_source": None,
@@ -290,14 +291,19 @@ def typed_labels(names: Sequence[str], label_type: str | None) -> np.ndarray:
 
 def _check_class_mix(fields: Mapping[str, Any], n_classes: int) -> None:
     if fields["class_mix"] is None:
-        _Rule("null if its class_mix is", lambda value: value is None).check(
-            fields["class_mix_examples"], "class_mix_examples"
-        )
+        for name in ("class_mix_examples", "recalibration"):
+            _Rule("null if its class_mix is", lambda value: value is None).check(fields[name], name)
         return
     _Rule(
         f"null, or a share for each of its {n_classes:,} classes, summing to 1",
         lambda mix: _list_of(n_classes, _PROBABILITY).accepts(mix) and abs(sum(mix) - 1) <= 1e-4,
     ).check(fields["class_mix"], "class_mix")
+    if fields["recalibration"] is not None:
+        rules = {
+            "power": _number("a number from 0.1 to 10", 0.1, 10),
+            "bias": _list_of(n_classes, _COEFFICIENT),
+        }
+        _check_object(fields["recalibration"], rules, "recalibration")
 
 
 def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:

@@ -14,9 +14,9 @@ import numpy as np
 
 from ensemble_diag._atomic_write import write_text
 from ensemble_diag.poolings import Pooling, is_built_in
-from ensemble_diag.recipes import display, files
-from ensemble_diag.recipes.base import BaseRecipe
-from ensemble_diag.recipes.class_values import checked_cost_matrix
+from ensemble_diag.recipes import display, files, priors
+from ensemble_diag.recipes.base import FITTED_BY, BaseRecipe
+from ensemble_diag.recipes.class_values import checked_cost_matrix, checked_mix
 from ensemble_diag.recipes.inputs import by_member, is_labelled, warn_if_overruled
 from ensemble_diag.scores.conversion import Kind, check_kind
 
@@ -59,6 +59,10 @@ class Recipe(BaseRecipe):
     class_mix_examples
         The effective number of examples from which `class_mix` was estimated, or None if it is a declared
         target prior.
+    recalibration
+        None, unless the fit split showed that the probabilities q favour some classes. It then holds the
+        `power` and `bias` with which `softmax(power * log(q) + bias)` is calibrated. Only `with_prior` and
+        `estimate_prior` apply it.
     fit, scores, note
         The split that the recipe was chosen on, a DataFrame of its cross-fitted scores there beside those
         of its rivals, and a description of what was chosen.
@@ -261,7 +265,80 @@ class Recipe(BaseRecipe):
         """
         self._check_one_rule(self.operating_point, "with_threshold")
         costs = checked_cost_matrix(self, matrix).tolist()
+        priors.warn_if_miscalibrated(self)
         return self._replace(cost_matrix=costs)._voided(["abstention"], _RULE_CHANGED)
+
+    def estimate_prior(self, scores: Any, *, kind: Kind = "auto", split: str | None = None) -> np.ndarray:
+        """Estimate the class mix of an unlabelled batch, to pass to `with_prior`.
+
+        It assumes that only the mix has changed, and not the examples of each class. EM finds the mix of
+        maximum likelihood: it moves the probabilities to the current estimate, takes their mean as the next,
+        and repeats. With C classes and the likelihood ratio statistic G against `class_mix`, the result is
+        then shrunk towards `class_mix` by the share `min(1, (C - 1) / G)`, which is what chance explains.
+        There is a warning if the batch is too small to tell.
+
+        Parameters
+        ----------
+        scores : dict, array or LogitStore
+            The members' scores, in any form that `apply` or `predict_proba` takes.
+        kind : str or dict, default "auto"
+            The kind of the scores, as in `apply`.
+        split : str, optional
+            The split to use, if `scores` is a store. Its labels are ignored.
+
+        Returns
+        -------
+        numpy.ndarray
+            The share of each of `classes`.
+
+        References
+        ----------
+        Saerens, Latinne and Decaestecker (2002), Adjusting the outputs of a classifier to new a priori
+        probabilities. Alexandari, Kundaje and Shrikumar (2020), Maximum likelihood with bias-corrected
+        calibration is hard-to-beat at label shift adaptation.
+
+        Examples
+        --------
+        >>> store = ed.demo_store().sel(loss="balanced-softmax", seed=[0, 1])
+        >>> recipe = ed.select(store, fit="val", method="greedy", steps=2)
+        >>> test = store.to_xarray("test").sel(model=recipe.members)
+        >>> batch = test["logits"].values[:, test["labels"] < 2]
+        >>> recipe.estimate_prior(batch).round(1)[:4].tolist()
+        [0.5, 0.5, 0.0, 0.0]
+        """
+        if split is not None or isinstance(scores, str | os.PathLike) or hasattr(scores, "sel"):
+            return priors.estimated_prior(self, self.predict_proba(scores, kind=kind, split=split).to_numpy())
+        return priors.estimated_prior(self, self.apply(scores, kind=kind))
+
+    def with_prior(self, prior: Any) -> Self:
+        """Move the probabilities q to another class mix, by Bayes' rule: `q * prior / class_mix`, normalised.
+
+        If the recipe has a `recalibration`, that is applied to q first. A threshold from
+        `with_threshold` moves with the probabilities, so its predictions stay the same, and a guarantee for
+        the recall or the false positive rate still holds. Every other guarantee is voided, with a warning.
+
+        Parameters
+        ----------
+        prior : "uniform", array or dict
+            The share or count of each class, in the order of `classes` or by name. A class with a share of 0
+            gets probability 0.
+
+        Returns
+        -------
+        Recipe
+            A copy with new `offsets`, and with `prior` as its `class_mix`.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.with_prior([0.9, 0.1]).apply({"a": [0.5]}).round(2)
+        array([[0.9, 0.1]])
+        """
+        moved = priors.moved(self, checked_mix(self, prior))
+        is_by_class = self.operating_point and self.operating_point["target"] != "precision"
+        broken = [name for name in FITTED_BY if name != "operating_point" or not is_by_class]
+        return moved._voided(broken, "The recipe was moved to another class mix after the fit.")
 
     def with_sets(
         self,

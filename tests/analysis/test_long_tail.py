@@ -144,7 +144,7 @@ def test_doubtful_fits_warn(analysis):
         (ed.evaluate, [5, 2, 1], {"tau": np.nan}, "tau= must be a number"),
         (ed.calibrate, None, {"target_prior": "uniformm"}, "Did you mean 'uniform'"),
         (ed.calibrate, None, {"target_prior": [1, 1]}, "each of the 3 classes"),
-        (ed.calibrate, None, {"target_prior": [1, 1, 0]}, "a positive number"),
+        (ed.calibrate, None, {"target_prior": [1, 0, 0]}, "at least two"),
         (ed.calibrate, None, {"target_prior": {"0": 1, "1": 1}}, "nothing for '2'"),
     ],
 )
