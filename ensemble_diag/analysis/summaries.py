@@ -423,3 +423,16 @@ def confusion_table(result: xr.Dataset, keys: pd.DataFrame, group_of: np.ndarray
     table = Summary(found if has_every_prediction(count) else found.drop(columns="share"))
     table.attrs = {**result.attrs, "pairs": MOST_PAIRS}
     return table
+
+
+def pooled_bins(curves: xr.Dataset, by: Sequence[str]) -> pd.DataFrame:
+    """Pool the reliability bins of each group of ensembles, giving confidence, accuracy and mean count.
+
+    Ensembles are weighted by their counts, because most bins are empty for some ensemble.
+    """
+    count = curves["bin_count"]
+    sums = {name: (curves[f"bin_{name}"] * count).where(count != 0, 0) for name in ("confidence", "accuracy")}
+    edges = zip(curves["bin_low"].values, curves["bin_high"].values, strict=True)
+    totals = xr.Dataset({**sums, "examples": count}).assign_coords(bin=[f"{a:.2f}-{b:.2f}" for a, b in edges])
+    means = pd.DataFrame(summary(totals, by=by))
+    return means[list(sums)].div(means["examples"], axis=0).assign(examples=means["examples"])

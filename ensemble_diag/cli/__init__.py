@@ -1,4 +1,8 @@
-"""The command `ensemble-diag`: arguments in, tables out."""
+"""The `ensemble-diag` command line.
+
+A command is a function whose parameters are its options. It calls the library and prints the result through
+`ed.summary`. To add one, write the function in the module for its topic and list it in `_COMMANDS`.
+"""
 
 import io
 import sys
@@ -18,12 +22,7 @@ from ensemble_diag.cli import (
     stores,
     submissions,
 )
-from ensemble_diag.cli import analyses as calibration
-from ensemble_diag.cli import analyses as lines
-from ensemble_diag.cli import analyses as mistakes
-from ensemble_diag.cli import recipes as guarantees
-from ensemble_diag.cli import stores as verification
-from ensemble_diag.cli.options import flattened
+from ensemble_diag.cli.options import with_option_groups
 from ensemble_diag.cli.output import ErrorPrinter
 
 __all__ = ["main"]
@@ -33,29 +32,29 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "import": stores.import_files,
     "annotate": stores.annotate,
     "info": stores.info,
-    "verify": verification.verify,
+    "verify": stores.verify,
     "report": reports.report,
     "evaluate": analyses.evaluate,
     "decompose": analyses.decompose,
-    "calibrate": calibration.calibrate,
-    "curves": calibration.curves,
+    "calibrate": analyses.calibrate,
+    "curves": analyses.curves,
     "compare": comparisons.compare,
     "leaderboard": comparisons.leaderboard,
     "contributions": comparisons.contributions,
     "mcnemar": comparisons.mcnemar,
-    "scatter-fit": lines.scatter_fit,
+    "scatter-fit": analyses.scatter_fit,
     "diversity": analyses.diversity,
     "pairwise": analyses.pairwise,
-    "shift": lines.shift,
-    "detect": mistakes.detect,
-    "inspect": mistakes.inspect,
-    "confusion": mistakes.confusion,
+    "shift": analyses.shift,
+    "detect": analyses.detect,
+    "inspect": analyses.inspect,
+    "confusion": analyses.confusion,
     "select": recipes.select,
     "frontier": recipes.frontier,
-    "conformal": guarantees.conformal,
-    "abstain": guarantees.abstain,
-    "hold-out": guarantees.hold_out,
-    "thresholds": guarantees.thresholds,
+    "conformal": recipes.conformal,
+    "abstain": recipes.abstain,
+    "hold-out": recipes.hold_out,
+    "thresholds": recipes.thresholds,
     "predict": submissions.predict,
     "manifests": catalogue.manifests,
     "collect": networks.collect,
@@ -65,6 +64,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def program() -> typer.Typer:
+    """Build the Typer application with all its commands."""
     app = typer.Typer(
         help="Diagnose classifier ensembles from their saved predictions. Start with: ensemble-diag demo",
         no_args_is_help=True,
@@ -74,22 +74,22 @@ def program() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, function in _COMMANDS.items():
-        app.command(name)(flattened(function))
+        app.command(name)(with_option_groups(function))
     return app
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run the command on `argv`, by default the program's arguments, and exit with its status."""
+    """Run the command line on `argv`, or on the program's arguments, and exit with its status."""
     app = program()
-    complaints = ErrorPrinter(typer.main.get_command(app))
-    if argv is None:  # the process is ours, so other libraries' warnings become plain lines too
-        warnings.showwarning = complaints.warning
-    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected output is cp1252 on Windows
+    errors = ErrorPrinter(typer.main.get_command(app))
+    if argv is None:  # As a program, it also prints other libraries' warnings as plain lines.
+        warnings.showwarning = errors.warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected output is cp1252 on Windows.
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings_to(complaints.warning), options_as_flags(complaints.as_flag):
+    with warnings_to(errors.warning), options_as_flags(errors.as_flag):
         try:
             # The readers expand wildcards in paths. In other arguments, they stand for columns or models.
             app(argv, prog_name="ensemble-diag", windows_expand_args=False)
         except (ValueError, OSError, MemoryError) as error:
-            complaints.error(error)
+            errors.error(error)
             raise SystemExit(1) from None

@@ -1,4 +1,7 @@
-"""Text and tables for a terminal. Nothing is read as markup, and no number is cut short."""
+"""Everything that a command outputs: text and tables on the terminal, result files, errors and warnings.
+
+Text is never interpreted as markup, and no number is truncated.
+"""
 
 import io
 import sys
@@ -20,13 +23,14 @@ from ensemble_diag.analysis.summaries import COUNT, widest_shapes
 from ensemble_diag.analysis.table_text import INTERVAL, Summary, design_notes, inert_table
 from ensemble_diag.records import ID_NAME
 
-MOST_ROWS = 100
-REST = "--out writes them all."
-_GAP = 2
+SEE_OUT = "--out writes them all."
+_MAX_ROWS = 100  # Longer tables are cut short on the screen.
+_GAP = 2  # Spaces between columns.
+_MIN_LABEL_WIDTH = 4
 
 
 def printable(text: object) -> str:
-    """The text with control characters spelled out, so that a name cannot steer the terminal."""
+    """Escape control characters, so that a name from a file cannot control the terminal."""
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1] for character in str(text)
     )
@@ -41,18 +45,18 @@ def say(text: str = "", *, style: str = "") -> None:
 
 
 def print_table(table: pd.DataFrame, *, more: str = "") -> None:
-    """Print a table, in parts if it is too wide. Each part repeats the index.
+    """Print a table, in several parts that each repeat the index if it is too wide.
 
-    With `more`, which says where to find the rest, only the first rows are printed.
+    If `more` is given, only the first rows are printed, and `more` says where to find the rest.
     """
-    shown = table.head(MOST_ROWS) if more else table
+    shown = table.head(_MAX_ROWS) if more else table
     cells = shown.reset_index(allow_duplicates=True).map(printable).rename(columns=printable)
     widths = [max(map(cell_len, [name, *column])) for name, column in cells.items()]
     n_labels = table.index.nlevels
     console = Console()
-    for part in _parts(widths, n_labels, console.width):
-        # Labels fold to make room. In a terminal too narrow even so, lines run over and are not cropped.
-        needed = sum(widths[column] + _GAP for column in part) + n_labels * (4 + _GAP)
+    for part in _column_runs(widths, n_labels, console.width):
+        # Row labels wrap to make room. If the terminal is still too narrow, lines overflow it.
+        needed = sum(widths[column] + _GAP for column in part) + n_labels * (_MIN_LABEL_WIDTH + _GAP)
         grid = _grid(cells.iloc[:, [*range(n_labels), *part]], n_labels)
         Console(width=max(console.width, needed)).print(grid)
         say()
@@ -61,21 +65,21 @@ def print_table(table: pd.DataFrame, *, more: str = "") -> None:
 
 
 def print_by_split(cells: pd.DataFrame, remarks: Mapping[str, str] | None = None) -> None:
-    """Print a table one split at a time, with any remark on a split in its heading."""
+    """Print a table one split at a time, adding any remark on a split to its heading."""
     for split, rows in cells.groupby(level="split", sort=False):
         remark = (remarks or {}).get(str(split))
         say(f"Split {split}: {remark}" if remark else f"Split {split}", style="bold")
-        print_table(rows.droplevel("split") if rows.index.nlevels > 1 else rows, more=REST)
+        print_table(rows.droplevel("split") if rows.index.nlevels > 1 else rows, more=SEE_OUT)
 
 
 def summary_cells(table: Summary) -> pd.DataFrame:
-    """A summary as text, with the number of ensembles only if it differs between rows."""
+    """Format a summary as text. The number of ensembles is shown only if it differs between rows."""
     cells = table.as_text()
     return cells[[*([COUNT] if table[COUNT].nunique() > 1 else []), *cells.columns.drop(COUNT)]]
 
 
 def print_summary(table: Summary, remarks: Mapping[str, str] | None = None) -> None:
-    """Print a summary, one split at a time, and say what its cells mean."""
+    """Print a summary one split at a time, followed by a note on what its cells mean."""
     print_by_split(summary_cells(table), remarks)
     counts = table[COUNT].unique()
     if counts.max() > 1:
@@ -85,12 +89,24 @@ def print_summary(table: Summary, remarks: Mapping[str, str] | None = None) -> N
         say(table.note)
 
 
-def interval_cells(text: pd.DataFrame) -> dict[str, pd.Series]:
-    return {INTERVAL: text["ci_low"] + " to " + text["ci_high"]}
+def estimate_cells(table: Summary, columns: list[str], *, digits: int = 4) -> pd.DataFrame:
+    """Format a table of estimates, keeping those of `columns` that it has.
+
+    Beside the table's own columns, there are `INTERVAL`, ``p``, and ``floor``, which marks the rows whose
+    verdict depends on the floor under zero probabilities.
+    """
+    cells = table.as_text(digits=digits)
+    if "ci_low" in table:
+        cells[INTERVAL] = cells["ci_low"] + " to " + cells["ci_high"]
+    if "p_value" in table:
+        cells["p"] = ["<0.001" if p < 0.001 else number_text(p, ".3f") for p in table["p_value"]]
+    if "floor_decides" in table and table["floor_decides"].any():
+        cells["floor"] = (table["floor_decides"] > 0).map({True: "decides", False: ""})
+    return cells.filter(columns)
 
 
 def say_design(result: xr.Dataset) -> None:
-    """The weights, groups, folds and correction, under a table that is printed without its note."""
+    """Print the weights, groups, folds and correction used, under a table that is shown without its note."""
     if notes := design_notes(result.attrs):
         say(" ".join(notes))
 
@@ -99,19 +115,15 @@ def number_text(value: float, form: str = "z.4f") -> str:
     return "NaN" if pd.isna(value) else format(value, form)
 
 
-def p_text(p_value: float) -> str:
-    return "<0.001" if p_value < 0.001 else number_text(p_value, ".3f")
-
-
-def spread_out(cells: pd.Series, level: str) -> pd.DataFrame:
-    """A column for each value of one level. Unlike `unstack`, this keeps the order of rows and columns."""
+def pivot_level(cells: pd.Series, level: str) -> pd.DataFrame:
+    """Make a column for each value of an index level. Unlike `unstack`, this does not sort."""
     return pd.DataFrame(
         {name: column.droplevel(level) for name, column in cells.groupby(level=level, sort=False)}
     )
 
 
-def _parts(widths: list[int], n_labels: int, room: int) -> Iterator[list[int]]:
-    """Runs of columns that fit beside the labels, which are given at most two thirds of the room."""
+def _column_runs(widths: list[int], n_labels: int, room: int) -> Iterator[list[int]]:
+    """Divide the columns into runs that fit beside the row labels, which get at most 2/3 of the width."""
     room -= min(sum(widths[:n_labels]) + _GAP * (n_labels - 1), room * 2 // 3)
     part: list[int] = []
     for column in range(n_labels, len(widths)):
@@ -131,22 +143,22 @@ def _grid(cells: pd.DataFrame, n_labels: int) -> Table:
     return grid
 
 
-# Results as files.
+# Writing results to files.
 
-SUFFIXES = (".csv", ".json", ".nc")
+_SUFFIXES = (".csv", ".json", ".nc")
 
 
 def check_destination(
-    path: Path, inputs: Iterable[Path], suffixes: Collection[str] = SUFFIXES, flag: str = "--out"
+    path: Path, inputs: Iterable[Path], suffixes: Collection[str] = _SUFFIXES, flag: str = "--out"
 ) -> None:
-    """Refuse, before any work, a file that could not or should not be written."""
+    """Refuse an output file that cannot be written or would overwrite an input."""
     check_writable(path, suffixes, flag)
     if any(path.resolve().is_relative_to(given.resolve()) for given in inputs):
         raise ValueError(f"{flag} {str(path)!r} would write over or into an input. Choose another place.")
 
 
 def write_result(result: xr.Dataset, path: Path) -> None:
-    """Write every value of a result."""
+    """Write every value of a result as NetCDF, JSON or CSV, according to the path's suffix."""
     with replacing(path) as draft:
         if path.suffix.lower() == ".nc":
             draft.write_bytes(_netcdf(result))
@@ -159,12 +171,12 @@ def write_result(result: xr.Dataset, path: Path) -> None:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Write the columns of a table, with no cell that a spreadsheet would run."""
+    """Write a table's columns as CSV, escaping text that a spreadsheet would run as a formula."""
     inert_table(table).to_csv(path, index=False)
 
 
 def _netcdf(result: xr.Dataset) -> memoryview:
-    """Made in memory, since HDF5 crashes the process when a write to disk fails."""
+    """Serialise a result in memory, because HDF5 crashes the process when a write to disk fails."""
     buffer = io.BytesIO()
     with h5netcdf.File(buffer, "w") as file:
         result.dump_to_store(xr.backends.H5NetCDFStore(file))
@@ -172,31 +184,32 @@ def _netcdf(result: xr.Dataset) -> memoryview:
 
 
 def _rows(result: xr.Dataset) -> pd.DataFrame:
-    """A row for each cell of the result: its labels, its variables, then the result's attributes.
+    """Flatten a result to a row for each cell, with its labels, its variables and the result's attributes.
 
     Unrelated dimensions, such as bin and fraction, get separate runs of rows.
     """
-    runs = [_run_of_rows(result, dims) for dims in widest_shapes(result)]
+    runs = [_rows_over(result, dims) for dims in widest_shapes(result)]
     table = pd.concat(runs, ignore_index=True)
     id_name = result["example"].attrs.get(ID_NAME) if "example" in result.coords else None
-    if id_name and id_name not in table.columns:  # so that the table joins with the user's own
+    if id_name and id_name not in table.columns:  # This lets the user join it to their own table.
         table.insert(table.columns.get_loc("example") + 1, id_name, table["example"])
     labels = [name for name in table.columns if name not in result.data_vars]
     settings = {f"setting_{name}": str(value) for name, value in result.attrs.items()}
     return table[[*labels, *result.data_vars]].assign(**settings)
 
 
-def _run_of_rows(result: xr.Dataset, dims: tuple[Hashable, ...]) -> pd.DataFrame:
+def _rows_over(result: xr.Dataset, dims: tuple[Hashable, ...]) -> pd.DataFrame:
+    """Flatten the variables whose dimensions are all among `dims`."""
     table = result.drop_dims(set(result.dims) - set(dims)).to_dataframe(dim_order=dims).reset_index()
-    # These types keep whole numbers and booleans as they are beside the empty cells of other runs.
+    # Nullable types stop integers and booleans from becoming floats when other rows leave them empty.
     nullable = {"i": "Int64", "b": "boolean"}
     return table.astype({name: nullable.get(dtype.kind, dtype) for name, dtype in table.dtypes.items()})
 
 
-# Errors and warnings as single plain lines, in the words of the command line.
+# Printing errors and warnings.
 
-# Python's names that are not simply the flag with underscores.
-_RENAMED = {
+# The Python options whose flags have a different name.
+_FLAG_NAMES = {
     "n_jobs": "jobs",
     "n": "sample",
     "splits": "split",
@@ -211,7 +224,7 @@ _RENAMED = {
 
 
 class ErrorPrinter:
-    """Writes to standard error, and knows the program's flag for each of Python's options."""
+    """Prints errors and warnings as single lines on standard error, naming options by their flags."""
 
     def __init__(self, program: Any) -> None:
         commands = program.commands.values()
@@ -219,6 +232,7 @@ class ErrorPrinter:
         self._warned: set[str] = set()
 
     def warning(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        """Print a warning once. The signature is that of `warnings.showwarning`."""
         if str(message) not in self._warned:
             self._warned.add(str(message))
             self._write("Warning", str(message))
@@ -235,8 +249,8 @@ class ErrorPrinter:
         print(f"{level}: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
 
     def as_flag(self, name: str, value: object) -> str | None:
-        """Python's option as it is typed here, if any command has it. A value of `...` is left out."""
-        flag = "--" + _RENAMED.get(name, name).replace("_", "-")
+        """Spell a Python option as a flag, or return None if no command has it. `...` means no value."""
+        flag = "--" + _FLAG_NAMES.get(name, name).replace("_", "-")
         if flag not in self._flags:
             return None
         if value is ... or value is True:

@@ -1,4 +1,4 @@
-"""The commands that choose a blend: `select` and `frontier`."""
+"""The commands that make recipes: choosing a blend, and fitting the thresholds that give it guarantees."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,68 +10,68 @@ from typer import Argument, Option
 
 import ensemble_diag as ed
 from ensemble_diag._messages import counted
-from ensemble_diag.analysis.table_text import INTERVAL
+from ensemble_diag.analysis.table_text import INTERVAL, Summary
+from ensemble_diag.cli.inputs import Costs, InputOptions
 from ensemble_diag.cli.options import (
     POOLED,
     Breakdown,
-    Costs,
     Fit,
     Folds,
-    InputOptions,
     SoftPoolings,
     TargetPrior,
     class_mix,
     given,
     names,
     names_option,
+    numbers,
 )
 from ensemble_diag.cli.output import (
-    REST,
+    SEE_OUT,
     check_destination,
-    interval_cells,
-    number_text,
-    p_text,
+    estimate_cells,
     print_summary,
     print_table,
     say,
     summary_cells,
 )
-from ensemble_diag.cli.running import Analysis, AnalysisRun, Found, Machine
+from ensemble_diag.cli.running import Analysis, AnalysisResult, AnalysisRun, ResourceOptions
 from ensemble_diag.recipes.thresholds import checked_share
 from ensemble_diag.store import split_data
 from ensemble_diag.store.selecting import FIT_PART, HELD_PART
 
-Goal = Annotated[str, Option(metavar="NAME", help="What the blend is chosen for.")]
-Steps = Annotated[int | None, Option(metavar="N", help="Greedy steps (default: 25).")]
-Seed = Annotated[int, Option(help="Seeds the folds.")]
+Method = Annotated[str | None, Option(metavar="NAME", help="The method: stack (the default) or greedy.")]
+Goal = Annotated[str, Option(metavar="NAME", help="The metric that the blend optimises.")]
+Steps = Annotated[int | None, Option(metavar="N", help="Number of steps of greedy selection (default: 25).")]
+Seed = Annotated[int, Option(help="The seed for the division into folds.")]
 
 
 def select(
     source: InputOptions,
-    machine: Machine,
+    resources: ResourceOptions,
     costs: Costs,
-    method: Annotated[str | None, Option(metavar="NAME", help="stack (the default) or greedy.")] = None,
+    method: Method = None,
     metric: Goal = "nll",
     fit: Fit = None,
     pooling: Annotated[
-        list[str] | None, names_option(f"Use greedy selection, and try these poolings, of {POOLED}.")
+        list[str] | None, names_option(f"Use greedy selection, and try these poolings: {POOLED}.")
     ] = None,
     steps: Steps = None,
     max_models: Annotated[int | None, Option(metavar="N", help="Use at most N different models.")] = None,
     budget: Annotated[
-        float | None, Option(metavar="COST", help="The most that the blend's models may cost together.")
+        float | None, Option(metavar="COST", help="The limit on the total cost of the blend's models.")
     ] = None,
     target_prior: TargetPrior = None,
     folds: Folds = None,
     seed: Seed = 0,
     out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE", help="Save the recipe, as .json, for predict.")
+        Path | None,
+        Option("--out", "-o", metavar="FILE", help="Save the recipe as a .json file for predict."),
     ] = None,
 ) -> None:
     """Choose a blend of models, and save it as a recipe."""
     if out:
         check_destination(out, [*source.inputs(), *costs.inputs()], [".json"])
-    chosen = machine.options(
+    options = resources.options(
         method=method,
         metric=metric,
         fit=fit,
@@ -83,8 +83,8 @@ def select(
         folds=folds,
         seed=seed,
     )
-    store = source.narrowed(fit)
-    recipe = ed.select(store, cost=costs.of(store, source), **chosen)
+    store = source.open_for_fitting(fit)
+    recipe = ed.select(store, cost=costs.resolve(store, source), **options)
     if out:
         recipe.save(out)
     _print_recipe(recipe, len(store.models), metric)
@@ -101,14 +101,16 @@ def _print_recipe(recipe: ed.Recipe, n_models: int, metric: str) -> None:
     heaviest_first = weights.sort_values(ascending=False, kind="stable")
     print_table(heaviest_first.map("{:.3f}".format).to_frame(), more="--out saves them all.")
     say(f"Cross-fitted scores on split {recipe.fit}", style="bold")
-    cells = recipe.scores.map(number_text).rename_axis("predictor")
-    cells = cells.drop(columns=["ci_low", "ci_high"]).assign(**interval_cells(cells))
+    columns = [*recipe.scores.columns.drop(["ci_low", "ci_high"]), INTERVAL]
+    cells = estimate_cells(Summary(recipe.scores), columns).rename_axis("predictor")
     cells.loc["recipe", ["gap", INTERVAL]] = ""
     print_table(cells)
-    say("Each fold is scored by a blend made on the others. The recipe itself is fitted on the whole split.")
+    say(
+        "Each fold is scored by a blend fitted on the others. The recipe itself is fitted on the whole split."
+    )
     say(
         f"A gap is the recipe's {metric} minus that row's, with its paired interval. "
-        "Each rival has a temperature."
+        "Each rival is temperature-scaled."
     )
     say(recipe.note)
 
@@ -116,7 +118,7 @@ def _print_recipe(recipe: ed.Recipe, n_models: int, metric: str) -> None:
 def frontier(
     run: AnalysisRun,
     costs: Costs,
-    method: Annotated[str | None, Option(metavar="NAME", help="stack (the default) or greedy.")] = None,
+    method: Method = None,
     metric: Goal = "nll",
     budget: Annotated[
         list[str] | None, names_option("The budgets to try (default: up to eight).", "COST")
@@ -131,29 +133,29 @@ def frontier(
         Option(metavar="FILE", help="Save the cheapest recipe that ties with the best, as .json."),
     ] = None,
 ) -> None:
-    """Find the best blend at each cost, and the cheapest that ties."""
-    run.spare(costs.inputs())
+    """Find the best blend at each cost, and the cheapest that ties with the best."""
+    run.protect(costs.inputs())
     if save_recipe:
         check_destination(save_recipe, [*run.source.inputs(), *costs.inputs()], [".json"], "--save-recipe")
         if run.out and run.out.resolve() == save_recipe.resolve():
             raise ValueError("--out and --save-recipe name one file. Give each its own.")
-    chosen = run.machine.options(
+    options = run.resources.options(
         method=method,
         metric=metric,
-        budgets=_budgets(names(budget)),
+        budgets=numbers(budget, "--budget", "numbers, as in 1,4,16"),
         fit=fit,
         steps=steps,
         target_prior=class_mix(target_prior),
         folds=folds,
         seed=seed,
     )
-    store = run.source.narrowed(fit)
-    result = ed.frontier(store, cost=costs.of(store, run.source), **chosen)
+    store = run.source.open_for_fitting(fit)
+    result = ed.frontier(store, cost=costs.resolve(store, run.source), **options)
     cheapest = result.sel(budget=result.attrs["cheapest"])
     recipe = ed.Recipe.from_json(cheapest["recipe"].item())
     if save_recipe:
         recipe.save(save_recipe)
-    with run.delivering(result):
+    with run.saving(result):
         _print_frontier(result)
         say(
             f"That recipe has {counted(len(recipe.members), 'model')} and costs {cheapest['cost'].item():g}. "
@@ -161,40 +163,28 @@ def frontier(
         )
 
 
-def _budgets(texts: list[str] | None) -> list[float] | None:
-    try:
-        return None if texts is None else list(map(float, texts))
-    except ValueError:
-        raise ValueError("--budget takes numbers, as in 1,4,16.") from None
-
-
 def _print_frontier(result: xr.Dataset) -> None:
     table = ed.summary(result)
-    text, budgets = table.as_text(), table.index
-    marks = [budgets == result.attrs["best"], budgets == result.attrs["cheapest"], table["tied"].to_numpy()]
-    cells = {
-        "cost": table["cost"].map("{:g}".format),
-        "models": text["n_models"],
-        "score": text["score"],
-        **interval_cells(text),
-        "difference": text["difference"],
-        "p": table["p_value"].map(p_text),
-        "": np.select(marks, ["best", "cheapest tie", "tied"], "").tolist(),
-    }
-    print_table(pd.DataFrame(cells).rename(index="{:g}".format))
+    cells = estimate_cells(table, ["n_models", "score", INTERVAL, "difference", "p"])
+    cells.insert(0, "cost", table["cost"].map("{:g}".format))
+    marks = [table.index == result.attrs["best"], table.index == result.attrs["cheapest"], table["tied"]]
+    cells[""] = np.select(marks, ["best", "cheapest tie", "tied"], "")
+    print_table(cells.rename(index="{:g}".format, columns={"n_models": "models"}))
     say(table.note)
 
 
-# The commands on thresholds: `conformal`, `abstain`, `hold-out` and `thresholds`.
-
-Unseen = Annotated[
+HeldOutSplit = Annotated[
     str | None,
-    Option(metavar="SPLIT", help="The split to fit on (default: what was held out, or else val or test)."),
+    Option(metavar="SPLIT", help="The split to fit on (default: the held-out split, or else val or test)."),
 ]
-ByClass = Annotated[bool, Option("--by-class", help="Cover each class, with a threshold of its own.")]
+ByClass = Annotated[
+    bool, Option("--by-class", help="Guarantee coverage for each class, with a threshold for each.")
+]
 OnePerGroup = Annotated[bool, Option("--one-per-group", help="Fit on one example drawn from each group.")]
-_ALPHA = Option(metavar="SHARE", help="How often a set may miss the true class.")
-_MAX_ERROR = Option(metavar="SHARE", help="How often an answer may be wrong.")
+_ALPHA = Option(metavar="SHARE", help="The share of prediction sets that may miss the true class.")
+_MAX_ERROR = Option(
+    metavar="SHARE", help="The highest error rate allowed among the examples that are answered."
+)
 
 
 def conformal(
@@ -202,12 +192,12 @@ def conformal(
     breakdown: Breakdown,
     alpha: Annotated[float, _ALPHA] = 0.1,
     by_class: ByClass = False,
-    fit: Unseen = None,
+    fit: HeldOutSplit = None,
     one_per_group: OnePerGroup = False,
     pooling: SoftPoolings = None,
 ) -> None:
-    """Fit prediction sets, and give their coverage on every split."""
-    with analysis.of(
+    """Fit conformal prediction sets, and report their coverage on every split."""
+    with analysis.call(
         ed.conformal,
         alpha=alpha,
         by_class=by_class,
@@ -217,19 +207,19 @@ def conformal(
         seed=analysis.choice.seed,
         **breakdown.options(),
     ) as found:
-        _print(found, ["coverage", "set_size"])
+        _print_thresholds(found, ["coverage", "set_size"])
 
 
 def abstain(
     analysis: Analysis,
     breakdown: Breakdown,
     max_error: Annotated[float, _MAX_ERROR],
-    fit: Unseen = None,
+    fit: HeldOutSplit = None,
     one_per_group: OnePerGroup = False,
     pooling: SoftPoolings = None,
 ) -> None:
-    """Fit when to refuse, and give the error on every split."""
-    with analysis.of(
+    """Fit a threshold for abstaining, and report the error on every split."""
+    with analysis.call(
         ed.abstain,
         max_error=max_error,
         fit=fit,
@@ -238,27 +228,29 @@ def abstain(
         seed=analysis.choice.seed,
         **breakdown.options(),
     ) as found:
-        _print(found, ["error", "answered"])
+        _print_thresholds(found, ["error", "answered"])
 
 
-def _print(found: Found, reached: list[str]) -> None:
-    result: xr.Dataset = found.result
+def _print_thresholds(found: AnalysisResult, outcomes: list[str]) -> None:
+    result = found.result
     say(f"Thresholds, fitted on split {result.attrs['fit']}", style="bold")
-    print_table(summary_cells(found.summary(result[["threshold"]])), more=REST)
+    print_table(summary_cells(found.summary(result[["threshold"]])), more=SEE_OUT)
     remarks = {
         split: "in-sample" if seen else "held out" for split, seen in result["in_sample"].to_series().items()
     }
-    print_summary(found.summary(result[reached]), remarks)
+    print_summary(found.summary(result[outcomes]), remarks)
 
 
 def hold_out(
     store: Annotated[Path, Argument(metavar="STORE", help="The store to copy.")],
-    out: Annotated[Path, Option("--out", "-o", metavar="STORE", help="A new folder, or a file in .h5.")],
-    split: Annotated[str, Option(metavar="NAME", help="The split to cut in two.")] = "val",
+    out: Annotated[
+        Path, Option("--out", "-o", metavar="STORE", help="The copy: a new folder, or an .h5 file.")
+    ],
+    split: Annotated[str, Option(metavar="NAME", help="The split to divide in two.")] = "val",
     share: Annotated[float, Option(metavar="X", help="The share of examples, or groups, to hold out.")] = 0.5,
-    seed: Annotated[int, Option(help="Seeds the cut.")] = 0,
+    seed: Annotated[int, Option(help="The seed for the division.")] = 0,
 ) -> None:
-    """Copy a store, with examples held out for thresholds."""
+    """Copy a store, holding out some examples for fitting thresholds."""
     view = ed.open_store(store).hold_out(split, share=share, seed=seed)
     view.save(out)
     fit, held = (split_data(view, split + part) for part in (FIT_PART, HELD_PART))
@@ -270,16 +262,17 @@ def hold_out(
 
 def thresholds(
     source: InputOptions,
-    recipe: Annotated[Path, Option(metavar="FILE", help="What select --out saved.")],
+    recipe: Annotated[Path, Option(metavar="FILE", help="A recipe that select --out saved.")],
     out: Annotated[
-        Path, Option("--out", "-o", metavar="FILE", help="The .json to write; it may be --recipe.")
+        Path,
+        Option("--out", "-o", metavar="FILE", help="The .json file to write, which may be that of --recipe."),
     ],
     alpha: Annotated[float | None, _ALPHA] = None,
     by_class: ByClass = False,
     max_error: Annotated[float | None, _MAX_ERROR] = None,
-    fit: Unseen = None,
+    fit: HeldOutSplit = None,
     one_per_group: OnePerGroup = False,
-    seed: Annotated[int, Option(help="Seeds --one-per-group.")] = 0,
+    seed: Annotated[int, Option(help="The seed for --one-per-group.")] = 0,
 ) -> None:
     """Add prediction sets or abstention to a recipe."""
     if alpha is None and (by_class or max_error is None):
@@ -291,13 +284,13 @@ def thresholds(
     for name, share in given(alpha=alpha, max_error=max_error).items():
         checked_share(name, share)
     check_destination(out, source.inputs(), [".json"])
-    made, store = ed.Recipe.load(recipe), source.narrowed(fit)
-    chosen = given(fit=fit, one_per_group=one_per_group, seed=seed)
+    blend, store = ed.Recipe.load(recipe), source.open_for_fitting(fit)
+    options = given(fit=fit, one_per_group=one_per_group, seed=seed)
     if alpha is not None:
-        made = made.with_sets(store, alpha=alpha, by_class=by_class, **chosen)
+        blend = blend.with_sets(store, alpha=alpha, by_class=by_class, **options)
     if max_error is not None:
-        made = made.with_abstention(store, max_error=max_error, **chosen)
-    made.save(out)
-    for promise in made._promises():
-        say(promise)
+        blend = blend.with_abstention(store, max_error=max_error, **options)
+    blend.save(out)
+    for guarantee in blend._promises():
+        say(guarantee)
     say(f"Wrote {out}")

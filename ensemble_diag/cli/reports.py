@@ -1,4 +1,4 @@
-"""The command `report`."""
+"""The commands that write the report, show the demo and compile the kernels ahead of time."""
 
 import os
 import time
@@ -13,18 +13,19 @@ import xarray as xr
 from typer import Option
 
 import ensemble_diag as ed
-from ensemble_diag.cli.options import Costs, Family, Fit, InputOptions, names
+from ensemble_diag.cli.inputs import Costs, InputOptions
+from ensemble_diag.cli.options import Family, Fit, names
 from ensemble_diag.cli.output import check_destination, print_table, say
-from ensemble_diag.cli.running import Machine
+from ensemble_diag.cli.running import ResourceOptions
 from ensemble_diag.engine.running import SETTING
 from ensemble_diag.reporting import SUFFIXES
 
 
 def report(
     source: InputOptions,
-    machine: Machine,
+    resources: ResourceOptions,
     costs: Costs,
-    out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="The page to write, as .html.")] = Path(
+    out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="The .html file to write.")] = Path(
         "report.html"
     ),
     title: Annotated[str | None, Option(metavar="TEXT", help="The page's heading.")] = None,
@@ -33,24 +34,30 @@ def report(
     ] = None,
     fit: Fit = None,
     family: Family = None,
-    metric: Annotated[str, Option(metavar="NAME", help="What the recipe is chosen for.")] = "nll",
-    recipe: Annotated[Path | None, Option(metavar="FILE", help="Also save the recipe, as .json.")] = None,
-    no_ids: Annotated[bool, Option("--no-ids", help="Name no example, and no group, on the page.")] = False,
+    metric: Annotated[str, Option(metavar="NAME", help="The metric that the recipe optimises.")] = "nll",
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="Also save the recipe as a .json file.")
+    ] = None,
+    no_ids: Annotated[
+        bool, Option("--no-ids", help="Leave example ids and group ids out of the page.")
+    ] = False,
 ) -> None:
-    """Write one page that recommends a blend, hands it over, and explains it."""
-    from ensemble_diag.reporting.page import write_report  # matplotlib takes a while to import
+    """Write an HTML page that recommends a blend, explains it and holds its recipe."""
+    from ensemble_diag.reporting.page import write_report  # Importing matplotlib is slow.
 
     inputs = [*source.inputs(), *costs.inputs()]
     check_destination(out, inputs, SUFFIXES)
     if recipe:
         check_destination(recipe, inputs, [".json"], "--recipe")
-    store = source.narrowed(fit)
-    options = machine.options(title=title, reference=reference, fit=fit, family=names(family), metric=metric)
+    store = source.open_for_fitting(fit)
+    options = resources.options(
+        title=title, reference=reference, fit=fit, family=names(family), metric=metric
+    )
     write_report(
         store,
         out,
-        _origin(source, store),
-        cost=costs.of(store, source),
+        _loading_code(source, store),
+        cost=costs.resolve(store, source),
         recipe=recipe,
         example_ids=not no_ids,
         **options,
@@ -58,8 +65,8 @@ def report(
     say(f"Wrote {out} and {recipe}" if recipe else f"Wrote {out}")
 
 
-def _origin(source: InputOptions, store: ed.LogitStore) -> tuple[str, ed.LogitStore]:
-    """The Python that reads what the command read."""
+def _loading_code(source: InputOptions, store: ed.LogitStore) -> tuple[str, ed.LogitStore]:
+    """Return Python code that reads the command's input, and the store that this code gives."""
     paths = [str(path) for path in source.paths]
     if source.is_store():
         return f"ed.open_store({paths[0]!r})", ed.open_store(paths[0])
@@ -73,15 +80,13 @@ def _origin(source: InputOptions, store: ed.LogitStore) -> tuple[str, ed.LogitSt
     return f"ed.LogitStore.from_files({paths!r}, {keywords})", whole
 
 
-# The command `demo`: one screen on what the two poolings give, and why.
-
-
 def demo(
     out: Annotated[
-        Path | None, Option("--out", "-o", metavar="FILE", help="Also write the full report, as .html.")
+        Path | None,
+        Option("--out", "-o", metavar="FILE", help="Also write the full report to this .html file."),
     ] = None,
 ) -> None:
-    """See what logit and probability pooling give, and why."""
+    """Compare logit and probability pooling on the bundled demo models."""
     if out:
         check_destination(out, [], SUFFIXES)
     store = ed.demo_store()
@@ -102,38 +107,38 @@ def demo(
     say()
     print_table(_reasons_table(ed.decompose(test, by_loss).isel(split=0)))
     if out:
-        from ensemble_diag.reporting.page import write_report  # matplotlib takes a while to import
+        from ensemble_diag.reporting.page import write_report  # Importing matplotlib is slow.
 
         write_report(store, out, ("ed.demo_store()", store), title="Long-tailed Fashion-MNIST")
-    say(f"Wrote {out}: the answers in full." if out else "For the answers in full, add -o report.html.")
+    say(f"Wrote the full report to {out}." if out else "For the full report, add -o report.html.")
     say("Try yours: ensemble-diag report model-*.npy --labels labels.npy")
 
 
 def _accuracy_table(test: ed.LogitStore, by_loss: dict[str, list[str]]) -> pd.DataFrame:
+    """Tabulate accuracy in percent for each loss, overall and on the hardest class."""
     overall, by_class = (
         100 * ed.evaluate(test, by_loss, metrics="accuracy", per=per)["accuracy"].isel(split=0)
         for per in (None, "class")
     )
     hardest = by_class.mean(["ensemble", "pooling"]).idxmin("class").item()
-    on_it = by_class.sel({"class": hardest}).to_pandas().add_prefix(f"{hardest}: ")
-    return overall.to_pandas().join(on_it).map("{:.1f}".format).rename_axis(index="loss", columns=None)
+    on_hardest = by_class.sel({"class": hardest}).to_pandas().add_prefix(f"{hardest}: ")
+    return overall.to_pandas().join(on_hardest).map("{:.1f}".format).rename_axis(index="loss", columns=None)
 
 
 def _reasons_table(terms: xr.Dataset) -> pd.DataFrame:
+    """Tabulate each loss's diversity and dependency, and which pooling has the lower NLL."""
     table = pd.DataFrame({name: terms[name].to_series() for name in ("diversity", "dependency")})
     lead = table["diversity"] - table["dependency"]
     verdicts = [f"{'logit' if value > 0 else 'prob'}, by {abs(value):.3f}" for value in lead]
     return table.map("{:.3f}".format).assign(**{"lower NLL": verdicts}).rename_axis("loss")
 
 
-# The command `compile`: fill the cache of kernels, by running each on a few made-up rows.
-
 _EXAMPLES = 64
-_CLASSES = (3, 300)  # few and many have kernels of their own
+_CLASSES = (3, 300)  # Small and large numbers of classes use different kernels.
 
 
 def compile_kernels() -> None:
-    """Compile every kernel now, for an image or a cluster."""
+    """Compile every kernel now, for a container image or a cluster."""
     start, earlier = time.perf_counter(), os.environ.get(SETTING, "")
     os.environ[SETTING] = "tuned"
     try:
@@ -145,20 +150,22 @@ def compile_kernels() -> None:
     from ensemble_diag.engine.kernels.batch import cache_folder
 
     if (folder := cache_folder()) is None:
-        raise ValueError("No folder could be written, so nothing was kept. Name one with NUMBA_CACHE_DIR.")
+        raise ValueError(
+            "No cache folder is writable, so the kernels were not saved. Set NUMBA_CACHE_DIR to one."
+        )
     say(f"The kernels are ready, after {time.perf_counter() - start:.0f} s. They are kept in {folder}")
 
 
 def _run_every_kernel(classes: int) -> None:
+    """Fill the cache of kernels by running each on a few random rows."""
     logits = np.random.default_rng(0).normal(size=(2, _EXAMPLES, classes))
-    logits[:, 0] = 0  # a tie, which is scored again in float64
+    logits[:, 0] = 0  # A tie makes the engine score the row again in float64.
     store = ed.LogitStore.from_arrays(logits, np.arange(_EXAMPLES) % classes, kind="logits")
     ed.predict(store)
     ed.diversity(store, per="class")
     ed.conformal(store)
     ed.calibrate(store, fit="test")
     ed.curves(store)
-    metrics = "all"
-    ed.evaluate(store, metrics=metrics)
+    ed.evaluate(store, metrics="all")
     store.annotate("test", sample_weight=np.linspace(1, 2, _EXAMPLES))
-    ed.evaluate(store, metrics=metrics)
+    ed.evaluate(store, metrics="all")

@@ -1,4 +1,4 @@
-"""The commands that fill and describe a store."""
+"""The commands that fill, annotate, describe and verify a store."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -10,11 +10,11 @@ from typer import Argument, Option
 
 import ensemble_diag as ed
 from ensemble_diag._messages import counted, listing
+from ensemble_diag.cli.inputs import ReadOptions
 from ensemble_diag.cli.options import (
     ExampleColumns,
     FoldColumn,
     GroupColumn,
-    ReadOptions,
     WeightColumn,
     names,
     names_option,
@@ -34,22 +34,25 @@ from ensemble_diag.store.saving import examine
 def import_files(
     store: Annotated[Path, Argument(metavar="STORE", help="A folder, which is created if it is new.")],
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Predictions: a file or a folder a model.")
+        list[Path],
+        Argument(metavar="FILE...", help="The predictions, with a file or a folder for each model."),
     ],
     reading: ReadOptions,
     split: Annotated[
         str | None,
         Option(metavar="NAME", help="The split to fill (default: test, or those that a table names)."),
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace models that the split has.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace models that the split already has.")
+    ] = False,
 ) -> None:
-    """Add files of predictions to a store."""
+    """Add prediction files to a store."""
     if store.is_file():
         raise ValueError(
             f"{str(store)!r} is a file. Name the store's folder first, then the files to import."
         )
     if split and "," in split:
-        raise ValueError(f"--split {split!r} names several splits. Import the files of each on their own.")
+        raise ValueError(f"--split {split!r} names several splits. Import each split's files separately.")
     found, before = find_files(files), set[object]()
 
     def add(opened: ed.LogitStore) -> None:
@@ -65,7 +68,7 @@ def import_files(
         if len(added) > 1:
             say(f"Split {name!r}", style="bold")
         _report_import(opened, name, models)
-    say(f"{len(opened.classes):,} classes: {listing(opened.classes)}{positive_clause(opened.positive_class)}")
+    _say_classes(opened)
     for name in added:
         if split_data(opened, name).columns:
             _say_columns(opened, name)
@@ -73,27 +76,47 @@ def import_files(
 
 
 def _new_models(data: SplitData, before: Container[object]) -> dict[int, Provenance]:
+    """Return the provenance of the models that this import added, by position in the store."""
     return {
         row: source.provenance for row, source in enumerate(data.sources) if source and source not in before
     }
 
 
 def _report_import(store: ed.LogitStore, split: str, added: dict[int, Provenance]) -> None:
-    """Say how each file was understood, so that a wrong guess is seen at once."""
+    """Print how each file was interpreted, so that the user can spot a misreading at once."""
     data, rows, last_roles = split_data(store, split), np.array(list(added)), None
-    for name, known, accuracy in zip(
+    for name, provenance, accuracy in zip(
         store.models.index[rows], added.values(), accuracies(data, rows), strict=True
     ):
         labels = (
-            "no labels" if data.labels is None else f"labels from {known.get('labels_from', 'the store')}"
+            "no labels"
+            if data.labels is None
+            else f"labels from {provenance.get('labels_from', 'the store')}"
         )
         say(name if data.labels is None else f"{name}: accuracy {accuracy:.4f}", style="bold")
-        say(f"  {data.n_examples} x {data.n_classes} {_origin(known, store.classes)}, {labels}")
-        if (roles := known.get(COLUMN_ROLES, {})) != last_roles:
+        say(f"  {data.n_examples} x {data.n_classes} {_describe_source(provenance, store.classes)}, {labels}")
+        if (roles := provenance.get(COLUMN_ROLES, {})) != last_roles:
             for role, columns in roles.items():
                 say(f"  {role}: {columns}")
         last_roles = roles
     say()
+
+
+def _describe_source(provenance: Provenance, classes: list[str]) -> str:
+    """Describe the kind of scores that a model has, and the files that they came from."""
+    reading, file = reading_of(provenance), Path(provenance["source"]).name
+    text = f"{reading.kind}{' (rescaled)' if reading.rescaled else ''} from {file}"
+    if (n_files := provenance.get(AVERAGED) or len(provenance.get(FOLDS, ()))) > 1:
+        text += f" and {counted(n_files - 1, 'more file')}, {'joined' if FOLDS in provenance else 'averaged'}"
+    return (
+        f"{text}, one column for class {classes[reading.columns == 'second']!r}"
+        if reading.is_one_column
+        else text
+    )
+
+
+def _say_classes(store: ed.LogitStore) -> None:
+    say(f"{len(store.classes):,} classes: {listing(store.classes)}{positive_clause(store.positive_class)}")
 
 
 def _say_columns(store: ed.LogitStore, split: str) -> None:
@@ -101,22 +124,27 @@ def _say_columns(store: ed.LogitStore, split: str) -> None:
 
 
 def annotate(
-    path: Annotated[Path, Argument(metavar="STORE", help="A folder store that exists.")],
-    table: Annotated[Path | None, Argument(metavar="[TABLE]", help="A row for each example.")] = None,
-    split: Annotated[str | None, Option(metavar="NAME", help="Needed if the store has several.")] = None,
+    path: Annotated[Path, Argument(metavar="STORE", help="An existing folder store.")],
+    table: Annotated[
+        Path | None, Argument(metavar="[TABLE]", help="A table with a row for each example.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="The split to annotate, if there are several.")
+    ] = None,
     group_column: GroupColumn = None,
     weight_column: WeightColumn = None,
     fold_column: FoldColumn = None,
     example_columns: ExampleColumns = None,
     id_column: Annotated[
-        str | None, Option(metavar="COLUMN", help="Where the example ids are; '' to go by the rows' order.")
+        str | None,
+        Option(metavar="COLUMN", help="The column of example ids, or '' to match rows by position."),
     ] = None,
     header: Annotated[
         bool | None, Option("--header/--no-header", help="Whether the first row names the columns.")
     ] = None,
     drop: Annotated[list[str] | None, names_option("Remove a column, such as sample_weight.")] = None,
 ) -> None:
-    """Give a split's examples groups, weights, folds or other columns."""
+    """Add groups, weights, folds or other columns to a split's examples."""
     layout = FileLayout(
         id_column=id_column,
         header=header,
@@ -130,7 +158,7 @@ def annotate(
             "Give a table with --group-column, --weight-column, --fold-column or --example-columns; or else "
             "--drop alone."
         )
-    splits = ed.open_store(path).splits  # to read, since mode="a" would create a store
+    splits = ed.open_store(path).splits  # Opening with mode="a" would create a missing store.
     if split is None and len(splits) != 1:
         raise ValueError(f"Name one of the store's splits with --split: {listing(splits) or 'it has none'}.")
     store, split = ed.open_store(path, mode="a"), split or splits[0]
@@ -143,19 +171,7 @@ def annotate(
     _say_columns(store, split)
 
 
-def _origin(known: Provenance, classes: list[str]) -> str:
-    reading, file = reading_of(known), Path(known["source"]).name
-    text = f"{reading.kind}{' (rescaled)' if reading.rescaled else ''} from {file}"
-    if (n_files := known.get(AVERAGED) or len(known.get(FOLDS, ()))) > 1:
-        text += f" and {counted(n_files - 1, 'more file')}, {'joined' if FOLDS in known else 'averaged'}"
-    return (
-        f"{text}, one column for class {classes[reading.columns == 'second']!r}"
-        if reading.is_one_column
-        else text
-    )
-
-
-def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
+def info(path: Annotated[Path, Argument(metavar="STORE", help="A folder store or an .h5 file.")]) -> None:
     """List a store's classes, splits and models."""
     store = ed.open_store(path)
     meta = store.models
@@ -163,7 +179,7 @@ def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
         say(f"The store {path} is empty.")
         return
     say(f"Store {path}", style="bold")
-    say(f"{len(store.classes):,} classes: {listing(store.classes)}{positive_clause(store.positive_class)}")
+    _say_classes(store)
     say()
     data = {split: split_data(store, split) for split in store.splits}
     splits = {
@@ -184,14 +200,11 @@ def info(path: Annotated[Path, Argument(metavar="STORE")]) -> None:
     print_table(models.rename_axis("model"))
 
 
-# The command `verify`.
-
-
-def verify(store: Annotated[Path, Argument(metavar="STORE")]) -> None:
-    """Read a whole store, and name every damaged or missing file."""
+def verify(store: Annotated[Path, Argument(metavar="STORE", help="A folder store or an .h5 file.")]) -> None:
+    """Read a whole store, and list every damaged or missing file."""
     found = examine(store)
     for path, cause in found.damage:
-        # Not wrapped, so that a path can be copied.
+        # These lines are not wrapped, so that a path can be copied.
         print(printable(f"{path.relative_to(found.root)}: {cause}"))
     if found.temporary:
         say(

@@ -155,7 +155,7 @@ def test_each_bin_gets_its_own_verdict(run, store):
         ("calibrate --target-prior flat", "must be uniform"),
         ("curves --fraction half", "numbers from 0 to 1"),
         ("scatter-fit --x disagrement --y gap", "Did you mean 'disagreement'"),
-        ("scatter-fit --x gap", "two poolings or two variables"),
+        ("scatter-fit --x gap", "--x and --y"),
         ("select --out recipe.csv", "must end in .json"),
     ],
 )

@@ -42,7 +42,7 @@ def test_a_recipe_is_compared_with_a_family_either_way_round(run, recipe):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("evaluate zoo --recipe ship.json --size 2", "two ways to choose"),
+        ("evaluate zoo --recipe ship.json --size 2", "--recipe and --size"),
         ("evaluate zoo --recipe ship.json --out ship.json", "over or into an input"),
         ("compare zoo --baseline ship.json --out ship.json", "over or into an input"),
         ("mcnemar zoo --recipe ship.json", "Use compare with --baseline"),
