@@ -5,8 +5,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import typer
-
 from ensemble_diag.cli import program
 
 _SHARED_BY = 5  # an option that so many commands have is described once
@@ -31,7 +29,7 @@ def on_post_build(config: Any) -> None:
 
 
 def _commands() -> str:
-    commands = typer.main.get_command(program()).commands
+    commands = program().commands
     options = {
         name: [_described(each) for each in command.params if each.opts[0].startswith("-")]
         for name, command in commands.items()

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-import typer
 
 import ensemble_diag as ed
 from ensemble_diag.cli import program
@@ -21,7 +20,7 @@ CALL = re.compile(r"\badd or add_files\b|\bstore\.(?:save|models|train_counts)\b
 
 @pytest.fixture(scope="module")
 def complaints():
-    return ErrorPrinter(typer.main.get_command(program()))
+    return ErrorPrinter(program())
 
 
 def is_for_python(node):

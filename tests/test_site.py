@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 from ensemble_diag.cli import program
 
@@ -82,6 +81,6 @@ def test_each_returns_section_is_one_item(browser, site):
 def test_the_reference_names_every_command_and_flag(site):
     sections = (site / "command-line.html").read_text("utf-8").split('<h3 id="')[1:]
     by_command = {section.partition('"')[0]: section for section in sections}
-    for name, command in typer.main.get_command(program()).commands.items():
+    for name, command in program().commands.items():
         flags = [flag for option in command.params for flag in option.opts if flag.startswith("-")]
         assert [flag for flag in flags if f"<code>{flag}</code>" not in by_command[name]] == []

@@ -8,6 +8,8 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import typer
 
@@ -63,8 +65,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-def program() -> typer.Typer:
-    """Build the Typer application with all its commands."""
+@cache
+def program() -> Any:
+    """Build the group of all commands. It is built once in a process."""
     app = typer.Typer(
         help="Diagnose classifier ensembles from their saved predictions. Start with: ensemble-diag demo",
         no_args_is_help=True,
@@ -75,13 +78,12 @@ def program() -> typer.Typer:
     )
     for name, function in _COMMANDS.items():
         app.command(name)(with_option_groups(function))
-    return app
+    return typer.main.get_command(app)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command line on `argv`, or on the program's arguments, and exit with its status."""
-    app = program()
-    errors = ErrorPrinter(typer.main.get_command(app))
+    errors = ErrorPrinter(program())
     if argv is None:  # As a program, it also prints other libraries' warnings as plain lines.
         warnings.showwarning = errors.warning
     if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected output is cp1252 on Windows.
@@ -89,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with warnings_to(errors.warning), options_as_flags(errors.as_flag):
         try:
             # The readers expand wildcards in paths. In other arguments, they stand for columns or models.
-            app(argv, prog_name="ensemble-diag", windows_expand_args=False)
+            program()(argv, prog_name="ensemble-diag", windows_expand_args=False)
         except (ValueError, OSError, MemoryError) as error:
             errors.error(error)
             raise SystemExit(1) from None

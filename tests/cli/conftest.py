@@ -17,6 +17,12 @@ class Outcome(NamedTuple):
         return " ".join(self.out.split())
 
 
+@pytest.fixture(autouse=True)
+def on_the_default_path(monkeypatch):
+    """These tests are about the commands. The kernels, which are slow to load, have tests of their own."""
+    monkeypatch.setenv("ENSEMBLE_DIAG_PATH", "auto")
+
+
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
     """Runs the command in an empty folder and a terminal of 80 columns."""
