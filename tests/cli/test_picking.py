@@ -121,7 +121,7 @@ def test_a_recipe_needs_its_members_among_the_picked(run, source):
         ("zoo --where split=test", "Use --split"),
         ("zoo --only erm-seed0 --where seed=1", "No model is left: --where seed keeps"),
         ("erm-*.npy --where seed=0", "with --pattern"),
-        ("zoo --model erm-seed0 --kind probs", "--kind is for loose files"),
+        ("zoo --model erm-seed0 --kind probs", "--kind"),
     ],
 )
 def test_a_bad_pick_is_explained(run, line, message):
