@@ -4,11 +4,10 @@
 package reads them from the resulting `Problem`.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,13 +26,12 @@ from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import LOGIT, PROB, Pooling, Poolings, checked_poolings, is_built_in
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.arithmetic import STACK, Blend, Stack
+from ensemble_diag.recipes.model_costs import Cost, checked_costs
 from ensemble_diag.records import SAMPLE_WEIGHT
 from ensemble_diag.store import LogitStore, SplitData, split_data
 from ensemble_diag.store.access import class_labels, fit_split, label_type_of, positive_class_of
 from ensemble_diag.store.floors import has_zeros
 from ensemble_diag.store.ingestion import reading_of
-
-Cost: TypeAlias = str | Mapping[str, float] | pd.Series | None
 
 _ROUNDING = 1 + 1e-9  # This tolerance lets costs of 0.1 and 0.2 fit a budget of 0.3.
 PROPER_LOSSES = ("nll", "brier")
@@ -274,30 +272,6 @@ def _goal(
     return goal, prior
 
 
-def checked_costs(store: LogitStore, cost: Cost, present: np.ndarray) -> np.ndarray:
-    """Return the cost of each model that is `present`. The others need none."""
-    names = store.models.index[present]
-    if cost is None:
-        return np.ones(len(names))
-    if isinstance(cost, str):
-        check_name(f"meta column for {option('cost')}", cost, list(store.models.columns))
-        cost = store.models[cost]
-    if not isinstance(cost, Mapping | pd.Series):
-        raise ValueError(
-            f"{option('cost')} must name a meta column, or give a number for each model by its name."
-        )
-    given = {str(name): value for name, value in cost.items()}
-    if len(given) < len(cost):
-        raise ValueError(f"{option('cost')} names some model twice. Give one number for each.")
-    if lacking := [name for name in names if not _is_cost(given.get(name))]:
-        found = repr(given[lacking[0]]) if lacking[0] in given else "no entry"
-        raise ValueError(
-            f"{option('cost')} must give each model a number of 0 or more, but does not for "
-            f"{listing(lacking, most=4)}: the first has {found}."
-        )
-    return np.array([given[name] for name in names], float)
-
-
 def checked_budget(budget: Any, costs: np.ndarray) -> float:
     """Return the budget as a number, which is infinite if none was given."""
     if budget is None:
@@ -312,7 +286,3 @@ def checked_budget(budget: Any, costs: np.ndarray) -> float:
             f"The cheapest costs {costs.min():g}."
         )
     return float(budget)
-
-
-def _is_cost(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf

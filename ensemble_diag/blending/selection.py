@@ -15,11 +15,12 @@ from ensemble_diag.analysis.metrics import METRICS, positive_attrs
 from ensemble_diag.analysis.sampling import step_of
 from ensemble_diag.blending.greedy import as_cost
 from ensemble_diag.blending.held_out import Selection, sampled
-from ensemble_diag.blending.problem import Cost, Problem, checked_budget
+from ensemble_diag.blending.problem import Problem, checked_budget
 from ensemble_diag.blending.stack import fit_recipe
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.poolings import Poolings
 from ensemble_diag.recipes import Recipe
+from ensemble_diag.recipes.model_costs import Cost
 from ensemble_diag.store import StoreLike, as_store
 
 

@@ -16,6 +16,7 @@ from ensemble_diag._messages import warn
 from ensemble_diag.poolings import Pooling, checked_pooling
 from ensemble_diag.recipes import files
 from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
+from ensemble_diag.recipes.cascade import Cascade
 from ensemble_diag.recipes.inputs import ArrayReader
 from ensemble_diag.scores.conversion import LOG_FLOOR, Reading
 
@@ -23,7 +24,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # The fields that hold thresholds with a guarantee, and the method that fits each.
-FITTED_BY = {"operating_point": "with_threshold", "sets": "with_sets", "abstention": "with_abstention"}
+FITTED_BY = {
+    "cascade": "with_cascade",
+    "operating_point": "with_threshold",
+    "sets": "with_sets",
+    "abstention": "with_abstention",
+}
 
 
 class _LazyTableField:
@@ -68,6 +74,7 @@ class BaseRecipe:
     abstention: dict[str, Any] | None = None
     operating_point: dict[str, Any] | None = None
     cost_matrix: list[list[float]] | None = None
+    cascade: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         files.check_blend(vars(self))
@@ -91,11 +98,11 @@ class BaseRecipe:
 
         Every prediction takes this route, whether its scores come from arrays, tables, files or a store.
         """
-        return self._blend.probabilities(logits)
+        return self._cascade.serve(logits)[0] if self.cascade else self._blend.probabilities(logits)
 
     def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Compute the logarithm of `_probabilities` without underflow, for the analyses to score."""
-        return self._blend.log_probabilities(logits)
+        return (self._cascade if self.cascade else self._blend).log_probabilities(logits)
 
     def _predicted(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the position of each example's predicted class, by the decision rule if there is one."""
@@ -174,6 +181,21 @@ class BaseRecipe:
         return ArrayReader(self.members, self.readings, self.classes, self._positive)
 
     @cached_property
+    def _member_readers(self) -> dict[str, ArrayReader]:
+        return {
+            name: ArrayReader([name], self.readings, self.classes, self._positive) for name in self.members
+        }
+
+    @cached_property
+    def _masking(self) -> np.ndarray:
+        """For each member, whether its zeros are masks."""
+        return np.array([name in self.readings and self.readings[name].masks for name in self.members])
+
+    @cached_property
+    def _cascade(self) -> Cascade:
+        return Cascade.of(self.cascade, self.members, self._blend, self._masking)
+
+    @cached_property
     def _blend(self) -> Blend:
         weights = np.array(self.weights, dtype=float)
         floors = [
@@ -188,6 +210,6 @@ class BaseRecipe:
             np.array(floors)[:, None, None],
             self.temperature,
             np.array(self.offsets, dtype=float),
-            masks=any(self.readings[name].masks for name in self.members if name in self.readings),
+            masks=bool(self._masking.any()),
             ruled_out=np.equal(self.class_mix, 0) if has_zero_share else None,
         )

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from ensemble_diag._messages import check_name, listing, option
+from ensemble_diag.recipes import running
 from ensemble_diag.recipes.base import BaseRecipe
 from ensemble_diag.recipes.inputs import check_members
 from ensemble_diag.scores.conversion import Reading
@@ -86,6 +88,9 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
     def _probabilities(self, X: Any) -> np.ndarray:
         """Call the estimators and blend their outputs, with the classes in the recipe's order."""
         kinds = {name: _KINDS[method] for name, method in self.response_methods_.items()}
+        if self.recipe.cascade:
+            models = {name: partial(self._member_scores, name) for name in self.recipe.members}
+            return running.run(self.recipe, models, X, kinds, "probabilities")
         scores = [self._member_scores(name, X) for name in self.recipe.members]
         return self.recipe._probabilities(self.recipe._reader.logits(scores, kinds))
 

@@ -1,7 +1,10 @@
 """Printing a recipe as text in a terminal and as HTML in a notebook, with NumPy alone."""
 
+from collections.abc import Mapping
 from html import escape
+from typing import Any
 
+from ensemble_diag._messages import listing
 from ensemble_diag.recipes import thresholds
 from ensemble_diag.recipes.base import BaseRecipe
 
@@ -11,16 +14,18 @@ _GAP = "gap is the recipe's score minus that row's, with its 95% interval. Each 
 
 def as_text(recipe: BaseRecipe) -> str:
     """Format the recipe's members, scores and notes as aligned text."""
-    members, scores = _aligned(_member_cells(recipe)), _aligned(_score_cells(recipe))
+    members, scores = _aligned(_member_cells(recipe)), _aligned(_score_cells(recipe._score_rows()))
+    cascade = [f"\n{caption}:\n{_aligned(rows)}" for caption, rows in _cascade_tables(recipe).items()]
     return "\n".join(
-        [_heading(recipe), members, "", f"Cross-fitted on {recipe.fit!r}:", scores, *_notes(recipe)]
+        [_heading(recipe), members, "", f"Cross-fitted on {recipe.fit!r}:", scores, *cascade, *_notes(recipe)]
     )
 
 
 def as_html(recipe: BaseRecipe) -> str:
     """Format the recipe's notes, scores and members as an HTML fragment."""
     notes = "".join(f"<p>{escape(note)}</p>" for note in _notes(recipe))
-    scores = _html_table(f"Cross-fitted on {recipe.fit!r}", _score_cells(recipe))
+    scores = _html_table(f"Cross-fitted on {recipe.fit!r}", _score_cells(recipe._score_rows()))
+    scores += "".join(_html_table(*each) for each in _cascade_tables(recipe).items())
     members = _html_table("Members", [["", "weight"], *_member_cells(recipe)])
     # These CSS classes stop a notebook from reading dollar signs in names as mathematics.
     opening = f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(_heading(recipe))}</b></p>'
@@ -39,7 +44,23 @@ def guarantees(recipe: BaseRecipe) -> list[str]:
         found.append(thresholds.of_sets(recipe.sets))
     if recipe.abstention:
         found.append(thresholds.of_abstention(recipe.abstention))
+    if recipe.cascade:
+        found.append(thresholds.of_cascade(recipe.cascade))
     return found
+
+
+def _cascade_tables(recipe: BaseRecipe) -> dict[str, list[list[str]]]:
+    """Tabulate a cascade's stages and its held-out scores, by caption."""
+    if not recipe.cascade:
+        return {}
+    stages = [
+        [listing(stage["members"], most=3), f"{stage['share']:.1%}", f"{stage['cost']:.4g}"]
+        for stage in recipe.cascade["stages"]
+    ]
+    return {
+        "Cascade": [["runs", "leave", "cost so far"], *stages],
+        f"Held out on {recipe.cascade['fit']!r}": _score_cells(recipe.cascade["scores"]),
+    }
 
 
 def _heading(recipe: BaseRecipe) -> str:
@@ -67,8 +88,7 @@ def _member_cells(recipe: BaseRecipe) -> list[list[str]]:
     return rows
 
 
-def _score_cells(recipe: BaseRecipe) -> list[list[str]]:
-    scores = recipe._score_rows()
+def _score_cells(scores: Mapping[Any, Any]) -> list[list[str]]:
     metrics = list(dict.fromkeys(metric for row in scores.values() for metric in row))
     return [
         ["", *map(str, metrics)],

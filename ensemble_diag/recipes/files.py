@@ -47,6 +47,7 @@ OPTIONAL = {
     "abstention": None,
     "operating_point": None,
     "cost_matrix": None,
+    "cascade": None,
 }
 _OPTIONAL_IN_FORMAT_2 = {"note", "parts", "sets", "abstention"}
 _MAX_BYTES = 200_000_000  # A recipe for a million classes takes under a third of this.
@@ -58,7 +59,14 @@ def as_text(content: dict[str, Any]) -> str:
     dumps = partial(json.dumps, ensure_ascii=False, default=lambda value: value.tolist())
     # Indenting these would give each of their thousands of numbers a line.
     tables = {name: fields.pop(name) for name in ("cost_matrix", "parts") if name in fields}
+    cascade = fields.pop("cascade", None)
     entries = [dumps(fields, indent=2).removesuffix("\n}")]
+    if cascade:
+        lines = ",\n      ".join(map(dumps, cascade["stages"]))
+        rest = "".join(
+            f"    {dumps(key)}: {dumps(value)},\n" for key, value in cascade.items() if key != "stages"
+        )
+        entries.append(f'  "cascade": {{\n{rest}    "stages": [\n      {lines}\n    ]\n  }}')
     for name, rows in tables.items():
         lines = ",\n    ".join(map(dumps, rows))
         entries.append(f'  "{name}": [\n    {lines}\n  ]')
@@ -275,6 +283,8 @@ def check_blend(fields: Mapping[str, Any]) -> None:
     elif fields["parts"] is not None:
         raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
     _check_thresholds(fields, n_classes)
+    if fields["cascade"] is not None:
+        _check_cascade(fields["cascade"], list(fields["members"]), n_classes)
 
 
 def typed_labels(names: Sequence[str], label_type: str | None) -> np.ndarray:
@@ -307,7 +317,13 @@ def _check_class_mix(fields: Mapping[str, Any], n_classes: int) -> None:
 
 
 def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:
-    rules = {
+    _LIST.check(parts, "parts")
+    for position, part in enumerate(parts):
+        _check_object(part, _part_rules(n_members, n_classes), f"parts[{position}]")
+
+
+def _part_rules(n_members: int, n_classes: int) -> dict[str, _Rule]:
+    return {
         "share": _number("positive, a number from 1e-100 to 1", 1e-100, 1),
         "pooling": _one_of("logit", "prob"),
         "weights": _list_of(n_members, _PROBABILITY),
@@ -318,9 +334,25 @@ def _check_parts(parts: Any, n_members: int, n_classes: int) -> None:
         "bias": _list_of(n_classes, _COEFFICIENT),
         "crossed": _optional(_list_of(n_classes, _list_of(n_members * n_classes, _COEFFICIENT))),
     }
-    _LIST.check(parts, "parts")
-    for position, part in enumerate(parts):
-        _check_object(part, rules, f"parts[{position}]")
+
+
+def _check_cascade(cascade: Any, members: list[str], n_classes: int) -> None:
+    amount, null = _number("a number of 0 or more", 0, 1e300), _Rule("null", lambda value: value is None)
+    rules = {"max_change": _SHARE, "changed": _PROBABILITY, "mean_cost": amount, "stages": _LIST}
+    rules |= {"regrets": _optional(_list_of(n_classes, _list_of(n_classes, amount))), "scores": _OBJECT}
+    _check_object(cascade, rules | _ORIGIN, "cascade")
+    _LIST.check(list(cascade["scores"]), "cascade.scores")
+    _check_scores(cascade["scores"], "cascade.scores")
+    order: list[Any] = []
+    for position, stage in enumerate(cascade["stages"]):
+        name, is_last = f"cascade.stages[{position}]", position == len(cascade["stages"]) - 1
+        exit_rules = {"margin": null, "part": null} if is_last else {"margin": amount, "part": _OBJECT}
+        _check_object(stage, {"members": _LIST, "share": _PROBABILITY, "cost": amount} | exit_rules, name)
+        order += list(stage["members"])
+        if not is_last:
+            _check_object(stage["part"], _part_rules(len(order), n_classes), f"{name}.part")
+    if not all(map(_TEXT.accepts, order)) or sorted(order) != sorted(members):
+        raise ValueError(f"A recipe's cascade.stages must run each member once, but run {listing(order)}.")
 
 
 def _check_thresholds(fields: Mapping[str, Any], n_classes: int) -> None:
@@ -363,12 +395,12 @@ def _check_readings(readings: Any, members: list[str]) -> None:
         _check_object(reading, _READING, f"readings[{name!r}]")
 
 
-def _check_scores(scores: Any) -> None:
-    _OBJECT.check(scores, "scores")
+def _check_scores(scores: Any, name: str = "scores") -> None:
+    _OBJECT.check(scores, name)
     for row, values in scores.items():
-        _OBJECT.check(values, f"scores[{row!r}]")
+        _OBJECT.check(values, f"{name}[{row!r}]")
         for metric, value in values.items():
-            _SCORE.check(value, f"scores[{row!r}][{metric!r}]")
+            _SCORE.check(value, f"{name}[{row!r}][{metric!r}]")
 
 
 def _check_object(content: Any, rules: Mapping[str, _Rule], name: str) -> None:

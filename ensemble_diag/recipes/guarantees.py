@@ -182,7 +182,7 @@ class FitExamples:
             )
         if split.weights is not None and np.ptp(weights := split.weights[self.rows]) > 1e-12 * weights.max():
             found.append(
-                f"The examples of split {split.name!r} message weights, which the thresholds ignore. Fit on "
+                f"The examples of split {split.name!r} have weights, which the thresholds ignore. Fit on "
                 "a split that is drawn as new examples will be, with no weights."
             )
         if recipe and not by_class and (mismatch := self._mismatch_of_mix(recipe)):

@@ -1,7 +1,7 @@
 """Applying a recipe to scores that carry class names and example ids: tables, files and stores."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -49,14 +49,27 @@ _BYTES_PER_VALUE = 48  # This covers a member's logit and the float64 copies tha
 
 def of_objects(recipe: BaseRecipe, given: Sequence[Any], kind: Kind, split: str) -> xr.DataArray:
     """Predict from the members' arrays, tables or Series, which are given in the order of the members."""
-    scores = {
-        name: _as_table_or_rows(recipe, name, each) for name, each in zip(recipe.members, given, strict=True)
-    }
-    kinds = {name: kind_of(kind, name) for name in scores}
-    models = array_predictions(
-        Predictions(None, scores, kinds), None, FileLayout(split=split), _column_counts(recipe)
+    scores = dict(zip(recipe.members, given, strict=True))
+    return _predict(recipe, _as_predictions(recipe, scores, kind, split), split)
+
+
+def logits_of_object(recipe: BaseRecipe, name: str, scores: Any, kind: Kind) -> np.ndarray:
+    """Read one member's table or Series as (example, class) logits, in the recipe's order of classes."""
+    axes, logits, provenances = _aligned(
+        recipe, _as_predictions(recipe, {name: scores}, kind, "test"), "test"
     )
-    return _predict(recipe, models, split)
+    return logits[name][
+        :, _class_positions(recipe, axes.classes, axes.class_names is not None, provenances)[0]
+    ]
+
+
+def _as_predictions(
+    recipe: BaseRecipe, given: Mapping[str, Any], kind: Kind, split: str
+) -> Iterable[Predictions]:
+    scores = {name: _as_table_or_rows(recipe, name, each) for name, each in given.items()}
+    kinds = {name: kind_of(kind, name) for name in scores}
+    counts = {name: count for name, count in _column_counts(recipe).items() if name in scores}
+    return array_predictions(Predictions(None, scores, kinds), None, FileLayout(split=split), counts)
 
 
 def of_files(
@@ -109,8 +122,10 @@ def _as_table_or_rows(recipe: BaseRecipe, name: str, scores: Any) -> Any:
     return as_rows(scores, name, recipe.readings.get(name), recipe.classes)
 
 
-def _predict(recipe: BaseRecipe, models: Iterable[Predictions], split: str) -> xr.DataArray:
-    """Align the members' predictions by example id and class name, and blend them."""
+def _aligned(
+    recipe: BaseRecipe, models: Iterable[Predictions], split: str
+) -> tuple[Axes, dict[str, np.ndarray], dict[str, Provenance]]:
+    """Convert the members' predictions to logits that are aligned by example id and class name."""
     positions = [str(position) for position in range(len(recipe.classes))]
     axes = Axes() if recipe.classes == positions else Axes(len(positions), list(recipe.classes))
     logits, provenances = {}, {}
@@ -123,6 +138,12 @@ def _predict(recipe: BaseRecipe, models: Iterable[Predictions], split: str) -> x
         if found.doubt:  # A doubtful batch must not stop a service.
             warn(found.doubt)
         axes, logits[given.name], provenances[given.name] = found.axes, found.logits, found.given.provenance
+    return axes, logits, provenances
+
+
+def _predict(recipe: BaseRecipe, models: Iterable[Predictions], split: str) -> xr.DataArray:
+    """Align the members' predictions, and blend them."""
+    axes, logits, provenances = _aligned(recipe, models, split)
     check_members(recipe.members, logits)
     columns, classes = _class_positions(recipe, axes.classes, axes.class_names is not None, provenances)
     probabilities = np.empty(axes.shape)
@@ -188,13 +209,18 @@ class BoundRecipe:
     def probabilities(self, rows: np.ndarray | None = None) -> np.ndarray:
         """Compute probabilities for all rows or some ascending ones, in the recipe's order of classes."""
         rows = np.arange(self.split.n_examples) if rows is None else rows
-        found = np.empty((len(rows), self.split.n_classes))
+        found, stop = np.empty((len(rows), self.split.n_classes)), 0
+        for logits in self.member_blocks(rows):
+            start, stop = stop, stop + logits.shape[1]
+            found[start:stop] = self.recipe._probabilities(logits)
+        return found
+
+    def member_blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the (member, example, class) logits of some ascending rows, a block at a time."""
         for block in _blocks(0, self.split.n_examples, self.block_rows):
             start, stop = np.searchsorted(rows, [block.start, block.stop])
             if start < stop:
-                logits = self._member_logits(block).take(rows[start:stop] - block.start, axis=1)
-                found[start:stop] = self.recipe._probabilities(logits)
-        return found
+                yield self._member_logits(block).take(rows[start:stop] - block.start, axis=1)
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         """Write the recipe's logits for some rows, with the classes in the store's order."""

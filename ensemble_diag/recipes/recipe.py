@@ -6,7 +6,7 @@ Modules that need more than NumPy are imported inside the methods that use them.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ensemble_diag._atomic_write import write_text
 from ensemble_diag.poolings import Pooling, is_built_in
-from ensemble_diag.recipes import display, files, priors
+from ensemble_diag.recipes import display, files, priors, running
 from ensemble_diag.recipes.base import FITTED_BY, BaseRecipe
 from ensemble_diag.recipes.class_values import checked_cost_matrix, checked_mix
 from ensemble_diag.recipes.inputs import by_member, is_labelled, warn_if_overruled
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from ensemble_diag.recipes.classifier import RecipeClassifier
+    from ensemble_diag.recipes.model_costs import Cost
     from ensemble_diag.store import StoreLike
 
 _RULE_CHANGED = "The decision rule was changed after the fit."
@@ -73,6 +74,9 @@ class Recipe(BaseRecipe):
         `void` of each is None, or says why it has no guarantee.
     cost_matrix
         The (true, predicted) costs that `with_cost_matrix` was given, in the order of `classes`.
+    cascade
+        What `with_cascade` fitted, as a dict with the `stages`, the `mean_cost` of an example, the share of
+        held-out predictions that `changed`, their `scores`, and `void`.
 
     Examples
     --------
@@ -173,6 +177,113 @@ class Recipe(BaseRecipe):
             return labelled.of_store(self, scores, split)
         return labelled.of_objects(self, by_member(scores, self.members), kind, split or "test")
 
+    def run(
+        self,
+        models: Mapping[str, Callable[[Any], Any]],
+        inputs: Any,
+        *,
+        kind: Kind = "auto",
+        outputs: str | Sequence[str] = "probabilities",
+    ) -> Any:
+        """Run the models on a batch of inputs, and blend their scores.
+
+        With a cascade, each model is called at most once, on only the rows that are still open. The result
+        is what `apply` would give from all the members' scores.
+
+        Parameters
+        ----------
+        models : dict
+            For each member's name, a function from a batch of inputs to its scores, in any form that `apply`
+            takes. A model that raises, or returns the wrong number of rows, is named in a `ValueError`.
+        inputs : array, tensor, table, list or dict
+            The batch, with an example in each row. A dict holds several of these with the same number of
+            rows. A model is given the open rows in the same kind of container.
+        kind : str or dict, default "auto"
+            The kind of scores, as in `apply`.
+        outputs : str or list of str, default "probabilities"
+            What to return: "probabilities", "label" as `predict` gives it, "set" as `predict_set` does,
+            "answered" as `answers` does, or "stage", at which each example left the cascade, counting from 0.
+
+        Returns
+        -------
+        numpy.ndarray or dict
+            The output, with a row for each input. For a list of outputs, a dict of these by name.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> recipe = ed.select(store, method="greedy")
+        >>> recipe.run({"a": lambda x: x / 10}, np.array([1, 9]), outputs="label").tolist()
+        [0, 1]
+        """
+        if kind != "auto":
+            self._check_kind(kind, models)
+        return running.run(self, models, inputs, kind, outputs)
+
+    def with_cascade(
+        self,
+        store: StoreLike,
+        *,
+        cost: Cost = None,
+        max_change: float = 0.01,
+        fit: str | None = None,
+        one_per_group: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """Fit an order of members and exit rules, so that most examples need only the first few members.
+
+        After each stage, a regression estimates the whole recipe's probabilities from the members so far,
+        and an example leaves if that estimate is far enough from predicting another class. The order and the
+        regressions are fitted on the recipe's own split. The exit rules are then loosened step by step for
+        as long as `BinomialCDF(changes; n, max_change) <= 0.05` on n held-out examples.
+
+        `run` saves the work, and `apply` gives the same result from all the members' scores. Any threshold,
+        sets and abstention are fitted again on the cascade's output. Call this after `with_prior`,
+        `with_threshold` and `with_cost_matrix`, which change the predictions and so void its guarantee.
+
+        Parameters
+        ----------
+        store : LogitStore or path
+            The members' predictions on held-out examples and, if possible, on the recipe's own split.
+            Without that split, a third of the held-out examples take its place.
+        cost : str, dict or Series, optional
+            What it costs to run each member on an example: a meta column, or a number for each name. By
+            default each costs 1.
+        max_change : float, default 0.01
+            The largest share of predictions that may differ from the whole recipe's, with 95% confidence.
+            It takes at least `3 / max_change` examples.
+        fit : str, optional
+            The held-out split. By default it is a held-out, validation or test split that the recipe was not
+            chosen on.
+        one_per_group : bool, default False
+            Whether to test on one random example from each group, as the guarantee needs for grouped data.
+        seed : int, default 0
+            The seed for any subsampling of the examples.
+
+        Returns
+        -------
+        Recipe
+            A copy with `cascade`. Printing it shows the stages, the mean cost and the held-out scores. Where
+            the guarantee does not hold, there is a warning, and `cascade["void"]` says why.
+
+        References
+        ----------
+        Wang et al. (2022), Wisdom of Committees: An Overlooked Approach to Faster and More Accurate Models.
+
+        Examples
+        --------
+        >>> rng = np.random.default_rng(0)
+        >>> y = rng.integers(3, size=3000)
+        >>> logits = 4 * np.eye(3)[y] + rng.normal(size=(3000, 3)) + rng.normal(size=(4, 3000, 3))
+        >>> store = ed.LogitStore.from_arrays(logits, y, split="val").hold_out("val")
+        >>> recipe = ed.select(store, method="greedy").with_cascade(store)
+        >>> recipe.cascade["mean_cost"] < 2 < len(recipe.members)
+        True
+        """
+        from ensemble_diag.recipes.cascade_fitting import with_cascade
+
+        return with_cascade(self, store, cost, max_change, fit=fit, one_per_group=one_per_group, seed=seed)
+
     def with_threshold(
         self,
         store: StoreLike,
@@ -233,7 +344,7 @@ class Recipe(BaseRecipe):
         self._check_one_rule(self.cost_matrix, "with_cost_matrix")
         targets = {"recall": recall, "precision": precision, "false_positive_rate": false_positive_rate}
         point = fitted_operating_point(self, store, targets, fit=fit, one_per_group=one_per_group, seed=seed)
-        return self._replace(operating_point=point)._voided(["abstention"], _RULE_CHANGED)
+        return self._replace(operating_point=point)._voided(["cascade", "abstention"], _RULE_CHANGED)
 
     def with_cost_matrix(self, matrix: Any) -> Self:
         """Predict the class with the least expected cost, `argmin_j sum_c q[c] matrix[c, j]`.
@@ -266,7 +377,7 @@ class Recipe(BaseRecipe):
         self._check_one_rule(self.operating_point, "with_threshold")
         costs = checked_cost_matrix(self, matrix).tolist()
         priors.warn_if_miscalibrated(self)
-        return self._replace(cost_matrix=costs)._voided(["abstention"], _RULE_CHANGED)
+        return self._replace(cost_matrix=costs)._voided(["cascade", "abstention"], _RULE_CHANGED)
 
     def estimate_prior(self, scores: Any, *, kind: Kind = "auto", split: str | None = None) -> np.ndarray:
         """Estimate the class mix of an unlabelled batch, to pass to `with_prior`.
@@ -315,7 +426,8 @@ class Recipe(BaseRecipe):
 
         If the recipe has a `recalibration`, that is applied to q first. A threshold from
         `with_threshold` moves with the probabilities, so its predictions stay the same, and a guarantee for
-        the recall or the false positive rate still holds. Every other guarantee is voided, with a warning.
+        the recall or the false positive rate still holds, unless there is a cascade. Every other guarantee is
+        voided, with a warning.
 
         Parameters
         ----------
@@ -336,7 +448,11 @@ class Recipe(BaseRecipe):
         array([[0.9, 0.1]])
         """
         moved = priors.moved(self, checked_mix(self, prior))
-        is_by_class = self.operating_point and self.operating_point["target"] != "precision"
+        # In a cascade, other examples now leave early, so not even the predictions of one class stay the
+        # same.
+        is_by_class = (
+            self.operating_point and self.operating_point["target"] != "precision" and not self.cascade
+        )
         broken = [name for name in FITTED_BY if name != "operating_point" or not is_by_class]
         return moved._voided(broken, "The recipe was moved to another class mix after the fit.")
 

@@ -234,6 +234,19 @@ def of_abstention(fields: Mapping[str, Any]) -> str:
     return _with_guarantee("Abstention was", guarantee, fields)
 
 
+def of_cascade(fields: Mapping[str, Any]) -> str:
+    """Describe what a cascade costs, what it was tested on, and what it guarantees."""
+    guarantee = (
+        f"at most {100 * fields['max_change']:g}% of predictions differ from those with all members, with "
+        f"{1 - RISK:.0%} confidence"
+    )
+    return (
+        f"With the cascade, an example costs {fields['mean_cost']:.3g} on average instead of "
+        f"{fields['stages'][-1]['cost']:.3g}, and {fields['changed']:.2%} of held-out predictions changed. "
+        + _with_guarantee("Its exits were", guarantee, fields)
+    )
+
+
 def _origin(subject: str, fields: Mapping[str, Any]) -> str:
     each = ", one from each group" if fields["one_per_group"] else ""
     return f"{subject} fitted on {counted(fields['n_examples'], 'example')} of split {fields['fit']!r}{each}."

@@ -18,8 +18,8 @@ from ensemble_diag.analysis.context import Names
 from ensemble_diag.analysis.inference import described
 from ensemble_diag.analysis.metric_names import MetricLike
 from ensemble_diag.analysis.table_text import design_notes
-from ensemble_diag.blending.problem import Cost
 from ensemble_diag.engine.resources import DEFAULT_MEMORY
+from ensemble_diag.recipes.model_costs import Cost
 from ensemble_diag.records import PathLike
 from ensemble_diag.reporting import (
     SUFFIXES,

@@ -19,14 +19,14 @@ from ensemble_diag.analysis.metric_names import MetricLike, checked_metric
 from ensemble_diag.analysis.metrics import METRICS, MetricSpec
 from ensemble_diag.analysis.sampling import Sampler
 from ensemble_diag.blending.greedy import as_cost
-from ensemble_diag.blending.problem import Cost as Cost
-from ensemble_diag.blending.problem import checked_costs
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
 from ensemble_diag.poolings import PROB, checked_pooling
+from ensemble_diag.recipes.model_costs import Cost as Cost
+from ensemble_diag.recipes.model_costs import checked_costs
 from ensemble_diag.reporting.estimates import FEW, Change, Changes, Verdict
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
 from ensemble_diag.store.access import first_to_fit, first_to_report, fit_split, is_for_fitting

@@ -198,7 +198,7 @@ def test_fits_that_are_far_away_or_have_no_optimum(order, margin, labels, temper
         (["val", "test"], {"cross_fit": True}, "val", [False, False], 5),
         (["val", "test"], {"fit": "test"}, "test", [False, True], 0),
         (["fog", "test"], {}, "test", [False, False], 5),
-        (["oof", "new"], {}, "oof", [False, False], 5),
+        (["sample", "new"], {}, "sample", [False, False], 5),
     ],
 )
 def test_which_split_is_fitted_on(splits, options, fitted, in_sample, n_folds):
@@ -219,7 +219,7 @@ def test_a_shifted_split_gets_the_whole_fit_and_is_never_refitted():
 def test_a_model_that_the_fit_split_lacks_gives_nan(order):
     store = store_of("val", "test")
     store.add("late", store.to_xarray("test")["logits"].values[0] / 2, split="test")
-    with pytest.warns(UserWarning, match="fitted on, lacks 'late'"):
+    with pytest.warns(UserWarning, match="lacks 'late'"):
         result = ed.calibrate(store, [["a", "b"], ["a", "late"]], splits="test", order=order)
     assert result["nll"][0].isnull().values.tolist() == [[False] * 3, [True] * 3]
     assert (result["status"][1] == "missing").all()

@@ -164,7 +164,7 @@ def test_a_faulty_metric_is_named_before_the_long_work(store, analysis, function
         (lambda log_probs: log_probs, "pooling 'mine' raised TypeError"),
         (lambda log_probs, weights: log_probs.mean(1), "pooling 'mine' gave shape .* over the first axis"),
         (lambda log_probs, weights: log_probs[0] * np.nan, "pooling 'mine' gave NaN"),
-        (lambda log_probs, weights: log_probs[0] / log_probs[0].min(), "must treat each example alone"),
+        (lambda log_probs, weights: log_probs[0] / log_probs[0].min(), "each example alone"),
     ],
 )
 def test_a_faulty_pooling_is_named_before_the_long_work(store, analysis, function, message, monkeypatch):

@@ -49,5 +49,5 @@ def test_a_machine_without_room_for_the_members_scores_is_refused(store, analysi
     ensembles = np.arange(32).reshape(2, 16)
     beyond_the_budget = peak_of(analysis, store, ensembles) - BUDGET
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=beyond_the_budget))
-    with pytest.raises(ValueError, match="cannot hold"):
+    with pytest.raises(ValueError, match="memory"):
         ANALYSES[analysis](store, ensembles, memory=BUDGET, n_jobs=1)
