@@ -254,6 +254,7 @@ def test_a_rare_class_is_not_given_up(fraud):
     assert whole.with_cascade(store).predict(new)[flagged].mean() > 0.93
 
 
+@pytest.mark.filterwarnings("ignore:.*expected costs")
 def test_a_later_change_of_predictions_voids_the_guarantee(fraud):
     store, whole, new, _ = fraud
     cascade = whole.with_cascade(store)
