@@ -9,7 +9,7 @@ PYTEST := pytest -n auto --dist loadgroup
 # Each core has a process of tests already, and BLAS's own threads would only wait for one another.
 test test-all test-lowest: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test test-slow test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench clean
+.PHONY: demo test test-slow test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench bench-gpu clean
 
 demo: $(VENV)/.has-test
 	$(VENV)/bin/ensemble-diag demo -o demo-report.html
@@ -73,6 +73,11 @@ bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.serving
 	$(FULL_VENV)/bin/python -m benchmarks.collect
 	$(FULL_VENV)/bin/python -m benchmarks.report
+
+# The timings are printed even if a GPU test fails, and the target then fails too.
+bench-gpu: $(FULL_VENV)/.has-torch,bench,test
+	$(FULL_VENV)/bin/pytest -m gpu tests/zoo tests/train; tests=$$?; \
+		$(FULL_VENV)/bin/python -m benchmarks.gpu && exit $$tests
 
 clean:
 	rm -rf $(VENV) $(FULL_VENV) $(LOWEST_VENV) site demo-report.html

@@ -1,84 +1,183 @@
-"""Images a second of `collect`, beside a bare torch loop: python -m benchmarks.collect"""
+"""Time `collect` beside a tuned bare loop and the networks alone: python -m benchmarks.collect
 
+Weights and images are random. The bare loop decodes each batch once for all the models, normalises it on the
+device, and fetches the logits at the end. Both it and `collect` open the data each time, and `collect` also
+writes a new store. The networks alone run on one batch that is already on the device.
+"""
+
+import io
 import itertools
 import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
 from PIL import Image
+from torch import Tensor, nn
 from torchvision import datasets, transforms
 
 from benchmarks.timing import machine, median_seconds
+from ensemble_diag._machine import usable_cores
 from ensemble_diag.zoo import collect
+from ensemble_diag.zoo.batches import default_workers
+from ensemble_diag.zoo.devices import computing
 from ensemble_diag.zoo.networks import CifarResNet
 from ensemble_diag.zoo.preprocessing import IMAGENET_STATISTICS
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WORKERS, SCALE = (4, 30) if DEVICE == "cuda" else (0, 1)
-BATCH_SIZE = 64
+
+@dataclass(frozen=True)
+class Workload:
+    """The networks to run, the bare loop's batch sizes, and limits on the number of images."""
+
+    depths: tuple[int, ...]  # The depths of the CIFAR ResNets.
+    networks: tuple[str, ...]  # The timm networks that run on JPEGs.
+    array_batch: int
+    jpeg_batch: int
+    max_arrays: int
+    max_jpegs: int
+    seconds: float  # Fewer images are used if the networks alone would take longer than this.
+    rounds: int
+    crop: int = 224
 
 
-class Archive(torch.utils.data.Dataset):
-    """An .npz, read as torchvision reads CIFAR-10."""
+ON_A_CPU = Workload((20,), ("resnet18",), 64, 16, 10_000, 128, seconds=2.5, rounds=3)
+ON_A_GPU = Workload(
+    (20, 32, 44, 20, 32, 44),
+    ("resnet50", "resnet18", "resnet34", "efficientnet_b0", "mobilenetv3_large_100", "densenet121"),
+    array_batch=1024,
+    jpeg_batch=128,
+    max_arrays=50_000,
+    max_jpegs=1024 * min(usable_cores(), 16),
+    seconds=10,
+    rounds=2,
+)
+SMALL = Workload((8, 8), ("test_resnet",) * 2, 8, 2, 16, 4, seconds=1, rounds=1, crop=32)
 
-    def __init__(self, path, transform):
+
+def print_table(workload: Workload, device: torch.device) -> None:
+    """Print the images per second of each job, counting an image once for each model."""
+    print("| Job | Images | Networks alone | Bare loop | `collect` | `collect` / alone | `collect` / loop |")
+    print("|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch, computing(device, tf32=False), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # The store notices that the weights are random.
+        folders = (Path(scratch, str(number)) for number in itertools.count())
+        trivial = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 10))
+        time_arrays("a trivial model", [trivial], workload, device, next(folders))
+        for count in sorted({1, len(workload.depths)}):
+            depths = workload.depths[:count]
+            title = f"{count} CIFAR ResNets" if count > 1 else f"ResNet-{depths[0]}"
+            time_arrays(title, [CifarResNet(depth) for depth in depths], workload, device, next(folders))
+        for count in sorted({1, len(workload.networks)}):
+            names = workload.networks[:count]
+            title = f"{count} timm networks" if count > 1 else names[0]
+            time_jpegs(title, [timm.create_model(name) for name in names], workload, device, next(folders))
+
+
+def time_arrays(
+    title: str, models: list[nn.Module], workload: Workload, device: torch.device, folder: Path
+) -> None:
+    race = Race(models, device, workload, torch.randn(workload.array_batch, 3, 32, 32, device=device))
+    n_images, path = race.affordable(workload.max_arrays), folder / "images.npz"
+    folder.mkdir()
+    pixels = np.random.default_rng(0).integers(256, size=(n_images, 32, 32, 3), dtype=np.uint8)
+    np.savez(path, images=pixels, labels=np.arange(n_images) % 10)
+
+    def batches() -> Iterable[Tensor]:
         with np.load(path) as arrays:
-            self.images, self.labels, self.transform = arrays["images"], arrays["labels"], transform
+            images = torch.from_numpy(arrays["images"]).to(device)
+        return images.permute(0, 3, 1, 2).split(workload.array_batch)
 
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, row):
-        return self.transform(Image.fromarray(self.images[row])), self.labels[row]
+    race.run(f"32 x 32 arrays, {title}", path, n_images, batches, IMAGENET_STATISTICS)
 
 
-def bare_loop(model, dataset):
-    loader = torch.utils.data.DataLoader(
-        dataset, BATCH_SIZE, num_workers=WORKERS, pin_memory=DEVICE == "cuda"
-    )
-    model.to(DEVICE).eval()
-    with torch.inference_mode():
-        return torch.cat([model(images.to(DEVICE, non_blocking=True)).cpu() for images, _ in loader]).numpy()
-
-
-def race(title, model, data, dataset, **options):
-    """Both sides open the data each time, and `collect` also writes a new store."""
-    stores = (data.with_name(f"{data.stem}-store{number}") for number in itertools.count())
-    options |= {"split": "test", "device": DEVICE, "batch_size": BATCH_SIZE, "workers": WORKERS}
-    calls = {
-        "bare": lambda: bare_loop(model, dataset()),
-        "collect": lambda: collect(next(stores), {"model": model}, data, **options),
-    }
-    expected, store = (call() for call in calls.values())
-    np.testing.assert_allclose(store.to_xarray("test")["logits"][0], expected, rtol=1e-3, atol=1e-2)
-    bare, ours = (len(expected) / seconds for seconds in median_seconds(calls, rounds=3).values())
-    print(f"| {title} | {len(expected):,} | {bare:,.1f} | {ours:,.1f} | {ours / bare:.2f} |")
-
-
-def small_images(folder, rng):
-    path, n = folder / "small.npz", 2048 * SCALE
-    np.savez(path, images=rng.integers(256, size=(n, 32, 32, 3), dtype=np.uint8), labels=np.arange(n) % 10)
-    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(**IMAGENET_STATISTICS)])
-    title, model = "ResNet-20, 32 x 32 in an .npz", CifarResNet(20)
-    race(title, model, path, lambda: Archive(path, transform), preprocessing=IMAGENET_STATISTICS)
-
-
-def photographs(folder, rng):
-    path = folder / "photographs"
-    for number in range(128 * SCALE):
-        (path / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+def time_jpegs(
+    title: str, models: list[nn.Module], workload: Workload, device: torch.device, folder: Path
+) -> None:
+    crop, resize = workload.crop, workload.crop * 8 // 7
+    race = Race(models, device, workload, torch.randn(workload.jpeg_batch, 3, crop, crop, device=device))
+    n_images, path, rng = race.affordable(workload.max_jpegs), folder / "images", np.random.default_rng(0)
+    (path / "0").mkdir(parents=True)
+    files = [io.BytesIO() for _ in range(min(n_images, 50))]
+    for file in files:
         blotches = Image.fromarray(rng.integers(256, size=(75, 100, 3), dtype=np.uint8))
-        blotches.resize((500, 375)).save(path / f"class{number % 2}" / f"{number:06}.jpg", quality=90)
-    model = timm.create_model("resnet18", num_classes=2)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    race("ResNet-18, 500 x 375 JPEGs", model, path, lambda: datasets.ImageFolder(path, transform))
+        blotches.resize((500, 375)).save(file, "JPEG", quality=90)
+    for number in range(n_images):
+        (path / "0" / f"{number:06}.jpg").write_bytes(files[number % len(files)].getvalue())
+
+    def batches() -> Iterable[Tensor]:
+        steps = [transforms.Resize(resize), transforms.CenterCrop(crop), transforms.PILToTensor()]
+        loader = torch.utils.data.DataLoader(
+            datasets.ImageFolder(path, transforms.Compose(steps)),
+            workload.jpeg_batch,
+            num_workers=default_workers(device),
+            pin_memory=device.type == "cuda",
+        )
+        return (pixels.to(device, non_blocking=device.type == "cuda") for pixels, _ in loader)
+
+    preprocessing = {**IMAGENET_STATISTICS, "resize": resize, "crop": crop}
+    race.run(f"500 x 375 JPEGs, {title}", path, n_images, batches, preprocessing)
+
+
+class Race:
+    """Three ways to run the same models. Each ends by fetching its logits, which waits for the device."""
+
+    def __init__(
+        self, models: list[nn.Module], device: torch.device, workload: Workload, resident: Tensor
+    ) -> None:
+        self.models = {f"model{number}": model.to(device).eval() for number, model in enumerate(models)}
+        self.device, self.workload, self.resident = device, workload, resident
+
+    def affordable(self, most: int) -> int:
+        """Return the number of images that the networks alone get through in the workload's time."""
+        self.logits([self.resident])  # The first call loads the kernels.
+        start = time.perf_counter()
+        self.logits([self.resident])
+        n_batches = int(self.workload.seconds / (time.perf_counter() - start))
+        return min(max(n_batches, 1) * len(self.resident), most)
+
+    @torch.inference_mode()
+    def logits(self, inputs: Iterable[Tensor]) -> Tensor:
+        outputs = [torch.stack([model(batch) for model in self.models.values()]) for batch in inputs]
+        return torch.cat(outputs, dim=1).cpu()
+
+    def run(
+        self,
+        title: str,
+        data: Path,
+        n_images: int,
+        batches: Callable[[], Iterable[Tensor]],
+        preprocessing: dict[str, object],
+    ) -> None:
+        """Check that `collect` and the bare loop agree, time all three, and print a row of the table."""
+        stores = (data.with_name(f"store{number}") for number in itertools.count())
+        options = {"split": "test", "device": self.device, "preprocessing": preprocessing, "kind": "logits"}
+        mean, std = (
+            torch.tensor(IMAGENET_STATISTICS[name], device=self.device).view(3, 1, 1)
+            for name in ("mean", "std")
+        )
+        calls = {
+            "alone": lambda: self.logits(
+                self.resident[: n_images - start] for start in range(0, n_images, len(self.resident))
+            ),
+            "loop": lambda: self.logits(
+                pixels.contiguous().float().div_(255).sub_(mean).div_(std) for pixels in batches()
+            ),
+            "collect": lambda: collect(next(stores), self.models, data, **options),
+        }
+        expected, found = calls["loop"]().numpy(), calls["collect"]().to_xarray("test")["logits"].values
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
+        seconds = median_seconds(calls, rounds=self.workload.rounds)
+        alone, loop, ours = (n_images * len(self.models) / each for each in seconds.values())
+        rates = f"{alone:,.0f} | {loop:,.0f} | {ours:,.0f} | {ours / alone:.2f} | {ours / loop:.2f}"
+        print(f"| {title} | {n_images:,} | {rates} |", flush=True)
 
 
 if __name__ == "__main__":
-    print(f"{machine('torch', 'timm')}, on {DEVICE}. Weights and images are random.\n")
-    print("| Job | Images | Bare loop, images/s | `collect`, images/s | Ratio |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch:
-        for job in (small_images, photographs):
-            job(Path(scratch), np.random.default_rng(0))
+    print(f"{machine('torch', 'timm')}. The rates are images per second on the CPU.\n")
+    print_table(ON_A_CPU, torch.device("cpu"))

@@ -84,7 +84,10 @@ class RunOptions:
         ),
     ] = None
     batch_size: Annotated[
-        int | None, Option(metavar="N", help="The number of images in a batch. Default: 64.")
+        int | None,
+        Option(
+            metavar="N", help="The number of images in a batch. Default: by memory on CUDA, otherwise 64."
+        ),
     ] = None
     workers: Annotated[
         int | None, Option(metavar="N", help="The number of processes that decode images.")

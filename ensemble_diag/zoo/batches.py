@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ensemble_diag._machine import usable_cores
 from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.zoo.datasets import open_images
-from ensemble_diag.zoo.images import ImageSet
-from ensemble_diag.zoo.preprocessing import Transform
+from ensemble_diag.zoo.devices import BATCH_SIZE, cuda_batch_size
+from ensemble_diag.zoo.images import ImageSet, Pixels
+from ensemble_diag.zoo.preprocessing import Geometry, Transform
 
-_BATCH_SIZE = 64
 _KEYS = (
     ("image", "images", "input", "inputs", "pixel_values", "x"),
     ("label", "labels", "target", "targets", "y"),
@@ -52,6 +52,7 @@ class ImageExamples:
     """The examples of a split, whether they come from files or from the user's Dataset or DataLoader."""
 
     dataset: Any
+    first: Any  # The data set's first item, whose size determines the batch size on CUDA.
     provenance: dict[str, Any]
     images: ImageSet | None = None  # This is set if the user named a folder, a file or a manifest.
     loader: DataLoader | None = None  # The user's loader, whose settings are copied.
@@ -75,13 +76,18 @@ class ImageExamples:
         device: torch.device,
     ) -> Iterator[ImageBatch]:
         """Yield batches in the order of the data set, even if the user's loader shuffles."""
-        like = DataLoader(self.dataset, _BATCH_SIZE) if self.loader is None else self.loader
+        like = DataLoader(self.dataset, BATCH_SIZE) if self.loader is None else self.loader
         collate = partial(_collate, like.collate_fn, transform, self.images)
+        if batch_size is None and self.loader is None and device.type == "cuda":
+            batch_size = cuda_batch_size(_raise_if_error(collate([self.first])).inputs, device)
+        if self.images is not None and _can_slice(self.images, transform):
+            yield from _slices(self.images, batch_size or BATCH_SIZE)
+            return
         processes, threads = self._processes_and_threads(like, collate, workers, device)
         loader = DataLoader(
             self.dataset,
             # A loader without a batch sampler has a data set that makes its own batches.
-            batch_size=None if like.batch_sampler is None else batch_size or like.batch_size or _BATCH_SIZE,
+            batch_size=None if like.batch_sampler is None else batch_size or like.batch_size or BATCH_SIZE,
             collate_fn=list if threads else collate,
             num_workers=processes,
             worker_init_fn=like.worker_init_fn,
@@ -90,9 +96,7 @@ class ImageExamples:
         )
         try:
             for batch in _map_on_threads(collate, loader, threads) if threads else loader:
-                if isinstance(batch, ValueError):
-                    raise batch
-                yield batch
+                yield _raise_if_error(batch)
         except RuntimeError as error:
             if "exited unexpectedly" not in str(error) or _can_fork(like.multiprocessing_context):
                 raise
@@ -134,7 +138,7 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
     """Check the `data` argument of `collect`, and open it."""
     if isinstance(data, str | os.PathLike):
         images = open_images(os.fspath(data), root=root, download=download)
-        return ImageExamples(range(len(images)), {**images.provenance, "name": images.name}, images)
+        return ImageExamples(range(len(images)), 0, {**images.provenance, "name": images.name}, images)
     loader, dataset = (data, data.dataset) if isinstance(data, DataLoader) else (None, data)
     if not isinstance(dataset, Dataset) and loader is None:
         raise ValueError(
@@ -148,7 +152,7 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
     raw = loader is None and _is_image(_parts(first)[0])
     on_gpu = loader is None and any(torch.is_tensor(part) and not part.is_cpu for part in _parts(first))
     examples = ImageExamples(
-        dataset, {"source": type(dataset).__name__}, loader=loader, raw=raw, on_gpu=on_gpu
+        dataset, first, {"source": type(dataset).__name__}, loader=loader, raw=raw, on_gpu=on_gpu
     )
     if isinstance(dataset, IterableDataset) and all(part is None for part in _parts(first)[1:]):
         raise ValueError(
@@ -222,6 +226,30 @@ def _parts(item: Any) -> tuple[Any, ...]:
     if not 1 <= len(item) <= 3:
         raise BadDataError(f"The examples have {len(item)} parts. Each must be {_ITEMS}.")
     return (*item, None, None)[:3]
+
+
+def _can_slice(images: ImageSet, transform: Transform | None) -> bool:
+    """Return whether the images are in an array, and already have the size that the models need."""
+    in_array = isinstance(images.pictures, Pixels)
+    return in_array and isinstance(transform, Geometry) and not transform.changes(images.image(0))
+
+
+def _slices(images: ImageSet, batch_size: int) -> Iterator[ImageBatch]:
+    """Yield batches of bytes straight from an array. Grey images keep their single channel."""
+    array = cast(Pixels, images.pictures).load()
+    for start in range(0, len(images), batch_size):
+        rows = slice(start, start + batch_size)
+        pixels = torch.from_numpy(np.ascontiguousarray(array[images.rows[rows]]))
+        labels, ids = (
+            None if column is None else column[rows].tolist() for column in (images.labels, images.ids)
+        )
+        yield ImageBatch(pixels.reshape(*pixels.shape[:3], -1), labels, ids)
+
+
+def _raise_if_error(batch: ImageBatch | ValueError) -> ImageBatch:
+    if isinstance(batch, ValueError):
+        raise batch
+    return batch
 
 
 def _collate(

@@ -81,7 +81,8 @@ def collect(
     device
         The torch device. The default is CUDA if it is available, then MPS, then the CPU.
     batch_size
-        The number of examples in a batch. The default is a DataLoader's own, and otherwise 64.
+        The number of examples in a batch. The default is a DataLoader's own. Otherwise it is chosen from
+        the GPU's memory on CUDA, and is 64 on other devices. It is halved if the device runs out of memory.
     workers
         The number of processes that decode images. The default is a DataLoader's own. Otherwise it is 0 on a
         CPU, and one for each spare core, up to 16, on a GPU.
@@ -125,8 +126,9 @@ def collect(
     `if __name__ == "__main__":`. Data that cannot be pickled are read without workers, with a warning.
     Tensors that are already on a GPU are also read without workers.
 
-    **Sharing.** No model joins a pass once the weights and logits in it take 2 GB. A model that does not fit
-    in memory beside the others is run again alone.
+    **Sharing.** Models share a pass if they resize and crop alike, even if their means and standard
+    deviations differ. No model joins a pass once the weights and logits in it take 2 GB. A model that does
+    not fit in memory beside the others is run again alone.
 
     **Precision.** `half` uses autocast, which means float16 on a GPU and bfloat16 on a CPU, and can create
     ties. torch allows TF32 in convolutions by default, so `collect` sets its switches for the whole process
@@ -267,7 +269,7 @@ class CollectionJob:
     ) -> Iterator[CollectionOutcome]:
         """Load the next models that can share a pass into `runs`, and yield those that skip or fail."""
         held, logits = 0, 4 * (self.examples.size or 0) * (self._n_classes(store) or 1000)
-        for model in [other for other in waiting if other.preprocessing == waiting[0].preprocessing]:
+        for model in [other for other in waiting if other.transform == waiting[0].transform]:
             if len(runs) == self.settings.share or held >= SHARED_BYTES:
                 return
             waiting.remove(model)
@@ -300,11 +302,11 @@ class CollectionJob:
 
     def _forward(self, store: LogitStore, runs: list[ModelRun]) -> tuple[Any, Any]:
         """Fill the runs with logits, and return the labels and ids of the examples."""
-        settings, images, shared = self.settings, self.examples.images, runs[0].model.preprocessing
+        settings, images = self.settings, self.examples.images
         top_label = 0 if images is None or images.labels is None else int(images.labels.max())
         runner = Runner(settings.device, settings.half, self._n_classes(store), top_label)
         batches = self.examples.batches(
-            shared.transform if shared else None,
+            runs[0].model.transform,
             batch_size=settings.batch_size,
             workers=settings.workers,
             device=settings.device,

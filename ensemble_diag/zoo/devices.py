@@ -1,7 +1,7 @@
-"""The choice of a device, and torch's process-wide settings while a job runs on it."""
+"""Everything that depends on the device: choosing it, copying to it, batch sizes and torch's settings."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -10,6 +10,13 @@ from ensemble_diag._machine import usable_cores
 from ensemble_diag._messages import option, warn
 
 _HAVE_TF32 = ("cuda",)  # The device types on which the TF32 switches have an effect.
+
+BATCH_SIZE = 64  # The default on every device but CUDA.
+_MAX_BATCH_SIZE = 1024
+_MAX_BATCH_BYTES = 40 * 10**6  # Up to 16 workers each keep two batches in the host's memory.
+# A rough allowance of GPU memory for each input value. It is twice what two of VGG's first feature maps,
+# with 64 channels for every 3 of the input, and a workspace of the same size take in float32.
+_BYTES_PER_VALUE = 700
 
 
 def choose_device(asked: str | torch.device | None) -> torch.device:
@@ -24,6 +31,32 @@ def choose_device(asked: str | torch.device | None) -> torch.device:
             "available one."
         ) from error
     return torch.device(asked)
+
+
+def cuda_batch_size(example: torch.Tensor, device: torch.device) -> int:
+    """Choose a power of two that suits the GPU's memory, given the input of one example.
+
+    The total memory is used instead of the free memory, so that a job computes the same logits every time.
+    If the estimate is too large, the runner halves it.
+    """
+    memory = torch.cuda.get_device_properties(device).total_memory
+    on_device = memory // max(example.numel() * _BYTES_PER_VALUE, 1)
+    on_host = _MAX_BATCH_BYTES // max(example.nbytes, 1)
+    return 1 << (max(min(on_device, on_host, _MAX_BATCH_SIZE), 1).bit_length() - 1)
+
+
+def upload(inputs: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, Callable[[], None]]:
+    """Start to copy a tensor to the device. Return the copy, and a function that waits until it is made.
+
+    Only a copy from the host to CUDA is asynchronous, because later kernels on its stream wait for it. In
+    other directions, and on MPS, `non_blocking` can give wrong values.
+    """
+    if device.type == "cuda" and inputs.is_cpu:
+        copy = inputs.pin_memory().to(device, non_blocking=True)
+        return copy, torch.cuda.current_stream(device).record_event().synchronize
+    if device.type == "mps" and inputs.dtype == torch.float64:  # MPS has no float64.
+        inputs = inputs.float()
+    return inputs.to(device), lambda: None
 
 
 def is_out_of_memory(error: Exception | None) -> bool:
@@ -56,16 +89,39 @@ def computing(device: torch.device, *, tf32: bool) -> Iterator[None]:
 
 
 def _set_tf32(allowed: bool, undo: ExitStack) -> None:
-    """Set both the old and the new TF32 switches, because reading an old one raises unless they agree."""
-    backends = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    for switch in [*switches, backends.mkldnn.matmul]:  # The old matmul switch also sets the CPU's.
-        undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    """Allow or forbid TF32 on CUDA, and register callbacks that restore every switch exactly.
+
+    An operation's switch follows `cudnn.fp32_precision`, and that follows `backends.fp32_precision`, until
+    it is set. The cuDNN operations start in a state that follows too but cannot be set again, so in that
+    state they are steered only through their parent. torch's older `allow_tf32` switches raise when they are
+    read unless they agree with these, so they are set too wherever that can be undone.
+    """
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    precision = "tf32" if allowed else "ieee"
+
+    # A switch reports its own value only while its parents are unset.
+    generic, backends.fp32_precision = backends.fp32_precision, "none"
+    undo.callback(setattr, cudnn, "fp32_precision", cudnn.fp32_precision)
+    cudnn.fp32_precision = "none"
+    operations = (backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    own_values = [(switch, switch.fp32_precision) for switch in operations]
+    cudnn.fp32_precision = "ieee"
+    settable = [
+        (switch, own) for switch, own in own_values if (own, switch.fp32_precision) != ("tf32", "ieee")
+    ]
+    cudnn.fp32_precision = "none"
+
+    on_cpu = backends.mkldnn.matmul  # The old switch for matrix products sets this one too.
+    for switch, own in [*settable, (on_cpu, on_cpu.fp32_precision)]:
+        undo.callback(setattr, switch, "fp32_precision", own)
     with suppress(RuntimeError):  # The caller uses only the new switches.
-        undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-        backends.cudnn.allow_tf32 = allowed
-    with suppress(RuntimeError):
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high" if allowed else "highest")
-    for switch in switches:
-        switch.fp32_precision = "tf32" if allowed else "ieee"
+    if len(settable) == len(operations):
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = allowed
+
+    backends.fp32_precision, cudnn.fp32_precision = generic, precision
+    for switch, _ in settable:
+        switch.fp32_precision = precision

@@ -19,7 +19,7 @@ from ensemble_diag._messages import check_name, listing, option, suggestion
 from ensemble_diag.validation.meta import checked_meta, checked_name, meta_rows
 from ensemble_diag.zoo import preprocessing
 from ensemble_diag.zoo.networks import CifarResNet, load_checkpoint
-from ensemble_diag.zoo.preprocessing import Preprocessing
+from ensemble_diag.zoo.preprocessing import Preprocessing, Transform
 
 _FORMS = (
     "timm/resnet18.a1_in1k, torchvision/resnet50.IMAGENET1K_V1, hub/OWNER/REPO/ENTRY, "
@@ -40,6 +40,11 @@ class ModelSpec:
     kind: str = "logits"
     users_meta: dict[str, Any] | None = None  # If given, this replaces `meta`.
     expected: dict[str, float] = field(default_factory=dict)  # The expected accuracy on each data set.
+
+    @property
+    def transform(self) -> Transform | None:
+        """The part of the preprocessing that runs on the CPU, which models can share."""
+        return self.preprocessing.transform if self.preprocessing else None
 
 
 def from_spec(spec: str, *, trust_hub: bool) -> ModelSpec | None:

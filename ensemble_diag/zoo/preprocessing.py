@@ -1,9 +1,14 @@
-"""The preprocessing that turns an image into a model's input, and the settings that record it."""
+"""The preprocessing that turns an image into a model's input, and the settings that record it.
+
+A known preprocessing has two stages. Resizing and cropping happen on the CPU and give bytes, which models can
+share. Each model then normalises those bytes on the device. A user's function does everything on the CPU.
+"""
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -19,13 +24,57 @@ IMAGENET_STATISTICS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.22
 _SETTINGS = ("mean", "std", "resize", "crop", "interpolation")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """The steps that resize and crop a PIL image. Calling it gives bytes (height, width, 3)."""
+
+    steps: list[Any]
+
+    def __call__(self, image: Any) -> torch.Tensor:
+        for step in self.steps:
+            image = step(image)
+        return torch.from_numpy(np.array(image))
+
+    def __eq__(self, other: object) -> bool:
+        # Attributes are compared because a step's repr can omit one, such as the colour of a border.
+        return isinstance(other, Geometry) and self._description() == other._description()
+
+    def changes(self, image: Any) -> bool:
+        """Return whether images of this size are changed. A step that keeps the size keeps the pixels."""
+        return any(step(image).size != image.size for step in self.steps)
+
+    def _description(self) -> list[tuple[type, dict[str, Any]]]:
+        return [(type(step), vars(step)) for step in self.steps]
+
+
+class Normaliser:
+    """Turns a batch of bytes (example, height, width, 1 or 3) into a model's input, on the device."""
+
+    def __init__(self, mean: list[float], std: list[float], device: torch.device) -> None:
+        # 255 is a tensor because CUDA multiplies by the reciprocal of a Python number, which rounds
+        # differently.
+        self.scale, self.mean, self.std = (
+            torch.tensor(values, dtype=torch.float32, device=device).reshape(-1, 1, 1)
+            for values in ([255], mean, std)
+        )
+
+    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+        planes = pixels.permute(0, 3, 1, 2).expand(-1, 3, -1, -1).contiguous()
+        return planes.float().div_(self.scale).sub_(self.mean).div_(self.std)
+
+
+@dataclass(frozen=True, eq=False)
 class Preprocessing:
-    """A transform and its settings. Two instances that compare equal give the same tensors."""
+    """A model's preprocessing. Models whose transforms are equal can share their batches."""
 
     settings: dict[str, Any]  # These are recorded in the store.
-    transform: Transform = field(compare=False)
-    identity: int | None = None  # The id of a user's callable, since two callables may have the same repr.
+    transform: Transform  # The stage on the CPU, which is a `Geometry` or the user's function.
+
+    def normaliser(self, device: torch.device) -> Normaliser | None:
+        """Return the stage on the device, or None if the transform gives the model's input itself."""
+        if not isinstance(self.transform, Geometry):
+            return None
+        return Normaliser(self.settings["mean"], self.settings["std"], device)
 
     def uncropped(self) -> "Preprocessing":
         """Return the variant for already cropped images, which only resizes and normalises."""
@@ -45,7 +94,7 @@ def from_user(given: Transform | Mapping[str, Any]) -> Preprocessing:
             "preprocessing= is a function from a PIL image to a tensor, or a dict such as "
             f"{{'mean': [0.5, 0.5, 0.5], 'std': [0.25, 0.25, 0.25]}}, not {given!r}."
         )
-    return Preprocessing({"function": re.sub(r" at 0x\w+", "", repr(given))}, given, id(given))
+    return Preprocessing({"function": re.sub(r" at 0x\w+", "", repr(given))}, given)
 
 
 def from_settings(given: Mapping[str, Any]) -> Preprocessing:
@@ -61,9 +110,8 @@ def from_settings(given: Mapping[str, Any]) -> Preprocessing:
     steps = []
     if sizes := {name: given[name] for name in ("resize", "crop") if given.get(name) is not None}:
         settings |= {**sizes, "interpolation": given.get("interpolation", "bilinear")}
-        steps = _geometry(sizes, settings["interpolation"])
-    statistics = (np.array(values, np.float32).reshape(3, 1, 1) for values in (mean, std))
-    return Preprocessing(settings, partial(_apply, steps, *statistics))
+        steps = _resize_and_crop(sizes, settings["interpolation"])
+    return Preprocessing(settings, Geometry(steps))
 
 
 def from_timm(pretrained_cfg: Mapping[str, Any]) -> Preprocessing:
@@ -71,7 +119,11 @@ def from_timm(pretrained_cfg: Mapping[str, Any]) -> Preprocessing:
     data = require("timm.data", extra="torch", to="run timm's models")
     config = data.resolve_data_config({}, pretrained_cfg=pretrained_cfg)
     settings = {name: list(value) if isinstance(value, tuple) else value for name, value in config.items()}
-    return Preprocessing(settings, data.create_transform(**config, is_training=False))
+    to_tensor = require("torchvision.transforms", extra="torch", to="resize images").ToTensor
+    steps = data.create_transform(**config, is_training=False).transforms
+    return Preprocessing(
+        settings, Geometry(list(takewhile(lambda step: not isinstance(step, to_tensor), steps)))
+    )
 
 
 def from_torchvision(weights: Any) -> Preprocessing:
@@ -91,7 +143,7 @@ def _by_channel(name: str, given: Any) -> list[float]:
     return np.broadcast_to(values, 3).astype(float).tolist()
 
 
-def _geometry(sizes: dict[str, Any], interpolation: str) -> list[Any]:
+def _resize_and_crop(sizes: dict[str, Any], interpolation: str) -> list[Any]:
     """Check the sizes, and return torchvision's steps that resize and crop to them."""
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
@@ -103,10 +155,3 @@ def _geometry(sizes: dict[str, Any], interpolation: str) -> list[Any]:
         "crop": transforms.CenterCrop,
     }
     return [steps[name](size) for name, size in sizes.items()]
-
-
-def _apply(steps: list[Any], mean: np.ndarray, std: np.ndarray, image: Any) -> torch.Tensor:
-    for step in steps:
-        image = step(image)
-    pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
-    return torch.from_numpy((pixels / 255 - mean) / std)

@@ -1,4 +1,8 @@
-"""One pass over the examples, for one model or for several models that share the images."""
+"""One pass over the examples, for one model or for several models that share the images.
+
+Each batch is uploaded once, and every model makes its own input from that copy. Logits stay on the device
+until many have accumulated, so the host prepares the next batch while the device computes.
+"""
 
 import sys
 import traceback
@@ -15,9 +19,11 @@ from ensemble_diag._messages import check_name, checked_count
 from ensemble_diag._progress import Progress
 from ensemble_diag.scores.conversion import KINDS
 from ensemble_diag.zoo.batches import ImageBatch
-from ensemble_diag.zoo.devices import choose_device, is_out_of_memory, uses_tf32
+from ensemble_diag.zoo.devices import choose_device, is_out_of_memory, upload, uses_tf32
 from ensemble_diag.zoo.models import ModelSpec
-from ensemble_diag.zoo.preprocessing import Preprocessing, from_user
+from ensemble_diag.zoo.preprocessing import Normaliser, Preprocessing, from_user
+
+_MAX_PENDING_BYTES = 2**24  # A model's logits are fetched when they take this much of the device's memory.
 
 
 @dataclass(eq=False)
@@ -26,8 +32,12 @@ class ModelRun:
 
     model: ModelSpec
     module: nn.Module
+    normalise: Normaliser | None = None
     chunk: int = sys.maxsize  # The largest number of rows in one forward pass.
-    outputs: list[torch.Tensor] = field(default_factory=list)
+    n_rows: int = 0  # The number of examples that have logits.
+    pending: list[torch.Tensor] = field(default_factory=list)  # Logits that are still on the device.
+    pending_bytes: int = 0
+    fetched: list[torch.Tensor] = field(default_factory=list)
     error: Exception | None = None
 
     @contextmanager
@@ -37,10 +47,22 @@ class ModelRun:
             yield
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # Their variables hold GPU memory.
-            self.outputs, self.error = [], error
+            self.pending, self.fetched, self.error = [], [], error
+
+    def append(self, logits: torch.Tensor) -> None:
+        self.pending.append(logits)
+        self.pending_bytes += logits.nbytes
+        self.n_rows += len(logits)
+        if self.pending_bytes >= _MAX_PENDING_BYTES:
+            self.fetch()
+
+    def fetch(self) -> None:
+        """Move the pending logits to the host. This waits for the device, and allocates nothing on it."""
+        self.fetched += [logits.cpu() for logits in self.pending]
+        self.pending, self.pending_bytes = [], 0
 
     def logits(self) -> np.ndarray:
-        return torch.cat(self.outputs).numpy()
+        return torch.cat(self.fetched).numpy()
 
 
 @dataclass(frozen=True)
@@ -56,45 +78,74 @@ class Runner:
         self, runs: list[ModelRun], batches: Iterable[ImageBatch], total: int | None
     ) -> tuple[list[Any] | None, list[Any] | None]:
         """Fill the runs with logits, and return the labels and ids of the examples."""
-        labels, ids = [], []
+        labels, ids, n_rows = [], [], 0
         with ExitStack() as stack:
             for run in runs:
                 with run.guarded():
                     stack.enter_context(_in_eval_mode_on(run.module, self.device))
+                    if run.model.preprocessing:
+                        run.normalise = run.model.preprocessing.normaliser(self.device)
             label = runs[0].model.name + (f" and {len(runs) - 1} more" if runs[1:] else "")
             progress = stack.enter_context(Progress(label, total))
             for batch in batches:
-                if not (alive := [run for run in runs if run.error is None]):
+                if all(run.error is not None for run in runs):
                     break
-                for run in alive:
-                    with run.guarded():
-                        self._feed(run, batch.inputs)
+                self._feed_batch(runs, batch.inputs, n_rows)
+                n_rows += len(batch.inputs)
                 labels += batch.labels or []
                 ids += batch.ids or []
                 progress.update(len(batch.inputs))
+            for run in runs:
+                with run.guarded():
+                    run.fetch()
         return labels or None, ids or None
 
-    def _feed(self, run: ModelRun, inputs: torch.Tensor) -> None:
-        """Run a model on a batch, halving the rows of a forward pass until it fits in memory."""
-        while len(inputs):
-            rows = inputs[: run.chunk]
-            try:
-                run.outputs.append(self._forward(run.module, rows))
-                inputs = inputs[len(rows) :]
-            except RuntimeError as error:
-                if not is_out_of_memory(error) or len(rows) == 1:
-                    raise
-                run.chunk = len(rows) // 2
+    def _feed_batch(self, runs: list[ModelRun], inputs: torch.Tensor, first_row: int) -> None:
+        """Run every model on a batch that starts at the example `first_row`.
 
-    def _forward(self, module: nn.Module, rows: torch.Tensor) -> torch.Tensor:
-        floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
-        dtype = next(floats, rows.dtype) if rows.is_floating_point() else rows.dtype
+        This normally takes one upload. A model that runs out of memory falls behind the others, and catches
+        up on smaller uploads, so that the batch itself need not fit on the device.
+        """
+        end = first_row + len(inputs)
+        while unfinished := [run for run in runs if run.error is None and run.n_rows < end]:
+            start = min(run.n_rows for run in unfinished)
+            behind = [run for run in unfinished if run.n_rows == start]
+            self._feed(behind, inputs[start - first_row :][: max(run.chunk for run in behind)])
+
+    def _feed(self, runs: list[ModelRun], inputs: torch.Tensor) -> None:
+        """Upload inputs and run models on them. One that runs out of memory halves its chunk and stops."""
+        uploaded = wait = None
+        for run in runs:
+            with run.guarded():
+                try:
+                    if uploaded is None:
+                        uploaded, wait = upload(inputs, self.device)
+                    for start in range(0, len(inputs), run.chunk):
+                        run.append(self._forward(run, uploaded[start : start + run.chunk]))
+                except RuntimeError as error:
+                    if not is_out_of_memory(error) or len(inputs) == 1:
+                        raise
+                    run.chunk = max(min(run.chunk, len(inputs)) // 2, 1)
+                    run.fetch()
+        del uploaded  # A failed model's traceback keeps this frame alive.
+        if wait is not None:
+            # The upload follows the previous batch's kernels, and this batch's are queued behind it. The
+            # device therefore stays busy, the host stays one batch ahead, and a data set may reuse its
+            # buffer.
+            wait()
+
+    def _forward(self, run: ModelRun, rows: torch.Tensor) -> torch.Tensor:
+        """Return a model's logits in float32, on the device."""
         with torch.inference_mode(), ExitStack() as precision:
+            # Some models modify their input, so each forward pass gets a new tensor.
+            inputs = run.normalise(rows) if run.normalise else rows.clone()
+            if inputs.is_floating_point():
+                floats = (weight.dtype for weight in run.module.parameters() if weight.is_floating_point())
+                inputs = inputs.to(next(floats, inputs.dtype))
             if self.half:
                 precision.enter_context(torch.autocast(self.device.type))
-            # Some models modify their input, so a retry or the next model needs its own copy.
-            output = module(rows.to(self.device, dtype, non_blocking=True, copy=True))
-            logits = _logits_in(output, len(rows)).to("cpu", torch.float32, copy=True)
+            # The output may be a view of a large tensor, or a buffer that the model reuses.
+            logits = _logits_in(run.module(inputs), len(rows)).to(torch.float32, copy=True)
         _check_head(logits.shape[1], self.n_classes, self.top_label)
         return logits
 

@@ -228,7 +228,8 @@ def test_names_stay_text_and_the_callers_random_numbers_stay_as_they_were(recipe
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA GPU")
 def test_a_model_learns_on_a_gpu(recipe, tmp_path):
     test = train(recipe(training={"keep": "best"}), tmp_path / "zoo", device="cuda").to_xarray("test")
     assert (test["logits"].argmax("class") == test["labels"]).mean() > 0.7

@@ -1,6 +1,7 @@
 """Start methods, GPUs and quotas that this machine may not have."""
 
 import multiprocessing
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -36,7 +37,10 @@ def run(data, model=CORNER, store=None, **options):
 
 @pytest.fixture
 def images(tmp_path):
-    return save_images(tmp_path / "images.npz")
+    """Return a folder of images. An array would be sliced without any workers."""
+    for row, pixels in enumerate(np.load(save_images(tmp_path / "images.npz"))["images"]):
+        needs("PIL.Image").fromarray(pixels).save(tmp_path / f"{row}.png")
+    return tmp_path
 
 
 @pytest.fixture
@@ -127,7 +131,8 @@ def test_a_data_set_on_a_gpu_gets_no_workers(start_method):
 def callers_switches(request, monkeypatch):
     """A CPU that passes for CUDA, in a program that has turned TF32 on in the old way or the new."""
     monkeypatch.setattr(devices, "_HAVE_TF32", ("cpu",))
-    with devices.computing(torch.device("cpu"), tf32=False):  # puts the tests' own back
+    backends.cudnn.allow_tf32 = True  # This leaves the initial state, which cannot be set again.
+    with devices.computing(torch.device("cpu"), tf32=False):  # This restores the switches after the test.
         if request.param == "old":
             torch.set_float32_matmul_precision("medium")
             backends.cudnn.allow_tf32 = True
@@ -154,6 +159,48 @@ def test_tf32_is_off_unless_asked_and_recorded(callers_switches, options, precis
         assert (torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32) == ("medium", True)
     with pytest.raises(ValueError, match=f"with tf32 {bool(options)}, but this job has"):
         run(rows(), Function(forward), store, tf32=not options)
+
+
+RESTORED_SWITCHES = """
+import torch
+from ensemble_diag.zoo import devices
+
+b, devices._HAVE_TF32 = torch.backends, ("cpu",)
+operations = (b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn)
+
+def behaviour():
+    seen, before = [], b.fp32_precision
+    for b.fp32_precision in ("none", "ieee", "tf32", before):
+        seen += [switch.fp32_precision for switch in (*operations, b.cudnn, b.mkldnn.matmul)]
+        for read in (lambda: b.cudnn.allow_tf32, torch.get_float32_matmul_precision):
+            try:
+                seen.append(read())
+            except RuntimeError:
+                seen.append(None)
+    return seen
+
+for switch, name, value in [
+    (b, "fp32_precision", "none"),
+    (b, "fp32_precision", "tf32"),
+    (b.cudnn, "fp32_precision", "ieee"),
+    (b.cudnn.conv, "fp32_precision", "tf32"),
+    (b.cudnn, "allow_tf32", False),
+    (b.cuda.matmul, "allow_tf32", True),
+]:
+    setattr(switch, name, value)
+    before = behaviour()
+    for tf32, precision in [(False, "ieee"), (True, "tf32")]:
+        with devices.computing(torch.device("cpu"), tf32=tf32):
+            assert {each.fp32_precision for each in operations} == {precision}, (name, value)
+        assert behaviour() == before, (name, value, tf32)
+"""
+
+
+@pytest.mark.slow
+def test_after_a_job_every_switch_follows_its_parent_as_it_did_before():
+    """This needs a new process, because torch's initial state cannot be set again."""
+    done = subprocess.run([sys.executable, "-c", RESTORED_SWITCHES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_tf32_on_a_cpu_is_said_to_do_nothing():

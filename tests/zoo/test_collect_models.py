@@ -92,7 +92,8 @@ def test_torchvision_preprocessing_is_that_of_the_weights(picture, name):
     architecture, tag = name.split(".")
     theirs = needs("torchvision.models").get_model_weights(architecture)[tag].transforms()
     ours = models.from_spec(f"torchvision/{name}", trust_hub=False).preprocessing
-    torch.testing.assert_close(ours.transform(picture), theirs(picture))
+    inputs = ours.normaliser(torch.device("cpu"))(ours.transform(picture)[None])
+    assert torch.equal(inputs[0], theirs(picture))
 
 
 def test_torchvision_weights_are_loaded_by_their_tag(monkeypatch, tmp_path, picture):

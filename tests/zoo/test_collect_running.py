@@ -5,7 +5,7 @@ import pytest
 
 import ensemble_diag as ed
 from tests.optional import needs
-from tests.zoo.toys import Function, Rows, logits_of, provenance_of, rows, save_checkpoint, save_images, torch
+from tests.zoo.toys import Function, Rows, logits_of, provenance_of, rows, torch
 
 collect = needs("ensemble_diag.zoo").collect
 nn = torch.nn
@@ -142,27 +142,3 @@ def test_bad_options_are_refused_before_a_store_is_made(tmp_path, options, messa
     with pytest.raises(ValueError, match=message):
         run({"a": nn.Identity()}, store=tmp_path / "store", **options)
     assert not (tmp_path / "store").exists()
-
-
-GPUS = [
-    pytest.param(name, marks=pytest.mark.skipif(not backend.is_available(), reason=f"There is no {name} GPU"))
-    for name, backend in [("cuda", torch.cuda), ("mps", torch.backends.mps)]
-]
-
-
-@pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("half", [False, True])
-def test_a_gpu_is_chosen_and_agrees_with_the_cpu(tmp_path, device, half):
-    files = [save_checkpoint(tmp_path / f"{seed}.pt", seed) for seed in range(2)]
-    images = save_images(tmp_path / "images.npz")
-    store = run(files, images, device=None, half=half, workers=0)
-    assert provenance_of(store)["device"] == device
-    np.testing.assert_allclose(logits_of(store), logits_of(run(files, images)), atol=0.1, rtol=0.02)
-
-
-@pytest.mark.parametrize("device", GPUS)
-def test_a_module_goes_back_to_its_own_device(device):
-    for home, away in [("cpu", device), (device, "cpu")]:
-        model = nn.Linear(3, 3).to(home)
-        run({"a": model}, device=away, workers=0)
-        assert model.weight.device.type == home
