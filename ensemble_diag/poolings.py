@@ -1,6 +1,7 @@
-"""Every pooling, declared once. This needs NumPy alone, since a served recipe pools too.
+"""The poolings, which combine the predictions of an ensemble's members, and the validation of `poolings=`.
 
-To add one, write its function and put a `Pooling` in `POOLINGS`.
+This module needs only NumPy, because a recipe also pools when it is served. To add a pooling, write its
+function and put a `Pooling` in `POOLINGS`.
 """
 
 import math
@@ -17,22 +18,30 @@ from ensemble_diag._messages import check_name, listing
 from ensemble_diag._pooling_codes import JOINT_CODE, LOGIT_CODE, NO_KERNEL, PROB_CODE, VOTE_CODE
 from ensemble_diag._user_functions import called, checked_function_name, chosen_once
 
-_HALF = 0.5 - 1e-12  # weights such as 0.1 + 0.4 reach one half
+_HALF = 0.5 - 1e-12  # The tolerance lets weights such as 0.1 + 0.4 reach one half.
 _POWER = re.compile(r"power\(([-+]?[\d.]+(?:e[-+]?\d+)?)\)")
 
 
 @dataclass(frozen=True, eq=False)
 class Pooling:
-    """A way to combine the members' predictions, for use wherever a pooling's name is taken.
+    """A rule for combining the members' predictions, accepted wherever the name of a pooling is.
 
     Parameters
     ----------
-    function
-        Takes (member, example, class) log-probabilities and the members' weights, which sum to 1. Gives
-        (example, class) log-scores, which are then normalised. It must treat each example alone, since it
-        is called on blocks of them, from several threads. A repeated member comes once, with more weight.
-    name
-        Its name in results. By default the function's own.
+    function : callable
+        Takes the (member, example, class) log-probabilities and the members' weights, which sum to 1, and
+        returns (example, class) log-scores, which are then normalised. It must treat each example
+        independently, because it is called on blocks of examples from several threads. A repeated member
+        is passed once, with the sum of its weights.
+    name : str, optional
+        The pooling's name in results. The default is the function's name.
+
+    Examples
+    --------
+    >>> highest = ed.Pooling(lambda log_probs, weights: log_probs.max(axis=0), name="max")
+    >>> result = ed.evaluate(ed.demo_store(), [[0, 1]], metrics="nll", poolings=["prob", highest])
+    >>> result.pooling.values.tolist()
+    ['prob', 'max']
     """
 
     function: Callable[[np.ndarray, np.ndarray], Any]
@@ -46,9 +55,29 @@ class Pooling:
 
     @staticmethod
     def power(alpha: float) -> "Pooling":
-        """The power mean of the probabilities, `q ∝ (avg p^alpha)^(1/alpha)`: logit at 0, and prob at 1.
+        """Make the pooling that takes a weighted power mean of the members' probabilities.
 
-        Its name, such as "power(0.5)", can be given in its place.
+        The pooled probability of class c is proportional to `(sum_m w_m * p_mc^alpha)^(1/alpha)`. This is
+        logit pooling in the limit `alpha = 0`, and prob pooling at `alpha = 1`.
+
+        Parameters
+        ----------
+        alpha : float
+            The exponent, from -1,000 to 1,000.
+
+        Returns
+        -------
+        Pooling
+            Its name, such as "power(0.5)", is also accepted in its place.
+
+        References
+        ----------
+        Amari (2007), Integration of stochastic models by minimizing alpha-divergence.
+
+        Examples
+        --------
+        >>> ed.Pooling.power(0.5)
+        <Pooling power(0.5)>
         """
         if isinstance(alpha, bool) or not isinstance(alpha, Real) or not -1e3 <= float(alpha) <= 1e3:
             raise ValueError(f"The power must be a number from -1,000 to 1,000, not {alpha!r}.")
@@ -59,8 +88,8 @@ class Pooling:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Special(Pooling):
-    """One that the engine computes in a way of its own."""
+class _BuiltIn(Pooling):
+    """A pooling that the library defines, with the code of its kernel if it has one."""
 
     _code: int = NO_KERNEL
 
@@ -81,19 +110,20 @@ def log_softmax(scores: np.ndarray) -> np.ndarray:
 
 
 def _power_mean(alpha: float, log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the logarithm of the weighted power mean of the members' probabilities."""
     shares = weights[:, None, None]
     if alpha == 0:
         return (shares * log_probs).sum(0)
     largest = log_probs.max(0) if alpha > 0 else log_probs.min(0)
     if abs(alpha) > 1e-3:
         return largest + np.log((shares * np.exp(alpha * (log_probs - largest))).sum(0)) / alpha
-    # The mean is near 1, and dividing by alpha would magnify its rounding.
+    # Here the mean is near 1, and dividing its logarithm by alpha would magnify the rounding error.
     excess = (shares * np.expm1(alpha * (log_probs - largest))).sum(0)
     return largest + np.log1p(np.maximum(excess, weights.min() - 1)) / alpha
 
 
 def _median(log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of each class's probabilities. Where the weights part evenly, it is the mean of the middle two."""
+    """Return the log of each class's weighted median probability. An even split averages the middle two."""
     if np.ptp(weights) == 0:
         ordered = np.sort(log_probs, axis=0)
         low, high = ordered[(len(weights) - 1) // 2], ordered[len(weights) // 2]
@@ -111,33 +141,27 @@ def _no_scores(log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
     raise TypeError("This pooling gives no scores of its own.")
 
 
-LOGIT = _Special(partial(_power_mean, 0), LOGIT_CODE, name="logit")
-PROB = _Special(partial(_power_mean, 1), PROB_CODE, name="prob")
-VOTE = _Special(_no_scores, VOTE_CODE, name="vote")
-JOINT = _Special(_no_scores, JOINT_CODE, name="prob")  # with the temperature applied to each member
-SINGLE = _Special(_no_scores, name="single")  # the mean of the members' own metrics
+LOGIT = _BuiltIn(partial(_power_mean, 0), LOGIT_CODE, name="logit")
+PROB = _BuiltIn(partial(_power_mean, 1), PROB_CODE, name="prob")
+VOTE = _BuiltIn(_no_scores, VOTE_CODE, name="vote")
+# Prob pooling with the temperature applied to each member.
+JOINT = _BuiltIn(_no_scores, JOINT_CODE, name="prob")
+SINGLE = _BuiltIn(_no_scores, name="single")  # The mean of the members' own metrics.
 
 DEFAULT_POOLINGS = ("single", "logit", "prob")
 
-# Those that give probabilities.
-POOLINGS: dict[str, Pooling] = {
-    pooling.name: pooling
-    for pooling in (
-        LOGIT,
-        PROB,
-        Pooling(_median, name="median"),
-    )
-}
+# The named poolings that produce probabilities.
+POOLINGS: dict[str, Pooling] = {each.name: each for each in (LOGIT, PROB, Pooling(_median, name="median"))}
 
 
 @cache
 def _power(alpha: float) -> Pooling:
     code = {0.0: LOGIT_CODE, 1.0: PROB_CODE}.get(alpha, NO_KERNEL)
-    return _Special(partial(_power_mean, alpha), code, name=f"power({alpha:.15g})")
+    return _BuiltIn(partial(_power_mean, alpha), code, name=f"power({alpha:.15g})")
 
 
 def alpha_of(name: str) -> float | None:
-    """Where the pooling of this name lies among the power means, if it is one."""
+    """Return the exponent of the power mean with this name, or None if the name is not that of one."""
     try:
         return float(match[1]) if (match := _POWER.fullmatch(name)) else {"logit": 0.0, "prob": 1.0}.get(name)
     except ValueError:
@@ -145,17 +169,17 @@ def alpha_of(name: str) -> float | None:
 
 
 def code_of(pooling: Pooling) -> int:
-    """The number by which the engine knows it."""
-    return pooling._code if isinstance(pooling, _Special) else NO_KERNEL
+    """Return the code by which the engine recognises a pooling."""
+    return pooling._code if isinstance(pooling, _BuiltIn) else NO_KERNEL
 
 
 def is_built_in(pooling: Pooling) -> bool:
-    """Whether its name is enough to make it again."""
-    return isinstance(pooling, _Special) or POOLINGS.get(pooling.name) is pooling
+    """Return whether the pooling can be recreated from its name alone."""
+    return isinstance(pooling, _BuiltIn) or POOLINGS.get(pooling.name) is pooling
 
 
 def checked_pooling(given: Any, also: Collection[Pooling] = ()) -> Pooling:
-    """From a name or a `Pooling`. `also` holds those without probabilities that the caller takes."""
+    """Resolve a name or a `Pooling`. `also` lists other poolings that the caller accepts, such as `VOTE`."""
     if isinstance(given, Pooling):
         return given
     if callable(given):
@@ -169,6 +193,7 @@ def checked_pooling(given: Any, also: Collection[Pooling] = ()) -> Pooling:
 
 
 def checked_poolings(given: Poolings, also: Collection[Pooling] = ()) -> list[Pooling]:
+    """Resolve one or several poolings into a list, as `checked_pooling` does."""
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not listed:
         choices = listing([*(pooling.name for pooling in also), *POOLINGS])
@@ -177,7 +202,7 @@ def checked_poolings(given: Poolings, also: Collection[Pooling] = ()) -> list[Po
 
 
 def pooled_by(pooling: Pooling, log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The function's log-scores, once they are known to be fit to normalise."""
+    """Call a pooling's function, and check that its log-scores have the right shape and can be normalised."""
     shape, subject = log_probs.shape[1:], f"The pooling {pooling.name!r}"
     scores = called(subject, pooling.function, log_probs, weights.copy())
     if scores.shape != shape:

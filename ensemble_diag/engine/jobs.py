@@ -1,4 +1,4 @@
-"""The jobs that a sweep runs on each batch, whichever path the batch is on."""
+"""The jobs that a sweep can run on each batch of predictors. Each works on both paths."""
 
 import mmap
 from abc import ABC, abstractmethod
@@ -16,28 +16,28 @@ from ensemble_diag.engine.tallies import COVERED, IN_BETA, MOMENTS, SET_SIZE, Ta
 
 Arrays = dict[str, np.ndarray]
 
-_SHARE = 2**24  # bytes
+_TOUCH_BYTES = 2**24  # The bytes of a new array that one thread touches at a time.
 
 
 class SweepJob(ABC):
-    """What is done with each batch."""
+    """The work that a sweep does on each batch, and the memory that it needs."""
 
-    run_length = 1  # runs of this many predictors, counted from the first, stay in one batch
-    adds_up = False  # whether the batches' results are added, not joined
+    run_length = 1  # Each run of this many consecutive predictors stays in one batch.
+    adds_up = False  # Whether the batches' results are summed rather than concatenated.
 
     @property
     def cells(self) -> int:
-        """How many sums of each kind a task keeps for a predictor."""
+        """The number of sums of each kind that a task keeps for one predictor."""
         return 1
 
     @property
     def passes(self) -> int:
-        """How often a pooled block is gone over."""
+        """The number of passes over each pooled block."""
         return 1
 
     @property
     def kernel(self) -> str | None:
-        """The one that does most of its work on the tuned path, or None if that path cannot serve it."""
+        """The name of the job's main kernel, or None if only the NumPy path can run the job."""
         return "score"
 
     def block_shape(self, path: type[Batch], models: int, examples: int, classes: int) -> BlockShape:
@@ -45,14 +45,14 @@ class SweepJob(ABC):
 
     @abstractmethod
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
-        """The working memory for one predictor."""
+        """Estimate the working memory for one predictor."""
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Arrays:
-        """Results with a row for each predictor, or for each run of them."""
+        """Return arrays with a row for each predictor of the batch, or for each run of predictors."""
 
     def keep(self, result: Arrays, results: list[Arrays]) -> None:
-        """Put a batch's result with the others."""
+        """Append a batch's result to `results`, or add it to their running total."""
         if self.adds_up and results:
             for name, values in result.items():
                 results[0][name] += values
@@ -67,9 +67,9 @@ class Score(SweepJob):
     examples: Examples
     needs: Needs
     finish: Callable[[Outcomes], Arrays]
-    run_length: int = 1  # predictors that `finish` reduces to one row
-    masks: np.ndarray | None = None  # (cell, example): for sums with these weights, in place of the examples'
-    copies: int = 1  # of the outcomes, that `finish` holds at once
+    run_length: int = 1  # The number of predictors that `finish` reduces to one row.
+    masks: np.ndarray | None = None  # (cell, example) weights that replace the examples' own.
+    copies: int = 1  # The number of copies of the outcomes that `finish` holds at once.
     adds_up: bool = False
 
     @property
@@ -88,7 +88,7 @@ class Score(SweepJob):
             size += block.class_type.itemsize * n_examples + 100 * self.examples.n_classes
         if Needs.RANKS in self.needs:
             size += 4 * n_examples + 8 * 6 * BINS * self.cells
-        if Needs.PROBABILITIES in self.needs:  # and the copy that a metric's function is given
+        if Needs.PROBABILITIES in self.needs:  # A metric's function is also given a copy.
             size += 2 * 8 * n_examples * self.examples.n_classes
         if self.examples.per == "example":
             size += 8 * (2 * self.needs.losses + 2) * n_examples
@@ -96,51 +96,24 @@ class Score(SweepJob):
 
     def __call__(self, batch: Batch) -> Arrays:
         tallies = _allocate(batch, self.examples, self.needs, self.masks)
-        _touch(batch.workers, tallies.sort_keys, tallies.predictions)
-        walk = batch.visit if self.examples.per == "example" else batch.add_up  # or spans share the cells
+        _touch_pages(batch.workers, tallies.sort_keys, tallies.predictions)
+        walk = batch.visit if self.examples.per == "example" else batch.add_up
         walk(partial(batch.score, tallies), tallies.sums)
         outcomes = Outcomes(tallies, batch.rows, self.examples, self.needs, batch.scans, batch.workers)
-        with np.errstate(invalid="ignore", divide="ignore"):  # what is undefined is 0/0
+        with np.errstate(invalid="ignore", divide="ignore"):  # An undefined metric is 0/0.
             return self.finish(outcomes)
-
-
-def _allocate(batch: Batch, examples: Examples, needs: Needs, masks: np.ndarray | None = None) -> Tallies:
-    count, labels = len(batch), pad_examples(examples.labels.astype(np.int32))
-    width, cells = len(labels), examples.n_cells if masks is None else len(masks)
-    if masks is None and examples.weights_in_cells is not None:
-        masks = examples.weights_in_cells[None]
-    return Tallies(
-        labels,
-        examples.cell_of,
-        np.empty((0, width)) if masks is None else pad_examples(masks.astype(np.float64)),
-        np.zeros((count, needs.losses, cells)),
-        aligned((count if Needs.RANKS in needs else 0, width), np.int32),
-        aligned((count if Needs.PREDICTIONS in needs else 0, width), batch.block.class_type),
-        np.empty((count if Needs.PROBABILITIES in needs else 0, len(examples), examples.n_classes)),
-    )
-
-
-def _touch(workers: Workers, *arrays: np.ndarray) -> None:
-    """Share out the first touch of fresh memory. In the sweep, all threads would race for every page."""
-    flat = (array.reshape(-1).view(np.uint8) for array in arrays if array.nbytes > _SHARE)
-    shares = [
-        whole[start : start + _SHARE : mmap.PAGESIZE]
-        for whole in flat
-        for start in range(0, len(whole), _SHARE)
-    ]
-    workers.run(lambda share: share.fill(0), shares)
 
 
 @dataclass(frozen=True)
 class Contrast(SweepJob):
-    """Linear combinations of the predictors' losses, for each example. No predictor's own are kept.
+    """Compute linear combinations of the predictors' per-example losses, without keeping the losses.
 
-    It gives `losses` as (combination, loss, example). A vote has none.
+    The result `losses` has shape (combination, loss, example). Votes have no losses.
     """
 
     examples: Examples
     needs: Needs
-    coefficients: Any  # sparse, (combination, predictor)
+    coefficients: Any  # A sparse (combination, predictor) matrix.
 
     adds_up = True
 
@@ -148,7 +121,7 @@ class Contrast(SweepJob):
         return 200 + 8 * self.needs.losses * block.rows * threads
 
     def __call__(self, batch: Batch) -> Arrays:
-        coefficients = self.coefficients[:, batch.rows].tocsc()  # each predictor's losses are read once
+        coefficients = self.coefficients[:, batch.rows].tocsc()  # Each predictor's losses are then read once.
 
         def combine(block: LogitBlock, out: np.ndarray) -> None:
             tallies = _allocate(batch, self.examples.take(block.examples).each_alone(), self.needs)
@@ -163,10 +136,11 @@ class Contrast(SweepJob):
 
 @dataclass(frozen=True)
 class Differentiate(SweepJob):
-    """The NLL of `softmax(beta * l + tau * tilt)` with its derivatives: one step of many Newton fits at once.
+    """Compute the NLL of `softmax(beta * l + tau * tilt)` and its derivatives, for many Newton fits at once.
 
-    It gives (predictor, fit) for each of `MOMENTS`. A fit has its own column of the adjustment, and its own
-    weights on the examples; a predictor is pooled once for all its fits.
+    Here l holds the pooled log-probabilities. The result has a (predictor, fit) array for each of `MOMENTS`.
+    Each fit has its own column of the `Adjustment` and its own example weights, and a predictor is pooled
+    once for all its fits.
     """
 
     labels: np.ndarray
@@ -199,7 +173,7 @@ class Differentiate(SweepJob):
 
 @dataclass(frozen=True)
 class CountPairs(SweepJob):
-    """Each predictor is a pair of models. Gives `counts` as (pair, count, cell)."""
+    """Count how pairs of models agree and err. The result `counts` has shape (pair, count, cell)."""
 
     examples: Examples
 
@@ -220,10 +194,13 @@ class CountPairs(SweepJob):
 
 @dataclass(frozen=True)
 class CountSets(SweepJob):
-    """The classes that reach their thresholds. Gives `coverage` and `set_size` as (predictor, cell)."""
+    """Measure the prediction sets that hold each class whose probability reaches its threshold.
+
+    The results `coverage` and `set_size` have shape (predictor, cell).
+    """
 
     examples: Examples
-    thresholds: np.ndarray  # probabilities below 1, as (predictor, class) or (predictor, 1)
+    thresholds: np.ndarray  # Probabilities below 1, of shape (predictor, class) or (predictor, 1).
 
     kernel = "sets"
 
@@ -240,21 +217,49 @@ class CountSets(SweepJob):
         sums = np.zeros((len(batch), 2, self.examples.n_cells))
         walk = batch.visit if self.examples.per == "example" else batch.add_up
         walk(batch.set_counter(_allocate(batch, self.examples, Needs(0)), thresholds), sums)
-        with np.errstate(invalid="ignore"):  # a cell with no examples
+        with np.errstate(invalid="ignore"):  # An empty cell gives NaN.
             sums /= self.examples.mass
         return {"coverage": sums[:, COVERED], "set_size": sums[:, SET_SIZE]}
 
 
 @dataclass(frozen=True)
 class Predict(SweepJob):
-    """Each predictor's log-probabilities, in float64."""
+    """Compute each predictor's log-probabilities in float64."""
 
     kernel = "log_probs"
 
     def bytes_each(self, block: BlockShape, n_examples: int, threads: int) -> int:
-        return 1  # all that it holds is the result
+        return 1  # The job holds nothing but its result.
 
     def __call__(self, batch: Batch) -> Arrays:
         out = np.empty((len(batch), batch.source.n_examples, batch.source.n_classes))
         batch.visit(batch.write_log_probs, out)
         return {"log_probs": out}
+
+
+def _allocate(batch: Batch, examples: Examples, needs: Needs, masks: np.ndarray | None = None) -> Tallies:
+    """Allocate the tallies that `needs` asks for. The others get no rows."""
+    count, labels = len(batch), pad_examples(examples.labels.astype(np.int32))
+    width, cells = len(labels), examples.n_cells if masks is None else len(masks)
+    if masks is None and examples.weights_in_cells is not None:
+        masks = examples.weights_in_cells[None]
+    return Tallies(
+        labels,
+        examples.cell_of,
+        np.empty((0, width)) if masks is None else pad_examples(masks.astype(np.float64)),
+        np.zeros((count, needs.losses, cells)),
+        aligned((count if Needs.RANKS in needs else 0, width), np.int32),
+        aligned((count if Needs.PREDICTIONS in needs else 0, width), batch.block.class_type),
+        np.empty((count if Needs.PROBABILITIES in needs else 0, len(examples), examples.n_classes)),
+    )
+
+
+def _touch_pages(workers: Workers, *arrays: np.ndarray) -> None:
+    """Fault in the pages of large new arrays in parallel. Otherwise all threads contend for each page."""
+    flat = (array.reshape(-1).view(np.uint8) for array in arrays if array.nbytes > _TOUCH_BYTES)
+    parts = [
+        whole[start : start + _TOUCH_BYTES : mmap.PAGESIZE]
+        for whole in flat
+        for start in range(0, len(whole), _TOUCH_BYTES)
+    ]
+    workers.run(lambda part: part.fill(0), parts)

@@ -1,4 +1,6 @@
-"""What a batch of predictors did on every example, and the counts and sums that metrics are made of."""
+"""The outcomes of scoring a batch of predictors, and the counts, ranks and bins that metrics are computed
+from.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,13 +29,13 @@ from ensemble_diag.engine.tallies import (
     weighted_keys,
 )
 
-BINS = 15
-_EDGE_SLACK = 1e-6  # keeps a confidence of 0.4 that was rounded down on its edge
-_CHUNK = 150_000  # keys that are sorted and scanned in one go, while they are in cache
+BINS = 15  # The number of equal-width confidence bins, as is usual for the ECE.
+_EDGE_SLACK = 1e-6  # A confidence such as 0.4 stays in its bin even if it was rounded down.
+_CHUNK = 150_000  # This many keys stay in cache between their sort and their scan.
 
 
 class Needs(Flag):
-    """What a metric needs from a sweep."""
+    """The quantities that a metric needs a sweep to compute."""
 
     PREDICTIONS = auto()
     NLL = auto()
@@ -42,12 +44,12 @@ class Needs(Flag):
     TOP5 = auto()
     ENTROPY = auto()
     RANKS = auto()
-    RISK = auto()  # the part of the scan of ranks that few metrics use
-    PROBABILITIES = auto()  # all of them, which no kernel gives
+    RISK = auto()  # The sums for AURC and error AP, which make the scan of ranks slower.
+    PROBABILITIES = auto()  # Every class probability, which only the NumPy path provides.
 
     @property
     def losses(self) -> int:
-        """How many of the sums are kept."""
+        """The number of losses to sum. They are in a fixed order, so this reaches to the last one needed."""
         last = {
             Needs.ENTROPY: ENTROPY,
             Needs.TOP5: TOP5,
@@ -59,26 +61,26 @@ class Needs(Flag):
 
 
 class Counts(NamedTuple):
-    """What metrics use of the confusion matrix. The last axis is the class, and the others broadcast."""
+    """The parts of the confusion matrix that metrics use. Arrays broadcast, with the class last."""
 
     hits: np.ndarray
-    support: np.ndarray  # examples that have the class as their label
-    predicted: np.ndarray  # and as their prediction
-    squared_distance: np.ndarray  # between the places of label and prediction, summed by label
+    support: np.ndarray  # The weight of the examples that have the class as their label.
+    predicted: np.ndarray  # The weight of the examples that are predicted as the class.
+    squared_distance: np.ndarray  # The squared difference of label and prediction, summed by label.
 
     @property
     def shares(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the labels, and of the predictions."""
+        """The class distributions of the labels and of the predictions."""
         true, predicted = (each / each.sum(-1, keepdims=True) for each in (self.support, self.predicted))
         return true, predicted
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Arrays have a row for each predictor, then an axis of the cells of `examples`."""
+    """The scores of a batch on every example. Arrays have an axis of predictors and then one of cells."""
 
     tallies: Tallies
-    rows: np.ndarray  # the predictors' places in the whole sweep
+    rows: np.ndarray  # The predictors' indices in the whole sweep.
     examples: Examples
     needs: Needs
     scans: Scans
@@ -92,10 +94,11 @@ class Outcomes:
         return self.tallies.predictions[:, : len(self.examples)]
 
     def mean(self, loss: int) -> np.ndarray:
+        """Return the weighted mean of a loss, such as `tallies.NLL`, in each cell."""
         return self.tallies.sums[:, loss] / self.examples.mass
 
     def of_examples(self, rows: np.ndarray) -> "Outcomes":
-        """The predictions, sort keys and probabilities of a subset or a resample."""
+        """Restrict the predictions, sort keys and probabilities to a subset or a resample of the examples."""
         columns, tallies = pad_examples(rows), self.tallies
         chosen = {
             name: getattr(tallies, name).take(columns, axis=-1)
@@ -105,6 +108,7 @@ class Outcomes:
         return replace(self, tallies=tallies._replace(**chosen), examples=self.examples.take(rows))
 
     def of_predictors(self, places: np.ndarray) -> "Outcomes":
+        """Select some of the predictors."""
         arrays = {
             name: getattr(self.tallies, name)
             for name in ("sums", "sort_keys", "predictions", "probabilities")
@@ -127,7 +131,7 @@ class Outcomes:
 
     @cached_property
     def _bounds(self) -> np.ndarray:
-        """Of the runs of examples that are ranked together. Only classes are ranked apart."""
+        """The boundaries of the groups of examples that are ranked together: each class, or all examples."""
         examples = self.examples
         if examples.per != "class":
             return np.array([0, len(examples)])
@@ -135,12 +139,15 @@ class Outcomes:
 
     @property
     def ranks(self) -> np.ndarray:
-        """(sum, predictor, cell), as `Scans.scan_ranks` gives them."""
+        """The sums of `Scans.scan_ranks`, with shape (sum, predictor, cell)."""
         return np.moveaxis(self._ranked[0], -1, 0)
 
     @property
     def bins(self) -> np.ndarray:
-        """(content, predictor, cell, bin), from the least confident bin up. Weights are in `unit`s."""
+        """The confidence bins as (content, predictor, cell, bin), least confident first.
+
+        Their weights are in multiples of `Examples.unit`.
+        """
         return np.moveaxis(self._ranked[1][:, :, ::-1], -1, 0)
 
     @cached_property
@@ -157,7 +164,7 @@ class Outcomes:
         return ranks, bins
 
     def for_sorted_keys(self, use: Callable[[slice, np.ndarray, np.ndarray], None]) -> None:
-        """Call `use(rows, keys, bounds)` for chunks of predictors, their keys sorted within each cell."""
+        """Call `use(rows, keys, bounds)` for chunks of predictors, with keys sorted within each cell."""
         examples, bounds, by_class = self.examples, self._bounds, self.examples.per == "class"
         columns, weights = np.arange(self.tallies.sort_keys.shape[1]), None
         if by_class:
@@ -170,13 +177,13 @@ class Outcomes:
             keys = keys.take(columns, axis=1) if by_class else keys
             keys = keys.copy() if weights is None else weighted_keys(keys, weights)
             for start, stop in pairwise(bounds):
-                keys[:, start:stop].sort()  # NumPy's vectorised sort is far ahead of numba's
+                keys[:, start:stop].sort()  # NumPy's vectorised sort is much faster than numba's.
             use(rows, keys, bounds)
 
         self._in_chunks(sort, _CHUNK * min(len(bounds) - 1, 8))
 
     def order_of_confidence(self, row: int) -> np.ndarray:
-        """A positive number for each example, which rises with one predictor's confidence."""
+        """Return a positive number for each example that increases with one predictor's confidence."""
         return 2.0**31 - (self.tallies.sort_keys[row, : len(self.examples)] >> 1)
 
     def _in_chunks(self, work: Callable[[slice], None], chunk_size: int) -> None:

@@ -1,4 +1,4 @@
-"""What a sweep may use: threads and memory, or a cluster."""
+"""The threads, memory and cluster that a sweep may use, and the thread pool that does its work."""
 
 import os
 import re
@@ -15,30 +15,27 @@ from ensemble_diag._messages import option
 from ensemble_diag._progress import Progress
 
 DEFAULT_MEMORY = "1GB"
-_UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
+_UNITS = {"": 1} | {
+    prefix + suffix: base**power
+    for suffix, base in (("", 1000), ("i", 1024))
+    for power, prefix in enumerate("kmgt", 1)
 }
 
 
 @dataclass(frozen=True)
 class Resources:
+    """The limits within which a sweep runs."""
+
     threads: int
-    memory: int  # bytes
-    client: Any = None  # of a Dask cluster; then the threads and the memory are those of one task
-    path: str | None = None  # where it is settled for several sweeps
+    memory: int  # The budget in bytes.
+    client: Any = None  # A Dask client. With one, `threads` and `memory` apply to each task.
+    path: str | None = None  # "general" or "tuned", if several sweeps must take the same path.
 
     @classmethod
     def checked(
         cls, n_jobs: int | None = None, memory: int | str = DEFAULT_MEMORY, client: Any = None
     ) -> "Resources":
+        """Validate the public options `n_jobs`, `memory` and `client`, and resolve their defaults."""
         if client is not None and not hasattr(client, "wait_for_workers"):
             raise ValueError(
                 f"{option('client')} must be a dask.distributed.Client, not {client!r}. Make one with "
@@ -71,18 +68,18 @@ def _bytes(memory: int | str) -> int:
 
 
 def readable(size: float) -> str:
-    """A number of bytes, as `memory=` takes it."""
+    """Format a number of bytes in a form that `memory=` accepts."""
     unit = next((unit for unit in "tgm" if size >= _UNITS[unit]), "k")
     return f"{size / _UNITS[unit]:.1f} {unit.upper()}B"
 
-
-# A pool of threads that gives results in order, shows progress and stops when the caller does.
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
 class Workers:
+    """A thread pool that returns results in order, reports progress, and stops when its context is left."""
+
     def __init__(self, threads: int, progress: Progress) -> None:
         self.threads = threads
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="ensemble-diag")
@@ -99,8 +96,8 @@ class Workers:
         self._readers.shutdown(cancel_futures=True)
 
     def map(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
-        """Like the built-in. Only a few results wait at a time, which bounds their memory."""
-        if len(tasks) == 1:  # not worth starting a thread
+        """Apply `work` to each task in parallel. Few results are pending at once, to bound memory."""
+        if len(tasks) == 1:  # One task is not worth starting a thread for.
             yield work(tasks[0])
             return
         waiting: deque[Future[Result]] = deque()
@@ -112,15 +109,16 @@ class Workers:
             yield waiting.popleft().result()
 
     def run(self, work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
+        """Apply `work` to each task in parallel, and discard the results."""
         for _ in self.map(work, tasks):
             pass
 
     def read_ahead(self, read: Callable[..., Result], *arguments: object) -> Future[Result]:
-        """Start a read on a thread of its own, for a task that computes meanwhile."""
+        """Start a read on a separate thread, so that the calling task can compute meanwhile."""
         return self._readers.submit(read, *arguments)
 
     def advance(self, amount: float) -> None:
-        """Report work done. Long tasks call this often, since it is also where they are stopped."""
+        """Report progress, and raise if the pool has been stopped. Long tasks must call this often."""
         if self._stopped:
             raise CancelledError
         with self._lock:

@@ -1,4 +1,10 @@
-"""`sweep`: run a job's batches on threads or on a cluster."""
+"""Running a job on many predictors: the choice of path, the schedule, and execution on threads or a cluster.
+
+The predictors are cut into batches that fit in memory. A batch's examples are cut into spans, one for each
+task, and these into blocks that stay in cache while every predictor of the batch is scored on them. Spans and
+blocks depend only on the shape of the job, and partial sums are added in order, so the number of threads, the
+memory budget and the use of a cluster never change a result.
+"""
 
 import math
 import os
@@ -19,28 +25,43 @@ from ensemble_diag.engine.numpy_path import GeneralBatch
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources, Workers, readable
 
-# The order of work: batches of predictors, then spans of examples, then blocks, then predictors again.
-#
-# A batch is as many predictors as memory allows. Its examples are cut into spans, one task each, and those
-# into
-# blocks that are small enough to stay in cache. Spans and blocks follow from the shape of the job alone, and
-# partial sums are added in their order, so threads, memory and clusters cannot change a predictor's result.
+_SPANS = 64  # This many tasks keep the cores of a large machine evenly loaded.
+_MIN_SPAN_WORK = 6_000_000  # A task that pools fewer logits costs more to dispatch than to run.
+_CHUNK_BYTES = 24_000_000  # The size of one read from disk, if memory allows.
+_BATCH_SHARE = 0.8  # The share of the spare memory that batches may use. The rest is a margin.
 
-_SPANS = 64  # enough tasks to keep a large machine's cores level
-_LEAST_SPAN_WORK = 6_000_000  # logits pooled; a smaller task costs more to hand over than to do
-_CHUNK_BYTES = 24_000_000
-_BATCH_SHARE = 0.8  # of the spare memory; the rest is for what no one counts
+
+def sweep(
+    source: LogitSource, predictors: Predictors, job: SweepJob, resources: Resources, label: str | None = None
+) -> Arrays:
+    """Run a job on all predictors, and return its results in their order. `label` names the progress bar."""
+    paths, results = _choose_paths(source, predictors, job, resources), list[Arrays]()
+    parts = {path: predictors.take(rows) if len(paths) > 1 else predictors for path, rows in paths.items()}
+    schedules = [_Schedule.make(path, source, part, job, resources) for path, part in parts.items()]
+    with Progress(label, len(predictors)) as progress:
+        for schedule, rows, part in zip(schedules, paths.values(), parts.values(), strict=True):
+            if resources.client is not None:
+                for result in _on_cluster(resources.client, schedule, rows, part, progress):
+                    job.keep(result, results)
+                continue
+            with Workers(schedule.threads, progress) as workers:
+                for task in _tasks(schedule, rows, part):
+                    job.keep(job(schedule.path(schedule.walk, *task, workers)), results)
+    if len(results) == 1:
+        return results[0]
+    order = np.argsort(np.concatenate(list(paths.values()))) if len(paths) > 1 else ...
+    return {name: np.concatenate([each.pop(name) for each in results])[order] for name in list(results[0])}
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How one job walks one split, on one path."""
+class _Schedule:
+    """How one job is divided into batches, spans and blocks, for one split on one path."""
 
     path: type[Batch]
     job: SweepJob
     walk: Walk
     threads: int
-    batch: int  # predictors
+    batch: int  # The largest number of predictors in a batch.
 
     @classmethod
     def make(
@@ -50,20 +71,23 @@ class Schedule:
         predictors: Predictors,
         job: SweepJob,
         resources: Resources,
-    ) -> "Schedule":
+    ) -> "_Schedule":
+        """Fit the job into the memory budget, with fewer threads if necessary."""
         models, examples, classes = len(predictors.distinct_models), source.n_examples, source.n_classes
         block = job.block_shape(path, models, examples, classes)
         least = max(
-            examples / _SPANS, _LEAST_SPAN_WORK / (len(predictors.models) * classes * job.passes), job.cells
+            examples / _SPANS, _MIN_SPAN_WORK / (len(predictors.models) * classes * job.passes), job.cells
         )
         span_blocks = math.ceil(min(least, examples) / block.rows)
 
-        block_bytes = 4 * (models + 1) * block.rows * classes  # a thread holds two chunks of one or more
+        # A thread buffers two chunks, each of at least one block.
+        block_bytes = 4 * (models + 1) * block.rows * classes
         needed = 2 * block_bytes + block.scratch_bytes + job.run_length * job.bytes_each(block, examples, 1)
         if needed > resources.memory:
             raise ValueError(
                 f"Scoring {models:,} models on {examples:,} examples of {classes:,} classes takes at least "
-                f"{readable(needed)}, but {option('memory')} allows {readable(resources.memory)}. Allow more."
+                f"{readable(needed)}, but {option('memory')} allows {readable(resources.memory)}. "
+                f"Raise {option('memory')}."
             )
         threads = min(resources.threads, resources.memory // needed)
         chunk_bytes = min(_CHUNK_BYTES, resources.memory // (10 * threads))
@@ -74,47 +98,22 @@ class Schedule:
         return cls(path, job, walk, threads, runs * job.run_length)
 
     def batches(self, count: int, at_least: int = 1) -> list[np.ndarray]:
-        """The places of each batch, among `count` predictors."""
+        """Split the indices of `count` predictors into batches of nearly equal size."""
         runs = np.arange(0, count, self.job.run_length)
         parts = np.array_split(runs, min(max(math.ceil(count / self.batch), at_least), len(runs)))
         return np.split(np.arange(count), [part[0] for part in parts[1:]])
 
 
-# `sweep`: run a job's batches on threads or on a cluster.
-
-
 class _Task(NamedTuple):
-    """What makes a batch."""
+    """The arguments from which one `Batch` is built."""
 
     rows: np.ndarray
     predictors: Predictors
     routes: np.ndarray
 
 
-def sweep(
-    source: LogitSource, predictors: Predictors, job: SweepJob, resources: Resources, label: str | None = None
-) -> Arrays:
-    """Run a job on all predictors, and join its results. `label` names the progress bar."""
-    paths, results = choose_paths(source, predictors, job, resources), list[Arrays]()
-    owns = {path: predictors.take(rows) if len(paths) > 1 else predictors for path, rows in paths.items()}
-    schedules = [Schedule.make(path, source, own, job, resources) for path, own in owns.items()]
-    with Progress(label, len(predictors)) as progress:
-        for schedule, rows, own in zip(schedules, paths.values(), owns.values(), strict=True):
-            if resources.client is not None:
-                for result in _on_cluster(resources.client, schedule, rows, own, progress):
-                    job.keep(result, results)
-                continue
-            with Workers(schedule.threads, progress) as workers:
-                for task in _tasks(schedule, rows, own):
-                    job.keep(job(schedule.path(schedule.walk, *task, workers)), results)
-    if len(results) == 1:
-        return results[0]
-    order = np.argsort(np.concatenate(list(paths.values()))) if len(paths) > 1 else ...
-    return {name: np.concatenate([each.pop(name) for each in results])[order] for name in list(results[0])}
-
-
 def _tasks(
-    schedule: Schedule, rows: np.ndarray, predictors: Predictors, at_least: int = 1
+    schedule: _Schedule, rows: np.ndarray, predictors: Predictors, at_least: int = 1
 ) -> Iterator[_Task]:
     routes = schedule.path.choose_routes(predictors)
     for places in schedule.batches(len(predictors), at_least):
@@ -122,9 +121,9 @@ def _tasks(
 
 
 def _on_cluster(
-    client: Any, schedule: Schedule, rows: np.ndarray, predictors: Predictors, progress: Progress
+    client: Any, schedule: _Schedule, rows: np.ndarray, predictors: Predictors, progress: Progress
 ) -> list[Arrays]:
-    """Each batch is a task. It reads the store itself, so a lost worker's tasks can simply be run again."""
+    """Run each batch as a Dask task. It reads the store itself, so a lost worker's tasks can be rerun."""
     distributed = require("distributed", extra="dask", to="use a Dask cluster")
     if not schedule.walk.source.on_disk:
         saving = advice_for(python="store.save(path)", command="`ensemble-diag import`")
@@ -133,7 +132,7 @@ def _on_cluster(
             f"see it, with {saving}, and pass that path."
         )
     client.wait_for_workers(1)
-    shared = client.submit(_unchanged, schedule, pure=False)  # so that the paths and labels travel once
+    shared = client.submit(_unchanged, schedule, pure=False)  # The file paths and labels are sent only once.
     tasks = _tasks(schedule, rows, predictors, at_least=2 * sum(client.nthreads().values()))
     sizes = {client.submit(_run_batch, shared, *task, pure=False): len(task.rows) for task in tasks}
     try:
@@ -146,11 +145,12 @@ def _on_cluster(
         client.cancel([*sizes, shared])
 
 
-def _unchanged(schedule: Schedule) -> Schedule:
+def _unchanged(schedule: _Schedule) -> _Schedule:
     return schedule
 
 
-def _run_batch(schedule: Schedule, rows: np.ndarray, predictors: Predictors, routes: np.ndarray) -> Arrays:
+def _run_batch(schedule: _Schedule, rows: np.ndarray, predictors: Predictors, routes: np.ndarray) -> Arrays:
+    """Run one batch on a worker of the cluster."""
     models, source = predictors.distinct_models, schedule.walk.source
     try:
         source.read(models, 0, 1, np.empty((len(models), 1, source.n_classes), np.float32))
@@ -163,40 +163,40 @@ def _run_batch(schedule: Schedule, rows: np.ndarray, predictors: Predictors, rou
         return schedule.job(schedule.path(schedule.walk, rows, predictors, routes, workers))
 
 
-# Which path scores each predictor: the tuned one all that it can, unless compiling would take longer.
+# Choosing a path. The kernels score all that they can, unless compiling them would take longer than the job.
 
 SETTING = "ENSEMBLE_DIAG_PATH"
 
-# Seconds on the general path, as fitted on one machine. Only their ratio to the time of compiling counts,
-# which differs far less among machines. No clock is read, so that a program always takes the same path.
+# The NumPy path's seconds per value, as fitted on one machine. Only their ratio to the compile time matters,
+# and that varies little among machines. No clock is read, so a program always takes the same path.
 _PER_POOLED_VALUE, _PER_MEMBER_VALUE = 10e-9, 2.5e-9
-_ALLOWANCE = 3.0  # less than a compilation takes, since that is paid once and serves every later run
+_ALLOWANCE = 3.0  # In seconds. It is less than a compilation takes, since that also serves every later run.
 
-_spent: defaultdict[str, float] = defaultdict(float)  # by this process, in place of each kernel
+# The seconds that this process has spent on the NumPy path in place of each kernel.
+_spent: defaultdict[str, float] = defaultdict(float)
 
 
-def choose_paths(
+def _choose_paths(
     source: LogitSource, predictors: Predictors, job: SweepJob, resources: Resources
 ) -> dict[type[Batch], np.ndarray]:
-    """The rows that each path takes."""
+    """Return the indices of the predictors that each path scores."""
     setting, tuned = _setting(resources), predictors.codes != NO_KERNEL
     everything: dict[type[Batch], np.ndarray] = {GeneralBatch: np.arange(len(predictors))}
     if setting == "general" or not job.kernel or not (tuned.all() if job.run_length > 1 else tuned.any()):
         return everything
-    if setting == "auto" and _is_sooner_uncompiled([source], predictors, job.kernel, job.passes):
+    if setting == "auto" and _is_faster_without_compiling([source], predictors, job.kernel, job.passes):
         return everything
-    from ensemble_diag.engine.kernels.batch import TunedBatch  # numba takes a while to import
+    from ensemble_diag.engine.kernels.batch import TunedBatch  # Importing numba is slow.
 
-    both: dict[type[Batch], np.ndarray] = {}
-    both |= {GeneralBatch: np.flatnonzero(~tuned), TunedBatch: np.flatnonzero(tuned)}
-    return {path: rows for path, rows in both.items() if len(rows)}
+    both = (GeneralBatch, ~tuned), (TunedBatch, tuned)
+    return {path: np.flatnonzero(chosen) for path, chosen in both if chosen.any()}
 
 
 def on_one_path(resources: Resources, sources: Sequence[LogitSource], predictors: Predictors) -> Resources:
-    """For sweeps whose scores are compared with one another, where equal rows must round alike."""
+    """Fix one path for several sweeps, so that equal rows are rounded alike in all of them."""
     if _setting(resources) != "auto":
         return resources
-    is_small = _is_sooner_uncompiled(sources, predictors, "score", 1)
+    is_small = _is_faster_without_compiling(sources, predictors, "score", 1)
     return replace(resources, path="general" if is_small else "tuned")
 
 
@@ -207,10 +207,13 @@ def _setting(resources: Resources) -> str:
     return setting
 
 
-def _is_sooner_uncompiled(
+def _is_faster_without_compiling(
     sources: Sequence[LogitSource], predictors: Predictors, kernel: str, passes: int
 ) -> bool:
-    """Small sweeps add up, so a long run of them ends in a compilation too."""
+    """Decide whether to use NumPy in place of an uncompiled kernel.
+
+    The estimated times accumulate, so that a long series of small sweeps also leads to a compilation.
+    """
     from ensemble_diag.engine.kernels.batch import is_compiled
 
     if is_compiled(kernel, predictors, sources[0].n_classes):

@@ -46,7 +46,7 @@ def test_streaming_keeps_to_the_budget_and_gives_the_same_numbers(zoo, analysis)
 def test_how_predictors_are_cut_into_kernel_groups_changes_no_bit(zoo, monkeypatch):
     ensembles = ed.ensembles.subsets(zoo[0], [2, 6])
     expected = ed.evaluate(zoo[0], ensembles, splits="test")
-    monkeypatch.setattr(batch, "_MOST_KERNEL_WORK", 200_000)
+    monkeypatch.setattr(batch, "_MAX_KERNEL_WORK", 200_000)
     xr.testing.assert_identical(ed.evaluate(zoo[0], ensembles, splits="test"), expected)
 
 

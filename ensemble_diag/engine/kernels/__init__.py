@@ -1,1 +1,1 @@
-"""The tuned path: numba kernels in float32, with float64 for the rare row that needs it."""
+"""The tuned path of the engine: numba kernels that work in float32, and redo a row in float64 if needed."""

@@ -1,4 +1,4 @@
-"""How kernels are compiled: the one place that holds numba's options."""
+"""The decorators that compile kernels, with all of numba's options and the handling of its cache."""
 
 import os
 import zlib
@@ -15,8 +15,8 @@ from ensemble_diag.engine.tallies import codes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# For tests: every access to an array is checked against its bounds. That is decided as a kernel is compiled,
-# so the usual kernels hold no trace of it. Checked kernels neither read nor write the cache.
+# In this mode, which is for tests, every array access is checked against its bounds. The checks are added at
+# compile time, so normal kernels pay nothing for them. Checked kernels do not use the cache.
 CHECKED = os.environ.get("ENSEMBLE_DIAG_CHECKED") == "1"
 
 # Kernels allocate nothing, so they run without reference counts, whose atomic updates would cost more
@@ -37,7 +37,7 @@ _SUFFIX = f"_{_SOURCES:08x}"
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and cache it on disk where a folder can be written."""
-    function.__qualname__ += _SUFFIX  # numba names the cache file after this
+    function.__qualname__ += _SUFFIX  # numba names the cache file after the function.
     try:
         return numba.njit(cache=not CHECKED, **_OPTIONS)(function)
     except RuntimeError:
@@ -49,18 +49,18 @@ def cache_folder(compiled: Any) -> str | None:
 
 
 def is_ready(compiled: Any) -> bool:
-    """Whether a kernel has been compiled in this process, or is in the cache for this CPU."""
+    """Return whether a kernel has been compiled in this process, or is in the cache for this CPU."""
     if compiled.signatures:
         return True
     if cache_folder(compiled) is None:
         return False
-    # numba has no public way to ask this. Its index is empty if another numba or other source wrote it.
+    # numba has no public API for this. The index is empty if another version or source file wrote it.
     index, cpu = compiled._cache._cache_file._load_index(), compiled.targetctx.codegen().magic_tuple()
     return any(target == cpu for _, target, _ in index)
 
 
 class _Notice(event.Listener):
-    """numba reports a compilation only after its cache has failed it."""
+    """Tells the user once that kernels are being compiled. numba calls it only after a cache miss."""
 
     given = False
 
@@ -83,9 +83,10 @@ def helper(function: Function) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """A helper that is merged into its callers, so that its constant arguments fold away."""
+    """Compile a helper that is inlined into its callers, so that its constant arguments are folded."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
+# Constants to pass to helpers in place of literals, for each of which numba would compile the helper again.
 ZERO, ONE = codes(2)
 NO, YES = list[Any](np.array([False, True]))

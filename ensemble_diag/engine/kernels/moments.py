@@ -1,11 +1,21 @@
-"""The kernel of `jobs.Differentiate`. Derivatives are moments of l and tilt under the adjusted softmax."""
+"""The kernel of `jobs.Differentiate`, which computes the derivatives of the NLL for temperature fits.
+
+The derivatives of the NLL of `softmax(beta * l + tau * tilt)` are moments of the log-probabilities l and of
+the class offsets under that softmax, so one pass over the classes yields all of them.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ensemble_diag.engine.kernels.jit import NO, YES, ZERO, helper, inline, kernel
-from ensemble_diag.engine.kernels.pooling import KernelAdjustment, Scratch, pool_exactly, pool_logs, tilted
+from ensemble_diag.engine.kernels.pooling import (
+    KernelAdjustment,
+    Scratch,
+    class_offset,
+    pool_exactly,
+    pool_logs,
+)
 from ensemble_diag.engine.kernels.simd import (
     Lanes,
     doubles,
@@ -24,8 +34,8 @@ from ensemble_diag.engine.kernels.simd import (
     where,
 )
 from ensemble_diag.engine.kernels.tiles import (
+    LOG_ZERO,
     MIXTURE,
-    NEVER,
     STRETCH,
     KernelGroup,
     TiledBlock,
@@ -43,8 +53,8 @@ from ensemble_diag.engine.kernels.tiles import (
 from ensemble_diag.engine.tallies import IN_BETA, LANES
 
 
-class Moments(NamedTuple):
-    """`tallies.MOMENTS`, in their order, for each lane's example."""
+class _Moments(NamedTuple):
+    """The values of `tallies.MOMENTS`, in the same order, for each lane's example."""
 
     nll: Lanes
     slope: Lanes
@@ -58,7 +68,7 @@ class Moments(NamedTuple):
     cross: Lanes
 
 
-_CHUNK = 128  # predictors whose sums stay in cache while narrow tiles take their turns
+_CHUNK = 128  # The sums of this many predictors stay in cache while the tiles of a block are processed.
 
 
 @kernel
@@ -72,6 +82,7 @@ def add_moments(
     scratch: Scratch,
     sums: np.ndarray,
 ) -> None:
+    """Add a block's moments to `sums` (predictor, fit, moment). Fits at the same point share the work."""
     in_tau, tiles = sums.shape[2] > IN_BETA, scratch.tiles
     chunk = len(group.rows) if layout.wide else _CHUNK
     for first in range(0, len(group.rows), chunk):
@@ -82,12 +93,10 @@ def add_moments(
             for index in range(first, min(first + chunk, len(group.rows))):
                 row, betas, taus = group.rows[index], adjustment.betas, adjustment.taus
                 if group.route != MIXTURE:
-                    lost = flags(
-                        pool_logs(layout, group, index, tiles, tile, scratch.carry, scratch.pooled) > 0.0
-                    )
-                    if lost:
-                        _redo(lost, layout, block, group, index, tile, scratch)
-                    logs = _survey(layout, scratch.pooled, ZERO, labels, block.start, tile)
+                    underflow = pool_logs(layout, group, index, tiles, tile, scratch.carry, scratch.pooled)
+                    if lost := flags(underflow > 0.0):
+                        _repool_exactly(lost, layout, block, group, index, tile, scratch)
+                    logs = _summarise_logs(layout, scratch.pooled, ZERO, labels, block.start, tile)
                 for fit in range(len(masks)):
                     beta, tau = floats(betas[row, fit]), floats(taus[row, fit])
                     if (
@@ -96,15 +105,15 @@ def add_moments(
                         or taus[row, fit] != taus[row, fit - 1]
                     ):
                         if group.route == MIXTURE:
-                            found = _of_mixture(
+                            found = _mixture_moments(
                                 layout, block, group, index, tiles, tile, labels, beta, adjustment
                             )
                         elif in_tau:
-                            found = _of_row(
+                            found = _row_moments(
                                 YES, layout, scratch.pooled, logs, beta, tau, true_tilt, adjustment
                             )
                         else:
-                            found = _of_row(
+                            found = _row_moments(
                                 NO, layout, scratch.pooled, logs, beta, tau, true_tilt, adjustment
                             )
                     weights = by_example(layout, masks, fit * masks.shape[1] + block.start, tile)
@@ -114,16 +123,16 @@ def add_moments(
 
 
 class _Logs(NamedTuple):
-    """A tile of log-probabilities."""
+    """The position of a tile of log-probabilities, with what all fits need to know of its rows."""
 
     at: int
     top: Lanes
-    true: Lanes  # less the top
+    true: Lanes  # The true class's value minus the top value.
     uneven: Lanes
 
 
 @inline
-def _survey(
+def _summarise_logs(
     layout: TileLayout, logs: np.ndarray, at: int, labels: np.ndarray, start: int, tile: int
 ) -> _Logs:
     top, bottom = floats(-np.inf), floats(np.inf)
@@ -137,7 +146,7 @@ def _survey(
 
 
 @inline
-def _of_row(
+def _row_moments(
     in_tau: bool,
     layout: TileLayout,
     values: np.ndarray,
@@ -146,14 +155,16 @@ def _of_row(
     tau: Lanes,
     true_tilt: Lanes,
     adjustment: KernelAdjustment,
-) -> Moments:
+) -> _Moments:
+    """Compute the moments of one tile of log-probabilities at the given beta and tau."""
     mass = sum_l = sum_t = doubles(0.0)
-    sum_ll = sum_l3 = sum_l4 = sum_tt = sum_lt = floats(0.0)  # these only steer the steps, so float32 will do
+    # These only set the size of a Newton step, so float32 is enough.
+    sum_ll = sum_l3 = sum_l4 = sum_tt = sum_lt = floats(0.0)
     for stretch in range(stretches(layout)):
         some_mass = some_l = some_t = floats(0.0)
         for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
             gap, tilt = load(values, logs.at + i) - logs.top, load(adjustment.tilt_tile, i)
-            weight = exp(fma(gap, beta, tilted(adjustment, tau, tilt)) if in_tau else gap * beta)
+            weight = exp(fma(gap, beta, class_offset(adjustment, tau, tilt)) if in_tau else gap * beta)
             weighted = weight * gap
             twice = weighted * gap
             some_mass, some_l, sum_ll = some_mass + weight, some_l + weighted, sum_ll + twice
@@ -169,8 +180,8 @@ def _of_row(
     variance = row_sum(layout, sum_ll) * scale - square
     third = row_sum(layout, sum_l3) * scale - mean_l * fma(variance, 3.0, square)
     lower_terms = third * mean_l * 4.0 + variance * fma(square, 6.0, variance * 3.0) + square * square
-    return Moments(
-        log(normaliser) - fma(logs.true, beta, tilted(adjustment, tau, true_tilt)),
+    return _Moments(
+        log(normaliser) - fma(logs.true, beta, class_offset(adjustment, tau, true_tilt)),
         mean_l - logs.true,
         variance,
         third,
@@ -184,7 +195,7 @@ def _of_row(
 
 
 @helper
-def _of_mixture(
+def _mixture_moments(
     layout: TileLayout,
     block: TiledBlock,
     group: KernelGroup,
@@ -194,37 +205,30 @@ def _of_mixture(
     labels: np.ndarray,
     beta: Lanes,
     adjustment: KernelAdjustment,
-) -> Moments:
-    """Members count by the probability that each gives the true class, kept relative to the best so far."""
+) -> _Moments:
+    """Combine the members' moments, each weighted by its probability of the true class.
+
+    The weights are kept relative to the best member so far, so that they cannot all underflow.
+    """
     zero, best = floats(0.0), floats(np.inf)
     mass = slope = curvature = beaten = uneven = zero
     for member in range(group.offsets[index], group.offsets[index + 1]):
         if group.weights[member] > 0:
             at = origin_of(layout, len(group.models) + 1, tile) + group.slots[member] * (layout.width + LANES)
-            logs = _survey(layout, tiles, at, labels, block.start, tile)
-            own = _of_row(NO, layout, tiles, logs, beta, zero, zero, adjustment)
-            fade, best = exp(minimum(own.nll, best) - best), minimum(own.nll, best)
+            logs = _summarise_logs(layout, tiles, at, labels, block.start, tile)
+            own = _row_moments(NO, layout, tiles, logs, beta, zero, zero, adjustment)
+            rescale, best = exp(minimum(own.nll, best) - best), minimum(own.nll, best)
             share = exp(best - own.nll) * group.shares[member]
-            mass, slope = fma(mass, fade, share), fma(slope, fade, share * own.slope)
-            curvature = fma(curvature, fade, share * own.curvature - share * own.slope * own.slope)
+            mass, slope = fma(mass, rescale, share), fma(slope, rescale, share * own.slope)
+            curvature = fma(curvature, rescale, share * own.curvature - share * own.slope * own.slope)
             beaten, uneven = maximum(beaten, own.beaten), maximum(uneven, own.uneven)
     slope, unknown = slope / mass, floats(np.nan)
-    return Moments(
-        best - log(mass),
-        slope,
-        fma(slope, slope, curvature / mass),
-        unknown,
-        unknown,
-        beaten,
-        uneven,
-        zero,
-        zero,
-        zero,
-    )
+    nll, curvature = best - log(mass), fma(slope, slope, curvature / mass)
+    return _Moments(nll, slope, curvature, unknown, unknown, beaten, uneven, zero, zero, zero)
 
 
 @helper
-def _redo(
+def _repool_exactly(
     lanes: int,
     layout: TileLayout,
     block: TiledBlock,
@@ -233,7 +237,7 @@ def _redo(
     tile: int,
     scratch: Scratch,
 ) -> None:
-    """Replace the pooled log-probabilities of the flagged lanes with exact ones."""
+    """Recompute the pooled log-probabilities of the flagged lanes in float64."""
     lanes = 1 if layout.wide else lanes
     while lanes:
         lane = first_flag(lanes)
@@ -241,4 +245,4 @@ def _redo(
         example = tile if layout.wide else min(tile * LANES + lane, block.size - 1)
         pool_exactly(block, example, group, index, 1.0, scratch.row)
         for c in range(layout.classes):
-            scratch.pooled[c if layout.wide else c * LANES + lane] = max(scratch.row.logs[c], NEVER)
+            scratch.pooled[c if layout.wide else c * LANES + lane] = max(scratch.row.logs[c], LOG_ZERO)

@@ -1,6 +1,7 @@
-"""The inner loop: pool one tile of an ensemble's members, in float32.
+"""Pooling an ensemble's members inside the kernels: in float32 for a tile, and in float64 for a single row.
 
-Pooled values are proportional to the probabilities, and at most 1.
+The float32 loop is the inner loop of a sweep. It combines the members four at a time (a *quad*), and its
+pooled values are proportional to the probabilities and at most 1.
 """
 
 import math
@@ -32,8 +33,8 @@ from ensemble_diag.engine.kernels.simd import (
 )
 from ensemble_diag.engine.kernels.tiles import (
     LOG_SUM,
+    LOG_ZERO,
     MIXTURE,
-    NEVER,
     PRODUCT,
     QUAD,
     STRETCH,
@@ -51,31 +52,31 @@ from ensemble_diag.engine.kernels.tiles import (
 from ensemble_diag.engine.predictors import Adjustment
 from ensemble_diag.engine.tallies import LANES, LOSSES, PROBABILITY_TIE, aligned, codes, pad_examples
 
-READY = -ONE  # in place of a route: the tile holds the pooled values already
-_NORMAL = 1e-37  # a sum that starts here never passes through subnormal numbers, which are slow
+READY = -ONE  # This replaces a route when the tile already holds the pooled values.
+_NORMAL = 1e-37  # A sum that starts here never passes through subnormal numbers, which are slow.
 
 
 class Peak(NamedTuple):
-    """What the metrics need of a pooled row. The top stands apart, so `1 - confidence` never cancels."""
+    """The summary of a pooled row. The top value is kept apart, so `1 - confidence` stays accurate."""
 
     top: Lanes
     prediction: Lanes
     second: Lanes
-    rest: Lanes  # the sum of all but the top
-    squares: Lanes  # and the sum of their squares
+    rest: Lanes  # The sum of all values but the top one.
+    squares: Lanes  # The sum of the squares of those values.
     true: Lanes
 
 
 class Quad(NamedTuple):
-    """Four members, and whether others were pooled before them."""
+    """Four members of an ensemble. `carried` says whether earlier members were pooled into the carry."""
 
-    starts: tuple  # of their tiles, from the origin
+    starts: tuple  # The offsets of the members' tiles from the first tile.
     shares: tuple
     carried: bool
 
 
 @inline
-def quad_at(layout: TileLayout, group: KernelGroup, member: int, carried: bool) -> Quad:
+def _quad_at(layout: TileLayout, group: KernelGroup, member: int, carried: bool) -> Quad:
     slots, shares, stride = group.slots, group.shares, layout.width + LANES
     a, b, c, d = member, member + 1, member + 2, member + 3
     starts = (
@@ -90,25 +91,24 @@ def quad_at(layout: TileLayout, group: KernelGroup, member: int, carried: bool) 
 @inline
 def last_quad(layout: TileLayout, group: KernelGroup, index: int) -> Quad:
     last = item(group.offsets, index + 1) - QUAD
-    return quad_at(layout, group, last, last > item(group.offsets, index))
+    return _quad_at(layout, group, last, last > item(group.offsets, index))
 
 
 @inline
-def combined(
+def _combine_quad(
     multiply: bool, quad: Quad, tiles: np.ndarray, at: int, carry: np.ndarray, carried_at: int
 ) -> Lanes:
-    """One vector of the product or the weighted sum."""
+    """Return one vector of the product or weighted sum of a quad's members and the carry."""
     starts, shares = quad.starts, quad.shares
     a, b = load(tiles, at + starts[0]), load(tiles, at + starts[1])
     c, d = load(tiles, at + starts[2]), load(tiles, at + starts[3])
     value = (
         a * b * c * d if multiply else fma(a, shares[0], fma(b, shares[1], fma(c, shares[2], d * shares[3])))
     )
-    if quad.carried:
-        return (
-            value * floats(load(carry, carried_at)) if multiply else value + floats(load(carry, carried_at))
-        )
-    return value
+    if not quad.carried:
+        return value
+    earlier = floats(load(carry, carried_at))
+    return value * earlier if multiply else value + earlier
 
 
 @helper
@@ -119,9 +119,9 @@ def carry_over(
     origin, to = origin_of(layout, len(group.models) + 1, tile), origin_of(layout, ONE, tile)
     first, multiply = group.offsets[index], group.route == PRODUCT
     for member in range(first, group.offsets[index + 1] - QUAD, QUAD):
-        quad = quad_at(layout, group, member, NO)
+        quad = _quad_at(layout, group, member, NO)
         for i in range(0, layout.width + LANES, LANES):
-            value = doubles(combined(multiply, quad, tiles, origin + i, carry, i))
+            value = doubles(_combine_quad(multiply, quad, tiles, origin + i, carry, i))
             if member > first:
                 value = value * load(carry, to + i) if multiply else value + load(carry, to + i)
             store(carry, to + i, value)
@@ -131,9 +131,10 @@ def carry_over(
 def pooled_value(
     route: int, quad: Quad, tiles: np.ndarray, at: int, carry: np.ndarray, carried_at: int
 ) -> Lanes:
+    """Return one vector of pooled values, computed by the given route."""
     if route == READY:
         return load(tiles, at)
-    value = combined(route == PRODUCT, quad, tiles, at, carry, carried_at)
+    value = _combine_quad(route == PRODUCT, quad, tiles, at, carry, carried_at)
     return exp(value) if route == LOG_SUM else value
 
 
@@ -141,6 +142,7 @@ def pooled_value(
 def find_peak(
     route: int, layout: TileLayout, quad: Quad, tiles: np.ndarray, at: int, carry: np.ndarray, carried_at: int
 ) -> Peak:
+    """Pool one tile and summarise its rows in a single pass over the classes."""
     top = second = rest = squares = floats(0.0)
     place = ints(0)
     for stretch in range(stretches(layout)):
@@ -169,34 +171,35 @@ def find_peak(
     )
 
 
-# One example in float64 and log space, for the rare row where float32 underflows or nearly ties.
+# Pooling one example in float64 and in log space, for the rare row where float32 underflows or nearly ties.
 
-_SMALLEST = 1e-290
+_SMALLEST = 1e-290  # Below this, a float64 sum of probabilities may have lost terms to underflow.
 
 
-class Row(NamedTuple):
-    """Room to work on one example."""
+class RowBuffers(NamedTuple):
+    """Working arrays for pooling one example in float64."""
 
-    logs: np.ndarray  # by class: the pooled log-probabilities, up to a constant
-    member: np.ndarray  # by class
-    normalisers: np.ndarray  # by slot
+    logs: np.ndarray  # The pooled log-probability of each class, up to a constant.
+    member: np.ndarray  # One member's unnormalised probability of each class.
+    normalisers: np.ndarray  # The log-sum-exp of each member's logits, indexed by slot.
 
     @classmethod
-    def allocate(cls, classes: int, models: int) -> "Row":
+    def allocate(cls, classes: int, models: int) -> "RowBuffers":
         return cls(np.empty(classes), np.empty(classes), np.empty(models + 1))
 
 
 class ExactScore(NamedTuple):
     prediction: int
-    sureness: float  # -log(1 - confidence)
+    surprisal: float  # -log(1 - confidence)
     nll: float
     brier: float
-    ahead: int  # classes ranked before the true one
+    ahead: int  # The number of classes that rank above the true one.
     entropy: float
 
 
 @helper
-def _pool_logits(block: TiledBlock, example: int, group: KernelGroup, index: int, row: Row) -> None:
+def _pool_logits(block: TiledBlock, example: int, group: KernelGroup, index: int, row: RowBuffers) -> None:
+    """Fill `row.logs` with the weighted mean of the members' logits."""
     logs, weight = row.logs, 0.0
     for c in range(len(logs)):
         logs[c] = 0.0
@@ -212,8 +215,9 @@ def _pool_logits(block: TiledBlock, example: int, group: KernelGroup, index: int
 
 @helper
 def _pool_probs(
-    block: TiledBlock, example: int, group: KernelGroup, index: int, beta: float, row: Row
+    block: TiledBlock, example: int, group: KernelGroup, index: int, beta: float, row: RowBuffers
 ) -> None:
+    """Fill `row.logs` with the log of the weighted sum of the members' `softmax(beta * logits)`."""
     logs, members = row.logs, range(group.offsets[index], group.offsets[index + 1])
     for c in range(len(logs)):
         logs[c] = 0.0
@@ -245,9 +249,9 @@ def _pool_probs(
 
 @helper
 def pool_exactly(
-    block: TiledBlock, example: int, group: KernelGroup, index: int, beta: float, row: Row
+    block: TiledBlock, example: int, group: KernelGroup, index: int, beta: float, row: RowBuffers
 ) -> float:
-    """Fill `row.logs` at the temperature 1 / beta, and return the distance within which two of them tie."""
+    """Fill `row.logs` at the temperature 1 / beta, and return the tolerance within which two of them tie."""
     tie = 0.0
     if group.poolings[index] == LOGIT_CODE or group.weights[group.offsets[index] + 1] == 0:
         _pool_logits(block, example, group, index, row)
@@ -264,7 +268,7 @@ def pool_exactly(
 
 @helper
 def _peak(logs: np.ndarray, tie: float) -> tuple[int, float]:
-    """The top class, and the log of the other classes' odds against it."""
+    """Return the top class, and the log-odds of all the other classes against it."""
     prediction, second = 0, -math.inf
     for c in range(1, len(logs)):
         second = max(second, min(logs[c], logs[prediction]))
@@ -278,7 +282,8 @@ def _peak(logs: np.ndarray, tie: float) -> tuple[int, float]:
 
 
 @helper
-def judge(logs: np.ndarray, tie: float, label: int) -> ExactScore:
+def score_exactly(logs: np.ndarray, tie: float, label: int) -> ExactScore:
+    """Score one row of float64 log-scores."""
     prediction, log_odds = _peak(logs, tie)
     log_mass = math.log1p(math.exp(log_odds))
     brier, ahead, entropy = 0.0, 0, 0.0
@@ -294,32 +299,31 @@ def judge(logs: np.ndarray, tie: float, label: int) -> ExactScore:
 
 
 @kernel
-def write_log_probs(block: TiledBlock, group: KernelGroup, row: Row, out: np.ndarray) -> None:
+def write_log_probs(block: TiledBlock, group: KernelGroup, row: RowBuffers, out: np.ndarray) -> None:
     """Fill the block's part of `out` (predictor, example, class) with pooled log-probabilities."""
     for index in range(len(group.rows)):
         for example in range(block.size):
             tie = pool_exactly(block, example, group, index, 1.0, row)
             prediction, log_odds = _peak(row.logs, tie)
             log_mass = math.log1p(math.exp(log_odds))
+            log_probs = out[group.rows[index], block.start + example]
             for c in range(len(row.logs)):
-                out[group.rows[index], block.start + example, c] = (
-                    row.logs[c] - row.logs[prediction] - log_mass
-                )
+                log_probs[c] = row.logs[c] - row.logs[prediction] - log_mass
 
 
 # Pooling with a temperature and a logit adjustment, which both act on log-probabilities.
 
-_LEAST_NORMAL = 1.2e-38
-_LEAST_TRUSTED = 1e-32  # below this, a sum of probabilities may have lost terms to underflow
+_MIN_NORMAL = 1.2e-38  # The smallest normal float32, rounded up.
+_MIN_ACCURATE = 1e-32  # Below this, a sum of probabilities may have lost terms to underflow.
 
 
 class KernelAdjustment(NamedTuple):
-    """An `Adjustment` as kernels take it."""
+    """An `Adjustment` in the form that kernels take."""
 
     betas: np.ndarray
     taus: np.ndarray
     folds: np.ndarray
-    tilt: np.ndarray  # shifted to end at 0
+    tilt: np.ndarray  # The class offsets, shifted so that the largest is 0.
     tilt_tile: np.ndarray
     lowest_tilt: float
 
@@ -340,8 +344,8 @@ class KernelAdjustment(NamedTuple):
 
 
 @inline
-def tilted(adjustment: KernelAdjustment, tau: Lanes, tilt: Lanes) -> Lanes:
-    """`tau * tilt`, less its largest value, so that exp cannot overflow."""
+def class_offset(adjustment: KernelAdjustment, tau: Lanes, tilt: Lanes) -> Lanes:
+    """Return `tau * tilt` minus its largest value over the classes, so that its exp cannot overflow."""
     return fma(tau, tilt, minimum(tau * -adjustment.lowest_tilt, 0.0))
 
 
@@ -362,14 +366,15 @@ def pool_logs(
         carry_over(layout, group, index, tiles, tile, carry)
     if group.route == LOG_SUM:
         for i in range(0, layout.width, LANES):
-            store(logs, i, combined(adding, quad, tiles, at + i, carry, carried_at + i))
+            store(logs, i, _combine_quad(adding, quad, tiles, at + i, carry, carried_at + i))
         return floats(0.0)
     least, filled = floats(1.0), layout.classes if layout.wide else layout.width
     for i in range(0, layout.width, LANES):
-        prob, real = combined(adding, quad, tiles, at + i, carry, carried_at + i), lane_numbers() < filled - i
+        prob = _combine_quad(adding, quad, tiles, at + i, carry, carried_at + i)
+        real = lane_numbers() < filled - i
         least = where(real, minimum(prob, least), least)
-        store(logs, i, where(real, log(maximum(prob, _LEAST_NORMAL)), NEVER))
-    return row_max(layout, floats(least < _LEAST_TRUSTED))
+        store(logs, i, where(real, log(maximum(prob, _MIN_NORMAL)), LOG_ZERO))
+    return row_max(layout, floats(least < _MIN_ACCURATE))
 
 
 @helper
@@ -384,19 +389,17 @@ def adjust(
     carry: np.ndarray,
     pooled: np.ndarray,
 ) -> None:
-    """Fill `pooled` in proportion to the adjusted probabilities, or with 0 to ask for the exact path."""
-    first, folds = (
-        group.rows[index] * adjustment.betas.shape[1],
-        by_example(layout, adjustment.folds, block.start, tile),
-    )
+    """Fill `pooled` in proportion to the adjusted probabilities. A row of zeros asks for float64."""
+    first = group.rows[index] * adjustment.betas.shape[1]
+    folds = by_example(layout, adjustment.folds, block.start, tile)
     beta, tau = floats(gather(adjustment.betas, first, folds)), floats(gather(adjustment.taus, first, folds))
     if group.route == MIXTURE:
         _mix(layout, group, index, tiles, tile, beta, carry, pooled)
         return
-    # What underflowed stays negligible, unless a high temperature lifts it.
+    # A probability that underflowed stays negligible, unless a temperature above 1 raises it.
     lost = (pool_logs(layout, group, index, tiles, tile, carry, pooled) > 0.0) & (beta < 1.0)
     for i in range(0, layout.width, LANES):
-        value = exp(fma(load(pooled, i), beta, tilted(adjustment, tau, load(adjustment.tilt_tile, i))))
+        value = exp(fma(load(pooled, i), beta, class_offset(adjustment, tau, load(adjustment.tilt_tile, i))))
         store(pooled, i, where(lost, 0.0, value))
 
 
@@ -411,6 +414,7 @@ def _mix(
     carry: np.ndarray,
     pooled: np.ndarray,
 ) -> None:
+    """Fill `pooled` with the mean of the members' probabilities, each at the temperature 1 / beta."""
     for i in range(0, layout.width, LANES):
         store(carry, i, 0.0)
     origin = origin_of(layout, len(group.models) + 1, tile)
@@ -433,9 +437,9 @@ def adjust_exactly(
     group: KernelGroup,
     index: int,
     adjustment: KernelAdjustment | None,
-    row: Row,
+    row: RowBuffers,
 ) -> float:
-    """As `pool_exactly`, with the adjustment of the example's fold."""
+    """Do as `pool_exactly` does, with the adjustment of the example's fold."""
     if adjustment is None:
         return pool_exactly(block, example, group, index, 1.0, row)
     place = group.rows[index], adjustment.folds[block.start + example]
@@ -445,20 +449,25 @@ def adjust_exactly(
     return tie
 
 
-# Each thread's scratch space.
+# Scratch space. Pooling leaves a *summary* of each row, with the fields below, from which it is then scored.
 
-NOTES = 9
-TOP, PREDICTION, SECOND, REST, SQUARES, TRUE, SURELY_AHEAD, MAYBE_AHEAD, SUM_OF_V_LOG_V = codes(NOTES)
+FIELDS = 9
+TOP, PREDICTION, SECOND, REST, SQUARES, TRUE, SURELY_AHEAD, MAYBE_AHEAD, SUM_OF_V_LOG_V = codes(FIELDS)
 
 
 class Scratch(NamedTuple):
+    """The working arrays of one thread."""
+
     tiles: np.ndarray
-    carry: np.ndarray  # a sum or product over all but the last four members, for each tile
+    carry: np.ndarray  # For each tile, the sum or product over all members but the last four.
     pooled: np.ndarray
-    notes: np.ndarray  # what pooling found: (note, example) if narrow, (example, predictor, note) if wide
+    # (tile, field, lane) in the narrow layout; (example, predictor, field) in the wide.
+    summaries: np.ndarray
     losses: np.ndarray  # (loss, example)
-    inexact: np.ndarray  # rows of predictor, first example, lanes to score again, and lanes to rank again
-    row: Row
+    # Each row holds a predictor, a first example, the lanes to score again in float64, and the lanes to rank
+    # again.
+    inexact: np.ndarray
+    row: RowBuffers
 
     @classmethod
     def allocate(cls, layout: TileLayout, models: int, predictors: int) -> "Scratch":
@@ -467,8 +476,8 @@ class Scratch(NamedTuple):
             aligned(tiles * (models + 1) + LANES * LANES, np.float32),
             aligned(tiles, np.float64),
             aligned(layout.width + LANES, np.float32),
-            aligned(NOTES * layout.rows * (predictors if layout.wide else 1), np.float32),
+            aligned(FIELDS * layout.rows * (predictors if layout.wide else 1), np.float32),
             aligned((LOSSES, layout.rows), np.float64),
             np.empty((predictors * layout.rows // LANES, 4), np.int64),
-            Row.allocate(layout.classes, models),
+            RowBuffers.allocate(layout.classes, models),
         )

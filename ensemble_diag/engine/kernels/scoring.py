@@ -1,29 +1,30 @@
-"""The sweep's kernels: score every predictor of a group on one block of examples.
+"""The main kernels of a sweep, which score every predictor of a group on one block of examples.
 
-Both return how many rows of `scratch.inexact` they filled. Those examples are left to `rescoring`.
-numba compiles each apart for calls with and without `adjustment`, and drops the branch that cannot be taken.
+`score_narrow` and `score_wide` serve the two layouts of `tiles`. Each returns the number of rows of
+`scratch.inexact` that it filled, and `rescore` then scores those examples in float64. numba compiles each
+kernel separately for calls with and without an `adjustment`, and removes the unused branch.
 """
 
 import numpy as np
 
-from ensemble_diag.engine.kernels import pooling as on
-from ensemble_diag.engine.kernels.counting import key_of, key_of_sureness
+from ensemble_diag.engine.kernels import pooling
+from ensemble_diag.engine.kernels.counting import key_of, key_of_surprisal
 from ensemble_diag.engine.kernels.jit import NO, ONE, YES, ZERO, helper, inline, kernel
 from ensemble_diag.engine.kernels.pooling import (
-    NOTES,
+    FIELDS,
     READY,
     KernelAdjustment,
     Peak,
     Quad,
-    Row,
+    RowBuffers,
     Scratch,
     adjust,
     adjust_exactly,
     carry_over,
     find_peak,
-    judge,
     last_quad,
     pooled_value,
+    score_exactly,
 )
 from ensemble_diag.engine.kernels.simd import (
     Lanes,
@@ -62,9 +63,9 @@ from ensemble_diag.engine.kernels.tiles import (
 )
 from ensemble_diag.engine.tallies import BRIER, ENTROPY, LANES, NLL, RIGHT, TOP5, VOTE_TIE, Tallies, padded
 
-# Past these limits float32 cannot vouch for a row, which then needs float64.
-_NEAR_TIE = 2.0**-14  # ten times the error of a pooled value
-_LEAST_TOP, _LEAST_REST, _LEAST_TRUE = 1e-12, 1e-25, 1e-14
+# Beyond these limits float32 is not accurate enough, and a row is scored again in float64.
+_NEAR_TIE = 2.0**-14  # This is ten times the rounding error of a pooled value.
+_MIN_TOP, _MIN_REST, _MIN_TRUE = 1e-12, 1e-25, 1e-14
 
 
 @kernel
@@ -76,14 +77,16 @@ def score_narrow(
     scratch: Scratch,
     tallies: Tallies,
 ) -> int:
-    layout = TileLayout(NO, layout.classes, layout.width, layout.rows)  # a constant, so tests of it fold
+    """Prepare all tiles of the block, and then pool and score one predictor at a time."""
+    # With a constant `wide`, the compiler removes the other layout's branches.
+    layout = TileLayout(NO, layout.classes, layout.width, layout.rows)
     inexact, tiles = ZERO, tile_count(layout, block)
     for tile in range(tiles):
         prepare(layout, block, tile, group.models, group.form, group.power, tallies.labels, scratch.tiles)
     for index in range(len(group.rows)):
-        _fetch_outputs(block, item(group.rows, index), tallies.sort_keys, tallies.predictions)
-        _take_notes(layout, block, group, index, ZERO, tiles, adjustment, scratch, tallies)
-        inexact = _score_notes(layout, block, group.rows, index, scratch, tallies, inexact)
+        _prefetch_outputs(block, item(group.rows, index), tallies.sort_keys, tallies.predictions)
+        _pool_tiles(layout, block, group, index, ZERO, tiles, adjustment, scratch, tallies)
+        inexact = _score_summaries(layout, block, group.rows, index, scratch, tallies, inexact)
     return inexact
 
 
@@ -96,20 +99,21 @@ def score_wide(
     scratch: Scratch,
     tallies: Tallies,
 ) -> int:
+    """Prepare one example at a time and pool every predictor on it, and then score the summaries."""
     layout = TileLayout(YES, layout.classes, layout.width, layout.rows)
     inexact = ZERO
     for tile in range(block.size):
         prepare(layout, block, tile, group.models, group.form, group.power, tallies.labels, scratch.tiles)
         for index in range(len(group.rows)):
-            _take_notes(layout, block, group, index, tile, tile + 1, adjustment, scratch, tallies)
+            _pool_tiles(layout, block, group, index, tile, tile + 1, adjustment, scratch, tallies)
     for index in range(len(group.rows)):
-        inexact = _score_notes(layout, block, group.rows, index, scratch, tallies, inexact)
+        inexact = _score_summaries(layout, block, group.rows, index, scratch, tallies, inexact)
     return inexact
 
 
 @inline
-def _fetch_outputs(block: TiledBlock, row: int, keys: np.ndarray, predictions: np.ndarray) -> None:
-    """They lie far out in memory, and can arrive while the predictor is pooled."""
+def _prefetch_outputs(block: TiledBlock, row: int, keys: np.ndarray, predictions: np.ndarray) -> None:
+    """Start to fetch a predictor's outputs from main memory while it is being pooled."""
     for i in range(block.start, block.start + block.size, LANES):
         if len(keys):
             prefetch(keys, row * keys.shape[1] + i)
@@ -118,7 +122,7 @@ def _fetch_outputs(block: TiledBlock, row: int, keys: np.ndarray, predictions: n
 
 
 @inline
-def _take_notes(
+def _pool_tiles(
     layout: TileLayout,
     block: TiledBlock,
     group: KernelGroup,
@@ -129,7 +133,7 @@ def _take_notes(
     scratch: Scratch,
     tallies: Tallies,
 ) -> None:
-    """Pool some tiles of one predictor, and note their peaks."""
+    """Pool the tiles from `first` to `last` for one predictor, and store their summaries."""
     tiles, carry, pooled, losses = scratch.tiles, scratch.carry, scratch.pooled, tallies.sums.shape[1]
     route, quad = group.route, last_quad(layout, group, index)
     only_nll = losses == 1 and len(tallies.sort_keys) + len(tallies.predictions) == 0
@@ -142,12 +146,10 @@ def _take_notes(
             adjust(layout, block, group, index, tiles, tile, adjustment, carry, pooled)
             store(pooled, layout.width, at_label(layout, pooled, ZERO, tallies.labels, block.start, tile))
             peak = find_peak(READY, layout, quad, pooled, ZERO, carry, carried_at)
-        elif route == SUM and only_nll:  # the probabilities sum to 1, so the true class tells all
-            true, zero = (
-                pooled_value(SUM, quad, tiles, at + layout.width, carry, carried_at + layout.width),
-                floats(0.0),
-            )
-            peak = Peak(true, zero, zero, maximum(1.0 - true, 2 * _LEAST_REST), zero, true)
+        elif route == SUM and only_nll:  # The probabilities sum to 1, so only the true class is needed.
+            true = pooled_value(SUM, quad, tiles, at + layout.width, carry, carried_at + layout.width)
+            zero = floats(0.0)
+            peak = Peak(true, zero, zero, maximum(1.0 - true, 2 * _MIN_REST), zero, true)
         elif route == SUM:
             peak = find_peak(SUM, layout, quad, tiles, at, carry, carried_at)
         elif route == PRODUCT:
@@ -155,37 +157,26 @@ def _take_notes(
         else:
             peak = find_peak(LOG_SUM, layout, quad, tiles, at, carry, carried_at)
 
-        place = (tile * len(group.rows) + index) * NOTES if layout.wide else tile * NOTES * LANES
-        for note in range(len(peak)):
-            put_note(layout, scratch.notes, place, note, peak[note])
+        place = (tile * len(group.rows) + index) * FIELDS if layout.wide else tile * FIELDS * LANES
+        for field in range(len(peak)):
+            store_summary(layout, scratch.summaries, place, field, peak[field])
         if losses > TOP5:
-            source, start = (tiles, at) if adjustment is None else (pooled, 0)
-            route_of_source = route if adjustment is None else READY
-            _look_again(
-                route_of_source,
-                layout,
-                quad,
-                source,
-                start,
-                carry,
-                carried_at,
-                peak.true,
-                losses,
-                scratch.notes,
-                place,
-            )
+            values, start, how = (tiles, at, route) if adjustment is None else (pooled, ZERO, READY)
+            extra = _rank_and_entropy(how, layout, quad, values, start, carry, carried_at, peak.true, losses)
+            for field in range(len(extra)):
+                store_summary(layout, scratch.summaries, place, len(peak) + field, extra[field])
 
 
 @inline
-def put_note(layout: TileLayout, notes: np.ndarray, place: int, note: int, lanes: Lanes) -> None:
+def store_summary(layout: TileLayout, summaries: np.ndarray, place: int, field: int, lanes: Lanes) -> None:
     if layout.wide:
-        notes[np.uint64(place + note)] = first_lane(lanes)
+        summaries[np.uint64(place + field)] = first_lane(lanes)
     else:
-        store(notes, place + note * LANES, lanes)
+        store(summaries, place + field * LANES, lanes)
 
 
 @helper
-def _look_again(
+def _rank_and_entropy(
     route: int,
     layout: TileLayout,
     quad: Quad,
@@ -195,33 +186,33 @@ def _look_again(
     carried_at: int,
     true: Lanes,
     losses: int,
-    notes: np.ndarray,
-    place: int,
-) -> None:
-    """A second pass over a tile, for what few metrics need: the true class's rank, and the entropy."""
+) -> tuple[Lanes, Lanes, Lanes]:
+    """Compute the summary fields for top-5 accuracy and entropy in a second pass over a tile.
+
+    They are a lower and an upper bound on the number of classes above the true one, and the sum of v *
+    log(v).
+    """
     above, below = true * (1 + _NEAR_TIE), true * (1 - _NEAR_TIE)
     surely, maybe, some = floats(0.0), floats(0.0), doubles(0.0)
     for i in range(0, layout.width, LANES):
         value = pooled_value(route, quad, tiles, at + i, carry, carried_at + i)
         surely, maybe = where(value > above, surely + 1.0, surely), where(value >= below, maybe + 1.0, maybe)
         if losses > ENTROPY:
-            some += doubles(value * log(maximum(value, _LEAST_REST)))
-    put_note(layout, notes, place, on.SURELY_AHEAD, row_sum(layout, doubles(surely)))
-    put_note(layout, notes, place, on.MAYBE_AHEAD, row_sum(layout, doubles(maybe)) - 1.0)
-    put_note(layout, notes, place, on.SUM_OF_V_LOG_V, row_sum(layout, some))
+            some += doubles(value * log(maximum(value, _MIN_REST)))
+    return row_sum(layout, doubles(surely)), row_sum(layout, doubles(maybe)) - 1.0, row_sum(layout, some)
 
 
 @inline
-def noted(
-    layout: TileLayout, notes: np.ndarray, predictors: int, index: int, example: int, note: int
+def load_summary(
+    layout: TileLayout, summaries: np.ndarray, predictors: int, index: int, example: int, field: int
 ) -> Lanes:
     if layout.wide:
-        return gather(notes, index * NOTES + note, (lane_numbers() + example) * (predictors * NOTES))
-    return load(notes, example * NOTES + note * LANES)
+        return gather(summaries, index * FIELDS + field, (lane_numbers() + example) * (predictors * FIELDS))
+    return load(summaries, example * FIELDS + field * LANES)
 
 
 @inline
-def _score_notes(
+def _score_summaries(
     layout: TileLayout,
     block: TiledBlock,
     rows: np.ndarray,
@@ -230,53 +221,51 @@ def _score_notes(
     tallies: Tallies,
     inexact: int,
 ) -> int:
-    """Turn one predictor's notes into its keys, predictions and losses, sixteen examples at a time."""
+    """Turn one predictor's summaries into its keys, predictions and losses, a vector at a time."""
     losses, row, wanted = scratch.losses, item(rows, index), tallies.sums.shape[1]
+    keys, predictions = tallies.sort_keys, tallies.predictions
     for i in range(0, block.size, LANES):
-        page = layout, scratch.notes, len(rows), index, i
-        top, rest, true = noted(*page, on.TOP), noted(*page, on.REST), noted(*page, on.TRUE)
-        prediction = ints(noted(*page, on.PREDICTION))
+        source = layout, scratch.summaries, len(rows), index, i
+        top, rest, true = (
+            load_summary(*source, pooling.TOP),
+            load_summary(*source, pooling.REST),
+            load_summary(*source, pooling.TRUE),
+        )
+        prediction = ints(load_summary(*source, pooling.PREDICTION))
         wrong = prediction != load(tallies.labels, block.start + i)
         scale = 1.0 / (top + rest)
-        uncertainty, chance = rest * scale, true * scale
-        if len(tallies.sort_keys):
-            store(
-                tallies.sort_keys,
-                row * tallies.sort_keys.shape[1] + block.start + i,
-                key_of(uncertainty, wrong),
-            )
-        if len(tallies.predictions):
-            store(tallies.predictions, row * tallies.predictions.shape[1] + block.start + i, prediction)
+        uncertainty, true_prob = rest * scale, true * scale
+        if len(keys):
+            store(keys, row * keys.shape[1] + block.start + i, key_of(uncertainty, wrong))
+        if len(predictions):
+            store(predictions, row * predictions.shape[1] + block.start + i, prediction)
 
         # Whether a rank needs float64 does not depend on the label, so that equal rows keep equal codes.
-        unranked = (
-            (noted(*page, on.SECOND) > top * (1 - _NEAR_TIE)) | (top < _LEAST_TOP) | (rest < _LEAST_REST)
-        )
-        unscored, real = unranked | (true < _LEAST_TRUE), lane_numbers() < block.size - i
+        near_tie = load_summary(*source, pooling.SECOND) > top * (1 - _NEAR_TIE)
+        unranked = near_tie | (top < _MIN_TOP) | (rest < _MIN_REST)
+        unscored, real = unranked | (true < _MIN_TRUE), lane_numbers() < block.size - i
         if wanted > TOP5:
-            in_top5 = noted(*page, on.MAYBE_AHEAD) < 5
-            unscored = unscored | (in_top5 ^ (noted(*page, on.SURELY_AHEAD) < 5))
+            in_top5 = load_summary(*source, pooling.MAYBE_AHEAD) < 5
+            unscored = unscored | (in_top5 ^ (load_summary(*source, pooling.SURELY_AHEAD) < 5))
             store(losses, TOP5 * layout.rows + i, in_top5 & real & ~unscored)
         if flags(unscored & real):
             entry = scratch.inexact[inexact]
             entry[0], entry[1], entry[2], entry[3] = index, i, flags(unscored & real), flags(unranked)
             inexact += 1
 
-        # Right and sure, both losses are tiny, and are taken from the uncertainty to keep their digits.
+        # For a confident, correct prediction both losses are tiny. Computing them from the uncertainty avoids
+        # cancellation.
         counted = real & ~unscored
-        nll = where(chance > 0.999, fma(uncertainty * 0.5, uncertainty, uncertainty), 0.0 - log(chance))
+        nll = where(true_prob > 0.999, fma(uncertainty * 0.5, uncertainty, uncertainty), 0.0 - log(true_prob))
         last = where(wrong, top, rest)
-        brier = fma(last, last, noted(*page, on.SQUARES)) * scale * scale
+        brier = fma(last, last, load_summary(*source, pooling.SQUARES)) * scale * scale
         store(losses, NLL * layout.rows + i, where(counted, nll, 0.0))
-        store(
-            losses,
-            BRIER * layout.rows + i,
-            where(counted, where(wrong, brier + fma(chance, -2.0, 1.0), brier), 0.0),
-        )
+        brier = where(wrong, brier + fma(true_prob, -2.0, 1.0), brier)
+        store(losses, BRIER * layout.rows + i, where(counted, brier, 0.0))
         if wanted > RIGHT:
             store(losses, RIGHT * layout.rows + i, counted & ~wrong)
         if wanted > ENTROPY:
-            entropy = log(top + rest) - noted(*page, on.SUM_OF_V_LOG_V) * scale
+            entropy = log(top + rest) - load_summary(*source, pooling.SUM_OF_V_LOG_V) * scale
             store(losses, ENTROPY * layout.rows + i, where(counted, entropy, 0.0))
     add_losses(block.start, block.size, losses, tallies.cells, tallies.masks, tallies.sums[row])
     return inexact
@@ -286,6 +275,7 @@ def _score_notes(
 def add_losses(
     start: int, size: int, losses: np.ndarray, cells: np.ndarray, masks: np.ndarray, sums: np.ndarray
 ) -> None:
+    """Add a block's (loss, example) values to one predictor's (loss, cell) sums."""
     for loss in range(len(sums)):
         if len(cells):
             for i in range(size):
@@ -300,7 +290,7 @@ def add_losses(
             sums[loss, cell] += total(some)
 
 
-# Score exactly the examples that the float32 kernels could not vouch for.
+# Scoring in float64 the examples for which float32 was not accurate enough.
 
 
 @kernel
@@ -309,9 +299,10 @@ def rescore(
     group: KernelGroup,
     adjustment: KernelAdjustment | None,
     inexact: np.ndarray,
-    room: Row,
+    buffers: RowBuffers,
     tallies: Tallies,
 ) -> None:
+    """Score the examples that `inexact` lists in float64, and add them to the tallies."""
     cells, masks, sums = tallies.cells, tallies.masks, tallies.sums
     for entry in range(len(inexact) * LANES):
         flagged, lane = inexact[entry // LANES], entry % LANES
@@ -320,26 +311,28 @@ def rescore(
         index, i = flagged[0], flagged[1] + lane
         row, example = group.rows[index], block.start + i
         label = tallies.labels[example]
-        verdict = judge(room.logs, adjust_exactly(block, i, group, index, adjustment, room), label)
-        wrong = verdict.prediction != label
-        losses = verdict.nll, verdict.brier, 1.0 - wrong, 1.0 * (verdict.ahead < 5), verdict.entropy
+        exact = score_exactly(
+            buffers.logs, adjust_exactly(block, i, group, index, adjustment, buffers), label
+        )
+        wrong = exact.prediction != label
+        losses = exact.nll, exact.brier, 1.0 - wrong, 1.0 * (exact.ahead < 5), exact.entropy
         for loss in range(sums.shape[1]):
             for mask in range(max(len(masks), 1)):
                 weight = masks[mask, example] if len(masks) else 1.0
                 sums[row, loss, cells[example] if len(cells) else mask] += losses[loss] * weight
         if flagged[3] >> lane & 1 and len(tallies.sort_keys):
-            tallies.sort_keys[row, example] = key_of_sureness(verdict.sureness, wrong)
+            tallies.sort_keys[row, example] = key_of_surprisal(exact.surprisal, wrong)
         if len(tallies.predictions):
-            tallies.predictions[row, example] = verdict.prediction
+            tallies.predictions[row, example] = exact.prediction
 
 
-# Votes among the members' own predictions.
+# Majority votes among the members' own predictions.
 
 
 def top_classes(
     block: TiledBlock, classes: int, models: np.ndarray, bias: np.ndarray | None = None
 ) -> np.ndarray:
-    """Each model's own prediction, padded; and a last row of zeros, for the slot that pads a quad."""
+    """Return each model's padded predictions, and a last row of zeros for the slot that pads a quad."""
     predictions = np.zeros((len(models) + 1, padded(block.size)), np.int32)
     _find_top_classes(block, models, np.zeros(classes) if bias is None else bias, predictions)
     return predictions
@@ -373,24 +366,27 @@ def vote(
     for index in range(len(group.rows)):
         first, last, row = group.offsets[index], group.offsets[index + 1], group.rows[index]
         for i in range(0, size, LANES):
-            # Mostly the first member's class has an outright majority, and nothing need be counted.
-            favourite = load(ballots, group.slots[first] * ballots.shape[1] + i)
+            # Usually the first member's class has an outright majority, and no count is needed.
+            first_choice = load(ballots, group.slots[first] * ballots.shape[1] + i)
             lead = doubles(0.0)
             for member in range(first, last):
-                agrees = load(ballots, group.slots[member] * ballots.shape[1] + i) == favourite
+                agrees = load(ballots, group.slots[member] * ballots.shape[1] + i) == first_choice
                 lead += where(agrees, doubles(group.weights[member]), -group.weights[member])
-            store(predictions, row * predictions.shape[1] + start + i, favourite)
+            store(predictions, row * predictions.shape[1] + start + i, first_choice)
             contested = flags((lead < 1e-6) & (lane_numbers() < size - i))
             while contested:
                 example = i + first_flag(contested)
                 contested &= contested - 1
-                predictions[row, start + example] = _count(ballots, example, group, first, last, support)
+                predictions[row, start + example] = _count_votes(
+                    ballots, example, group, first, last, support
+                )
 
 
 @helper
-def _count(
+def _count_votes(
     ballots: np.ndarray, example: int, group: KernelGroup, first: int, last: int, support: np.ndarray
 ) -> int:
+    """Return the class with the most weight on one example, and leave `support` zeroed."""
     most, winner = 0.0, len(support)
     for member in range(first, last):
         choice = ballots[group.slots[member], example]

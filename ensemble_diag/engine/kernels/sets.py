@@ -1,6 +1,6 @@
-"""Prediction sets: which classes of a pooled row reach their thresholds.
+"""The kernel of `jobs.CountSets`, which finds the classes of each pooled row that reach their thresholds.
 
-Thresholds are compared as odds, `q / (1 - q)`, which keep their digits near 1.
+Probabilities q are compared as odds, `q / (1 - q)`, which lose no precision near 1.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from ensemble_diag.engine.kernels.jit import ONE, ZERO, helper, inline, kernel
 from ensemble_diag.engine.kernels.pooling import (
-    NOTES,
+    FIELDS,
     READY,
     Scratch,
     carry_over,
@@ -19,7 +19,7 @@ from ensemble_diag.engine.kernels.pooling import (
     pool_exactly,
     pooled_value,
 )
-from ensemble_diag.engine.kernels.scoring import add_losses, noted, put_note
+from ensemble_diag.engine.kernels.scoring import add_losses, load_summary, store_summary
 from ensemble_diag.engine.kernels.simd import (
     Lanes,
     doubles,
@@ -44,21 +44,23 @@ from ensemble_diag.engine.kernels.tiles import (
 )
 from ensemble_diag.engine.tallies import COVERED, LANES, SET_SIZE, Tallies, padded
 
-# Below these, underflow in float32 could turn a comparison, and the row needs float64.
-_LEAST_TOP, _LEAST_THRESHOLD = 1e-12, 1e-20
+# Below these values, underflow in float32 could change a comparison, so the row needs float64.
+_MIN_TOP, _MIN_THRESHOLD = 1e-12, 1e-20
 
 
 class Thresholds(NamedTuple):
+    """Probability thresholds in the form that the kernel takes."""
+
     exact: np.ndarray  # (predictor, class)
-    odds: np.ndarray  # float32, padded with classes that no row reaches
-    least_top: np.ndarray  # by predictor: of a row that float32 can vouch for
+    odds: np.ndarray  # The same as float32 odds, padded with infinite thresholds.
+    min_top: np.ndarray  # For each predictor, the smallest top value at which float32 is accurate enough.
 
     @classmethod
     def of(cls, exact: np.ndarray) -> Self:
         odds = np.full((len(exact), padded(exact.shape[1])), np.inf, np.float32)
         odds[:, : exact.shape[1]] = exact / (1 - exact)
-        tiny = ((exact > 0) & (exact < _LEAST_THRESHOLD)).any(axis=1)
-        return cls(exact, odds, np.where(tiny, np.inf, _LEAST_TOP).astype(np.float32))
+        tiny = ((exact > 0) & (exact < _MIN_THRESHOLD)).any(axis=1)
+        return cls(exact, odds, np.where(tiny, np.inf, _MIN_TOP).astype(np.float32))
 
 
 @kernel
@@ -70,25 +72,28 @@ def count_sets(
     scratch: Scratch,
     tallies: Tallies,
 ) -> None:
-    """Narrow tiles are all prepared at once, and wide ones in turn."""
+    """Add a block's coverage and set sizes to the tallies. Narrow tiles are prepared all at once."""
     tiles = tile_count(layout, block)
     step = ONE if layout.wide else tiles
     for first in range(0, tiles, step):
         for tile in range(first, first + step):
             prepare(layout, block, tile, group.models, group.form, group.power, tallies.labels, scratch.tiles)
         for index in range(len(group.rows)):
-            _note_sets(layout, block, group, index, first, first + step, thresholds, scratch, tallies.labels)
+            _summarise_sets(
+                layout, block, group, index, first, first + step, thresholds, scratch, tallies.labels
+            )
             if first + step == tiles:
                 _add_sets(layout, block, group, index, thresholds.exact, scratch, tallies)
 
 
 @inline
 def _reaches(value: Lanes, top: Lanes, rest: Lanes, odds: Lanes) -> Lanes:
+    """Return whether a pooled value's odds against the rest of its row reach `odds`."""
     return value >= odds * where(value == top, rest, top - value + rest)
 
 
 @inline
-def _note_sets(
+def _summarise_sets(
     layout: TileLayout,
     block: TiledBlock,
     group: KernelGroup,
@@ -99,7 +104,7 @@ def _note_sets(
     scratch: Scratch,
     labels: np.ndarray,
 ) -> None:
-    """A size of -1 is for a row that needs float64."""
+    """Store each row's coverage and set size. A size of -1 marks a row that needs float64."""
     tiles, carry, pooled, odds = scratch.tiles, scratch.carry, scratch.pooled, thresholds.odds
     quad, row, route = last_quad(layout, group, index), item(group.rows, index), group.route
     own = row * odds.shape[1]
@@ -118,10 +123,10 @@ def _note_sets(
         else:
             needed = gather(odds, own, load(labels, block.start + tile * LANES))
         covered = where(_reaches(peak.true, peak.top, peak.rest, needed), floats(1.0), 0.0)
-        size = where(peak.top < splat(thresholds.least_top, row), -1.0, row_sum(layout, doubles(size)))
-        place = (tile * len(group.rows) + index) * NOTES if layout.wide else tile * NOTES * LANES
-        put_note(layout, scratch.notes, place, COVERED, covered)
-        put_note(layout, scratch.notes, place, SET_SIZE, size)
+        size = where(peak.top < splat(thresholds.min_top, row), -1.0, row_sum(layout, doubles(size)))
+        place = (tile * len(group.rows) + index) * FIELDS if layout.wide else tile * FIELDS * LANES
+        store_summary(layout, scratch.summaries, place, COVERED, covered)
+        store_summary(layout, scratch.summaries, place, SET_SIZE, size)
 
 
 @inline
@@ -134,11 +139,12 @@ def _add_sets(
     scratch: Scratch,
     tallies: Tallies,
 ) -> None:
+    """Add one predictor's summaries to its sums, after recounting the marked rows in float64."""
     losses, row = scratch.losses, item(group.rows, index)
     for i in range(0, block.size, LANES):
-        page, real = (layout, scratch.notes, len(group.rows), index, i), lane_numbers() < block.size - i
-        size = noted(*page, SET_SIZE)
-        store(losses, COVERED * layout.rows + i, where(real, noted(*page, COVERED), 0.0))
+        source, real = (layout, scratch.summaries, len(group.rows), index, i), lane_numbers() < block.size - i
+        size = load_summary(*source, SET_SIZE)
+        store(losses, COVERED * layout.rows + i, where(real, load_summary(*source, COVERED), 0.0))
         store(losses, SET_SIZE * layout.rows + i, where(real, size, 0.0))
         if flags(real & (size < 0.0)):
             for example in range(i, min(i + LANES, block.size)):

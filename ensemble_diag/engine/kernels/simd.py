@@ -1,11 +1,11 @@
-"""Sixteen numbers as one value inside a kernel.
+"""Explicit SIMD for numba kernels: a vector of sixteen numbers, called `Lanes`, and functions on it.
 
-Arithmetic on `Lanes` compiles to LLVM's vector instructions, which become one AVX-512 register, two of
-AVX2 or four of NEON. So a kernel is vectorised because it says so, not because an optimiser agreed, and
-its running state stays in registers. A scalar operand is spread over the lanes in their own type.
+Arithmetic on `Lanes` compiles to LLVM's vector instructions, which use one AVX-512 register, two of AVX2 or
+four of NEON. A kernel therefore does not depend on auto-vectorisation, and its running state stays in
+registers. A scalar operand is broadcast to the vector's type.
 
-Arrays are addressed by flat position, whatever their shape. They must be C-contiguous. Bounds are checked
-only where ENSEMBLE_DIAG_CHECKED=1, and then a miss raises IndexError.
+Arrays must be C-contiguous, and are addressed by flat position whatever their shape. Bounds are checked only
+if ENSEMBLE_DIAG_CHECKED=1, and then an access outside an array raises IndexError.
 """
 
 import math
@@ -19,14 +19,16 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from ensemble_diag.engine.kernels.jit import CHECKED, inline
-from ensemble_diag.engine.tallies import LANES, aligned, pad_examples, padded
+from ensemble_diag.engine.tallies import LANES
 
-# Teaches numba a type of sixteen numbers, with its operators. `lanes` builds its functions on this.
+# The numba type of a vector, and its operators.
 
 INDEX = ir.IntType(32)
 
 
 class Vector(types.Type):
+    """The numba type of `Lanes`."""
+
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
         self.is_float = isinstance(dtype, types.Float)
@@ -40,7 +42,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 class Span(types.Type):
-    """A float32 pointer that knows how many numbers follow. numba would let no helper return an array."""
+    """The type of a float32 pointer with a length, for the checked mode. A helper cannot return an array."""
 
     dtype = types.float32
 
@@ -56,7 +58,7 @@ MASK, INTS = Vector(types.boolean), Vector(types.int32)
 FLOATS, DOUBLES = Vector(types.float32), Vector(types.float64)
 
 
-class Emitter:
+class _Emitter:
     """Writes the LLVM instructions of one operation."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, operands: Any) -> None:
@@ -67,7 +69,7 @@ class Emitter:
         return self.context.get_value_type(kind)
 
     def operand(self, position: int, kind: Vector) -> Any:
-        """An operand as a vector of this kind: converted, or spread if it is a scalar."""
+        """Return an operand as a vector of the given kind, converting or broadcasting it."""
         value, given, builder = self.operands[position], self.kinds[position], self.builder
         target = self.llvm(kind)
         if not isinstance(given, Vector):
@@ -86,13 +88,13 @@ class Emitter:
         return self.shuffle(self.builder.insert_element(self.llvm(kind)(None), scalar, INDEX(0)), [0] * LANES)
 
     def shuffle(self, value: Any, order: list[int]) -> Any:
-        """The lanes in another order; a position past the last lane gives zero."""
+        """Reorder the lanes. A position past the last lane yields zero."""
         return self.builder.shuffle_vector(value, value.type(None), self.llvm(INTS)(order))
 
     def address(self, count: Any = 1, offset: Any = None) -> Any:
-        """Of element `operands[1]`, plus any `offset`, of the array or pointer `operands[0]`.
+        """Return the address of element `operands[1] + offset` of the array or pointer `operands[0]`.
 
-        `count` is how many elements will be read or written from there.
+        `count` is the number of elements that will be read or written from there.
         """
         start, builder = self.operands[0], self.builder
         position = self.context.cast(builder, self.operands[1], self.kinds[1], types.intp)
@@ -130,18 +132,18 @@ class Emitter:
         return (self.builder.fcmp_ordered if kind.is_float else self.builder.icmp_signed)(symbol, left, right)
 
     def combine(self, how: str, kind: Vector, left: Any, right: Any) -> Any:
-        """`how` names an instruction, or is "<" for the smaller and ">" for the larger."""
+        """Apply the instruction named `how`. "<" selects the smaller operand, and ">" the larger."""
         if how in ("<", ">"):
             return self.builder.select(self.compare(how, kind, left, right), left, right)
         return getattr(self.builder, "f" + how if kind.is_float else how)(left, right)
 
 
-def first_vector(*kinds: Any) -> Any:
+def _first_vector(*kinds: Any) -> Any:
     return next((kind for kind in kinds if isinstance(kind, Vector)), None)
 
 
-def operation(result: Callable[..., Any], emit: Callable[[Emitter], Any]) -> Callable[..., Any]:
-    """Make a function for kernels: `result` maps its operands' types to its own, and `emit` is its code."""
+def _operation(result: Callable[..., Any], emit: Callable[[_Emitter], Any]) -> Callable[..., Any]:
+    """Define a function for kernels. `result` maps its operands' types to its own; `emit` writes its code."""
 
     def function(*operands: Any) -> Any:
         raise TypeError("Lanes exist only inside compiled kernels.")
@@ -150,19 +152,19 @@ def operation(result: Callable[..., Any], emit: Callable[[Emitter], Any]) -> Cal
     return function
 
 
-def _define(key: Any, result: Callable[..., Any], emit: Callable[[Emitter], Any], patterns: Any) -> None:
+def _define(key: Any, result: Callable[..., Any], emit: Callable[[_Emitter], Any], patterns: Any) -> None:
     type_callable(key)(lambda context: result)
     for pattern in patterns:
-        lower_builtin(key, *pattern)(lambda *call: emit(Emitter(*call)))
+        lower_builtin(key, *pattern)(lambda *call: emit(_Emitter(*call)))
 
 
 def _define_operator(name: str, how: str, *, compares: bool) -> None:
     def result(left: Any, right: Any) -> Any:
-        kind = first_vector(left, right)
+        kind = _first_vector(left, right)
         return MASK if kind and compares else kind
 
-    def emit(code: Emitter) -> Any:
-        kind = first_vector(*code.kinds)
+    def emit(code: _Emitter) -> Any:
+        kind = _first_vector(*code.kinds)
         return (code.compare if compares else code.combine)(
             how, kind, code.operand(0, kind), code.operand(1, kind)
         )
@@ -195,37 +197,31 @@ if CHECKED:
     )
 
 
-# Sixteen numbers as one value inside a kernel.
-#
-# Arithmetic on `Lanes` compiles to LLVM's vector instructions, which become one AVX-512 register, two of
-# AVX2 or four of NEON. So a kernel is vectorised because it says so, not because an optimiser agreed, and
-# its running state stays in registers. A scalar operand is spread over the lanes in their own type.
-#
-# Arrays are addressed by flat position, whatever their shape. They must be C-contiguous. Bounds are checked
-# only where ENSEMBLE_DIAG_CHECKED=1, and then a miss raises IndexError.
+# The functions on vectors. Their code generators come first, and their definitions follow.
 
-__all__ = ["LANES", "aligned", "pad_examples", "padded"]
 
-Lanes: TypeAlias = Any  # for annotations: the values exist only in compiled code
+Lanes: TypeAlias = Any  # This is only for annotations, since vectors exist only in compiled code.
 
 
 def _conversion(kind: Vector) -> Callable[..., Any]:
-    return operation(lambda value: kind, lambda code: code.operand(0, kind))
+    return _operation(lambda value: kind, lambda code: code.operand(0, kind))
 
 
 def _reinterpretation(kind: Vector) -> Callable[..., Any]:
-    return operation(lambda value: kind, lambda code: code.builder.bitcast(code.operands[0], code.llvm(kind)))
+    return _operation(
+        lambda value: kind, lambda code: code.builder.bitcast(code.operands[0], code.llvm(kind))
+    )
 
 
 def _extreme(how: str) -> Callable[..., Any]:
-    return operation(
+    return _operation(
         lambda left, right: left,
         lambda code: code.combine(how, code.result, code.operands[0], code.operand(1, code.result)),
     )
 
 
 def _reduction(how: str) -> Callable[..., Any]:
-    def emit(code: Emitter) -> Any:
+    def emit(code: _Emitter) -> Any:
         value = code.operands[0]
         for distance in (8, 4, 2, 1):
             value = code.combine(
@@ -233,24 +229,24 @@ def _reduction(how: str) -> Callable[..., Any]:
             )
         return code.builder.extract_element(value, INDEX(0))
 
-    return operation(lambda lanes: lanes.dtype, emit)
+    return _operation(lambda lanes: lanes.dtype, emit)
 
 
-def _load(code: Emitter) -> Any:
+def _load(code: _Emitter) -> Any:
     return code.builder.load(code.vector_address(code.result), align=1)
 
 
-def _splat(code: Emitter) -> Any:
+def _splat(code: _Emitter) -> Any:
     return code.spread(code.builder.load(code.address()), code.result)
 
 
-def _store(code: Emitter) -> Any:
+def _store(code: _Emitter) -> Any:
     kind = Vector(code.kinds[0].dtype)
     code.builder.store(code.operand(2, kind), code.vector_address(kind), align=1)
     return code.context.get_dummy_value()
 
 
-def _store_all(code: Emitter) -> Any:
+def _store_all(code: _Emitter) -> Any:
     start = code.vector_address(code.kinds[2].dtype, LANES * code.kinds[2].count)
     for place in range(code.kinds[2].count):
         vector = code.builder.extract_value(code.operands[2], place)
@@ -258,8 +254,8 @@ def _store_all(code: Emitter) -> Any:
     return code.context.get_dummy_value()
 
 
-def _gather(code: Emitter) -> Any:
-    """Lane by lane: on some processors the gather instruction is far slower."""
+def _gather(code: _Emitter) -> Any:
+    """Load the lanes one by one, because the gather instruction is much slower on some processors."""
     value = code.llvm(code.result)(None)
     for lane in map(INDEX, range(LANES)):
         element = code.address(offset=code.builder.extract_element(code.operands[2], lane))
@@ -267,13 +263,10 @@ def _gather(code: Emitter) -> Any:
     return value
 
 
-def _transpose(code: Emitter) -> Any:
+def _transpose(code: _Emitter) -> Any:
     builder, vector, order = code.builder, code.llvm(FLOATS), code.llvm(INTS)
-    offsets, wanted = (
-        code.operands[2],
-        code.compare("<", INTS, order(list(range(LANES))), code.operand(3, INTS)),
-    )
-    rows, count = [], code.operand(3, INTS)
+    rows, offsets, count = [], code.operands[2], code.operand(3, INTS)
+    wanted = code.compare("<", INTS, order(list(range(LANES))), count)
     count = builder.extract_element(code.combine("<", INTS, count, order([LANES] * LANES)), INDEX(0))
     for lane in map(INDEX, range(LANES)):
         row = code.vector_address(FLOATS, count, builder.extract_element(offsets, lane))
@@ -282,20 +275,19 @@ def _transpose(code: Emitter) -> Any:
         )
     half = LANES // 2
     zips = [order([start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, half)]
-    for _ in range(LANES.bit_length() - 1):  # four perfect shuffles of sixteen rows are their transpose
+    for _ in range(LANES.bit_length() - 1):  # Four perfect shuffles transpose sixteen rows.
         rows = [builder.shuffle_vector(rows[i], rows[i + half], lanes) for i in range(half) for lanes in zips]
     return code.context.make_tuple(builder, code.result, rows)
 
 
-def _prefetch(code: Emitter) -> Any:
+def _prefetch(code: _Emitter) -> Any:
     address = code.builder.bitcast(code.address(count=0), ir.IntType(8).as_pointer())
-    code.call(
-        "llvm.prefetch.p0", ir.VoidType(), address, INDEX(0), INDEX(2), INDEX(1)
-    )  # data, to read, into L2
+    read, into_l2, data = INDEX(0), INDEX(2), INDEX(1)
+    code.call("llvm.prefetch.p0", ir.VoidType(), address, read, into_l2, data)
     return code.context.get_dummy_value()
 
 
-def _floats_at(code: Emitter) -> Any:
+def _floats_at(code: _Emitter) -> Any:
     builder = code.builder
     start = builder.inttoptr(code.operands[0], ir.FloatType().as_pointer())
     if not CHECKED:
@@ -305,16 +297,16 @@ def _floats_at(code: Emitter) -> Any:
     return span._getvalue()
 
 
-def _where(code: Emitter) -> Any:
+def _where(code: _Emitter) -> Any:
     return code.builder.select(code.operands[0], code.operand(1, code.result), code.operand(2, code.result))
 
 
-def _fma(code: Emitter) -> Any:
+def _fma(code: _Emitter) -> Any:
     operands = (code.operand(position, code.result) for position in range(3))
     return code.call(f"llvm.fmuladd.v{LANES}f{code.result.dtype.bitwidth}", code.llvm(code.result), *operands)
 
 
-def _running_total(code: Emitter) -> Any:
+def _running_total(code: _Emitter) -> Any:
     value = code.operands[0]
     for distance in (1, 2, 4, 8):
         earlier = code.shuffle(value, [LANES] * distance + list(range(LANES - distance)))
@@ -322,68 +314,70 @@ def _running_total(code: Emitter) -> Any:
     return value
 
 
-def _flags(code: Emitter) -> Any:
+def _flags(code: _Emitter) -> Any:
     return code.builder.zext(
         code.builder.bitcast(code.operands[0], ir.IntType(LANES)), code.llvm(types.int64)
     )
 
 
-# A scalar, a mask or other lanes as int32, float32 or float64 lanes.
+# Convert a scalar, a mask or a vector to int32, float32 or float64 lanes.
 ints, floats, doubles = map(_conversion, (INTS, FLOATS, DOUBLES))
 bits_of, from_bits = map(_reinterpretation, (INTS, FLOATS))
-lane_numbers = operation(lambda: INTS, lambda code: code.llvm(INTS)(list(range(LANES))))
+lane_numbers = _operation(lambda: INTS, lambda code: code.llvm(INTS)(list(range(LANES))))
 
-load = operation(lambda array, position: Vector(array.dtype), _load)
-splat = operation(lambda array, position: Vector(array.dtype), _splat)  # one element in every lane
-store = operation(lambda array, position, lanes: types.none, _store)  # converts to the array's type
-gather = operation(lambda array, position, offsets: Vector(array.dtype), _gather)
-# The first `count` columns of sixteen float32 rows, each as lanes. The others are 0, and not read.
-columns = operation(lambda array, position, row_offsets, count: types.UniTuple(FLOATS, LANES), _transpose)
-store_all = operation(lambda array, position, vectors: types.none, _store_all)
-item = operation(lambda array, position: array.dtype, lambda code: code.builder.load(code.address()))
-prefetch = operation(lambda array, position: types.none, _prefetch)  # harmless at any address
-# A pointer to `count` numbers. Only the checked mode keeps the count.
-floats_at = operation(lambda address, count: SPAN if CHECKED else types.CPointer(types.float32), _floats_at)
+load = _operation(lambda array, position: Vector(array.dtype), _load)
+splat = _operation(lambda array, position: Vector(array.dtype), _splat)  # Load one element into every lane.
+store = _operation(lambda array, position, lanes: types.none, _store)  # This converts to the array's type.
+gather = _operation(lambda array, position, offsets: Vector(array.dtype), _gather)
+# Load the first `count` columns of sixteen float32 rows, each as a vector. The other columns are 0.
+columns = _operation(lambda array, position, row_offsets, count: types.UniTuple(FLOATS, LANES), _transpose)
+store_all = _operation(lambda array, position, vectors: types.none, _store_all)
+item = _operation(lambda array, position: array.dtype, lambda code: code.builder.load(code.address()))
+prefetch = _operation(lambda array, position: types.none, _prefetch)  # This is safe at any address.
+# Make a pointer to `count` numbers. Only the checked mode keeps the count.
+floats_at = _operation(lambda address, count: SPAN if CHECKED else types.CPointer(types.float32), _floats_at)
 
-where = operation(lambda mask, then, otherwise: first_vector(then, otherwise), _where)
+where = _operation(lambda mask, then, otherwise: _first_vector(then, otherwise), _where)
 minimum, maximum = map(_extreme, "<>")
-fma = operation(lambda factor, other_factor, term: first_vector(factor, other_factor, term), _fma)
+fma = _operation(lambda factor, other_factor, term: _first_vector(factor, other_factor, term), _fma)
 
 smallest, largest, total = map(_reduction, ("<", ">", "add"))
-running_total = operation(lambda lanes: lanes, _running_total)
-first_lane = operation(
+running_total = _operation(lambda lanes: lanes, _running_total)
+first_lane = _operation(
     lambda lanes: lanes.dtype, lambda code: code.builder.extract_element(code.operands[0], INDEX(0))
 )
 
-# A mask as an integer with a bit for each lane, and what a loop over the set bits needs.
-flags = operation(lambda mask: types.int64 if mask == MASK else None, _flags)
-first_flag = operation(
+# Convert a mask to an integer with a bit for each lane, find its lowest set bit, and count its set bits.
+flags = _operation(lambda mask: types.int64 if mask == MASK else None, _flags)
+first_flag = _operation(
     lambda flags: flags, lambda code: code.builder.cttz(code.operands[0], ir.IntType(1)(1))
 )
-count_flags = operation(lambda flags: flags, lambda code: code.builder.ctpop(code.operands[0]))
+count_flags = _operation(lambda flags: flags, lambda code: code.builder.ctpop(code.operands[0]))
 
 
-# exp and log on float32 lanes, each right to about 2e-7.
+# exp and log for float32 lanes, each with a relative error of about 2e-7.
 
 _LN2 = math.log(2)
 _MANTISSA_BITS = 23
-_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves its exponent in the low bits
+# Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 
 
 @inline
 def exp(x: Lanes) -> Lanes:
-    """For x up to 88. Below -88 the result is exactly 0."""
+    """Compute exp(x) for x up to 88. Below -88 the result is exactly 0."""
     x = maximum(x, -88.0)
     rounded = fma(x, 1 / _LN2, _ROUNDER)
     r = fma(rounded - _ROUNDER, -_LN2, x)
-    series = fma(fma(fma(r, 0.0083124777, 0.0418905504), r, 0.1666711569), r, 0.4999922812)  # a minimax fit
+    # The coefficients are a minimax fit.
+    series = fma(fma(fma(r, 0.0083124777, 0.0418905504), r, 0.1666711569), r, 0.4999922812)
     return fma(fma(series, r, 1.0), r, 1.0) * from_bits(bits_of(rounded) << _MANTISSA_BITS)
 
 
 @inline
 def log(x: Lanes) -> Lanes:
-    """For positive, normal x."""
+    """Compute log(x) for positive x that is not subnormal."""
     exponent = (bits_of(x) - _BITS_OF_ROOT_HALF) >> _MANTISSA_BITS
     mantissa = from_bits(bits_of(x) - (exponent << _MANTISSA_BITS))
     s = (mantissa - 1.0) / (mantissa + 1.0)

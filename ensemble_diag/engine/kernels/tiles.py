@@ -1,9 +1,9 @@
-"""How a block of logits is laid out for the lanes, and prepared once for all its ensembles.
+"""The layout of logits in SIMD vectors, and the grouping of predictors that can share the prepared logits.
 
-A *tile* is a run of vectors that a kernel walks from first to last. With few classes, each vector holds
-one class of sixteen examples. With many (a *wide* layout), it holds sixteen classes of one example. The
-same loops serve both: a wide tile only needs its lanes combined at the end. One more vector
-follows each tile, with its examples' values at their true classes.
+A *tile* is a run of vectors that holds one model's values, and is prepared once for all ensembles. In the
+*narrow* layout, for few classes, each vector holds one class of sixteen examples. In the *wide* layout it
+holds sixteen classes of one example. The same loops serve both, except that the lanes of a wide tile are
+combined at the end. One more vector follows each tile, with its examples' values at their true classes.
 """
 
 from typing import Any, NamedTuple
@@ -35,40 +35,44 @@ from ensemble_diag.engine.kernels.simd import (
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.tallies import LANES, codes, padded
 
-LOGS, ROOTS, PROBS = codes(3)  # what a tile holds: z - max z, exp(power * that), or softmax z
+# The forms that a tile can hold: z - max(z), exp(power * (z - max(z))), or softmax(z).
+LOGS, ROOTS, PROBS = codes(3)
 
-NEVER = -1e30  # a log-probability that is finite, so that a weight of 0 can multiply it
-STRETCH = 128 * LANES  # float32 sums restart this often, so their error does not grow with the classes
+LOG_ZERO = -1e30  # This stands for log(0). It is finite, so that multiplying it by a weight of 0 gives 0.
+STRETCH = 128 * LANES  # float32 sums restart this often, so their error does not grow with the classes.
 
-_CACHE_BYTES = 600_000  # the share of a core's L2 cache that a block's tiles may fill
-_MOST_ROWS = 1024
+_CACHE_BYTES = 600_000  # A block's tiles may fill this much of a core's L2 cache.
+_MAX_ROWS = 1024
 
 
 class TileLayout(NamedTuple):
+    """The shape of the tiles and blocks of a sweep."""
+
     wide: bool
     classes: int
-    width: int  # numbers in one model's tile, without the true classes' vector
-    rows: int  # examples in a block
+    width: int  # The number of values in one model's tile, without the vector of true classes.
+    rows: int  # The number of examples in a block.
 
     @classmethod
     def choose(cls, models: int, classes: int) -> "TileLayout":
+        """Choose the narrow layout, unless there are many classes or a block would not fit in cache."""
         rows = _CACHE_BYTES // (4 * models * (classes + 1)) // LANES * LANES
         if classes > 256 or (classes > 48 and rows == 0):
             return cls(True, classes, padded(classes), LANES)
-        return cls(False, classes, classes * LANES, min(max(rows, LANES), _MOST_ROWS))
+        return cls(False, classes, classes * LANES, min(max(rows, LANES), _MAX_ROWS))
 
     @property
     def tiles(self) -> int:
-        """How many a model has at a time. Wide ones are prepared one by one, to stay in cache."""
+        """The number of tiles that each model has at once. Wide tiles are prepared one by one."""
         return 1 if self.wide else self.rows // LANES
 
     @property
     def class_type(self) -> np.dtype:
-        """The smallest type that holds a class. Each costs a compilation, so a layout has one as a rule."""
+        """A small integer type for predictions. Each type costs a compilation, so a layout rarely has two."""
         return np.dtype(np.int32 if self.classes > 2**16 else np.uint16 if self.wide else np.uint8)
 
     def spread(self, by_class: np.ndarray, fill: float) -> np.ndarray:
-        """A value for each class, as a tile."""
+        """Lay out one value for each class as a tile."""
         values = by_class.astype(np.float32)
         if self.wide:
             return np.pad(values, (0, self.width - self.classes), constant_values=fill)
@@ -76,24 +80,24 @@ class TileLayout(NamedTuple):
 
 
 class TiledBlock(NamedTuple):
-    """A `read_ahead.Block` as kernels take it."""
+    """A `LogitBlock` in the form that kernels take."""
 
-    addresses: np.ndarray  # of each model's (example, class) float32 array
-    first: int  # the block's first row in those arrays
-    start: int  # and in the split
+    addresses: np.ndarray  # The address of each model's (example, class) float32 array.
+    first: int  # The block's first row in those arrays.
+    start: int  # The block's first row in the split.
     size: int
 
 
 @inline
 def logits_of(block: TiledBlock, classes: int, model: int, example: int) -> Any:
-    """A pointer to one example's logits, which the next examples' follow as far as the block's end."""
+    """Return a pointer to one example's logits. Those of the block's later examples follow them."""
     address = item(block.addresses, model) + 4 * (block.first + example) * classes
     return floats_at(address, (block.size - example) * classes)
 
 
 @inline
 def origin_of(layout: TileLayout, slots: int, tile: int) -> int:
-    """Where a tile starts for the first of `slots` models. The other models' follow it."""
+    """Return the position of a tile for the first of `slots` models. The other models' tiles follow it."""
     return 0 if layout.wide else tile * slots * (layout.width + LANES)
 
 
@@ -114,7 +118,7 @@ def row_sum(layout: TileLayout, lanes: Lanes) -> Lanes:
 
 @inline
 def by_example(layout: TileLayout, values: np.ndarray, start: int, tile: int) -> Lanes:
-    """A value for each lane's example, from an array whose element `start` is the block's first example."""
+    """Load a value for each lane's example. `values[start]` belongs to the block's first example."""
     return splat(values, start + tile) if layout.wide else load(values, start + tile * LANES)
 
 
@@ -122,7 +126,7 @@ def by_example(layout: TileLayout, values: np.ndarray, start: int, tile: int) ->
 def at_label(
     layout: TileLayout, values: np.ndarray, at: int, labels: np.ndarray, start: int, tile: int
 ) -> Lanes:
-    """Each lane's value at its example's true class, in the tile that begins at `at`."""
+    """Load each lane's value at its example's true class, from the tile that begins at `at`."""
     if layout.wide:
         return splat(values, at + item(labels, start + tile))
     return gather(values, at, load(labels, start + tile * LANES) * LANES + lane_numbers())
@@ -130,6 +134,7 @@ def at_label(
 
 @inline
 def stretches(layout: TileLayout) -> int:
+    """Return the number of parts in which a sum over a tile is taken. See `STRETCH`."""
     return -(-layout.width // STRETCH) if layout.wide else 1
 
 
@@ -145,13 +150,13 @@ def _copy_in(layout: TileLayout, logits: Any, examples: int, tiles: np.ndarray, 
     if layout.wide:
         store(tiles, at + layout.width - LANES, -np.inf)
         for c in range(0, classes, LANES):
-            c = c if c + LANES <= classes else classes - LANES  # the last vector overlaps the one before
+            c = c if c + LANES <= classes else classes - LANES  # The last vector overlaps the one before.
             z = load(logits, c)
             store(tiles, at + c, z)
             top = maximum(top, z)
         return floats(largest(top))
-    rows = minimum(lane_numbers(), examples - 1) * classes  # spare lanes repeat the last row
-    for c in range(0, classes, LANES):  # this spills into tiles that are yet to be filled
+    rows = minimum(lane_numbers(), examples - 1) * classes  # Spare lanes repeat the last row.
+    for c in range(0, classes, LANES):  # This spills into tiles that are yet to be filled.
         store_all(tiles, at + c * LANES, columns(logits, c, rows, classes - c))
     for i in range(0, layout.width, LANES):
         top = maximum(top, load(tiles, at + i))
@@ -171,7 +176,7 @@ def exponentiate(
 ) -> Lanes:
     """Write exp(power * (z - top)) of one tile to `out`, and return each lane's row sum.
 
-    There is time meanwhile to fetch as much again from `upcoming`.
+    Meanwhile, the same number of values is prefetched from `upcoming`.
     """
     mass = doubles(0.0)
     for stretch in range(stretches(layout)):
@@ -196,12 +201,12 @@ def prepare(
     labels: np.ndarray,
     tiles: np.ndarray,
 ) -> None:
-    """Fill a tile for each of `models`, and then one of ones."""
+    """Fill a tile for each of `models`, and then a tile of ones, which pads the last quad."""
     width, example = layout.width, tile if layout.wide else tile * LANES
     at = origin_of(layout, len(models) + 1, tile)
     for slot in range(len(models)):
         logits = logits_of(block, layout.classes, item(models, slot), example)
-        if layout.wide:  # the next model's row is needed next; a narrow tile is over too soon for that
+        if layout.wide:  # The next model's row is needed next. A narrow tile ends too soon for that to help.
             upcoming = logits_of(block, layout.classes, item(models, min(slot + 1, len(models) - 1)), example)
         else:
             upcoming = logits_of(block, layout.classes, item(models, slot), example + LANES)
@@ -209,7 +214,7 @@ def prepare(
         if form == LOGS:
             for i in range(0, width, LANES):
                 prefetch(upcoming, i)
-                store(tiles, at + i, maximum(load(tiles, at + i) - top, NEVER))
+                store(tiles, at + i, maximum(load(tiles, at + i) - top, LOG_ZERO))
         else:
             scale = 1.0 / exponentiate(layout, tiles, at, top, floats(power), tiles, at, upcoming)
             for i in range(0, width if form == PROBS else 0, LANES):
@@ -220,50 +225,51 @@ def prepare(
         store(tiles, at + i, 1.0)
 
 
-# Which arithmetic pools each predictor, and the packing of predictors for the kernels.
-#
-# Predictors on one route share the tiles that are prepared for it.
+# A predictor's *route* is the arithmetic that pools it. Predictors on one route share their tiles.
 
 # SUM: prob pooling, a weighted sum of probabilities.
 # PRODUCT: logit pooling with equal weights, a product of M-th roots with no exp.
 # LOG_SUM: any logit pooling, the exp of a weighted sum of logits.
 # MIXTURE: prob pooling of members that are first given the predictor's temperature.
-# BALLOT: a vote.
-SUM, PRODUCT, LOG_SUM, MIXTURE, BALLOT = codes(5)
+# VOTE: a vote.
+SUM, PRODUCT, LOG_SUM, MIXTURE, VOTE = codes(5)
 
-QUAD = 4  # members are pooled this many at a time
-_MOST_FACTORS = 16  # a longer product gathers too much rounding
-_ROUTES = {LOGIT_CODE: LOG_SUM, PROB_CODE: SUM, VOTE_CODE: BALLOT, JOINT_CODE: MIXTURE}
-_FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, BALLOT: LOGS, MIXTURE: LOGS}
+QUAD = 4  # Members are pooled this many at a time.
+_MAX_FACTORS = 16  # A longer product accumulates too much rounding error.
+_ROUTES = {LOGIT_CODE: LOG_SUM, PROB_CODE: SUM, VOTE_CODE: VOTE, JOINT_CODE: MIXTURE}
+_FORMS = {SUM: PROBS, PRODUCT: ROOTS, LOG_SUM: LOGS, VOTE: LOGS, MIXTURE: LOGS}
 
 
 class KernelGroup(NamedTuple):
-    """The predictors of one route, as kernels take them. Members are padded to whole quads."""
+    """Predictors on one route, in the form that kernels take. Members are padded to whole quads."""
 
     route: int
-    form: int  # of the tiles
+    form: int  # What the tiles hold: LOGS, ROOTS or PROBS.
     power: float
-    models: np.ndarray  # for each slot of a tile, its model's place among those read
-    rows: np.ndarray  # for each predictor, its row in the outputs
+    models: np.ndarray  # For each slot, the index of its model among those that are read.
+    rows: np.ndarray  # For each predictor, its row in the outputs.
     poolings: np.ndarray
-    resumes: np.ndarray  # whether all but its last quad is as in the predictor before, and so already pooled
+    # For each predictor, whether all quads but its last equal those of the previous one, whose carry it then
+    # reuses.
+    resumes: np.ndarray
     offsets: np.ndarray
-    slots: np.ndarray  # for each member; padding points to the slot of ones
-    weights: np.ndarray  # as given, in float64; padding has 0
-    shares: np.ndarray  # normalised, in float32
+    slots: np.ndarray  # For each member, the slot of its tile. Padding points to the tile of ones.
+    weights: np.ndarray  # The unnormalised float64 weights. Padding has the weight 0.
+    shares: np.ndarray  # The normalised float32 weights.
 
 
 def choose_routes(predictors: Predictors) -> np.ndarray:
-    """A route for each predictor. Chosen once for a whole sweep, so batches cannot change a result."""
+    """Choose a route for each predictor. This is done once per sweep, so batching changes no result."""
     sizes, weights, poolings = predictors.sizes, predictors.weights, predictors.codes
     routes = np.array([_ROUTES[code] for code in poolings.tolist()])
-    alone = (sizes == 1) & (routes != BALLOT)  # one way under every pooling, so that they agree to the bit
+    # A single model takes the same route under every pooling, so that the results are identical.
+    alone = (sizes == 1) & (routes != VOTE)
     if predictors.adjustment:
         return np.where(alone, LOG_SUM, routes)
     routes[alone | (routes == MIXTURE)] = SUM
     logit = routes == LOG_SUM
     equal = predictors.over_members(np.minimum, weights) == predictors.over_members(np.maximum, weights)
-    for size in np.unique(sizes[logit & equal & (sizes <= _MOST_FACTORS)]):
+    for size in np.unique(sizes[logit & equal & (sizes <= _MAX_FACTORS)]):
         alike = logit & equal & (sizes == size)
         # Roots cost an exp for each model, and save one for each predictor.
         if alike.sum() >= len(predictors.take(np.flatnonzero(alike)).distinct_models):
@@ -272,17 +278,17 @@ def choose_routes(predictors: Predictors) -> np.ndarray:
 
 
 def kernel_groups(
-    predictors: Predictors, routes: np.ndarray, read_models: np.ndarray, most_members: int
+    predictors: Predictors, routes: np.ndarray, read_models: np.ndarray, max_members: int
 ) -> list[KernelGroup]:
     """Group predictors by the tiles they need. `read_models` are the sorted models that will be read."""
     factors = np.where(routes == PRODUCT, predictors.sizes, 1)
-    kinds = routes * (_MOST_FACTORS + 1) + factors
+    kinds = routes * (_MAX_FACTORS + 1) + factors
     # Neighbours that share their first members find those tiles in the nearest cache.
     first, last = predictors.offsets[:-1], predictors.offsets[1:] - 1
     order = np.lexsort((predictors.models[np.minimum(first + 1, last)], predictors.models[first], kinds))
     found = []
     for alike in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
-        parts = min(-(-predictors.sizes[alike].sum() // most_members), len(alike))
+        parts = min(-(-predictors.sizes[alike].sum() // max_members), len(alike))
         route, power = int(routes[alike[0]]), 1 / int(factors[alike[0]])
         found += [
             _group(predictors, rows, route, power, read_models) for rows in np.array_split(alike, parts)
@@ -291,9 +297,10 @@ def kernel_groups(
 
 
 def _group(
-    everyone: Predictors, rows: np.ndarray, route: int, power: float, read_models: np.ndarray
+    batch: Predictors, rows: np.ndarray, route: int, power: float, read_models: np.ndarray
 ) -> KernelGroup:
-    predictors = everyone.take(rows)
+    """Pack some predictors of a batch for the kernels."""
+    predictors = batch.take(rows)
     sizes = predictors.sizes
     models, member_slots = np.unique(predictors.models, return_inverse=True)
 
@@ -321,6 +328,7 @@ def _group(
 
 
 def _resumes(offsets: np.ndarray, slots: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Find the predictors that differ from the previous one only in their last quad."""
     lengths = np.diff(offsets)
     resumes = (lengths > QUAD) & (lengths == np.roll(lengths, 1))
     resumes[0] = False
