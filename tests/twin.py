@@ -1,4 +1,4 @@
-"""The definitions in plain float64 NumPy, one ensemble at a time. The kernels are held to these."""
+"""The reference definitions of the metrics, in plain float64 NumPy. The tests compare the engine with them."""
 
 import numpy as np
 from scipy.special import log_softmax, logsumexp, softmax
@@ -39,6 +39,7 @@ def vote(logits, weights):
 
 
 def sureness(log_probs):
+    """Return `-log(1 - confidence)` for each example."""
     others = log_probs.copy()
     others[np.arange(len(others)), log_probs.argmax(-1)] = -np.inf
     return -logsumexp(others, -1)
@@ -162,7 +163,7 @@ def loss_by_example(logits, weights, labels, loss, pooling):
 
 
 def bias_and_variance(family, labels, loss):
-    """By example, each from its own definition and not as a difference."""
+    """Return each example's bias and variance, each from its own definition and not as a difference."""
     ones = np.ones(len(family))
     centroid = {"nll": "logit", "brier": "prob", "zero_one": "vote"}[loss]
     bias = loss_by_example(family, ones, labels, loss, centroid)

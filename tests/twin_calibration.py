@@ -1,4 +1,4 @@
-"""Calibration and selection in plain float64 NumPy and SciPy. The fitting kernels are held to these."""
+"""The reference definitions of calibration and selection, in plain float64 NumPy and SciPy."""
 
 import numpy as np
 from scipy.optimize import brentq, minimize
@@ -39,7 +39,7 @@ def moments(log_probs, labels, mask, beta, tau, tilt):
 
 
 def temperature(log_probs, labels, mask=None):
-    """T and its status."""
+    """Return the fitted temperature and its status."""
     mask = np.ones(len(labels)) if mask is None else mask
     gaps = (log_probs - log_probs[np.arange(len(labels)), labels, None])[mask > 0]
 

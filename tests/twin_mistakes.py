@@ -19,7 +19,7 @@ def suspect(probs, labels, weights=None):
 
 
 def entropy(log_probs):
-    """With the top class's term taken from the others, so that a tiny entropy keeps its digits."""
+    """Return the entropy. The top class's term is computed from the others, to keep a tiny value accurate."""
     others = np.sort(log_probs, -1)[..., :-1]
     rest = np.exp(logsumexp(others, -1))
     return entr(np.exp(others)).sum(-1) - (1 - rest) * np.log1p(-rest)
@@ -32,7 +32,7 @@ def mutual_information(logits, weights):
 
 
 def scores(logits, weights, pooling):
-    """Each rises with uncertainty."""
+    """Return the three detection scores, each of which increases with uncertainty."""
     pooled = twin.pool(logits, weights, pooling)
     members = np.average([entropy(twin.pool([each], [1], "logit")) for each in logits], 0, weights)
     return -twin.sureness(pooled), entropy(pooled), entropy(twin.pool(logits, weights, "prob")) - members

@@ -1,4 +1,4 @@
-"""Prediction sets and abstention as their definitions read, in float64."""
+"""The reference definitions of prediction sets and abstention, in plain float64 NumPy."""
 
 import math
 from decimal import Decimal

@@ -26,10 +26,10 @@ class Zoo:
 
     def ensemble(self, copies=1):
         """Whole weights become repeats. With enough copies, logit pooling takes the route of products."""
-        names = self.store().models.index
         if (self.weights % 1).any():
+            names = self.store().models.index
             return {f"copy{i}": dict(zip(names, self.weights, strict=True)) for i in range(copies)}
-        return [np.repeat(np.arange(len(names)), self.weights.astype(int)).tolist()] * copies
+        return [np.repeat(np.arange(len(self.logits)), self.weights.astype(int)).tolist()] * copies
 
 
 def correlated(models, examples, classes, seed=0, scale=1.0):
@@ -101,3 +101,13 @@ def assert_close(got, expected, what=""):
     got, expected = np.broadcast_arrays(np.asarray(got, float), np.asarray(expected, float))
     close = np.abs(got - expected) <= 1e-5 * np.maximum(1, np.abs(expected))
     assert (close | (np.isnan(got) & np.isnan(expected))).all(), f"{what}: {got} != {expected}"
+
+
+def assert_same_metrics(zoo, got, expected):
+    """Compare two results of `evaluate` under `POOLINGS`, except where rounding may decide a metric."""
+    got, expected = (each.transpose("pooling", ...) for each in (got, expected))
+    for place, pooling in enumerate(POOLINGS):
+        for name in set(expected) - undecided(zoo, pooling):
+            assert_close(
+                got.variables[name].data[place], expected.variables[name].data[place], (name, pooling)
+            )

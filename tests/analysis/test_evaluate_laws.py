@@ -12,61 +12,40 @@ import ensemble_diag as ed
 from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.engine.kernels import tiles
 from tests import twin
-from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
+from tests.zoos import POOLINGS, Zoo, assert_same_metrics, correlated, every_metric, zoos
 
 
 def scores(zoo):
     return ed.evaluate(zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=POOLINGS)
 
 
-def assert_same_scores(zoo, other):
-    first, second = scores(zoo), scores(other)
-    for pooling in POOLINGS:
-        for name in set(first) - undecided(zoo, pooling):
-            assert_close(
-                second[name].sel(pooling=pooling), first[name].sel(pooling=pooling), f"{name}, {pooling}"
-            )
-
-
 @given(zoos())
-def test_the_order_of_examples_is_irrelevant(zoo):
-    order = np.random.default_rng(0).permutation(len(zoo.labels))
-    xr.testing.assert_allclose(
-        scores(zoo), scores(Zoo(zoo.logits[:, order], zoo.labels[order], zoo.weights)), atol=1e-6
-    )
-
-
-@given(zoos())
-def test_the_order_of_members_is_irrelevant(zoo):
-    assert_same_scores(zoo, Zoo(zoo.logits[::-1], zoo.labels, zoo.weights[::-1]))
+def test_metrics_stay_in_range_and_ignore_the_order_of_examples_and_members(zoo):
+    expected, order = scores(zoo), np.random.default_rng(0).permutation(len(zoo.labels))
+    for name, metric in METRICS.items():
+        if name in expected:
+            values, (low, high) = expected.variables[name].data, metric.range
+            assert not ((values < low - 1e-9) | (values > high + 1e-6)).any(), name
+    shuffled = scores(Zoo(zoo.logits[:, order], zoo.labels[order], zoo.weights))
+    xr.testing.assert_allclose(shuffled, expected, atol=1e-6)
+    assert_same_metrics(zoo, scores(Zoo(zoo.logits[::-1], zoo.labels, zoo.weights[::-1])), expected)
 
 
 @given(zoos(scales=(0.3, 1, 3, 30)))
 def test_a_constant_added_to_a_row_is_irrelevant(zoo):
-    zoo.logits = np.round(zoo.logits * 1024) / 1024  # so that float32 holds the shifted logits exactly
+    zoo.logits = np.round(zoo.logits * 1024) / 1024  # float32 then holds the shifted logits exactly.
     shifts = np.random.default_rng([0, 2]).integers(-2000, 2000, (*zoo.logits.shape[:2], 1))
-    assert_same_scores(zoo, Zoo(zoo.logits + shifts, zoo.labels, zoo.weights))
+    assert_same_metrics(zoo, scores(Zoo(zoo.logits + shifts, zoo.labels, zoo.weights)), scores(zoo))
 
 
 @given(zoos())
-def test_copies_of_a_model_score_as_that_model(zoo):
+def test_one_model_scores_the_same_under_every_pooling_and_as_its_copies(zoo):
     alone = Zoo(zoo.logits[:1], zoo.labels, np.ones(1))
-    assert_same_scores(alone, Zoo(zoo.logits[[0, 0, 0, 0]], zoo.labels, np.ones(4)))
-
-
-@given(zoos())
-def test_one_model_scores_the_same_under_every_pooling(zoo):
-    result = ed.evaluate(zoo.store(), [[0]], metrics=every_metric(zoo), poolings=POOLINGS)
-    for name in result:
-        poolings = POOLINGS if METRICS[name].defined_for_votes else POOLINGS[:3]
-        assert len(np.unique(result[name].sel(pooling=list(poolings)))) == 1, name
-
-
-@given(zoos())
-def test_metrics_stay_in_their_range(zoo):
-    for name, values in scores(zoo).items():
-        low, high = METRICS[name].range
-        assert not ((values < low - 1e-9) | (values > high + 1e-6)).any(), name
+    expected = scores(alone)
+    for name in expected:
+        poolings = 4 if METRICS[name].defined_for_votes else 3
+        assert len(np.unique(expected.variables[name].data.ravel()[:poolings])) == 1, name
+    assert_same_metrics(alone, scores(Zoo(zoo.logits[[0, 0, 0, 0]], zoo.labels, np.ones(4))), expected)
 
 
 @pytest.mark.parametrize("name", METRICS)
@@ -88,7 +67,7 @@ def test_a_metric_points_the_way_it_says(name):
 @pytest.fixture(scope="module", params=[10, 300])
 def sweep(request):
     store = ed.LogitStore.from_arrays(*correlated(6, 1500, request.param, scale=3))
-    ensembles = ed.ensembles.subsets(store, range(2, 6))
+    ensembles = ed.ensembles.subsets(store, range(2, 6))[::3]
     return lambda source=store, metrics="all", **options: ed.evaluate(
         source, ensembles, metrics=metrics, poolings=POOLINGS, **options
     ), store

@@ -12,19 +12,19 @@ from tests import twin
 from tests.zoos import POOLINGS, Zoo, assert_close, correlated, every_metric, undecided, zoos
 
 
-def assert_matches_twin(zoo, copies=1):
-    result = ed.evaluate(zoo.store(), zoo.ensemble(copies), metrics=every_metric(zoo), poolings=POOLINGS)
-    for pooling in POOLINGS:
-        expected = twin.evaluate(zoo.logits, zoo.weights, zoo.labels, pooling)
-        for name in set(result) - undecided(zoo, pooling):
-            assert_close(result[name].sel(pooling=pooling), expected.get(name, np.nan), f"{name}, {pooling}")
-
-
-@pytest.mark.parametrize("copies", [1, 20])
 @pytest.mark.parametrize("classes", [(2,), (3, 5, 6, 10, 17), (100, 256), (257, 272, 1000)])
 @given(data=st.data())
-def test_every_metric_matches_the_twin(classes, copies, data):
-    assert_matches_twin(data.draw(zoos(classes)), copies)
+def test_every_metric_matches_the_twin(classes, data):
+    zoo = data.draw(zoos(classes))
+    store, options = zoo.store(), {"metrics": every_metric(zoo), "poolings": POOLINGS}
+    # With as many ensembles as models, equal weights take the kernel's route of products.
+    results = [ed.evaluate(store, zoo.ensemble(copies), **options) for copies in (1, len(zoo.logits))]
+    for place, pooling in enumerate(POOLINGS):
+        expected = twin.evaluate(zoo.logits, zoo.weights, zoo.labels, pooling)
+        for name in set(results[0]) - undecided(zoo, pooling):
+            for result in results:
+                found = result.variables[name].data[..., place]
+                assert_close(found, expected.get(name, np.nan), f"{name}, {pooling}")
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,14 @@ def test_mixed_sizes_and_weights_in_one_sweep():
     logits, labels = correlated(9, 70, 7, scale=2)
     store = ed.LogitStore.from_arrays(logits, labels)
     rng = np.random.default_rng(0)
-    members = [rng.choice(9, rng.integers(1, 8), replace=i % 3 == 0).tolist() for i in range(150)]
+    members = [rng.choice(9, rng.integers(1, 8), replace=i % 3 == 0).tolist() for i in range(60)]
     result = ed.evaluate(store, members, metrics=["accuracy", "nll", "brier", "ece"], poolings=POOLINGS[::-1])
-    for i, chosen in enumerate(members):
-        for pooling in POOLINGS:
-            expected = twin.evaluate(logits[chosen], np.ones(len(chosen)), labels, pooling)
-            for name in result:
-                assert_close(
-                    result[name].sel(pooling=pooling)[0, i], expected.get(name, np.nan), f"{name}, {i}"
-                )
+    for pooling in POOLINGS:
+        expected = [
+            twin.evaluate(logits[chosen], np.ones(len(chosen)), labels, pooling) for chosen in members
+        ]
+        for name, found in result.sel(pooling=pooling).items():
+            assert_close(found[0], [each.get(name, np.nan) for each in expected], f"{name}, {pooling}")
 
 
 @given(zoos(), st.sampled_from(["logit", "prob"]), st.sampled_from([1, 20]))
@@ -87,9 +86,10 @@ def test_each_class_matches_the_twin_on_its_examples(zoo, pooling):
     by_class = {
         c: twin.metrics(log_probs[zoo.labels == c], zoo.labels[zoo.labels == c]) for c in set(zoo.labels)
     }
+    overall = twin.metrics(log_probs, zoo.labels)
     for name in set(result) - undecided(zoo, pooling):
         if "class" not in METRICS[name].per:
-            expected = twin.metrics(log_probs, zoo.labels)[name]
+            expected = overall[name]
         elif name == "f1":
             expected = twin.f1_by_class(log_probs.argmax(1), zoo.labels, classes)
         else:

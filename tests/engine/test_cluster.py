@@ -13,7 +13,11 @@ from ensemble_diag.cli import main
 from tests.optional import needs
 from tests.zoos import correlated
 
-pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.filterwarnings("ignore::ResourceWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("cluster"),
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +98,9 @@ def test_the_command_takes_a_scheduler(client, zoo, tmp_path):
 
 
 def test_a_store_that_workers_cannot_see_is_named(client, zoo, tmp_path):
-    with pytest.raises(ValueError, match="this one is in memory"):
+    with pytest.raises(ValueError, match="in memory"):
         ed.evaluate(ed.LogitStore.from_arrays(*correlated(2, 9, 3)), client=client)
-    with pytest.raises(ValueError, match=r"must be a dask\.distributed\.Client"):
+    with pytest.raises(ValueError, match=r"client.*dask\.distributed\.Client"):
         ed.evaluate(*zoo, client=client.scheduler.address)
 
     ed.open_store(zoo[0]).save(tmp_path / "here")

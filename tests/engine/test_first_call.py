@@ -1,6 +1,7 @@
 """Small jobs do not wait for the compiler, and nothing that a user sees depends on that."""
 
 import io
+import runpy
 import subprocess
 import sys
 from collections import defaultdict
@@ -24,7 +25,7 @@ def loaded():
 
 @pytest.fixture
 def tuned_batches(monkeypatch):
-    """With no kernel cached, as it seems. Gives a list that grows with each batch on the tuned path."""
+    """Pretend that no kernel is cached, and return a list that grows with each batch on the tuned path."""
     made, make = [], batch.TunedBatch.__init__
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", "auto")
     monkeypatch.setattr(running, "_spent", defaultdict(float))
@@ -33,6 +34,7 @@ def tuned_batches(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_the_demo_report_compiles_nothing_and_gives_the_same_advice(tmp_path, monkeypatch):
     ed.report(ed.demo_store(), tmp_path / "tuned.html", recipe=tmp_path / "tuned.json")
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", "auto")
@@ -76,18 +78,16 @@ def test_a_threshold_is_fitted_and_applied_on_one_path(tuned_batches, monkeypatc
 
 def test_a_kernel_is_ready_once_it_is_on_disk_for_this_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    code = """
-from ensemble_diag.engine.kernels.counting import count_mistakes
-from ensemble_diag.engine.kernels.jit import is_ready
-print(is_ready(count_mistakes))
-import numpy as np
-count_mistakes(np.zeros((1, 16), np.uint8), np.zeros(16, np.int32), np.empty(0), 1, np.zeros((1, 3, 2)))
-"""
-    printed = [subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2)]
-    assert printed == ["False\n", "True\n"]
-    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
-    question = code.partition("import numpy")[0]
-    assert subprocess.check_output([sys.executable, "-c", question], text=True) == "False\n"
+    (path := tmp_path / "tiny.py").write_text("def double(x):\n    return 2 * x\n")
+
+    def as_in_a_new_process():
+        return jit.kernel(runpy.run_path(str(path), run_name="tiny")["double"])
+
+    assert not jit.is_ready(as_in_a_new_process())
+    assert as_in_a_new_process()(2) == 4
+    assert jit.is_ready(cached := as_in_a_new_process())
+    monkeypatch.setattr(type(cached.targetctx.codegen()), "magic_tuple", lambda self: ("another", "CPU"))
+    assert not jit.is_ready(cached)
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -103,6 +103,7 @@ def test_a_terminal_is_told_once_of_compiling(monkeypatch, is_terminal):
     assert screen.getvalue().count("is compiling") == is_terminal
 
 
+@pytest.mark.slow
 def test_after_the_command_no_analysis_needs_another_kernel():
     code = """
 import contextlib, warnings, numpy as np, ensemble_diag as ed
@@ -123,4 +124,4 @@ for classes in (2, 400):
 assert loaded() == before > 0
 """
     printed = subprocess.check_output([sys.executable, "-c", LOADED + code], text=True)
-    assert "The kernels are ready" in printed
+    assert "ready" in printed

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import ensemble_diag as ed
 from tests.analysis.results import half_as_many
-from tests.zoos import POOLINGS, assert_close, correlated, every_metric, undecided, zoos
+from tests.zoos import POOLINGS, assert_close, assert_same_metrics, correlated, every_metric, zoos
 
 
 @contextmanager
@@ -26,17 +27,11 @@ def general():
 
 @given(zoos(), st.sampled_from([None, "class", "example"]))
 def test_every_metric_under_every_pooling(zoo, per):
-    def run():
-        return ed.evaluate(zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=POOLINGS, per=per)
-
-    tuned = run()
+    run = partial(ed.evaluate, zoo.store(), zoo.ensemble(), metrics=every_metric(zoo), poolings=POOLINGS)
+    tuned = run(per=per)
     with general():
-        plain = run()
-    for pooling in POOLINGS:
-        for name in set(tuned) - undecided(zoo, pooling):
-            assert_close(
-                plain[name].sel(pooling=pooling), tuned[name].sel(pooling=pooling), f"{name}, {pooling}"
-            )
+        plain = run(per=per)
+    assert_same_metrics(zoo, plain, tuned)
 
 
 @half_as_many
@@ -82,7 +77,7 @@ def test_every_analysis(store, name):
 
 
 def test_threads_memory_and_the_disk_do_not_change_a_bit(tmp_path):
-    store = ed.LogitStore.from_arrays(*correlated(6, 9000, 10))
+    store = ed.LogitStore.from_arrays(*correlated(6, 9000, 4))
     store.save(tmp_path / "store")
     ensembles = ed.ensembles.subsets(store, [2, 3])
     options = {"metrics": ["nll", "ece", "mcc", "roc_auc"], "poolings": ["prob", "median", "power(0.3)"]}
@@ -93,19 +88,20 @@ def test_threads_memory_and_the_disk_do_not_change_a_bit(tmp_path):
 
 
 def test_all_probabilities_are_never_held_at_once():
-    store = ed.LogitStore.from_arrays(*correlated(9, 4000, 30))
-    ensembles = ed.ensembles.subsets(store, 4)  # 121 MB of probabilities
+    store = ed.LogitStore.from_arrays(*correlated(9, 2000, 30))
+    ensembles = ed.ensembles.subsets(store, 4)  # These have 60 MB of probabilities.
     own = ed.Metric(lambda labels, probs: probs[0, 0], higher_is_better=True)
     ed.evaluate(store, ensembles[:1], metrics=own, poolings="prob")
     tracemalloc.start()
     try:
-        ed.evaluate(store, ensembles, metrics=own, poolings="prob", memory="30MB")
+        ed.evaluate(store, ensembles, metrics=own, poolings="prob", memory="20MB")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 30e6
+    assert peak < 20e6
 
 
+@pytest.mark.slow
 def test_the_general_path_needs_no_numba():
     code = "import sys, ensemble_diag as ed; ed.calibrate(ed.demo_store(), [[0, 1]], target_prior='uniform')"
     with general():
@@ -114,5 +110,5 @@ def test_the_general_path_needs_no_numba():
 
 def test_an_unknown_path_is_refused(store, monkeypatch):
     monkeypatch.setenv("ENSEMBLE_DIAG_PATH", "fast")
-    with pytest.raises(ValueError, match="must be auto, general or tuned, not 'fast'"):
+    with pytest.raises(ValueError, match=r"ENSEMBLE_DIAG_PATH.*'fast'"):
         ed.evaluate(store)

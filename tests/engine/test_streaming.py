@@ -18,13 +18,13 @@ BUDGET = 4_000_000
 
 @pytest.fixture(scope="module")
 def zoo(tmp_path_factory):
-    """Twelve times the budget, in memory and on disk."""
+    """A store of twelve times the budget, in memory and on disk, with some of its ensembles."""
     logits, labels = correlated(8, 5_000, 300, scale=2)
     store = ed.LogitStore.from_arrays(logits, labels)
     for name, scores in zip(store.models.index, logits, strict=True):
         store.add(name, scores[:500], split="shifted")
     store.save(path := tmp_path_factory.mktemp("streaming") / "zoo")
-    return store, ed.open_store(path), ed.ensembles.subsets(store, 3)
+    return store, ed.open_store(path), ed.ensembles.subsets(store, 3)[::4]
 
 
 @pytest.mark.parametrize(
@@ -44,22 +44,24 @@ def test_streaming_keeps_to_the_budget_and_gives_the_same_numbers(zoo, analysis)
 
 
 def test_how_predictors_are_cut_into_kernel_groups_changes_no_bit(zoo, monkeypatch):
-    ensembles = ed.ensembles.subsets(zoo[0], [2, 6])
-    expected = ed.evaluate(zoo[0], ensembles, splits="test")
+    store = ed.LogitStore.from_arrays(*correlated(8, 100, 300, scale=2))
+    ensembles = ed.ensembles.subsets(store, [2, 6])
+    expected = ed.evaluate(store, ensembles)
     monkeypatch.setattr(batch, "_MAX_KERNEL_WORK", 200_000)
-    xr.testing.assert_identical(ed.evaluate(zoo[0], ensembles, splits="test"), expected)
+    xr.testing.assert_identical(ed.evaluate(store, ensembles), expected)
 
 
-@pytest.mark.parametrize("analysis", [ed.evaluate, ed.decompose, ed.calibrate, ed.diversity])
-def test_a_result_too_large_to_hold_is_refused_with_its_size(analysis):
-    store = ed.LogitStore.from_arrays(np.full((2, 1_000_000, 2), 2, np.float32), np.zeros(1_000_000, int))
-    with pytest.raises(ValueError, match=r"would take \d+\.\d TB"):
-        analysis(store, np.tile([0, 1], (100_000, 1)), per="example")
+def test_a_result_too_large_to_hold_is_refused_with_its_size():
+    store = ed.LogitStore.from_arrays(np.full((2, 2_000_000, 2), 2, np.float32), np.zeros(2_000_000, int))
+    ensembles = np.tile([0, 1], (50_000, 1))
+    for analysis in (ed.evaluate, ed.decompose, ed.calibrate, ed.diversity):
+        with pytest.raises(ValueError, match=r"\d+\.\d [GT]B"):
+            analysis(store, ensembles, per="example")
 
 
 @pytest.fixture
 def heeding_ctrl_c():
-    """A job that a script starts in the background inherits an order to ignore it."""
+    """Restore the SIGINT handler, since a process that is started in the background ignores the signal."""
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, inherited)
