@@ -1,4 +1,4 @@
-"""The reference definitions of the metrics, in plain float64 NumPy. The tests compare the engine with them."""
+"""The reference definitions of the metrics, in plain float64 NumPy. The engine is compared with them."""
 
 import numpy as np
 from scipy.special import log_softmax, logsumexp, softmax

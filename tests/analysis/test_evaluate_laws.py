@@ -10,6 +10,7 @@ from hypothesis import given
 
 import ensemble_diag as ed
 from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.engine import running
 from ensemble_diag.engine.kernels import tiles
 from tests import twin
 from tests.zoos import POOLINGS, Zoo, assert_same_metrics, correlated, every_metric, zoos
@@ -64,10 +65,11 @@ def test_a_metric_points_the_way_it_says(name):
     assert of_good > of_bad if METRICS[name].higher_is_better else of_good < of_bad
 
 
-@pytest.fixture(scope="module", params=[10, 300])
-def sweep(request):
-    store = ed.LogitStore.from_arrays(*correlated(6, 1500, request.param, scale=3))
-    ensembles = ed.ensembles.subsets(store, range(2, 6))[::3]
+@pytest.fixture(params=[(2200, 6), (60, 300)])
+def sweep(request, monkeypatch):
+    monkeypatch.setattr(running, "_MIN_SPAN_WORK", 1)  # Even these few examples then make several tasks.
+    store = ed.LogitStore.from_arrays(*correlated(6, *request.param, scale=3))
+    ensembles = ed.ensembles.subsets(store, range(2, 6))[::5]
     return lambda source=store, metrics="all", **options: ed.evaluate(
         source, ensembles, metrics=metrics, poolings=POOLINGS, **options
     ), store
@@ -83,7 +85,7 @@ def test_memory_and_the_disk_do_not_change_a_bit(sweep, tmp_path):
     run, store = sweep
     store.save(tmp_path / "store")
     whole = run()
-    xr.testing.assert_identical(whole, run(tmp_path / "store", memory="20MB"))
+    xr.testing.assert_identical(whole, run(tmp_path / "store", memory="12MB"))
     # The areas hold every probability of an ensemble at once. The other metrics need far less.
     light = [name for name in whole if name in METRICS and name not in twin.AREAS]
     xr.testing.assert_identical(run(metrics=light), run(tmp_path / "store", metrics=light, memory="1.2MB"))

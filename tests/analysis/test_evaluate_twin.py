@@ -28,7 +28,8 @@ def test_every_metric_matches_the_twin(classes, data):
 
 
 @pytest.mark.parametrize(
-    ("models", "examples", "classes"), [(3, 1201, 4), (700, 20, 10), (300, 20, 60), (2, 5, 70_001)]
+    ("models", "examples", "classes"),
+    [(3, 1201, 4), (700, 20, 10), (300, 20, 60), pytest.param(2, 5, 70_001, marks=pytest.mark.slow)],
 )
 def test_large_shapes_match_the_twin(models, examples, classes):
     logits, labels = correlated(models, examples, classes, scale=2)

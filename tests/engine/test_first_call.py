@@ -85,7 +85,8 @@ def test_a_kernel_is_ready_once_it_is_on_disk_for_this_cpu(tmp_path, monkeypatch
 
     assert not jit.is_ready(as_in_a_new_process())
     assert as_in_a_new_process()(2) == 4
-    assert jit.is_ready(cached := as_in_a_new_process())
+    cached = as_in_a_new_process()
+    assert jit.is_ready(cached)
     monkeypatch.setattr(type(cached.targetctx.codegen()), "magic_tuple", lambda self: ("another", "CPU"))
     assert not jit.is_ready(cached)
 

@@ -94,7 +94,8 @@ def add_moments(
                 row, betas, taus = group.rows[index], adjustment.betas, adjustment.taus
                 if group.route != MIXTURE:
                     underflow = pool_logs(layout, group, index, tiles, tile, scratch.carry, scratch.pooled)
-                    if lost := flags(underflow > 0.0):
+                    lost = flags(underflow > 0.0)
+                    if lost:
                         _repool_exactly(lost, layout, block, group, index, tile, scratch)
                     logs = _summarise_logs(layout, scratch.pooled, ZERO, labels, block.start, tile)
                 for fit in range(len(masks)):
