@@ -4,6 +4,7 @@ Each step adds the model that most lowers the NLL of the equally weighted picks,
 picks is kept. One search serves every pooling; only the way in which it scores its candidates differs.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,29 +17,45 @@ from ensemble_diag.blending.problem import Limit
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Outcomes
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.engine.running import sweep
+from ensemble_diag.engine.running import log_mixture_summer, sweep
+from ensemble_diag.engine.tallies import padded
 from ensemble_diag.poolings import Pooling
 
 _ROUNDING = 1e-6  # A longer blend must gain more than this.
+_MIN_PROBABILITY = (
+    1e-12  # This keeps the NLL finite where every pick gives the true class a probability of 0.
+)
+_WORST = 1e300  # An undefined loss counts as this, which still beats a model that is not allowed.
 
 # Takes the (search, step) picks so far, and gives the (search, model) NLL with each model added to them.
 StepLosses = Callable[[np.ndarray], np.ndarray]
 
 
 def select_probabilities(true_probs: np.ndarray, weights: np.ndarray, limit: Limit, steps: int) -> np.ndarray:
-    """Return the picks under prob pooling, which needs only each model's probability of the true class."""
-    true_probs, shares = true_probs[:, weights > 0], weights[weights > 0] / weights.sum()
+    """Return the picks under prob pooling, from the (model, example) probabilities of the true class.
+
+    The NLL of a prob pool depends on nothing else, so a step costs one logarithm for each model and example.
+    """
+    kept, eligible = np.flatnonzero(weights > 0), _eligible_models(limit)
+    # Examples of no weight pad the others to whole vectors.
+    shares = np.pad(weights[kept] / weights.sum(), (0, padded(len(kept)) - len(kept))).astype(np.float32)
+    true_probs = true_probs.take(np.resize(kept, len(shares)), axis=1).astype(np.float32, copy=False)
+    sum_logs = log_mixture_summer(true_probs.size * len(eligible) * steps)
+    pools = np.full((len(eligible), len(shares)), _MIN_PROBABILITY, np.float32)
 
     def losses(picks: np.ndarray) -> np.ndarray:
-        totals = (true_probs[own].sum(0) + np.float32(1e-12) for own in picks)
-        return np.log(picks.shape[1] + 1) - np.array([np.log(each + true_probs) @ shares for each in totals])
+        if picks.size:  # Each call has one pick more than the last.
+            pools[:] += true_probs[picks[:, -1]]
+        sums = np.empty(eligible.shape)
+        for pool, out in zip(pools, sums, strict=True):
+            sum_logs(true_probs, pool, shares, out)
+        return math.log(picks.shape[1] + 1) - sums
 
-    eligible = _eligible_models(limit)
     return _best_prefix(*search(losses, eligible, limit, steps))
 
 
 def select_pooled(evidence: FitData, pooling: Pooling, limit: Limit, steps: int) -> list[np.ndarray]:
-    """Return the picks for each of the evidence's masks under any pooling. Each step is one sweep."""
+    """Return the picks on each of the masks under any pooling. Each step is one sweep for all masks."""
     eligible, n_masks = _eligible_models(limit), len(evidence.masks)
     losses = partial(pooled_losses, evidence, pooling, np.repeat(np.arange(n_masks), len(eligible)))
     picks, path_losses = search(losses, np.tile(eligible, (n_masks, 1)), limit, steps)
@@ -52,7 +69,7 @@ def search(
     picks, found = np.zeros((len(eligible), steps), np.int64), np.zeros((len(eligible), steps))
     for step in range(steps):
         allowed = eligible & np.array([limit.can_add(so_far) for so_far in picks[:, :step]])
-        offers = np.where(allowed, np.nan_to_num(losses(picks[:, :step]), nan=1e300), np.inf)
+        offers = np.where(allowed, np.fmin(losses(picks[:, :step]), _WORST), np.inf)
         picks[:, step], found[:, step] = offers.argmin(1), offers.min(1)
     return picks, found
 
@@ -83,7 +100,7 @@ def masked_scores(evidence: FitData, predictors: Predictors, metric: MetricSpec)
 
 def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
     """Turn scores into costs, so that lower is better and an undefined score is the worst."""
-    return np.nan_to_num(-values if metric.higher_is_better else values, nan=1e300)
+    return np.nan_to_num(-values if metric.higher_is_better else values, nan=_WORST)
 
 
 def _score_on_masks(metric: MetricSpec, masks: np.ndarray, outcomes: Outcomes) -> Arrays:

@@ -166,6 +166,7 @@ def _run_every_kernel(classes: int) -> None:
     ed.conformal(store)
     ed.calibrate(store, fit="test")
     ed.curves(store)
+    ed.select(store, poolings="prob", steps=1, folds=2)
     ed.evaluate(store, metrics="all")
     store.annotate("test", sample_weight=np.linspace(1, 2, _EXAMPLES))
     ed.evaluate(store, metrics="all")

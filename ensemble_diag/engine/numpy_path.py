@@ -482,3 +482,12 @@ def _tie_groups(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _cumulative(steps: np.ndarray) -> np.ndarray:
     return np.append(0, np.cumsum(steps))
+
+
+def sum_log_mixtures(true_probs: np.ndarray, pool: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with `log(pool + true_probs) @ weights`, in float32 and a few models at a time."""
+    step = max(_VALUES // len(pool), 1)
+    for start in range(0, len(out), step):
+        sums = true_probs[start : start + step] + pool
+        np.log(sums, out=sums)
+        out[start : start + step] = np.multiply(sums, weights, out=sums).sum(axis=1)

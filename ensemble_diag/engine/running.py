@@ -9,7 +9,7 @@ memory budget and the use of a cluster never change a result.
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from ensemble_diag._pooling_codes import NO_KERNEL
 from ensemble_diag._progress import Progress
 from ensemble_diag.engine.batch import Batch, LogitSource, Walk
 from ensemble_diag.engine.jobs import Arrays, SweepJob
-from ensemble_diag.engine.numpy_path import GeneralBatch
+from ensemble_diag.engine.numpy_path import GeneralBatch, sum_log_mixtures
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources, Workers, readable
 
@@ -180,7 +180,7 @@ def _choose_paths(
     source: LogitSource, predictors: Predictors, job: SweepJob, resources: Resources
 ) -> dict[type[Batch], np.ndarray]:
     """Return the indices of the predictors that each path scores."""
-    setting, tuned = _setting(resources), predictors.codes != NO_KERNEL
+    setting, tuned = _setting(resources.path), predictors.codes != NO_KERNEL
     everything: dict[type[Batch], np.ndarray] = {GeneralBatch: np.arange(len(predictors))}
     if setting == "general" or not job.kernel or not (tuned.all() if job.run_length > 1 else tuned.any()):
         return everything
@@ -194,14 +194,14 @@ def _choose_paths(
 
 def on_one_path(resources: Resources, sources: Sequence[LogitSource], predictors: Predictors) -> Resources:
     """Fix one path for several sweeps, so that equal rows are rounded alike in all of them."""
-    if _setting(resources) != "auto":
+    if _setting(resources.path) != "auto":
         return resources
     is_small = _is_faster_without_compiling(sources, predictors, "score", 1)
     return replace(resources, path="general" if is_small else "tuned")
 
 
-def _setting(resources: Resources) -> str:
-    setting = resources.path or os.environ.get(SETTING) or "auto"
+def _setting(fixed: str | None) -> str:
+    setting = fixed or os.environ.get(SETTING) or "auto"
     if setting not in ("auto", "general", "tuned"):
         raise ValueError(f"{SETTING} must be auto, general or tuned, not {setting!r}.")
     return setting
@@ -210,15 +210,29 @@ def _setting(resources: Resources) -> str:
 def _is_faster_without_compiling(
     sources: Sequence[LogitSource], predictors: Predictors, kernel: str, passes: int
 ) -> bool:
-    """Decide whether to use NumPy in place of an uncompiled kernel.
-
-    The estimated times accumulate, so that a long series of small sweeps also leads to a compilation.
-    """
+    """Decide whether to use NumPy in place of a kernel that has not been compiled."""
     from ensemble_diag.engine.kernels.batch import is_compiled
 
     if is_compiled(kernel, predictors, sources[0].n_classes):
         return False
     values = sum(source.n_examples * source.n_classes for source in sources)
     each = _PER_POOLED_VALUE * len(predictors) * passes + _PER_MEMBER_VALUE * len(predictors.models)
-    _spent[kernel] += values * each
+    return _is_within_allowance(kernel, values * each)
+
+
+def _is_within_allowance(kernel: str, seconds: float) -> bool:
+    """Add up the estimated times, so that a long series of small jobs also leads to a compilation."""
+    _spent[kernel] += seconds
     return _spent[kernel] <= _ALLOWANCE
+
+
+def log_mixture_summer(n_values: int) -> Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], None]:
+    """Return `kernels.scoring.sum_log_mixtures` or its NumPy equivalent, for a job of so many logarithms."""
+    if (setting := _setting(None)) == "general":
+        return sum_log_mixtures
+    from ensemble_diag.engine.kernels import jit, scoring
+
+    if setting == "tuned" or jit.is_ready(scoring.sum_log_mixtures):
+        return scoring.sum_log_mixtures
+    is_small = _is_within_allowance("mixtures", n_values * _PER_MEMBER_VALUE)
+    return sum_log_mixtures if is_small else scoring.sum_log_mixtures

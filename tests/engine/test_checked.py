@@ -108,6 +108,8 @@ def every_analysis(models, examples, classes):
     yield ed.pairwise(zoo, measure="double_fault")
     yield ed.compare(zoo, some, metrics=["nll", "f1", "ece"], n_boot=4)
     yield ed.predict(zoo, weights)
+    if examples > 1:
+        yield ed.select(zoo, poolings="prob", steps=2, folds=2).scores.to_xarray()
     yield ed.conformal(zoo, some, alpha=0.5, fit="test", poolings=["logit", "prob"])
     zoo.annotate("test", sample_weight=np.arange(examples) % 3 + 0.5)
     for per in (None, "class"):

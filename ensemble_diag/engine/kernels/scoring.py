@@ -398,3 +398,16 @@ def _count_votes(
             winner = min(winner, choice)
         support[choice] = 0.0
     return winner
+
+
+# The NLL of a prob pool with each model added to it, for greedy selection.
+
+
+@kernel
+def sum_log_mixtures(true_probs: np.ndarray, pool: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with `log(pool + true_probs) @ weights`. The examples must fill whole vectors."""
+    for model in range(len(true_probs)):
+        some = doubles(0.0)
+        for i in range(0, len(pool), LANES):
+            some += doubles(log(load(true_probs, model * len(pool) + i) + load(pool, i)) * load(weights, i))
+        out[model] = total(some)
