@@ -144,3 +144,38 @@ def test_a_leaderboard_in_latex_is_narrow_and_has_no_raw_headings():
     text = ed.summary(ed.leaderboard(ed.demo_store(), splits=["val", "test"])).to_latex()
     assert "\\small\n\\begin{tabular}{@{}l" in text
     assert r"split & name & rank & nll $\downarrow$ & 95\% interval & difference & $p$ \\" in text
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda table: 1 - table[["accuracy"]],
+        lambda table: -table,
+        lambda table: table.rank(),
+        lambda table: table.cumsum(),
+        lambda table: table.clip(0.4),
+        lambda table: table.map(np.sqrt),
+        lambda table: table.assign(nll=100 * table["nll"]),
+        lambda table: table.describe(),
+        lambda table: table.unstack(),
+    ],
+)
+def test_a_computed_table_is_plain(scores, compute):
+    assert type(compute(ed.summary(scores, by="ensemble"))) is pd.DataFrame
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.rename_axis(["Split", "Method"]),
+        lambda table: table.add_prefix("mean "),
+        lambda table: table.set_axis(list("abcd"), axis=1),
+        lambda table: table.reset_index().sort_values("nll", ignore_index=True),
+        lambda table: table.reset_index().set_index(["ensemble", "split"]).swaplevel(),
+        lambda table: table.copy().dropna().drop(columns="gap").sample(frac=1, random_state=0),
+        lambda table: table.reindex(table.index[::-1]).filter(["nll", "accuracy"]).nlargest(6, "nll"),
+    ],
+)
+def test_a_rearranged_table_keeps_its_marks(scores, change):
+    table = change(ed.summary(scores, by="ensemble"))
+    assert marked(table) == [["0.30", "0.30", "0.50", "0.70", "0.90"], []]

@@ -1,4 +1,4 @@
-"""Results as the tables of a paper: a mean and a spread over ensembles."""
+"""`summary`, which turns the result of any analysis into a table. `table_text` formats and exports it."""
 
 from collections.abc import Hashable, Sequence
 from itertools import product
@@ -11,102 +11,122 @@ from ensemble_diag._messages import checked_names, option
 from ensemble_diag.analysis.inference import LEVEL
 from ensemble_diag.analysis.metric_names import described, metrics_in
 from ensemble_diag.analysis.metrics import METRICS
-from ensemble_diag.analysis.table_text import DIRECTIONS, SCORE, SPREAD, Summary, TableSemantics, standings
+from ensemble_diag.analysis.table_text import (
+    DIRECTIONS,
+    SCORE,
+    SPREAD,
+    Summary,
+    TableSemantics,
+    standings,
+    summary_of,
+)
 from ensemble_diag.ensembles.resolved import MIXED, repeat_keys
 from ensemble_diag.records import ID_NAME
 
 COUNT = "ensembles"
 SIGNIFICANT = "share_significant"
 
-_PLAIN_DIMS = {"group", "other_model", "metric"}  # of compare, pairwise and scatter_fit
+_PLAIN_DIMS = {"group", "other_model", "metric"}  # Those of compare, pairwise and scatter_fit.
 
 
 def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None = None) -> Summary:
-    """Turn a result into a table, with the mean and spread over ensembles that are repeats of one another.
+    """Turn a result into a table, with the mean and standard deviation over repeated ensembles.
 
     Parameters
     ----------
     result
-        What an analysis returned, or a selection from it.
+        The result of an analysis, or a selection from it.
     by
         Coordinates whose values get rows of their own: meta columns, ``"size"``, or ``"ensemble"`` for no
         averaging. ``[]`` averages all the ensembles. By default only repeats are averaged, which are the
         ensembles of one size that a builder such as `subsets` drew from one group of models. Each family,
         recipe, and named or weighted ensemble has its own row. Ensembles given without names are repeats
-        if they agree in size and in their members' meta, apart from ``seed``.
+        if they agree in size and in their members' meta columns, apart from ``seed``.
 
     Returns
     -------
     pandas.DataFrame
-        A DataFrame with a row for each split, group of ensembles, pooling and any other dimension. A variable
-        such as ``nll`` gives the columns ``nll``, its mean, and ``nll_std``, its sample standard deviation
-        (divisor n - 1), which is left out if no row has one. The column ``ensembles`` holds n. `to_markdown`,
-        `to_latex` and `as_text` write each pair as ``mean ± spread``.
+        A row for each split, group of ensembles, pooling and any other dimension. A variable such as ``nll``
+        gives the column ``nll`` for its mean, and ``nll_std`` for its sample standard deviation (divisor
+        n - 1) if any row has one. The column ``ensembles`` holds n.
 
     Notes
     -----
-    One NaN makes the mean NaN. A variable that lacks a dimension is repeated along it. One that has no
-    place in the table's rows, such as a value for each model, is left out. Text is kept where the
-    ensembles agree, and is ``mixed`` elsewhere. Ensembles that share members vary less than
-    independent ones would, so the spread is not a standard error.
+    **Averaging.** One NaN makes the mean NaN. A variable that lacks a dimension is repeated along it, and one
+    that does not fit the table's rows, such as a value for each model, is left out. Text is kept where the
+    ensembles agree, and is ``mixed`` elsewhere. P-values are not averaged: over several ensembles,
+    ``share_significant`` is the share below 0.05. Ensembles that share members vary less than independent
+    ones would, so the standard deviation is not a standard error.
 
-    P-values are not averaged: over several ensembles, ``share_significant`` is the share below 0.05. The
-    bins and the fractions of `curves` get separate rows. The results of `compare`, `pairwise`,
-    `scatter_fit`, `contributions`, `frontier` and `leaderboard` have no ensembles to average, and give their
-    own rows: those of a leaderboard by rank. `inspect` gives its examples, the worst first, and `confusion`
-    its ten most confused pairs.
+    **Other results.** The results of `compare`, `pairwise`, `scatter_fit`, `contributions`, `frontier` and
+    `leaderboard` have no ensembles to average and keep their own rows, which a leaderboard sorts by rank.
+    `inspect` gives its examples with the worst first, and `confusion` gives its ten most confused pairs. The
+    bins and the fractions of `curves` get separate rows.
 
-    `to_markdown`, `to_latex` and `as_text` take `digits=4`. The first two escape names, may be given a path,
-    and mark the table unless `marks=False`. LaTeX needs the package `booktabs`. An arrow shows which way a
-    metric is better. Bold is the best of the rows shown, within each split and each value of a breakdown, and
-    any equal to it as printed; that is no test. In a leaderboard, bold is the leader, whichever rows are
-    shown, and the rows tied with it are underlined.
+    **Export.** The table's methods ``as_text``, ``to_markdown`` and ``to_latex`` write ``mean ± standard
+    deviation`` with ``digits=4`` decimals. The last two escape names, accept a path, and mark the table
+    unless ``marks=False``. An arrow shows which direction of a metric is better. Bold marks the best of the
+    rows shown, and any equal to it as printed, within each split and each value of a breakdown. This is not a
+    significance test. In a leaderboard, bold marks the leader, whichever rows are shown, and the rows that
+    tie with it are underlined.
 
-    The table's `note` gives the settings: the weights, groups, folds and correction that were used, a
-    decomposition's family rule, and that `f1` is the macro F1. Markdown ends with it, and with what the marks
-    mean. LaTeX makes a caption of both; with no settings it gives a bare `tabular`, unless `caption=True`. A
-    table keeps all this when it is sorted, filtered, sliced, rounded or renamed. What is computed from it,
-    such as `1 - table`, is a plain DataFrame.
+    **Notes and captions.** The table's ``note`` gives the settings behind the numbers, such as the weights,
+    groups, folds and correction. Markdown ends with this note and the meaning of the marks. LaTeX, which
+    needs the package ``booktabs``, puts both in a caption. Without settings it gives a bare ``tabular``,
+    unless ``caption=True``.
+    A table keeps its marks and its note when it is sorted, filtered, sliced, rounded or
+    renamed. A table that is computed from it, such as ``1 - table``, is a plain DataFrame.
+
+    Examples
+    --------
+    >>> store = ed.demo_store().sel(loss="erm", split="test")
+    >>> scores = ed.evaluate(store, ed.ensembles.subsets(store, 4), metrics="nll")
+    >>> ed.summary(scores).as_text(digits=3).loc[("test", "prob"), "nll"]
+    '0.384 ± 0.001'
     """
     dataset = _as_dataset(result)
-    if is_inspection(dataset):
+    if _is_inspection(dataset):
         _check_no_groups(by)
-        return inspection_table(dataset)
-    if is_confusion(dataset):
-        dataset = whole_confusion(dataset)
-        return _without_empty_spreads(confusion_table(dataset, *_groups(dataset, by)), dataset)
-    if is_leaderboard(dataset):
-        dataset = (dataset if "group" in dataset.dims else dataset.expand_dims("group")).transpose(
-            ..., "group"
-        )
-        return _with_notes(leaderboard_table(_own_rows(dataset, by), dataset), dataset)
-    if is_frontier(dataset):
-        dataset = dataset if "budget" in dataset.dims else dataset.expand_dims("budget")
-        return _with_notes(frontier_table(_own_rows(dataset, by), dataset), dataset)
-    if is_contributions(dataset):
-        return _with_notes(contributions_table(_own_rows(dataset, by), dataset), dataset)
-    metrics = metrics_in(dataset)
-    if "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
-        table, meaning = _own_rows(dataset, by), TableSemantics()
+        return _inspection_table(dataset)
+    if _is_confusion(dataset):
+        dataset = _with_dim(dataset, "ensemble")
+        return _without_empty_spreads(_confusion_table(dataset, *_groups(dataset, by)), dataset)
+    if _is_leaderboard(dataset):
+        table = _leaderboard_table(_own_rows(_with_dim(dataset, "group"), by), dataset)
+    elif _is_frontier(dataset):
+        table = _frontier_table(_own_rows(_with_dim(dataset, "budget"), by), dataset)
+    elif _is_contributions(dataset):
+        table = _contributions_table(_own_rows(dataset, by), dataset)
+    elif "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
+        table = _without_empty_spreads(summary_of(_own_rows(dataset, by), dataset.attrs), dataset)
     else:
-        _check_ensembles(dataset)
-        _check_columns(dataset)
-        keys, group_of = _groups(dataset, by)
-        if "p_value" in dataset and "p_value" not in metrics and len(keys) < len(group_of):
-            p_value = dataset["p_value"]
-            significant = (p_value < LEVEL).where(p_value >= 0)
-            dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: significant})
-        shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
-        table = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
-        higher = {name: each.higher_is_better for name, each in metrics.items()}
-        meaning = TableSemantics(
-            higher_is_better={name: each for name, each in higher.items() if each is not None},
-            rivals=(*keys.columns, "pooling"),
-            labels=tuple(table.index.names),
-        )
-    table = Summary(table.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"))
-    table.attrs, table._meaning = dict(dataset.attrs), meaning
-    return _with_notes(_without_empty_spreads(table, dataset), dataset)
+        table = _without_empty_spreads(_ensembles_table(dataset, by), dataset)
+    return _with_notes(table, dataset)
+
+
+def _ensembles_table(dataset: xr.Dataset, by: str | Sequence[str] | None) -> Summary:
+    """Average a result over each group of its ensembles."""
+    _check_ensembles(dataset)
+    _check_columns(dataset)
+    metrics = metrics_in(dataset)
+    keys, group_of = _groups(dataset, by)
+    if "p_value" in dataset and "p_value" not in metrics and len(keys) < len(group_of):
+        significant = (dataset["p_value"] < LEVEL).where(dataset["p_value"] >= 0)
+        dataset = dataset.drop_vars("p_value").assign({SIGNIFICANT: significant})
+    shapes = [dims for dims in widest_shapes(dataset) if "ensemble" in dims]
+    rows = _stacked([_averaged(dataset, dims, keys, group_of) for dims in shapes])
+    higher = {name: each.higher_is_better for name, each in metrics.items()}
+    meaning = TableSemantics(
+        higher_is_better={name: each for name, each in higher.items() if each is not None},
+        rivals=(*keys.columns, "pooling"),
+        labels=tuple(rows.index.names),
+    )
+    return summary_of(rows.drop(columns=SPREAD.format(SIGNIFICANT), errors="ignore"), dataset.attrs, meaning)
+
+
+def _with_dim(result: xr.Dataset, dim: str) -> xr.Dataset:
+    """Restore a dimension that `.sel` has dropped."""
+    return result if dim in result.dims else result.expand_dims(dim)
 
 
 def _without_empty_spreads(table: Summary, dataset: xr.Dataset) -> Summary:
@@ -117,12 +137,13 @@ def _without_empty_spreads(table: Summary, dataset: xr.Dataset) -> Summary:
 
 
 def _with_notes(table: Summary, dataset: xr.Dataset) -> Summary:
+    """Record what the table's note must say about the macro F1, the positive class and users' metrics."""
     metrics = metrics_in(dataset)
-    if (is_leaderboard(dataset) or is_frontier(dataset)) and SCORE in metrics:
+    if (_is_leaderboard(dataset) or _is_frontier(dataset)) and SCORE in metrics:
         metrics = {dataset.attrs.get("metric", SCORE): metrics[SCORE]}
     if _has_macro_f1(dataset) and ("f1" not in metrics or metrics["f1"].label == METRICS["f1"].label):
         table.attrs["f1"] = "macro"
-    for values in dataset.data_vars.values():  # a lone variable has lost the attributes of its result
+    for values in dataset.data_vars.values():  # A single variable lacks its result's attributes.
         if "positive_class" in values.attrs:
             table.attrs["positive_class"] = values.attrs["positive_class"]
     if directions := {name: metric.direction for name, metric in metrics.items() if metric.direction}:
@@ -131,7 +152,7 @@ def _with_notes(table: Summary, dataset: xr.Dataset) -> Summary:
 
 
 def _has_macro_f1(dataset: xr.Dataset) -> bool:
-    """As a variable, or as the metric of some rows. Broken down by class, it is each class's own."""
+    """Tell whether the result holds the macro F1. Broken down by class, `f1` is each class's own."""
     names = [
         *dataset.data_vars,
         *np.ravel(dataset.coords.get("metric", [])),
@@ -141,9 +162,9 @@ def _has_macro_f1(dataset: xr.Dataset) -> bool:
 
 
 def widest_shapes(result: xr.Dataset) -> list[tuple[Hashable, ...]]:
-    """The variables' sets of dimensions that are part of no other, those with ensembles first.
+    """List the variables' sets of dimensions that no other set contains, those with ensembles first.
 
-    Each can be the rows of a table. Two together would give a cross product that means nothing.
+    Each set can index the rows of a table. Combining two would give a meaningless cross product.
     """
     shapes = {frozenset(variable.dims): variable.dims for variable in result.data_vars.values()}
     widest = [dims for own, dims in shapes.items() if not any(own < other for other in shapes)]
@@ -170,7 +191,7 @@ def _check_ensembles(result: xr.Dataset) -> None:
 
 
 def _check_columns(result: xr.Dataset) -> None:
-    """A metric is named by its user, and must not be overwritten by a column that the table adds."""
+    """Refuse a user's metric whose name is that of a column that the table adds."""
     added = {COUNT, *map(SPREAD.format, result.data_vars)}
     if taken := [name for name in result.data_vars if name in added]:
         raise ValueError(
@@ -188,6 +209,7 @@ def _check_no_groups(by: str | Sequence[str] | None) -> None:
 
 
 def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFrame:
+    """Flatten a result that has no ensembles to average."""
     _check_no_groups(by)
     dims = widest_shapes(dataset)[0]
     return dataset.to_dataframe(dim_order=dims)[list(dataset.data_vars)]
@@ -196,7 +218,7 @@ def _own_rows(dataset: xr.Dataset, by: str | Sequence[str] | None) -> pd.DataFra
 def _averaged(
     dataset: xr.Dataset, dims: tuple[Hashable, ...], keys: pd.DataFrame, group_of: np.ndarray
 ) -> pd.DataFrame:
-    """The variables that lie within `dims`, with groups in place of ensembles."""
+    """Average the variables whose dimensions are among `dims` over each group of ensembles."""
     columns: dict[Hashable, xr.Variable] = {}
     for name, values in dataset.data_vars.items():
         if set(values.dims) <= set(dims):
@@ -212,7 +234,7 @@ def _averaged(
 
 
 def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    """One table under another. A row label that a table lacks is empty text there."""
+    """Concatenate tables. A row label that one of them lacks is empty text there."""
     if len(tables) == 1:
         return tables[0]
     labels = pd.concat(table.index.to_frame(index=False).astype(object) for table in tables).fillna("")
@@ -223,7 +245,7 @@ def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
 
 
 def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.DataFrame, np.ndarray]:
-    """The values of `by` for each group, in order of first appearance, and the group of each ensemble."""
+    """Return the values of `by` for each group, in order of appearance, and the group of each ensemble."""
     if by is None:
         values = repeat_keys(dataset)
     elif isinstance(by, list | tuple) and not by:
@@ -233,13 +255,13 @@ def _groups(dataset: xr.Dataset, by: str | Sequence[str] | None) -> tuple[pd.Dat
         values = pd.DataFrame({name: dataset[name].values for name in checked_names("column", by, known)})
     if values.empty:
         return pd.DataFrame(index=[0]), np.zeros(dataset.sizes["ensemble"], np.int64)
-    codes = np.column_stack([_numbered(values[name])[0] for name in values])
+    codes = np.column_stack([_factorize(values[name])[0] for name in values])
     _, firsts, group_of = np.unique(codes, axis=0, return_index=True, return_inverse=True)
     return values.iloc[firsts], group_of.ravel()
 
 
-def _numbered(values: pd.Series | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Through an array: for a Series, pandas swaps the warning filters, which is unsafe in threads."""
+def _factorize(values: pd.Series | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Factorize as an array. For a Series, pandas changes the warning filters, which is unsafe in threads."""
     return pd.factorize(np.asarray(values), use_na_sentinel=False)
 
 
@@ -248,7 +270,7 @@ def _row_rank(dim: Hashable) -> int:
 
 
 def _statistics(name: str, variable: xr.Variable, group_of: np.ndarray) -> dict[Hashable, xr.Variable]:
-    """One variable's columns, with groups in place of ensembles."""
+    """Return a variable's mean and standard deviation over each group, or the text that a group shares."""
     variable = variable.transpose(..., "ensemble")
     values = variable.values[..., np.argsort(group_of, kind="stable")]
     counts = np.bincount(group_of)
@@ -256,7 +278,7 @@ def _statistics(name: str, variable: xr.Variable, group_of: np.ndarray) -> dict[
     if values.dtype.kind not in "biuf":
         agree = np.logical_and.reduceat(values == values[..., np.repeat(starts, counts)], starts, axis=-1)
         return {name: xr.Variable(variable.dims, np.where(agree, values[..., starts], MIXED))}
-    with np.errstate(invalid="ignore"):  # one ensemble has no spread
+    with np.errstate(invalid="ignore"):  # A single ensemble has no standard deviation.
         mean = np.add.reduceat(values, starts, axis=-1, dtype=np.float64) / counts
         squares = np.add.reduceat((values - np.repeat(mean, counts, axis=-1)) ** 2, starts, axis=-1)
         spread = np.sqrt(squares / (counts - 1))
@@ -264,12 +286,12 @@ def _statistics(name: str, variable: xr.Variable, group_of: np.ndarray) -> dict[
 
 
 def _row_index(dataset: xr.Dataset, keys: pd.DataFrame, shape: dict[Hashable, int]) -> pd.Index:
-    """Row labels whose levels keep the result's order, so that `.loc` needs no sorting."""
+    """Build row labels whose levels keep the result's order, so that `.loc` needs no sorting."""
     names, levels, codes = [], [], []
     for dim, positions in zip(shape, np.indices(list(shape.values())), strict=True):
         labels = keys if dim == "ensemble" else {dim: dataset[dim].values}
         for name, values in labels.items():
-            numbers, level = _numbered(values)
+            numbers, level = _factorize(values)
             names.append(name)
             levels.append(level)
             codes.append(numbers[positions.ravel()])
@@ -281,23 +303,25 @@ def _row_index(dataset: xr.Dataset, keys: pd.DataFrame, shape: dict[Hashable, in
 
 # The tables of `leaderboard`, `contributions` and `frontier`.
 
-_CONTRIBUTION = "Positive helps. leave_one_out is what {} loses without the model."
+_CONTRIBUTION = (
+    "leave_one_out is what {} loses without the model, so a positive value means that the model helps."
+)
 
 
-def is_leaderboard(result: xr.Dataset) -> bool:
+def _is_leaderboard(result: xr.Dataset) -> bool:
     return {SCORE, "rank", "tied"} <= set(result.data_vars) and "group" in result.coords
 
 
-def is_contributions(result: xr.Dataset) -> bool:
+def _is_contributions(result: xr.Dataset) -> bool:
     return bool({"leave_one_out", "shapley"} & set(result.data_vars)) and "model" in result.dims
 
 
-def is_frontier(result: xr.Dataset) -> bool:
+def _is_frontier(result: xr.Dataset) -> bool:
     return "budget" in result.coords and "ensemble" not in result.coords and SCORE in result.data_vars
 
 
-def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
-    """Each split's rows by rank. Those without a score come last."""
+def _leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
+    """Sort each split's rows by rank, with those that have no score last."""
     boards = np.arange(len(rows)) // result.sizes["group"]  # One for each split and value of a breakdown.
     rows = rows.iloc[np.lexsort([rows["rank"].to_numpy(), boards])]
     leader = f" ({result.attrs['baseline']})" if "baseline" in result.attrs else ""
@@ -314,64 +338,57 @@ def leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
             note += (
                 f" Intervals cover the choice of examples{' and' if retrained.any() else ', not'} retraining."
             )
-    table = Summary(rows[["rank", *rows.columns.drop("rank")]])
-    table.attrs = {**result.attrs, "ranking": note}
     higher = described(result.attrs.get("metric", SCORE), result[SCORE].attrs).higher_is_better
-    table._meaning = TableSemantics(
+    meaning = TableSemantics(
         higher_is_better={} if higher is None else {SCORE: higher},
         labels=tuple(rows.index.names),
         board=rows[[SCORE]].assign(mark=standings(rows["rank"], rows["tied"])),
         has_interval=True,
     )
-    return table
+    return summary_of(rows[["rank", *rows.columns.drop("rank")]], result.attrs | {"ranking": note}, meaning)
 
 
-def frontier_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
-    """The recipes are too long for a cell, and stay in the result."""
-    table, attrs = Summary(rows.drop(columns="recipe", errors="ignore")), result.attrs
-    unit = attrs.get("cost", "cost")  # numbers that were given for each model have no unit
-    table.attrs = attrs | ({} if unit == "cost" else {"cost_unit": unit})
+def _frontier_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
+    """Tabulate a frontier without its recipes, which are too long for a cell."""
+    attrs = result.attrs
+    unit = attrs.get("cost", "cost")  # Costs that were given as plain numbers have no unit.
+    attrs = attrs | ({} if unit == "cost" else {"cost_unit": unit})
     higher = described(attrs.get("metric", SCORE), result[SCORE].attrs).higher_is_better
     board = None
     if "tied" in rows:
         is_best = pd.Series(rows.index == attrs.get("best"), rows.index)
         board = rows[[SCORE]].assign(mark=standings(is_best, rows["tied"]))
-    table._meaning = TableSemantics(
+    meaning = TableSemantics(
         higher_is_better={} if higher is None or board is None else {SCORE: higher},
         labels=tuple(rows.index.names),
         board=board,
         has_interval=True,
     )
-    return table
+    return summary_of(rows.drop(columns="recipe", errors="ignore"), attrs, meaning)
 
 
-def contributions_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
-    table = Summary(rows)
-    table.attrs = {
-        **result.attrs,
-        "contribution": _CONTRIBUTION.format(result.attrs.get("baseline", "the ensemble")),
-    }
-    table._meaning = TableSemantics(has_interval=True)
-    return table
+def _contributions_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
+    note = _CONTRIBUTION.format(result.attrs.get("baseline", "the ensemble"))
+    return summary_of(rows, result.attrs | {"contribution": note}, TableSemantics(has_interval=True))
 
 
 # The tables of `inspect` and `confusion`.
 
-MOST_PAIRS = 10
+_MOST_PAIRS = 10
 
 _CONFUSION_DIMS = ("split", "ensemble", "pooling", "class", "predicted")
 
 
-def is_inspection(result: xr.Dataset) -> bool:
+def _is_inspection(result: xr.Dataset) -> bool:
     return "prediction" in result.data_vars and set(result.dims) == {"example"}
 
 
-def is_confusion(result: xr.Dataset) -> bool:
+def _is_confusion(result: xr.Dataset) -> bool:
     return "count" in result.data_vars and {"class", "predicted"} <= set(result.dims)
 
 
-def inspection_table(result: xr.Dataset) -> Summary:
-    """By id, with the highest loss first, or else the lowest confidence."""
+def _inspection_table(result: xr.Dataset) -> Summary:
+    """List examples by id, with the highest loss first, or without labels the lowest confidence."""
     rows, heading = result.to_dataframe(), result["example"].attrs.get(ID_NAME)
     if heading in rows and np.array_equal(rows[heading], rows.index):
         del rows[heading]
@@ -380,30 +397,23 @@ def inspection_table(result: xr.Dataset) -> Summary:
         rows = rows.rename_axis(heading)
     if order := next((name for name in ("loss", "confidence") if name in rows), None):
         rows = rows.sort_values(order, ascending=order != "loss", kind="stable")
-    table = Summary(rows)
-    table.attrs = dict(result.attrs)
-    return table
-
-
-def whole_confusion(result: xr.Dataset) -> xr.Dataset:
-    """With the dimension of ensembles, if `.sel` has squeezed it."""
-    return result if "ensemble" in result.dims else result.expand_dims("ensemble")
+    return summary_of(rows, result.attrs)
 
 
 def confused_pairs(counts: np.ndarray, classes: np.ndarray, predicted: np.ndarray, most: int) -> np.ndarray:
-    """The rows and the columns of the largest cells that hold mistakes, the largest first."""
+    """Return the rows and columns of the largest cells that hold mistakes, with the largest first."""
     mistakes = np.where(np.equal.outer(classes.astype(str), predicted.astype(str)), 0, counts).ravel()
     cells = np.flatnonzero(mistakes > 0)
     return np.array(np.divmod(cells[np.argsort(-mistakes[cells], kind="stable")[:most]], len(predicted)))
 
 
 def has_every_prediction(count: xr.DataArray) -> bool:
-    """Without that, a row's sum is not its class's size."""
+    """Tell whether all predicted classes are present, so that each row sums to its class's size."""
     return count.sizes["predicted"] == count.attrs.get("n_classes", count.sizes["predicted"])
 
 
-def confusion_table(result: xr.Dataset, keys: pd.DataFrame, group_of: np.ndarray) -> Summary:
-    """The most confused pairs of each split, group of ensembles and pooling."""
+def _confusion_table(result: xr.Dataset, keys: pd.DataFrame, group_of: np.ndarray) -> Summary:
+    """List the most confused pairs of classes for each split, group of ensembles and pooling."""
     absent = [dim for dim in _CONFUSION_DIMS if dim not in result.coords]
     count = result["count"]
     count = count.expand_dims([dim for dim in _CONFUSION_DIMS if dim not in count.dims])
@@ -413,16 +423,15 @@ def confusion_table(result: xr.Dataset, keys: pd.DataFrame, group_of: np.ndarray
     for split, group, pooling in product(range(len(splits)), range(len(keys)), range(len(poolings))):
         own = count.values[split, group_of == group, pooling]
         mean, labels = own.mean(0), (splits[split], *keys.iloc[[group]].astype(object).to_numpy()[0])
-        for row, column in confused_pairs(mean, classes, predicted, MOST_PAIRS).T:
+        for row, column in confused_pairs(mean, classes, predicted, _MOST_PAIRS).T:
             spread = own[:, row, column].std(ddof=1) if len(own) > 1 else np.nan
             values = mean[row, column], spread, mean[row, column] / mean[row].sum(), len(own)
             rows.append((*labels, poolings[pooling], classes[row], predicted[column], *values))
     index = ["split", *keys.columns, "pooling", "class", "predicted"]
     found = pd.DataFrame(rows, columns=[*index, "count", SPREAD.format("count"), "share", "ensembles"])
     found = found.set_index(index).droplevel([dim for dim in absent if dim in ("split", "pooling")])
-    table = Summary(found if has_every_prediction(count) else found.drop(columns="share"))
-    table.attrs = {**result.attrs, "pairs": MOST_PAIRS}
-    return table
+    found = found if has_every_prediction(count) else found.drop(columns="share")
+    return summary_of(found, result.attrs | {"pairs": _MOST_PAIRS})
 
 
 def pooled_bins(curves: xr.Dataset, by: Sequence[str]) -> pd.DataFrame:

@@ -1,10 +1,9 @@
-"""A table of means and spreads as text: on a screen, in Markdown and in LaTeX."""
+"""The `Summary` table, and its export as plain text, Markdown, LaTeX and CSV, with marks and notes."""
 
 import html
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,86 +13,63 @@ import pandas as pd
 from ensemble_diag._atomic_write import replacing, write_text
 from ensemble_diag.analysis.inference import LEVEL
 
-# How Markdown and LaTeX spell plain text, a marked cell and a direction.
-
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
-    | {"`": r"\textasciigrave{}", '"': r'\string"'}  # babel makes a command of the quote
-)
-_LIGATURE = re.compile(r"([-',])(?=\1)")
-# Underscores within a word are never markup, and stay legible.
-_MARKDOWN = re.compile(r"((?<=[^\W_])_+(?=[^\W_]))|[\\`*_<\[&$~^@{]")
-
-
-class Markup(NamedTuple):
-    escape: Callable[[object], str]
-    marks: tuple[str, str, str]  # around a cell that is unmarked, tied and best
-    arrows: tuple[str, str]  # lower is better, and higher
-
-
-def _markdown(text: object) -> str:
-    escaped = _MARKDOWN.sub(lambda match: match[1] or f"\\{match[0]}", _one_line(text))
-    return escaped.replace("|", "&#124;")
-
-
-def _latex(text: object) -> str:
-    return _LIGATURE.sub(r"\1{}", _one_line(text).translate(_LATEX))
-
-
-def _one_line(text: object) -> str:
-    return " ".join(str(text).split())
-
-
-MARKDOWN = Markup(_markdown, ("{}", "<ins>{}</ins>", "**{}**"), ("↓", "↑"))
-LATEX = Markup(_latex, ("{}", r"\underline{{{}}}", r"\textbf{{{}}}"), (r"$\downarrow$", r"$\uparrow$"))
-
-
-# What a summary's columns and rows mean, and so which of its cells are marked.
-
 UNMARKED, TIED, BEST = range(3)
 SCORE = "score"
 
 
+SPREAD = "{}_std"  # The name of the column that holds a mean's standard deviation.
+DIRECTIONS = "directions"  # The attribute that says whether higher or lower is better for a user's metric.
+INTERVAL = f"{1 - LEVEL:.0%} interval"
+
+_DIGITS = 4
+_PANDAS_FORMATS = {"float_format", "floatfmt", "formatters"}
+
+
 @dataclass(frozen=True)
 class TableSemantics:
-    """Columns and row labels go by the names that `summary` gave them, which `origins` traces back."""
+    """What a summary's columns and rows mean, which decides the cells that are marked.
 
-    higher_is_better: Mapping[Hashable, bool] = field(default_factory=dict)  # for each metric
-    rivals: tuple[Hashable, ...] = ()  # the row labels along which the best is sought
-    labels: tuple[Hashable, ...] = ()  # all the row labels
-    board: pd.DataFrame | None = None  # of a leaderboard: each row's `score` and `mark`
-    has_interval: bool = False  # `ci_low` and `ci_high` are written as one cell
+    Columns and row labels are known by the names that `summary` gave them. `origins` maps new names to those.
+    """
+
+    higher_is_better: Mapping[Hashable, bool] = field(default_factory=dict)
+    rivals: tuple[Hashable, ...] = ()  # The row labels along which rows compete for the best value.
+    labels: tuple[Hashable, ...] = ()  # All the row labels.
+    board: pd.DataFrame | None = None  # For a leaderboard, each row's `score` and `mark`.
+    has_interval: bool = False  # Whether `ci_low` and `ci_high` are written as one cell.
     origins: Mapping[Hashable, Hashable] = field(default_factory=dict)
-    decimals: Mapping[Hashable, int] = field(default_factory=dict)  # of the columns that were rounded
-    is_derived: bool = False
+    decimals: Mapping[Hashable, int] = field(default_factory=dict)  # For rounded columns.
+    is_derived: bool = False  # Whether the table has been rearranged since `summary` made it.
 
     def origin(self, name: Hashable) -> Hashable:
         return self.origins.get(name, name)
 
     def columns(self, table: pd.DataFrame) -> dict[Hashable, Hashable]:
-        """Today's name of each column, by its first."""
+        """Map the original name of each column to its current name."""
         return {self.origin(name): name for name in table.columns}
 
     def renamed(self, before: list[Hashable], after: list[Hashable]) -> "TableSemantics":
-        return replace(self, origins={new: self.origin(old) for old, new in zip(before, after, strict=True)})
+        if len(before) != len(after):  # The index was replaced by one with another number of levels.
+            return replace(self, is_derived=True)
+        origins = {new: self.origin(old) for old, new in zip(before, after, strict=True)}
+        return replace(self, origins=origins, is_derived=True)
 
     def rounded(self, table: pd.DataFrame, decimals: Any = 0) -> "TableSemantics":
         each = dict(decimals) if hasattr(decimals, "keys") else dict.fromkeys(table.columns, decimals)
         now = {self.origin(name): max(int(count), 0) for name, count in each.items()}
-        return replace(self, decimals={**self.decimals, **now})
+        return replace(self, decimals={**self.decimals, **now}, is_derived=True)
 
     def digits(self, name: Hashable, asked: int) -> int:
-        """Zeros after a rounded number would claim a precision that it has lost."""
+        """Limit the decimals shown to those that a rounded column still has."""
         return min(asked, self.decimals.get(self.origin(name), asked))
 
     def blocks(self, table: pd.DataFrame) -> pd.DataFrame:
-        """The row labels, such as the split, across which no rows are compared."""
+        """Return the row labels, such as the split, across which rows are never compared."""
         labels = self._row_labels(table)
         return labels[[name for name in labels if name not in self.rivals]]
 
     def marks(self, table: pd.DataFrame, name: Hashable, digits: int) -> np.ndarray:
+        """Return the mark of each cell in a column: UNMARKED, TIED or BEST."""
         origin = self.origin(name)
         if origin not in self.higher_is_better or table[name].dtype.kind != "f":
             return np.full(len(table), UNMARKED)
@@ -106,7 +82,7 @@ class TableSemantics:
         return np.where((printed == best) & (rivals.transform("count") > 1), BEST, UNMARKED)
 
     def _row_labels(self, table: pd.DataFrame) -> pd.DataFrame:
-        """From the index, or from the columns that `reset_index` made of it."""
+        """Collect the row labels from the index, or from the columns that `reset_index` made of it."""
         labels = {self.origin(name): table[name].array for name in table if self.origin(name) in self.labels}
         for level, name in enumerate(table.index.names):
             if name is not None:
@@ -114,7 +90,7 @@ class TableSemantics:
         return pd.DataFrame(labels, index=range(len(table)))
 
     def _standings(self, table: pd.DataFrame, scores: np.ndarray, board: pd.DataFrame) -> np.ndarray:
-        """A leaderboard's marks come from its tests, so a row keeps its own whatever others are shown."""
+        """Look up each row's mark in the full leaderboard, so that it does not depend on the rows shown."""
         columns = self.columns(table)
         if "rank" in columns and "tied" in columns:
             return standings(table[columns["rank"]], table[columns["tied"]])
@@ -123,7 +99,7 @@ class TableSemantics:
         for row, score in enumerate(scores):
             fits = [known[name] == labels[name].iloc[row] for name in labels if name in known]
             same = board[np.all([np.ones(len(board), bool), *(fit for fit in fits if fit.any())], axis=0)]
-            # Where labels were dropped or renamed, the score tells the rest apart, unless it is rounded.
+            # If row labels were dropped or renamed, the score identifies the row, unless it was rounded.
             if same["mark"].nunique() > 1:
                 same = same[same[SCORE] == score]
             if same["mark"].nunique() == 1:
@@ -132,36 +108,57 @@ class TableSemantics:
 
 
 def standings(rank: pd.Series, tied: pd.Series) -> np.ndarray:
+    """Mark the rows of rank 1 as BEST, and the other tied rows as TIED."""
     return np.select([(rank == 1).to_numpy(), (tied == 1).to_numpy()], [BEST, TIED], UNMARKED)
 
 
-# A table of means and spreads as text: on a screen, in Markdown and in LaTeX.
-
-SPREAD = "{}_std"  # the column beside a mean
-DIRECTIONS = "directions"  # the attribute that says which way each of a user's metrics is better
-INTERVAL = f"{1 - LEVEL:.0%} interval"
-
-_DIGITS = 4
-_PANDAS_FORMATS = {"float_format", "floatfmt", "formatters"}
-# These move, drop or name cells. After any other method, such as `1 - table`, a mark could be wrong.
-_SELECTING = (
-    *("__getitem__", "copy", "drop", "drop_duplicates", "droplevel", "dropna", "filter", "head", "nlargest"),
-    *("nsmallest", "query", "reindex", "reorder_levels", "reset_index", "round", "sample", "set_index"),
-    *("sort_index", "sort_values", "swaplevel", "tail", "take", "xs"),
+_LATEX_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+    | {"`": r"\textasciigrave{}", '"': r'\string"'}  # The babel package makes the quote a command.
 )
-_RENAMING = ("add_prefix", "add_suffix", "rename", "rename_axis", "set_axis")
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+# Underscores within a word are never markup, and stay legible.
+_MARKDOWN_SPECIALS = re.compile(r"((?<=[^\W_])_+(?=[^\W_]))|[\\`*_<\[&$~^@{]")
+
+
+class _Markup(NamedTuple):
+    """How a markup language writes plain text, a marked cell and a metric's direction."""
+
+    escape: Callable[[object], str]
+    marks: tuple[str, str, str]  # Templates for a cell that is unmarked, tied and best.
+    arrows: tuple[str, str]  # For metrics where lower is better, and where higher is.
+
+
+def _markdown(text: object) -> str:
+    escaped = _MARKDOWN_SPECIALS.sub(lambda match: match[1] or f"\\{match[0]}", _one_line(text))
+    return escaped.replace("|", "&#124;")
+
+
+def _latex(text: object) -> str:
+    return _LIGATURE.sub(r"\1{}", _one_line(text).translate(_LATEX_ESCAPES))
+
+
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+_AS_MARKDOWN = _Markup(_markdown, ("{}", "<ins>{}</ins>", "**{}**"), ("↓", "↑"))
+_AS_LATEX = _Markup(_latex, ("{}", r"\underline{{{}}}", r"\textbf{{{}}}"), (r"$\downarrow$", r"$\uparrow$"))
 
 
 class _Export(NamedTuple):
     cells: pd.DataFrame
-    headings: dict[Hashable, str]  # by the column's name, plain or escaped
-    key: list[str]  # what the marks mean
+    headings: dict[Hashable, str]  # Keyed by each column's name, both plain and escaped.
+    key: list[str]  # Sentences that explain the marks.
 
 
 class Summary(pd.DataFrame):
-    """What `summary` returns: a DataFrame of numbers that exports each cell as ``mean ± spread``.
+    """A DataFrame of numbers that exports each cell as ``mean ± standard deviation``.
 
-    It stays one when it is sorted, filtered, rounded or renamed. What is computed from it is plain.
+    It remains a `Summary` when it is sorted, filtered, rounded or renamed. Any table that is computed from it
+    is a plain DataFrame.
     """
 
     _metadata = ["_meaning"]  # noqa: RUF012
@@ -169,20 +166,13 @@ class Summary(pd.DataFrame):
 
     @property
     def note(self) -> str:
-        """The settings without which the numbers could be misread, such as the family rule; or empty."""
+        """The settings that are needed to read the numbers, such as the family rule. It may be empty."""
         directions = [f"For {name}, {words}." for name, words in self.attrs.get(DIRECTIONS, {}).items()]
-        return " ".join(settings_notes(self.attrs) + [MACRO_F1] * ("f1" in self.attrs) + directions)
-
-    @property
-    def loc(self) -> Any:
-        return _Indexer(self, super().loc)
-
-    @property
-    def iloc(self) -> Any:
-        return _Indexer(self, super().iloc)
+        macro = [MACRO_F1] if "f1" in self.attrs else []
+        return " ".join(_settings_notes(self.attrs) + macro + directions)
 
     def as_text(self, *, digits: int = _DIGITS) -> pd.DataFrame:
-        """The same rows, with one column of text for each variable."""
+        """Format the table as text, joining each mean and its standard deviation in one column."""
         columns = self._meaning.columns(self)
         spreads = {name: columns.get(SPREAD.format(self._meaning.origin(name))) for name in self.columns}
         beside = set(spreads.values())
@@ -192,16 +182,16 @@ class Summary(pd.DataFrame):
     def to_markdown(
         self, buf: Any = None, *, digits: int | None = None, marks: bool = True, **options: Any
     ) -> str | None:
-        """As pandas' method, with `digits` decimals, a column for each row label, and the note below.
+        """Write Markdown as pandas does, with `digits` decimals, and with the note below the table.
 
-        With `marks`, a metric has its arrow, the best is bold, and those tied with it are underlined.
+        With `marks`, each metric has an arrow, the best value is bold, and those tied with it are underlined.
         """
         if self._is_formatted_by_pandas(digits, options):
             return pd.DataFrame(self).to_markdown(buf=buf, **options)
-        export = self._export(digits, MARKDOWN, marks)
+        export = self._export(digits, _AS_MARKDOWN, marks)
         table = export.cells.to_markdown(**{"index": False, "disable_numparse": True} | options)
-        text = f"{table}\n\n{MARKDOWN.escape(' '.join([*export.key, self.note]))}".rstrip("\n")
-        return _delivered(text, buf, write_text)
+        text = f"{table}\n\n{_AS_MARKDOWN.escape(' '.join([*export.key, self.note]))}".rstrip("\n")
+        return _return_or_write(text, buf, write_text)
 
     def to_latex(
         self, buf: Any = None, *, digits: int | None = None, marks: bool = True, **options: Any
@@ -212,11 +202,11 @@ class Summary(pd.DataFrame):
         """
         if self._is_formatted_by_pandas(digits, options):
             return pd.DataFrame(self).to_latex(buf, **options)
-        export, settings = self._export(digits, LATEX, marks), settings_notes(self.attrs)
+        export, settings = self._export(digits, _AS_LATEX, marks), _settings_notes(self.attrs)
         # A caption makes a float of a bare tabular, so the marks alone do not bring one.
-        caption = LATEX.escape(" ".join(settings + export.key)) if settings else None
+        caption = _AS_LATEX.escape(" ".join(settings + export.key)) if settings else None
         if options.get("caption") is True:
-            options["caption"] = caption = LATEX.escape(" ".join([self.note, *export.key])) or None
+            options["caption"] = caption = _AS_LATEX.escape(" ".join([self.note, *export.key])) or None
         if self._meaning.board is not None and not options.get("index"):  # or it is wider than an article
             count = len(export.cells.columns if options.get("columns") is None else options["columns"])
             options.setdefault("column_format", "@{}" + r"@{\hspace{7pt}}".join("l" * count) + "@{}")
@@ -230,19 +220,19 @@ class Summary(pd.DataFrame):
         if self._meaning.board is not None and text.startswith("\\begin{table}"):  # whose end undoes it
             text = text.replace("\n\\begin{tabular}", "\n\\small\n\\begin{tabular}", 1)
         if caption is None or options["caption"] != caption:
-            text += "".join(f"% {LATEX.escape(line)}\n" for line in settings + export.key)
+            text += "".join(f"% {_AS_LATEX.escape(line)}\n" for line in settings + export.key)
 
         def write(path: Any, text: str) -> None:
             with replacing(Path(path).expanduser()) as draft:
                 draft.write_text(text, encoding=encoding)
 
-        return _delivered(text, buf, write)
+        return _return_or_write(text, buf, write)
 
     def to_csv(self, *arguments: Any, **options: Any) -> Any:
-        """As pandas' method, but text that a spreadsheet would run as a formula gets an apostrophe."""
+        """Write CSV as pandas does, with an apostrophe before text that a spreadsheet would run."""
         if options.get("columns") is not None:
             options["columns"] = list(map(inert, options["columns"]))
-        return inert_table(self).to_csv(*arguments, **options)
+        return inert_table(self._plain()).to_csv(*arguments, **options)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n{self.note}".rstrip("\n")
@@ -251,18 +241,62 @@ class Summary(pd.DataFrame):
         page = super()._repr_html_()
         return page and f"{page}<p>{html.escape(self.note)}</p>"
 
-    def _is_formatted_by_pandas(self, digits: int | None, options: dict[str, Any]) -> bool:
-        """Pandas' own formats need the numbers themselves."""
-        return self._meaning.is_derived and digits is None and bool(_PANDAS_FORMATS & options.keys())
+    # Pandas builds every result with `_constructor` and passes it to `__finalize__`. A selection of the cells
+    # keeps its meaning. After a computation such as `1 - table` a mark could be wrong, so the result is
+    # plain.
 
-    def _kept(self, part: Any, meaning: TableSemantics | None = None) -> Any:
-        if not isinstance(part, pd.DataFrame) or not part.columns.is_unique:
-            return part
-        table = Summary(part)
-        table.attrs, table._meaning = part.attrs, replace(meaning or self._meaning, is_derived=True)
+    @property
+    def _constructor(self) -> type["Summary"]:
+        return Summary
+
+    def __finalize__(self, other: Any, method: str | None = None, **options: Any) -> Any:
+        super().__finalize__(other, method, **options)
+        plain = self._plain()
+        if isinstance(other, Summary):
+            if method == "rename":  # This covers add_prefix and add_suffix.
+                self._meaning = other._meaning.renamed(_names(other), _names(self))
+            if method == "rename" or _is_selection(plain, other._plain(), is_sorted=method == "sort_values"):
+                self._meaning = replace(self._meaning, is_derived=True)
+                return self
+        return plain
+
+    def assign(self, **columns: Any) -> pd.DataFrame:
+        return self._plain().assign(**columns)
+
+    def round(self, decimals: Any = 0, *arguments: Any, **options: Any) -> "Summary":
+        rounded = self._plain().round(decimals, *arguments, **options)
+        return summary_of(rounded, self.attrs, self._meaning.rounded(self, decimals))
+
+    def rename(self, *arguments: Any, **options: Any) -> Any:
+        return self._renamed(super().rename, arguments, options)
+
+    def rename_axis(self, *arguments: Any, **options: Any) -> Any:
+        return self._renamed(super().rename_axis, arguments, options)
+
+    def set_axis(self, *arguments: Any, **options: Any) -> Any:
+        return self._renamed(super().set_axis, arguments, options)
+
+    def _renamed(self, method: Callable[..., Any], arguments: Any, options: Any) -> Any:
+        """Call a method that renames, perhaps in place, and record the original name of each column."""
+        meaning, before = self._meaning, _names(self)
+        result = method(*arguments, **options)
+        table = self if result is None else result
+        if not table.columns.is_unique and result is not None:
+            return table._plain()
+        table._meaning = meaning.renamed(before, _names(table))
+        return result
+
+    def _plain(self) -> pd.DataFrame:
+        table = pd.DataFrame(self)
+        table.attrs = self.attrs
         return table
 
+    def _is_formatted_by_pandas(self, digits: int | None, options: dict[str, Any]) -> bool:
+        """Tell whether a rearranged table was given one of pandas' formats, which need the raw numbers."""
+        return self._meaning.is_derived and digits is None and bool(_PANDAS_FORMATS & options.keys())
+
     def _cells(self, name: Hashable, spread: Hashable, digits: int) -> list[str]:
+        """Format one column, with the standard deviations in the column `spread` if that is not None."""
         values, origin = self[name], self._meaning.origin(name)
         if values.dtype.kind != "f":
             return [str(value) for value in values]
@@ -270,15 +304,15 @@ class Summary(pd.DataFrame):
         if self._meaning.board is not None and origin == "rank":
             digits = 0
         if self._meaning.board is not None and origin == "p_value":
-            digits = self._meaning.digits(
-                name, max(asked, 3)
-            )  # fewer would hide which side of the level it is on
+            # With fewer than three digits, a reader could not tell whether p is below 0.05.
+            digits = self._meaning.digits(name, max(asked, 3))
             least = 10**-digits
             return [f"<{least:.{digits}f}" if p < least else _cell(p, np.nan, digits) for p in values]
         spreads = np.full(len(self), np.nan) if spread is None else self[spread]
         return [_cell(mean, spread, digits) for mean, spread in zip(values, spreads, strict=True)]
 
-    def _export(self, digits: int | None, markup: Markup, marks: bool) -> _Export:
+    def _export(self, digits: int | None, markup: _Markup, marks: bool) -> _Export:
+        """Format, escape and mark all the cells, with the row labels as the first columns."""
         digits, meaning = _DIGITS if digits is None else digits, self._meaning
         text, columns = self.as_text(digits=digits).map(markup.escape), meaning.columns(self)
         headings = {name: self._heading(name, markup, marks) for name in text.columns}
@@ -295,25 +329,26 @@ class Summary(pd.DataFrame):
             del text[columns["tied"]]
         labels = pd.DataFrame(index=self.index).reset_index(drop=not any(self.index.names))
         labels = labels.map(markup.escape).rename(columns=markup.escape)
-        if meaning.board is not None and markup is LATEX and "group" in labels and "name" not in text:
+        if meaning.board is not None and markup is _AS_LATEX and "group" in labels and "name" not in text:
             labels, headings["group"] = labels.rename(columns={"group": "name"}), "name"
         cells = pd.concat([labels, text.reset_index(drop=True).rename(columns=headings)], axis=1)
         headings = {markup.escape(name): heading for name, heading in headings.items()} | headings
-        return _Export(cells, headings, [self._key()] * is_marked)
+        return _Export(cells, headings, [self._key()] if is_marked else [])
 
-    def _heading(self, name: Hashable, markup: Markup, marks: bool) -> str:
+    def _heading(self, name: Hashable, markup: _Markup, marks: bool) -> str:
         higher = self._meaning.higher_is_better.get(self._meaning.origin(name))
         if name == SCORE and self._meaning.board is not None:
             name = self.attrs.get("metric", name)
-        if name == "p_value" and self._meaning.board is not None and markup is LATEX:
+        if name == "p_value" and self._meaning.board is not None and markup is _AS_LATEX:
             return "$p$"
-        if name == "f1" and "f1" in self.attrs and markup is LATEX:  # there may be no caption to say it
+        if name == "f1" and "f1" in self.attrs and markup is _AS_LATEX:  # there may be no caption to say it
             name = "f1 (macro)"
         return markup.escape(name) + (f" {markup.arrows[higher]}" if marks and higher is not None else "")
 
     def _key(self) -> str:
+        """Explain the marks."""
         if self._meaning.board is not None:
-            p = "a p" if "cheapest" in self.attrs else "an adjusted p"  # a frontier's are not adjusted
+            p = "a p" if "cheapest" in self.attrs else "an adjusted p"  # A frontier's are not adjusted.
             return f"Bold: the leader. Underlined: tied with it, at {p} of {LEVEL} or more."
         blocks = " and ".join(map(str, self._meaning.blocks(self)))
         return (
@@ -322,52 +357,33 @@ class Summary(pd.DataFrame):
         )
 
 
-class _Indexer:
-    """`loc` or `iloc`, whose tables are summaries still."""
-
-    def __init__(self, table: Summary, indexer: Any) -> None:
-        self._table, self._indexer = table, indexer
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._table._kept(self._indexer[key])
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._indexer[key] = value
-
-    def __call__(self, axis: Any = None) -> "_Indexer":
-        return _Indexer(self._table, self._indexer(axis))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._indexer, name)
+def summary_of(
+    rows: pd.DataFrame, attrs: Mapping[Any, Any], meaning: TableSemantics | None = None
+) -> Summary:
+    """Make a `Summary` from its numbers, the attributes of its result, and the meaning of its columns."""
+    table = Summary(rows)
+    table.attrs, table._meaning = dict(attrs), meaning or TableSemantics()
+    return table
 
 
-def _keeping(method: Callable[..., Any], renames: bool) -> Callable[..., Any]:
-    @wraps(method)
-    def keeping(table: Summary, /, *arguments: Any, **options: Any) -> Any:
-        if method.__name__ == "query":  # @name is looked up in the caller's frame
-            options["level"] = options.get("level", 0) + 1
-        before, meaning = _names(table) if renames else [], table._meaning
-        part = method(table, *arguments, **options)
-        if renames and len(after := _names(table if part is None else part)) == len(before):
-            meaning = meaning.renamed(before, after)
-        if method.__name__ == "round":
-            meaning = meaning.rounded(table, arguments[0] if arguments else options.get("decimals", 0))
-        if part is None:  # in place
-            table._meaning = meaning
-        return table._kept(part, meaning)
-
-    return keeping
-
-
-for _name in (*_SELECTING, *_RENAMING):
-    setattr(Summary, _name, _keeping(getattr(pd.DataFrame, _name), _name in _RENAMING))
+def _is_selection(part: pd.DataFrame, whole: object, *, is_sorted: bool) -> bool:
+    """Tell whether `part` holds only cells of `whole`, under their own column names."""
+    if not isinstance(whole, pd.DataFrame) or not (part.columns.is_unique and whole.columns.is_unique):
+        return False
+    if not set(part.columns) <= set(_names(whole)):
+        return False
+    has_same_rows = not is_sorted and part.index.equals(whole.index)
+    return all(
+        part[name].equals(whole[name]) if has_same_rows else part[name].dropna().isin(whole[name]).all()
+        for name in set(part.columns) & set(whole.columns)
+    )
 
 
 def _names(table: pd.DataFrame) -> list[Hashable]:
     return [*table.index.names, *table.columns]
 
 
-def _delivered(text: str, buf: Any, write: Callable[[Any, str], object]) -> str | None:
+def _return_or_write(text: str, buf: Any, write: Callable[[Any, str], object]) -> str | None:
     if buf is None:
         return text
     if hasattr(buf, "write"):
@@ -383,7 +399,8 @@ def _cell(mean: float, spread: float, digits: int) -> str:
     return f"{mean:z.{digits}f}" + ("" if np.isnan(spread) else f" ± {spread:.{digits}f}")
 
 
-# What a table must say of the settings behind its numbers.
+# Notes on the settings behind a table's numbers. Each is used if the result has all the attributes in its
+# key.
 
 MACRO_F1 = "f1 is the macro F1: the mean over classes."
 
@@ -434,12 +451,12 @@ _DESIGN = {
 }
 
 
-def settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
+def _settings_notes(attrs: Mapping[Hashable, Any]) -> list[str]:
     return _filled(_SETTINGS, attrs) + design_notes(attrs)
 
 
 def design_notes(attrs: Mapping[Any, Any]) -> list[str]:
-    """The positive class, recipes, weights, groups, clusters, folds, prior and correction that were used."""
+    """Describe the positive class, recipes, weights, groups, folds, prior and correction that were used."""
     return _filled(_DESIGN, attrs)
 
 
@@ -447,9 +464,9 @@ def _filled(notes: Mapping[Any, str], attrs: Mapping[Any, Any]) -> list[str]:
     return [note.format_map(attrs) for keys, note in notes.items() if attrs.keys() >= set(keys)]
 
 
-# Users' text in a table that a spreadsheet may open.
+# Escaping users' text in a table that a spreadsheet may open.
 
-_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # a negative number is none
+_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")  # A negative number is not a formula.
 
 
 def looks_like_formula(value: object) -> bool:
@@ -457,12 +474,12 @@ def looks_like_formula(value: object) -> bool:
 
 
 def inert(value: object) -> object:
-    """Spreadsheets read a cell that starts with an apostrophe as text, never as a formula."""
+    """Put an apostrophe before a formula, so that a spreadsheet reads it as text."""
     return f"'{value}" if looks_like_formula(value) else value
 
 
 def inert_table(table: pd.DataFrame) -> pd.DataFrame:
-    """With no cell, label or heading that a spreadsheet would run."""
+    """Escape every cell, row label and heading that a spreadsheet would run as a formula."""
     text = table.select_dtypes(exclude=["number", "bool", "boolean"]).columns
     safe = pd.DataFrame(table).copy(deep=False)
     safe[text] = safe[text].map(inert)

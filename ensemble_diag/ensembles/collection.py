@@ -1,4 +1,4 @@
-"""The collection that builders return and analyses take."""
+"""`Ensembles`, the collection that builders return and analyses accept, and the flat arrays behind it."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,30 +12,136 @@ import pandas as pd
 
 from ensemble_diag._messages import check_name, suggestion
 
-# Ensembles as flat arrays, and the reading of lists, arrays and dicts into that form.
+Members: TypeAlias = tuple[str, ...] | dict[str, float]
 
-_FORMS = (
-    "Give a list of lists such as [['a', 'b'], ['a', 'c']], an (ensemble, member) integer array, "
-    "or a dict such as {'pair': ['a', 'b'], 'blend': {'a': 0.7, 'b': 0.3}}."
-)
+_MOST_SHOWN = 6  # The repr lists at most this many ensembles, and this many members of each.
+
+
+class Ensembles:
+    """A collection of named ensembles. It holds model names, so it suits any store that has those models.
+
+    Indexing by name or position gives an ensemble's members, as iteration does. A slice gives a smaller
+    collection, and ``+`` joins two. A name that is already taken gains a suffix such as ``#2``.
+
+    Parameters
+    ----------
+    ensembles
+        A list of ensembles, or a dict from name to ensemble. An ensemble is a list of model names, in
+        which a repeated name counts twice, or a dict from model name to weight.
+
+    Examples
+    --------
+    >>> mine = ed.Ensembles({"pair": ["a", "b"], "blend": {"a": 0.7, "b": 0.3}})
+    >>> mine.names, mine["pair"], mine[-1]
+    (['pair', 'blend'], ('a', 'b'), {'a': 0.7, 'b': 0.3})
+    """
+
+    def __init__(self, ensembles: Iterable[Iterable[str]] | Mapping[str, Iterable[str]]) -> None:
+        self._table: MemberTable = member_table(ensembles, None)
+
+    @property
+    def names(self) -> list[str]:
+        """The ensembles' names, in order."""
+        return list(self._table.names)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of members in each ensemble. Repeats count, and members of weight zero do not."""
+        return np.add.reduceat(self._table.weights > 0, self._table.offsets[:-1], dtype=np.int64)
+
+    def items(self) -> Iterator[tuple[str, Members]]:
+        """Iterate over the ensembles with their names.
+
+        Returns
+        -------
+        iterator of tuple
+            Each name, with a tuple of model names or a dict of weights.
+
+        Examples
+        --------
+        >>> dict(ed.Ensembles({"pair": ["a", "b"]}).items())
+        {'pair': ('a', 'b')}
+        """
+        return zip(self._table.names, self, strict=True)
+
+    def __len__(self) -> int:
+        return len(self._table.names)
+
+    def __iter__(self) -> Iterator[Members]:
+        return map(self._members_at, range(len(self)))
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._positions if isinstance(item, str) else any(item == members for members in self)
+
+    @overload
+    def __getitem__(self, key: int | str) -> Members: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Ensembles": ...
+    def __getitem__(self, key: int | str | slice) -> "Members | Ensembles":
+        if isinstance(key, slice):
+            return Ensembles({self._table.names[row]: self._members_at(row) for row in range(len(self))[key]})
+        if isinstance(key, str):
+            check_name("ensemble", key, self._positions)
+            return self._members_at(self._positions[key])
+        return self._members_at(range(len(self))[key])
+
+    def __add__(self, other: "Ensembles") -> "Ensembles":
+        if not isinstance(other, Ensembles):
+            return NotImplemented
+        first, second = self._table, other._table
+        model_names = list(dict.fromkeys(first.model_names + second.model_names))
+        return wrap(
+            MemberTable(
+                names=distinct(first.names + second.names),
+                offsets=_offsets(np.concatenate([np.diff(first.offsets), np.diff(second.offsets)])),
+                model_names=model_names,
+                members=np.concatenate([first.members, second.positions_in(model_names)]),
+                weights=np.concatenate([first.weights, second.weights]),
+            )
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ensembles) and list(self.items()) == list(other.items())
+
+    def __repr__(self) -> str:
+        smallest, largest = self.sizes.min(), self.sizes.max()
+        sizes = f"{smallest}" if smallest == largest else f"{smallest} to {largest}"
+        names = self._table.names[:_MOST_SHOWN]
+        width = max(map(len, names))
+        lines = [f"<Ensembles: {len(self):,} of size {sizes}>"]
+        lines += [f"  {name:{width}}  {_brief(self[row])}" for row, name in enumerate(names)]
+        if len(self) > len(names):
+            lines.append(f"  and {len(self) - len(names):,} more")
+        return "\n".join(lines)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self._table.names)}
+
+    def _members_at(self, row: int) -> Members:
+        table = self._table
+        span = slice(table.offsets[row], table.offsets[row + 1])
+        models = tuple(table.model_names[member] for member in table.members[span])
+        weights = table.weights[span].tolist()
+        return models if set(weights) == {1.0} else dict(zip(models, weights, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
 class MemberTable:
-    """Members in the order given. Those of ensemble e lie at `offsets[e]:offsets[e + 1]`."""
+    """Ensembles as flat arrays. The members of ensemble e lie at `offsets[e]:offsets[e + 1]`."""
 
     names: list[str]
     offsets: np.ndarray
     model_names: list[str]
-    members: np.ndarray  # positions in model_names
-    weights: np.ndarray  # 1 in a plain list
+    members: np.ndarray  # Positions in `model_names`.
+    weights: np.ndarray  # The members of a plain list have weight 1.
 
     def owner(self, entry: int) -> str:
-        """The name of the ensemble that an entry of `members` belongs to."""
+        """Return the name of the ensemble to which an entry of `members` belongs."""
         return self.names[np.searchsorted(self.offsets, entry, side="right") - 1]
 
     def positions_in(self, known: list[str]) -> np.ndarray:
-        """Each member's position among `known`, which must hold them all."""
+        """Return each member's position in `known`, refusing a model that is not there."""
         if self.model_names == known:
             return self.members
         position = {name: number for number, name in enumerate(known)}
@@ -50,12 +156,42 @@ class MemberTable:
         return found
 
 
-def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+def wrap(table: MemberTable) -> Ensembles:
+    """Make a collection from a table that is already validated."""
+    ensembles = Ensembles.__new__(Ensembles)
+    ensembles._table = table
+    return ensembles
+
+
+def member_table(ensembles: Any, known: list[str] | None) -> MemberTable:
+    """Convert ensembles in any accepted form to flat arrays."""
+    return ensembles._table if isinstance(ensembles, Ensembles) else _read_members(ensembles, known)
+
+
+def _brief(members: Members) -> str:
+    parts = (
+        [f"{model} ({weight:g})" for model, weight in members.items()]
+        if isinstance(members, dict)
+        else members
+    )
+    hidden = len(parts) - _MOST_SHOWN
+    return ", ".join(parts[:_MOST_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")
+
+
+# Reading lists, arrays and dicts of ensembles into a `MemberTable`.
+
+_FORMS = (
+    "Give a list of lists such as [['a', 'b'], ['a', 'c']], an (ensemble, member) integer array, "
+    "or a dict such as {'pair': ['a', 'b'], 'blend': {'a': 0.7, 'b': 0.3}}."
+)
+
+
+def _offsets(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
 def distinct(names: list[str]) -> list[str]:
-    """The names, with '#2', '#3' and so on after any that came before."""
+    """Make names unique by adding '#2', '#3' and so on to repeats."""
     taken = set(names)
     if len(taken) == len(names):
         return names
@@ -73,14 +209,14 @@ def distinct(names: list[str]) -> list[str]:
 
 
 def from_blocks(names: list[str], blocks: Sequence[np.ndarray], model_names: list[str]) -> MemberTable:
-    """Equally weighted ensembles, from (ensemble, member) arrays of positions in `model_names`."""
+    """Make equally weighted ensembles from (ensemble, member) arrays of positions in `model_names`."""
     sizes = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
     members = np.concatenate([block.ravel() for block in blocks]).astype(np.int64, copy=False)
-    return MemberTable(distinct(names), offsets_of(sizes), model_names, members, np.ones(len(members)))
+    return MemberTable(distinct(names), _offsets(sizes), model_names, members, np.ones(len(members)))
 
 
-def read_members(given: Any, known: list[str] | None) -> MemberTable:
-    """Check what a user calls ensembles. Positions count in `known`, and are refused without it."""
+def _read_members(given: Any, known: list[str] | None) -> MemberTable:
+    """Validate the user's ensembles. Integers are positions in `known`, and are refused if it is None."""
     if isinstance(given, np.ndarray):
         if given.ndim == 2 and given.size and given.dtype.kind in "iu" and known is not None:
             return _read_positions(given, known)
@@ -95,16 +231,15 @@ def read_members(given: Any, known: list[str] | None) -> MemberTable:
     numbers = {model: number for number, model in enumerate(known or [])}
     sizes, members, weights = [], [], []
     for name, entry in zip(names, entries, strict=True):
-        models, shares = _read_one(name, entry)
+        models, shares = _read_ensemble(name, entry)
         sizes.append(len(models))
         members += [numbers.setdefault(_model_name(name, model, known), len(numbers)) for model in models]
         weights += shares
-    return MemberTable(
-        names, offsets_of(sizes), list(numbers), np.array(members, np.int64), np.array(weights)
-    )
+    return MemberTable(names, _offsets(sizes), list(numbers), np.array(members, np.int64), np.array(weights))
 
 
 def numbered(count: int) -> list[str]:
+    """Make the default names of ensembles that were given without any."""
     return [f"ensemble{number}" for number in range(count)]
 
 
@@ -120,8 +255,8 @@ def _read_positions(positions: np.ndarray, known: list[str]) -> MemberTable:
     return from_blocks(names, [positions], known)
 
 
-def _read_one(name: str, entry: Any) -> tuple[list[Any], list[float]]:
-    """The members of one ensemble and their weights."""
+def _read_ensemble(name: str, entry: Any) -> tuple[list[Any], list[float]]:
+    """Return the members of one ensemble, and their weights."""
     if isinstance(entry, pd.Series) and entry.index.inferred_type == "string" and entry.dtype.kind in "iuf":
         entry = entry.groupby(level=0, sort=False).agg(lambda weights: weights.sum(skipna=False)).to_dict()
     if hasattr(entry, "predict_proba") and hasattr(entry, "members"):
@@ -174,130 +309,3 @@ def _out_of_range(ensemble: str, position: int, known: list[str]) -> ValueError:
         f"Ensemble {ensemble!r} holds the position {position}, but the store's {len(known):,} models "
         f"are at positions 0 to {len(known) - 1}."
     )
-
-
-# The collection that builders return and analyses take.
-
-Members: TypeAlias = tuple[str, ...] | dict[str, float]
-
-_MOST_SHOWN = 6
-
-
-class Ensembles:
-    """Named ensembles of models. They hold model names, so they suit any store that has those models.
-
-    Parameters
-    ----------
-    ensembles
-        A list of ensembles, or a dict of name to ensemble. An ensemble is a list of model names, in
-        which a repeat counts twice, or a dict of model name to weight.
-
-    Examples
-    --------
-    >>> mine = Ensembles({"pair": ["a", "b"], "blend": {"a": 0.7, "b": 0.3}})
-    >>> mine.names, mine["pair"], mine[-1]
-    (['pair', 'blend'], ('a', 'b'), {'a': 0.7, 'b': 0.3})
-
-    Iteration gives each ensemble's members in that same form, a slice gives a smaller collection, and
-    `+` joins two. A name that is already taken gains a suffix such as ``#2``.
-    """
-
-    def __init__(self, ensembles: Iterable[Iterable[str]] | Mapping[str, Iterable[str]]) -> None:
-        self._table: MemberTable = member_table(ensembles, None)
-
-    @property
-    def names(self) -> list[str]:
-        """The ensembles' names, in order."""
-        return list(self._table.names)
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """Each ensemble's number of members. A repeat counts, and a member of weight zero does not."""
-        return np.add.reduceat(self._table.weights > 0, self._table.offsets[:-1], dtype=np.int64)
-
-    def items(self) -> Iterator[tuple[str, Members]]:
-        """Each name with its members."""
-        return zip(self._table.names, self, strict=True)
-
-    def __len__(self) -> int:
-        return len(self._table.names)
-
-    def __iter__(self) -> Iterator[Members]:
-        return map(self._members_at, range(len(self)))
-
-    def __contains__(self, item: object) -> bool:
-        return item in self._positions if isinstance(item, str) else any(item == members for members in self)
-
-    @overload
-    def __getitem__(self, key: int | str) -> Members: ...
-    @overload
-    def __getitem__(self, key: slice) -> "Ensembles": ...
-    def __getitem__(self, key: int | str | slice) -> "Members | Ensembles":
-        if isinstance(key, slice):
-            return Ensembles({self._table.names[row]: self._members_at(row) for row in range(len(self))[key]})
-        if isinstance(key, str):
-            check_name("ensemble", key, self._positions)
-            return self._members_at(self._positions[key])
-        return self._members_at(range(len(self))[key])
-
-    def __add__(self, other: "Ensembles") -> "Ensembles":
-        if not isinstance(other, Ensembles):
-            return NotImplemented
-        first, second = self._table, other._table
-        model_names = list(dict.fromkeys(first.model_names + second.model_names))
-        return wrap(
-            MemberTable(
-                names=distinct(first.names + second.names),
-                offsets=offsets_of(np.concatenate([np.diff(first.offsets), np.diff(second.offsets)])),
-                model_names=model_names,
-                members=np.concatenate([first.members, second.positions_in(model_names)]),
-                weights=np.concatenate([first.weights, second.weights]),
-            )
-        )
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Ensembles) and list(self.items()) == list(other.items())
-
-    def __repr__(self) -> str:
-        smallest, largest = self.sizes.min(), self.sizes.max()
-        sizes = f"{smallest}" if smallest == largest else f"{smallest} to {largest}"
-        names = self._table.names[:_MOST_SHOWN]
-        width = max(map(len, names))
-        lines = [f"<Ensembles: {len(self):,} of size {sizes}>"]
-        lines += [f"  {name:{width}}  {_brief(self[row])}" for row, name in enumerate(names)]
-        if len(self) > len(names):
-            lines.append(f"  and {len(self) - len(names):,} more")
-        return "\n".join(lines)
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate(self._table.names)}
-
-    def _members_at(self, row: int) -> Members:
-        table = self._table
-        span = slice(table.offsets[row], table.offsets[row + 1])
-        models = tuple(table.model_names[member] for member in table.members[span])
-        weights = table.weights[span].tolist()
-        return models if set(weights) == {1.0} else dict(zip(models, weights, strict=True))
-
-
-def wrap(table: MemberTable) -> Ensembles:
-    """A collection around arrays that are already checked."""
-    ensembles = Ensembles.__new__(Ensembles)
-    ensembles._table = table
-    return ensembles
-
-
-def member_table(ensembles: Any, known: list[str] | None) -> MemberTable:
-    """The arrays behind ensembles in any of the accepted forms."""
-    return ensembles._table if isinstance(ensembles, Ensembles) else read_members(ensembles, known)
-
-
-def _brief(members: Members) -> str:
-    parts = (
-        [f"{model} ({weight:g})" for model, weight in members.items()]
-        if isinstance(members, dict)
-        else members
-    )
-    hidden = len(parts) - _MOST_SHOWN
-    return ", ".join(parts[:_MOST_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")

@@ -1,4 +1,4 @@
-"""Ensembles bound to one store, in the form that analyses hand to the engine."""
+"""Ensembles resolved against a store, in the form that the engine takes and that results record."""
 
 import json
 import re
@@ -26,19 +26,19 @@ MIXED = "mixed"
 
 @dataclass(frozen=True, eq=False)
 class ResolvedEnsembles:
-    """Checked ensembles, with what a result says of them."""
+    """Validated ensembles, with the information that a result records about them."""
 
     names: list[str]
-    predictors: Predictors  # its models are positions in `meta`, strictly ascending within an ensemble
-    counts: np.ndarray  # how often each model was listed
-    sizes: np.ndarray  # members of each ensemble, with repeats
-    meta: pd.DataFrame  # the store's table of models
+    predictors: Predictors  # Its models are positions in `meta`, strictly ascending within an ensemble.
+    counts: np.ndarray  # How many times each model was listed.
+    sizes: np.ndarray  # The number of members in each ensemble, counting repeats.
+    meta: pd.DataFrame  # The store's table of models.
 
     def __len__(self) -> int:
         return len(self.names)
 
     def coords(self) -> dict[str, tuple[str, np.ndarray]]:
-        """The coordinates of a result's `ensemble` dimension."""
+        """Return the coordinates of a result's `ensemble` dimension."""
         columns = {
             "ensemble": np.array(self.names, dtype=object),
             "size": self.sizes,
@@ -61,6 +61,7 @@ class ResolvedEnsembles:
         ]
 
     def _shared_value(self, column: pd.Series) -> np.ndarray:
+        """Return the value that each ensemble's members share in a meta column, or ``mixed``."""
         codes, values = pd.factorize(as_text(column))
         members = codes[self.predictors.models]
         lowest, highest = (self.predictors.over_members(end, members) for end in (np.minimum, np.maximum))
@@ -68,18 +69,14 @@ class ResolvedEnsembles:
 
 
 def one_ensemble(store: LogitStore, members: Members) -> EnsemblesLike:
-    """None stands for all the store's models."""
-    return {
-        "members": store.models.index
-        if members is None
-        else [members]
-        if isinstance(members, str)
-        else members
-    }
+    """Wrap `members` as a single ensemble. None means all the store's models."""
+    if members is None:
+        members = store.models.index
+    return {"members": [members] if isinstance(members, str) else members}
 
 
 def resolve(store: LogitStore, ensembles: EnsemblesLike) -> ResolvedEnsembles:
-    """Check ensembles against a store. None stands for `families(store)`."""
+    """Validate ensembles against a store. None means `families(store)`."""
     meta = model_table(store)
     known = meta.index.tolist()
     table = member_table(families(store) if ensembles is None else ensembles, known)
@@ -89,7 +86,7 @@ def resolve(store: LogitStore, ensembles: EnsemblesLike) -> ResolvedEnsembles:
     return ResolvedEnsembles(list(table.names), predictors, counts, np.diff(offsets), meta)
 
 
-# Which of a result's ensembles are repeats of one another, and so may be averaged.
+# Finding the ensembles of a result that are repeats of one another, and so may be averaged.
 
 # The names that the builders give, and those of ensembles that were given without names.
 _GENERATED = re.compile(
@@ -149,7 +146,7 @@ def repeat_keys(result: xr.Dataset, *, across_sizes: bool = False) -> pd.DataFra
 
 
 def _pools(result: xr.Dataset, names: np.ndarray, meta: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The name of the pool that each ensemble was drawn from, and whether it was drawn at all."""
+    """Name the pool of models that each ensemble was drawn from, and say whether it was drawn at all."""
     parts = [_GENERATED.fullmatch(name) for name in names]
     is_drawn = np.array([part is not None for part in parts])
     pools = np.array([(part and (part["pool"] or part["shuffled"])) or "" for part in parts], dtype=object)

@@ -1,3 +1,4 @@
+import shutil
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,11 @@ def files(tmp_path):
 
 
 @pytest.fixture
-def zoo(run, files):
-    """Those files as the store `zoo`."""
-    run("import zoo *-seed*.npy --labels labels.npy --pattern {loss}-seed{seed}")
+def zoo(run, files, tmp_path_factory):
+    """Those files as the store `zoo`. It is imported once, and copied for each later test."""
+    first = tmp_path_factory.getbasetemp() / "imported-zoo"
+    if first.exists():
+        shutil.copytree(first, "zoo")
+    else:
+        run("import zoo *-seed*.npy --labels labels.npy --pattern {loss}-seed{seed}")
+        shutil.copytree("zoo", first)

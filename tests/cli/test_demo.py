@@ -52,6 +52,7 @@ def test_demo_fits_one_screen_and_names_the_pooling_that_wins(run, store):
         assert reasons[-3:] == [f"{min(nll, key=nll.get)},", "by", f"{abs(nll['logit'] - nll['prob']):.3f}"]
 
 
+@pytest.mark.slow
 def test_demo_writes_a_report_only_where_it_can(run, tmp_path):
     refused = run("demo -o nowhere/demo.html", status=1)
     assert "does not exist" in refused.err

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("zoo")
 def test_a_command_gives_what_its_function_does(run, line, expected):
     words = run(f"{line} -o got.nc").words
     xr.testing.assert_equal(xr.load_dataset("got.nc"), expected())
-    assert ("Positive helps" if line.startswith("contributions") else "Holm") in words
+    assert ("leave_one_out" if line.startswith("contributions") else "Holm") in words
 
 
 def test_loose_files_are_ranked_best_first(run):
