@@ -58,6 +58,10 @@ def test_families_are_those_of_two_or_more_and_all(store):
     assert families(store) == Ensembles(expected)
     assert resolve(store, None).names == list(expected)
     assert families(store, family="seed").names == ["0", "1", "all"]
+    assert families(store, by="seed") == families(store, family="seed")
+    assert families(store, by=[]).names == ["all"]
+    with pytest.raises(ValueError, match="by= and family="):
+        families(store, by="seed", family="loss")
 
 
 def test_one_family_gives_all_alone(store):

@@ -25,7 +25,9 @@ class _Group(NamedTuple):
     models: np.ndarray  # Positions in the store, in ascending order.
 
 
-def families(store: StoreLike, *, family: str | Sequence[str] | None = None) -> Ensembles:
+def families(
+    store: StoreLike, *, by: str | Sequence[str] | None = None, family: str | Sequence[str] | None = None
+) -> Ensembles:
     """Make an ensemble of each family of two or more models, and one of all the models.
 
     These are the default ensembles of every analysis.
@@ -34,8 +36,10 @@ def families(store: StoreLike, *, family: str | Sequence[str] | None = None) -> 
     ----------
     store
         A `LogitStore`, or the path of one.
-    family
+    by
         Meta columns in which the models of a family are equal. The default is all except ``seed``.
+    family
+        The same as `by`, under the name that `decompose` and `heterogeneous` use. Give only one of the two.
 
     Returns
     -------
@@ -57,8 +61,10 @@ def families(store: StoreLike, *, family: str | Sequence[str] | None = None) -> 
     >>> ed.ensembles.families(ed.demo_store()).sizes.tolist()
     [5, 5, 5, 15]
     """
+    if by is not None and family is not None:
+        raise ValueError(f"{option('by')} and {option('family')} mean the same here. Give only one of them.")
     store = as_store(store)
-    groups = _meta_groups(store, family)
+    groups = _meta_groups(store, family if by is None else by)
     chosen = [group for group in groups if len(group.models) > 1] if len(groups) > 1 else []
     everything = _Group("all", np.arange(len(store.models)))
     return _one_each(store, [*chosen, everything])
