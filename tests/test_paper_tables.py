@@ -4,11 +4,15 @@ import pickle
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import TextToPath
 
 import ensemble_diag as ed
 
@@ -52,7 +56,7 @@ def test_a_leaderboard_is_sorted_and_marked(board):
     assert marked(board, marks=False) == [[], []]
     latex = board.to_latex(digits=2)
     assert r"val & a\_1 & 3 & 0.52 & 0.51 to 0.53 & 0.21 & \textless{}0.001 \\" in latex
-    for words in (r"nll $\downarrow$", r"\toprule", "Holm", "Underlined: tied", "not retraining"):
+    for words in (r"NLL $\downarrow$", r"\toprule", "Holm", "Underlined: tied", "not retraining"):
         assert words in latex
 
 
@@ -131,19 +135,87 @@ def test_the_note_says_what_was_used(scores):
             assert words in text
 
 
+@pytest.fixture(scope="module")
+def demo_tables():
+    store = ed.demo_store().sel(example=slice(300))
+    test = store.sel(split="test")
+    fours = ed.ensembles.subsets(store, 4, by="loss")
+    results = {
+        "scores": ed.evaluate(test, fours),
+        "every split": ed.evaluate(store),
+        "verdicts": ed.compare(test, fours, by="loss", correction="holm"),
+        "methods": ed.leaderboard(test, by="loss"),
+        "models": ed.leaderboard(store),
+        "terms": ed.decompose(test, fours),
+        "diversity": ed.diversity(test, fours),
+        "contributions": ed.contributions(test, shapley=False),
+        "confusion": ed.confusion(test, fours[:5], poolings="prob"),
+    }
+    return {name: ed.summary(result) for name, result in results.items()}
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
-def test_latex_compiles(board, scores, tmp_path):
-    tables = board.to_latex() + ed.summary(scores, by="ensemble").to_latex()
-    page = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{tables}\end{{document}}"
+def test_latex_compiles_and_fits_the_page(demo_tables, board, scores, tmp_path):
+    tables = [*demo_tables.values(), board, ed.summary(scores, by="ensemble")]
+    texts = [table.to_latex(**options) for table in tables for options in ({}, {"caption": None})]
+    body = "".join(f"\\noindent\n{text}\\clearpage\n" for text in texts)
+    page = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
     (tmp_path / "paper.tex").write_text(page)
     subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True)
-    assert (tmp_path / "paper.pdf").stat().st_size
+    assert re.findall(r"Overfull.*|Float too large.*", (tmp_path / "paper.log").read_text("latin-1")) == []
 
 
-def test_a_leaderboard_in_latex_is_narrow_and_has_no_raw_headings():
-    text = ed.summary(ed.leaderboard(ed.demo_store(), splits=["val", "test"])).to_latex()
-    assert "\\small\n\\begin{tabular}{@{}l" in text
-    assert r"split & name & rank & nll $\downarrow$ & 95\% interval & difference & $p$ \\" in text
+def test_every_tabular_is_narrower_than_an_article():
+    """Measure the cells in matplotlib's copy of Computer Modern, so that no TeX is needed."""
+    font = FontProperties(fname=Path(matplotlib.get_data_path(), "fonts", "ttf", "cmr10.ttf"), size=10)
+
+    def width(cell):
+        return TextToPath().get_text_width_height_descent(cell, font, ismath=False)[0]
+
+    names = ["WideResNet-28-10 with MixUp", "mlp", "ill"]
+    variables = {f"{'m' * number} score": ("ensemble", [0.5, 12.25, 1e4]) for number in range(1, 12)}
+    text = ed.summary(xr.Dataset(variables, {"ensemble": names})).to_latex(marks=False)
+    widths = []
+    for body in re.findall(r"\\toprule\n(.*?)\\bottomrule", text, re.DOTALL):
+        rows = [line.removesuffix(r" \\").split(" & ") for line in body.splitlines() if " & " in line]
+        widths.append(sum(max(map(width, column)) + 7 for column in zip(*rows, strict=True)) - 7)
+    assert len(widths) > 1
+    assert 250 < max(widths) <= 345
+
+
+def test_a_table_in_parts_loses_no_cell_and_repeats_its_labels():
+    values = np.random.default_rng(0).random((12, 50))
+    variables = {f"value_{number}": ("ensemble", row) for number, row in enumerate(values)}
+    table = ed.summary(xr.Dataset(variables, {"ensemble": [f"m{number}" for number in range(50)]}))
+    text = table.to_latex(caption="Mine", label="tab:mine")
+    assert sorted(re.findall(r"\d\.\d{4}", text)) == sorted(f"{value:.4f}" for value in values.ravel())
+    assert text.count("\nm0 & ") == text.count("\nm49 & ") > 1
+    assert text.count(r"\caption") == text.count(r"\label") == 1 < text.count(r"\begin{table}")
+    assert table.to_latex(column_format="l" * 13).count(r"\begin{tabular}") == 1
+
+
+def test_a_caption_says_what_the_spread_is_and_replaces_constant_columns(scores):
+    table = ed.summary(scores.sel(split=["test"]), by=[])
+    caption = re.search(r"\\caption{(.*)}", table.to_latex())[1]
+    for words in (r"$\pm$", "standard deviation", "3 ensembles", "split test"):
+        assert words in caption
+    assert r"NLL $\downarrow$ & Accuracy $\uparrow$ & Gap \\" in table.to_latex().splitlines()
+    assert table.to_latex(caption=None).startswith(r"\begin{tabular}")
+    assert r"Split & NLL $\downarrow$ & Accuracy $\uparrow$ & Gap & Ensembles" in table.to_latex(
+        caption="Mine"
+    )
+
+
+def test_a_comparison_has_its_interval_in_one_cell():
+    values = {"difference": -0.02, "ci_low": -0.03, "ci_high": -0.01, "p_value": 1e-9, "verdict": "logit"}
+    variables = {name: ("metric", [value]) for name, value in (values | {"seed_noise": True}).items()}
+    text = ed.summary(
+        xr.Dataset(variables, {"metric": ["nll"]}, {"comparison": "logit minus prob"})
+    ).to_latex(digits=2)
+    assert r"Metric & Difference & 95\% interval & $p$ & Verdict \\" in text
+    assert r"NLL & $-$0.02 & $-$0.03 to $-$0.01 & \textless{}0.001 & logit \\" in text
+    assert "and retraining" in text
 
 
 @pytest.mark.parametrize(

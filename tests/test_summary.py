@@ -83,7 +83,7 @@ def test_further_dimensions_become_rows(result):
 
 def test_selections_lose_their_rows(result):
     assert summary(result.sel(split="test"), by=[]).index.tolist() == ["single", "logit"]
-    assert summary(result.sel(split="test", pooling="logit"), by=[]).to_markdown().count("\n") == 2
+    assert summary(result.sel(split="test", pooling="logit"), by=[]).shape[0] == 1
 
 
 def test_variables_that_are_text_or_have_no_ensembles(result):
@@ -207,7 +207,7 @@ def test_markdown_has_paper_cells_and_keeps_names_as_text(small, tmp_path):
 
 def test_latex_has_paper_cells_and_keeps_names_as_text(small):
     latex = summary(small, by="net").to_latex(digits=2)
-    assert r"net & cal\_pr\_auc $\uparrow$ & ensembles \\" in latex
+    assert r"Net & Calibration PR AUC $\uparrow$ & Ensembles \\" in latex
     assert r"a\_b\textbar{}\textless{}c\textgreater{}\&50\% & \textbf{0.50 $\pm$ 0.35} & 2 \\" in latex
     assert r"A family is models equal in weight\_decay." in latex
 
@@ -218,13 +218,13 @@ def test_tables_say_that_f1_is_the_macro_one():
     for table in (summary(result), summary(by_metric)):
         for text in (table.note, repr(table), table.to_markdown(), table._repr_html_()):
             assert "f1 is the macro F1" in text
-        assert "f1 (macro) &" in table.to_latex(marks=False)
+        assert "Macro F1 " in table.to_latex(marks=False)
         assert table.to_latex().startswith(r"\begin{tabular}")
     assert list(summary(result).as_text()) == ["f1", "ensembles"]
-    assert "ensembles" not in summary(result).to_latex(columns=["f1"])
+    assert "Ensemble" not in summary(result).to_latex(columns=["f1"])
     by_class = result.expand_dims({"class": ["cat", "dog"]})
     for other in (by_class, by_class.sel({"class": "cat"}), result.rename(f1="binary_f1")):
-        assert "macro" not in summary(other).note + summary(other).to_latex()
+        assert "macro" not in (summary(other).note + summary(other).to_latex()).lower()
 
 
 def _named(name):

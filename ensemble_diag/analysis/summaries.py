@@ -12,6 +12,7 @@ from ensemble_diag.analysis.inference import LEVEL
 from ensemble_diag.analysis.metric_names import described, metrics_in
 from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.analysis.table_text import (
+    COUNT,
     DIRECTIONS,
     SCORE,
     SPREAD,
@@ -23,7 +24,6 @@ from ensemble_diag.analysis.table_text import (
 from ensemble_diag.ensembles.resolved import MIXED, repeat_keys
 from ensemble_diag.records import ID_NAME
 
-COUNT = "ensembles"
 SIGNIFICANT = "share_significant"
 
 _PLAIN_DIMS = {"group", "other_model", "metric"}  # Those of compare, pairwise and scatter_fit.
@@ -70,12 +70,15 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     significance test. In a leaderboard, bold marks the leader, whichever rows are shown, and the rows that
     tie with it are underlined.
 
-    **Notes and captions.** The table's ``note`` gives the settings behind the numbers, such as the weights,
-    groups, folds and correction. Markdown ends with this note and the meaning of the marks. LaTeX, which
-    needs the package ``booktabs``, puts both in a caption. Without settings it gives a bare ``tabular``,
-    unless ``caption=True``.
-    A table keeps its marks and its note when it is sorted, filtered, sliced, rounded or
-    renamed. A table that is computed from it, such as ``1 - table``, is a plain DataFrame.
+    **Notes.** The table's ``note`` gives the settings behind the numbers, such as the weights, groups, folds
+    and correction. Markdown ends with this note and the meaning of the marks. A table keeps its marks and its
+    note when it is sorted, filtered, sliced, rounded or renamed. A table that is computed from it, such as
+    ``1 - table``, is a plain DataFrame.
+
+    **LaTeX** needs the package ``booktabs``. A table that has settings or standard deviations gets a caption
+    that explains them. Any other is a bare ``tabular``, unless ``caption=True``. A table that is too wide for
+    the standard ``article`` page is cut into parts that repeat the row labels, and one that is too long is
+    continued. Pass ``column_format=`` or ``longtable=True`` to lay it out yourself.
 
     Examples
     --------
@@ -98,7 +101,8 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     elif _is_contributions(dataset):
         table = _contributions_table(_own_rows(dataset, by), dataset)
     elif "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
-        table = _without_empty_spreads(summary_of(_own_rows(dataset, by), dataset.attrs), dataset)
+        meaning = TableSemantics(has_interval="ci_low" in dataset)
+        table = _without_empty_spreads(summary_of(_own_rows(dataset, by), dataset.attrs, meaning), dataset)
     else:
         table = _without_empty_spreads(_ensembles_table(dataset, by), dataset)
     return _with_notes(table, dataset)

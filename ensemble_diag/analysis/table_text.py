@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +13,20 @@ import pandas as pd
 
 from ensemble_diag._atomic_write import replacing, write_text
 from ensemble_diag.analysis.inference import LEVEL
+from ensemble_diag.analysis.latex_layout import fitted_latex
+from ensemble_diag.analysis.metrics import METRICS
 
 UNMARKED, TIED, BEST = range(3)
 SCORE = "score"
-
-
+COUNT = "ensembles"  # The column that says how many ensembles a row averages.
 SPREAD = "{}_std"  # The name of the column that holds a mean's standard deviation.
 DIRECTIONS = "directions"  # The attribute that says whether higher or lower is better for a user's metric.
 INTERVAL = f"{1 - LEVEL:.0%} interval"
 
 _DIGITS = 4
 _PANDAS_FORMATS = {"float_format", "floatfmt", "formatters"}
+_PANDAS_LAYOUTS = ("column_format", "longtable", "index", "formatters")  # These keep pandas' own layout.
+_TITLES = {"group": "Name", "n_models": "Models", "r2": "R squared", "mse": "MSE", "fpr_at_95": "FPR at 95%"}
 
 
 @dataclass(frozen=True)
@@ -190,37 +194,23 @@ class Summary(pd.DataFrame):
             return pd.DataFrame(self).to_markdown(buf=buf, **options)
         export = self._export(digits, _AS_MARKDOWN, marks)
         table = export.cells.to_markdown(**{"index": False, "disable_numparse": True} | options)
-        text = f"{table}\n\n{_AS_MARKDOWN.escape(' '.join([*export.key, self.note]))}".rstrip("\n")
+        notes = _markdown(" ".join([*self._spread_note(), *export.key, self.note]))
+        text = f"{table}\n\n{notes}" if notes else table
         return _return_or_write(text, buf, write_text)
 
     def to_latex(
         self, buf: Any = None, *, digits: int | None = None, marks: bool = True, **options: Any
     ) -> str | None:
-        """As pandas' method, for booktabs, with `digits` decimals, all text escaped, and `marks` as above.
+        """Write LaTeX for booktabs as pandas does, with `digits` decimals and all text escaped.
 
-        The caption is by default the settings, if there are any, and with ``caption=True`` the whole note.
+        The table has readable headings and fits a page, unless you lay it out yourself with an option such
+        as `column_format`. If it has settings or standard deviations, a caption explains them.
+        ``caption=True`` always writes that caption, and ``caption=None`` gives a bare ``tabular``.
         """
         if self._is_formatted_by_pandas(digits, options):
             return pd.DataFrame(self).to_latex(buf, **options)
-        export, settings = self._export(digits, _AS_LATEX, marks), _settings_notes(self.attrs)
-        # A caption makes a float of a bare tabular, so the marks alone do not bring one.
-        caption = _AS_LATEX.escape(" ".join(settings + export.key)) if settings else None
-        if options.get("caption") is True:
-            options["caption"] = caption = _AS_LATEX.escape(" ".join([self.note, *export.key])) or None
-        if self._meaning.board is not None and not options.get("index"):  # or it is wider than an article
-            count = len(export.cells.columns if options.get("columns") is None else options["columns"])
-            options.setdefault("column_format", "@{}" + r"@{\hspace{7pt}}".join("l" * count) + "@{}")
-        options = {"index": False, "caption": caption} | options | {"escape": False}
-        if options.get("columns") is not None:
-            options["columns"] = [export.headings.get(name, name) for name in options["columns"]]
-        if isinstance(formatters := options.get("formatters"), dict):
-            options["formatters"] = {export.headings.get(name, name): how for name, how in formatters.items()}
-        table = export.cells.replace({"metric": {"f1": "f1 (macro)"}}) if "f1" in self.attrs else export.cells
-        encoding, text = options.pop("encoding", None) or "utf-8", table.to_latex(**options)
-        if self._meaning.board is not None and text.startswith("\\begin{table}"):  # whose end undoes it
-            text = text.replace("\n\\begin{tabular}", "\n\\small\n\\begin{tabular}", 1)
-        if caption is None or options["caption"] != caption:
-            text += "".join(f"% {_AS_LATEX.escape(line)}\n" for line in settings + export.key)
+        encoding = options.pop("encoding", None) or "utf-8"
+        text = self._latex(self._export(digits, _AS_LATEX, marks), options)
 
         def write(path: Any, text: str) -> None:
             with replacing(Path(path).expanduser()) as draft:
@@ -295,6 +285,68 @@ class Summary(pd.DataFrame):
         """Tell whether a rearranged table was given one of pandas' formats, which need the raw numbers."""
         return self._meaning.is_derived and digits is None and bool(_PANDAS_FORMATS & options.keys())
 
+    def _latex(self, export: _Export, options: dict[str, Any]) -> str:
+        """Caption and lay out exported cells. Notes that are not in the caption become comments."""
+        settings, spread = _settings_notes(self.attrs), self._spread_note()
+        # A caption turns a bare tabular into a float, so the marks alone do not add one.
+        has_our_caption = options.get("caption", bool(settings or spread)) is True
+        cells, notes = export.cells, [self.note] if options.get("caption") is True else settings
+        if options.get("columns") is not None:
+            cells = cells[[export.headings.get(name, name) for name in options.pop("columns")]]
+        else:
+            constants = self._constant_columns(export, has_our_caption)
+            cells, notes = cells.drop(columns=list(constants)), [*notes, *constants.values()]
+        notes = [_latex(note) for note in [*spread, *notes, *export.key] if note]
+        if has_our_caption:
+            options["caption"] = " ".join(notes) or None
+        if isinstance(formatters := options.get("formatters"), dict):
+            options["formatters"] = {export.headings.get(name, name): how for name, how in formatters.items()}
+
+        options = {"index": False} | options | {"escape": False}
+        if any(options.get(name) for name in _PANDAS_LAYOUTS) or options.get("header", True) is not True:
+            text = cells.to_latex(**options)
+        else:
+            numeric = {export.headings.get(name) for name in self.select_dtypes("number")}
+            alignment = "".join("r" if heading in numeric else "l" for heading in cells)
+            names = [
+                *self.index.names,
+                *(name for name in self if self._meaning.origin(name) in self._meaning.labels),
+            ]
+            labels = {export.headings.get(name) for name in names}
+            n_labels = len(list(takewhile(labels.__contains__, cells)))
+            text = fitted_latex(cells, n_labels, alignment, options)
+        return text if has_our_caption else text + "".join(f"% {note}\n" for note in notes)
+
+    def _constant_columns(self, export: _Export, has_caption: bool) -> dict[str, str]:
+        """Map the headings of columns that only repeat one value to a sentence that replaces each."""
+        value = {
+            name: export.cells[heading].iloc[0]
+            for name in (COUNT, "split", "seed_noise")
+            if list(export.cells).count(heading := export.headings.get(name, "")) == 1
+            and export.cells[heading].nunique() == 1
+        }
+        notes = {}
+        if COUNT in value and (value[COUNT] == "1" or (has_caption and self._spread_note())):
+            notes[COUNT] = ""
+        if has_caption and "split" in value and "split" in self.index.names:
+            notes["split"] = f"All results are on split {self.index.get_level_values('split')[0]}."
+        if has_caption and "seed_noise" in value:
+            covers = " and" if value["seed_noise"] == "True" else ", not"
+            notes["seed_noise"] = f"Intervals cover the choice of examples{covers} retraining."
+        if len(notes) == export.cells.shape[1]:
+            return {}
+        return {export.headings[name]: note for name, note in notes.items()}
+
+    def _spread_note(self) -> list[str]:
+        """Say what follows the ±, if any cell has one."""
+        columns = self._meaning.columns(self)
+        spreads = [columns[spread] for name in columns if (spread := SPREAD.format(name)) in columns]
+        if not any(self[name].notna().any() for name in spreads):
+            return []
+        counts = self[columns[COUNT]].unique() if COUNT in columns else []
+        over = f"{counts[0]:,} ensembles" if len(counts) == 1 else "each row's ensembles"
+        return [f"Cells show the mean ± the sample standard deviation over {over}, not a standard error."]
+
     def _cells(self, name: Hashable, spread: Hashable, digits: int) -> list[str]:
         """Format one column, with the standard deviations in the column `spread` if that is not None."""
         values, origin = self[name], self._meaning.origin(name)
@@ -303,7 +355,7 @@ class Summary(pd.DataFrame):
         asked, digits = digits, self._meaning.digits(name, digits)
         if self._meaning.board is not None and origin == "rank":
             digits = 0
-        if self._meaning.board is not None and origin == "p_value":
+        if self._meaning.has_interval and origin == "p_value":
             # With fewer than three digits, a reader could not tell whether p is below 0.05.
             digits = self._meaning.digits(name, max(asked, 3))
             least = 10**-digits
@@ -316,6 +368,9 @@ class Summary(pd.DataFrame):
         digits, meaning = _DIGITS if digits is None else digits, self._meaning
         text, columns = self.as_text(digits=digits).map(markup.escape), meaning.columns(self)
         headings = {name: self._heading(name, markup, marks) for name in text.columns}
+        if markup is _AS_LATEX:  # A hyphen is not a minus sign.
+            for name in text.columns.intersection(self.select_dtypes("number").columns):
+                text[name] = [re.sub("^-", "$-$", cell) for cell in text[name]]
         is_marked = False
         for name in text.columns if marks else ():
             if (found := meaning.marks(self, name, digits)).any():
@@ -324,26 +379,42 @@ class Summary(pd.DataFrame):
         if meaning.has_interval and {"ci_low", "ci_high"} <= columns.keys():
             low, high = columns["ci_low"], columns["ci_high"]
             text[low] = [f"{start} to {end}" for start, end in zip(text[low], text.pop(high), strict=True)]
+            headings.pop(high)
             headings[low] = markup.escape(INTERVAL)
         if is_marked and meaning.board is not None and "tied" in columns:
             del text[columns["tied"]]
         labels = pd.DataFrame(index=self.index).reset_index(drop=not any(self.index.names))
-        labels = labels.map(markup.escape).rename(columns=markup.escape)
-        if meaning.board is not None and markup is _AS_LATEX and "group" in labels and "name" not in text:
-            labels, headings["group"] = labels.rename(columns={"group": "name"}), "name"
+        label_headings = {name: self._heading(name, markup, marks=False) for name in labels}
+        labels = labels.map(markup.escape)
+        if markup is _AS_LATEX and "metric" in labels:
+            labels["metric"] = [
+                _latex(self._title(name)) if name in METRICS else _latex(name)
+                for name in self.index.get_level_values("metric")
+            ]
+        labels, headings = labels.rename(columns=label_headings), label_headings | headings
         cells = pd.concat([labels, text.reset_index(drop=True).rename(columns=headings)], axis=1)
         headings = {markup.escape(name): heading for name, heading in headings.items()} | headings
         return _Export(cells, headings, [self._key()] if is_marked else [])
 
     def _heading(self, name: Hashable, markup: _Markup, marks: bool) -> str:
         higher = self._meaning.higher_is_better.get(self._meaning.origin(name))
+        is_renamed = self._meaning.origin(name) != name
         if name == SCORE and self._meaning.board is not None:
             name = self.attrs.get("metric", name)
-        if name == "p_value" and self._meaning.board is not None and markup is _AS_LATEX:
-            return "$p$"
-        if name == "f1" and "f1" in self.attrs and markup is _AS_LATEX:  # there may be no caption to say it
-            name = "f1 (macro)"
-        return markup.escape(name) + (f" {markup.arrows[higher]}" if marks and higher is not None else "")
+        if markup is not _AS_LATEX or is_renamed:
+            heading = markup.escape(name)
+        else:
+            heading = "$p$" if name == "p_value" else _latex(self._title(str(name)))
+        return heading + (f" {markup.arrows[higher]}" if marks and higher is not None else "")
+
+    def _title(self, name: str) -> str:
+        """Spell the name of a column or a metric as a paper would."""
+        if name == "f1" and "f1" not in self.attrs:  # Broken down by class, it is not the macro F1.
+            return "F1"
+        if name in METRICS:
+            title = METRICS[name].label.removesuffix(" (nats)")
+            return title[0].upper() + title[1:]
+        return _TITLES.get(name, name.replace("_", " ").capitalize() if name.islower() else name)
 
     def _key(self) -> str:
         """Explain the marks."""

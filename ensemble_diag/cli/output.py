@@ -19,8 +19,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ensemble_diag._atomic_write import check_writable, replacing
-from ensemble_diag.analysis.summaries import COUNT, widest_shapes
-from ensemble_diag.analysis.table_text import INTERVAL, Summary, design_notes, inert_table
+from ensemble_diag.analysis.summaries import widest_shapes
+from ensemble_diag.analysis.table_text import COUNT, INTERVAL, Summary, design_notes, inert_table
 from ensemble_diag.records import ID_NAME
 
 SEE_OUT = "--out writes them all."
