@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 FULL_VENV := .venv-full
 LOWEST_VENV := .venv-lowest
-ALL_EXTRAS := torch,parquet,excel,safetensors,dask,test
+ALL_EXTRAS := torch,parquet,excel,safetensors,onnx,dask,test
 TESTS ?= tests
 PYTEST := pytest -n auto --dist loadgroup
 

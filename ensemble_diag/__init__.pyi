@@ -15,6 +15,7 @@ from ensemble_diag.analysis.metrics import Metric as Metric
 from ensemble_diag.analysis.mistakes import confusion as confusion
 from ensemble_diag.analysis.mistakes import inspect as inspect
 from ensemble_diag.analysis.ood import detect as detect
+from ensemble_diag.analysis.operating_curves import operating_curves as operating_curves
 from ensemble_diag.analysis.ranking import contributions as contributions
 from ensemble_diag.analysis.ranking import leaderboard as leaderboard
 from ensemble_diag.analysis.summaries import summary as summary

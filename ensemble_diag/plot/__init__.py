@@ -22,6 +22,7 @@ result with `.sel`, or merge several, before you draw it.
 
 from ensemble_diag.plot.classes import class_disagreement, class_diversity, confusion
 from ensemble_diag.plot.curves import frontier, gamma_curve, power_curve, size_curve
+from ensemble_diag.plot.operating_point import precision_recall, roc
 from ensemble_diag.plot.rows import contributions, decomposition, heat_map, intervals, leaderboard
 from ensemble_diag.plot.scatters import accuracy_line, gap_scatter, pooling_scatter, tradeoff
 from ensemble_diag.plot.uncertainty import (
@@ -52,8 +53,10 @@ __all__ = [
     "mistakes",
     "pooling_scatter",
     "power_curve",
+    "precision_recall",
     "reliability",
     "risk_coverage",
+    "roc",
     "size_curve",
     "tradeoff",
 ]

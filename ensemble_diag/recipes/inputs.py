@@ -231,11 +231,16 @@ def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, wh
     The other rows of a batch may cause a warning or an error, but never change how a row is read.
     """
     if kind != "auto":
-        return replace(remembered or Reading(kind), kind=kind, rescaled=True, row_total=None)
+        return declared_reading(remembered, kind)
     if remembered is None:
         return Reading(_kind_by_row(values, whose))
     _check_same_kind(values, remembered, whose)
     return remembered
+
+
+def declared_reading(remembered: Reading | None, kind: str) -> Reading:
+    """Read scores as the declared kind. Declared probabilities are divided by their sum, whatever it is."""
+    return replace(remembered or Reading(kind), kind=kind, rescaled=True, row_total=None)
 
 
 def for_lone_column(reading: Reading, positive: int | None) -> Reading:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ensemble_diag._atomic_write import write_text
+from ensemble_diag._atomic_write import replacing, write_text
 from ensemble_diag.poolings import Pooling, is_built_in
 from ensemble_diag.recipes import display, files, priors, running
 from ensemble_diag.recipes.base import FITTED_BY, BaseRecipe
@@ -642,6 +642,40 @@ class Recipe(BaseRecipe):
         from ensemble_diag.recipes.classifier import RecipeClassifier
 
         return RecipeClassifier(self, estimators, response_method=response_method)
+
+    def to_onnx(self, path: str | os.PathLike[str], *, kind: Kind = "auto", dtype: str = "float32") -> None:
+        """Write the recipe as an ONNX model, for a service in any language. This needs the `onnx` extra.
+
+        The model has an input named after each member, of shape (examples, classes), or (examples, 1) for a
+        member that was fitted on one column. Its outputs are `probabilities` and `label`, as from `apply` and
+        `predict`, and `prediction_set` and `answered` if the recipe has sets or abstention. The members
+        themselves are not part of it. A row that `apply` refuses makes the runtime raise an error.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write. An existing file is replaced only once the new one is complete.
+        kind : str or dict, default "auto"
+            The kind of the scores that the model will be given, as in `apply`.
+        dtype : {"float32", "float64"}, default "float32"
+            The type of the inputs and of `probabilities`. The arithmetic is always in float64.
+
+        Examples
+        --------
+        >>> store = ed.LogitStore.from_arrays({"a": [0.1, 0.6, 0.4, 0.8] * 5}, [0, 0, 1, 1] * 5, split="val")
+        >>> ed.select(store, method="greedy").to_onnx("recipe.onnx")
+        >>> import onnxruntime
+        >>> session = onnxruntime.InferenceSession("recipe.onnx", providers=["CPUExecutionProvider"])
+        >>> session.run(["label"], {"a": np.float32([[0.1], [0.9]])})
+        [array([0, 1]...)]
+        """
+        from ensemble_diag.recipes.onnx_export import exported
+
+        self._check_portable("exported")
+        self._check_kind(kind, None)
+        content = exported(self, kind, dtype)
+        with replacing(path) as draft:
+            draft.write_bytes(content)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as a JSON file.

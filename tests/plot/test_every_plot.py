@@ -31,7 +31,10 @@ SMALL = (4, 3)
 
 @pytest.fixture(scope="module")
 def every(store, results, joint):
+    curves = ed.operating_curves(zoo(3, 2))
     return results | {
+        "roc": curves,
+        "precision_recall": curves,
         "gamma_curve": ed.evaluate(joint, metrics=["accuracy", "nll"]),
         "coverage": ed.conformal(store),
         "abstention": ed.abstain(store, max_error=0.45),
