@@ -22,7 +22,7 @@ from ensemble_diag.store.access import TEST, VALIDATION, fit_split, labelled_spl
 from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.store.selecting import HELD_PART, share_examples
 
-_MIX_P_VALUE = 1e-3  # Below this p-value, two splits are taken to message different class mixes.
+_MIX_P_VALUE = 1e-3  # Below this p-value, two splits are taken to have different class mixes.
 _LEAST_EXPECTED = 5  # Classes with a lower expected count are merged for that test.
 
 
@@ -112,9 +112,7 @@ class FitExamples:
     one_per_group: bool
     seed: int
     prior: np.ndarray | None = None  # A declared target prior, in the store's order of classes.
-    lacking: tuple[
-        str, ...
-    ] = ()  # The prior's classes that message no example, so that no sample can follow it.
+    lacking: tuple[str, ...] = ()  # The prior's classes that have no example, so no sample can follow it.
 
     @classmethod
     def of(

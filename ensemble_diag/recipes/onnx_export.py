@@ -15,6 +15,7 @@ from ensemble_diag.poolings import alpha_of
 from ensemble_diag.recipes import display
 from ensemble_diag.recipes.arithmetic import SMOOTHING, Blend, Stack, StackPart
 from ensemble_diag.recipes.base import BaseRecipe
+from ensemble_diag.recipes.cascade import LEAST_TERM, Cascade
 from ensemble_diag.recipes.inputs import declared_reading
 from ensemble_diag.recipes.onnx_graph import Graph, Tensor
 from ensemble_diag.scores.conversion import _LEAST_BFLOAT16 as LEAST_BFLOAT16
@@ -29,7 +30,6 @@ from ensemble_diag.scores.conversion import (
     kind_of,
 )
 
-OUTPUTS = ("probabilities", "label", "prediction_set", "answered")
 _EXAMPLES = "example"  # The name of the batch axis.
 _LOW = -1e100  # This stands for -inf. It lies below every float32, and can still be divided by a temperature.
 _TINY_POWER = 1e-8  # Below this, a power mean is computed from its series, since dividing would lose digits.
@@ -47,17 +47,21 @@ def exported(recipe: BaseRecipe, kind: Kind, dtype: Any) -> bytes:
     """Build the model, and return the content of its file."""
     if dtype not in ("float32", "float64", np.float32, np.float64):
         raise ValueError(f"{option('dtype')} must be 'float32' or 'float64', not {dtype!r}.")
-    if taken := [name for name in recipe.members if name in ("", *OUTPUTS)]:
-        raise ValueError(
-            f"An ONNX input is named after its member, and cannot be called {listing(taken)}: the outputs "
-            f"are {listing(OUTPUTS)}. Rename the model and select again."
-        )
     graph, dtype = Graph(), np.dtype(dtype)
     members = [_member_input(graph, recipe, name, kind_of(kind, name), dtype) for name in recipe.members]
-    probabilities = _probabilities(recipe._blend, members)
+    probabilities, stage_of = _served(recipe._cascade, members)
     _add_outputs(recipe, probabilities, dtype)
-    classes = json.dumps(recipe._labels.tolist(), ensure_ascii=False)
-    return graph.serialised(" ".join(display.guarantees(recipe)), {"classes": classes})
+    metadata = {"classes": recipe._labels.tolist()}
+    if recipe.cascade:
+        graph.output("stage", stage_of, np.dtype(np.int64), [_EXAMPLES])
+        metadata["stages"] = [stage["members"] for stage in recipe.cascade["stages"]]
+    if taken := [name for name in recipe.members if name in ("", *graph.output_names)]:
+        raise ValueError(
+            f"An ONNX input is named after its member, and cannot be called {listing(taken)}: the outputs "
+            f"are {listing(graph.output_names)}. Rename the model and select again."
+        )
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in metadata.items()}
+    return graph.serialised(" ".join(display.guarantees(recipe)), texts)
 
 
 def _add_outputs(recipe: BaseRecipe, probabilities: Tensor, dtype: np.dtype) -> None:
@@ -95,9 +99,9 @@ def _predicted(recipe: BaseRecipe, probabilities: Tensor) -> Tensor:
 
 def _member_input(graph: Graph, recipe: BaseRecipe, name: str, kind: str, dtype: np.dtype) -> _Logits:
     """Declare a member's input, and convert it to logits for every class."""
-    reading = (
-        recipe.readings.get(name) if kind == "auto" else declared_reading(recipe.readings.get(name), kind)
-    )
+    reading = recipe.readings.get(name)
+    if kind != "auto":
+        reading = declared_reading(reading, kind)
     width = 1 if reading and reading.is_one_column else len(recipe.classes)
     scores = graph.input(name, dtype, (_EXAMPLES, width)).cast(float)
     if reading is None:  # A recipe of format 1 reads each row by its sum.
@@ -162,7 +166,27 @@ def _log_or_low(values: Tensor) -> Tensor:
     return (values > 0).choose(values.log(), _LOW)
 
 
-# From the members' logits to probabilities, as in `arithmetic`.
+# From the members' logits to probabilities, as in `cascade` and `arithmetic`.
+
+
+def _served(cascade: Cascade, members: list[_Logits]) -> tuple[Tensor, Tensor]:
+    """Compute every stage for every row, and keep the first at which the row leaves, with its number."""
+    *early, last = cascade.stages
+    probabilities = _probabilities(last.blend, members)
+    stage_of = probabilities.max(1) * 0 + len(early)
+    for number, stage in reversed(list(enumerate(early))):
+        estimate = _probabilities(stage.blend, [members[position] for position in stage.members])
+        leaves = _margins(estimate, cascade.regrets) >= stage.margin
+        probabilities, stage_of = leaves.choose(estimate, probabilities), leaves.choose(number, stage_of)
+    return probabilities, stage_of.apply("Squeeze", [1]).cast(np.int64)
+
+
+def _margins(probabilities: Tensor, regrets: np.ndarray | None) -> Tensor:
+    """Compute `cascade.margins`, as a column."""
+    terms = probabilities if regrets is None else probabilities @ regrets
+    pair, _ = terms.graph.ops("TopK", 2, terms, [2], axis=1, largest=int(regrets is None))
+    logs = pair.maximum(LEAST_TERM).log()
+    return logs.max(1) - logs.min(1)
 
 
 def _probabilities(blend: Blend, members: list[_Logits]) -> Tensor:
@@ -187,9 +211,8 @@ def _pooled(blend: Blend, log_probs: Tensor, masked: Tensor | None) -> Tensor:
         parts = blend.pooling.parts
         shares = np.array([part.share for part in parts])
         logs = [_without(_part_scores(part, log_probs), masked).log_softmax() for part in parts]
-        return (log_probs.graph.stack(logs) + np.log(shares / shares.sum())[:, None, None]).log_sum_exp(
-            0, False
-        )
+        weighted = log_probs.graph.stack(logs) + np.log(shares / shares.sum())[:, None, None]
+        return weighted.log_sum_exp(0, keep=False)
     if blend.pooling.name == "median":
         return _log_median(log_probs, blend.shares.ravel())
     alpha = alpha_of(blend.pooling.name)

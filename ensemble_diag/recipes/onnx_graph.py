@@ -10,10 +10,8 @@ import numpy as np
 
 from ensemble_diag._extras import require
 
-_OPSET, _IR_VERSION = (
-    18,
-    8,
-)  # These are fixed, so that a new release of onnx writes files that old runtimes read.
+# These are fixed, so that a new release of onnx writes files that old runtimes read.
+_OPSET, _IR_VERSION = 18, 8
 _PREFIX = "ensemble-diag:"  # This keeps inner names apart from those of users' models.
 
 
@@ -36,6 +34,10 @@ class Graph:
         """Declare `value`, which has this type and shape, to be an output."""
         self._nodes.append(self._onnx.helper.make_node("Identity", [value.name], [name]))
         self._outputs.append(self._onnx.helper.make_tensor_value_info(name, self.type_of(dtype), shape))
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self._outputs]
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> Tensor:
         """Add a node with one output. Inputs that are not `Tensor`s become constants."""

@@ -651,6 +651,9 @@ class Recipe(BaseRecipe):
         `predict`, and `prediction_set` and `answered` if the recipe has sets or abstention. The members
         themselves are not part of it. A row that `apply` refuses makes the runtime raise an error.
 
+        A cascade is exported with its exit rules and the further output `stage`, at which each row left.
+        The service decides which members to run: a row's outputs do not depend on those of later stages.
+
         Parameters
         ----------
         path : str or path

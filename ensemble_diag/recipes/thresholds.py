@@ -64,7 +64,7 @@ def _marginal_thresholds(losses: np.ndarray, alpha: float) -> np.ndarray:
 def reweighted_thresholds(
     losses: np.ndarray, labels: np.ndarray, prior: np.ndarray, alpha: float
 ) -> np.ndarray:
-    """Compute thresholds for_each_class sets cover `1 - alpha` of new examples with the class mix `prior`.
+    """Compute thresholds whose sets cover `1 - alpha` of new examples with the class mix `prior`.
 
     An example weighs its class's share over its class's count. The threshold is the largest q[y] below which
     lies a weight of at most `alpha - reserved_share`, or 0 if that is negative.

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,8 @@ def served(tmp_path_factory):
         outputs = dict(
             zip([each.name for each in session.get_outputs()], session.run(None, inputs), strict=True)
         )
-        return outputs | {"classes": json.loads(session.get_modelmeta().custom_metadata_map["classes"])}
+        metadata = session.get_modelmeta().custom_metadata_map
+        return outputs | {key: json.loads(text) for key, text in metadata.items()}
 
     return run
 
@@ -79,6 +81,21 @@ def random_part(rng, n_members, n_classes):
         if rng.random() < 0.5
         else None,
     }
+
+
+def with_random_cascade(recipe, rng, ends=None):
+    """Give a recipe stages of one or more members, in any order, that some rows leave early."""
+    order, n_classes = rng.permutation(recipe.members).tolist(), len(recipe.classes)
+    ends = ends or [end for end in range(1, len(order)) if rng.random() < 0.7] + [len(order)]
+    stages = [
+        {"members": order[start:end], "share": 0, "cost": end, "margin": rng.uniform(0.1, 8)}
+        | {"part": random_part(rng, end, n_classes) | {"share": 1}}
+        for start, end in pairwise([0, *ends])
+    ]
+    stages[-1] |= {"margin": None, "part": None}
+    regrets = rng.random((n_classes, n_classes)).tolist() if rng.random() < 0.5 else None
+    fields = {"max_change": 0.01, "changed": 0, "mean_cost": 1, "scores": {"cascade": {}}}
+    return replace(recipe, cascade=fields | {"stages": stages, "regrets": regrets} | ORIGIN)
 
 
 class Replay:
@@ -132,12 +149,15 @@ def random_case(seed, forms, n_rows, n_classes, pooling, masks, rule):
     pooling=st.sampled_from(POOLINGS),
     masks=st.booleans(),
     rule=st.sampled_from([None, "threshold", "costs"]),
+    cascade=st.booleans(),
     dtype=st.sampled_from(["float32", "float64"]),
 )
 def test_every_route_agrees_for_any_batch(
-    served, seed, forms, n_rows, n_classes, pooling, masks, rule, dtype
+    served, seed, forms, n_rows, n_classes, pooling, masks, rule, cascade, dtype
 ):
     recipe, scores = random_case(seed, forms, n_rows, n_classes, pooling, masks, rule)
+    if cascade:
+        recipe = with_random_cascade(recipe, np.random.default_rng(seed))
     scores = {name: values.astype(dtype) for name, values in scores.items()}
     found, expected = served(recipe, scores, dtype), recipe.apply(scores)
     np.testing.assert_allclose(found["probabilities"], expected, atol=1e-5)
@@ -147,6 +167,10 @@ def test_every_route_agrees_for_any_batch(
     is_clear = np.diff(np.sort(expected)[:, -2:])[:, 0] > 1e-9
     np.testing.assert_array_equal(found["label"][is_clear], recipe.predict(scores)[is_clear], strict=True)
     np.testing.assert_array_equal(found["answered"], recipe.answers(scores))
+    models = {name: values.__getitem__ for name, values in scores.items()}
+    ran = recipe.run(models, np.arange(n_rows), outputs=["probabilities", "stage"])
+    np.testing.assert_allclose(ran["probabilities"], expected, atol=1e-12)
+    np.testing.assert_array_equal(found.get("stage", 0), ran["stage"])
     if set(forms) == {"probs"} and all(each.columns == "all" for each in recipe.readings.values()):
         classifier = recipe.to_sklearn(
             {name: Replay(each, np.arange(n_classes)) for name, each in scores.items()}
@@ -160,7 +184,8 @@ def test_every_route_agrees_for_any_batch(
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_golden_recipes_can_be_exported(served, version):
     recipe = ed.Recipe.load(GOLDEN / f"recipe-{version}" / "recipe.json")
-    scores = json.loads((GOLDEN / f"recipe-{version}" / "expected.json").read_bytes())["scores"]
+    expected = json.loads((GOLDEN / f"recipe-{version}" / "expected.json").read_bytes())
+    scores = expected["logits" if version == 1 else "scores"]
     found = served(recipe, scores)
     np.testing.assert_allclose(found["probabilities"], recipe.apply(scores), atol=1e-6)
     assert found["label"].tolist() == recipe.predict(scores).tolist()
@@ -177,6 +202,28 @@ def test_a_fitted_stack_is_exported_with_the_type_of_its_labels(served):
     assert set(found) == {"probabilities", "label", "classes"}
     np.testing.assert_allclose(found["probabilities"], recipe.apply(scores), atol=1e-5)
     np.testing.assert_array_equal(found["label"], recipe.predict(scores), strict=True)
+
+
+def test_a_service_can_run_a_cascade_stage_by_stage(served):
+    rng = np.random.default_rng(1)
+    scores = dict(zip("abcd", rng.normal(0, 3, (4, 50, 3)), strict=True))
+    recipe = with_random_cascade(
+        recipe_of(dict.fromkeys(scores, Reading("logits", "all")), 3), rng, [1, 3, 4]
+    )
+    *early, last = recipe.cascade["stages"]
+    stages = [*(stage | {"margin": 0.5} for stage in early), last]
+    recipe = replace(recipe, cascade=recipe.cascade | {"stages": stages})
+    known, probabilities = {name: np.zeros((50, 3)) for name in scores}, np.zeros((50, 3))
+    rows, sizes = np.arange(50), []
+    for number, members in enumerate(served(recipe, known)["stages"]):
+        for name in members:
+            known[name][rows] = scores[name][rows]
+        found = served(recipe, {name: values[rows] for name, values in known.items()})
+        probabilities[rows] = found["probabilities"]
+        sizes.append(len(rows))
+        rows = rows[found["stage"] > number]
+    assert sizes[0] > sizes[-1] > len(rows) == 0
+    np.testing.assert_allclose(probabilities, recipe.apply(scores), atol=1e-6)
 
 
 PAIR = recipe_of({"a": Reading("logits", "all"), "b": Reading("probs", "all")})
@@ -212,6 +259,7 @@ def test_a_bad_row_stops_the_runtime_and_names_its_member(served, name, row):
     ],
 )
 def test_what_cannot_be_exported_is_refused(tmp_path, recipe, options, message):
+    needs("onnx")
     with pytest.raises(ValueError, match=message):
         recipe.to_onnx(tmp_path / "recipe.onnx", **options)
     assert not list(tmp_path.iterdir())
