@@ -1,4 +1,4 @@
-"""The plain records that the parts of the store pass to each other."""
+"""The plain records that pass between the readers, the store and the analyses."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,50 +13,51 @@ from ensemble_diag.scores.conversion import Kind, kind_of
 
 Meta = dict[str, str | int | float | bool]
 Provenance = dict[str, Any]
-Columns = Mapping[str, np.ndarray]  # each has a value for each example of a split
-Changes = Mapping[str, np.ndarray | None]  # to columns: None removes one
+Columns = Mapping[str, np.ndarray]  # Each column has a value for each example of a split.
+Changes = Mapping[str, np.ndarray | None]  # These are changes to columns, in which None removes one.
 PathLike = str | os.PathLike[str]
 
-COUNTING_HEADER = "counting_header"  # in provenance: a table's columns were headed 0, 1, 2, ...
-UNSCORED = "unscored"  # in provenance: how many of the labels given by id have no scores
-GIVEN_LABELS = "the labels given"  # in provenance, as "labels_from": they came from no file
-ID_NAME = "id_name"  # in provenance: the heading of the ids, as the user spelled it
-FOLDS = "folds"  # in provenance: the name and the number of rows of each file that was joined
-AVERAGED = "averaged"  # in provenance: how many files were averaged
-COLUMN_ROLES = "column_roles"  # in provenance: the columns of a table that had each role
+# Keys of a model's provenance.
+COUNTING_HEADER = "counting_header"  # Whether the table's columns were headed 0, 1, 2, ...
+UNSCORED = "unscored"  # How many of the labels that were given by id have no scores.
+ID_NAME = "id_name"  # The heading of the ids, as the user spelled it.
+FOLDS = "folds"  # The name and the number of rows of each fold that was joined.
+AVERAGED = "averaged"  # How many files were averaged.
+COLUMN_ROLES = "column_roles"  # The columns of the table that had each role.
+GIVEN_LABELS = "the labels given"  # This is the value of "labels_from" if the labels came from no file.
 
-MODEL_KEY, SPLIT_KEY = "model key", "split key"  # the roles of the columns that make a table a long one
-GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # columns that every analysis uses
+MODEL_KEY, SPLIT_KEY = "model key", "split key"  # These are the roles of the key columns of a long table.
+GROUPS, SAMPLE_WEIGHT, OWN_FOLDS = "groups", "sample_weight", "folds"  # Every analysis uses these columns.
 SPECIAL_COLUMNS = (GROUPS, SAMPLE_WEIGHT, OWN_FOLDS)
-# What all splits of a store share, in the order of writing.
+# All splits of a store share these fields, which are written in this order.
 CLASS_FIELDS = ("n_classes", "positive_by_name", "class_names", "positive_given", "positive_scored")
 
 
 def id_attributes(provenances: Iterable[Provenance]) -> dict[str, str]:
-    """For a coordinate of example ids: the heading that they came with, or "" if they had none."""
+    """Return the attributes of a coordinate of example ids, which record their original heading."""
     return {ID_NAME: next((each[ID_NAME] for each in islice(provenances, 5) if ID_NAME in each), "")}
 
 
 @dataclass(frozen=True, eq=False)
 class ExampleColumn:
-    """A column of a file that describes examples, as the file has it."""
+    """A column that describes examples, with its cells as the file has them."""
 
-    role: str | None  # one of the special columns or keys, if it is to be one
+    role: str | None  # The special column or the key that it serves as, if any.
     heading: str
-    cells: Any  # a Series, taken by position
+    cells: Any  # A Series, whose index is ignored.
     file: str
 
 
 @dataclass(frozen=True, eq=False)
 class TablePart:
-    """Which model and split some predictions are, of a table or file that holds several."""
+    """The model and split that some predictions belong to, within a table or file that holds several."""
 
-    name: str = ""  # of the model, within its file
-    names_itself: bool = False  # whether that name means something without the file's, as "seed0" does not
+    name: str = ""  # The model's name within its file.
+    names_itself: bool = False  # Whether that name is enough without the file's. "seed0" is not.
     meta: Meta = field(default_factory=dict)
     split: str | None = None
-    keys: tuple[str, ...] = ()  # the headings of the key columns
-    rows: np.ndarray | None = None  # positions among all the rows of the table
+    keys: tuple[str, ...] = ()  # The headings of the key columns.
+    rows: np.ndarray | None = None  # The positions of its rows in the whole table.
     n_table_rows: int = 0
 
     def full_name(self, source: str, *, may_stand_alone: bool) -> str:
@@ -79,36 +80,39 @@ class Predictions:
     example_ids: Any = None
     meta: Any = None
     provenance: Provenance = field(default_factory=dict)
-    trained_here: bool = False  # then a poor accuracy is no sign of rows or columns out of order
-    column_name: str | None = None  # the heading of a lone column of scores, which may name its class
-    predicted: Any = None  # a table's column of predicted classes: its raw cells, in the order of the rows
-    axes_given: bool = False  # then the user has vouched for what the rows and columns are
-    among_others: bool = False  # whether the call has other models
-    n_columns: int | None = None  # of scores, where a recipe knows how many to expect
-    categories: tuple[str, ...] = ()  # of labels that are an ordered Categorical, unless `classes=` was given
-    labelled_by_fold: bool = False  # whether each joined file had the labels of its own rows
-    descriptions: tuple[ExampleColumn, ...] = ()  # in the order of these rows
-    positive_class: Any = None  # as the call gave it; set by `admit`
+    trained_here: bool = False  # If so, a poor accuracy does not suggest rows or columns out of order.
+    column_name: str | None = None  # The heading of a single column of scores, which may name its class.
+    predicted: Any = None  # The raw cells of a table's column of predicted classes.
+    axes_given: bool = False  # Whether the user has stated what the rows and columns are.
+    among_others: bool = False  # Whether the same call reads other models.
+    n_columns: int | None = None  # The number of score columns that a recipe expects.
+    categories: tuple[str, ...] = ()  # The order of Categorical labels, unless `classes=` was given.
+    labelled_by_fold: bool = False  # Whether each joined file had the labels of its own rows.
+    descriptions: tuple[ExampleColumn, ...] = ()  # The example columns, in the order of these rows.
+    positive_class: Any = None  # The option as the call gave it. `admit` sets this field.
     part: TablePart = field(default_factory=TablePart)
-    averaged: tuple["Predictions", ...] = ()  # more predictions of the same rows, to average with these
+    averaged: tuple["Predictions", ...] = ()  # Other predictions of the same rows, to average with these.
 
     @property
     def own_kind(self) -> str:
+        """The kind that was declared for this model, or "auto"."""
         return kind_of(self.kind, self.name)
 
 
 @dataclass(frozen=True, eq=False)
 class Axes:
-    """What the rows and columns of a split mean. A field is None until a model brings it, then fixed."""
+    """The meaning of a split's rows and columns. A field is None until a model provides it, and is then
+    fixed.
+    """
 
     n_classes: int | None = None
     class_names: list[str] | None = None
     n_examples: int | None = None
     example_ids: np.ndarray | None = None
     labels: np.ndarray | None = None
-    positive_given: int | None = None  # of two classes, the position of the one that `positive_class=` named
-    positive_scored: int | None = None  # and of the one that the lone columns of the first models were for
-    positive_by_name: bool | None = None  # whether the class names may decide; older stores lack it
+    positive_given: int | None = None  # The position of the class that `positive_class=` named.
+    positive_scored: int | None = None  # The position of the class that the first single columns scored.
+    positive_by_name: bool | None = None  # Whether class names may decide it. Older stores lack this field.
 
     @property
     def of_classes(self) -> dict[str, Any]:
@@ -152,16 +156,17 @@ class SplitData:
 
     @property
     def weights(self) -> np.ndarray | None:
-        """Float64, finite and not negative, with a positive sum."""
+        """The examples' weights, if any. They are finite and non-negative float64 with a positive sum."""
         return self.columns.get(SAMPLE_WEIGHT)
 
     @cached_property
     def groups(self) -> np.ndarray | None:
-        """Each example's group, counting from 0."""
+        """Each example's group, counted from 0, or None if there are no groups."""
         return self._numbered(GROUPS)
 
     @cached_property
     def folds(self) -> np.ndarray | None:
+        """Each example's fold, counted from 0, or None if the user gave no folds."""
         return self._numbered(OWN_FOLDS)
 
     def _numbered(self, column: str) -> np.ndarray | None:
@@ -172,11 +177,11 @@ class SplitData:
         return {} if source is None else source.provenance
 
     def provenances(self) -> Iterator[Provenance]:
-        """Of the models that have this split, each read when its turn comes."""
+        """Yield the provenance of each model that has this split, reading one at a time."""
         return (source.provenance for source in self.sources if source is not None)
 
     def resident(self, models: np.ndarray) -> list[np.ndarray] | None:
-        """These models' own C-contiguous float32 arrays, if they are in memory and need not be read."""
+        """Return these models' own C-contiguous float32 arrays, or None unless all are in memory."""
         arrays = [getattr(self.sources[model], "values", None) for model in models]
         usable = [
             array
@@ -186,7 +191,7 @@ class SplitData:
         return usable if len(usable) == len(arrays) else None
 
     def read(self, models: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
-        """Fill `out[i, :stop - start]` with those rows of model `models[i]`. Safe in any thread."""
+        """Fill `out[i, :stop - start]` with those rows of the model `models[i]`. This is thread-safe."""
         if not 0 <= start <= stop <= self.n_examples:
             raise IndexError(f"Rows {start} to {stop} are not among the {self.n_examples} of {self.name!r}.")
         for slot, model in enumerate(models):

@@ -1,1 +1,7 @@
-"""Reading users' files and objects. Libraries parse them; this package decides what each part is."""
+"""Read users' files and objects into `Predictions`.
+
+`files`, `objects` and `estimators` are the entry points. `formats` opens a file as a table or as named
+arrays. A table goes to `roles`, which uses `score_columns` and `long_tables`, and named arrays go to
+`containers`. `companions` reads separate files of labels, ids and classes, and `merging` joins them to the
+scores.
+"""

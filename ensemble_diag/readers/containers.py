@@ -1,4 +1,7 @@
-"""The models in a container of arrays: one matrix, a stack of them, or a list of batches."""
+"""Read models from a container of named arrays, such as an .npz file, a dict, or a folder of arrays.
+
+The scores may be one matrix, a stack of matrices, or a list of batches.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ import pandas as pd
 from ensemble_diag._messages import as_loose_files, listing, option, suggestion
 from ensemble_diag.readers.example_columns import of_array
 from ensemble_diag.readers.file_names import stem
-from ensemble_diag.readers.formats import LazyArray, is_data_file
+from ensemble_diag.readers.formats import is_data_file
 from ensemble_diag.readers.layout import (
     CLASS_NAMES,
     ID_NAMES,
@@ -25,139 +28,19 @@ from ensemble_diag.readers.layout import (
     FileLayout,
     plain,
 )
+from ensemble_diag.readers.lazy_arrays import LazyArray
 from ensemble_diag.readers.tables import Table, only
 from ensemble_diag.records import Predictions
 from ensemble_diag.scores.arrays import as_array, is_ragged
-from ensemble_diag.validation.alignment import by_example, check_axes
+from ensemble_diag.validation.axes import by_example, check_axes
 from ensemble_diag.validation.meta import check_fits, check_limits
-
-# Which arrays of a container are the scores, the labels, the ids and the class names.
 
 ID_KEYS = (*ID_NAMES, *filter(None, ROW_NUMBER_NAMES), "filenames", "paths")
 _SCORE_WORD = re.compile(rf"(?<![a-z])({'|'.join(SCORE_NAMES)})(?![a-z])", re.IGNORECASE)
 
 
-class Keys:
-    """The entries of one file, and the rules that find each role among them."""
-
-    def __init__(self, file: Path | str, entries: dict[str, LazyArray], layout: FileLayout) -> None:
-        if not entries:
-            raise ValueError(
-                f"{file} holds no arrays. Save the scores as an (example, class) array, or as one list with "
-                "a record for each example, as pandas does with orient='records'."
-            )
-        self.file, self.entries = file, entries
-        self._describing = [_name(str(column)) for _, column in layout.describing]
-
-    def scores(self, key: str | int | None) -> list[str]:
-        """The key of each model's scores. `key` names an array or a group, and with a * several."""
-        if key is None:
-            return [self._scores_among(list(self.entries))]
-        wanted = str(key).strip("/")
-        depth = wanted.count("/") + 1
-        heads = dict.fromkeys("/".join(name.split("/")[:depth]) for name in self.entries)
-        found = [head for head in heads if head == wanted]
-        if "*" in wanted:
-            found = [head for head in heads if fnmatchcase(head, wanted) and not self._has_other_role(head)]
-        if not found:
-            raise ValueError(
-                f"{self.file} has no key {wanted!r}. {suggestion(wanted, filter(None, self.entries))}"
-            )
-        return [head if head in self.entries else self._scores_among(self._under(head)) for head in found]
-
-    def labels(self, scores: str, chosen: Column | None) -> str | None:
-        if chosen is not None:
-            return self.chosen(scores, chosen)
-        found = self._beside(scores, LABEL_NAMES)
-        if not found and _is_unnamed(scores):
-            found = [key for key in self._siblings(scores) if _is_unnamed(key) and self._may_be_labels(key)]
-        return only(
-            found, f"The labels of {self.file}", listing(found), f"Choose with {option('label_column')}."
-        )
-
-    def ids(self, scores: str, chosen: Column | None) -> str | None:
-        if chosen is not None:
-            return self.chosen(scores, chosen)
-        found = [key for key in self._beside(scores, ID_KEYS) if self.entries[key].is_column]
-        return only(
-            found, f"The example ids of {self.file}", listing(found), f"Choose with {option('id_column')}."
-        )
-
-    def classes(self, scores: str) -> str | None:
-        return next(iter(self._beside(scores, CLASS_NAMES)), None)
-
-    def _scores_among(self, keys: list[str]) -> str:
-        if any(key.endswith(".weight") for key in keys):
-            raise ValueError(
-                f"{self.file} holds a network's weights, not its predictions. Run it, and save its outputs."
-            )
-        free = [key for key in keys if not self._has_other_role(key)]
-        real = [key for key in free if self.entries[key].kind == "f"]
-        matrices = [key for key in real if not self.entries[key].is_column]
-        named = [key for key in real if _SCORE_WORD.search(_name(key))]
-        found = [key for key in named if key in matrices] or named or matrices or real or free
-        if len({_group(key) for key in found}) == 1 and all(_name(key) in SCORE_NAMES for key in found):
-            found = [key for key in found if _name(key) == "logits"] or found  # the rest are made from them
-        if len(found) == 1:
-            return found[0]
-        shapes = ", ".join(f"{key!r} {self.entries[key].shape}" for key in keys[:12])
-        raise ValueError(
-            f"It is not clear which array of {self.file} holds the scores: it has {shapes}. Choose one, as "
-            f"in {option('key', (found or keys)[-1])}, or make a model of each with a *, as in "
-            f"{option('key', '*')}."
-        )
-
-    def _has_other_role(self, key: str) -> bool:
-        return key in self.entries and _name(key) in (*LABEL_NAMES, *ID_KEYS, *CLASS_NAMES, *self._describing)
-
-    def _may_be_labels(self, key: str) -> bool:
-        entry = self.entries[key]
-        return _name(key) not in self._describing and (entry.is_column or entry.kind in "iub")
-
-    def _under(self, group: str) -> list[str]:
-        return [key for key in self.entries if key.startswith(f"{group}/")]
-
-    def _siblings(self, scores: str) -> list[str]:
-        return [key for key in self.entries if _group(key) == _group(scores) and key != scores]
-
-    def _beside(self, scores: str, names: tuple[str, ...]) -> list[str]:
-        """The nearest keys with one of these names: "val_labels" for "val_logits", or else up the groups."""
-        twins = {_SCORE_WORD.sub(name, _name(scores)) for name in names}
-        found = [key for key in self._siblings(scores) if _name(key) in twins]
-        group = scores
-        while group and not found:
-            group = _group(group)
-            found = [key for key in self.entries if _group(key) == group and _name(key) in names]
-        return [key for key in found if key != scores]
-
-    def chosen(self, scores: str, chosen: Column) -> str | None:
-        if chosen == "":
-            return None
-        for key in (f"{_group(scores)}/{chosen}".lstrip("/"), str(chosen)):
-            if key in self.entries:
-                return key
-        raise ValueError(
-            f"{self.file} has no array {str(chosen)!r}. {suggestion(chosen, filter(None, self.entries))}"
-        )
-
-
-def _group(key: str) -> str:
-    return key.rpartition("/")[0]
-
-
-def _name(key: str) -> str:
-    return plain(key.rpartition("/")[2])
-
-
-def _is_unnamed(key: str) -> bool:
-    return re.fullmatch(r"(arr_)?\d+", _name(key)) is not None
-
-
-# The models in a container of arrays: one matrix, a stack of them, or a list of batches.
-
-
 def member_names(file: Path, entries: dict[str, LazyArray], layout: FileLayout) -> list[str]:
-    """What tells a file's models apart: their keys, their places in a stack, or both."""
+    """Name the models within a file by their keys, their positions in a stack, or both."""
     names = []
     for scores in _find_scores(Keys(file, entries, layout), layout):
         parts = [part for part in scores.key.split("/") if plain(part) not in SCORE_NAMES] or [scores.key]
@@ -170,7 +53,10 @@ def member_names(file: Path, entries: dict[str, LazyArray], layout: FileLayout) 
 def container_predictions(
     file: Path | str, entries: dict[str, LazyArray], layout: FileLayout, n_labels: int | None
 ) -> Iterator[Predictions]:
-    """Each model of a file, read when its turn comes. `n_labels` counts labels that are kept elsewhere."""
+    """Yield each model of a container, reading one at a time.
+
+    `n_labels` is the number of labels, if they are kept outside the container.
+    """
     keys = Keys(file, entries, layout)
     for scores in _find_scores(keys, layout):
         labels = keys.labels(scores.key, layout.label_column)
@@ -192,7 +78,7 @@ def container_predictions(
 
 
 def _narrowed(model: Predictions, layout: FileLayout) -> Predictions:
-    """Only the columns that `score_columns=` names, as when column 0 is a "background" class."""
+    """Keep the columns that `score_columns=` names, for example to drop a background class."""
     if layout.score_columns is None or np.ndim(model.scores[0]) != 1:
         return model
     model = replace(model, scores=as_array(model.scores, f"The scores of {model.provenance['source']}"))
@@ -204,7 +90,7 @@ def _narrowed(model: Predictions, layout: FileLayout) -> Predictions:
 
 @dataclass(frozen=True, eq=False)
 class _ScoreArray:
-    """An array of scores, and what its axes mean."""
+    """An array of scores with the names of its axes."""
 
     key: str
     where: str
@@ -229,6 +115,7 @@ class _ScoreArray:
         return self.sizes.get("model", 1)
 
     def check(self) -> None:
+        """Refuse an array whose axes are unclear, that is too large, or that holds classes and not scores."""
         check_axes(self.shape, self.axes, self.where)
         if not self.axes and len(self.shape) > 2:
             raise ValueError(
@@ -248,8 +135,9 @@ class _ScoreArray:
             )
 
     def read(self, array: Any, place: int) -> Any:
+        """Read the scores of the model at `place`, as (example, class)."""
         if is_ragged(array) and self.axes in ([], ["example", "class"]):
-            return array  # it is padded once its kind is known
+            return array  # It is padded once its kind is known.
         if self.is_list_of_models:
             values = self.entry.pieces[place].read(self.where)
         else:
@@ -257,8 +145,8 @@ class _ScoreArray:
             values = as_array(array[index] if "model" in self.axes else array, f"The scores of {self.where}")
         return by_example(values, self.axes, self.where)
 
-    def read_beside(self, keys: Keys, place: int, key: str) -> np.ndarray:
-        """Labels or ids, which may be divided into models or batches as the scores are."""
+    def read_beside(self, keys: "Keys", place: int, key: str) -> np.ndarray:
+        """Read labels or ids, which may be divided into models or batches in the same way as the scores."""
         entry, where = keys.entries[key], f"{key!r} in {keys.file}"
         if self.is_list_of_models and len(entry.pieces) == self.n_models:
             return entry.pieces[place].read(where)
@@ -270,11 +158,11 @@ class _ScoreArray:
         return values[place] if "model" in rows else values.ravel()
 
 
-def _find_scores(keys: Keys, layout: FileLayout) -> list[_ScoreArray]:
+def _find_scores(keys: "Keys", layout: FileLayout) -> list[_ScoreArray]:
     found = []
     for key in keys.scores(layout.key):
         entry = keys.entries[key]
-        axes = [axis for axis in layout.axis_names if not (entry.pieces and axis == "batch")]  # now joined
+        axes = [axis for axis in layout.axis_names if not (entry.pieces and axis == "batch")]
         if axes == ["example", "class"] == layout.axis_names and len(entry.shape) == 1 and entry.pieces:
             entry = _as_rows(entry)
         found.append(_ScoreArray(key, f"{keys.file}[{key}]" if key else str(keys.file), entry, axes))
@@ -311,8 +199,137 @@ def are_examples(lengths: list[int], n_labels: int | None) -> bool:
 
 
 def _as_rows(entry: LazyArray) -> LazyArray:
+    """Treat each piece of a list as one example's scores."""
     rows = [piece.open() for piece in entry.pieces]
     return LazyArray((len(rows), max(map(len, rows))), entry.kind, lambda: rows)
+
+
+# Which arrays of a container are the scores, the labels, the ids and the class names.
+
+
+class Keys:
+    """The arrays of one container, with the rules that find the key of each role."""
+
+    def __init__(self, file: Path | str, entries: dict[str, LazyArray], layout: FileLayout) -> None:
+        if not entries:
+            raise ValueError(
+                f"{file} holds no arrays. Save the scores as an (example, class) array, or as one list with "
+                "a record for each example, as pandas does with orient='records'."
+            )
+        self.file, self.entries = file, entries
+        self._describing = [_name(str(column)) for _, column in layout.describing]
+
+    def scores(self, key: str | int | None) -> list[str]:
+        """Return the key of each model's scores. `key` names an array or a group, or with a * several."""
+        if key is None:
+            return [self._scores_among(list(self.entries))]
+        wanted = str(key).strip("/")
+        depth = wanted.count("/") + 1
+        heads = dict.fromkeys("/".join(name.split("/")[:depth]) for name in self.entries)
+        found = [head for head in heads if head == wanted]
+        if "*" in wanted:
+            found = [head for head in heads if fnmatchcase(head, wanted) and not self._has_other_role(head)]
+        if not found:
+            raise ValueError(
+                f"{self.file} has no key {wanted!r}. {suggestion(wanted, filter(None, self.entries))}"
+            )
+        return [head if head in self.entries else self._scores_among(self._under(head)) for head in found]
+
+    def labels(self, scores: str, chosen: Column | None) -> str | None:
+        """Return the key of the labels that belong to `scores`, or None."""
+        if chosen is not None:
+            return self.chosen(scores, chosen)
+        found = self._beside(scores, LABEL_NAMES)
+        if not found and _is_unnamed(scores):
+            found = [key for key in self._siblings(scores) if _is_unnamed(key) and self._may_be_labels(key)]
+        return only(
+            found, f"The labels of {self.file}", listing(found), f"Choose with {option('label_column')}."
+        )
+
+    def ids(self, scores: str, chosen: Column | None) -> str | None:
+        """Return the key of the example ids that belong to `scores`, or None."""
+        if chosen is not None:
+            return self.chosen(scores, chosen)
+        found = [key for key in self._beside(scores, ID_KEYS) if self.entries[key].is_column]
+        return only(
+            found, f"The example ids of {self.file}", listing(found), f"Choose with {option('id_column')}."
+        )
+
+    def classes(self, scores: str) -> str | None:
+        """Return the key of the class names that belong to `scores`, or None."""
+        return next(iter(self._beside(scores, CLASS_NAMES)), None)
+
+    def _scores_among(self, keys: list[str]) -> str:
+        """Choose the scores, preferring floats, then a name such as "logits", then a matrix."""
+        if any(key.endswith(".weight") for key in keys):
+            raise ValueError(
+                f"{self.file} holds a network's weights, not its predictions. Run it, and save its outputs."
+            )
+        free = [key for key in keys if not self._has_other_role(key)]
+        real = [key for key in free if self.entries[key].kind == "f"]
+        matrices = [key for key in real if not self.entries[key].is_column]
+        named = [key for key in real if _SCORE_WORD.search(_name(key))]
+        found = [key for key in named if key in matrices] or named or matrices or real or free
+        if len({_group(key) for key in found}) == 1 and all(_name(key) in SCORE_NAMES for key in found):
+            found = [key for key in found if _name(key) == "logits"] or found  # Prefer logits.
+        if len(found) == 1:
+            return found[0]
+        shapes = ", ".join(f"{key!r} {self.entries[key].shape}" for key in keys[:12])
+        raise ValueError(
+            f"It is not clear which array of {self.file} holds the scores: it has {shapes}. Choose one, as "
+            f"in {option('key', (found or keys)[-1])}, or make a model of each with a *, as in "
+            f"{option('key', '*')}."
+        )
+
+    def _has_other_role(self, key: str) -> bool:
+        return key in self.entries and _name(key) in (*LABEL_NAMES, *ID_KEYS, *CLASS_NAMES, *self._describing)
+
+    def _may_be_labels(self, key: str) -> bool:
+        entry = self.entries[key]
+        return _name(key) not in self._describing and (entry.is_column or entry.kind in "iub")
+
+    def _under(self, group: str) -> list[str]:
+        return [key for key in self.entries if key.startswith(f"{group}/")]
+
+    def _siblings(self, scores: str) -> list[str]:
+        return [key for key in self.entries if _group(key) == _group(scores) and key != scores]
+
+    def _beside(self, scores: str, names: tuple[str, ...]) -> list[str]:
+        """Return the nearest keys with one of `names`.
+
+        A matching name comes first, such as "val_labels" for "val_logits". Then each enclosing group is
+        searched.
+        """
+        twins = {_SCORE_WORD.sub(name, _name(scores)) for name in names}
+        found = [key for key in self._siblings(scores) if _name(key) in twins]
+        group = scores
+        while group and not found:
+            group = _group(group)
+            found = [key for key in self.entries if _group(key) == group and _name(key) in names]
+        return [key for key in found if key != scores]
+
+    def chosen(self, scores: str, chosen: Column) -> str | None:
+        """Return the key that an option names, looking first in the group of the scores. "" means none."""
+        if chosen == "":
+            return None
+        for key in (f"{_group(scores)}/{chosen}".lstrip("/"), str(chosen)):
+            if key in self.entries:
+                return key
+        raise ValueError(
+            f"{self.file} has no array {str(chosen)!r}. {suggestion(chosen, filter(None, self.entries))}"
+        )
+
+
+def _group(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def _name(key: str) -> str:
+    return plain(key.rpartition("/")[2])
+
+
+def _is_unnamed(key: str) -> bool:
+    return re.fullmatch(r"(arr_)?\d+", _name(key)) is not None
 
 
 # A folder for each model, with fixed file names such as scores.npy and targets.npy.
@@ -321,7 +338,7 @@ _ROLES = {"labels": LABEL_NAMES, "example_ids": ID_KEYS, "classes": CLASS_NAMES}
 
 
 def scores_file(path: Path, layout: FileLayout) -> tuple[Path, FileLayout]:
-    """The file that holds a model's scores, and the options that are left for it."""
+    """Return the file that holds a model's scores, and the options that still apply to it."""
     if not path.is_dir():
         return path, layout
     files = _data_files(path)
@@ -340,7 +357,10 @@ def scores_file(path: Path, layout: FileLayout) -> tuple[Path, FileLayout]:
 
 
 def files_beside(path: Path, scores: Path, layout: FileLayout) -> dict[str, Path]:
-    """The labels, ids and class names in a model's own folder, where `path` is the folder or its scores."""
+    """Find the files of labels, ids and class names in a model's folder.
+
+    `path` is that folder, or the file of scores in it.
+    """
     if not path.is_dir() and not _is_named(scores, SCORE_NAMES):
         return {}
     files, beside = [file for file in _data_files(scores.parent) if file != scores], {}

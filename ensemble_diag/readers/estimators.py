@@ -1,4 +1,4 @@
-"""Reading fitted scikit-learn classifiers: one `Predictions` for each."""
+"""Run fitted scikit-learn classifiers, and return one `Predictions` for each."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +15,18 @@ from ensemble_diag.scores.arrays import as_array
 from ensemble_diag.validation.labels import category_order, label_type
 from ensemble_diag.validation.meta import meta_rows, model_names
 
-_ROWS_TO_PREDICT = 1000
+_ROWS_TO_PREDICT = 1000  # This many rows are enough to locate an estimator's own decision threshold.
 
 
 @dataclass(frozen=True)
 class _Classifier:
+    """A fitted classifier with the inputs on which to run it."""
+
     estimator: Any
     inputs: Any
-    classes: np.ndarray  # what its columns stand for
-    features: np.ndarray | None = None  # the columns of `inputs` that it was fitted on, if not all
-    is_member: bool = False  # of a forest or bagger, which never calls its members' predict
+    classes: np.ndarray  # The class of each column of its probabilities.
+    features: np.ndarray | None = None  # The columns of `inputs` that it uses, unless it uses all.
+    is_member: bool = False  # A forest or bagging classifier never calls its members' `predict`.
 
     def probabilities(self) -> np.ndarray:
         return self.estimator.predict_proba(
@@ -33,7 +35,10 @@ class _Classifier:
 
 
 def estimator_predictions(estimators: Any, shared: Predictions, models: Any) -> Iterator[Predictions]:
-    """`shared.scores` holds the inputs X. Its other options apply to every estimator."""
+    """Yield each estimator's probabilities on the inputs X, which `shared.scores` holds.
+
+    The other options in `shared` apply to every estimator.
+    """
     if isinstance(estimators, Mapping):
         if models is not None:
             raise ValueError(f"The keys of the dict already name the models. Leave out {option('models')}.")
@@ -117,6 +122,7 @@ def _warn_of_own_threshold(name: str, classifier: _Classifier, probabilities: np
 
 
 def _classifiers(estimators: Any, inputs: Any) -> list[_Classifier]:
+    """List the classifiers to run. A forest or a bagging classifier is expanded into its members."""
     from sklearn.ensemble import BaggingClassifier, ExtraTreesClassifier, RandomForestClassifier
     from sklearn.utils.validation import validate_data
 
@@ -139,6 +145,7 @@ def _classifiers(estimators: Any, inputs: Any) -> list[_Classifier]:
 
 
 def _classes_of(estimator: Any) -> np.ndarray:
+    """Return an estimator's classes, and refuse anything but a fitted single-target classifier."""
     from sklearn.base import BaseEstimator, is_regressor
 
     name = type(estimator).__name__
@@ -163,6 +170,7 @@ def _default_names(classifiers: Sequence[_Classifier]) -> list[str]:
 
 
 def _all_classes(classifiers: Sequence[_Classifier], stated: Any) -> pd.Index:
+    """Return the stated classes, or else the sorted union of the classifiers' classes."""
     if stated is not None:
         return pd.Index(as_array(stated, "The class names")).unique()
     classes = pd.Index(
@@ -177,7 +185,7 @@ def _all_classes(classifiers: Sequence[_Classifier], stated: Any) -> pd.Index:
 
 
 def _label_names(labels: Any, classes: pd.Index, classifiers: Sequence[_Classifier]) -> Any:
-    """Return y as class names. It holds the classes, or the codes that the estimators know them by."""
+    """Convert y to class names. It may hold the classes, or the codes by which the estimators know them."""
     if labels is None:
         return None
     values = as_array(labels, "The labels y")

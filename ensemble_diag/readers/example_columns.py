@@ -1,8 +1,9 @@
-"""Checks of the columns that describe examples: their names, their values, and which row is whose."""
+"""Read and check the columns that describe examples, such as groups, weights and folds."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,21 +25,18 @@ from ensemble_diag.records import (
     Provenance,
 )
 from ensemble_diag.scores.arrays import as_array, count_rows, frozen, is_whole
-from ensemble_diag.validation.alignment import positions_of, show_ids
+from ensemble_diag.validation.ids import as_text, rows_by_id, show_ids
 
-_RESERVED = (  # by `per=`, by the dimensions of results, and by the variables of a saved split
+_RESERVED = (  # These are used by `per=`, by the dimensions of results, or by the variables of a saved split.
     *("label", "class", "example", "frequency", "model", "split", "ensemble", "pooling"),
     *("labels", "logits", "train_counts", "crc32", "run"),
 )
-_SAFE_NAME = re.compile(r"\w[^/\x00-\x1f\x7f\ud800-\udfff]{0,62}(?<!\s)")  # for HDF5 and netCDF
-_SPELLINGS = {
-    GROUPS: "groups?",
-    SAMPLE_WEIGHT: "(sample_?)?weights?",
-    OWN_FOLDS: "folds?",
-}
+_SAFE_NAME = re.compile(r"\w[^/\x00-\x1f\x7f\ud800-\udfff]{0,62}(?<!\s)")  # HDF5 and netCDF allow these.
+_SPELLINGS = {GROUPS: "groups?", SAMPLE_WEIGHT: "(sample_?)?weights?", OWN_FOLDS: "folds?"}
 
 
 def is_column_name(name: object) -> bool:
+    """Return whether a store can keep an example column under this name."""
     return isinstance(name, str) and name not in _RESERVED and bool(_SAFE_NAME.fullmatch(name))
 
 
@@ -56,36 +54,33 @@ def check_column_name(name: object) -> None:
 
 
 def warn_of_columns(new: Columns, stored: Columns, split: str) -> None:
+    """Warn of new columns that are named almost like special ones, and of folds that split a group."""
     together = {**stored, **new}
-    _warn_of_spellings(new, together)
+    for name, (column_option, special) in product(new, ROLES.items()):
+        if special not in together and re.fullmatch(_SPELLINGS[special], plain(name)):
+            flag = option(column_option)
+            keyword = f"{option(special)} (for files, {flag})"
+            warn(
+                f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
+                f"For that, give it as {advice_for(python=keyword, command=flag)}."
+            )
     if (GROUPS in new or OWN_FOLDS in new) and (fault := cut_groups(together, split)):
         warn(fault)
-
-
-def _warn_of_spellings(new: Columns, present: Columns) -> None:
-    for name in new:
-        for special, spellings in _SPELLINGS.items():
-            if special not in present and re.fullmatch(spellings, plain(name)):
-                flag = option(next(each for each, role in ROLES.items() if role == special))
-                keyword = f"{option(special)} (for files, {flag})"
-                warn(
-                    f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
-                    f"For that, give it as {advice_for(python=keyword, command=flag)}."
-                )
 
 
 def checked_column(
     name: str, given: Any, axes: Axes, where: str, heading: str = "", origin: Provenance | None = None
 ) -> np.ndarray:
-    """One value for each example, in the split's order.
+    """Return a column as a read-only array with one value for each example, in the split's order.
 
-    `where` is as "split 'val'". `origin` is the provenance of the model that fixed the order of the rows.
+    `where` is a phrase such as "split 'val'". `origin` is the provenance of the model that fixed the order of
+    the rows.
     """
     check_column_name(name)
     what = f"The column {heading or name!r} of {where}"
     values = one_for_each(given, axes, what, origin)
     if name in _SPELLINGS and (missing := is_missing(values)).any():
-        need = {GROUPS: "a group, if only one of its own", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
+        need = {GROUPS: "a group, even if it is alone in it", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
         raise ValueError(
             f"{what} is missing in {_counted_rows(missing, axes)}. Give every example {need[name]}."
         )
@@ -93,6 +88,7 @@ def checked_column(
 
 
 def one_for_each(given: Any, axes: Axes, what: str, origin: Provenance | None = None) -> np.ndarray:
+    """Convert values that are given by position or by id to an array in the split's order."""
     values = typed(_in_order(in_pandas(given), axes, what, origin or {}), what)
     if len(values) != axes.n_examples:
         raise ValueError(
@@ -103,7 +99,7 @@ def one_for_each(given: Any, axes: Axes, what: str, origin: Provenance | None = 
 
 
 def _counted_rows(faulty: np.ndarray, axes: Axes) -> str:
-    """By id where there are ids, since the user's rows may be in another order."""
+    """Count the faulty rows and name the first, by id if possible, since the user's order may differ."""
     if axes.example_ids is None:
         return count_rows(faulty)
     return f"{faulty.sum():,} of {len(faulty):,} rows (first: {show_ids(axes.example_ids[faulty][:1])})"
@@ -131,23 +127,17 @@ def is_missing(values: np.ndarray) -> np.ndarray:
 
 
 def differences(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Where two columns disagree. 7, 7.0 and "7" agree, as do two missing values."""
+    """Mark the rows in which two columns disagree. 7, 7.0 and "7" agree, as do two missing values."""
     missing = is_missing(one) & is_missing(other)
-    if one.dtype.kind == other.dtype.kind == "f":  # fractions may have been saved with fewer digits
+    if one.dtype.kind == other.dtype.kind == "f":  # Fractions may have been saved with fewer digits.
         missing |= np.isclose(one, other, rtol=1e-5, atol=0) & ~(is_whole(one) & is_whole(other))
     if one.dtype.kind != other.dtype.kind:
         one, other = as_text(one), as_text(other)
     return np.asarray((one != other) & ~missing)
 
 
-def as_text(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "f":
-        return np.array([str(value).removesuffix(".0") for value in values.tolist()], str)
-    return values.astype(str)
-
-
 def typed(given: Any, what: str) -> np.ndarray:
-    """A copy as booleans, int64, float64 (NaN is missing), dates (NaT) or text ("")."""
+    """Copy values into an array of booleans, int64, float64, dates or text. A gap becomes NaN, NaT or ""."""
     if not isinstance(given, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple | range):
         given = given if isinstance(given, np.ndarray) else as_array(given, what)
         if given.ndim != 1:
@@ -179,14 +169,14 @@ def typed(given: Any, what: str) -> np.ndarray:
 
 
 def fold_order(origin: Provenance) -> str:
-    """A sentence for a split whose rows were joined from folds, with a space after it. Otherwise empty."""
+    """Return a sentence that warns that the rows were joined from folds, ending in a space, or else ""."""
     if len(origin.get(FOLDS, ())) < 2:
         return ""
     return "The split's rows are in fold order, one fold's file after another, not in the training table's. "
 
 
 def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
-    """What is given by id, put in the split's order. It may describe other examples too."""
+    """Put a dict or Series in the split's order by its ids, which may include other examples."""
     by_position = f"{fold_order(origin)}If the values are in the order of the examples, pass .to_numpy()"
     counting = np.arange(axes.shape[0])
     if isinstance(given, Mapping):
@@ -215,20 +205,13 @@ def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
                 f"it holds the ids. {by_position}."
             )
     keys = typed(given.index.to_flat_index(), f"The index of {what[0].lower()}{what[1:]}")
-    keys = as_text(keys) if keys.dtype.kind == "f" else keys
-    if (repeated := pd.Index(keys).duplicated()).any():
-        raise ValueError(f"{what} repeats {show_ids(np.unique(keys[repeated]))}. Keep one value for each id.")
-    rows = positions_of(ids, keys)
-    if (rows < 0).any():
-        raise ValueError(
-            f"{what} has no value for {show_ids(ids[rows < 0])}. Not among the examples: "
-            f"{show_ids(np.delete(keys, rows[rows >= 0])) or 'none'}. Give a value for each example's id."
-            + advice_for(python=by_position and f" {by_position}.", command="")
-        )
-    return given.iloc[rows]
+    advice = "Give a value for each example's id." + advice_for(
+        python=by_position and f" {by_position}.", command=""
+    )
+    return given.iloc[rows_by_id(ids, keys, f"The ids of {what[0].lower()}{what[1:]}", advice)]
 
 
-# The columns of a file that describe examples: finding them, and reading their cells.
+# Reading example columns from a file.
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})([.,][0-9]+([eE][-+]?[0-9]+)?|[eE]-[0-9]+)?")
@@ -236,7 +219,7 @@ _THOUSANDS = re.compile(r"[0-9]{1,3}|[1-9][0-9]{0,2},[0-9]{3}")
 
 
 def has_column(contents: Any, column: Column) -> bool:
-    """Whether a table or a container of arrays has it. A position is in every table."""
+    """Return whether a table or a dict of arrays has a column. Every table is taken to have any position."""
     if isinstance(contents, pd.DataFrame) and is_position(column):
         return True
     wanted, *present = (str(name).rpartition("/")[2].lower() for name in (column, *contents))
@@ -248,29 +231,31 @@ def is_position(column: Column) -> bool:
 
 
 def of_table(table: Table, layout: FileLayout) -> tuple[tuple[ExampleColumn, ...], set[int]]:
-    """The columns that the options name, and their positions."""
+    """Return the example columns that the options name in a table, and their positions."""
     found, places = [], set()
     for role, column in layout.describing:
         places.add(at := table.position(column))
         heading = table.names[at] if table.has_header else f"column_{at}"
-        if str(column).lower() == heading.lower():  # so that files with "Site" and "site" make one column
+        if str(column).lower() == heading.lower():  # "Site" and "site" in two files become one column.
             heading = str(column)
         found.append(ExampleColumn(role, heading, table.cells(at), table.where))
     return tuple(found), places
 
 
 def of_array(role: str | None, key: str, values: np.ndarray, file: object) -> ExampleColumn:
+    """Return an array from a file as an example column."""
     if values.shape[1:] not in ((), (1,)):
         raise ValueError(f"{key!r} in {file} has shape {values.shape}. Give one value for each example.")
     return ExampleColumn(role, key.rpartition("/")[2], pd.Series(values.ravel()), str(file))
 
 
 def rows_of(descriptions: tuple[ExampleColumn, ...], rows: Any) -> tuple[ExampleColumn, ...]:
+    """Select the same rows of each example column."""
     return tuple(replace(each, cells=each.cells.iloc[rows]) for each in descriptions)
 
 
 def as_columns(description: ExampleColumn) -> dict[str, np.ndarray]:
-    """The values under their role, and under their own heading if a column can have that name."""
+    """Return a column's typed values under its special role, and under its heading if that is allowed."""
     role, heading = description.role, description.heading
     values = typed(description.cells, f"The column {heading!r} of {description.file}")
     if values.dtype.kind == "U":
@@ -280,7 +265,7 @@ def as_columns(description: ExampleColumn) -> dict[str, np.ndarray]:
 
 
 def _parsed(cells: np.ndarray, column: ExampleColumn) -> np.ndarray:
-    """Text as numbers or booleans, where that loses nothing: "007" and "1.10" may be names."""
+    """Convert text to numbers or booleans if that loses nothing. "007" and "1.10" may be names."""
     texts, places = np.unique(cells, return_inverse=True)
     absent = np.isin(texts, ("", *MISSING))
     known, numbers = texts[~absent].tolist(), np.where(absent, np.nan, as_numbers(texts))
@@ -311,11 +296,8 @@ def _parsed(cells: np.ndarray, column: ExampleColumn) -> np.ndarray:
     return cells
 
 
-# Folds must keep groups whole.
-
-
 def cut_groups(columns: Mapping[str, np.ndarray], split: str) -> str:
-    """What is wrong with a split's folds, or "". Annotating warns of it, and a fit refuses."""
+    """Return a message if the folds split a group, or else "". Annotating warns, and a fit refuses."""
     if GROUPS not in columns or OWN_FOLDS not in columns:
         return ""
     n_folds = pd.Series(columns[OWN_FOLDS]).groupby(columns[GROUPS]).nunique()

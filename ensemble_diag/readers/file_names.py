@@ -1,32 +1,26 @@
-"""Finding users' files, and reading model names and meta out of their paths."""
+"""Find users' files, and read model names, meta and folds from their paths."""
 
 import glob
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from ensemble_diag._messages import listing, option
-from ensemble_diag.records import FOLDS, ID_NAME, ExampleColumn, PathLike, Predictions
-from ensemble_diag.scores.arrays import as_array
-from ensemble_diag.scores.conversion import as_matrix, checked_values
-from ensemble_diag.scores.detection import are_probabilities, surely_probabilities
+from ensemble_diag.records import PathLike
 
 _FOLD_WORDS = "k?fold|cv"
 _NUMBERED_FOLD = re.compile(r"(?:fold|(?<![a-z])cv)[-_. =]?(\d+)", re.IGNORECASE)
 _SPLIT_WORDS = "oof|val|valid|validation|test|sub|submission"
 _SEPARATORS = "-_. /"
-_FIELD, _FOLD = "\0", "\1"  # stand for fields' values while a name is trimmed
+_FIELD, _FOLD = "\0", "\1"  # These stand for the fields' values while a name is trimmed.
 
 
 def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    """Paths in the order given, and each glob's matches in natural order (seed2 before seed10)."""
+    """Expand paths and globs in the order given. Among a glob's matches, seed2 precedes seed10."""
     found = []
     for given in paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]:
         if not isinstance(given, str | os.PathLike):
@@ -46,7 +40,7 @@ def _natural_order(text: str) -> list[Any]:
 
 
 def stem(path: Path) -> str:
-    """A folder's whole name, or a file's without its suffix, which may be double as in .csv.gz."""
+    """Return a folder's name, or a file's name without its suffix, which may be double as in .csv.gz."""
     if path.is_dir():
         return path.resolve().name if path.name in ("", "..") else path.name
     return Path(re.sub(r"\.(gz|bz2|xz|zip)$", "", path.name, flags=re.IGNORECASE)).stem
@@ -54,16 +48,16 @@ def stem(path: Path) -> str:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """The file of a model, or its file for each fold."""
+    """The file of one model, or its file for each fold."""
 
     name: str
     meta: dict[str, Any]
-    files: dict[str, Path]  # by fold; under "" if there are no folds
+    files: dict[str, Path]  # The key is the fold, or "" if there are no folds.
 
 
 @dataclass(frozen=True)
 class Naming:
-    """Each field is the option of `add_files` with that name."""
+    """The options that turn paths into model names and meta. Each field is an option of `add_files`."""
 
     pattern: str | None = None
     models: Any = None
@@ -99,7 +93,7 @@ class Naming:
         return self.pattern is None or _match(file, self.pattern)[1] is not None
 
     def sources(self, files: list[Path]) -> list[ModelFiles]:
-        """The files by model, with the meta that the pattern finds in their paths."""
+        """Group the files by model, with the meta that the pattern finds in their paths."""
         # Files that all have one name, such as scores.npy, are told apart by their folders.
         alike = len(files) > 1 and len({file.name for file in files}) == 1
         named = [self._read_name(file, alike) for file in files]
@@ -122,7 +116,7 @@ class Naming:
         return [ModelFiles(each.name, each.meta, _by_fold(each.files)) for each in sources.values()]
 
     def _read_name(self, file: Path, by_folder: bool) -> tuple[str, dict[str, str], str]:
-        """The model's name, its meta as text, and the fold."""
+        """Return the model's name, its meta as text, and the fold of one file."""
         field = self.fold_field
         if self.pattern is not None:
             text, match = _match(file, self.pattern)
@@ -148,13 +142,16 @@ class Naming:
 
 
 def _name_of_folds(text: str, match: re.Match[str], field: str, pattern: str) -> str:
-    """A file's name less its fold and what tells its split, so that out-of-fold and test files meet."""
+    """Name a model after a file, without the fold and without words such as "oof" or "test".
+
+    The out-of-fold and the test files of one model thus give the same name.
+    """
     values = [value for name, value in match.groupdict().items() if name != field]
     for name in reversed(match.groupdict()):
         text = text[: match.start(name)] + (_FOLD if name == field else _FIELD) + text[match.end(name) :]
     text = re.sub(rf"(?i)(^|[-_. /]+)({_FOLD_WORDS}|f|{field})?[-_. =]*{_FOLD}|{_FOLD}", "", text)
     prefix = text.partition(_FIELD)[0]
-    # A number is no name without the words before it, and a * may be all that tells two models apart.
+    # Keep the prefix before a number, which alone is a poor name, and where a * may tell two models apart.
     is_word = bool(values) and isinstance(typed_fields(values[:1])[0], str)
     if is_word and prefix.endswith(tuple(_SEPARATORS)) and "*" not in pattern:
         text = text.removeprefix(prefix)
@@ -163,24 +160,12 @@ def _name_of_folds(text: str, match: re.Match[str], field: str, pattern: str) ->
     return first + "".join(value + after for value, after in zip(values, others, strict=True))
 
 
-def look_like_folds(files: list[Path], pattern: str | None) -> list[Path]:
-    """Some files whose paths differ only in the number of a fold, if there are any."""
-    groups: dict[str, list[Path]] = {}
-    for file in files:
-        path = str(file.absolute())
-        if pattern and (match := _match(file, pattern)[1]) and "fold" in match.groupdict():
-            path = str(file.absolute().parent) if "/" not in pattern else ""
-            path += repr({key: value for key, value in match.groupdict().items() if key != "fold"})
-        groups.setdefault(_NUMBERED_FOLD.sub("", path), []).append(file)
-    return next((group for group in groups.values() if len(set(group)) > 1), [])
-
-
 def _by_fold(files: dict[str, Path]) -> dict[str, Path]:
     return {fold: files[fold] for fold in sorted(files, key=_natural_order)}
 
 
 def _match(file: Path, pattern: str) -> tuple[str, re.Match[str] | None]:
-    """The end of the path that the pattern is for, without its suffix, and what the pattern finds in it."""
+    """Return the end of the path to which the pattern applies, without its suffix, and the match."""
     folders = file.absolute().parent.parts[::-1][: pattern.count("/")][::-1]
     name = "/".join([*folders, stem(file)])
     suffix = file.name.removeprefix(stem(file))
@@ -188,6 +173,7 @@ def _match(file: Path, pattern: str) -> tuple[str, re.Match[str] | None]:
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern such as "{loss}-seed{seed}" to a regular expression."""
     parts = re.split(r"\{([^{}]*)\}", pattern)
     parts[::2] = [re.escape(text).replace(r"\*", "[^/]*") for text in parts[::2]]
     fields = parts[1::2]
@@ -201,20 +187,17 @@ def _expression(pattern: str) -> re.Pattern[str]:
 
 
 def typed_fields(texts: list[str]) -> list[Any]:
-    """A column as integers or floats if all of it reads so, or else as text."""
-    if all(re.fullmatch(r"[-+.\deE]+", text) for text in texts):  # Python also reads "nan" and "1_0"
+    """Convert texts to integers or floats if all of them can be, and otherwise leave them as text."""
+    if all(re.fullmatch(r"[-+.\deE]+", text) for text in texts):  # Exclude "nan" and "1_0".
         for number in (int, float):
             with suppress(ValueError):
                 return [number(text) for text in texts]
     return texts
 
 
-# Files that each hold one fold of a model's predictions.
-
-
 def fold_advice(files: list[Path], naming: Naming) -> str:
-    """What to do about files that look like folds and were not said to be. Empty if none do."""
-    alike = [] if naming.fold_field else look_like_folds(files, naming.pattern)
+    """Return advice on files that look like folds but were not declared as such, or else ""."""
+    alike = [] if naming.fold_field else _look_like_folds(files, naming.pattern)
     if not alike:
         return ""
     field = "" if naming.pattern is None or "{fold}" in naming.pattern else " and put {fold} in the pattern"
@@ -226,7 +209,7 @@ def fold_advice(files: list[Path], naming: Naming) -> str:
 
 
 def missing_folds(sources: list[ModelFiles], naming: Naming) -> str:
-    """A sentence on the first model that lacks a fold of another's. Empty if none does."""
+    """Return a sentence about the first model that lacks a fold which others have, or else ""."""
     folds = list(dict.fromkeys(fold for source in sources for fold in source.files))
     for source in sources:
         if missing := [fold for fold in folds if fold not in source.files]:
@@ -234,120 +217,13 @@ def missing_folds(sources: list[ModelFiles], naming: Naming) -> str:
     return ""
 
 
-def joined(by_fold: dict[str, Predictions]) -> Predictions:
-    """The folds' rows end to end."""
-    parts, first = list(by_fold.values()), next(iter(by_fold.values()))
-    files = [part.provenance["source"] for part in parts]
-    scores = [_in_order_of(first, part) for part in parts]
-    sure = [surely_probabilities(values) for values in scores]
-    other = [are_probabilities(values).mean() < 0.5 for values in scores]
-    if any(sure) and any(other):
-        raise ValueError(
-            f"{files[sure.index(True)]} holds probabilities, but {files[other.index(True)]} does not. "
-            "Save every fold alike."
-        )
-    return replace(
-        first,
-        scores=np.concatenate(scores),
-        labels=_end_to_end([part.labels for part in parts], scores, files, "labels"),
-        example_ids=_ids(parts, scores, files),
-        column_name=_heading(by_fold),
-        predicted=None
-        if any(part.predicted is None for part in parts)
-        else np.concatenate([part.predicted for part in parts]),
-        part=replace(first.part, rows=None),
-        descriptions=_descriptions(parts, scores, files),
-        provenance=first.provenance | {FOLDS: dict(zip(by_fold, map(len, scores), strict=True))},
-    )
-
-
-def _in_order_of(first: Predictions, part: Predictions) -> np.ndarray:
-    """A fold's scores, with the columns of the first fold."""
-    file = part.provenance["source"]
-    values = checked_values(as_matrix(part.scores, file)[None], [file])[0]
-    own, wanted = (pd.Index(_class_names(each)) for each in (part, first))
-    if own.equals(wanted):
-        return values
-    # A label that is a number counts the columns from the left, so it would not survive a new order.
-    by_name = part.labels is None or np.isin(np.asarray(part.labels).astype(str), own).all()
-    if own.is_unique and sorted(own) == sorted(wanted) and by_name:
-        return values[:, own.get_indexer(wanted)]
-    raise ValueError(
-        f"{file} has the columns {listing(own)}, but {first.provenance['source']} has {listing(wanted)}. "
-        "Give every fold the same columns, with zeros for a class that its model never saw."
-    )
-
-
-def _class_names(part: Predictions) -> np.ndarray:
-    shape = np.shape(part.scores)
-    names = np.arange(shape[1] if len(shape) > 1 else 1) if part.classes is None else part.classes
-    return as_array(names, "The class names").astype(str)
-
-
-def _heading(by_fold: dict[str, Predictions]) -> str | None:
-    """That of a lone column. Headings that number the folds, as in pred_0 and pred_1, name no class."""
-    headings = {fold: part.column_name for fold, part in by_fold.items()}
-    if len(set(headings.values())) == 1:
-        return next(iter(headings.values()))
-    if len({str(heading).replace(fold, "") for fold, heading in headings.items()}) > 1:
-        raise ValueError(
-            f"The folds head their one column of scores {listing(dict.fromkeys(headings.values()))}, which "
-            "could be for different classes. Give every fold the same heading."
-        )
-    return None
-
-
-def _end_to_end(columns: list[Any], scores: list[np.ndarray], files: list[str], what: str) -> Any:
-    if all(column is None for column in columns):
-        return None
-    for column, values, file in zip(columns, scores, files, strict=True):
-        if column is None or len(column) != len(values):
-            raise ValueError(
-                f"{file} has {len(values):,} rows and {0 if column is None else len(column):,} {what}. "
-                f"Save {what} for every row of every fold, or for none."
-            )
-    arrays = [as_array(column, f"The {what} of {file}") for column, file in zip(columns, files, strict=True)]
-    as_text = any(array.dtype.kind == "U" for array in arrays)
-    return np.concatenate([array.astype(str) if as_text else array for array in arrays])
-
-
-def _descriptions(
-    parts: list[Predictions], scores: list[np.ndarray], files: list[str]
-) -> tuple[ExampleColumn, ...]:
-    by_name = [{(each.role, each.heading.lower()): each for each in part.descriptions} for part in parts]
-    whole = []
-    for name, first in {name: each for own in by_name[::-1] for name, each in own.items()}.items():
-        for own, values, file in zip(by_name, scores, files, strict=True):
-            if name not in own or len(own[name].cells) != len(values):
-                raise ValueError(
-                    f"{file} does not have a {first.heading!r} for each of its {len(values):,} rows. Save "
-                    "one for every row of every fold."
-                )
-        cells = pd.concat([own[name].cells for own in by_name], ignore_index=True)
-        whole.append(replace(first, cells=cells, file=f"{files[0]} and its other folds"))
-    return tuple(whole)
-
-
-def _ids(parts: list[Predictions], scores: list[np.ndarray], files: list[str]) -> Any:
-    ids = _end_to_end([part.example_ids for part in parts], scores, files, "ids")
-    if ids is None or (index := pd.Index(ids)).is_unique:
-        return ids
-    counting = np.array_equal(ids, np.concatenate([np.arange(len(values)) for values in scores]))
-    if counting and ID_NAME not in parts[0].provenance:
-        return None  # pandas' own index, which starts again in each file
-    repeated = listing(index[index.duplicated()].unique(), most=3)
-    if (index.value_counts() == len(parts)).all():
-        advice = (
-            f"If each is a fold's model on the same rows, use {option('average')} in place of "
-            f"{option('join')}."
-        )
-    else:
-        advice = (
-            "Out of fold, each example is in one file. For repeated cross-validation, join each repeat alone."
-        )
-    numbered = (
-        f" If the ids only number each file's rows, ignore them with {option('id_column', '')}."
-        if counting
-        else ""
-    )
-    raise ValueError(f"The folds {listing(files, most=3)} repeat the ids {repeated}. {advice}{numbered}")
+def _look_like_folds(files: list[Path], pattern: str | None) -> list[Path]:
+    """Return a group of files whose paths differ only in the number of a fold, or an empty list."""
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        path = str(file.absolute())
+        if pattern and (match := _match(file, pattern)[1]) and "fold" in match.groupdict():
+            path = str(file.absolute().parent) if "/" not in pattern else ""
+            path += repr({key: value for key, value in match.groupdict().items() if key != "fold"})
+        groups.setdefault(_NUMBERED_FOLD.sub("", path), []).append(file)
+    return next((group for group in groups.values() if len(set(group)) > 1), [])

@@ -1,4 +1,4 @@
-"""From paths to one `Predictions` for each model, read one model at a time."""
+"""Read files and folders into one `Predictions` for each model and split, one model at a time."""
 
 import os
 from collections import Counter
@@ -13,42 +13,33 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing, option, warn
-from ensemble_diag.readers.companions import (
-    LabelsFile,
-    labels_in_memory,
-    read_ids,
-    read_labels,
-    read_list,
-    typed_labels,
-    with_companions,
-)
+from ensemble_diag.readers.companions import LabelsFile, labels_in_memory, read_ids, read_labels, read_list
 from ensemble_diag.readers.containers import container_predictions, files_beside, member_names, scores_file
 from ensemble_diag.readers.example_columns import has_column, is_position
-from ensemble_diag.readers.file_names import (
-    ModelFiles,
-    Naming,
-    find_files,
-    fold_advice,
-    joined,
-    missing_folds,
-)
-from ensemble_diag.readers.formats import Contents, LazyArray, opened
+from ensemble_diag.readers.file_names import ModelFiles, Naming, find_files, fold_advice, missing_folds
+from ensemble_diag.readers.folds import joined
+from ensemble_diag.readers.formats import Contents, opened
 from ensemble_diag.readers.layout import FileLayout
-from ensemble_diag.readers.roles import column_models, keys_of_arrays, pivoted, table_predictions
+from ensemble_diag.readers.lazy_arrays import LazyArray
+from ensemble_diag.readers.long_tables import keys_of_arrays, pivoted
+from ensemble_diag.readers.merging import typed_labels, with_companions
+from ensemble_diag.readers.roles import column_models, table_predictions
 from ensemble_diag.records import AVERAGED, Meta, PathLike, Predictions, TablePart
 from ensemble_diag.scores.conversion import check_kind
-from ensemble_diag.validation.alignment import OtherRowsError
+from ensemble_diag.validation.ids import OtherRowsError
 from ensemble_diag.validation.meta import check_limits, counts_by_name, meta_rows, model_names
 
 _READERS = {"labels": read_labels, "example_ids": read_ids, "classes": read_list, "train_counts": read_list}
 
-_Members = dict[str, tuple[str, Meta]]  # a source's models by their names within it: the full name, and meta
+# This maps the name of each model within a source to its full name and its meta.
+_Members = dict[str, tuple[str, Meta]]
 
 
 class FilePredictions:
-    """The models in some files or folders. `shared` holds the options that apply to all of them.
+    """An iterable over the models in some files or folders.
 
-    With `only`, the files of other models are not read. It gives each model's number of columns, if known.
+    `shared` holds the options that apply to every model. If `only` is given, just the models that it names
+    are read. It maps each name to the model's number of score columns, or to None if that is unknown.
     """
 
     def __init__(
@@ -62,15 +53,12 @@ class FilePredictions:
         only: Mapping[str, int | None] | None = None,
     ) -> None:
         options = vars(shared) | {"train_counts": train_counts}
-        self.companions = {
-            name: _one_file(options[name], name)
-            for name in _READERS
-            if isinstance(options[name], str | os.PathLike)
-        }
-        found = find_files(paths)  # a glob such as "*.npy" finds the labels too
+        given_as_files = [name for name in _READERS if isinstance(options[name], str | os.PathLike)]
+        self.companions = {name: _one_file(options[name], name) for name in given_as_files}
+        found = find_files(paths)  # A glob such as "*.npy" may find the labels too.
         files = [path for path in found if not any(map(path.samefile, self.companions.values()))] or found[:1]
         if only is not None and naming.models is None:
-            files = list(filter(naming.matches, files)) or files  # if none does, the pattern's error says how
+            files = list(filter(naming.matches, files)) or files  # If none matches, the error comes later.
         self.layout, self.naming, self.only = layout, naming, only
         self.fold_advice = fold_advice(files, naming)
         self.sources = naming.sources(files)
@@ -100,24 +88,17 @@ class FilePredictions:
         options: dict[str, Any],
         only: Mapping[str, int | None] | None = None,
     ) -> Self:
-        """From the options of `add_files`, by name."""
+        """Build the reader from a dict with the options of `add_files`."""
         shared, layout, naming = (
             {each.name: options[each.name] for each in fields(part) if each.name in options}
             for part in (Predictions, FileLayout, Naming)
         )
-        counts = options.get("train_counts")
-        return cls(
-            paths,
-            Predictions(None, None, **shared),
-            FileLayout(**layout),
-            Naming(**naming),
-            train_counts=counts,
-            only=only,
-        )
+        given, counts = Predictions(None, None, **shared), options.get("train_counts")
+        return cls(paths, given, FileLayout(**layout), Naming(**naming), train_counts=counts, only=only)
 
     @contextmanager
     def advising(self) -> Iterator[None]:
-        """Adds what the files' names suggest to an error about rows that do not match."""
+        """Add what the file names suggest about folds to any error about rows that do not match."""
         try:
             yield
         except OtherRowsError as error:
@@ -140,29 +121,24 @@ class FilePredictions:
                     warn(f"Each file was taken for a model of the same examples. {self.fold_advice}")
                     unchecked = False
                 yield from (model for model in models if self.only is None or model.name in self.only)
-                del models  # make room before the next is read
+                del models  # Free the memory before the next model is read.
 
     def _next_models(
         self, readers: dict[str, Iterator[Predictions]], source: ModelFiles, members: _Members
     ) -> list[Predictions]:
-        """Read a source's next model from the file of each fold. A file of labels may cut it into splits."""
+        """Read a source's next model from the file of each fold. Its labels may divide it into splits."""
         by_fold = {fold: model for fold, reader in readers.items() if (model := next(reader, None))}
         if not by_fold:
             return []
-        if (
-            len(by_fold) < len(readers)
-            or len({(each.part.name, each.part.split) for each in by_fold.values()}) > 1
-        ):
-            raise ValueError(
-                f"The files {listing(source.files.values())} hold different models or splits. Save them "
-                "alike."
-            )
+        parts = {(each.part.name, each.part.split) for each in by_fold.values()}
+        if len(by_fold) < len(readers) or len(parts) > 1:
+            files = listing(source.files.values())
+            raise ValueError(f"The files {files} hold different models or splits. Save them alike.")
         part = next(iter(by_fold.values())).part
         name, meta = members.get(part.name) or members[""]
         if part.name not in members:
-            name = part.full_name(
-                name, may_stand_alone=self._names_may_stand_alone and self.naming.models is None
-            )
+            alone = self._names_may_stand_alone and self.naming.models is None
+            name = part.full_name(name, may_stand_alone=alone)
         labelled = bool(self.naming.join) and all(each.labels is not None for each in by_fold.values())
         folds = [joined(by_fold)] if self.naming.join else by_fold.values()
         by_split = zip(*(pivoted(self._completed(fold), self.layout.split) for fold in folds), strict=False)
@@ -180,31 +156,32 @@ class FilePredictions:
         ]
 
     def _completed(self, model: Predictions) -> Predictions:
+        """Add the labels, ids and class names that apply to every model."""
         model = _completed_by(self.shared, self.layout, model)
         return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
 
     @property
     def _names_may_stand_alone(self) -> bool:
+        """Whether a model's name within its file is enough, without the name of the file."""
         return len(self.sources) == 1 or self.layout.names_keys
 
     def _read(self, path: Path, n_columns: int | None = None) -> Iterator[Predictions]:
+        """Yield the models in one file or in one model's folder."""
         file, layout = scores_file(path, self.layout)
         own = self._kept_beside(path, file, layout)
         with opened(file, layout) as contents:
             layout = self._for_scores(layout, contents, own.labels)
             if isinstance(contents, pd.DataFrame):
-                models = iter(
-                    _table_models(file, contents, layout, n_columns, in_order=bool(self.naming.fold_field))
-                )
+                in_order = bool(self.naming.fold_field)
+                models = iter(_table_models(file, contents, layout, n_columns, in_order=in_order))
             else:
-                models = _array_models(
-                    file, contents, layout, _count(own.labels) or _count(self.shared.labels)
-                )
+                n_labels = _count(own.labels) or _count(self.shared.labels)
+                models = _array_models(file, contents, layout, n_labels)
             # Unlike a loop, `map` does not hold on to one model while the next is read.
             yield from map(partial(_completed_by, own, layout), models)
 
     def _kept_beside(self, path: Path, file: Path, layout: FileLayout) -> Predictions:
-        """What a model's own folder holds, other than the files that the options name."""
+        """Read the labels, ids and class names in a model's folder, unless options name those files."""
         beside = files_beside(path, file, layout).items()
         own = {role: each for role, each in beside if not any(map(each.samefile, self.companions.values()))}
         ids = None if self.naming.join else self.shared.example_ids
@@ -212,7 +189,7 @@ class FilePredictions:
         return Predictions(None, None, **loaded)
 
     def _for_scores(self, layout: FileLayout, contents: Contents, own_labels: Any = None) -> FileLayout:
-        """The options without any column name that is meant for other files instead."""
+        """Drop from the options any column name that is meant for other files than this one."""
         for field, companion in (("label_column", "labels"), ("id_column", "example_ids")):
             column = getattr(layout, field)
             if column in (None, "") or has_column(contents, column):
@@ -221,7 +198,7 @@ class FilePredictions:
                 layout = replace(layout, **{field: None})  # type: ignore[arg-type]
         files = [each for each in (own_labels, self._loaded.get("labels")) if isinstance(each, LabelsFile)]
         beside = [column for file in files for column in file.columns]
-        # One that no file has stays, so that the error lists this file's columns.
+        # A column that no file has is kept, so that the error lists this file's columns.
         return layout.only_describing(
             lambda column: (
                 has_column(contents, column) or not (column in beside or self._some_file_has(column))
@@ -239,6 +216,7 @@ class FilePredictions:
         return self._found_elsewhere[column]
 
     def _names_and_meta(self, shared: Predictions, *, look_inside: bool) -> list[_Members]:
+        """Name the models of each source. Without `look_inside`, each source is taken to hold one."""
         parts = [self._parts(source) if look_inside else [TablePart()] for source in self.sources]
         owners = [(at, part) for at, own in enumerate(parts) for part in own]
         check_limits("The input", models=len(owners))
@@ -256,16 +234,13 @@ class FilePredictions:
 
     def _parts(self, source: ModelFiles) -> list[TablePart]:
         """List the models in a source's first file."""
+        path = next(iter(source.files.values()))
         try:
-            file, layout = scores_file(next(iter(source.files.values())), self.layout)
+            file, layout = scores_file(path, self.layout)
             with opened(file, layout) as contents:
                 if layout.has_many_models and not isinstance(contents, pd.DataFrame):
                     return _stacked_parts(file, contents, layout)
-            return list(
-                {
-                    model.part.name: model.part for model in self._read(next(iter(source.files.values())))
-                }.values()
-            )
+            return list({model.part.name: model.part for model in self._read(path)}.values())
         except ValueError:
             if self.layout.has_many_models:
                 raise
@@ -277,6 +252,7 @@ def _completed_by(given: Predictions, layout: FileLayout, model: Predictions) ->
 
 
 def _stacked_parts(file: Path, entries: dict[str, LazyArray], layout: FileLayout) -> list[TablePart]:
+    """List the models that `axes=` or a wildcard key finds in a file of named arrays."""
     return [
         TablePart(name, names_itself="*" in str(layout.key)) for name in member_names(file, entries, layout)
     ]
@@ -302,15 +278,13 @@ def _table_models(
     if len(axes) > 2:
         raise ValueError(f"{file} is a table, with two axes. Give {option('axes')} two names or none.")
     source = {"source": str(file)}
-    models = [
-        replace(each, provenance=source | each.provenance)
-        for each in table_predictions(frame, str(file), layout, n_columns)
-    ]
-    if axes[1:] == ["example"]:  # the table's ids name what its rows are, and its header counts the examples
+    parts = table_predictions(frame, str(file), layout, n_columns)
+    models = [replace(each, provenance=source | each.provenance) for each in parts]
+    if axes[1:] == ["example"]:  # The table is transposed: its ids name the classes or the models.
         model = models[0]
         if headings := [each.heading for each in model.descriptions] + list(model.part.keys):
             raise ValueError(
-                f"The rows of {file} are no examples, so its {headings[0]!r} cannot describe them. Put that "
+                f"The rows of {file} are not examples, so its {headings[0]!r} cannot describe them. Put that "
                 f"in the file of {option('labels')}."
             )
         models = [Predictions(None, np.transpose(model.scores), classes=model.example_ids, provenance=source)]
@@ -331,6 +305,7 @@ def _count(labels: Any) -> int | None:
 def _check_names_differ(
     names: list[str], sources: list[ModelFiles], fold_advice: str, naming: Naming
 ) -> None:
+    """Refuse files that would give two models the same name."""
     for name, count in Counter(names).most_common(1):
         if count > 1:
             alike = [each for each, other in zip(sources, names, strict=True) if other == name]
@@ -349,6 +324,7 @@ def _check_names_differ(
 
 
 def _one_file(path: PathLike, name: str) -> Path:
+    """Resolve the path or glob of the option `name` to exactly one file."""
     first, *others = find_files(path)
     if others:
         raise ValueError(

@@ -1,4 +1,7 @@
-"""Opening a file of any format, as a table or as named arrays that are not read yet."""
+"""Open a file of any supported format, as a table or as named arrays that have not been read yet.
+
+To add a binary format, write a function like `_npz` and list its suffixes in `_BINARY`.
+"""
 
 import csv
 import json
@@ -8,11 +11,10 @@ import re
 import zipfile
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from tokenize import TokenError
@@ -26,101 +28,26 @@ from pandas.io.common import get_handle
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, option
 from ensemble_diag.readers.layout import LABEL_NAMES, SCORE_NAMES, FileLayout, plain
+from ensemble_diag.readers.lazy_arrays import LazyArray, flattened
 from ensemble_diag.readers.tables import are_records, as_table, in_pandas
 from ensemble_diag.readers.text import read_text
-from ensemble_diag.scores.arrays import as_array, is_ragged
 from ensemble_diag.validation.meta import check_fits, check_limits
-
-# The arrays inside a container, each under a key such as "test/logits".
-
-_MOST_SPLITS = 3  # a list of so few (scores, labels) pairs is as likely train, validation and test
-
-
-@dataclass(frozen=True, eq=False)
-class LazyArray:
-    """An array that is known by its header. `open` gives something to index, mapped if it can be."""
-
-    shape: tuple[int, ...]
-    kind: str  # NumPy's letter for the type
-    open: Callable[[], Any]
-    pieces: tuple["LazyArray", ...] = ()  # if it was saved as a list of arrays, which `open` joins end to end
-
-    def read(self, where: str) -> np.ndarray:
-        check_fits(where, self.shape)
-        return as_array(self.open(), f"The values of {where}")
-
-    @property
-    def is_column(self) -> bool:
-        return self.shape[1:] in ((), (1,))
-
-
-def flattened(item: Any, *, as_pieces: bool = False) -> dict[str, LazyArray]:
-    """The arrays in nested dicts, tuples and lists. Items without a name are numbered from 0."""
-    if hasattr(item, "_asdict"):
-        item = item._asdict()
-    if isinstance(item, Mapping):
-        return _nested({str(key): flattened(part, as_pieces=as_pieces) for key, part in item.items()})
-    if isinstance(item, list | tuple) and item:
-        if isinstance(item[0], list) and is_ragged(item) and all(isinstance(x, Real) for x in item[0]):
-            return {"": LazyArray((len(item), max(map(len, item))), "f", lambda: item)}
-        if _is_plain_array(item):
-            array = np.array(item)  # a None makes it an array of objects, which is refused if it is read
-            return {"": LazyArray(array.shape, array.dtype.kind.replace("O", "f"), lambda: array)}
-        if isinstance(item[0], list) and any(isinstance(part, Mapping) for part in item[0]):
-            return {}  # lists of records are tables, whose rows must not be joined as if they were batches
-        parts = [flattened(part, as_pieces=as_pieces) for part in item]
-        listed = isinstance(item, list) and (list(parts[0]) == [""] or len(parts) > _MOST_SPLITS)
-        if (listed or as_pieces) and all(_form(part) == _form(parts[0]) for part in parts):
-            return {key: _joined([part[key] for part in parts]) for key in parts[0]}
-        return _nested({str(position): part for position, part in enumerate(parts)})
-    if not len(getattr(item, "shape", ())):
-        return {}
-    if hasattr(item, "is_floating_point"):  # a tensor
-        return {"": LazyArray(tuple(item.shape), "f" if item.is_floating_point() else "i", lambda: item)}
-    array = np.asarray(item)
-    return {"": LazyArray(array.shape, array.dtype.kind, lambda: array)}
-
-
-def _is_plain_array(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Whether these are numbers, texts or rows of them, as from `tolist`."""
-    first = items[0]
-    if isinstance(first, list) and first:
-        return _is_plain_array(first) and len({np.array(row, object).shape for row in items}) == 1
-    return all(value is None or np.isscalar(value) for value in items)
-
-
-def _nested(parts: dict[str, dict[str, LazyArray]]) -> dict[str, LazyArray]:
-    return {f"{name}/{key}".rstrip("/"): entry for name, part in parts.items() for key, entry in part.items()}
-
-
-def _form(part: dict[str, LazyArray]) -> dict[str, Any]:
-    return {key: (entry.shape[1:], entry.kind) for key, entry in part.items()}
-
-
-def _joined(pieces: list[LazyArray]) -> LazyArray:
-    shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
-    return LazyArray(
-        shape,
-        pieces[0].kind,
-        lambda: np.concatenate([each.read("a batch") for each in pieces]),
-        tuple(pieces),
-    )
-
-
-# Opening a file of any format, as a table or as named arrays that are not read yet.
 
 Contents: TypeAlias = pd.DataFrame | dict[str, LazyArray]
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
-TEXT = (".csv", ".tsv", ".txt", ".dat", ".tab", *_COMPRESSED)
-PICKLES = (".pkl", ".pickle", ".p")
+_TEXT = (".csv", ".tsv", ".txt", ".dat", ".tab", *_COMPRESSED)
+_PICKLES = (".pkl", ".pickle", ".p")
 _JSON = (".json", ".jsonl", ".ndjson")
 _DAMAGE = (OSError, ValueError, EOFError, OverflowError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 @contextmanager
 def opened(file: Path, layout: FileLayout, *, scores: bool = True) -> Iterator[Contents]:
-    """What a file holds. The entries can be read until the block ends. Text without `scores` stays text."""
+    """Yield the contents of a file. Its arrays can be read until the block ends.
+
+    For a file without `scores`, delimited text is left as text.
+    """
     suffix = _suffix(file)
     with ExitStack() as closing:
         if suffix in _BINARY:
@@ -129,12 +56,12 @@ def opened(file: Path, layout: FileLayout, *, scores: bool = True) -> Iterator[C
             contents = _objects(file, _json(file), layout)
         elif suffix == ".xlsx":
             contents = _workbook(file, layout, scores)
-        elif suffix in PICKLES or _starts_like_a_pickle(file):
+        elif suffix in _PICKLES or _starts_like_a_pickle(file):
             _check_pickle_allowed(str(file), layout)
             with _parsing(file, "a pickle", Exception):
                 loaded = pd.read_pickle(file)
             contents = _objects(file, loaded, layout)
-        elif suffix in TEXT or not suffix:
+        elif suffix in _TEXT or not suffix:
             contents = _text(file, layout, scores)
         else:
             raise ValueError(
@@ -149,19 +76,21 @@ def opened(file: Path, layout: FileLayout, *, scores: bool = True) -> Iterator[C
 
 def is_data_file(file: Path) -> bool:
     """Return whether a file in a model's folder may hold its predictions, rather than settings or weights."""
-    known = [*_BINARY, *TEXT, *PICKLES, ".xlsx", ".jsonl", ".ndjson"]
+    known = [*_BINARY, *_TEXT, *_PICKLES, ".xlsx", ".jsonl", ".ndjson"]
     if plain(file.name.partition(".")[0]) not in (*SCORE_NAMES, *LABEL_NAMES):
         known = [suffix for suffix in known if suffix not in (*_JSON, ".xlsx", ".safetensors")]
     return file.is_file() and _suffix(file) in known and file.name[0] != "."
 
 
 def _suffix(file: Path) -> str:
+    """Return the suffix that gives the format, looking through the compression of a JSON file."""
     inner = Path(file.stem).suffix.lower()
     return inner if inner in _JSON and file.suffix.lower() in _COMPRESSED else file.suffix.lower()
 
 
 @contextmanager
 def _parsing(file: Path, form: str, errors: Any = _DAMAGE) -> Iterator[None]:
+    """Turn a parser's errors into a ValueError that names the file."""
     try:
         yield
     except errors as error:
@@ -178,10 +107,11 @@ def _text(file: Path, layout: FileLayout, scores: bool) -> pd.DataFrame:
 
 
 def _json(file: Path) -> Any:
+    """Parse JSON, or JSON Lines as a list."""
     with _parsing(file, "JSON", (*_DAMAGE, lzma.LZMAError, RecursionError)):
         with get_handle(file, "rb", compression="infer", is_text=False) as stream:
             text = stream.handle.read()
-        if _suffix(file) != ".json":  # the line breaks stay, so that an error names the right line
+        if _suffix(file) != ".json":  # Line breaks are kept, so that an error names the right line.
             text = b"[%b]" % re.sub(rb"(?<=\S)(?=[ \t\r]*\n\s*\S)", b",", text.removeprefix(BOM_UTF8))
         return json.loads(text)
 
@@ -205,6 +135,7 @@ def _workbook(file: Path, layout: FileLayout, scores: bool) -> Contents:
 
 
 def _chosen_table(file: Path, names: list[str], layout: FileLayout) -> str:
+    """Return the sheet or table that `key=` names, or else the only one."""
     found = [name for name in names if layout.key is None or name == str(layout.key)]
     if len(found) != 1:
         advice = f"Choose one with {option('key')}, or save it alone." if names else "Save it again."
@@ -260,7 +191,7 @@ def _hdf5(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
 
     with _parsing(file, "HDF5", (*_DAMAGE, RuntimeError, KeyError)):
         closing.enter_context(h5py.File(file, "r")).visititems(note)
-    closing.enter_context(_parsing(file, "HDF5", OSError))  # damage may show only when a dataset is read
+    closing.enter_context(_parsing(file, "HDF5", OSError))  # Damage may show only when data is read.
     return entries
 
 
@@ -285,7 +216,7 @@ def _safetensors(file: Path, layout: FileLayout, closing: ExitStack) -> Contents
     safetensors = require("safetensors", extra="safetensors", to=f"read {file}")
 
     def load(key: str, dtype: str) -> Any:
-        if needs_torch := dtype.startswith(("BF", "F8")):  # NumPy has no such types
+        if needs_torch := dtype.startswith(("BF", "F8")):  # NumPy lacks these types.
             require("torch", extra="torch", to=f"read the {dtype} numbers of {file}")
         with safetensors.safe_open(file, "pt" if needs_torch else "np") as tensors:
             return tensors.get_tensor(key)
@@ -303,8 +234,8 @@ def _safetensors(file: Path, layout: FileLayout, closing: ExitStack) -> Contents
 def _torch(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
     torch = require("torch", extra="torch", to=f"read {file}")
     try:
-        with _parsing(file, "a PyTorch file", Exception):  # unpickling damaged bytes can raise anything
-            mapped = zipfile.is_zipfile(file)  # the format before PyTorch 1.6 cannot be mapped
+        with _parsing(file, "a PyTorch file", Exception):  # Damaged bytes can raise any error.
+            mapped = zipfile.is_zipfile(file)  # The format before PyTorch 1.6 cannot be mapped.
             loaded = torch.load(file, map_location="cpu", weights_only=not layout.allow_pickle, mmap=mapped)
     except ValueError as error:
         if isinstance(error.__cause__, pickle.UnpicklingError):
@@ -320,6 +251,7 @@ def _starts_like_a_pickle(file: Path) -> bool:
 
 
 def _objects(file: Path, loaded: Any, layout: FileLayout) -> Contents:
+    """Interpret loaded Python objects as a table or as named arrays."""
     if (table := as_table(loaded)) is not None:
         return table
     if isinstance(loaded, dict) and (layout.key is None or are_records(loaded.get(layout.key))):

@@ -1,4 +1,4 @@
-"""The roles that headings imply, and the options that override them."""
+"""The role that each column heading implies, and the options that override those roles."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from ensemble_diag._messages import option, suggestion
 from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT
-from ensemble_diag.validation.alignment import axis_names
+from ensemble_diag.validation.axes import axis_names
 
 SCORE_NAMES = (
     *("logits", "logit", "log_probs", "logprobs", "probabilities", "probs", "proba", "prob", "softmax"),
@@ -31,7 +31,7 @@ SPLIT_NAMES = (
     *("test", "testing", "eval", "holdout"),
 )
 
-# The role of a column, by a regular expression for its `plain` heading. The first match counts.
+# Each role has a regular expression for the `plain` heading of a column. The first match counts.
 HEADINGS = {
     "label": "|".join(LABEL_NAMES),
     "predicted": r"pred(icted|iction)?(_label|_class|_id)?|preds|predict|y_?pred|response|argmax|top1",
@@ -48,8 +48,8 @@ HEADINGS = {
     "summary": r"conf(idence)?|(max|top)_prob|loss|nll|entropy|margin|uncertainty|(sample_)?weights?|time"
     r"|\w*latency\w*|\w+_(ms|time|seconds)",
 }
-ID_ROLES = ("id", "other id", "row number")  # from the most trusted to the least
-MODEL_KEYS = ("model", "run", "seed", "epoch")  # in the order in which they make up a model's name
+ID_ROLES = ("id", "other id", "row number")  # These run from the most trusted to the least.
+MODEL_KEYS = ("model", "run", "seed", "epoch")  # A model's name joins them in this order.
 
 ROLES = {"group_column": GROUPS, "weight_column": SAMPLE_WEIGHT, "fold_column": OWN_FOLDS}
 
@@ -58,7 +58,7 @@ Column = str | int
 
 @dataclass(frozen=True)
 class FileLayout:
-    """Each field is the option of `add_files` with that name."""
+    """The options that say where things are in a file or table. Each field is an option of `add_files`."""
 
     key: str | int | None = None
     label_column: Column | None = None
@@ -87,7 +87,7 @@ class FileLayout:
 
     @property
     def describing(self) -> list[tuple[str | None, Column]]:
-        """Each column that describes examples, after the special column that it is to be, if any."""
+        """The columns that describe examples, each as its special role (or None) and its name."""
         special = [(role, getattr(self, name)) for name, role in ROLES.items()]
         every = [*special, *((None, column) for column in listed_columns(self.example_columns))]
         return [(role, column) for role, column in every if column not in (None, "")]
@@ -99,7 +99,7 @@ class FileLayout:
         return [column for column in named if column is not None] + [each for _, each in self.describing]
 
     def only_describing(self, keep: Callable[[Column], bool]) -> "FileLayout":
-        """Return the layout without the other columns that describe examples, of which the split's is one."""
+        """Return the layout with only the example columns and split column that `keep` accepts."""
         kept = [(role, column) for role, column in self.describing if keep(column)]
         special: dict[str, Any] = {name: dict(kept).get(role) for name, role in ROLES.items()}
         if self.split_column and not keep(self.split_column):
@@ -112,10 +112,12 @@ class FileLayout:
 
     @property
     def names_keys(self) -> bool:
+        """Whether an option names a model column or a split column."""
         return self.model_column not in (None, "") or self.split_column not in (None, "")
 
     @property
     def has_many_models(self) -> bool:
+        """Whether the options say that one array or file holds several models."""
         return "model" in self.axis_names or "*" in str(self.key)
 
 
@@ -141,7 +143,7 @@ def role_of(heading: object) -> str | None:
 
 
 def describing_options() -> str:
-    """For the end of a message about a column that may be no class."""
+    """Return advice on the options for columns that are not scores, to end an error message."""
     return (
         f"A column that describes the examples goes in {option('group_column')}, {option('weight_column')}, "
         f"{option('fold_column')} or {option('example_columns')}, and one that tells models or splits apart "
@@ -150,5 +152,5 @@ def describing_options() -> str:
 
 
 def plain(name: object) -> str:
-    """A name as the lists above spell it: "True Label" is "true_label", and "RowId" is "row_id"."""
+    """Normalise a name for comparison with the lists above: "True Label" becomes "true_label"."""
     return re.sub(r"[\W_]+|(?<=[a-z\d])(?=I[dD]s?$)", "_", str(name)).lower().strip("_")

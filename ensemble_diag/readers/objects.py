@@ -1,4 +1,4 @@
-"""Reading objects in memory: one `Predictions` for each model of some arrays or of an xarray Dataset."""
+"""Read objects in memory, such as arrays, tables, lists of batches and xarray Datasets."""
 
 import json
 from collections.abc import Iterable, Mapping, Sized
@@ -10,30 +10,24 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import listing, option
-from ensemble_diag.readers.companions import LabelsFile, combined, labels_in_memory, with_companions
+from ensemble_diag.readers.companions import LabelsFile, labels_in_memory
 from ensemble_diag.readers.containers import are_examples, container_predictions
 from ensemble_diag.readers.example_columns import has_column, is_column_name
-from ensemble_diag.readers.formats import flattened
 from ensemble_diag.readers.layout import MODEL_KEYS, FileLayout, role_of
-from ensemble_diag.readers.roles import column_models, pivoted, table_predictions
-from ensemble_diag.readers.tables import (
-    are_records,
-    as_table,
-    in_pandas,
-    index_ids,
-    labels_along,
-    only_counts,
-    with_ids,
-)
+from ensemble_diag.readers.lazy_arrays import flattened
+from ensemble_diag.readers.long_tables import pivoted
+from ensemble_diag.readers.merging import combined, labels_along, with_companions, with_ids
+from ensemble_diag.readers.roles import column_models, table_predictions
+from ensemble_diag.readers.tables import are_records, as_table, in_pandas, index_ids, only_counts
 from ensemble_diag.records import COLUMN_ROLES, ID_NAME, Axes, Predictions
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.conversion import check_kind
-from ensemble_diag.validation.alignment import by_example, check_axes, check_models_come_first
+from ensemble_diag.validation.axes import by_example, check_axes, check_models_come_first
 from ensemble_diag.validation.labels import category_order, warn_of_renaming
 from ensemble_diag.validation.meta import check_limits, is_named, meta_rows, model_names
 
 DIMENSIONS = ("model", "example", "class")
-COUNTED = "classes"  # the attribute of a Dataset's labels that lists, as JSON, the classes that they count
+COUNTED = "classes"  # This attribute of a Dataset's labels lists, as JSON, the classes that they index.
 
 
 def array_predictions(
@@ -60,8 +54,8 @@ def array_predictions(
     else:
         arrays = _by_model(scores)
         check_models_come_first(scores, shared.labels, named=models is not None or shared.meta is not None)
-    if models is None and isinstance(shared.meta, pd.DataFrame) and is_named(shared.meta):
-        models = shared.meta.index
+    if models is None:
+        models = _names_in_meta(shared.meta)
     names = [f"model{n}" for n in range(len(arrays))] if models is None else model_names(models, len(arrays))
     _check_row_numbers(arrays, names)
     check_kind(shared.kind, names)
@@ -77,74 +71,55 @@ def array_predictions(
 
 def _models_of_table(shared: Predictions, models: Any, layout: FileLayout) -> list[Predictions]:
     """Read the models in the keys or the columns of one table. Return none if it has neither."""
+    roles = set(map(role_of, [*shared.scores.columns, *shared.scores.index.names]))
     if layout.axis_names:
-        tables = table_parts(replace(shared, classes=None), layout)
-        parts = [
-            replace(each, classes=shared.classes, axes_given=True)
-            for table in tables
-            for each in column_models(table)
-        ]
+        tables = _table_parts(replace(shared, classes=None), layout)
+        columns = (each for table in tables for each in column_models(table))
+        parts = [replace(each, classes=shared.classes, axes_given=True) for each in columns]
+    elif layout.names_keys or roles & {*MODEL_KEYS, "split"}:
+        parts = _table_parts(shared, layout)
     else:
-        has_keys = layout.names_keys or {*MODEL_KEYS, "split"} & set(
-            map(role_of, [*shared.scores.columns, *shared.scores.index.names])
-        )
-        parts = table_parts(shared, layout) if has_keys else []
-    if not parts:
         return []
     own = list(dict.fromkeys(each.part.name for each in parts))
-    if (
-        models is None
-        and isinstance(shared.meta, pd.DataFrame)
-        and is_named(shared.meta)
-        and not parts[0].part.names_itself
-    ):
-        models = shared.meta.index
-    names = dict(
-        zip(
-            own,
-            [name if name and not name.isdigit() else f"model{name or 0}" for name in own]
-            if models is None
-            else model_names(models, len(own)),
-            strict=True,
-        )
-    )
-    check_kind(shared.kind, list(names.values()))
-    meta = dict(zip(own, meta_rows(shared.meta, list(names.values())), strict=True))
+    if models is None and not parts[0].part.names_itself:
+        models = _names_in_meta(shared.meta)
+    if models is None:
+        names = [name if name and not name.isdigit() else f"model{name or 0}" for name in own]
+    else:
+        names = model_names(models, len(own))
+    check_kind(shared.kind, names)
+    named = dict(zip(own, zip(names, meta_rows(shared.meta, names), strict=True), strict=True))
     return [
-        replace(
-            each,
-            name=names[key],
-            meta=(each.part.meta | (meta[key] or {})) or None,
-            among_others=len(own) > 1,
-        )
+        replace(each, name=name, meta=(each.part.meta | (meta or {})) or None, among_others=len(own) > 1)
         for each in parts
-        for key in [each.part.name]
+        for name, meta in [named[each.part.name]]
     ]
+
+
+def _names_in_meta(meta: Any) -> pd.Index | None:
+    """Return the index of a table of meta, if it holds names."""
+    return meta.index if isinstance(meta, pd.DataFrame) and is_named(meta) else None
 
 
 def read_object(model: Predictions, layout: FileLayout) -> list[Predictions]:
     """Read one named array or table. A long table gives a model for each key, named after both."""
-    return [
-        replace(
-            each,
-            name=each.part.full_name(model.name, may_stand_alone=False),
-            kind=model.own_kind if each.part.name else model.kind,
-            meta=each.part.meta | dict({} if model.meta is None else model.meta)
-            if each.part.meta
-            else model.meta,
-        )
-        for each in table_parts(_with_axes(model, layout.axis_names), replace(layout, axes=None))
-    ]
+    found = []
+    for each in _table_parts(_with_axes(model, layout.axis_names), replace(layout, axes=None)):
+        part = each.part
+        meta = part.meta | dict({} if model.meta is None else model.meta) if part.meta else model.meta
+        name = part.full_name(model.name, may_stand_alone=False)
+        found.append(replace(each, name=name, kind=model.own_kind if part.name else model.kind, meta=meta))
+    return found
 
 
 def _with_axes(model: Predictions, order: list[str]) -> Predictions:
-    """One model, with its scores as (example, class) if `axes=` says that they are otherwise."""
+    """Rearrange one model's scores to (example, class), following `axes=`."""
     if not order:
         return model
     if [axis for axis in order if axis != "model"] in (["example", "class"], ["example"]):
         return replace(model, axes_given=True)
     if order[:2] == ["batch", "example"] and isinstance(model.scores, list | tuple):
-        return joined_batches(replace(model, axes_given=True), repr(model.name))
+        return _joined_batches(replace(model, axes_given=True), repr(model.name))
     where = f"The array of {model.name!r}"
     if (table := as_table(model.scores)) is not None and order[-2:] == ["class", "example"]:
         return replace(model, scores=table.T, axes_given=True)
@@ -152,8 +127,9 @@ def _with_axes(model: Predictions, order: list[str]) -> Predictions:
 
 
 def _along_axes(scores: Any, order: list[str]) -> list[Any]:
+    """Divide scores into one array for each model, following `axes=`."""
     listed = isinstance(scores, list | tuple)
-    if "model" not in order:  # the axes of one model, or of each of a list
+    if "model" not in order:  # The axes are those of one model, or of each model in a list.
         several = listed and len(scores) > 0 and _depth(scores[0]) == len(order)
         return list(scores) if several else [scores]
     if listed and order[0] == "model":
@@ -170,16 +146,11 @@ def _depth(scores: Any) -> int:
 
 
 def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
-    """A default index gives no ids, so a shuffled one beside it could not be lined up."""
-    tables = {
-        name: table
-        for name, table in zip(names, arrays, strict=True)
-        if isinstance(table, pd.DataFrame | pd.Series)
-    }
+    """Refuse a shuffled row index beside a default one, which gives no ids to align it with."""
     numbered = {
         name: table.index.is_monotonic_increasing
-        for name, table in tables.items()
-        if _numbers_rows(table.index)
+        for name, table in zip(names, arrays, strict=True)
+        if isinstance(table, pd.DataFrame | pd.Series) and _numbers_rows(table.index)
     }
     if len(set(numbered.values())) > 1:
         shuffled = [name for name, in_order in numbered.items() if not in_order]
@@ -195,13 +166,14 @@ def _numbers_rows(index: pd.Index) -> bool:
 
 
 def _by_model(scores: Any) -> list[Any]:
+    """Divide scores with no declared axes into one array for each model."""
     expected = "Give a (model, example, class) array, or a list or dict of (example, class) arrays"
     if isinstance(scores, xr.DataArray | xr.Dataset):
         raise ValueError(
             "Pass labelled arrays to LogitStore.from_xarray, which follows their dimension names."
         )
     first = scores[0] if isinstance(scores, list) and scores else None
-    if is_prediction_output(scores) or isinstance(first, Mapping):
+    if _is_prediction_output(scores) or isinstance(first, Mapping):
         return [scores]
     if isinstance(first, list) and all(map(np.isscalar, first[:1])):
         raise ValueError(
@@ -221,8 +193,161 @@ def _by_model(scores: Any) -> list[Any]:
     return list(scores)
 
 
+# Objects that hold more than scores: tables, lists of batches, and what a Hugging Face trainer predicts.
+
+
+def _is_prediction_output(given: Any) -> bool:
+    """Return whether this is the output of a Hugging Face `Trainer.predict`."""
+    return isinstance(given, tuple) and hasattr(given, "predictions") and hasattr(given, "label_ids")
+
+
+def _table_parts(given: Predictions, layout: FileLayout) -> list[Predictions]:
+    """Read scores or labels that are a table as their file would be read, with a part for each key."""
+    where = "The DataFrame" if given.name is None else f"The DataFrame of {given.name!r}"
+    scores, labels = given.scores, labels_in_memory(given.labels, layout)
+    if isinstance(scores, list | tuple) and scores and all(isinstance(each, pd.DataFrame) for each in scores):
+        scores = _joined_batches(given, where).scores
+    elif isinstance(scores, list) and all(isinstance(each, list) and are_records(each) for each in scores):
+        scores = _joined_records(scores, repr(given.name))
+    if (frame := as_table(scores)) is not None:
+        given = replace(given, labels=in_pandas(labels), example_ids=in_pandas(given.example_ids))
+        models = _frame_parts(frame, given, layout, where)
+    elif named := [column for column in (layout.score_columns, layout.model_column) if column is not None]:
+        raise ValueError(
+            f"The scores of {given.name!r} are not a table, so they have no column {named[0]!r}."
+        )
+    elif isinstance(labels, LabelsFile):
+        model = unwrapped(replace(given, labels=None), repr(given.name))
+        given = replace(given, labels=labels, example_ids=None, classes=None)
+        models = [with_companions(model, given, layout, f"The array of {given.name!r}")]
+    else:
+        return [given]
+    return [part for model in models for part in pivoted(model, layout.split)]
+
+
+def _frame_parts(
+    frame: pd.DataFrame, given: Predictions, layout: FileLayout, where: str
+) -> list[Predictions]:
+    """Read a DataFrame of scores, and add the labels and ids that were given separately."""
+    if isinstance(given.labels, LabelsFile):
+        layout = layout.only_describing(
+            lambda column: has_column(frame, column) or column not in given.labels.columns
+        )
+        if layout.label_column and not has_column(frame, layout.label_column):
+            layout = replace(layout, label_column=None)
+    try:
+        parts = table_predictions(frame, where, layout, given.n_columns)
+    except ValueError as error:
+        advice = " A recipe takes no such options, so pass it only the ids and the scores."
+        raise ValueError(f"{error}{advice if given.n_columns and '=' in str(error) else ''}") from None
+    has_id_column = "id" in parts[0].provenance[COLUMN_ROLES]
+    if given.example_ids is not None and not has_id_column:  # The caller's ids override an index.
+        parts = [replace(part, example_ids=None) for part in parts]
+    if isinstance(given.labels, pd.Series) and given.labels.index.equals(frame.index):
+        given = replace(given, labels=given.labels.array)
+    if not only_counts(frame.index) and (parts[0].part.rows is None or frame.index.is_unique):
+        given = labels_along(given, frame.index)
+    return [with_companions(part, given, layout, where) for part in parts]
+
+
+def unwrapped(given: Predictions, whose: str, *, axes: Axes | None = None) -> Predictions:
+    """Move what the given objects carry, such as an index or a trainer's labels, into separate fields."""
+    axes = axes or Axes()
+    if _is_prediction_output(given.scores):
+        given = _from_prediction_output(given, whose)
+    fields = ("scores", "labels", "example_ids")
+    given = replace(given, **{field: in_pandas(getattr(given, field)) for field in fields})
+    is_list_in_memory = isinstance(given.scores, list | tuple) and "source" not in given.provenance
+    if is_list_in_memory and _are_batches(given, axes):
+        given = _joined_batches(given, whose, axes.n_examples)
+    if given.classes is None:
+        given = replace(given, categories=category_order(given.labels) or given.categories)
+    if isinstance(given.scores, pd.Series):
+        given = _from_series(given.scores, given)
+    return with_ids(given)
+
+
+def _joined_records(batches: list[list[Any]], whose: str) -> list[Any]:
+    """Concatenate batches of records."""
+    records = [record for batch in batches for record in batch]
+    if records and records[0].keys() == {"label", "score"} and isinstance(records[0]["label"], str):
+        raise ValueError(
+            f"The scores of {whose} seem to have a record for each class, as a Hugging Face pipeline gives. "
+            "Make one record of each row, with {each['label']: each['score'] for each in row}."
+        )
+    return records
+
+
+def _are_batches(given: Predictions, axes: Axes) -> bool:
+    """Return whether a list holds the outputs for batches, rather than a row of scores for each example."""
+    items = given.scores
+    first = flattened(items[0]) if items and not given.axes_given else {}
+    if not first or not all(isinstance(item, Sized) for item in items):
+        return False
+    if list(first) != [""] or first[""].shape[1:]:
+        return True
+    if (axes.n_classes or 0) > 2:  # Only binary scores can come in batches that are vectors.
+        return False
+    lengths, n_rows = [len(item) for item in items], _n_labels(given) or axes.n_examples
+    if n_rows is not None:
+        return n_rows == sum(lengths) > len(items)
+    return hasattr(items[0], "shape") and len(set(lengths)) > 1 and not are_examples(lengths, None)
+
+
+def _n_labels(given: Predictions) -> int | None:
+    """Count the labels, which may be in batches too."""
+    return next((entry.shape[0] for entry in flattened(given.labels).values()), None)
+
+
+def _joined_batches(given: Predictions, whose: str, n_rows: int | None = None) -> Predictions:
+    """Join one model's list of batches end to end, as if it had been read from a file."""
+    if all(isinstance(batch, pd.DataFrame | pd.Series) for batch in given.scores):
+        counting = all(only_counts(batch.index) for batch in given.scores)
+        return replace(given, scores=pd.concat(given.scores, ignore_index=counting))
+    where, entries = f"The list of {whose}", flattened(given.scores, as_pieces=True)
+    if not all(entry.pieces for entry in entries.values()):
+        raise ValueError(
+            f"{where} holds batches that differ in their keys, columns or types. Save them alike."
+        )
+    if isinstance(labels := given.labels, list) and len(labels) == len(given.scores) and np.ndim(labels[0]):
+        given = replace(given, labels=np.concatenate([as_array(each, "The labels") for each in labels]))
+    n_rows = next((each.shape[0] for each in entries.values()), None) if given.axes_given else n_rows
+    found = next(container_predictions(where, entries, FileLayout(), _n_labels(given) or n_rows))
+    return replace(combined(found, given, where), provenance=given.provenance)
+
+
+def _from_series(scores: pd.Series, given: Predictions) -> Predictions:
+    """Take the ids from a Series' index, and the heading of its scores from its name."""
+    if given.example_ids is None and (ids := index_ids(scores)) is not None:
+        given = replace(given, example_ids=pd.Index(ids, name=scores.index.name))
+    if len(scores) and isinstance(scores.iloc[0], list | np.ndarray):
+        return replace(given, scores=scores.tolist())
+    return replace(given, column_name=None if scores.name is None else str(scores.name))
+
+
+def _from_prediction_output(given: Predictions, whose: str) -> Predictions:
+    """Take the scores and labels from a trainer's output, and check any labels given beside it."""
+    scores, labels = given.scores.predictions, given.scores.label_ids
+    scores = scores[0] if isinstance(scores, tuple) else scores  # Hidden states may follow the logits.
+    if given.labels is None or labels is None:
+        return replace(given, scores=scores, labels=given.labels if labels is None else labels)
+    stated = as_array(given.labels, f"The labels of {whose}")
+    if stated.dtype.kind != "U" and stated.shape == np.shape(labels):
+        different = (stated - (given.label_base or 0) != labels).reshape(len(stated), -1).any(axis=1)
+        if different.any():
+            raise ValueError(
+                f"The label_ids of {whose} differ from {option('labels')} in {count_rows(different)}. If the "
+                f"rows are in another order, give {option('example_ids')}; to use {option('labels')} as they "
+                "are, pass only .predictions."
+            )
+    return replace(given, scores=scores)
+
+
+# xarray Datasets.
+
+
 def xarray_arguments(given: xr.Dataset | xr.DataArray, options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `from_arrays`: those that a labelled array holds, unless `options` has them."""
+    """Return the arguments of `from_arrays` for a labelled array. Those in `options` take precedence."""
     if not isinstance(given, xr.Dataset | xr.DataArray):
         raise ValueError(f"Expected an xarray Dataset or DataArray, not a {type(given).__name__}.")
     dataset = given.to_dataset(name="logits") if isinstance(given, xr.DataArray) else given
@@ -261,7 +386,7 @@ def xarray_arguments(given: xr.Dataset | xr.DataArray, options: dict[str, Any]) 
 
 
 def xarray_columns(given: xr.Dataset | xr.DataArray) -> dict[str, np.ndarray]:
-    """The variables that describe examples."""
+    """Return the variables that describe examples."""
     variables = given.variables if isinstance(given, xr.Dataset) else given.coords.variables
     return {
         str(name): values.to_numpy()
@@ -285,6 +410,7 @@ def _ids(dataset: xr.Dataset) -> Any:
 
 
 def _labels(dataset: xr.Dataset, *, replaced: bool) -> dict[str, Any]:
+    """Return the arguments that give a Dataset's labels. `replaced` is true if an option overrides them."""
     if "labels" not in dataset.variables:
         return {}
     if set(dataset["labels"].dims) == {"example", "class"}:
@@ -295,14 +421,14 @@ def _labels(dataset: xr.Dataset, *, replaced: bool) -> dict[str, Any]:
 
 
 def _following_classes(dataset: xr.Dataset, labels: Any) -> Any:
-    """The labels of `to_xarray` as positions among the classes that the Dataset has now."""
+    """Renumber labels from `to_xarray` to follow the Dataset's classes, which may have been reordered."""
     try:
         counted = list(json.loads(dataset["labels"].attrs[COUNTED]))
-    except (KeyError, TypeError, ValueError):  # the labels are not ours
+    except (KeyError, TypeError, ValueError):  # The labels did not come from `to_xarray`.
         return labels
     now = pd.Index(dataset["class"].to_numpy().astype(str))
     if labels.dtype.kind not in "iuf" or not now.is_unique or not now.isin(counted).all():
-        return labels  # renamed classes keep their places
+        return labels  # Renamed classes keep their positions.
     positions = pd.Index(pd.Index(counted).get_indexer(now)).get_indexer(labels)
     if (lost := (positions < 0) & ~np.isnan(labels)).any():
         raise ValueError(
@@ -310,151 +436,3 @@ def _following_classes(dataset: xr.Dataset, labels: Any) -> Any:
             "class, or drop those rows first."
         )
     return np.where(positions < 0, labels, positions)
-
-
-# Objects that hold more than scores: tables, lists of batches, and what a Hugging Face trainer predicts.
-
-
-def is_prediction_output(given: Any) -> bool:
-    return isinstance(given, tuple) and hasattr(given, "predictions") and hasattr(given, "label_ids")
-
-
-def table_parts(given: Predictions, layout: FileLayout) -> list[Predictions]:
-    """Read scores or labels that are a table as their file would be read, with a part for each key."""
-    where = "The DataFrame" if given.name is None else f"The DataFrame of {given.name!r}"
-    scores, labels = given.scores, labels_in_memory(given.labels, layout)
-    if isinstance(scores, list | tuple) and scores and all(isinstance(each, pd.DataFrame) for each in scores):
-        scores = joined_batches(given, where).scores
-    elif isinstance(scores, list) and all(isinstance(each, list) and are_records(each) for each in scores):
-        scores = _joined_records(scores, repr(given.name))
-    if (frame := as_table(scores)) is not None:
-        given = replace(given, labels=in_pandas(labels), example_ids=in_pandas(given.example_ids))
-        models = _frame_parts(frame, given, layout, where)
-    elif named := [column for column in (layout.score_columns, layout.model_column) if column is not None]:
-        raise ValueError(
-            f"The scores of {given.name!r} are not a table, so they have no column {named[0]!r}."
-        )
-    elif isinstance(labels, LabelsFile):
-        model = unwrapped(replace(given, labels=None), repr(given.name))
-        given = replace(given, labels=labels, example_ids=None, classes=None)
-        models = [with_companions(model, given, layout, f"The array of {given.name!r}")]
-    else:
-        return [given]
-    return [part for model in models for part in pivoted(model, layout.split)]
-
-
-def _frame_parts(
-    frame: pd.DataFrame, given: Predictions, layout: FileLayout, where: str
-) -> list[Predictions]:
-    if isinstance(given.labels, LabelsFile):
-        layout = layout.only_describing(
-            lambda column: has_column(frame, column) or column not in given.labels.columns
-        )
-        if layout.label_column and not has_column(frame, layout.label_column):
-            layout = replace(layout, label_column=None)
-    try:
-        parts = table_predictions(frame, where, layout, given.n_columns)
-    except ValueError as error:
-        advice = " A recipe takes no such options, so pass it only the ids and the scores."
-        raise ValueError(f"{error}{advice if given.n_columns and '=' in str(error) else ''}") from None
-    has_id_column = "id" in parts[0].provenance[COLUMN_ROLES]
-    if given.example_ids is not None and not has_id_column:  # the caller's ids outrank an index
-        parts = [replace(part, example_ids=None) for part in parts]
-    if isinstance(given.labels, pd.Series) and given.labels.index.equals(frame.index):
-        given = replace(given, labels=given.labels.array)
-    if not only_counts(frame.index) and (parts[0].part.rows is None or frame.index.is_unique):
-        given = labels_along(given, frame.index)
-    return [with_companions(part, given, layout, where) for part in parts]
-
-
-def unwrapped(given: Predictions, whose: str, *, axes: Axes | None = None) -> Predictions:
-    """Return the same predictions, with whatever their objects know moved into fields of its own."""
-    axes = axes or Axes()
-    if is_prediction_output(given.scores):
-        given = _from_prediction_output(given, whose)
-    fields = ("scores", "labels", "example_ids")
-    given = replace(given, **{field: in_pandas(getattr(given, field)) for field in fields})
-    if (
-        isinstance(given.scores, list | tuple)
-        and "source" not in given.provenance
-        and _are_batches(given, axes)
-    ):
-        given = joined_batches(given, whose, axes.n_examples)
-    if given.classes is None:
-        given = replace(given, categories=category_order(given.labels) or given.categories)
-    if isinstance(given.scores, pd.Series):
-        given = _from_series(given.scores, given)
-    return with_ids(given)
-
-
-def _joined_records(batches: list[list[Any]], whose: str) -> list[Any]:
-    records = [record for batch in batches for record in batch]
-    if records and records[0].keys() == {"label", "score"} and isinstance(records[0]["label"], str):
-        raise ValueError(
-            f"The scores of {whose} seem to have a record for each class, as a Hugging Face pipeline gives. "
-            "Make one record of each row, with {each['label']: each['score'] for each in row}."
-        )
-    return records
-
-
-def _are_batches(given: Predictions, axes: Axes) -> bool:
-    """Return whether a list holds the outputs for batches, rather than a row of scores for each example."""
-    items = given.scores
-    first = flattened(items[0]) if items and not given.axes_given else {}
-    if not first or not all(isinstance(item, Sized) for item in items):
-        return False
-    if list(first) != [""] or first[""].shape[1:]:
-        return True
-    if (axes.n_classes or 0) > 2:  # a vector cannot be a batch of binary scores
-        return False
-    lengths, n_rows = [len(item) for item in items], _n_labels(given) or axes.n_examples
-    if n_rows is not None:
-        return n_rows == sum(lengths) > len(items)
-    return hasattr(items[0], "shape") and len(set(lengths)) > 1 and not are_examples(lengths, None)
-
-
-def _n_labels(given: Predictions) -> int | None:
-    """Count the labels, which may be in batches too."""
-    return next((entry.shape[0] for entry in flattened(given.labels).values()), None)
-
-
-def joined_batches(given: Predictions, whose: str, n_rows: int | None = None) -> Predictions:
-    """Join one model's list of batches end to end, as if it had been read from a file."""
-    if all(isinstance(batch, pd.DataFrame | pd.Series) for batch in given.scores):
-        counting = all(only_counts(batch.index) for batch in given.scores)
-        return replace(given, scores=pd.concat(given.scores, ignore_index=counting))
-    where, entries = f"The list of {whose}", flattened(given.scores, as_pieces=True)
-    if not all(entry.pieces for entry in entries.values()):
-        raise ValueError(
-            f"{where} holds batches that differ in their keys, columns or types. Save them alike."
-        )
-    if isinstance(labels := given.labels, list) and len(labels) == len(given.scores) and np.ndim(labels[0]):
-        given = replace(given, labels=np.concatenate([as_array(each, "The labels") for each in labels]))
-    n_rows = next((each.shape[0] for each in entries.values()), None) if given.axes_given else n_rows
-    found = next(container_predictions(where, entries, FileLayout(), _n_labels(given) or n_rows))
-    return replace(combined(found, given, where), provenance=given.provenance)
-
-
-def _from_series(scores: pd.Series, given: Predictions) -> Predictions:
-    if given.example_ids is None and (ids := index_ids(scores)) is not None:
-        given = replace(given, example_ids=pd.Index(ids, name=scores.index.name))
-    if len(scores) and isinstance(scores.iloc[0], list | np.ndarray):
-        return replace(given, scores=scores.tolist())
-    return replace(given, column_name=None if scores.name is None else str(scores.name))
-
-
-def _from_prediction_output(given: Predictions, whose: str) -> Predictions:
-    scores, labels = given.scores.predictions, given.scores.label_ids
-    scores = scores[0] if isinstance(scores, tuple) else scores  # hidden states may follow the logits
-    if given.labels is None or labels is None:
-        return replace(given, scores=scores, labels=given.labels if labels is None else labels)
-    stated = as_array(given.labels, f"The labels of {whose}")
-    if stated.dtype.kind != "U" and stated.shape == np.shape(labels):
-        different = (stated - (given.label_base or 0) != labels).reshape(len(stated), -1).any(axis=1)
-        if different.any():
-            raise ValueError(
-                f"The label_ids of {whose} differ from {option('labels')} in {count_rows(different)}. If the "
-                f"rows are in another order, give {option('example_ids')}; to use {option('labels')} as they "
-                "are, pass only .predictions."
-            )
-    return replace(given, scores=scores)

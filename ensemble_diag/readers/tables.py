@@ -1,8 +1,7 @@
-"""A table's columns: finding them by name or position, and reading their cells."""
+"""Find the columns of a table and read their cells, and convert the tables of other libraries to pandas."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -21,8 +20,8 @@ from ensemble_diag.readers.layout import (
     plain,
     role_of,
 )
-from ensemble_diag.records import ID_NAME, UNSCORED, Predictions
-from ensemble_diag.scores.arrays import as_array, is_whole
+from ensemble_diag.records import ID_NAME
+from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.conversion import SUM_TOLERANCE
 
 Found = TypeVar("Found")
@@ -31,7 +30,11 @@ MISSING = ("NA", "N/A", "n/a", "#N/A", "nan", "NaN", "None", "null", "NULL", "?"
 
 
 class Table:
-    """A DataFrame whose columns go by position, since a header may repeat a name or be absent."""
+    """A DataFrame whose columns are addressed by position, because a header may repeat a name or be absent.
+
+    `numeric` marks the columns whose cells are all numbers, even if they were read as text. `fractional`
+    marks those of them that hold a number that is not whole. `where` names the table in messages.
+    """
 
     def __init__(self, frame: pd.DataFrame, where: str) -> None:
         if frame.empty:
@@ -42,23 +45,34 @@ class Table:
         self.plain = [plain(name) for name in self.names]
         self.roles = [role_of(name) for name in self.names]
         for at in (at for at, name in enumerate(self.plain) if name == "id"):
-            if re.fullmatch(r"Fold\d+", str(frame.iloc[0, at])):  # as tidymodels writes its folds
+            if re.fullmatch(r"Fold\d+", str(frame.iloc[0, at])):  # This is how tidymodels writes folds.
                 self.roles[at] = "fold"
-        self.values = np.full(frame.shape, np.nan, order="F")  # NaN where a cell is no number
-        numeric = np.array([dtype.kind in "fiub" for dtype in frame.dtypes])
-        self.values[:, numeric] = frame.loc[:, numeric].to_numpy(np.float64, na_value=np.nan)
-        for at in np.flatnonzero(~numeric).tolist():
+        self.numeric = np.array([dtype.kind in "fiub" for dtype in frame.dtypes])
+        self.fractional = np.array([dtype.kind == "f" for dtype in frame.dtypes])
+        self._is_text = ~self.numeric
+        self._scores: tuple[list[int] | None, np.ndarray] = None, np.empty(0)
+        # The first rows nearly always show that a column has fractions.
+        floats = np.flatnonzero(self.fractional)
+        unsure = floats[~_have_fractions(_as_floats(frame.iloc[:100, floats]))].tolist()
+        self.fractional[unsure] = _have_fractions(self.numbers(unsure))
+        for at in np.flatnonzero(self._is_text).tolist():
             if not self.holds_lists(at):
-                codes, distinct = pd.factorize(self.cells(at))  # an empty cell has the code -1
-                numbers = as_numbers(distinct)
-                self.values[:, at], numeric[at] = (
-                    np.append(numbers, np.nan)[codes],
-                    not np.isnan(numbers).any(),
-                )
-        self.numeric = numeric
-        self.fractional = numeric & _have_fractions(self.values[:100])
-        unsure = numeric & ~self.fractional & [dtype.kind not in "iub" for dtype in frame.dtypes]
-        self.fractional[unsure] = _have_fractions(self.values[:, unsure])
+                numbers = as_numbers(_factorized(self.cells(at))[1])
+                self.numeric[at] = not np.isnan(numbers).any()
+                self.fractional[at] = self.numeric[at] and _have_fractions(numbers)
+
+    def numbers(self, positions: list[int]) -> np.ndarray:
+        """Return some columns as float64, with NaN where a cell is not a number. It may be a view."""
+        is_text = self._is_text[positions]
+        if not is_text.any():
+            return _as_floats(self.frame.iloc[:, positions])
+        values = np.full((len(self.frame), len(positions)), np.nan, order="F")
+        values[:, ~is_text] = _as_floats(self.frame.iloc[:, np.compress(~is_text, positions)])
+        for column in np.flatnonzero(is_text).tolist():
+            if not self.holds_lists(positions[column]):
+                codes, distinct = _factorized(self.cells(positions[column]))
+                values[:, column] = np.append(as_numbers(distinct), np.nan)[codes]
+        return values
 
     def of_rows(self, rows: np.ndarray, where: str) -> "Table":
         frame = self.frame.iloc[rows]
@@ -68,12 +82,12 @@ class Table:
         return self.frame.iloc[:, at]
 
     def has_decimals(self, at: int) -> bool:
-        """Whether a column is written as scores are, such as 0.0, even if its numbers are whole."""
+        """Return whether a column is written with decimals, as in 0.0, even if its numbers are whole."""
         cells = self.cells(at)
         return bool(self.numeric[at] and (cells.dtype.kind == "f" or re.search("[.,]", str(cells.iloc[0]))))
 
     def position(self, column: Column) -> int:
-        """Text is a name if a column has it, in any letter case. Otherwise a number counts from 0."""
+        """Find a column by its name in any letter case, or else by its position, counted from 0."""
         if isinstance(column, str):
             for spell in (str, str.lower):
                 if found := [at for at, name in enumerate(self.names) if spell(name) == spell(column)]:
@@ -86,7 +100,7 @@ class Table:
         raise ValueError(f"{self.where} has no column {column!r}. {advice}")
 
     def positions(self, columns: Column | Iterable[Column] | slice) -> list[int]:
-        """Several columns. Text may hold commas, a range such as "11-20", or a * as in "prob_*"."""
+        """Find several columns. Text may hold commas, a range such as "11-20", or a * as in "prob_*"."""
         if isinstance(columns, slice):
             return list(range(len(self.names))[columns])
         known: dict[Column, int] = {name: at for at, name in reversed(list(enumerate(self.names)))}
@@ -98,13 +112,14 @@ class Table:
         return [known[column] if column in known else self.position(column) for column in listed]
 
     def _expanded(self, part: str) -> list[str]:
+        """Expand a range or a wildcard into the names or numbers of columns."""
         if (ends := re.fullmatch(r"(\d+)-(\d+)", part)) and part not in self.names:
             last = min(int(ends[2]), int(ends[1]) + len(self.names))
             return [str(number) for number in range(int(ends[1]), last + 1)] or [part]
         return ("*" in part and [name for name in self.names if fnmatchcase(name, part)]) or [part]
 
     def named(self, names: Iterable[str]) -> list[int]:
-        """The columns with one of these names, whatever they hold."""
+        """Return the columns whose plain heading is one of `names`, whatever they hold."""
         wanted = set(names)
         return [at for at, name in enumerate(self.plain) if name in wanted]
 
@@ -114,26 +129,31 @@ class Table:
         return [at for at in found if not self.fractional[at]]
 
     def label_columns(self) -> list[int]:
-        """One that holds fractions is a class, whatever its name, unless the fractions head the others."""
-        letters = {"x", "z"} <= set(self.plain)  # then "y" is one of them
+        """Return the columns that are headed like labels.
+
+        A column of fractions holds the scores of a class, unless its values are the headings of other
+        columns.
+        """
+        letters = {"x", "z"} <= set(self.plain)  # Then "y" is a class among other letters.
         found = self.named(name for name in LABEL_NAMES if not (letters and name == "y"))
         return [at for at in found if not self.fractional[at] or self.cells(at).isin(self.names).all()]
 
     def id_columns(self) -> list[list[int]]:
-        """The columns that may hold ids, in ranks from the most likely to the least."""
+        """Return the columns that may hold ids, in groups from the most likely to the least."""
         headed = [at for at, name in enumerate(self.plain) if name or at == 0 or self.plain.count("") == 1]
         ranks = ([at for at in headed if self.roles[at] == role] for role in ID_ROLES)
         return [[at for at in rank if not self._could_be_class(at)] for rank in ranks]
 
     def _could_be_class(self, at: int) -> bool:
-        """Ids may look like fractions, but "id" is also the code of a language."""
+        """Return whether a column headed like ids holds scores. For example, "id" is a language code."""
         if not self.fractional[at]:
             return False
-        values = self.values[:, at]
+        values = self.numbers([at])[:, 0]
         mostly = np.mean(np.isfinite(values) & ~is_whole(values)) > 0.5
         return bool(look_computed(values) or np.nanmax(values) <= 1 + SUM_TOLERANCE or (at > 0 and mostly))
 
     def check_filled(self, at: int, optional: np.ndarray | bool = False) -> None:
+        """Refuse an empty cell in a column, except in the `optional` rows."""
         if (blank := self.cells(at).isna().to_numpy() & ~np.asarray(optional)).any():
             raise ValueError(
                 f"{self.where} has an empty cell in {self.show([at])}, row {blank.argmax():,} (counted from "
@@ -153,19 +173,19 @@ class Table:
         cells = self.cells(at)
         if self.holds_lists(at):
             return cell_array(cells)
-        codes, distinct = pd.factorize(cells)
+        codes, distinct = _factorized(cells)
         return cell_array(pd.Series(distinct))[codes]
 
     def ids(self, at: int | None) -> pd.Index | None:
-        """A column's ids, or else the index's unless it only counts the rows, under their heading."""
+        """Return the ids in a column, or with None those in the index, unless it is the default one."""
         if at is None:
             index = self.frame.index
             return None if only_counts(index) else index if index.dtype.kind in "iuf" else index.map(str)
         self.check_filled(at)
         name = self.names[at] if self.has_header else ""
         if self.cells(at).dtype == np.int64:
-            return pd.Index(self.cells(at).to_numpy(), name=name)
-        codes, distinct = pd.factorize(self.cells(at))
+            return pd.Index(self.cells(at).to_numpy(), name=name, copy=False)
+        codes, distinct = _factorized(self.cells(at))
         ids = pd.Index(cell_array(pd.Series(distinct)), name=name)
         are_plain = ids.inferred_type == "string" and ids.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all()
         return (ids.astype(np.int64) if are_plain else ids)[codes]
@@ -193,7 +213,10 @@ class Table:
         return lists
 
     def matrix(self, positions: list[int]) -> np.ndarray:
-        values = self.values[:, positions]
+        """Return the columns of scores as float64, and refuse any cell that is not a number."""
+        if positions == self._scores[0]:  # They are read once to be recognised, and again to be kept.
+            return self._scores[1]
+        values = self.numbers(positions)
         if (faults := np.isnan(values)).any():
             column = faults.any(axis=0).argmax()
             at, row = positions[column], faults[:, column].argmax()
@@ -204,11 +227,30 @@ class Table:
                 f"or name the scores with {option('score_columns')}, and any labels and ids with "
                 f"{option('label_column')} and {option('id_column')}. {describing_options()}"
             )
+        self._scores = list(positions), values
         return values
 
     def show(self, positions: list[int]) -> str:
+        """Name some columns for a message."""
         shown = listing(self.names[at] for at in positions) if self.has_header else ranges(positions)
         return f"column {shown}" if len(positions) == 1 else f"columns {shown}"
+
+
+def _factorized(cells: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Return each cell's code, or -1 if it is empty, and the distinct values that occur."""
+    if cells.dtype != "category":
+        codes, distinct = pd.factorize(cells)
+        return codes, distinct
+    codes, distinct = cells.cat.codes.to_numpy(), cells.cat.categories
+    occurs = np.zeros(len(distinct) + 1, bool)  # The last entry is for the code -1.
+    occurs[codes] = True
+    if occurs[:-1].all():
+        return codes, distinct
+    return np.append(occurs[:-1].cumsum() - 1, -1)[codes], distinct[occurs[:-1]]
+
+
+def _as_floats(frame: pd.DataFrame) -> np.ndarray:
+    return np.asarray(frame.to_numpy(np.float64, na_value=np.nan))
 
 
 def _have_fractions(values: np.ndarray) -> np.ndarray:
@@ -227,26 +269,26 @@ def _are_numbers(cell: Any) -> bool:
 
 
 def look_computed(values: np.ndarray) -> np.ndarray:
-    """Which columns have numbers that nobody would choose as ids."""
+    """Mark the columns whose numbers are negative or too precise to have been chosen as ids."""
     small = np.nan_to_num(values).clip(-1, 100)
     return np.any((small < 0) | (small != small.round(3)), axis=0)
 
 
 def only(found: Sequence[Found], what: str, places: str, advice: str) -> Found | None:
-    """What was found for a role, if anything. Several are an error."""
+    """Return the only candidate for a role, or None if there is none. Several candidates are an error."""
     if len(found) > 1:
         raise ValueError(f"{what} could be in {places}. {advice}")
     return found[0] if found else None
 
 
 def ranges(positions: list[int]) -> str:
-    """Positions as `score_columns=` takes them: "0-9,20"."""
+    """Write positions in the form that `score_columns=` takes, such as "0-9,20"."""
     runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs if len(run))
 
 
 def as_numbers(cells: Any) -> np.ndarray:
-    """Cells as numbers, with a decimal point or comma, and NaN for the others."""
+    """Convert cells to numbers, accepting a decimal point or comma. Other cells become NaN."""
     return np.array([_number(cell) for cell in cells.tolist()])
 
 
@@ -257,7 +299,7 @@ def _number(cell: Any) -> float:
         return np.nan
 
 
-# Any library's table as pandas', and what its index says of the rows.
+# Converting other tables to pandas, and reading an index as ids.
 
 
 def as_table(given: Any) -> pd.DataFrame | None:
@@ -273,9 +315,9 @@ def in_pandas(given: Any) -> Any:
     if are_records(given):
         table = pd.json_normalize([{str(key): _cell(cell) for key, cell in row.items()} for row in given])
         orders = {tuple(row) for row in given if row.keys() == given[0].keys()}
-        return table.sort_index(axis=1) if len(orders) > 1 else table  # no one row may decide the order
+        return table.sort_index(axis=1) if len(orders) > 1 else table  # No one row decides the order.
     if type(given).__module__.startswith("pyarrow") and hasattr(given, "to_pandas"):
-        return given.to_pandas(integer_object_nulls=True)  # floats would round large integers
+        return given.to_pandas(integer_object_nulls=True)  # Floats would round large integers.
     found = nw.from_native(given, allow_series=True, pass_through=True)
     if isinstance(found, nw.LazyFrame):
         raise ValueError(
@@ -291,7 +333,7 @@ def in_pandas(given: Any) -> Any:
     elif found.dtype.is_integer() and found.null_count():
         values = np.array(found.to_list(), object)
     else:
-        values = found.to_numpy()  # polars' own to_pandas needs pyarrow
+        values = found.to_numpy()  # The `to_pandas` of polars would need pyarrow.
     return pd.Series(list(values) if values.ndim > 1 else values, name=found.name or None)
 
 
@@ -304,7 +346,9 @@ def are_records(given: Any) -> bool:
         return False
     keys = [key for key in given[0] if plain(key) in (*LABEL_NAMES, *ID_NAMES)]
     cells = (_cell(row.get(key)) for key in keys for row in given)
-    return not any(isinstance(cell, list) and np.count_nonzero(cell) != 1 for cell in cells)  # not one-hot
+    return not any(
+        isinstance(cell, list) and np.count_nonzero(cell) != 1 for cell in cells
+    )  # One-hot is fine.
 
 
 def _cell(value: Any) -> Any:
@@ -314,13 +358,13 @@ def _cell(value: Any) -> Any:
 
 
 def id_name(ids: Any) -> dict[str, str]:
-    """The provenance that records the heading of some ids, unless it is only pandas' mark for none."""
+    """Return the provenance that records the heading of some ids, unless pandas made that heading up."""
     name = getattr(ids, "name", None)
     return {} if name in (None, "", "Unnamed: 0", "__index_level_0__") else {ID_NAME: str(name)}
 
 
 def cell_array(cells: pd.DataFrame | pd.Series) -> np.ndarray:
-    """Cells in the type that their values call for. Lists of different lengths stay objects."""
+    """Convert cells to an array of their natural type. Lists of different lengths remain objects."""
     try:
         return np.array(cells.to_numpy(dtype=object).tolist())
     except ValueError:
@@ -328,38 +372,13 @@ def cell_array(cells: pd.DataFrame | pd.Series) -> np.ndarray:
 
 
 def only_counts(index: pd.Index) -> bool:
-    """Whether this is pandas' default index, which identifies nothing."""
+    """Return whether this is pandas' default index, which identifies nothing."""
     return bool(index.name is None and index.equals(pd.RangeIndex(len(index))))
 
 
-def with_ids(given: Predictions) -> Predictions:
-    """Labels that are indexed by the example ids go by id. The heading of the ids is noted."""
-    if given.example_ids is None:
-        return given
-    named = id_name(given.example_ids)
-    if isinstance(labels := given.labels, pd.DataFrame | pd.Series) and not only_counts(labels.index):
-        given = labels_along(given, given.example_ids)
-        named = named or (id_name(labels.index) if given.labels is not labels else {})
-    return replace(given, provenance=named | given.provenance)
-
-
 def index_ids(table: Any) -> np.ndarray | None:
-    """The index of a pandas object as example ids, unless it only counts the rows or repeats itself."""
+    """Return the index of a pandas object as example ids, or None if it is the default or has repeats."""
     if not isinstance(table, pd.DataFrame | pd.Series) or table.index.equals(pd.RangeIndex(len(table))):
         return None
     index = table.index
     return (index if index.dtype.kind in "iu" else index.map(str)).to_numpy() if index.is_unique else None
-
-
-def labels_along(given: Predictions, ids: Any) -> Predictions:
-    """With the labels in the order of `ids`, if their index holds each of those once. Otherwise as it is."""
-    index = given.labels.index if isinstance(given.labels, pd.DataFrame | pd.Series) else None
-    if index is None or not index.is_unique:
-        return given
-    wanted = as_array(ids.map(str) if isinstance(ids, pd.Index) else ids, "The example ids").astype(str)
-    for known in (index.map(str), index.to_flat_index().astype(str)):  # they differ for dates
-        if known.is_unique and (rows := known.get_indexer(wanted.ravel())).min(initial=0) >= 0:
-            labels = cell_array(given.labels.iloc[rows])
-            unscored = {UNSCORED: len(index) - len(rows)} if len(index) > len(rows) else {}
-            return replace(given, labels=labels, provenance=given.provenance | unscored)
-    return given

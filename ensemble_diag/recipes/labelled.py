@@ -163,7 +163,7 @@ def _reading(recipe: BaseRecipe, values: np.ndarray, given: Predictions, whose: 
     if values.shape[1] == 1:
         reading = for_lone_column(reading, recipe._positive)
     swapped = reading.is_one_column and names == recipe.classes[::-1]
-    return reading.turned() if swapped else reading
+    return reading.swapped() if swapped else reading
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""From what a model gives to logits, with NumPy alone. The store and the recipes both read scores so."""
+"""Convert a model's scores to logits with NumPy alone. Stores and recipes both use this package."""

@@ -1,4 +1,4 @@
-"""Small steps that every check of a user's array takes."""
+"""Convert users' arrays, lists and tensors to NumPy, with helpers that the checks of such arrays share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def as_array(given: Any, what: str) -> np.ndarray:
-    """`given` as an array of numbers or of text. It may share the caller's memory, so never write to it."""
+    """Convert to an array of numbers or text. It may share the caller's memory, so never write to it."""
     if np.ma.is_masked(given):
         raise ValueError(f"{what} have masked entries. Fill them in, or leave those rows out.")
     try:
@@ -43,7 +43,7 @@ def padded(rows: Any, what: str, n_columns: int = 0) -> np.ma.MaskedArray:
 
 
 def _without_tensors(given: Any) -> Any:
-    """A torch tensor, or a list of them, on the CPU and in a type that NumPy has. torch is not imported."""
+    """Convert a torch tensor, or a list of them, to NumPy without importing torch."""
     if isinstance(given, list | tuple) and given and hasattr(given[0], "detach"):
         return [_without_tensors(part) for part in given]
     if not hasattr(given, "detach"):
@@ -54,6 +54,7 @@ def _without_tensors(given: Any) -> Any:
 
 
 def _without_objects(array: np.ndarray, what: str) -> np.ndarray:
+    """Convert an array of objects to numbers or to text, and refuse a mixture."""
     values = array.ravel().tolist()
     expected = str if values and isinstance(values[0], str) else (int, float, bytes, np.number, np.bool_)
     for position, value in enumerate(values):
@@ -64,16 +65,16 @@ def _without_objects(array: np.ndarray, what: str) -> np.ndarray:
 
 
 def is_whole(values: np.ndarray) -> np.ndarray:
-    """Which of these numbers are whole."""
+    """Mark the numbers that are finite and whole."""
     return np.isfinite(values) & (values == np.round(values))
 
 
 def count_rows(faulty: np.ndarray) -> str:
-    """Say how many rows of a mask are set, and where to start looking."""
+    """Say how many rows a mask marks and which is the first, for a message."""
     return f"{faulty.sum():,} of {len(faulty):,} rows (first: row {faulty.argmax():,})"
 
 
 def frozen(array: np.ndarray) -> np.ndarray:
-    """Mark an array of the store's own as read-only, so that it can be handed out without a copy."""
+    """Make an array read-only, so that the store can hand it out without a copy."""
     array.flags.writeable = False
     return array

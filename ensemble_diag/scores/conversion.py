@@ -1,4 +1,4 @@
-"""How one model's scores are read: what a store records of it, and what a recipe remembers."""
+"""Convert scores of a known kind to float32 logits, and raise zero probabilities to a floor."""
 
 import math
 import shlex
@@ -14,23 +14,25 @@ from ensemble_diag.scores.arrays import as_array, count_rows
 
 KINDS = ("auto", "logits", "probs", "log_probs", "percent")
 COLUMNS = ("all", "first", "second")
-PADDED = "padded"  # in provenance: the zeros are exactly the padding of rows of different lengths
+PADDED = "padded"  # This provenance key says that the only zeros are the padding of shorter rows.
 LOG_FLOOR = math.log(1e-12)
-SUM_TOLERANCE = 0.02  # rounded text and float16 are probabilities only roughly
-TOTAL_TOLERANCE = 0.05  # of a row total; wider than the sums of rows that count as having one
+SUM_TOLERANCE = 0.02  # Probabilities in rounded text or float16 sum to 1 only roughly.
+TOTAL_TOLERANCE = 0.05  # This is relative to a row total, and looser than the test that finds the total.
 
 
 @dataclass(frozen=True)
 class Reading:
+    """How one model's scores are interpreted. A store records it, and a recipe applies it again to new
+    scores.
+    """
+
     kind: str
-    columns: str | None = None  # "all" the classes, or only the "first" or "second" of two; None if unknown
-    rescaled: bool = False  # probabilities whose rows need not sum to 1
-    log_floor: float = LOG_FLOOR  # what a zero is raised to
-    row_total: float | None = None  # what rescaled rows sum to, if they share one sum
-    normalized: bool | None = None  # whether logits for every class were log-probabilities; None if unknown
-    masks: bool = (
-        False  # whether a zero rules its class out, as padding does; decided when a recipe is fitted
-    )
+    columns: str | None = None  # This is "all", or the "first" or "second" of two classes, if known.
+    rescaled: bool = False  # Whether these are probabilities whose rows need not sum to 1.
+    log_floor: float = LOG_FLOOR  # A zero probability is raised to the exponential of this.
+    row_total: float | None = None  # The sum of the rescaled rows, if they all have the same one.
+    normalized: bool | None = None  # Whether the logits were log-probabilities, if known.
+    masks: bool = False  # Whether a zero rules its class out, as padding does. Fitting a recipe decides it.
 
     @property
     def is_one_column(self) -> bool:
@@ -40,18 +42,22 @@ class Reading:
     def is_probability(self) -> bool:
         return self.kind in ("probs", "percent")
 
-    def turned(self) -> "Reading":
-        """Of a lone column, when the two classes change places."""
+    def swapped(self) -> "Reading":
+        """Return the reading of a single column after the two classes have changed places."""
         return replace(self, columns="second" if self.columns == "first" else "first")
 
     def agrees_with(self, other: "Reading") -> bool:
-        """Log-probabilities of every class are logits too, and percentages are probabilities."""
+        """Return whether two readings are compatible.
+
+        Log-probabilities of every class count as logits, and percentages count as probabilities.
+        """
         if self.is_one_column and other.is_one_column and not self.is_probability:
             return self.kind == other.kind
         return self.is_probability == other.is_probability
 
 
 def in_words(kind: str) -> str:
+    """Name a kind for a message."""
     return {"probs": "probabilities", "log_probs": "log-probabilities", "percent": "percentages"}.get(
         kind, kind
     )
@@ -60,10 +66,11 @@ def in_words(kind: str) -> str:
 # The option `kind=`: one kind for every model, or a dict of model name to kind.
 
 Kind = str | Mapping[str, str]
-OTHERS = "*"  # the key for the models that a dict does not name
+OTHERS = "*"  # This key stands for the models that a dict does not name.
 
 
 def check_kind(kind: Kind, models: Collection[str]) -> None:
+    """Check the option `kind=`, and that a dict names only these models."""
     if not isinstance(kind, Mapping):
         check_name("kind", kind, KINDS)
         return
@@ -71,52 +78,52 @@ def check_kind(kind: Kind, models: Collection[str]) -> None:
         check_name("kind", each, KINDS)
         if name != OTHERS and name not in models:
             raise ValueError(
-                f"{option('kind')} names {name!r}, which is no model here. "
+                f"{option('kind')} names {name!r}, which is not one of the models. "
                 f"{suggestion(name, map(str, models))}"
             )
 
 
 def kind_of(kind: Kind, model: str) -> str:
+    """Return the kind that the option `kind=` declares for one model."""
     return kind.get(model, kind.get(OTHERS, "auto")) if isinstance(kind, Mapping) else kind
 
 
 def for_model(model: str, kind: str) -> str:
-    """How the user would declare one model's kind."""
+    """Write the option that declares one model's kind, for a message."""
     return advice_for(python=f"kind={ {model: kind}!r}", command=f"--kind {shlex.quote(f'{model}={kind}')}")
 
 
 @dataclass(frozen=True)
 class ModelLabel:
-    """How messages name a model, as in "'vgg' on split 'val'", and how they ask for its kind."""
+    """The phrase by which messages name a model, such as "'vgg' on split 'val'"."""
 
     phrase: str
-    among_others: str | None = None  # its name, if the call has other models, which may be of other kinds
+    among_others: str | None = None  # The model's name, if the same call reads other models.
 
     def __str__(self) -> str:
         return self.phrase
 
     def kind(self, kind: str) -> str:
+        """Write the option that declares this model's kind, for a message."""
         if self.among_others is None:
             return option("kind", kind)
         return f"{option('kind', kind)} (for this model alone, {for_model(self.among_others, kind)})"
 
 
-# From scores of a known kind to float32 logits. Each row is converted alone, and a zero becomes -inf.
-#
-# Arrays are (model, example, column), and `whose` has a phrase for each model, such as "'vgg' on split
-# 'val'".
+# Converting scores to logits. Each row is converted alone, and a zero probability becomes -inf.
+# The arrays are (model, example, column), and `whose` names each model for messages.
 
 LARGEST = float(np.finfo(np.float32).max)
-SLACK = SUM_TOLERANCE + 1e-6  # so that a sum of exactly 0.98 passes in float32 too
+SLACK = SUM_TOLERANCE + 1e-6  # A sum of exactly 0.98 must pass in float32 too.
 
-# What people write for -inf to mask a class. Other values this low are real, as naive Bayes gives them.
+# People write these values for -inf to mask a class. Other values this low are real, as from naive Bayes.
 _LEAST_FLOAT16 = -65504.0
 _MASKS = np.array([_LEAST_FLOAT16, -(2.0**31), -(2.0**32), *-(10.0 ** np.arange(9, 39))], np.float32)
-_LEAST_BFLOAT16 = -3.38e38  # rounded up; the least float32 and float64 lie below it
+_LEAST_BFLOAT16 = -3.38e38  # This is rounded up, so that the least float32 and float64 also lie below it.
 
 
 def as_matrix(given: Any, whose: str) -> np.ndarray:
-    """One model's scores as (example, column) floats."""
+    """Convert one model's scores to an (example, column) array of floats."""
     what = f"The scores of {whose}"
     values = as_array(given, what)
     if values.dtype.kind not in "fiub":
@@ -134,8 +141,8 @@ def as_matrix(given: Any, whose: str) -> np.ndarray:
 
 
 def checked_values(values: np.ndarray, whose: Sequence[str | ModelLabel]) -> np.ndarray:
-    """The scores with masks as -inf, once they are known to hold no NaN or +inf."""
-    if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # false for NaN too
+    """Refuse NaN and +inf, and replace the usual stand-ins for a masked class by -inf."""
+    if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # A NaN also makes this false.
         return values
     _check_numbers(values, whose, "Predict those examples again, or leave them out for every model.")
     masked = (values <= _LEAST_BFLOAT16) | np.isin(np.maximum(values, -LARGEST).astype(np.float32), _MASKS)
@@ -143,7 +150,7 @@ def checked_values(values: np.ndarray, whose: Sequence[str | ModelLabel]) -> np.
 
 
 def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]) -> np.ndarray:
-    """Logits for every class, in a new array, from what `checked_values` gave."""
+    """Convert the result of `checked_values` to a new array with a logit for every class."""
     if reading.is_probability:
         logits = _log_of_probabilities(values, reading, whose)
     else:
@@ -163,6 +170,7 @@ def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel])
 
 
 def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]) -> np.ndarray:
+    """Check probabilities, normalise each row, and take the logarithm."""
     given = values / np.float64(100) if reading.kind == "percent" else values.astype(np.float64, copy=False)
     if values.shape[-1] == 1:
         if given.min() < -SLACK or given.max() > 1 + SLACK:
@@ -185,12 +193,12 @@ def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[
                 f"{own.kind('logits')}.",
             )
     probabilities = probabilities / totals
-    with nullcontext() if lowest > 0 else np.errstate(divide="ignore"):  # errstate is slow beside one row
+    with nullcontext() if lowest > 0 else np.errstate(divide="ignore"):  # errstate is slow.
         return np.log(probabilities, out=probabilities)
 
 
 def have_other_totals(shares: np.ndarray, reading: Reading) -> np.ndarray:
-    """Which rows sum neither to 1 nor to what the reading allows."""
+    """Mark the rows that sum neither to 1 nor to the total that the reading allows."""
     sums = shares.sum(-1)
     odd: np.ndarray = np.abs(sums - 1) > SLACK
     if reading.row_total is None:
@@ -199,6 +207,7 @@ def have_other_totals(shares: np.ndarray, reading: Reading) -> np.ndarray:
 
 
 def _with_other_class(column: np.ndarray, reading: Reading) -> np.ndarray:
+    """Expand one column of log-odds or log-probabilities to the logits of two classes."""
     if reading.kind == "logits":
         return _in_class_order(np.zeros_like(column), column, reading)
     with np.errstate(divide="ignore"):
@@ -228,6 +237,7 @@ def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[ModelLab
 def _refuse_range(
     outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]
 ) -> None:
+    """Raise the error for declared probabilities that lie outside their range."""
     at = _first(outside.any(-1))
     own, advice = values[at], f"If they are logits, pass {whose[at].kind('logits')}."
     if own.shape[1] == 1 and own.max() > 1 and own.min() >= -SLACK * own.max():
@@ -242,12 +252,12 @@ def _refuse_range(
 
 
 def _first(faulty: Any) -> int:
-    """The first model that has a faulty row."""
+    """Return the position of the first model that has a faulty row."""
     return int(faulty.any(-1).argmax())
 
 
 def _refuse(faulty: Any, whose: Sequence[str | ModelLabel], fault: str, advice: str) -> None:
-    """Name the first model that has a faulty row, if any has."""
+    """Raise an error that names the first model with a faulty row, if there is one."""
     for rows, name in zip(faulty, whose, strict=True):
         if rows.any():
             raise ValueError(f"The scores of {name} {fault} in {count_rows(rows)}. {advice}")
@@ -263,7 +273,7 @@ _LEAST_LOGIT = -1e30
 
 
 def floored(logits: np.ndarray) -> tuple[np.ndarray, float | None]:
-    """Raise each -inf to a floor below all that the model really gave. Also gives the floor's logarithm."""
+    """Raise each -inf to a floor below every real score of the model. Also return the log of that floor."""
     if logits.min() > -np.inf:
         return logits, None
     zero, normaliser = np.isneginf(logits), _normaliser(logits)
@@ -275,12 +285,12 @@ def floored(logits: np.ndarray) -> tuple[np.ndarray, float | None]:
 
 
 def restore_zeros(logits: np.ndarray, below: float) -> None:
-    """Undo `floored` in place: a log-probability under `below` was a zero."""
+    """Undo `floored` in place, taking any log-probability under `below` for a zero."""
     logits[logits - _normaliser(logits) < below] = -np.inf
 
 
 def floored_by_row(logits: np.ndarray, log_floor: np.ndarray) -> np.ndarray:
-    """Raise each -inf to a floor that is known already, but never above a real value of its own row."""
+    """Raise each -inf to a known floor, but never above a real value in the same row."""
     zero = logits == -np.inf
     least = logits.min(-1, keepdims=True, where=~zero, initial=np.inf)
     return np.where(zero, np.minimum(least, _normaliser(logits) + log_floor), logits)

@@ -1,6 +1,6 @@
-"""Telling probabilities from logits, where the user has not said. The rules are in docs/your-predictions.md.
+"""Detect whether scores are probabilities or logits. The rules are in docs/your-predictions.md.
 
-Damaged probabilities must never pass for logits in silence, and honest logits must pass without a word.
+Damaged probabilities must never be taken for logits in silence, and real logits must cause no warning.
 """
 
 import numpy as np
@@ -9,18 +9,18 @@ from ensemble_diag._messages import option, warn
 from ensemble_diag.scores.arrays import count_rows, is_whole
 from ensemble_diag.scores.conversion import SLACK, ModelLabel
 
-ENOUGH_ROWS = 30  # for a pattern in them to be no accident
-_NEARLY_ALL = 0.9
-_SAMPLE = 2000
-_USUAL_SUMS = np.array([100, 255])
+ENOUGH_ROWS = 30  # A pattern in this many rows is unlikely to be an accident.
+_NEARLY_ALL = 0.9  # If this share of the rows fits a kind, the others are taken to be damaged.
+_SAMPLE = 2000  # The slower checks look at an even sample of about this many rows.
+_USUAL_SUMS = np.array([100, 255])  # These are the totals of percentages and of 8-bit probabilities.
 
 
-def _ask(whose: ModelLabel) -> str:
+def _kind_advice(whose: ModelLabel) -> str:
     return f"Say what they are with {option('kind', 'logits')} or {whose.kind('probs')}."
 
 
 def detect_kind(values: np.ndarray, whose: ModelLabel) -> str:
-    """The kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
+    """Return the kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
     if values.shape[1] == 1:
         return _of_one_column(values[:, 0], whose)
     lowest, highest = float(values.min()), float(values.max())
@@ -32,12 +32,12 @@ def detect_kind(values: np.ndarray, whose: ModelLabel) -> str:
         if _never_negative(lowest, highest):
             raise ValueError(
                 f"The scores of {whose} are ambiguous: all lie in [0, 1], like probabilities, but "
-                f"{count_rows(~fitting)} do not sum to 1. {_ask(whose)} If each column is a model, or each "
-                f"row a class, say so with {option('axes')}. Multi-label outputs, where several classes may "
-                "be true at once, are not supported."
+                f"{count_rows(~fitting)} do not sum to 1. {_kind_advice(whose)} If each column is a model, "
+                f"or each row a class, say so with {option('axes')}. Multi-label outputs, where several "
+                "classes may be true at once, are not supported."
             )
     sample = values[:: max(len(values) // _SAMPLE, 1)]
-    _check_no_column_counts(sample, whose)
+    _check_no_whole_column(sample, whose)
     _check_not_mostly_probabilities(values, sample, whose)
     return "probs" if _are_scaled_probabilities(sample, whose) else "logits"
 
@@ -48,17 +48,18 @@ def are_log_probabilities(values: np.ndarray) -> bool:
 
 
 def sums_to_one(values: np.ndarray) -> np.ndarray:
+    """Mark the rows that sum to 1, within the tolerance for rounded probabilities."""
     return np.abs(values.sum(axis=-1, dtype=np.float64) - 1) <= SLACK
 
 
 def are_probabilities(values: np.ndarray) -> np.ndarray:
-    """Which rows could be."""
+    """Mark the rows that could be probabilities."""
     in_range = (values.min(axis=-1) >= -SLACK) & (values.max(axis=-1) <= 1 + SLACK)
     return in_range if values.shape[-1] == 1 else in_range & sums_to_one(values)
 
 
 def surely_probabilities(values: np.ndarray) -> bool:
-    """Whether logits would hardly look like this: there are many rows, or unrounded ones that sum to 1."""
+    """Return whether logits could hardly look like this: many rows, or unrounded ones, sum to 1."""
     if not are_probabilities(values).all():
         return False
     if len(values) >= ENOUGH_ROWS:
@@ -68,11 +69,12 @@ def surely_probabilities(values: np.ndarray) -> bool:
 
 
 def _never_negative(lowest: float, highest: float) -> bool:
-    """Up to a nudge below zero, on the scores' own scale."""
+    """Return whether no score is negative by more than rounding, relative to the scores' scale."""
     return lowest >= -SLACK * highest
 
 
 def _of_one_column(column: np.ndarray, whose: ModelLabel) -> str:
+    """Return the kind of a single column of scores for two classes."""
     lowest, highest = float(column.min()), float(column.max())
     if is_whole(column).all():
         raise ValueError(
@@ -107,8 +109,8 @@ def _of_one_column(column: np.ndarray, whose: ModelLabel) -> str:
     return "logits"
 
 
-def _check_no_column_counts(sample: np.ndarray, whose: ModelLabel) -> None:
-    """Labels or ids that were stacked beside the scores would pass for one more class."""
+def _check_no_whole_column(sample: np.ndarray, whose: ModelLabel) -> None:
+    """Refuse a column of whole numbers among fractions, which is probably labels or ids."""
     whole = is_whole(sample)
     counts = whole.all(axis=0) & (sample != sample[0]).any(axis=0)
     if len(sample) >= ENOUGH_ROWS and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
@@ -120,7 +122,10 @@ def _check_no_column_counts(sample: np.ndarray, whose: ModelLabel) -> None:
 
 
 def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whose: ModelLabel) -> None:
-    """Small whole logits, such as 1 and 0, often sum to 1, so they count for less than fractions do."""
+    """Refuse scores of which many rows, but not all, are probabilities.
+
+    Small whole logits such as 1 and 0 often sum to 1, so they are weaker evidence than fractions are.
+    """
     fitting = are_probabilities(sample)
     telling = fitting & ~is_whole(sample).all(axis=1)
     many = len(sample) >= ENOUGH_ROWS
@@ -135,7 +140,10 @@ def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whos
 
 
 def _are_scaled_probabilities(sample: np.ndarray, whose: ModelLabel) -> bool:
-    """Whether the rows are shares of one total, such as 100. It raises where they may be shifted logits."""
+    """Return whether the rows are shares of one total, such as 100.
+
+    Raise an error if they could equally be shifted logits.
+    """
     rows = sample[sample.any(axis=1) & np.isfinite(sample).all(axis=1)].astype(np.float64)
     if not len(rows):
         return False
@@ -157,7 +165,7 @@ def _are_scaled_probabilities(sample: np.ndarray, whose: ModelLabel) -> bool:
         constant = exact or (varied and usual and errors.max() <= max(SLACK * total, rounding))
     else:
         constant = varied and np.mean(errors <= max(SLACK * total, rounding)) >= _NEARLY_ALL
-        if flat and not usual:  # any logits have nearly one sum once they are shifted far enough
+        if flat and not usual:  # Any logits have nearly equal sums if they are shifted far enough.
             constant = constant and np.median(errors) <= max(0.1 * np.ptp(rows, axis=1).mean(), rounding)
     if not constant:
         return False
@@ -166,12 +174,12 @@ def _are_scaled_probabilities(sample: np.ndarray, whose: ModelLabel) -> bool:
         return True
     raise ValueError(
         f"The scores of {whose} are ambiguous: their rows sum to about {total:.4g} and are not negative, "
-        f"like percentages or counts of votes, but logits can be so too. {_ask(whose)}"
+        f"like percentages or counts of votes, but logits can be so too. {_kind_advice(whose)}"
     )
 
 
 def _rounding_step(rows: np.ndarray, fewest: int) -> float:
-    """The spacing of the grid that the values lie on, up to a little noise. 0 if there is none."""
+    """Return the spacing of the grid on which the values lie, allowing for noise, or 0 if there is none."""
     gaps = np.diff(np.unique(rows))
     steps = gaps[gaps > 1e-3 * gaps.max(initial=0)]
     return float(steps.min()) if len(steps) >= fewest else 0

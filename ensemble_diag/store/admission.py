@@ -12,7 +12,7 @@ import pandas as pd
 from ensemble_diag._messages import advice_for, option, warn, warnings_once
 from ensemble_diag.readers.example_columns import as_columns, checked_column, differences, warn_of_columns
 from ensemble_diag.readers.file_names import typed_fields
-from ensemble_diag.readers.roles import advice_on_keys
+from ensemble_diag.readers.long_tables import advice_on_keys
 from ensemble_diag.records import FOLDS, OWN_FOLDS, Axes, Columns, Meta, Predictions, Provenance
 from ensemble_diag.scores.conversion import COLUMNS, ModelLabel, Reading, floored
 from ensemble_diag.store.backend import Backend
@@ -25,7 +25,8 @@ from ensemble_diag.store.ingestion import (
     whose,
 )
 from ensemble_diag.store.review import ModelSummary, examined, review, warn_of_other_names
-from ensemble_diag.validation.alignment import rows_in_split_order, show_ids
+from ensemble_diag.validation.alignment import rows_in_split_order
+from ensemble_diag.validation.ids import show_ids
 from ensemble_diag.validation.labels import (
     checked_positive,
     conventional_positive,

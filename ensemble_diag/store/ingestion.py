@@ -30,7 +30,9 @@ from ensemble_diag.scores.conversion import (
 )
 from ensemble_diag.scores.detection import are_log_probabilities, detect_kind, sums_to_one
 from ensemble_diag.store.contradictions import ScoresAsRead, check_not_top_confidence, contradiction
-from ensemble_diag.validation.alignment import OtherRowsError, aligned, check_columns_are_classes
+from ensemble_diag.validation.alignment import aligned
+from ensemble_diag.validation.axes import check_columns_are_classes
+from ensemble_diag.validation.ids import OtherRowsError
 from ensemble_diag.validation.labels import check_task, label_type, named_class, with_classes_of_labels
 from ensemble_diag.validation.meta import check_fits, check_limits
 
@@ -147,7 +149,7 @@ def _ingest_one(given: Predictions, axes: Axes, where: str, choose: Chooser, ser
     scores = ScoresAsRead(values, own_logits, own_labels, reading, given, label, axes.classes)
     doubt = contradiction(scores, serving=serving)
     if reading.is_one_column and class_names(given) == axes.classes[::-1]:
-        reading = reading.turned()
+        reading = reading.swapped()
     return Ingested(logits, axes, reading, given, reading.rescaled and (reading.row_total or 0) < 1, doubt)
 
 

@@ -23,7 +23,7 @@ from ensemble_diag.store.admission import admit
 from ensemble_diag.store.backend import Backend, MemoryBackend
 from ensemble_diag.store.saving import open_backend, save_copy
 from ensemble_diag.store.views import RowView
-from ensemble_diag.validation.alignment import axis_names
+from ensemble_diag.validation.axes import axis_names
 from ensemble_diag.validation.labels import positive_name
 from ensemble_diag.validation.meta import checked_train_counts, model_table
 

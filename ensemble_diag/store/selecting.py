@@ -21,7 +21,6 @@ from ensemble_diag.poolings import softmax
 from ensemble_diag.readers.companions import read_descriptions
 from ensemble_diag.readers.example_columns import (
     as_columns,
-    as_text,
     checked_column,
     fold_order,
     is_missing,
@@ -38,7 +37,7 @@ from ensemble_diag.records import (
 )
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.views import RowView, SplitView
-from ensemble_diag.validation.alignment import positions_of, show_ids
+from ensemble_diag.validation.ids import as_text, positions_of, show_ids
 
 FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
 

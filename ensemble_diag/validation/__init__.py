@@ -1,1 +1,1 @@
-"""Checks of what goes with the scores: labels, ids, classes, axes, meta and limits."""
+"""Check what accompanies the scores: labels, ids, classes, axes, meta and size limits."""

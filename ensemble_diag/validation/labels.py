@@ -1,4 +1,4 @@
-"""Checks of labels: any of the forms that people keep them in, to column positions."""
+"""Convert labels of any usual form to column positions, and settle the class order and the positive class."""
 
 import re
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from ensemble_diag._messages import listing, option, suggestion, warn
 from ensemble_diag.records import Axes, Predictions
 from ensemble_diag.scores.arrays import as_array, count_rows, is_whole
 
-_IGNORED = -100  # in torch and Hugging Face
-_HIDDEN = (-1, _IGNORED)  # what public test sets have in place of labels
+_IGNORED = -100  # PyTorch and Hugging Face ignore examples with this label.
+_HIDDEN = (-1, _IGNORED)  # Public test sets have these in place of labels.
 _MULTI_LABEL = "Multi-label data, where an example may have several classes or none, is not supported."
 _REGRESSION = "Regression is not supported."
 
@@ -62,7 +62,7 @@ def _check_one_hot(labels: np.ndarray, what: str) -> None:
 
 
 def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None, whose: str) -> np.ndarray:
-    """Labels as int32 positions in `classes`, the names of the columns of the scores they came with."""
+    """Convert labels to int32 positions in `classes`, which names the columns of their scores."""
     if base not in (None, 0, 1):
         raise ValueError(f"label_base is the number of the first class, 0 or 1, not {base!r}.")
     what = f"The labels of {whose}"
@@ -114,7 +114,7 @@ def _from_names(labels: np.ndarray, classes: list[str], what: str) -> np.ndarray
     positions = pd.Index(classes).get_indexer(labels)
     if (unknown := positions < 0).any():
         words = unknown & np.isnan(pd.to_numeric(labels, errors="coerce"))
-        unknown = words if words.any() else unknown  # one word makes text of the numbers beside it
+        unknown = words if words.any() else unknown  # One word turns the numbers into text too.
         name = str(labels[unknown][0])
         if unknown.all() and name in map(str, _HIDDEN) and (labels == name).all():
             raise _unlabelled(name, what)
@@ -136,6 +136,7 @@ def _from_booleans(labels: np.ndarray, classes: list[str], what: str) -> np.ndar
 
 
 def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what: str) -> np.ndarray:
+    """Convert numeric labels, which may be positions counted from `base`, class names, or -1 and 1."""
     if np.isnan(labels).all():
         raise _unlabelled("NaN", what)
     if (broken := ~is_whole(labels)).any():
@@ -163,6 +164,7 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
 
 
 def _unlabelled(mark: object, what: str) -> ValueError:
+    """Build the error for labels that are all one placeholder."""
     return ValueError(
         f"{what} are all {mark}, so the split is unlabelled, as public test sets often are. Add the scores "
         f"without labels: leave out {option('labels')}, ignore a file's own with "
@@ -172,7 +174,7 @@ def _unlabelled(mark: object, what: str) -> ValueError:
 
 
 def _match_numeric_names(labels: np.ndarray, classes: list[str]) -> np.ndarray | None:
-    """Positions of the labels read as class names such as "10" and "20", if all of them can be."""
+    """Read the labels as class names such as "10" and "20", or return None if some are not."""
     numbers = pd.Index(pd.to_numeric(classes, errors="coerce"), dtype=np.float64)
     if numbers.hasnans or not numbers.is_unique:
         return None
@@ -183,6 +185,7 @@ def _match_numeric_names(labels: np.ndarray, classes: list[str]) -> np.ndarray |
 def _out_of_range(
     labels: np.ndarray, outside: np.ndarray, n_classes: int, base: int | None, what: str
 ) -> ValueError:
+    """Build the error for labels that are out of range, with the likeliest cause."""
     if base != 1 and labels.min() >= 1 and labels.max() == n_classes:
         return ValueError(
             f"{what} look 1-based: they run from {int(labels.min())} to {n_classes}, for {n_classes} "
@@ -201,13 +204,13 @@ def _out_of_range(
     )
 
 
-# The order of the classes: what sets it, and signs that it is not the one meant.
+# The order of the classes.
 
 _MOST_SHOWN = 12
 
 
 def category_order(labels: Any) -> tuple[str, ...]:
-    """The categories of labels that are an ordered Categorical, and nothing for any others."""
+    """Return the categories of labels that are an ordered Categorical, or else an empty tuple."""
     dtype = getattr(labels, "dtype", None)
     return (
         tuple(map(str, dtype.categories)) if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered else ()
@@ -215,12 +218,13 @@ def category_order(labels: Any) -> tuple[str, ...]:
 
 
 def in_category_order(classes: list[str] | None, categories: Sequence[str]) -> list[str] | None:
-    """The classes in another order, if the categories rank them all and rank them otherwise."""
+    """Return the classes in the order of the categories, or None if that is incomplete or no change."""
     ranked = _among(categories, classes or ())
     return ranked if classes and len(ranked) == len(classes) and ranked != classes else None
 
 
 def warn_of_categories(classes: list[str], categories: Sequence[str]) -> None:
+    """Warn if ordered categories rank the classes differently from the store."""
     if _among(categories, classes) != _among(classes, categories):
         warn(
             f"The labels are categories in the order {listing(categories)}, but the classes stay in the "
@@ -230,7 +234,7 @@ def warn_of_categories(classes: list[str], categories: Sequence[str]) -> None:
 
 
 def warn_of_renaming(own: Sequence[str], new: Sequence[str], advice: str) -> None:
-    """New names go by position, which is a guess unless the old ones only number the columns."""
+    """Warn that classes are renamed by position, unless the old names only number the columns."""
     only_numbered = len({re.sub(r"\d+", "0", name) for name in own}) == 1
     if len(own) != len(new) or only_numbered or list(own) == list(new):
         return
@@ -260,13 +264,13 @@ _AFTER = re.compile(rf"({_SEPARATOR}|-)({_WORDS})$")
 _UNNAMED = {"0": 0, "1": 1, "-1": 0, "false": 0, "true": 1, "no": 0, "yes": 1, "neg": 0, "negative": 0}
 _POSITIVE = frozenset(("true", "yes", "positive", "pos"))
 _NEGATIVE = frozenset(("false", "no", "negative", "neg", "0", "-1"))
-_PAIRS = (("n", "y"), ("f", "t"))  # single letters say nothing unless both are there
+_PAIRS = (("n", "y"), ("f", "t"))  # A single letter counts only together with its opposite.
 _NEGATION = r"(not|non|no)[ -]?"
 
 
 def named_class(heading: str | None, classes: Sequence[str] | None, base: int | None = None) -> int | None:
-    """The position of the class that a heading such as "prob_cat" or "p0" names, if it names one."""
-    if heading is None or heading == "0":  # pandas heads any lone column 0
+    """Return the position of the class that a heading such as "prob_cat" or "p0" names, or None."""
+    if heading is None or heading == "0":  # pandas calls any single unnamed column 0.
         return None
     readings = [heading[:200].lower().strip()]
     while (word := _BEFORE.match(readings[-1]) or _AFTER.search(readings[-1])) is not None:
@@ -303,6 +307,7 @@ def conventional_positive(classes: Sequence[str]) -> int | None:
 
 
 def _is_positive(name: str, other: str) -> bool:
+    """Return whether `name` is conventionally the positive class when `other` is the second class."""
     if name in _POSITIVE or (other, name) in _PAIRS or re.fullmatch(_NEGATION + re.escape(name), other):
         return True
     return other in _NEGATIVE and (name in ("1", "+1") or not re.fullmatch(r"[-+\d.]+", name))
@@ -322,6 +327,7 @@ def with_classes_of_labels(given: Predictions) -> Predictions:
 
 
 def _spelled(name: str) -> str:
+    """Normalise a class name, ignoring letter case, underscores and a final ".0"."""
     return re.sub(r"[\s_]+", " ", name.lower()).removesuffix(".0")
 
 

@@ -1,4 +1,4 @@
-"""What is known of models and classes besides their scores: names, meta columns and training counts."""
+"""Check model names, meta columns and training counts, and enforce the limits on the size of an input."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,21 +12,21 @@ from ensemble_diag._messages import check_name, listing, option
 from ensemble_diag.records import Meta
 from ensemble_diag.scores.arrays import as_array, frozen, is_whole
 
-RESERVED = (
+RESERVED = (  # Results use these names for their dimensions and coordinates.
     *("split", "ensemble", "pooling", "size", "members", "model", "other_model"),
     *("example", "class", "frequency", "group", "metric", "bin", "fraction"),
 )
 
 
 def checked_name(what: str, name: Any) -> str:
-    """The name of a model, split or meta column."""
+    """Return the name of a model, split or meta column, which must be text and not blank."""
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise ValueError(f"A {what} needs a name that is text and not blank, but got {name!r}.")
     return str(name)
 
 
 def model_names(given: Any, n_models: int) -> list[str]:
-    """The option `models=` as one name for each model."""
+    """Convert the option `models=` to a list with one name for each model."""
     names = [checked_name("model", name) for name in (given if pd.api.types.is_list_like(given) else [given])]
     if len(names) != n_models:
         raise ValueError(
@@ -36,7 +36,7 @@ def model_names(given: Any, n_models: int) -> list[str]:
 
 
 def checked_meta(given: Any, model: str) -> Meta:
-    """One model's meta as plain Python values, without the missing ones."""
+    """Convert one model's meta to plain Python values, and drop the missing ones."""
     if not isinstance(given, Mapping | pd.Series):
         raise ValueError(f"The meta of {model!r} must be a dict such as {{'seed': 0}}, not {given!r}.")
     meta: Meta = {}
@@ -58,7 +58,7 @@ def checked_meta(given: Any, model: str) -> Meta:
 
 
 def meta_rows(table: Any, models: Sequence[str]) -> list[dict[str, Any] | None]:
-    """Each model's row of a DataFrame or a dict of columns. Rows indexed by text are matched by name."""
+    """Return each model's row of a DataFrame or dict of columns. Rows indexed by text are matched by name."""
     if table is None:
         return [None] * len(models)
     if not isinstance(table, Mapping | pd.DataFrame):
@@ -87,12 +87,12 @@ def _column(name: str, values: Any, models: Sequence[str]) -> list[Any]:
 
 
 def is_named(table: pd.DataFrame | pd.Series) -> bool:
-    """Whether the rows are indexed by text."""
+    """Return whether the rows are indexed by text."""
     return table.index.inferred_type == "string"
 
 
 def model_table(models: Mapping[str, Meta]) -> pd.DataFrame:
-    """A row for each model and a column for each meta name."""
+    """Build a table with a row for each model and a column for each meta name."""
     index = pd.Index(list(models), name="model")
     names = dict.fromkeys(name for meta in models.values() for name in meta)
     columns = {}
@@ -106,7 +106,7 @@ def model_table(models: Mapping[str, Meta]) -> pd.DataFrame:
 
 
 def checked_train_counts(given: Any, classes: list[str]) -> np.ndarray:
-    """Training examples per class, from a list in class order or a dict by class name."""
+    """Return the training examples of each class, from a list in class order or a dict by class name."""
     if isinstance(given, Mapping | pd.Series):
         given = in_class_order("train_counts", given, classes)
     counts = as_array(given, "train_counts")
@@ -119,7 +119,7 @@ def checked_train_counts(given: Any, classes: list[str]) -> np.ndarray:
 
 
 def counts_by_name(counts: Any, classes: Any) -> Any:
-    """A list of counts follows the class names given with it, whose order need not be the store's."""
+    """Key a list of counts by the class names given with it, whose order need not be the store's."""
     if counts is None or classes is None or isinstance(counts, Mapping | pd.Series):
         return counts
     names = as_array(classes, "The class names").astype(str).ravel().tolist()
@@ -127,7 +127,7 @@ def counts_by_name(counts: Any, classes: Any) -> Any:
 
 
 def in_class_order(what: str, given: Mapping[Any, Any] | pd.Series, classes: Sequence[str]) -> list[Any]:
-    """The values of a dict by class name."""
+    """List the values of a dict by class name in the order of `classes`."""
     by_name, known = {str(name): value for name, value in given.items()}, dict.fromkeys(classes)
     for name in by_name:
         check_name("class", name, known)
@@ -136,18 +136,18 @@ def in_class_order(what: str, given: Mapping[Any, Any] | pd.Series, classes: Seq
     return [by_name[name] for name in classes]
 
 
-# The largest input that a store takes. Past these, a file is more likely damaged than meant.
+# The largest input that a store accepts. A file that exceeds these limits is probably damaged.
 
 MOST_MODELS = 100_000
 MOST_EXAMPLES = 100_000_000
 MOST_CLASSES = 1_000_000
 
 _LIMITS = {"models": MOST_MODELS, "examples": MOST_EXAMPLES, "classes": MOST_CLASSES}
-_WORKING_COPIES = 3  # as float32: checked, put in the store's order, and encoded
+_WORKING_COPIES = 3  # The scores are copied as float32 to be checked, reordered and encoded.
 
 
 def check_limits(where: str, **counts: int) -> None:
-    """Refuse too many `models=`, `examples=` or `classes=`. `where` is the message's subject."""
+    """Refuse too many `models=`, `examples=` or `classes=`. `where` is the subject of the message."""
     for what, count in counts.items():
         if count > _LIMITS[what]:
             raise ValueError(
@@ -157,7 +157,7 @@ def check_limits(where: str, **counts: int) -> None:
 
 
 def check_fits(where: str, shape: Sequence[int], itemsize: int = 0) -> None:
-    """Refuse an array that this machine cannot take in. `itemsize` is 0 if it is mapped, not read."""
+    """Refuse an array that would not fit in memory. `itemsize` is 0 for one that is memory-mapped."""
     needed, memory = math.prod(shape) * (itemsize + 4 * _WORKING_COPIES), usable_memory()
     if needed > memory:
         raise ValueError(

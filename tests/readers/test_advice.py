@@ -94,8 +94,8 @@ CASES = [
     with_labels(
         "no ids to match", TRUTH.assign(label=Y), "example_ids=", BARE, then={"example_ids": "y.csv"}
     ),
-    with_labels("ids with no label", TRUTH[1:], "belong together", mended={"y.csv": TRUTH}),
-    with_labels("repeated ids", pd.concat([TRUTH] * 2), "Keep one of each", mended={"y.csv": TRUTH}),
+    with_labels("Missing: id", TRUTH[1:], "belong together", mended={"y.csv": TRUTH}),
+    with_labels("repeated ids", pd.concat([TRUTH] * 2), "repeat id", mended={"y.csv": TRUTH}),
     with_labels("two label columns", TRUTH.assign(y=0), "label_column=", then={"label_column": "label"}),
     with_labels("two id columns", TRUTH.assign(image_id=IDS), "Keep one", mended={"y.csv": TRUTH}),
     with_labels("no header", TRUTH.assign(n=1).to_csv(header=False), "a header", mended={"y.csv": TRUTH}),

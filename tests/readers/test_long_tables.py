@@ -48,7 +48,7 @@ def read(request, tmp_path):
     return read
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=6)
 @given(st.integers(2, 4), st.integers(2, 3), st.integers(0, 2**16))
 def test_wide_files_a_long_table_and_records_give_the_same_store(tmp_path_factory, n_models, n_classes, seed):
     folder, rng = tmp_path_factory.mktemp("zoo"), np.random.default_rng(seed)

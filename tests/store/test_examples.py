@@ -92,8 +92,8 @@ def test_an_index_that_could_mean_two_things_is_refused():
         ({"groups": "patient"}, "one value for each example"),
         ({"groups": np.ones((4, 2))}, "1-D"),
         ({"groups": [[1, 2]] * 4}, "1-D"),
-        ({"groups": {"007": 1, "7": 1, "c": 2, "x": 2}}, "no value for id 'd'.*id 'x'"),
-        ({"groups": pd.Series(range(5), [*IDS, "c"])}, "repeats id 'c'"),
+        ({"groups": {"007": 1, "7": 1, "c": 2, "x": 2}}, "Missing: id 'd'.*id 'x'"),
+        ({"groups": pd.Series(range(5), [*IDS, "c"])}, "repeat id 'c'"),
         *(({name: LABELS}, "cannot be called") for name in ["label", "class", "frequency", "a/b", ".", ""]),
     ],
 )
