@@ -1,6 +1,7 @@
 """Test whether a difference is real: between two poolings, or between ensembles and a baseline."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -8,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import check_name, checked_count, counted, listing, option, warn
-from ensemble_diag.analysis import long_tail, temperatures
-from ensemble_diag.analysis.context import AnalysisContext, Names, examples_of
+from ensemble_diag._messages import check_name, checked_count, listing, option, warn
+from ensemble_diag.analysis import long_tail
+from ensemble_diag.analysis.context import AnalysisContext, Names, examples_of, with_weights
 from ensemble_diag.analysis.inference import (
     LEVEL,
     Design,
@@ -22,15 +23,15 @@ from ensemble_diag.analysis.inference import (
     value_and_variance,
     verdict,
 )
-from ensemble_diag.analysis.metric_names import Metrics, checked_metric, checked_metrics, under_poolings
+from ensemble_diag.analysis.metric_names import Metrics, checked_metrics, under_poolings
 from ensemble_diag.analysis.metrics import METRICS, MetricSpec, positive_attrs
 from ensemble_diag.analysis.recipe_scoring import RECIPE, EnsemblesLike, Served
+from ensemble_diag.analysis.rivals import RIVALS, rivals_of
 from ensemble_diag.analysis.sampling import Mean, Sampler, check_sums, grouped, step_of, sums_of_means
-from ensemble_diag.analysis.scoring import member_shares, score
-from ensemble_diag.analysis.temperatures import CONVERGED
+from ensemble_diag.analysis.scoring import member_shares
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
-from ensemble_diag.engine.predictors import Adjustment, Predictors
+from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.resolved import resolve
@@ -44,12 +45,9 @@ from ensemble_diag.poolings import (
     checked_pooling,
     checked_poolings,
 )
-from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.recipes.recipe import Recipe
-from ensemble_diag.records import SAMPLE_WEIGHT
-from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
+from ensemble_diag.store import SplitData, StoreLike
 from ensemble_diag.store.floors import default_pooling
-from ensemble_diag.store.ingestion import reading_of
 
 Baseline: TypeAlias = str | Iterable[str | int] | Mapping[str, float] | Recipe
 
@@ -103,7 +101,7 @@ def compare(
     baseline
         What to compare the ensembles with: the name of one of them or of a model, members, weights or a
         `Recipe`. ``"single"`` compares each with the mean of its members. If some ensembles are recipes,
-        there are two baselines by default: the best single model, and the plain average of all models'
+        there are two baselines by default: the best single model, and the plain average of the models'
         probabilities.
     pooling
         The pooling of the ensembles and the baseline. The default is that of `predict`. A recipe keeps
@@ -137,9 +135,10 @@ def compare(
 
     Notes
     -----
-    As in a recipe's own table of scores, both default baselines get a temperature, and a shift to the
-    recipe's target prior if it has one. These are fitted, and the best model is chosen by the recipe's
-    metric, on the recipe's fit split. Ensembles that are not recipes meet the baselines of the first recipe.
+    The default baselines of a recipe are those of its own table of scores, fitted in the same way on its fit
+    split: each has a temperature, any offsets for its metric, and the same limit on cost. They also get the
+    recipe's class mix, and its cost matrix or a threshold for the same target. If the recipe has a target
+    prior, the examples are weighted to it. Ensembles that are not recipes meet the first recipe's baselines.
 
     If members give probabilities of exactly zero, two poolings are also compared with the zeros raised to
     floors of 1e-16 and 1e-3 (less for over ten classes). If a verdict does not hold at both, it becomes
@@ -240,6 +239,8 @@ class _Plan:
     recipes: Served  # The baselines that are recipes, which are appended to each split as models.
     attrs: dict[str, Any]
     sides: tuple[str, str] = ("better", "worse")
+    priors: Sequence[np.ndarray | None] = (None,)  # The class mixes to which differences are weighted.
+    prior_of: np.ndarray | None = None  # For each difference, its position in `priors`. By default it is 0.
 
 
 @dataclass(frozen=True)
@@ -268,13 +269,19 @@ def _tested(
     context: AnalysisContext, sampler: Sampler, plan: _Plan, means: list[Mean], correction: str | None
 ) -> Arrays:
     """Compute the result's variables on one split, each as (mean, cell, metric)."""
-    predictors, by_cell = context.logit_adjustment.applied_to(plan.predictors), []
-    for cell in context.cell_splits(sampler.split):
-        own = replace(sampler, split=cell or replace(sampler.split, labels=None))
-        estimates = np.moveaxis(_estimates(own, predictors, plan.differences, means), -1, 0)
-        steps = [step_of(metric, own.split) for metric in own.metrics]
-        by_cell.append(interval(Estimate(*estimates), steps, own.design.effective_size))
-    found = {name: np.stack([each[name] for each in by_cell], axis=1) for name in by_cell[0]}
+    predictors, found = context.logit_adjustment.applied_to(plan.predictors), dict[str, np.ndarray]()
+    prior_of = np.array([0 if plan.prior_of is None else plan.prior_of[mean.ensembles[0]] for mean in means])
+    n_cells = math.prod(map(len, context.cell_coords(()).values()))
+    for position, prior in enumerate(plan.priors):
+        split, rows = sampler.split, np.flatnonzero(prior_of == position)
+        if prior is not None and split.labels is not None:
+            split = with_weights(split, long_tail.example_weights(split, prior, context.store.classes))
+        for column, cell in enumerate(context.cell_splits(split)):
+            own = replace(sampler, split=cell or replace(sampler.split, labels=None))
+            estimates = _estimates(own, predictors, plan.differences, [means[row] for row in rows])
+            steps, size = [step_of(metric, own.split) for metric in own.metrics], own.design.effective_size
+            for name, values in interval(Estimate(*np.moveaxis(estimates, -1, 0)), steps, size).items():
+                found.setdefault(name, np.empty((len(means), n_cells, len(steps))))[rows, column] = values
     rising = np.array([metric.higher_is_better for metric in sampler.metrics])
     verdicts = verdict(found["ci_low"], found["ci_high"], rising, (*plan.sides, INCONCLUSIVE)).astype(object)
     if correction:
@@ -412,7 +419,10 @@ def _against_rivals(context: AnalysisContext, pooling: Pooling) -> _Plan:
         "baseline": ", ".join(RIVALS),
         "rivals": " ".join(dict.fromkeys(descriptions)),
     }
-    return _Plan(context.served.pooled(context.ensembles, [pooling]) + others, differences, served, attrs)
+    plan = _Plan(context.served.pooled(context.ensembles, [pooling]) + others, differences, served, attrs)
+    if all(each.prior is None for each in rivals):
+        return plan
+    return replace(plan, priors=[each.prior for each in rivals], prior_of=np.tile(whose, len(RIVALS)))
 
 
 def _as_models(context: AnalysisContext, recipes: list[Recipe]) -> Served:
@@ -428,117 +438,6 @@ def _pooled_as(context: AnalysisContext, pooling: Pooling) -> str:
 def _warn_of_gaps(context: AnalysisContext, models: np.ndarray) -> None:
     if gaps := [split.name for split in context.splits if not split.present[models].all()]:
         warn(f"The baseline has no predictions on {listing(gaps)}, so every difference there is NaN.")
-
-
-# What one would ship in place of a recipe: the best single model, and the plain average.
-
-RIVALS = ("best single model", "plain average")
-
-
-@dataclass(frozen=True)
-class Rivals:
-    """A recipe for each of `RIVALS`, and a sentence that says how they were made."""
-
-    recipes: tuple[Recipe, Recipe]
-    description: str
-
-
-def rivals_of(context: AnalysisContext, recipe: Recipe) -> Rivals:
-    """Choose and calibrate the rivals on the recipe's fit split, for its metric and its target prior.
-
-    They are made of the models that have every split that the recipe's members have. If the store lacks the
-    fit split, nothing is fitted, and the member with the largest weight stands for the best model.
-    """
-    store = context.store
-    splits = {name: split_data(store, name) for name in store.splits}
-    members = store.models.index.get_indexer(recipe.members)
-    complete = {name: split for name, split in splits.items() if split.present[members].all()}
-    is_usable = np.ones(len(store.models), bool)
-    for split in complete.values():
-        is_usable &= split.present
-    models = np.flatnonzero(is_usable)
-    predictors = Predictors.alone(models) + Predictors.unweighted([models]).under([PROB])
-
-    fit = complete.get(recipe.fit)
-    if fit is None or fit.labels is None:
-        adjustment = Adjustment.scaling(np.ones((len(predictors), 1)), context.n_classes)
-        best = int(np.searchsorted(models, members[np.argmax(recipe.weights)]))
-        how = (
-            f"The store lacks the recipe's fit split {recipe.fit!r}, so neither is calibrated, and the best "
-            "model is taken to be the member with the largest weight."
-        )
-    else:
-        prior, goal = _target_prior(store, recipe, fit), _goal(store, recipe)
-        weights = long_tail.example_weights(fit, prior, store.classes)
-        adjustment = _calibration(context, fit, predictors, weights, prior)
-        weighted = fit if prior is None else replace(fit, columns={**fit.columns, SAMPLE_WEIGHT: weights})
-        found = score(context, weighted, fit.labels, models[:0], predictors, [goal], adjustment)
-        costs = found.by_predictor[goal.name][:-1, 0] * (-1 if goal.higher_is_better else 1)
-        best = int(np.where(np.isnan(costs), np.inf, costs).argmin())
-        how = f"The model was chosen by {goal.name}, and each got a temperature, on split {fit.name!r}."
-        if prior is not None:
-            how += " Like the recipe, both aim at its target prior; the scores are not weighted to it."
-
-    def rival(row: int, used: np.ndarray) -> Recipe:
-        names = store.models.index[used].tolist()
-        sources = [] if fit is None else zip(names, map(fit.provenance, used), strict=True)
-        return Recipe(
-            members=names,
-            weights=[1 / len(used)] * len(used),
-            pooling=PROB.name,
-            temperature=float(1 / adjustment.betas[row, 0]),
-            offsets=(adjustment.taus[row, 0] * adjustment.tilt).tolist(),
-            classes=store.classes,
-            fit=recipe.fit,
-            scores={},
-            readings={name: reading_of(provenance) for name, provenance in sources},
-        )
-
-    single, average = rival(best, models[best : best + 1]), rival(-1, models)
-    return Rivals(
-        (single, average),
-        f"The best single model is {single.members[0]!r}, and the plain average is the mean probability of "
-        f"{counted(len(models), 'model')}. {how}",
-    )
-
-
-def _goal(store: LogitStore, recipe: Recipe) -> MetricSpec:
-    """The metric that the recipe was chosen by. A recipe does not keep a user's own, so NLL stands in."""
-    name = next(iter(recipe.scores.columns), None)
-    return checked_metric(name if name in METRICS else "nll", store)
-
-
-def _target_prior(store: LogitStore, recipe: Recipe, fit: SplitData) -> np.ndarray | None:
-    """The class mix that the recipe was declared to be for, in the store's order of classes."""
-    if recipe.class_mix is None or recipe.class_mix_examples is not None:
-        return None
-    prior = np.empty(fit.n_classes)
-    prior[BoundRecipe.of(recipe, store, fit).columns] = recipe.class_mix
-    return prior
-
-
-def _calibration(
-    context: AnalysisContext,
-    fit: SplitData,
-    predictors: Predictors,
-    weights: np.ndarray,
-    prior: np.ndarray | None,
-) -> Adjustment:
-    """Each predictor's temperature and, under a target prior, its logit adjustment towards that prior."""
-    assert fit.labels is not None
-    evidence = temperatures.FitData(fit, fit.labels, weights[None], context.resources)
-    betas, statuses = temperatures.fit_temperatures(evidence, predictors)
-    # A temperature at its limit, as on a split without mistakes, would make the rival a straw man.
-    betas = np.where(statuses == CONVERGED, betas, 1.0)
-    if prior is not None:
-        counts = context.store.train_counts
-        seen = np.maximum(np.bincount(fit.labels, minlength=len(prior)) if counts is None else counts, 0.5)
-        tilt = np.log(np.maximum(prior, 1e-12) * seen.sum() / seen)
-        if np.ptp(tilt) > 1e-6:
-            found = temperatures.fit_with_tau(evidence, predictors, betas, tilt)
-            fitted = statuses == CONVERGED
-            return Adjustment(np.where(fitted, found.betas, 1.0), np.where(fitted, found.taus, 1.0), tilt)
-    return Adjustment.scaling(betas, fit.n_classes)
 
 
 def mcnemar(

@@ -75,6 +75,7 @@ class BaseRecipe:
     operating_point: dict[str, Any] | None = None
     cost_matrix: list[list[float]] | None = None
     cascade: dict[str, Any] | None = None
+    rivals: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         files.check_blend(vars(self))

@@ -48,6 +48,7 @@ OPTIONAL = {
     "operating_point": None,
     "cost_matrix": None,
     "cascade": None,
+    "rivals": None,
 }
 _OPTIONAL_IN_FORMAT_2 = {"note", "parts", "sets", "abstention"}
 _MAX_BYTES = 200_000_000  # A recipe for a million classes takes under a third of this.
@@ -58,7 +59,7 @@ def as_text(content: dict[str, Any]) -> str:
     fields = {"format": FORMAT, "version": VERSION, **content}
     dumps = partial(json.dumps, ensure_ascii=False, default=lambda value: value.tolist())
     # Indenting these would give each of their thousands of numbers a line.
-    tables = {name: fields.pop(name) for name in ("cost_matrix", "parts") if name in fields}
+    tables = {name: fields.pop(name) for name in ("cost_matrix", "rivals", "parts") if name in fields}
     cascade = fields.pop("cascade", None)
     entries = [dumps(fields, indent=2).removesuffix("\n}")]
     if cascade:
@@ -283,6 +284,8 @@ def check_blend(fields: Mapping[str, Any]) -> None:
     elif fields["parts"] is not None:
         raise ValueError(f"A recipe has parts only if its pooling is {STACK!r}.")
     _check_thresholds(fields, n_classes)
+    if fields["rivals"] is not None:
+        _check_rivals(fields["rivals"], n_classes)
     if fields["cascade"] is not None:
         _check_cascade(fields["cascade"], list(fields["members"]), n_classes)
 
@@ -334,6 +337,20 @@ def _part_rules(n_members: int, n_classes: int) -> dict[str, _Rule]:
         "bias": _list_of(n_classes, _COEFFICIENT),
         "crossed": _optional(_list_of(n_classes, _list_of(n_members * n_classes, _COEFFICIENT))),
     }
+
+
+def _check_rivals(rivals: Any, n_classes: int) -> None:
+    rules = {
+        "members": _Rule(
+            "a list of names", lambda names: _LIST.accepts(names) and all(map(_TEXT.accepts, names))
+        ),
+        "temperature": _SCALARS["temperature"],
+        "offsets": _list_of(n_classes, _COEFFICIENT),
+        "class_mix": _list_of(n_classes, _PROBABILITY),
+    }
+    _list_of(2, _OBJECT).check(rivals, "rivals")
+    for position, rival in enumerate(rivals):
+        _check_object(rival, rules, f"rivals[{position}]")
 
 
 def _check_cascade(cascade: Any, members: list[str], n_classes: int) -> None:

@@ -77,6 +77,8 @@ class Recipe(BaseRecipe):
     cascade
         What `with_cascade` fitted, as a dict with the `stages`, the `mean_cost` of an example, the share of
         held-out predictions that `changed`, their `scores`, and `void`.
+    rivals
+        The best single model and the plain average as `select` fitted them, for `compare` to use.
 
     Examples
     --------
