@@ -5,6 +5,7 @@ its own table of scores. They are fitted here only if the recipe has no such rec
 models. Either way they then get the recipe's class mix and its decision rule.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from ensemble_diag.analysis.scoring import score
 from ensemble_diag.analysis.temperatures import CONVERGED
 from ensemble_diag.engine.predictors import Adjustment, Predictors
 from ensemble_diag.poolings import PROB
-from ensemble_diag.recipes.arithmetic import log_of_shares
+from ensemble_diag.recipes.arithmetic import Blend, log_of_shares
 from ensemble_diag.recipes.base import FITTED_BY
 from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.recipes.recipe import Recipe
@@ -37,6 +38,20 @@ class Rivals:
     recipes: list[Recipe]
     description: str
     prior: np.ndarray | None  # The recipe's target prior, to which the comparison must be weighted.
+
+
+def with_rivals(recipe: Recipe, store: LogitStore, fits: Iterable[tuple[np.ndarray, Blend]]) -> Recipe:
+    """Record each of `RIVALS` in the recipe, given its models' positions in the store and its fitted blend."""
+    rivals = [
+        {
+            "members": store.models.index[models].tolist(),
+            "temperature": float(blend.temperature),
+            "offsets": blend.offsets.tolist(),
+            "class_mix": recipe.class_mix,
+        }
+        for models, blend in fits
+    ]
+    return recipe._replace(rivals=rivals)
 
 
 def rivals_of(context: AnalysisContext, recipe: Recipe) -> Rivals:

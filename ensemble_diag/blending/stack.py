@@ -19,6 +19,7 @@ from ensemble_diag.analysis.folds import cut, held_out
 from ensemble_diag.analysis.inference import Design, Estimate, described, interval, value_and_variance
 from ensemble_diag.analysis.long_tail import class_mix, prior_attrs
 from ensemble_diag.analysis.metrics import MetricSpec, apply_formulas, positive_attrs
+from ensemble_diag.analysis.rivals import with_rivals
 from ensemble_diag.analysis.sampling import step_of
 from ensemble_diag.analysis.table_text import design_notes
 from ensemble_diag.blending.candidates import (
@@ -130,7 +131,10 @@ def fit_recipe(problem: Problem) -> Selection:
         held_out[name] = CrossFitted(problem.split, rival, problem.fold_of)
     scores = score_table(problem, held_out)
     note = write_note(candidates, whole, choices[0].kept, choices[0].gain, bool(offsets[0].any()))
-    return Selection(problem.recipe(whole.models, whole.blend, scores, note), held_out["recipe"])
+    recipe, first = problem.recipe(whole.models, whole.blend, scores, note), nesting.rounds[0]
+    alone = [_BlendChoice(candidates.alone(candidates.position(name)), name) for name in (SINGLE, AVERAGE)]
+    rivals = [candidates.mixed(each.shares, 0, _offsets(candidates, each, first)) for each in alone]
+    return Selection(with_rivals(recipe, problem.store, rivals), held_out["recipe"])
 
 
 def _choose_mixture(candidates: Candidates, round_: Round) -> _BlendChoice:

@@ -86,8 +86,48 @@ def test_they_are_moved_to_a_target_prior():
     assert nll(test[0][1] / 2, test[1]) > 1.2 * ideal
 
 
+@pytest.mark.filterwarnings("ignore:The class mix")
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("options", [{}, {"target_prior": SKEWED}, {"metric": "f1"}], ids=str)
+def test_a_model_does_not_beat_itself(options, is_recorded):
+    store = store_of(val=split_of(0, [1, 0.7, 1.2], 300, SKEWED), test=TEST).sel(model="b")
+    recipe = ed.select(store, method="greedy", **options)
+    recipe = ed.Recipe.from_json(recipe.to_json()) if is_recorded else replace(recipe, rivals=None)
+    assert (recipe.rivals is not None) == is_recorded
+    result = ed.compare(store, recipe, splits="test", metrics=["nll", "accuracy"])
+    np.testing.assert_allclose(result["difference"], 0, atol=1e-7)
+    assert (result["verdict"] == "inconclusive").all()
+
+
+@pytest.mark.parametrize("is_moved", [False, True], ids=["target_prior", "with_prior"])
+def test_the_scores_are_weighted_to_a_target_prior(store, recipe, is_moved):
+    aimed = recipe.with_prior(SKEWED) if is_moved else ed.select(store, target_prior=SKEWED, method="greedy")
+    (logits, labels), rows = TEST, np.arange(len(TEST[1]))
+    single = ed.select(store.sel(model="b"), method="greedy", target_prior=None if is_moved else SKEWED)
+    own, rival = (
+        -np.log(each.apply(dict(zip("abc", logits, strict=True)))[rows, labels])
+        for each in (aimed, single.with_prior(SKEWED) if is_moved else single)
+    )
+    weighted = np.average(own - rival, weights=(SKEWED / np.bincount(labels))[labels])
+    found = ed.compare(store, aimed, splits="test", metrics="nll")["difference"].sel(baseline=BEST).item()
+    assert found == pytest.approx(weighted, rel=0.01)
+    assert found != pytest.approx(np.mean(own - rival), rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*expected costs")
+def test_the_rivals_decide_by_the_same_costs(store, recipe):
+    costs, (logits, labels) = np.array([[0, 1, 1], [1, 0, 1], [30, 30, 0]]), TEST
+    shipped = recipe.with_cost_matrix(costs)
+    # Half of model b's logits are its true log-odds on the fit split.
+    ideal = np.mean((softmax(logits[1] / 2, 1) @ costs).argmin(1) == labels)
+    assert rival_scores(store, shipped, "accuracy")[BEST] == pytest.approx(ideal, abs=0.03)
+    assert np.mean(logits[1].argmax(1) == labels) > ideal + 0.1
+
+
 def test_without_the_fit_split_nothing_is_fitted_on_the_scored_one(store, recipe):
     view = store.sel(split="test")
+    assert rival_scores(view, recipe).to_dict() == pytest.approx(rival_scores(store, recipe).to_dict())
+    recipe = replace(recipe, rivals=None)  # A file of an older format has no record of them.
     found = rival_scores(view, recipe)
     heaviest = "abc".index(recipe.members[np.argmax(recipe.weights)])
     assert found[BEST] == pytest.approx(nll(TEST[0][heaviest], TEST[1]), rel=1e-4)
