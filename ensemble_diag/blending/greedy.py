@@ -25,7 +25,7 @@ _ROUNDING = 1e-6  # A longer blend must gain more than this.
 _MIN_PROBABILITY = (
     1e-12  # This keeps the NLL finite where every pick gives the true class a probability of 0.
 )
-_WORST = 1e300  # An undefined loss counts as this, which still beats a model that is not allowed.
+_WORST = 1e30  # An undefined loss counts as this, which still beats a model that is not allowed.
 
 # Takes the (search, step) picks so far, and gives the (search, model) NLL with each model added to them.
 StepLosses = Callable[[np.ndarray], np.ndarray]
@@ -52,6 +52,23 @@ def select_probabilities(true_probs: np.ndarray, weights: np.ndarray, limit: Lim
         return math.log(picks.shape[1] + 1) - sums
 
     return _best_prefix(*search(losses, eligible, limit, steps))
+
+
+def select_logits(gaps: np.ndarray, weights: np.ndarray, steps: int) -> np.ndarray:
+    """Return the picks under logit pooling, from (model, wrong class, example) logits minus the true class's."""
+    gaps, shares = (
+        gaps.compress(weights > 0, axis=2),
+        (weights[weights > 0] / weights.sum()).astype(np.float32),
+    )
+    total, scratch = np.zeros_like(gaps[0]), np.empty_like(gaps)
+
+    def losses(picks: np.ndarray) -> np.ndarray:
+        if picks.size:  # Each call has one pick more than the last.
+            total[:] += gaps[picks[0, -1]]
+        np.multiply(np.add(gaps, total, out=scratch), 1 / (picks.size + 1), out=scratch)
+        return np.log(1 + np.exp(scratch, out=scratch).sum(1))[None] @ shares
+
+    return _best_prefix(*search(losses, np.ones((1, len(gaps)), bool), Limit(np.zeros(len(gaps))), steps))
 
 
 def select_pooled(evidence: FitData, pooling: Pooling, limit: Limit, steps: int) -> list[np.ndarray]:

@@ -27,9 +27,10 @@ from ensemble_diag.poolings import LOGIT, PROB, Pooling, Poolings, checked_pooli
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.arithmetic import STACK, Blend, Stack
 from ensemble_diag.recipes.model_costs import Cost, checked_costs
-from ensemble_diag.records import SAMPLE_WEIGHT
+from ensemble_diag.records import GROUPS, SAMPLE_WEIGHT
 from ensemble_diag.store import LogitStore, SplitData, split_data
 from ensemble_diag.store.access import class_labels, fit_split, label_type_of, positive_class_of
+from ensemble_diag.store.clusters import find_clusters
 from ensemble_diag.store.floors import has_zeros
 from ensemble_diag.store.ingestion import reading_of
 
@@ -46,6 +47,11 @@ class Limit:
     costs: np.ndarray
     budget: float = np.inf
     most: float = np.inf  # The largest number of different models.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a blend of all the models is within the limits."""
+        return self.allows(np.arange(len(self.costs)))
 
     def allows(self, members: np.ndarray) -> bool:
         """Say whether a blend of these distinct models is within the limits."""
@@ -130,7 +136,7 @@ class Problem:
             goal_name=metric if isinstance(metric, str) else goal.name,
             prior=prior,
             weights=long_tail.example_weights(split, prior, store.classes),
-            folds=folds_of(split, folds, 1, seed, _MOST_OWN_FOLDS),
+            folds=_folds(split, folds, seed),
             limit=limit,
             steps=steps,
             seed=seed,
@@ -240,6 +246,16 @@ def _method_and_poolings(
         return method, checked_poolings(poolings)
     # A zero probability is stored as an arbitrary floor, which would dominate an average of logits.
     return method, [PROB] if has_zeros(split) else [LOGIT, PROB]
+
+
+def _folds(split: SplitData, count: int, seed: int) -> Folds:
+    """Cut the folds. Detected clusters are kept whole, or a blend would be credited for learning their quirks."""
+    if split.folds is not None or not (clusters := find_clusters(split)):
+        return folds_of(split, count, 1, seed, _MOST_OWN_FOLDS)
+    [fold_of] = folds_of(
+        replace(split, columns={**split.columns, GROUPS: clusters.cluster_of}), count, 1, seed
+    ).cuts
+    return Folds([fold_of], f"{fold_of.max() + 1} random folds that keep {clusters.description} whole")
 
 
 def _goal(

@@ -2,26 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import checked_count, option, warnings_to
+from ensemble_diag._messages import checked_count, option
 from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.inference import LEVEL, Design, Estimate, described, interval, score_interval
 from ensemble_diag.analysis.metric_names import MetricLike
 from ensemble_diag.analysis.metrics import METRICS, positive_attrs
 from ensemble_diag.analysis.sampling import step_of
 from ensemble_diag.blending.greedy import as_cost
-from ensemble_diag.blending.held_out import Selection, sampled
+from ensemble_diag.blending.held_out import Selection
 from ensemble_diag.blending.problem import Problem, checked_budget
-from ensemble_diag.blending.stack import fit_recipe
+from ensemble_diag.blending.stack import selector_for
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.poolings import Poolings
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.model_costs import Cost
 from ensemble_diag.store import StoreLike, as_store
+
+_DEFAULT_BUDGETS = 8
 
 
 def select(
@@ -132,12 +134,8 @@ def select(
         seed=seed,
     )
     limit = replace(problem.limit, budget=checked_budget(budget, problem.limit.costs), most=most)
-    return fit_recipe(replace(problem, limit=limit)).recipe
-
-
-# `frontier`: the best blend at each cost.
-
-_BUDGETS = 8
+    with selector_for(problem) as selector:
+        return selector.select(limit).recipe
 
 
 def frontier(
@@ -193,21 +191,40 @@ def frontier(
         folds=folds,
         seed=seed,
     )
-    made: dict[float, Selection] = {}
-    for budget in checked_budgets(problem, budgets):
-        limited = replace(problem, limit=replace(problem.limit, budget=budget))
-        if made:
-            with warnings_to(lambda _: None):  # the first has given them
-                made[budget] = fit_recipe(limited)
-        else:
-            made[budget] = fit_recipe(limited)
-    result = compared(problem, made)
+    chosen = _checked_budgets(problem, budgets, _DEFAULT_BUDGETS)
+    with selector_for(problem, len(chosen)) as selector:
+        made = {budget: selector.select(replace(problem.limit, budget=budget)) for budget in chosen}
+    result = _compare_budgets(problem, made)
     result["score"].attrs = (METRICS[metric] if metric == "balanced_accuracy" else problem.goal).attrs
     unit = cost if isinstance(cost, str) else "models" if cost is None else "cost"
     return result.assign_attrs(cost=unit)
 
 
-def checked_budgets(problem: Problem, given: Any, count: int = _BUDGETS) -> list[float]:
+class RecipeAndFrontier(NamedTuple):
+    """The selection without a limit, the cheapest that ties with the best, and the frontier behind that."""
+
+    whole: Selection
+    cheapest: Selection  # This is `whole` itself if nothing cheaper does as well.
+    budget: float  # The budget that `cheapest` was selected for.
+    frontier: xr.Dataset | None  # None if no budget is below the cost of the whole recipe.
+
+
+def recipe_and_frontier(problem: Problem, n_budgets: int) -> RecipeAndFrontier:
+    """Do the work of `select` and of `frontier` together, on up to `n_budgets` budgets."""
+    *smaller, total = _checked_budgets(problem, None, n_budgets)
+    with selector_for(problem, 1 + len(smaller)) as selector:
+        made = {total: (whole := selector.select(problem.limit))}
+        for budget in smaller:
+            if budget < whole.cost:
+                made[budget] = selector.select(replace(problem.limit, budget=budget))
+    if len(made) == 1:
+        return RecipeAndFrontier(whole, whole, total, None)
+    points = _compare_budgets(problem, made)
+    return RecipeAndFrontier(whole, made[points.attrs["cheapest"]], points.attrs["cheapest"], points)
+
+
+def _checked_budgets(problem: Problem, given: Any, count: int) -> list[float]:
+    """Return the `given` budgets in order, or else up to `count` that are evenly spaced on a log scale."""
     costs = np.sort(problem.limit.costs)
     if given is not None:
         if not np.size(given):
@@ -224,21 +241,19 @@ def checked_budgets(problem: Problem, given: Any, count: int = _BUDGETS) -> list
     return np.unique([*ends, *between[(between > ends[0]) & (between < ends[1] * (1 - 1e-9))]]).tolist()
 
 
-def compared(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
-    """The frontier of selections, by their budgets."""
-    goal, design, names = problem.goal, Design.for_intervals(problem.aimed), problem.store.models.index
-    recipes = [each.recipe for each in made.values()]
-    samples = sampled(problem, [each.held_out for each in made.values()], [goal])[goal.name]
-    costs = np.array([problem.cost_of(names.get_indexer(recipe.members)) for recipe in recipes])
-    losses, kept = as_cost(goal, samples[:, 0]), list[int]()
+def _compare_budgets(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
+    """Keep the selections that no cheaper one beats, and test each against the best."""
+    goal, design = problem.goal, Design.for_intervals(problem.aimed)
+    recipes, samples = [each.recipe for each in made.values()], [each.samples for each in made.values()]
+    costs = np.array([each.cost for each in made.values()])
+    losses, kept = as_cost(goal, np.array([each[0] for each in samples])), list[int]()
     for place in np.lexsort((losses, costs)):
         if not kept or losses[place] < losses[kept[-1]]:
             kept.append(place)
 
-    own, gaps = (
-        Estimate(*np.transpose([Estimate.of(each, design, is_rate=is_rate) for each in rows]))
-        for rows, is_rate in ((samples[kept], False), (samples[kept] - samples[kept[-1]], goal.is_rate))
-    )
+    own = Estimate(*np.transpose([Estimate.of(samples[place], design) for place in kept]))
+    differences = (samples[place] - samples[kept[-1]] for place in kept)
+    gaps = Estimate(*np.transpose([Estimate.of(each, design, is_rate=goal.is_rate) for each in differences]))
     low, high = score_interval(own, goal.is_rate, goal.range, design.effective_size)
     against = interval(gaps, step_of(goal, problem.aimed), design.effective_size)
     # The same folds picked the best, so each of the others is one more chance of a false verdict.

@@ -1,366 +1,243 @@
-"""Choose among the candidates, and score that whole procedure by cross-validation.
+"""Choose a blend, and score that whole procedure by nested cross-validation.
 
-A stack mixes all the candidates by their likelihood on inner folds, and keeps a simple blend if that does as
-well. Greedy selection is the same pipeline, with the greedy blend as the only choice.
+A stack is made in four steps.
+
+1. `members` drops the models that add nothing.
+2. `candidates` fits five parts on the rest: greedy selection under prob and under logit pooling, and three
+   ridge regressions of increasing flexibility.
+3. The parts' probabilities are averaged, with the shares that maximise their likelihood on held-out folds
+   (stacking; Wolpert, 1992). A prior pulls the shares towards equal ones when the examples are few.
+4. A simple blend replaces the stack if the folds show, with enough precision, that it does as well.
+
+These steps are run once on the whole split, which gives the recipe, and once without each fold, which gives
+its scores. ``method="greedy"`` is the same procedure with greedy selection as the only candidate.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import combinations
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
-import pandas as pd
 
-from ensemble_diag._messages import counted, listing, warn
-from ensemble_diag.analysis.context import examples_of
+from ensemble_diag._messages import warn
+from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.folds import cut, held_out
-from ensemble_diag.analysis.inference import Design, Estimate, described, interval, value_and_variance
-from ensemble_diag.analysis.long_tail import class_mix, prior_attrs
-from ensemble_diag.analysis.metrics import MetricSpec, apply_formulas, positive_attrs
-from ensemble_diag.analysis.rivals import with_rivals
-from ensemble_diag.analysis.sampling import step_of
-from ensemble_diag.analysis.table_text import design_notes
-from ensemble_diag.blending.candidates import (
-    AVERAGE,
-    GREEDY,
-    LOGIT_AVERAGE,
-    REGRESSION,
-    RIVALS,
-    SINGLE,
-    Candidates,
-    fit_candidates,
+from ensemble_diag.analysis.inference import Design, value_and_variance
+from ensemble_diag.analysis.rivals import RIVALS, with_rivals
+from ensemble_diag.blending.candidates import AVERAGE, REGRESSION, Candidate, Candidates, Fitter, Mixture
+from ensemble_diag.blending.features import Features
+from ensemble_diag.blending.held_out import (
+    CrossFitted,
+    Fitted,
+    HeldOutScores,
+    Selection,
+    score_held_out,
+    score_table,
 )
-from ensemble_diag.blending.held_out import CrossFitted, Fitted, Kept, Selection, sampled, with_only
-from ensemble_diag.blending.problem import Problem
-from ensemble_diag.engine.jobs import Score
-from ensemble_diag.engine.predictors import Adjustment, Predictors
-from ensemble_diag.engine.running import sweep
-from ensemble_diag.recipes.arithmetic import Stack
+from ensemble_diag.blending.notes import describe_fit, explain_choice, likely_leak
+from ensemble_diag.blending.offsets import needs_tuning, tuned_offsets
+from ensemble_diag.blending.problem import Limit, Problem
+from ensemble_diag.blending.regression import Fit
 from ensemble_diag.records import OWN_FOLDS, SAMPLE_WEIGHT
-from ensemble_diag.store import SplitData
 
-# Folds within folds, so that the examples which score a recipe took no part in any of its choices.
-
-_INNER = 4  # folds, where the outer ones are too few to serve
+_INNER_FOLDS = 4  # Each training set is cut into this many folds if there are too few outer ones to reuse.
+_PRIOR_COUNT = 0.5  # The Dirichlet prior on the shares credits each part with this many examples.
+# Under a target prior, a few rare examples weigh much and would sway the shares. The prior then favours the
+# regressions, since only they can correct a single class.
+_REGRESSION_COUNT_UNDER_PRIOR = 5
+_MIN_SHARE = 0.005  # A smaller part is not worth serving.
+_MIN_GAIN = 0.001  # A stack that lowers the NLL by a smaller fraction is not worth its complexity.
+_PRECISE = 0.01  # A standard error below this fraction of the NLL is small enough to call a tie.
 
 
 class Round(NamedTuple):
-    """One making of a recipe: on all the examples, or without one fold."""
+    """One run of the procedure: on all the examples, or without one fold."""
 
-    mask: int  # the examples that it may use
-    inner: np.ndarray  # for each of them, the mask of a fit that did without it as well; -1 for the others
+    mask: int  # The training set that it may use.
+    inner: np.ndarray  # For each example of that set, the inner training set that leaves it out; else -1.
 
 
 @dataclass(frozen=True)
 class Nesting:
-    masks: np.ndarray  # (mask, example): all, then without each fold, then the inner ones
-    rounds: list[Round]  # in the same order
+    """The training sets of a cross-validation, and the rounds that use them."""
+
+    masks: np.ndarray  # (training set, example): all examples, then all but each fold, then the inner sets.
+    rounds: list[Round]  # The round on all examples, then the one without each fold.
 
     @classmethod
     def flat(cls, problem: Problem) -> "Nesting":
-        """Use no inner folds. A choice among a few simple blends can be made on their own examples."""
+        """Use no inner folds. A choice among a few simple blends can be made on their training examples."""
         masks = np.vstack([np.ones(len(problem.fold_of), bool), ~held_out(problem.fold_of)])
-        return cls(masks, [Round(place, np.where(mask, place, -1)) for place, mask in enumerate(masks)])
+        return cls(
+            masks, [Round(place, np.where(mask, np.int16(place), -1)) for place, mask in enumerate(masks)]
+        )
 
     @classmethod
     def nested(cls, problem: Problem) -> "Nesting":
-        fold_of, count = problem.fold_of, int(problem.fold_of.max()) + 1
-        masks = [np.ones(len(fold_of), bool), *(fold_of != fold for fold in range(count))]
-        rounds = [Round(0, 1 + fold_of)]
-        if count >= _INNER:  # a fit without two folds is an inner one for both
-            shared = np.full((count, count), -1)
-            for pair in combinations(range(count), 2):
-                shared[pair] = shared[pair[::-1]] = len(masks)
-                masks.append(~np.isin(fold_of, pair))
-            return cls(
-                np.array(masks), rounds + [Round(1 + fold, shared[fold, fold_of]) for fold in range(count)]
-            )
+        """Use inner folds, so that the examples which score a blend take no part in any of its choices."""
+        fold_of, split = problem.fold_of, problem.split
+        count = int(fold_of.max()) + 1
+        masks, rounds = [np.ones(len(fold_of), bool), *~held_out(fold_of)], [Round(0, 1 + fold_of)]
+        if count >= _INNER_FOLDS:  # A fit without two folds is an inner fit for both of their rounds.
+            without = np.full((count, count), -1, np.int16)
+            for first, second in combinations(range(count), 2):
+                without[first, second] = without[second, first] = len(masks)
+                masks.append(masks[1 + first] & masks[1 + second])
+            rounds += [Round(1 + fold, without[fold, fold_of]) for fold in range(count)]
+            return cls(np.array(masks), rounds)
 
-        split = problem.split
         columns = {name: values for name, values in split.columns.items() if name != OWN_FOLDS}
         for fold in range(count):
             seen = fold_of != fold
             weighted = replace(split, columns=columns | {SAMPLE_WEIGHT: Design.of(split).shares * seen})
-            inner = cut(weighted, _INNER, problem.seed)
+            inner = cut(weighted, _INNER_FOLDS, problem.seed)
             rounds.append(Round(1 + fold, np.where(seen, len(masks) + inner, -1)))
             masks += [seen & (inner != each) for each in range(inner.max() + 1)]
         return cls(np.array(masks), rounds)
 
 
-# Choose among the candidates, and score that whole procedure by cross-validation.
-#
-# A stack mixes all the candidates by their likelihood on inner folds, and keeps a simple blend if that does
-# as
-# well. Greedy selection is the same pipeline, with the greedy blend as the only choice.
+class Scored(NamedTuple):
+    """A blend that was fitted on the whole split, and how it did when it was fitted without each fold."""
 
-# The Dirichlet prior of the mixture, in examples. A candidate with none can only be kept alone.
-_PRIOR_COUNTS = {SINGLE: 0.1, AVERAGE: 0.7, LOGIT_AVERAGE: 0, GREEDY: 2, REGRESSION: 0.3}
-# Under a target prior, a few rare examples weigh much and would sway the mixture. It then leans on the
-# regressions, since only they can correct a single class.
-_REGRESSION_COUNT_UNDER_PRIOR = 5
-_LEAST_SHARE = 0.005  # A smaller part is not worth serving.
-# The relative gain in NLL that a stack must exceed: more against one model, which is far cheaper to serve.
-_LEAST_GAIN, _LEAST_GAIN_OVER_SINGLE = 0.001, 0.0025
-_PRECISE = 0.01  # A standard error below this share of the NLL is small enough to call a tie.
+    whole: Fitted
+    is_tuned: bool  # Whether its class offsets were tuned for the metric.
+    held_out: CrossFitted
+    scores: HeldOutScores
 
 
-class _BlendChoice(NamedTuple):
-    shares: np.ndarray  # by candidate
-    kept: str | None  # The name of the simple blend that was kept alone, if any.
-    gain: float = np.nan  # The stack's relative gain in NLL over the best simple blend.
+@contextmanager
+def selector_for(problem: Problem, n_selections: int = 1) -> Iterator["Selector"]:
+    """Read the features, and yield a `Selector` whose progress bar expects `n_selections` calls."""
+    with Progress("selecting", 1 + 2 * n_selections) as progress, Features(problem) as features:
+        yield Selector(problem, features, progress)
 
 
-def fit_recipe(problem: Problem) -> Selection:
-    """Make a recipe on the whole split, and again without each fold to score it."""
-    nesting = Nesting.nested(problem) if problem.method == "stack" else Nesting.flat(problem)
-    candidates = fit_candidates(problem, nesting.masks)
-    choose = _choose_mixture if problem.method == "stack" else _choose_greedy
-    choices = [choose(candidates, each) for each in nesting.rounds]
-    offsets = [_offsets(candidates, *each) for each in zip(choices, nesting.rounds, strict=True)]
-    whole, *by_fold = (
-        candidates.mixed(choice.shares, each.mask, own)
-        for choice, each, own in zip(choices, nesting.rounds, offsets, strict=True)
-    )
+class Selector:
+    """Makes a recipe for each of several limits, from shared folds, features and fits."""
 
-    held_out = {"recipe": CrossFitted(problem.split, by_fold, problem.fold_of)}
-    for name in RIVALS:
-        shares = candidates.alone(candidates.position(name))
-        rival = [candidates.mixed(shares, each.mask) for each in nesting.rounds[1:]]
-        held_out[name] = CrossFitted(problem.split, rival, problem.fold_of)
-    scores = score_table(problem, held_out)
-    note = write_note(candidates, whole, choices[0].kept, choices[0].gain, bool(offsets[0].any()))
-    recipe, first = problem.recipe(whole.models, whole.blend, scores, note), nesting.rounds[0]
-    alone = [_BlendChoice(candidates.alone(candidates.position(name)), name) for name in (SINGLE, AVERAGE)]
-    rivals = [candidates.mixed(each.shares, 0, _offsets(candidates, each, first)) for each in alone]
-    return Selection(with_rivals(recipe, problem.store, rivals), held_out["recipe"])
+    def __init__(self, problem: Problem, features: Features, progress: Progress) -> None:
+        nesting = Nesting.nested(problem) if problem.method == "stack" else Nesting.flat(problem)
+        self._problem, self._rounds, self._progress = problem, nesting.rounds, progress
+        self._fitter = Fitter(problem, features, nesting.masks)
+        self._scored_rivals: WeakKeyDictionary[Fit, Scored] = WeakKeyDictionary()
+        self._suspects, self._leak = likely_leak(
+            problem, self._fitter.members.losses[0], features.weights.sum()
+        )
+        if self._leak:
+            warn(self._leak)
+        progress.update()
+
+    def select(self, limit: Limit) -> Selection:
+        """Make a recipe on the whole split, and again without each fold to score it."""
+        problem, candidates = replace(self._problem, limit=limit), self._fitter.fit(limit, self._progress)
+        choose = self._choose_stack if problem.method == "stack" else self._choose_pooling
+        mixtures = [choose(candidates, each) for each in self._rounds]
+        mixture, own = mixtures[0], self._scored(mixtures)
+        self._progress.update(0.5)
+        rivals = {each.name: self._scored_rival(each) for each in candidates.rivals}
+        rival_scores = {name: each.scores for name, each in rivals.items()}
+        table = score_table(problem, own.scores, rival_scores)
+
+        # The inner folds can mislead. A stack that the outer folds show to be worse than a rival is not kept.
+        is_worse = table["ci_high"] < 0 if problem.goal.higher_is_better else table["ci_low"] > 0
+        if is_worse.any() and not mixture.is_simple:
+            [best] = [
+                each for each in candidates.rivals if each.name == table["gap"][is_worse].abs().idxmax()
+            ]
+            mixture, own = Mixture([best]), rivals[best.name]
+            table = score_table(problem, own.scores, rival_scores)
+
+        choice = explain_choice(problem, mixture, own.whole, table)
+        fit = describe_fit(problem, own.whole, len(self._fitter.features.rows), is_tuned=own.is_tuned)
+        recipe = problem.recipe(*own.whole, table, f"{self._leak} {choice} {fit}".lstrip())
+        recipe = with_rivals(recipe, problem.store, [rivals[name].whole for name in RIVALS])
+        self._progress.update(0.5)
+        cost = problem.cost_of(own.whole.models)
+        return Selection(recipe, own.held_out, own.scores.samples, cost, self._suspects)
+
+    def _choose_stack(self, candidates: Candidates, round_: Round) -> Mixture:
+        """Mix the parts by their likelihood on the round's inner folds, unless a simple blend does as well."""
+        problem, parts = self._problem, candidates.stack_parts
+        if len(problem.unseen) == problem.split.n_classes - 1:  # Nothing can be learnt from a single class.
+            return Mixture([each for each in candidates.simple if each.name == AVERAGE])
+        rows, logs = self._inner_log_probs([*parts, *candidates.simple], round_)
+        logs, simple_logs = logs[: len(parts)], logs[len(parts) :]
+        design, size = self._fitter.design.take(rows), self._fitter.features.weights[rows].sum()
+        prior_counts = np.full(len(parts), _PRIOR_COUNT)
+        if problem.prior is not None:
+            prior_counts[[each.name == REGRESSION for each in parts]] = _REGRESSION_COUNT_UNDER_PRIOR
+        likelihoods = np.exp(np.maximum(logs - logs.max(0), -100))
+        shares = mixture_shares(likelihoods, design.shares * size, prior_counts)
+
+        stacked = np.log(shares @ likelihoods) + logs.max(0)
+        gains, variances = value_and_variance(design.samples_of_mean(stacked - simple_logs))
+        losses = np.maximum(-simple_logs @ design.shares, 1e-6)
+        # A mistake that the folds happen not to contain would cost about a nat, so the error is at least
+        # that.
+        errors = np.sqrt(variances + 1 / size**2)
+        # Where the folds cannot tell, the mixture is safer than a blend that may have been lucky on them.
+        is_known = (errors < _PRECISE * losses) | (2 * errors < -gains)
+        ties = np.flatnonzero(is_known & (gains <= _MIN_GAIN * losses))
+        ties = ties[losses[ties] <= (1 + _PRECISE) * losses[ties].min(initial=np.inf)]
+        if len(ties):
+            return Mixture([candidates.simple[ties[0]]])
+        return Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
+
+    def _choose_pooling(self, candidates: Candidates, round_: Round) -> Mixture:
+        """Choose the greedy blend of the pooling that has the lowest NLL, once it has a temperature."""
+        rows, logs = self._inner_log_probs(candidates.simple, round_)
+        return Mixture([candidates.simple[np.argmax(logs @ self._fitter.design.shares[rows])]])
+
+    def _inner_log_probs(self, blends: Sequence[Candidate], round_: Round) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features' rows that a round may use, and each blend's log-probability of their labels."""
+        inner = round_.inner[self._fitter.features.rows].astype(int)
+        rows = np.flatnonzero(inner >= 0)
+        places = inner[rows] * len(inner) + rows
+        return rows, np.array([each.fit.true_log_probs.take(places) for each in blends], float)
+
+    def _offsets(self, mixture: Mixture, round_: Round) -> np.ndarray:
+        """Tune class offsets for a metric of decisions, on the examples that the round may use."""
+        problem = self._problem
+        if not needs_tuning(problem.goal):
+            return np.zeros(problem.split.n_classes)
+        rows = np.flatnonzero((round_.inner >= 0) & (problem.weights > 0))
+        masks, place_of = np.unique(round_.inner.clip(round_.inner[rows].min()), return_inverse=True)
+        inner = [mixture.fitted(problem, mask) for mask in masks]
+        return tuned_offsets(problem, CrossFitted(problem.split, inner, place_of), rows)
+
+    def _scored(self, mixtures: Sequence[Mixture]) -> Scored:
+        """Build each round's mixture, and score each fold with that of the round that left it out."""
+        problem, by_round = self._problem, list(zip(mixtures, self._rounds, strict=True))
+        offsets = [self._offsets(*each) for each in by_round]
+        whole, *by_fold = (
+            mixture.fitted(problem, round_.mask, own)
+            for (mixture, round_), own in zip(by_round, offsets, strict=True)
+        )
+        predictions = CrossFitted(problem.split, by_fold, problem.fold_of)
+        return Scored(whole, bool(offsets[0].any()), predictions, score_held_out(problem, predictions))
+
+    def _scored_rival(self, rival: Candidate) -> Scored:
+        if rival.fit not in self._scored_rivals:
+            self._scored_rivals[rival.fit] = self._scored([Mixture([rival])] * len(self._rounds))
+        return self._scored_rivals[rival.fit]
 
 
-def _choose_mixture(candidates: Candidates, round_: Round) -> _BlendChoice:
-    if len(candidates.problem.unseen) == candidates.problem.split.n_classes - 1:
-        return _BlendChoice(
-            candidates.alone(candidates.position(AVERAGE)), AVERAGE
-        )  # One class teaches nothing.
-    rows, logs = _inner_log_probs(candidates, round_)
-    design, names = candidates.design.take(rows), [each.name for each in candidates.blends]
-    counts = dict(_PRIOR_COUNTS)
-    if candidates.problem.prior is not None:
-        counts[REGRESSION] = _REGRESSION_COUNT_UNDER_PRIOR
-    shares = _mixture_shares(
-        np.exp(logs - logs.max(0)) + 1e-300,
-        design.shares * candidates.counts[rows].sum(),
-        np.array([counts[name] for name in names]),
-    )
-    with np.errstate(divide="ignore"):
-        stacked = np.logaddexp.reduce(logs + np.log(shares)[:, None], axis=0)
+def mixture_shares(likelihoods: np.ndarray, counts: np.ndarray, prior_counts: np.ndarray) -> np.ndarray:
+    """Find the shares s that maximise ``counts @ log(s @ likelihoods) + prior_counts @ log(s)``.
 
-    simple_names = np.array(names[: names.index(REGRESSION)])  # They are listed from the simplest up.
-    simple = logs[: len(simple_names)]
-    gains, variances = value_and_variance(design.samples_of_mean(stacked - simple))
-    losses = np.maximum(-simple @ design.shares, 1e-6)
-    # Where the folds cannot tell, the mixture is safer than a blend that may have been lucky on them.
-    # The plain average has no weights to be lucky with.
-    is_known = (np.sqrt(variances) < np.maximum(_PRECISE * losses, -gains)) | (simple_names == AVERAGE)
-    least_gains = np.where(simple_names == SINGLE, _LEAST_GAIN_OVER_SINGLE, _LEAST_GAIN)
-    ties = np.flatnonzero(is_known & (gains <= least_gains * losses))
-    ties = ties[losses[ties] <= (1 + _PRECISE) * losses[ties].min(initial=np.inf)]
-    if len(ties):
-        return _BlendChoice(candidates.alone(ties[0]), names[ties[0]])
-    return _BlendChoice(shares, None, (gains / losses).min())
-
-
-def _choose_greedy(candidates: Candidates, round_: Round) -> _BlendChoice:
-    """Choose the greedy blend of the pooling that has the lowest NLL, once it has a temperature."""
-    rows, logs = _inner_log_probs(candidates, round_)
-    poolings = candidates.problem.poolings
-    allowed = [each.name == GREEDY and each.pooling in poolings for each in candidates.blends]
-    losses = np.where(allowed, -logs @ candidates.design.shares[rows], np.inf)
-    return _BlendChoice(candidates.alone(int(losses.argmin())), GREEDY)
-
-
-def _inner_log_probs(candidates: Candidates, round_: Round) -> tuple[np.ndarray, np.ndarray]:
-    """Return the examples that a round may use, and each candidate's log-probability of their labels."""
-    inner = round_.inner[candidates.rows]
-    rows = np.flatnonzero(inner >= 0)
-    return rows, np.array([each.true_log_probs[inner[rows], rows] for each in candidates.blends], float)
-
-
-def _mixture_shares(likelihoods: np.ndarray, weights: np.ndarray, prior_counts: np.ndarray) -> np.ndarray:
-    """Fit the shares of a mixture by EM, from the (candidate, example) likelihoods."""
-    shares = prior_counts / prior_counts.sum()
-    for _ in range(300):
-        shares = shares * (likelihoods @ (weights / (shares @ likelihoods))) + prior_counts
-        shares /= shares.sum()
-    shares[shares < _LEAST_SHARE] = 0
+    `likelihoods` is (part, example). Subtracting the sum of s, times the total count, makes the problem
+    unconstrained, so Newton's method applies. EM would need thousands of passes when the parts are alike.
+    """
+    shares, total = prior_counts / prior_counts.sum(), counts.sum() + prior_counts.sum()
+    for _ in range(50):
+        ratios = likelihoods / (shares @ likelihoods)
+        gradient = ratios @ counts + prior_counts / shares - total
+        step = np.linalg.solve((ratios * counts) @ ratios.T + np.diag(prior_counts / shares**2), gradient)
+        if gradient @ step < 1e-3:  # This is twice the number of nats that are left to gain.
+            break
+        shares = shares + step * min(1, 0.8 / max(np.max(-step / shares), 1e-9))  # The shares stay positive.
+    shares[shares < _MIN_SHARE] = 0
     return shares / shares.sum()
-
-
-def _offsets(candidates: Candidates, choice: _BlendChoice, round_: Round) -> np.ndarray:
-    """Tune class offsets for a metric of decisions, on the examples that the round may use."""
-    problem = candidates.problem
-    if not needs_tuning(problem.goal):
-        return np.zeros(problem.split.n_classes)
-    rows = np.flatnonzero((round_.inner >= 0) & (problem.weights > 0))
-    masks, place_of = np.unique(round_.inner.clip(round_.inner[rows].min()), return_inverse=True)
-    inner = [candidates.mixed(choice.shares, mask) for mask in masks]
-    return tuned_offsets(problem, CrossFitted(problem.split, inner, place_of), rows)
-
-
-# Offsets to the classes' scores that suit a metric of decisions, tuned on held-out probabilities.
-
-_MOST_SCORES = 2**22  # examples times classes
-_MOST_CLASSES = 20  # that each get an offset of their own
-_NEVER_PREDICTED = -1e3
-_WIDTH = 1.5  # of the smoothing of a search's scores, in steps
-
-
-def needs_tuning(goal: MetricSpec) -> bool:
-    """Good probabilities already serve accuracy, the proper losses and the areas."""
-    return goal.own is not None or (goal.defined_for_votes and not goal.is_rate)
-
-
-def tuned_offsets(problem: Problem, held_out: CrossFitted, rows: np.ndarray) -> np.ndarray:
-    """One search along each of a few directions in turn, on those rows."""
-    split, classes = problem.aimed, problem.split.n_classes
-    rows = np.sort(np.random.default_rng(problem.seed).permutation(rows)[: max(_MOST_SCORES // classes, 1)])
-    columns = {name: values[rows] for name, values in split.columns.items()}
-    split = replace(
-        split, labels=problem.labels[rows], example_ids=None, n_examples=len(rows), columns=columns
-    )
-    log_probs, offsets = held_out.log_probs(rows), np.zeros(classes)
-    seen = np.setdiff1d(np.arange(classes), problem.unseen)
-    if len(seen) < 2:
-        return offsets
-    log_probs[:, problem.unseen] = _NEVER_PREDICTED  # or the search would learn to suppress them
-
-    searches = [(np.array([-0.5, 0.5]), np.arange(-25, 26) / 5)]
-    if classes > 2:
-        mix, size = class_mix(split)
-        searches = [(-np.log(classes * np.maximum(mix, 1 / size)), np.arange(-5, 16) / 10)]
-        searches += [
-            (np.arange(classes) == one, np.arange(-10, 11) / 2.5) for one in seen if classes <= _MOST_CLASSES
-        ]
-    for direction, steps in searches:
-        moved = with_only(split, [Kept((log_probs + offsets).astype(np.float32))])
-        offsets += direction * _shortest_good_step(steps, _gains(problem, moved, direction * 1.0, steps))
-    offsets[problem.unseen] = offsets[seen].mean()
-    return offsets
-
-
-def _gains(problem: Problem, split: SplitData, direction: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    goal, adjustment = problem.goal, Adjustment(np.ones((len(steps), 1)), steps[:, None], direction)
-    job = Score(examples_of(split), goal.needs, partial(apply_formulas, [goal]))
-    predictors = Predictors.alone(np.zeros(len(steps), np.int64)).adjusted(adjustment)
-    scores = sweep(split, predictors, job, replace(problem.resources, client=None))[goal.name][:, 0]
-    return scores if goal.higher_is_better else -scores
-
-
-def _shortest_good_step(steps: np.ndarray, gains: np.ndarray) -> float:
-    """A metric of decisions is jagged. It is smoothed, and a longer step must gain more than its noise."""
-    if not (defined := np.isfinite(gains)).any():
-        return 0.0
-    steps, gains, places = steps[defined], gains[defined], np.flatnonzero(defined)
-    kernel = np.exp(-0.5 * ((places[:, None] - places) / _WIDTH) ** 2)
-    kernel /= kernel.sum(1, keepdims=True)
-    smooth = kernel @ gains
-    best, start = smooth.argmax(), np.abs(steps).argmin()
-    good = np.flatnonzero(smooth >= smooth[best] - np.sqrt(kernel[best] @ (gains - smooth) ** 2) / 2 - 1e-9)
-    shortest = good[np.abs(steps[good]).argmin()]
-    return float(steps[shortest] if gains[shortest] > gains[start] else steps[start])
-
-
-# What a recipe tells its user: its scores beside its rivals', why it was chosen, and any likely leak.
-
-# A model is a likely leak if its NLL is below this share of the best of the rest. Each further model that
-# does as well makes an honest lead more plausible, so k models must be below the k-th power of it.
-_LEAK_RATIO = 0.5
-_LEAK_RATIO_IN_A_PAIR = 0.1  # A single other model may simply be weak.
-_LEAST_LEAD = 30  # The lead must also add up to this many nats, which a few lucky examples do not give.
-
-
-def score_table(problem: Problem, held_out: Mapping[str, CrossFitted]) -> pd.DataFrame:
-    """Tabulate the held-out scores. The recipe comes first, and `gap` is its score minus each row's."""
-    samples = sampled(problem, list(held_out.values()), problem.metrics)
-    goal, design = problem.goal, Design.for_intervals(problem.aimed)
-    table = pd.DataFrame(
-        {metric.name: samples[metric.name][:, 0] for metric in problem.metrics}, list(held_out)
-    )
-    own, *rivals = samples[goal.name]
-    evidence = np.transpose([Estimate.of(own - rival, design, is_rate=goal.is_rate) for rival in rivals])
-    gaps = interval(Estimate(*evidence), step_of(goal, problem.aimed), design.effective_size)
-    for column, name in {"gap": "difference", "ci_low": "ci_low", "ci_high": "ci_high"}.items():
-        table[column] = [np.nan, *gaps[name]]
-    return table.rename(columns={goal.name: problem.goal_name})
-
-
-def write_note(candidates: Candidates, fitted: Fitted, kept: str | None, gain: float, is_tuned: bool) -> str:
-    """Say what was chosen and why. `kept` names a simple blend, and `gain` is the stack's over the best."""
-    problem, sentences = candidates.problem, []
-    if leak := _likely_leak(candidates):
-        warn(leak)
-        sentences.append(leak)
-    sentences.append(_reason(problem, fitted, kept, gain))
-    if problem.prior is not None:
-        target = prior_attrs(problem.prior, problem.store.classes)["target_prior"]
-        sentences.append(
-            f"It is adjusted to the target class mix ({target}), and all scores are weighted to that."
-        )
-    if len(problem.unseen):
-        unseen = listing(np.array(problem.store.classes)[problem.unseen], most=4)
-        sentences.append(f"The fit split has no example of {unseen}, where the members' own scores are kept.")
-    if is_tuned:
-        sentences.append(
-            f"Its class offsets are tuned for {problem.goal_name}, so its output is not calibrated."
-        )
-    elif needs_tuning(problem.goal):
-        sentences.append(f"No class offsets improved {problem.goal_name}.")
-    if np.isfinite(problem.limit.budget):
-        sentences.append(
-            f"It costs {problem.cost_of(fitted.models):g} of a budget of {problem.limit.budget:g}."
-        )
-    if len(candidates.rows) < np.count_nonzero(problem.weights):
-        sentences.append(f"It was fitted on {len(candidates.rows):,} of the examples, and scored on all.")
-    weighted = "" if problem.split.weights is None else ", with sample weights"
-    sentences.append(f"It was scored on {problem.folds.described}{weighted}.")
-    sentences += design_notes(positive_attrs([problem.goal]))
-    if clusters := described([problem.split], intervals=True).get("clusters"):
-        sentences += design_notes({"clusters": clusters})
-    return " ".join(sentences)
-
-
-def _reason(problem: Problem, fitted: Fitted, kept: str | None, gain: float) -> str:
-    models, pooling = counted(len(fitted.models), "model"), fitted.blend.pooling
-    if kept is None or isinstance(pooling, Stack):
-        return (
-            f"A stack of {models} was chosen, since no simpler blend was known to do as well: on the folds "
-            f"that chose it, its NLL was {abs(gain):.1%} {'lower' if gain >= 0 else 'higher'} than the best "
-            "of them."
-        )
-    if problem.method == "greedy":
-        return f"Greedy selection chose {models} under {pooling.name} pooling, with a temperature."
-    blend = {
-        SINGLE: f"The one model {problem.store.models.index[fitted.models[0]]!r}",
-        GREEDY: f"A greedy blend of {models}",
-    }.get(kept, f"The {kept} of {models}")
-    return f"{blend} was kept, with a temperature, since a stack does no better on held-out folds."
-
-
-def _likely_leak(candidates: Candidates) -> str:
-    """Name the models that are implausibly better than the rest, which must be the larger part of the zoo."""
-    problem, order = candidates.problem, np.argsort(candidates.model_losses, kind="stable")
-    losses = candidates.model_losses[order[: max((len(order) + 1) // 2, 2)]]
-    leads = np.diff(losses) * candidates.counts.sum()
-    ratio = _LEAK_RATIO if len(order) > 2 else _LEAK_RATIO_IN_A_PAIR
-    limits = ratio ** np.arange(1, len(losses)) * losses[1:]
-    gaps = np.flatnonzero((losses[:-1] < limits) & (leads > _LEAST_LEAD))
-    if not len(gaps):
-        return ""
-    count = gaps[-1] + 1
-    names = listing(problem.store.models.index[problem.models[order[:count]]])
-    return (
-        f"There is a likely leak in {names}: an NLL of {losses[count - 1]:.3g} on split "
-        f"{problem.split.name!r} is implausibly good beside the {losses[count]:.3g} of the best other model. "
-        "If training saw these examples, the recipe's scores are too good: use out-of-fold predictions, or "
-        "leave that model out."
-    )

@@ -9,7 +9,7 @@ import xarray as xr
 from ensemble_diag import plot
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.evaluation import evaluate
-from ensemble_diag.blending.stack import needs_tuning
+from ensemble_diag.blending.offsets import needs_tuning
 from ensemble_diag.reporting import wording as say
 from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, Verdict

@@ -15,8 +15,7 @@ from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.analysis.sampling import Sampler
 from ensemble_diag.blending.held_out import Selection, with_only
 from ensemble_diag.blending.problem import Problem
-from ensemble_diag.blending.selection import checked_budgets, compared
-from ensemble_diag.blending.stack import fit_recipe
+from ensemble_diag.blending.selection import recipe_and_frontier
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.recipes import Recipe
@@ -116,27 +115,18 @@ def find(scope: Scope) -> Recommendation | MissingInput:
         "target_prior": scope.target_prior,
     }
     problem = Problem.checked(scope.store, scope.resources, cost=scope.cost, **options)
-    *smaller, whole = checked_budgets(problem, None, _BUDGETS)
-    made = {whole: fit_recipe(problem)}
-
-    def cost_of(recipe: Recipe) -> float:
-        return problem.cost_of(scope.store.models.index.get_indexer(recipe.members))
-
-    recipe = made[whole].recipe
-    for budget in (each for each in smaller if each < cost_of(recipe)):
-        made[budget] = fit_recipe(replace(problem, limit=replace(problem.limit, budget=budget)))
-    frontier = compared(problem, made).assign_attrs(cost=scope.cost_unit) if len(made) > 1 else None
-    cheapest = whole if frontier is None else frontier.attrs["cheapest"]
-
-    sources = [_on_reference(scope, made[budget]) for budget in dict.fromkeys([whole, cheapest])]
+    whole, cheapest, budget, frontier = recipe_and_frontier(problem, _BUDGETS)
+    if frontier is not None:
+        frontier.attrs["cost"] = scope.cost_unit
+    sources = [_on_reference(scope, each) for each in ([whole] if cheapest is whole else [whole, cheapest])]
     scores, over = _scored(scope, sources)
     cheaper = None
-    if cheapest != whole:
+    if cheapest is not whole:
         change = over.pop("cheaper")[scope.goal.name].reversed()
-        cheaper = Cheaper(made[cheapest].recipe, cheapest, cost_of(made[cheapest].recipe), change)
+        cheaper = Cheaper(cheapest.recipe, budget, cheapest.cost, change)
     defaults = {"metric": "nll", "target_prior": None}
     given = {name: value for name, value in options.items() if value != defaults.get(name)}
-    return Recommendation(scope, recipe, given, cost_of(recipe), sources[0], scores, over, frontier, cheaper)
+    return Recommendation(scope, whole.recipe, given, whole.cost, sources[0], scores, over, frontier, cheaper)
 
 
 def _on_reference(scope: Scope, made: Selection) -> Logits:

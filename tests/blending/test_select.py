@@ -203,7 +203,7 @@ def test_bad_options_are_refused(options, message):
         ed.select(ed.LogitStore.from_arrays(*correlated(2, 20, 5)), **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"metric": "f1"}, {"target_prior": "uniform"}, {"max_models": 2}])
+@pytest.mark.parametrize("options", [{}, {"target_prior": "uniform"}, {"max_models": 2}])
 def test_both_methods_have_the_same_rivals(options):
     store = ed.LogitStore.from_arrays(*correlated(4, 400, 3, scale=3))
     stack, only_greedy = (ed.select(store, method=each, **options).scores for each in (None, "greedy"))

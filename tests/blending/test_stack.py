@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,12 @@ from sklearn import metrics as sk
 
 import ensemble_diag as ed
 from benchmarks import blenders
-from ensemble_diag.blending import regression as featuring
-from ensemble_diag.blending.candidates import REGRESSIONS
+from ensemble_diag.blending import features as featuring
+from ensemble_diag.blending.candidates import CAUTIOUS, FLEXIBLE, RIDGE
 from ensemble_diag.blending.problem import Problem
-from ensemble_diag.blending.regression import Head, Regression
-from ensemble_diag.blending.stack import fit_recipe
+from ensemble_diag.blending.regression import Regression
+from ensemble_diag.blending.selection import recipe_and_frontier
+from ensemble_diag.blending.stack import mixture_shares
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.recipes.arithmetic import Stack
 from tests.analysis.results import half_as_many
@@ -80,18 +80,13 @@ def recipe():
     return stacked(*unlike(600, 1))
 
 
-@pytest.mark.parametrize("form", REGRESSIONS[:2] + REGRESSIONS[3:])
+@pytest.mark.parametrize("form", [CAUTIOUS, RIDGE._replace(floor=1e-3), FLEXIBLE])
 def test_a_fit_reaches_the_optimum_of_its_float64_twin(form):
     logits, labels = unlike(150, 1, classes=3)
     mask, tilts, weights = np.arange(150) % 4 > 0, np.array([[1.0, 0, -1]]), np.full(4, 0.25)
-    with ExitStack() as cleanup:
-        fit = Regression(
-            featuring.Features(problem_of(store_of(val=(logits, labels))), cleanup),
-            mask[None],
-            tilts,
-            [Head(form, weights, 0)],
-        )
-        [part], true = fit.parts(), fit.true_log_probs(np.zeros(3))[0]
+    with featuring.Features(problem_of(store_of(val=(logits, labels)))) as features:
+        fit = Regression(features, form, weights[None], mask[None].astype(np.float32), tilts).fit(np.zeros(3))
+    part, true = fit.part(0, np.arange(4), 1), fit.true_log_probs[0]
 
     def probabilities(x):
         power, tilt, logs, roots, bias, crossed = np.split(x, np.cumsum([1, 1, 4, 4, 3]))
@@ -137,7 +132,7 @@ def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds):
     for each in (labels, shuffled):
         store = store_of(val=(logits, each))
         store.annotate("val", folds=own)
-        made = fit_recipe(problem_of(store, metric="f1"))
+        made = recipe_and_frontier(problem_of(store, metric="f1"), 1).whole
         found.append(np.exp(made.held_out.log_probs(np.arange(300))))
     change = np.abs(found[0] - found[1]).max(1)
     assert change[own == 0].max() < 0.02 < 0.2 < change[own == 1].max()
@@ -257,8 +252,8 @@ def test_weights_count_as_repeats_and_groups_stay_whole():
 
 
 def test_many_classes_and_rows_are_sampled_within_memory_which_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(featuring, "_MOST_SCORES", 0)
-    monkeypatch.setattr(featuring, "_LEAST_ROWS", 1500)
+    monkeypatch.setattr(featuring, "_MAX_SCORES", 0)
+    monkeypatch.setattr(featuring, "_MIN_ROWS", 1500)
     logits, labels = correlated(4, 3000, 300, scale=2)
     logits[0] *= 3
     store_of(val=(logits[:, :2000], labels[:2000])).save(tmp_path / "zoo")
@@ -347,3 +342,13 @@ def test_real_tables(data):
                 / blenders.nll(blenders.greedy(*fit)(probs), labels)
             )
     assert (np.array(ratios) < [1.01, 1.01, 0.92, 0.96, 0.5]).all()
+
+
+def test_the_shares_of_a_mixture_reach_the_optimum_that_em_converges_to():
+    rng = np.random.default_rng(0)
+    likelihoods = rng.uniform(size=(4, 200)) ** np.array([[1], [1.1], [1.2], [0.9]])
+    counts, prior, expected = rng.uniform(0, 2, 200), np.full(4, 0.5), np.full(4, 0.25)
+    for _ in range(2000):
+        expected = expected * (likelihoods @ (counts / (expected @ likelihoods))) + prior
+        expected /= expected.sum()
+    np.testing.assert_allclose(mixture_shares(likelihoods, counts, prior), expected, atol=0.003)

@@ -1,0 +1,280 @@
+"""Decide which models a blend may use, separately on each training set.
+
+Exact duplicates are dropped, and so are models whose scores are unrelated to the labels. Of the others, a
+stack uses a model for one of three reasons:
+
+- Greedy selection picks it, under prob or logit pooling.
+- A ridge regression on all the models needs it, given those picks.
+- The data cannot tell it from the best model. With few examples this keeps most models, since averaging them
+  is safer than choosing among them.
+
+Models are identified by their position among the problem's models.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ensemble_diag.analysis.temperatures import FitData
+from ensemble_diag.blending.features import Features, subsample
+from ensemble_diag.blending.greedy import (
+    as_cost,
+    masked_scores,
+    select_logits,
+    select_pooled,
+    select_probabilities,
+)
+from ensemble_diag.blending.problem import PROPER_LOSSES, Limit, Problem
+from ensemble_diag.blending.regression import Priors, Regression, hessian
+from ensemble_diag.engine.predictors import Predictors
+from ensemble_diag.poolings import Pooling
+from ensemble_diag.recipes.arithmetic import SMOOTHING, smoothed_logs
+from ensemble_diag.store.ingestion import reading_of, zeros_below
+
+_INVERSE_TEMPERATURES = 2 ** np.arange(-4, 3.1, 0.75)  # The grid on which single models are compared.
+# A model whose summed NLL is within this many nats of the best is as good as the best, as far as the data
+# can tell (Occam's window, Madigan and Raftery, 1994).
+_WINDOW = 10
+_SIGNIFICANT = 3  # The z-score that shows a signal. It is above 2 because every model is tested.
+_SAME = 1e-5  # Duplicates may differ by this much, relatively, through rounding.
+# A step of greedy selection under logit pooling costs an exponential for each model, class and row. Its
+# weights are coarse, so it is run on a sample of at most this many rows and this many values.
+_MAX_SEARCH_ROWS, _MIN_SEARCH_ROWS, _MAX_SEARCH_VALUES = 4_000, 500, 2**20
+
+
+class SimpleWeights(NamedTuple):
+    """The (training set, model) weights of the three simple blends that every recipe is compared with."""
+
+    single: np.ndarray
+    average: np.ndarray
+    greedy: np.ndarray
+
+
+class StackWeights(NamedTuple):
+    """The (training set, model) weights that a stack's other parts start from."""
+
+    equal: np.ndarray  # Equal weights for the stack's members.
+    logit_greedy: np.ndarray
+
+
+class MemberChooser:
+    """Chooses members under any limit. Whatever does not depend on the limit is computed once.
+
+    `masks` marks the examples of each training set, and `counts` gives the weights of the features' rows in
+    each. `ridge` is the regression that tests whether a model is needed.
+    """
+
+    def __init__(
+        self, problem: Problem, features: Features, masks: np.ndarray, counts: np.ndarray, ridge: Priors
+    ) -> None:
+        self._problem, self._features, self._masks, self._counts = problem, features, masks, counts
+        self._ridge, self._no_limit = ridge, Limit(problem.limit.costs)
+        self.losses = _calibrated_losses(features, counts)
+        self._original = _originals(features.true_probs, problem.limit.costs)
+        self._is_original = self._original == np.arange(features.n_models)
+        self._near_best = self.losses <= self.losses.min(1, keepdims=True) + _WINDOW
+        self._eligible = self._is_original & (self._near_best | _has_signal(features, counts))
+
+    def simple(self, limit: Limit) -> SimpleWeights:
+        """Choose the simple blends. A limited average has the greedy picks, and the best others that fit."""
+        greedy = self._greedy_without_limit if limit.is_open else self._greedy(limit)
+        average = [
+            limit.filled(np.unique(picks), np.argsort(losses, kind="stable"))
+            for picks, losses in zip(greedy, self.losses, strict=True)
+        ]
+        single = np.where(limit.affordable(limit.budget), self._single_costs, np.inf).argmin(1)
+        return SimpleWeights(*map(self._as_weights, (self._original[single, None], average, greedy)))
+
+    def stacked(self, limit: Limit, greedy: np.ndarray) -> StackWeights:
+        """Choose a stack's members, which start with those of the `greedy` weights for the same limit."""
+        members, picks = [], []
+        for mask, (ranked, open_picks) in enumerate(zip(self._useful, self._logit_picks, strict=True)):
+            own = limit.filled(np.flatnonzero(greedy[mask]), ranked)
+            members.append(own)
+            picks.append(open_picks if np.isin(open_picks, own).all() else self._search_logits(mask, own))
+        return StackWeights(self._as_weights(members), self._as_weights(picks))
+
+    def pooled(self, limit: Limit, pooling: Pooling) -> np.ndarray:
+        """Run greedy selection under any pooling on the whole of each training set, and return its weights."""
+        problem = self._problem
+        shares = np.ones(len(problem.labels)) if problem.split.weights is None else problem.split.weights
+        data = FitData(problem.split, problem.labels, self._masks * shares, problem.resources)
+        searches = select_pooled(data, pooling, limit, problem.steps)
+        return self._as_weights([self._original[picks] for picks in searches])
+
+    def _as_weights(self, picks_by_mask: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+        count = self._features.n_models
+        return np.array([np.bincount(picks, minlength=count) / len(picks) for picks in picks_by_mask])
+
+    @cached_property
+    def _single_costs(self) -> np.ndarray:
+        """The (training set, model) costs by which the best single model is chosen."""
+        problem = self._problem
+        if problem.goal.name not in PROPER_LOSSES or problem.prior is not None:
+            data = FitData(problem.aimed, problem.labels, self._masks * problem.weights, problem.resources)
+            return as_cost(
+                problem.goal, masked_scores(data, Predictors.alone(problem.models), problem.goal).T
+            )
+        # A tree looks best on a training set in which none of its exact zeros falls on the true class, and
+        # then loses heavily on new rows. A model with zeros is therefore charged for one such mistake.
+        return self.losses + [
+            0 if zeros_below(each) is None else -reading_of(each).log_floor
+            for each in problem.split.provenances()
+        ]
+
+    @cached_property
+    def _greedy_without_limit(self) -> list[np.ndarray]:
+        return self._greedy(self._no_limit)
+
+    def _greedy(self, limit: Limit) -> list[np.ndarray]:
+        """Return each training set's picks under prob pooling."""
+        found, affordable, true_probs = [], limit.affordable(limit.budget), self._features.true_probs
+        for eligible, counts in zip(self._eligible & affordable, self._counts, strict=True):
+            models = np.flatnonzero(eligible if eligible.any() else affordable & self._is_original)
+            own = true_probs if len(models) == len(true_probs) else true_probs[models]
+            own_limit = replace(limit, costs=limit.costs[models])
+            found.append(models[select_probabilities(own, counts, own_limit, self._problem.steps)])
+        return found
+
+    @cached_property
+    def _logit_picks(self) -> list[np.ndarray]:
+        return [self._search_logits(mask, np.flatnonzero(own)) for mask, own in enumerate(self._eligible)]
+
+    def _search_logits(self, mask: int, models: np.ndarray) -> np.ndarray:
+        """Return the picks among `models` under logit pooling, with the floor of the ridge regression."""
+        gaps, rows, weights = self._logit_gaps
+        weights = weights * (self._counts[mask, rows] > 0)
+        if len(models) == 1 or not weights.any():
+            return models
+        return models[select_logits(gaps[models], weights, self._problem.steps)]
+
+    @cached_property
+    def _logit_gaps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A sample's (model, wrong class, example) logits minus the true class's, and its rows and weights."""
+        features, pieces = self._features, []
+        size = _MAX_SEARCH_VALUES // (features.n_models * (features.n_slots - 1))
+        size = min(max(size, _MIN_SEARCH_ROWS), _MAX_SEARCH_ROWS)
+        rng = np.random.default_rng(self._problem.seed)
+        rows, weights = subsample(features.labels, features.weights, size, rng)
+        is_sampled = np.isin(np.arange(len(features.rows)), rows)
+        for slots, roots in features:
+            logs = np.log(np.maximum(np.square(roots), self._ridge.floor))
+            gaps = logs - slots.at_true(logs)[:, None] + slots.log_counts
+            wrong = gaps.transpose(0, 2, 1)[:, ((slots.one_hot == 0) & is_sampled[slots.rows]).T]
+            pieces.append(wrong.reshape(features.n_models, -1, features.n_slots - 1).transpose(0, 2, 1))
+        return np.concatenate(pieces, axis=2), rows, weights
+
+    @cached_property
+    def _useful(self) -> list[np.ndarray]:
+        """For each training set, the models that a stack has a reason to use, the most useful first."""
+        features, found = self._features, []
+        used, coefficients, curvature = self._fit_ridge()
+        for mask, losses in enumerate(self.losses):
+            picks = np.concatenate([self._greedy_without_limit[mask], self._logit_picks[mask]])
+            times = np.bincount(picks, minlength=features.n_models)
+            picked = np.argsort(-times, kind="stable")[: np.count_nonzero(times)]
+            share = self._counts[mask].sum() / self._counts[0].sum()
+            precision = share * curvature + np.eye(len(used)) / self._ridge.logs**2
+            needed = used[_forward_selection(coefficients[mask], precision, np.searchsorted(used, picked))]
+            by_loss = np.argsort(losses, kind="stable")
+            ranked = np.concatenate([picked, needed, by_loss[self._near_best[mask, by_loss]]])
+            found.append(ranked[self._eligible[mask, ranked]])
+        return found
+
+    def _fit_ridge(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Regress on all eligible models. Return them, each training set's coefficients, and the Hessian."""
+        features, n_classes = self._features, self._features.n_classes
+        equal = self._eligible / self._eligible.sum(1, keepdims=True)
+        regression = Regression(features, self._ridge, equal, self._counts, np.zeros((0, n_classes)))
+        fit = regression.fit(np.zeros(n_classes))
+        assert fit.logs is not None
+        coefficients = (fit.power[:, None] * equal[:, fit.used] + fit.logs).astype(np.float32)
+        curvature = np.zeros((len(fit.used), len(fit.used)))
+        for slots, roots in features:
+            logs = smoothed_logs(np.square(roots[fit.used]), n_classes)
+            scores = np.tensordot(coefficients[0], logs, 1) + fit.bias[0, slots.classes].astype(np.float32)
+            curvature += hessian(logs, slots.softmax(scores), self._counts[0, slots.rows])
+        return fit.used, coefficients, curvature
+
+
+def logit_floor(n_classes: int) -> float:
+    """Return the least probability under a stack's logit pooling, where a zero would veto its class."""
+    return SMOOTHING / n_classes
+
+
+def _forward_selection(coefficients: np.ndarray, precision: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Add terms to the `given` ones, one at a time, for as long as the best has a significant score test.
+
+    The tests use the quadratic approximation of the loss around the `coefficients` of the full regression.
+    """
+    gradient, precision, added = precision @ coefficients, precision.copy(), list[int]()
+    for turn in range(len(gradient)):
+        statistics = gradient**2 / np.maximum(np.diag(precision), 1e-6)
+        term = int(given[turn] if turn < len(given) else statistics.argmax())
+        if turn >= len(given):
+            if statistics[term] < _SIGNIFICANT**2:
+                break
+            added.append(term)
+        slopes = precision[term] / precision[term, term]
+        gradient -= slopes * gradient[term]
+        precision -= np.outer(slopes, precision[term])
+    return np.array(added, int)
+
+
+def _originals(true_probs: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """Map each model to the cheapest, and then the first, of the models that predict as it does."""
+    original, means = np.arange(len(costs)), true_probs.mean(1, dtype=float)
+    order = np.argsort(costs, kind="stable")
+    for place, model in enumerate(order):
+        earlier = order[:place]
+        for other in earlier[np.abs(means[earlier] - means[model]) <= _SAME * means[model]]:
+            if np.allclose(true_probs[model], true_probs[other], rtol=_SAME, atol=0):
+                original[model] = original[other]
+                break
+    return original
+
+
+def _has_signal(features: Features, counts: np.ndarray) -> np.ndarray:
+    """Test, by (training set, model), whether the model's score for any class is correlated with that class.
+
+    Unlike a test of accuracy or loss, this keeps a model that is informative but badly biased. Where classes
+    are sampled there are too few examples of each, so every model passes.
+    """
+    if not features.has_all_classes:
+        return np.ones((len(counts), features.n_models), bool)
+    sums = np.zeros((3, len(counts), features.n_models, features.n_classes))
+    for slots, roots in features:
+        for total, values in zip(sums, (roots, np.square(roots), roots * slots.one_hot), strict=True):
+            total += (counts[:, slots.rows] @ values.reshape(-1, values.shape[2]).T).reshape(total.shape)
+    sizes = counts.sum(1, dtype=float)[:, None, None]
+    mix = np.array([np.bincount(features.labels, own, features.n_classes) for own in counts])[:, None] / sizes
+    means, squares, products = sums / sizes
+    variances = np.maximum((squares - means**2) * mix * (1 - mix), 0) + 1e-12
+    return (sizes * (products - means * mix) ** 2 / variances).max(2) > _SIGNIFICANT**2
+
+
+def _calibrated_losses(features: Features, counts: np.ndarray) -> np.ndarray:
+    """Return each model's summed NLL at its best temperature, by (training set, model).
+
+    The minimum is that of a parabola through the best point of a grid and its two neighbours.
+    """
+    losses = np.zeros((len(_INVERSE_TEMPERATURES), len(counts), features.n_models))
+    for slots, roots in features:
+        logs = 2 * np.log(roots)
+        logs -= logs.max(1, keepdims=True)
+        true, scratch = slots.at_true(logs), np.empty_like(logs)
+        for total, power in zip(losses, _INVERSE_TEMPERATURES.tolist(), strict=True):
+            np.maximum(np.multiply(logs, power, out=scratch), -30, out=scratch)
+            if slots.log_counts.any():
+                scratch += slots.log_counts
+            mass = np.exp(scratch, out=scratch).sum(1)
+            total += counts[:, slots.rows] @ (np.log(mass) - power * true).T
+    best, last = losses.argmin(0), len(losses) - 1
+    low, middle, high = (
+        np.take_along_axis(losses, best.clip(1, last - 1)[None] + side, 0)[0] for side in (-1, 0, 1)
+    )
+    dip = (high - low) ** 2 / (8 * np.maximum(low + high - 2 * middle, 1e-12))
+    return losses.min(0) - np.where((best > 0) & (best < last), dip, 0)

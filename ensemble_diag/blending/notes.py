@@ -1,0 +1,105 @@
+"""The sentences of a recipe's note: what was chosen, why, and whether a model looks like a leak."""
+
+import numpy as np
+import pandas as pd
+
+from ensemble_diag._messages import counted, listing
+from ensemble_diag.analysis.inference import described
+from ensemble_diag.analysis.long_tail import prior_attrs
+from ensemble_diag.analysis.metrics import positive_attrs
+from ensemble_diag.analysis.table_text import design_notes
+from ensemble_diag.blending.candidates import AVERAGE, GREEDY, SINGLE, Mixture
+from ensemble_diag.blending.greedy import as_cost
+from ensemble_diag.blending.held_out import Fitted
+from ensemble_diag.blending.offsets import needs_tuning
+from ensemble_diag.blending.problem import Problem
+
+# A model is a likely leak if its NLL is below this share of the best of the rest. Each further model that
+# does as well makes an honest lead more plausible, so k models must be below the k-th power of it.
+_LEAK_RATIO = 0.5
+_LEAK_RATIO_IN_A_PAIR = 0.1  # A single other model may simply be weak.
+_MIN_LEAD = 30  # The lead must also add up to this many nats, which a few lucky examples do not give.
+
+
+def explain_choice(problem: Problem, mixture: Mixture, fitted: Fitted, scores: pd.DataFrame) -> str:
+    """Say which blend was chosen and why, in agreement with the recipe's held-out `scores`."""
+    models, name = counted(len(fitted.models), "model"), mixture.candidates[0].name
+    if not mixture.is_simple:
+        return _explain_stack(problem, models, scores[problem.goal_name])
+    if problem.method == "greedy":
+        pooling = mixture.candidates[0].fit.pooling
+        return f"Greedy selection chose {models} under {pooling} pooling, with a temperature."
+    blend = f"A greedy blend of {models}" if name == GREEDY else f"The {name} of {models}"
+    if len(fitted.models) == 1:
+        blend = f"The one model {problem.store.models.index[fitted.models[0]]!r}"
+    return f"{blend} was kept, with a temperature, since a stack does no better on held-out folds."
+
+
+def _explain_stack(problem: Problem, models: str, scores: pd.Series) -> str:
+    own, *rivals = as_cost(problem.goal, scores.to_numpy())
+    best = scores.index[1 + np.argmin(rivals)]
+    rival = {SINGLE: "the best single model", AVERAGE: "the plain average", GREEDY: "greedy selection"}[best]
+    numbers = (
+        f"held-out {problem.goal_name} is {scores['recipe']:.4g}, against {scores[best]:.4g} for {rival}"
+    )
+    if own < min(rivals):
+        return f"A stack of {models} was chosen. Its {numbers}, the best of the simple blends."
+    return (
+        f"A stack of {models} was chosen, although its {numbers}. These folds cannot tell the two apart, and "
+        "the stack is the safer choice: it averages several blends instead of relying on the one that "
+        "happened to do best here."
+    )
+
+
+def describe_fit(problem: Problem, fitted: Fitted, n_fitted: int, *, is_tuned: bool) -> str:
+    """Say what a blend that was fitted on `n_fitted` examples is adjusted for, and how it was scored."""
+    sentences = []
+    if problem.prior is not None:
+        target = prior_attrs(problem.prior, problem.store.classes)["target_prior"]
+        sentences.append(
+            f"It is adjusted to the target class mix ({target}), and all scores are weighted to that."
+        )
+    if len(problem.unseen):
+        unseen = listing(np.array(problem.store.classes)[problem.unseen], most=4)
+        sentences.append(f"The fit split has no example of {unseen}, where the members' own scores are kept.")
+    if is_tuned:
+        sentences.append(
+            f"Its class offsets are tuned for {problem.goal_name}, so its output is not calibrated."
+        )
+    elif needs_tuning(problem.goal):
+        sentences.append(f"No class offsets improved {problem.goal_name}.")
+    if np.isfinite(problem.limit.budget):
+        sentences.append(
+            f"It costs {problem.cost_of(fitted.models):g} of a budget of {problem.limit.budget:g}."
+        )
+    if n_fitted < np.count_nonzero(problem.weights):
+        sentences.append(f"It was fitted on {n_fitted:,} of the examples, and scored on all.")
+    weighted = "" if problem.split.weights is None else ", with sample weights"
+    sentences.append(f"It was scored on {problem.folds.described}{weighted}.")
+    sentences += design_notes(positive_attrs([problem.goal]))
+    if clusters := described([problem.split], intervals=True).get("clusters"):
+        sentences += design_notes({"clusters": clusters})
+    return " ".join(sentences)
+
+
+def likely_leak(problem: Problem, summed_losses: np.ndarray, size: float) -> tuple[list[str], str]:
+    """Return the models that are implausibly better than the majority, if any, and a warning about them.
+
+    `summed_losses` holds each model's NLL at its best temperature, summed over `size` examples.
+    """
+    order = np.argsort(summed_losses, kind="stable")
+    losses = summed_losses[order[: max((len(order) + 1) // 2, 2)]] / size
+    leads = np.diff(losses) * size
+    ratio = _LEAK_RATIO if len(order) > 2 else _LEAK_RATIO_IN_A_PAIR
+    limits = ratio ** np.arange(1, len(losses)) * losses[1:]
+    gaps = np.flatnonzero((losses[:-1] < limits) & (leads > _MIN_LEAD))
+    if not len(gaps):
+        return [], ""
+    count = gaps[-1] + 1
+    names = problem.store.models.index[problem.models[order[:count]]].tolist()
+    return names, (
+        f"There is a likely leak in {listing(names)}: an NLL of {losses[count - 1]:.3g} on split "
+        f"{problem.split.name!r} is implausibly good beside the {losses[count]:.3g} of the best other model. "
+        "If training saw these examples, the recipe's scores are too good: use out-of-fold predictions, or "
+        "leave that model out."
+    )
