@@ -271,7 +271,7 @@ def _goal(
         trivial = "every example" if goal.name == "recall" else "almost no example"
         instead = advice_for(
             python=f"recipe.with_threshold(store, {goal.name}=0.9)",
-            command=f"`ensemble-diag decide --{goal.name} 0.9`",
+            command=f"`ensemble-diag thresholds --{goal.name} 0.9`",
         )
         raise ValueError(
             f"{option('metric', goal.name)} alone is best met by calling {trivial} positive. Select with the "

@@ -26,7 +26,7 @@ from ensemble_diag.cli.options import (
 from ensemble_diag.readers.file_names import find_files
 from ensemble_diag.readers.layout import ROLES
 from ensemble_diag.readers.text import read_text
-from ensemble_diag.scores.conversion import OTHERS, Kind
+from ensemble_diag.scores.conversion import OTHERS
 from ensemble_diag.store import split_data
 from ensemble_diag.store.access import is_for_fitting
 from ensemble_diag.store.saving import is_store
@@ -127,7 +127,11 @@ class ReadOptions:
 
     def options(self) -> dict[str, Any]:
         """Return the keyword arguments for `from_files`."""
-        parsed = {"models": names(self.models), "allow_pickle": self.allow_pickle or None, "kind": self._kind}
+        parsed = {
+            "models": names(self.models),
+            "allow_pickle": self.allow_pickle or None,
+            "kind": kinds(self.kind),
+        }
         listed = {
             "example_columns": names(self.example_columns),
             "model_column": names(self.model_column),
@@ -142,12 +146,12 @@ class ReadOptions:
         is_file = first and not others and ("," not in first or _is_file(first))
         return Path(first) if is_file else names(self.classes) or None
 
-    @property
-    def _kind(self) -> Kind | None:
-        """Parse --kind into one kind for all models, or a dict of kinds by model."""
-        parts = (text.rpartition("=") for text in self.kind or [])
-        kinds = {name or OTHERS: kind for name, _, kind in parts}
-        return kinds if set(kinds) - {OTHERS} else kinds.get(OTHERS)
+
+def kinds(texts: list[str] | None) -> str | dict[str, str] | None:
+    """Convert --kind to one kind for all models, or to a dict of model name to kind."""
+    parts = (text.rpartition("=") for text in texts or [])
+    by_model = {name or OTHERS: kind for name, _, kind in parts}
+    return by_model if set(by_model) - {OTHERS} else by_model.get(OTHERS)
 
 
 @dataclass(frozen=True)

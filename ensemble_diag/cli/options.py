@@ -39,15 +39,15 @@ def numbers(texts: list[str] | None, flag: str, expected: str) -> list[float] | 
         raise ValueError(f"{flag} takes {expected}.") from None
 
 
-def class_mix(text: str | None) -> str | list[float] | None:
-    """Convert the text of --target-prior to the value that `target_prior=` takes."""
+def class_mix(text: str | None, flag: str = "--target-prior") -> str | list[float] | None:
+    """Convert the text of a class mix to the value that `target_prior=` takes."""
     if text is None or text == "uniform":
         return text
     try:
         return [float(share) for share in text.split(",")]
     except ValueError:
         raise ValueError(
-            f"--target-prior {text!r} must be uniform, or a share for each class, as in 0.5,0.3,0.2."
+            f"{flag} {text!r} must be uniform, or a share for each class, as in 0.5,0.3,0.2."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""The commands that make recipes: choosing a blend, and fitting the thresholds that give it guarantees."""
+"""The commands that choose a blend and save it as a recipe."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 import pandas as pd
 import xarray as xr
-from typer import Argument, Option
+from typer import Option
 
 import ensemble_diag as ed
 from ensemble_diag._messages import counted
@@ -14,30 +14,21 @@ from ensemble_diag.analysis.table_text import INTERVAL, Summary
 from ensemble_diag.cli.inputs import Costs, InputOptions
 from ensemble_diag.cli.options import (
     POOLED,
-    Breakdown,
     Fit,
     Folds,
-    SoftPoolings,
     TargetPrior,
     class_mix,
-    given,
     names,
     names_option,
     numbers,
 )
 from ensemble_diag.cli.output import (
-    SEE_OUT,
     check_destination,
     estimate_cells,
-    print_summary,
     print_table,
     say,
-    summary_cells,
 )
-from ensemble_diag.cli.running import Analysis, AnalysisResult, AnalysisRun, ResourceOptions
-from ensemble_diag.recipes.thresholds import checked_share
-from ensemble_diag.store import split_data
-from ensemble_diag.store.selecting import FIT_PART, HELD_PART
+from ensemble_diag.cli.running import AnalysisRun, ResourceOptions
 
 Method = Annotated[str | None, Option(metavar="NAME", help="The method: stack (the default) or greedy.")]
 Goal = Annotated[str, Option(metavar="NAME", help="The metric that the blend optimises.")]
@@ -171,126 +162,3 @@ def _print_frontier(result: xr.Dataset) -> None:
     cells[""] = np.select(marks, ["best", "cheapest tie", "tied"], "")
     print_table(cells.rename(index="{:g}".format, columns={"n_models": "models"}))
     say(table.note)
-
-
-HeldOutSplit = Annotated[
-    str | None,
-    Option(metavar="SPLIT", help="The split to fit on (default: the held-out split, or else val or test)."),
-]
-ByClass = Annotated[
-    bool, Option("--by-class", help="Guarantee coverage for each class, with a threshold for each.")
-]
-OnePerGroup = Annotated[bool, Option("--one-per-group", help="Fit on one example drawn from each group.")]
-_ALPHA = Option(metavar="SHARE", help="The share of prediction sets that may miss the true class.")
-_MAX_ERROR = Option(
-    metavar="SHARE", help="The highest error rate allowed among the examples that are answered."
-)
-
-
-def conformal(
-    analysis: Analysis,
-    breakdown: Breakdown,
-    alpha: Annotated[float, _ALPHA] = 0.1,
-    by_class: ByClass = False,
-    fit: HeldOutSplit = None,
-    one_per_group: OnePerGroup = False,
-    pooling: SoftPoolings = None,
-) -> None:
-    """Fit conformal prediction sets, and report their coverage on every split."""
-    with analysis.call(
-        ed.conformal,
-        alpha=alpha,
-        by_class=by_class,
-        fit=fit,
-        one_per_group=one_per_group,
-        poolings=names(pooling),
-        seed=analysis.choice.seed,
-        **breakdown.options(),
-    ) as found:
-        _print_thresholds(found, ["coverage", "set_size"])
-
-
-def abstain(
-    analysis: Analysis,
-    breakdown: Breakdown,
-    max_error: Annotated[float, _MAX_ERROR],
-    fit: HeldOutSplit = None,
-    one_per_group: OnePerGroup = False,
-    pooling: SoftPoolings = None,
-) -> None:
-    """Fit a threshold for abstaining, and report the error on every split."""
-    with analysis.call(
-        ed.abstain,
-        max_error=max_error,
-        fit=fit,
-        one_per_group=one_per_group,
-        poolings=names(pooling),
-        seed=analysis.choice.seed,
-        **breakdown.options(),
-    ) as found:
-        _print_thresholds(found, ["error", "answered"])
-
-
-def _print_thresholds(found: AnalysisResult, outcomes: list[str]) -> None:
-    result = found.result
-    say(f"Thresholds, fitted on split {result.attrs['fit']}", style="bold")
-    print_table(summary_cells(found.summary(result[["threshold"]])), more=SEE_OUT)
-    remarks = {
-        split: "in-sample" if seen else "held out" for split, seen in result["in_sample"].to_series().items()
-    }
-    print_summary(found.summary(result[outcomes]), remarks)
-
-
-def hold_out(
-    store: Annotated[Path, Argument(metavar="STORE", help="The store to copy.")],
-    out: Annotated[
-        Path, Option("--out", "-o", metavar="STORE", help="The copy: a new folder, or an .h5 file.")
-    ],
-    split: Annotated[str, Option(metavar="NAME", help="The split to divide in two.")] = "val",
-    share: Annotated[float, Option(metavar="X", help="The share of examples, or groups, to hold out.")] = 0.5,
-    seed: Annotated[int, Option(help="The seed for the division.")] = 0,
-) -> None:
-    """Copy a store, holding out some examples for fitting thresholds."""
-    view = ed.open_store(store).hold_out(split, share=share, seed=seed)
-    view.save(out)
-    fit, held = (split_data(view, split + part) for part in (FIT_PART, HELD_PART))
-    say(
-        f"Wrote {out}. {fit.name} has {counted(fit.n_examples, 'example')} for select, and "
-        f"{held.name} has {held.n_examples:,} for thresholds."
-    )
-
-
-def thresholds(
-    source: InputOptions,
-    recipe: Annotated[Path, Option(metavar="FILE", help="A recipe that select --out saved.")],
-    out: Annotated[
-        Path,
-        Option("--out", "-o", metavar="FILE", help="The .json file to write, which may be that of --recipe."),
-    ],
-    alpha: Annotated[float | None, _ALPHA] = None,
-    by_class: ByClass = False,
-    max_error: Annotated[float | None, _MAX_ERROR] = None,
-    fit: HeldOutSplit = None,
-    one_per_group: OnePerGroup = False,
-    seed: Annotated[int, Option(help="The seed for --one-per-group.")] = 0,
-) -> None:
-    """Add prediction sets or abstention to a recipe."""
-    if alpha is None and (by_class or max_error is None):
-        raise ValueError(
-            "--by-class is for sets, so it needs --alpha."
-            if by_class
-            else "Give --alpha for prediction sets, --max-error for abstention, or both."
-        )
-    for name, share in given(alpha=alpha, max_error=max_error).items():
-        checked_share(name, share)
-    check_destination(out, source.inputs(), [".json"])
-    blend, store = ed.Recipe.load(recipe), source.open_for_fitting(fit)
-    options = given(fit=fit, one_per_group=one_per_group, seed=seed)
-    if alpha is not None:
-        blend = blend.with_sets(store, alpha=alpha, by_class=by_class, **options)
-    if max_error is not None:
-        blend = blend.with_abstention(store, max_error=max_error, **options)
-    blend.save(out)
-    for guarantee in blend._promises():
-        say(guarantee)
-    say(f"Wrote {out}")

@@ -97,9 +97,12 @@ class SampleSubmission:
             raise ValueError("Name each column only once among --top-class, --probability and --keep.")
 
     def filled(
-        self, probabilities: pd.DataFrame, positive: PositiveClass, *, has_ids: bool
+        self, probabilities: pd.DataFrame, predicted: np.ndarray, positive: PositiveClass, *, has_ids: bool
     ) -> tuple[pd.DataFrame, str]:
-        """Return the sample with predictions in place of its placeholders, and a description of them."""
+        """Return the sample with predictions in place of its placeholders, and a description of them.
+
+        `predicted` holds the position of each row's predicted class.
+        """
         id_at = self._id_column(probabilities.index if has_ids else None)
         if self.table.names[id_at] in set(self.roles.headings) - set(self.roles.keep):
             raise ValueError(
@@ -107,7 +110,8 @@ class SampleSubmission:
                 "--top-class or --probability."
             )
         ids = pd.Index(self.table.filled(id_at).astype(str))
-        rows = probabilities.iloc[self._rows(ids, probabilities.index, has_ids)]
+        order = self._rows(ids, probabilities.index, has_ids)
+        rows = probabilities.iloc[order]
         placeholders = set(MISSING) - set(rows.columns)
         columns = [
             _SampleColumn(
@@ -116,7 +120,7 @@ class SampleSubmission:
             for at, heading in enumerate(self.table.names)
             if at != id_at and heading not in self.roles.keep
         ]
-        fillings = _ColumnFiller(rows, positive, self.file).fill(columns, self.roles)
+        fillings = _ColumnFiller(rows, predicted[order], positive, self.file).fill(columns, self.roles)
         table = self.table.frame.set_axis(self.table.names, axis=1).copy()
         for column, (values, _) in fillings.items():
             table[column.heading] = values.to_numpy()
@@ -164,8 +168,15 @@ class SampleSubmission:
 class _ColumnFiller:
     """Decides which of a sample's columns are for predictions, and what kind of value each gets."""
 
-    def __init__(self, probabilities: pd.DataFrame, positive: PositiveClass, file: Path) -> None:
-        self.probabilities, self.positive, self.file = probabilities, positive, file
+    def __init__(
+        self, probabilities: pd.DataFrame, predicted: np.ndarray, positive: PositiveClass, file: Path
+    ) -> None:
+        self.probabilities, self.predicted, self.positive, self.file = (
+            probabilities,
+            predicted,
+            positive,
+            file,
+        )
         self.classes: list[str] = probabilities.columns.tolist()
 
     def fill(self, columns: list[_SampleColumn], roles: SampleRoles) -> dict[_SampleColumn, _Filling]:
@@ -193,7 +204,7 @@ class _ColumnFiller:
         return ValueError(
             f"It is unclear what to write under {listing(column.heading for column in columns)} in "
             f"{self.file}. The sample shows {listing(shown, most=3) or 'nothing'} there, but the classes are "
-            f"{listing(self.classes)}. Pass --top-class COLUMN for the likeliest class, --probability "
+            f"{listing(self.classes)}. Pass --top-class COLUMN for the predicted class, --probability "
             f"COLUMNS for {one}each class's probability in that order, or --keep COLUMNS to copy a column."
         )
 
@@ -298,8 +309,8 @@ class _ColumnFiller:
         return self.probabilities.iloc[:, position], f"the probability of class {self.classes[position]}"
 
     def _top_class(self, column: _SampleColumn) -> _Filling:
-        """Return the likeliest class, spelled as the sample spells classes."""
-        names, words = self.classes, "the likeliest class"
+        """Return the predicted class, spelled as the sample spells classes."""
+        names, words = self.classes, "the predicted class"
         if not column.shows_only(names) and (spelling := self._spelling(column)):
             signs = self._class_in_heading(column.heading), conventional_positive(names)
             side = next((each for each in signs if each is not None), None)
@@ -309,7 +320,7 @@ class _ColumnFiller:
         elif new := [name for name in names if looks_like_formula(name) and not _is_safe(name, column)]:
             warn(f"A spreadsheet would run {listing(new, most=3)}, so each is written after an apostrophe.")
             names = [str(inert(name)) if name in new else name for name in names]
-        return pd.Series(np.array(names)[self.probabilities.to_numpy().argmax(axis=1)]), words
+        return pd.Series(np.array(names)[self.predicted]), words
 
     def _positive_position(self) -> int:
         """Return the position of the class that a column such as `target` refers to, or refuse to guess.

@@ -19,7 +19,7 @@ from ensemble_diag.cli.inputs import InputOptions
 from ensemble_diag.cli.options import given, names, names_option
 from ensemble_diag.cli.output import check_destination, print_table, say, write_csv
 from ensemble_diag.cli.sample_submissions import SampleRoles, SampleSubmission
-from ensemble_diag.recipes import labelled
+from ensemble_diag.recipes import display, labelled
 from ensemble_diag.records import ID_NAME
 from ensemble_diag.store.access import class_labels, positive_class_of
 from ensemble_diag.validation.labels import (
@@ -44,7 +44,7 @@ def predict(
         ),
     ] = None,
     top_class: Annotated[
-        str | None, Option(metavar="COLUMN", help="Write only the likeliest class, in a column of this name.")
+        str | None, Option(metavar="COLUMN", help="Write only the predicted class, in a column of this name.")
     ] = None,
     like: Annotated[
         Path | None, Option(metavar="FILE", help="A sample submission, whose header, ids and order are kept.")
@@ -62,14 +62,12 @@ def predict(
     """Write a blend's predictions, with your ids and class names.
 
     With a store, --id-column renames the column of ids. With --like, --positive-class says which class a
-    single column refers to. A recipe with thresholds also writes its prediction sets and abstentions.
+    single column refers to. A recipe also writes what it decides: the class under its threshold or costs,
+    its prediction sets and its abstentions.
     """
     check_destination(out, [*source.inputs(), *filter(None, [like])], [".csv"])
     if recipe and pooling:
         raise ValueError("A recipe has its own pooling. Leave out --pooling or --recipe.")
-    splits = source.splits or []
-    if len(splits) > 1:
-        raise ValueError("predict writes one table. Give one --split.")
     if (probability or keep) and not like:
         raise ValueError(
             "--probability and --keep name columns of a sample submission. Give one with --like."
@@ -87,14 +85,18 @@ def predict(
     by_label = probabilities.set_axis(labels or probabilities.columns, axis=1)
     if (asked := source.reading.positive_class) is not None:
         positive = PositiveClass(checked_positive(asked, by_label.columns.tolist()), "option")
+    predicted = blend._predicted(found.to_numpy()) if blend else found.to_numpy().argmax(axis=1)
     if sample:
-        table, what = sample.filled(by_label, positive, has_ids=has_ids)
+        table, what = sample.filled(by_label, predicted, positive, has_ids=has_ids)
         how = f"{what} from {how}"
     else:
-        values = by_label.idxmax(axis=1).to_frame(top_class) if top_class else probabilities
+        classes = pd.Series(by_label.columns[predicted], by_label.index)
         decisions = _decision_columns(blend, by_label) if blend else {}
-        if top_class and _ANSWERED in decisions:
-            values[top_class] = values[top_class].where(decisions[_ANSWERED], "")
+        if _ANSWERED in decisions:
+            classes = classes.where(decisions[_ANSWERED], "")
+        if blend and blend._has_rule and not top_class:
+            decisions = {"prediction": classes.to_numpy()} | decisions
+        values = classes.to_frame(top_class) if top_class else probabilities
         table, how = _output_table(values, decisions), f"from {how}"
     with replacing(out) as draft:
         if sample:  # A scoring program will match the sample's text, so it is copied exactly.
@@ -110,13 +112,10 @@ def predict(
         f"Wrote {out}: {len(table):,} rows and {table.shape[1]:,} columns, {how} on split "
         f"{found.attrs['split']}."
     )
-    if blend and (promises := blend._promises()):
-        if sample:
-            warn(
-                "The sample has no column for the recipe's sets or refusals. Leave out --like to write them."
-            )
-        else:
-            say(" ".join(promises))
+    if blend and sample and (blend.sets or blend.abstention):
+        warn("The sample has no column for the recipe's sets or refusals. Leave out --like to write them.")
+    elif blend and (guarantees := display.guarantees(blend)):
+        say(" ".join(guarantees))
     if not has_ids and not sample:
         say("The predictions have no ids, so the rows are numbered from 0.")
     _warn_of_formulas(table, is_escaped=not sample)
@@ -140,11 +139,8 @@ def _probabilities(
     source: InputOptions, recipe: ed.Recipe | None, pooling: str | None
 ) -> tuple[xr.DataArray, list[str] | None, PositiveClass, str]:
     """Return the probabilities, the class labels, the positive class and a description of the blend."""
-    split = next(iter(source.splits or []), None)
-    if source.is_store():
-        source = replace(source, reading=replace(source.reading, id_column=None, positive_class=None))
     if recipe is None:
-        store = source.open()
+        split, store = _only_split(source), _as_read(source).open()
         found = ed.predict(store, **given(pooling=pooling, split=split))
         n_models = len(store.models)
         models = (
@@ -152,6 +148,15 @@ def _probabilities(
         )
         how = f"{found.attrs['pooling']} pooling of {models}"
         return found, class_labels(store), positive_class_of(store), how
+    found = recipe_probabilities(_as_read(source), recipe)
+    labels = recipe.labels if found["class"].to_numpy().tolist() == recipe.classes else None
+    positive = PositiveClass(recipe._positive_or_second, recipe.positive_source)
+    return found, labels, positive, f"the recipe's {counted(len(recipe.members), 'model')}"
+
+
+def recipe_probabilities(source: InputOptions, recipe: ed.Recipe) -> xr.DataArray:
+    """Apply a recipe to one split of a store, or to its members' files."""
+    split = _only_split(source)
     if source.picks_models:
         kept = source.open().models.index
         if lacking := [name for name in recipe.members if name not in kept]:
@@ -160,12 +165,21 @@ def _probabilities(
                 "names its own models, so leave out --only and --where."
             )
     if source.is_store():
-        found = recipe.predict_proba(source.open(), split=split)
-    else:
-        found = labelled.of_files(recipe, source.paths, split or "test", source.reading.options())
-    labels = recipe.labels if found["class"].to_numpy().tolist() == recipe.classes else None
-    positive = PositiveClass(1 if recipe._positive is None else recipe._positive, recipe.positive_source)
-    return found, labels, positive, f"the recipe's {counted(len(recipe.members), 'model')}"
+        return recipe.predict_proba(source.open(), split=split)
+    return labelled.of_files(recipe, source.paths, split or "test", source.reading.options())
+
+
+def _only_split(source: InputOptions) -> str | None:
+    if len(source.splits or []) > 1:
+        raise ValueError("This command reads one table of predictions. Give one --split.")
+    return next(iter(source.splits or []), None)
+
+
+def _as_read(source: InputOptions) -> InputOptions:
+    """Leave out the options that, for a store, describe the output and not the input."""
+    if not source.is_store():
+        return source
+    return replace(source, reading=replace(source.reading, id_column=None, positive_class=None))
 
 
 def _id_name(source: InputOptions, found: xr.DataArray) -> str:
@@ -197,7 +211,7 @@ def _output_table(values: pd.DataFrame, decisions: dict[str, Any]) -> pd.DataFra
     if taken := [name for name in decisions if name in values.columns]:
         raise ValueError(
             f"The recipe's thresholds need the name {taken[0]!r} for a column of their own. Write the "
-            "likeliest class under another name, with --top-class."
+            "predicted class under another name, with --top-class."
         )
     values = values.assign(**decisions)
     if values.index.name in values.columns:

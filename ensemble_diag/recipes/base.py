@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ensemble_diag._messages import warn
+from ensemble_diag._messages import advice_for, warn
 from ensemble_diag.poolings import Pooling, checked_pooling
 from ensemble_diag.recipes import files
 from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
@@ -30,6 +30,21 @@ FITTED_BY = {
     "sets": "with_sets",
     "abstention": "with_abstention",
 }
+
+_COMMANDS = {
+    "with_cascade": "cascade",
+    "with_threshold": "thresholds",
+    "with_sets": "thresholds --alpha",
+    "with_abstention": "thresholds --max-error",
+    "with_cost_matrix": "adjust --cost-matrix",
+    "with_prior": "adjust --prior",
+    "estimate_prior": "estimate-prior",
+}
+
+
+def call_name(method: str) -> str:
+    """Name a recipe's method in a message or, on the command line, the command that calls it."""
+    return advice_for(python=method, command=f"`ensemble-diag {_COMMANDS[method]}`")
 
 
 class _LazyTableField:
@@ -89,10 +104,24 @@ class BaseRecipe:
         held = {name: fitted for name in names if (fitted := getattr(self, name)) and not fitted["void"]}
         if not held:
             return self
-        void = {name: f"{reason} Call {FITTED_BY[name]} again." for name in held}
-        calls = " and ".join(FITTED_BY[name] for name in held)
+        void = {name: f"{reason} Use {call_name(FITTED_BY[name])} again." for name in held}
+        calls = " and ".join(call_name(FITTED_BY[name]) for name in held)
         warn(f"There is no guarantee any more for the thresholds of {calls}. {reason} Fit them again.")
         return self._replace(**{name: fitted | {"void": void[name]} for name, fitted in held.items()})
+
+    def _check_one_rule(self, other: str) -> None:
+        """Refuse a new decision rule if the field `other` holds one of the other kind."""
+        if getattr(self, other) is not None:
+            made_by = call_name("with_cost_matrix" if other == "cost_matrix" else "with_threshold")
+            raise ValueError(
+                "A threshold and a cost matrix cannot be combined, since each sets the rule by which a class "
+                f"is predicted. Start from the recipe as it was before {made_by}."
+            )
+
+    def _with_rule(self, **rule: Any) -> Self:
+        """Return a copy with a new decision rule, without the guarantees that rested on the predictions."""
+        reason = "The decision rule was changed after the fit."
+        return self._replace(**rule)._voided(["cascade", "abstention"], reason)
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Compute the served probabilities from (member, example, class) logits, in which a zero is -inf.

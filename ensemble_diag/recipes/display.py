@@ -15,7 +15,7 @@ _GAP = "gap is the recipe's score minus that row's, with its 95% interval. Each 
 def as_text(recipe: BaseRecipe) -> str:
     """Format the recipe's members, scores and notes as aligned text."""
     members, scores = _aligned(_member_cells(recipe)), _aligned(_score_cells(recipe._score_rows()))
-    cascade = [f"\n{caption}:\n{_aligned(rows)}" for caption, rows in _cascade_tables(recipe).items()]
+    cascade = [f"\n{caption}:\n{_aligned(rows)}" for caption, rows in cascade_tables(recipe).items()]
     return "\n".join(
         [_heading(recipe), members, "", f"Cross-fitted on {recipe.fit!r}:", scores, *cascade, *_notes(recipe)]
     )
@@ -25,7 +25,7 @@ def as_html(recipe: BaseRecipe) -> str:
     """Format the recipe's notes, scores and members as an HTML fragment."""
     notes = "".join(f"<p>{escape(note)}</p>" for note in _notes(recipe))
     scores = _html_table(f"Cross-fitted on {recipe.fit!r}", _score_cells(recipe._score_rows()))
-    scores += "".join(_html_table(*each) for each in _cascade_tables(recipe).items())
+    scores += "".join(_html_table(*each) for each in cascade_tables(recipe).items())
     members = _html_table("Members", [["", "weight"], *_member_cells(recipe)])
     # These CSS classes stop a notebook from reading dollar signs in names as mathematics.
     opening = f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(_heading(recipe))}</b></p>'
@@ -49,7 +49,7 @@ def guarantees(recipe: BaseRecipe) -> list[str]:
     return found
 
 
-def _cascade_tables(recipe: BaseRecipe) -> dict[str, list[list[str]]]:
+def cascade_tables(recipe: BaseRecipe) -> dict[str, list[list[str]]]:
     """Tabulate a cascade's stages and its held-out scores, by caption."""
     if not recipe.cascade:
         return {}

@@ -14,7 +14,7 @@ import numpy as np
 
 from ensemble_diag._messages import advice_for, checked_count, counted, listing, option, warn
 from ensemble_diag.recipes import thresholds
-from ensemble_diag.recipes.base import BaseRecipe
+from ensemble_diag.recipes.base import BaseRecipe, call_name
 from ensemble_diag.recipes.inputs import check_members
 from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
@@ -259,8 +259,9 @@ class FitExamples:
             return ""
         return (
             f"The recipe is for the class mix of split {recipe.fit!r}, and split {split.name!r} has another. "
-            f"Declare the mix of new examples with with_prior, or select with {option('target_prior')}. Sets "
-            "by class, and a target for the recall or the false positive rate, hold under any mix."
+            f"Declare the mix of new examples with {call_name('with_prior')}, or select with "
+            f"{option('target_prior')}. Sets by class, and a target for the recall or the false positive "
+            "rate, hold under any mix."
         )
 
 

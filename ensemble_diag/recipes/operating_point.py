@@ -11,7 +11,7 @@ import numpy as np
 
 from ensemble_diag._messages import counted, listing, option
 from ensemble_diag.recipes import thresholds
-from ensemble_diag.recipes.base import BaseRecipe
+from ensemble_diag.recipes.base import BaseRecipe, call_name
 from ensemble_diag.recipes.guarantees import FitExamples, held_out_predictions, origin_of
 from ensemble_diag.store import LogitStore, StoreLike, as_store
 from ensemble_diag.store.access import positive_class_of
@@ -46,7 +46,8 @@ def _checked_target(recipe: BaseRecipe, targets: Mapping[str, float | None]) -> 
     if len(recipe.classes) != 2:
         raise ValueError(
             f"A threshold decides between two classes, but the recipe has {len(recipe.classes):,}. Use "
-            "with_cost_matrix to favour some classes, or with_sets to cover each of them."
+            f"{call_name('with_cost_matrix')} to favour some classes, or {call_name('with_sets')} to cover "
+            "each of them."
         )
     given = [name for name, level in targets.items() if level is not None]
     if len(given) != 1:

@@ -1,6 +1,7 @@
 """The public `Recipe` class, with which users apply, extend, save and export a blend.
 
-Modules that need more than NumPy are imported inside the methods that use them.
+Each method holds its documentation, and leaves the work to the module for its topic. Modules that need
+more than NumPy are imported inside the methods that use them.
 """
 
 from __future__ import annotations
@@ -14,9 +15,8 @@ import numpy as np
 
 from ensemble_diag._atomic_write import replacing, write_text
 from ensemble_diag.poolings import Pooling, is_built_in
-from ensemble_diag.recipes import display, files, priors, running
-from ensemble_diag.recipes.base import FITTED_BY, BaseRecipe
-from ensemble_diag.recipes.class_values import checked_cost_matrix, checked_mix
+from ensemble_diag.recipes import adjustments, display, files, running
+from ensemble_diag.recipes.base import BaseRecipe
 from ensemble_diag.recipes.inputs import by_member, is_labelled, warn_if_overruled
 from ensemble_diag.scores.conversion import Kind, check_kind
 
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from ensemble_diag.recipes.classifier import RecipeClassifier
     from ensemble_diag.recipes.model_costs import Cost
     from ensemble_diag.store import StoreLike
-
-_RULE_CHANGED = "The decision rule was changed after the fit."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -343,10 +341,10 @@ class Recipe(BaseRecipe):
         """
         from ensemble_diag.recipes.operating_point import fitted_operating_point
 
-        self._check_one_rule(self.cost_matrix, "with_cost_matrix")
+        self._check_one_rule("cost_matrix")
         targets = {"recall": recall, "precision": precision, "false_positive_rate": false_positive_rate}
         point = fitted_operating_point(self, store, targets, fit=fit, one_per_group=one_per_group, seed=seed)
-        return self._replace(operating_point=point)._voided(["cascade", "abstention"], _RULE_CHANGED)
+        return self._with_rule(operating_point=point)
 
     def with_cost_matrix(self, matrix: Any) -> Self:
         """Predict the class with the least expected cost, `argmin_j sum_c q[c] matrix[c, j]`.
@@ -376,10 +374,7 @@ class Recipe(BaseRecipe):
         >>> recipe.with_cost_matrix([[0, 1], [20, 0]]).predict({"a": [0.001, 0.3]}).tolist()
         [0, 1]
         """
-        self._check_one_rule(self.operating_point, "with_threshold")
-        costs = checked_cost_matrix(self, matrix).tolist()
-        priors.warn_if_miscalibrated(self)
-        return self._replace(cost_matrix=costs)._voided(["cascade", "abstention"], _RULE_CHANGED)
+        return adjustments.with_cost_matrix(self, matrix)
 
     def estimate_prior(self, scores: Any, *, kind: Kind = "auto", split: str | None = None) -> np.ndarray:
         """Estimate the class mix of an unlabelled batch, to pass to `with_prior`.
@@ -420,8 +415,10 @@ class Recipe(BaseRecipe):
         [0.5, 0.5, 0.0, 0.0]
         """
         if split is not None or isinstance(scores, str | os.PathLike) or hasattr(scores, "sel"):
-            return priors.estimated_prior(self, self.predict_proba(scores, kind=kind, split=split).to_numpy())
-        return priors.estimated_prior(self, self.apply(scores, kind=kind))
+            probabilities = self.predict_proba(scores, kind=kind, split=split).to_numpy()
+        else:
+            probabilities = self.apply(scores, kind=kind)
+        return adjustments.estimated_prior(self, probabilities)
 
     def with_prior(self, prior: Any) -> Self:
         """Move the probabilities q to another class mix, by Bayes' rule: `q * prior / class_mix`, normalised.
@@ -449,14 +446,7 @@ class Recipe(BaseRecipe):
         >>> recipe.with_prior([0.9, 0.1]).apply({"a": [0.5]}).round(2)
         array([[0.9, 0.1]])
         """
-        moved = priors.moved(self, checked_mix(self, prior))
-        # In a cascade, other examples now leave early, so not even the predictions of one class stay the
-        # same.
-        is_by_class = (
-            self.operating_point and self.operating_point["target"] != "precision" and not self.cascade
-        )
-        broken = [name for name in FITTED_BY if name != "operating_point" or not is_by_class]
-        return moved._voided(broken, "The recipe was moved to another class mix after the fit.")
+        return adjustments.with_prior(self, prior)
 
     def with_sets(
         self,
@@ -771,9 +761,6 @@ class Recipe(BaseRecipe):
     def _repr_html_(self) -> str:
         return display.as_html(self)
 
-    def _promises(self) -> list[str]:
-        return display.guarantees(self)
-
     def _applied(self, scores: Any, kind: Kind) -> tuple[np.ndarray, list[str]]:
         """Return the probabilities and the class names, which come from the scores if the recipe has none."""
         if kind != "auto":
@@ -792,13 +779,6 @@ class Recipe(BaseRecipe):
         """Check `kind`, which may also name the models in `scores` that are not members."""
         check_kind(kind, dict.fromkeys([*self.members, *(scores if isinstance(scores, Mapping) else ())]))
         warn_if_overruled(kind, self.readings)
-
-    def _check_one_rule(self, other_rule: object, made_by: str) -> None:
-        if other_rule is not None:
-            raise ValueError(
-                "with_threshold and with_cost_matrix cannot be combined, since each sets the rule by which a "
-                f"class is predicted. Start from the recipe as it was before {made_by}."
-            )
 
     def _check_portable(self, action: str) -> None:
         if isinstance(self.pooling, Pooling) and not is_built_in(self.pooling):
