@@ -137,19 +137,35 @@ def test_the_note_says_what_was_used(scores):
 
 @pytest.fixture(scope="module")
 def demo_tables():
-    store = ed.demo_store().sel(example=slice(300))
-    test = store.sel(split="test")
+    whole, store = ed.demo_store(), ed.LogitStore()
+    for split in whole.splits:  # A tenth of the examples gives tables of the same shape.
+        data = whole.to_xarray(split).isel(example=slice(None, None, 10))
+        for name, meta in whole.models.to_dict("index").items():
+            scores, labels = data["logits"].sel(model=name).values, data["labels"].values
+            store.add(name, scores, labels=labels, split=split, meta=meta, classes=whole.classes)
+    test, erm = store.sel(split="test"), store.sel(loss="erm")
     fours = ed.ensembles.subsets(store, 4, by="loss")
     results = {
         "scores": ed.evaluate(test, fours),
         "every split": ed.evaluate(store),
-        "verdicts": ed.compare(test, fours, by="loss", correction="holm"),
+        "every metric": ed.evaluate(erm, metrics="all"),
+        "verdicts": ed.compare(test, fours, by="loss", metrics=["accuracy", "nll"], correction="holm"),
+        "baseline": ed.compare(store, baseline="single", metrics="nll"),
         "methods": ed.leaderboard(test, by="loss"),
         "models": ed.leaderboard(store),
-        "terms": ed.decompose(test, fours),
+        "terms": ed.decompose(store, fours),
         "diversity": ed.diversity(test, fours),
+        "pairs": ed.pairwise(test.sel(seed=0)),
         "contributions": ed.contributions(test, shapley=False),
         "confusion": ed.confusion(test, fours[:5], poolings="prob"),
+        "examples": ed.inspect(erm, split="test").isel(example=slice(20)),
+        "temperatures": ed.calibrate(erm),
+        "mcnemar": ed.mcnemar(test),
+        "detection": ed.detect(store),
+        "shift": ed.shift(store),
+        "sets": ed.conformal(erm),
+        "abstention": ed.abstain(erm, max_error=0.3),
+        "frontier": ed.frontier(erm, method="greedy"),
     }
     return {name: ed.summary(result) for name, result in results.items()}
 
@@ -157,7 +173,9 @@ def demo_tables():
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
 def test_latex_compiles_and_fits_the_page(demo_tables, board, scores, tmp_path):
-    tables = [*demo_tables.values(), board, ed.summary(scores, by="ensemble")]
+    names = ["timm/vit_base_patch16_clip_224.laion2b_ft_in12k_in1k+ema [a*b] -- 5% ± ~1", "W" * 70, "mlp"]
+    long_names = ed.summary(scores.assign_coords(ensemble=names), by="ensemble")
+    tables = [*demo_tables.values(), board, ed.summary(scores, by="ensemble"), long_names]
     texts = [table.to_latex(**options) for table in tables for options in ({}, {"caption": None})]
     body = "".join(f"\\noindent\n{text}\\clearpage\n" for text in texts)
     page = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
@@ -193,6 +211,14 @@ def test_a_table_in_parts_loses_no_cell_and_repeats_its_labels():
     assert text.count("\nm0 & ") == text.count("\nm49 & ") > 1
     assert text.count(r"\caption") == text.count(r"\label") == 1 < text.count(r"\begin{table}")
     assert table.to_latex(column_format="l" * 13).count(r"\begin{tabular}") == 1
+
+
+def test_a_long_name_is_wrapped_and_loses_no_character(scores):
+    name = "timm/vit_base_patch16_clip_224.laion2b_ft_in12k_in1k, fine-tuned for 300 epochs with MixUp"
+    text = ed.summary(scores.assign_coords(ensemble=[name, "b", "c"]), by="ensemble").to_latex()
+    lines = re.search(r"\[t\]{@{}l@{}}(.*?)\\end{tabular}", text)[1].split(r"\tabularnewline{}\quad{}")
+    assert len(lines) > 1
+    assert "".join(lines) == name.replace("_", r"\_")
 
 
 def test_a_caption_says_what_the_spread_is_and_replaces_constant_columns(scores):

@@ -77,8 +77,8 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
 
     **LaTeX** needs the package ``booktabs``. A table that has settings or standard deviations gets a caption
     that explains them. Any other is a bare ``tabular``, unless ``caption=True``. A table that is too wide for
-    the standard ``article`` page is cut into parts that repeat the row labels, and one that is too long is
-    continued. Pass ``column_format=`` or ``longtable=True`` to lay it out yourself.
+    the standard ``article`` page gets a smaller font or is cut into parts that repeat the row labels, and one
+    that is too long is continued. Pass ``column_format=`` or ``longtable=True`` to lay it out yourself.
 
     Examples
     --------

@@ -123,6 +123,7 @@ _LATEX_ESCAPES = str.maketrans(
     | {"`": r"\textasciigrave{}", '"': r'\string"'}  # The babel package makes the quote a command.
 )
 _LIGATURE = re.compile(r"([-',])(?=\1)")
+_QUOTED = re.compile(r"(?<![^ (])'([^']+)'")  # LaTeX opens a quotation with a backtick.
 # Underscores within a word are never markup, and stay legible.
 _MARKDOWN_SPECIALS = re.compile(r"((?<=[^\W_])_+(?=[^\W_]))|[\\`*_<\[&$~^@{]")
 
@@ -296,7 +297,7 @@ class Summary(pd.DataFrame):
         else:
             constants = self._constant_columns(export, has_our_caption)
             cells, notes = cells.drop(columns=list(constants)), [*notes, *constants.values()]
-        notes = [_latex(note) for note in [*spread, *notes, *export.key] if note]
+        notes = [_QUOTED.sub(r"`\1'", _latex(note)) for note in [*spread, *notes, *export.key] if note]
         if has_our_caption:
             options["caption"] = " ".join(notes) or None
         if isinstance(formatters := options.get("formatters"), dict):
@@ -414,7 +415,8 @@ class Summary(pd.DataFrame):
         if name in METRICS:
             title = METRICS[name].label.removesuffix(" (nats)")
             return title[0].upper() + title[1:]
-        return _TITLES.get(name, name.replace("_", " ").capitalize() if name.islower() else name)
+        words = re.sub(r"_r2$", "_R squared", name).replace("_", " ")
+        return _TITLES.get(name, words[:1].upper() + words[1:] if name.islower() else name)
 
     def _key(self) -> str:
         """Explain the marks."""
