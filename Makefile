@@ -75,8 +75,8 @@ bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.report
 
 # The timings are printed even if a GPU test fails, and the target then fails too.
-bench-gpu: $(FULL_VENV)/.has-torch,bench,test
-	$(FULL_VENV)/bin/pytest -m gpu tests/zoo tests/train; tests=$$?; \
+bench-gpu: $(FULL_VENV)/.has-torch,test
+	$(FULL_VENV)/bin/pytest -m gpu tests/zoo tests/train tests/store/test_objects.py; tests=$$?; \
 		$(FULL_VENV)/bin/python -m benchmarks.gpu && exit $$tests
 
 clean:

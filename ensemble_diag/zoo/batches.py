@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import pickle
+import shutil
+import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +15,7 @@ from typing import Any, Self, cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from ensemble_diag._machine import usable_cores
 from ensemble_diag._messages import listing, option, warn
@@ -52,7 +54,7 @@ class ImageExamples:
     """The examples of a split, whether they come from files or from the user's Dataset or DataLoader."""
 
     dataset: Any
-    first: Any  # The data set's first item, whose size determines the batch size on CUDA.
+    first: Any  # The data set's first item, whose size determines the default batch size and workers.
     provenance: dict[str, Any]
     images: ImageSet | None = None  # This is set if the user named a folder, a file or a manifest.
     loader: DataLoader | None = None  # The user's loader, whose settings are copied.
@@ -74,20 +76,26 @@ class ImageExamples:
         batch_size: int | None,
         workers: int | None,
         device: torch.device,
-    ) -> Iterator[ImageBatch]:
+    ) -> Generator[ImageBatch, None, None]:
         """Yield batches in the order of the data set, even if the user's loader shuffles."""
         like = DataLoader(self.dataset, BATCH_SIZE) if self.loader is None else self.loader
         collate = partial(_collate, like.collate_fn, transform, self.images)
         if batch_size is None and self.loader is None and device.type == "cuda":
-            batch_size = cuda_batch_size(_raise_if_error(collate([self.first])).inputs, device)
+            batch_size = cuda_batch_size(self._first_input(collate), device)
+        batch_size = batch_size or like.batch_size or BATCH_SIZE
         if self.images is not None and _can_slice(self.images, transform):
-            yield from _slices(self.images, batch_size or BATCH_SIZE)
+            yield from _slices(self.images, batch_size)
             return
-        processes, threads = self._processes_and_threads(like, collate, workers, device)
+        # A subclass or another collate function may change each item.
+        if type(self.dataset) is TensorDataset and like.collate_fn is default_collate:
+            for start in range(0, len(self.dataset), batch_size):
+                yield _raise_if_error(_collate(tuple, None, None, self.dataset[start : start + batch_size]))
+            return
+        processes, threads = self._processes_and_threads(like, collate, workers, batch_size, device)
         loader = DataLoader(
             self.dataset,
             # A loader without a batch sampler has a data set that makes its own batches.
-            batch_size=None if like.batch_sampler is None else batch_size or like.batch_size or BATCH_SIZE,
+            batch_size=None if like.batch_sampler is None else batch_size,
             collate_fn=list if threads else collate,
             num_workers=processes,
             worker_init_fn=like.worker_init_fn,
@@ -106,8 +114,16 @@ class ImageExamples:
                 f"notebook. Fix that, or pass {option('workers', 0)}."
             ) from error
 
+    def _first_input(self, collate: Callable[[Any], Any]) -> torch.Tensor:
+        return _raise_if_error(collate([self.first])).inputs
+
     def _processes_and_threads(
-        self, like: DataLoader, collate: Callable[[Any], Any], asked: int | None, device: torch.device
+        self,
+        like: DataLoader,
+        collate: Callable[[Any], Any],
+        asked: int | None,
+        batch_size: int,
+        device: torch.device,
     ) -> tuple[int, int]:
         """Return how many processes and threads prepare batches. At most one is above 0."""
         if isinstance(self.dataset, IterableDataset):  # Every worker would repeat the whole stream.
@@ -115,9 +131,13 @@ class ImageExamples:
         forks = _can_fork(like.multiprocessing_context)
         if asked is None and self.loader is None:
             count = 0 if self.on_gpu else default_workers(device)
-            if forks or not count:
-                return count, 0
-            if self.images is None:  # The user's Dataset may not be thread-safe.
+            if not count:
+                return 0, 0
+            if forks:
+                fitting = _workers_that_fit(batch_size * self._first_input(collate).nbytes)
+                if fitting >= count or self.images is None:
+                    return min(fitting, count), 0
+            elif self.images is None:  # The user's Dataset may not be thread-safe.
                 warn(
                     "Worker processes cannot be forked here, so the main process reads the Dataset. If "
                     "that is slow, put the script under `if __name__ == '__main__':` and pass "
@@ -267,7 +287,8 @@ def _collate(
         inputs, labels, ids = _parts(collate(items))
         if not isinstance(inputs, torch.Tensor):
             raise BadDataError(f"The inputs of a batch must be one tensor, not a {type(inputs).__name__}.")
-        batch = ImageBatch(inputs, _as_list(labels), _as_list(ids))
+        # An expanded tensor cannot be pinned, and a model may need to view its input.
+        batch = ImageBatch(inputs.contiguous(), _as_list(labels), _as_list(ids))
         if any(column is not None and len(column) != len(inputs) for column in (batch.labels, batch.ids)):
             raise BadDataError("A batch must have one label and one id for each input, if it has any.")
         return batch
@@ -310,6 +331,19 @@ _MAX_WORKERS = 16  # Each worker holds decoded batches in memory.
 def default_workers(device: torch.device) -> int:
     """Return the default number of workers. It is 0 on a CPU, where the network needs every core."""
     return 0 if device.type == "cpu" else min(usable_cores() - 1, _MAX_WORKERS)
+
+
+def _workers_that_fit(batch_bytes: int) -> int:
+    """Return how many worker processes have room for their batches in shared memory.
+
+    Docker gives a container only 64 MB by default, and a worker that finds it full is killed. Each worker
+    keeps two batches there, and the main process up to two more.
+    """
+    try:
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError:  # Only Linux keeps shared memory in a file system of limited size.
+        return sys.maxsize
+    return max(free // max(2 * batch_bytes, 1) - 1, 0)
 
 
 def _can_fork(context: Any = None) -> bool:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +86,8 @@ def collect(
         the GPU's memory on CUDA, and is 64 on other devices. It is halved if the device runs out of memory.
     workers
         The number of processes that decode images. The default is a DataLoader's own. Otherwise it is 0 on a
-        CPU, and one for each spare core, up to 16, on a GPU.
+        CPU, and one for each spare core, up to 16, on a GPU. Arrays that need no resizing, and a
+        `TensorDataset`, are sliced in whole batches without workers.
     share
         The largest number of models that share one pass over the images. The default is 8 on a GPU and 1 on
         a CPU.
@@ -124,7 +126,9 @@ def collect(
     threads. Threads share Python's global lock, so pass `workers` if a fast GPU waits for images. That
     option, like a `DataLoader`'s own workers, starts processes, and a script then needs
     `if __name__ == "__main__":`. Data that cannot be pickled are read without workers, with a warning.
-    Tensors that are already on a GPU are also read without workers.
+    Tensors that are already on a GPU are also read without workers. If shared memory is too small for the
+    default workers, as it often is in a container, a folder or a manifest is read by threads, and a `Dataset`
+    by as many processes as fit.
 
     **Sharing.** Models share a pass if they resize and crop alike, even if their means and standard
     deviations differ. No model joins a pass once the weights and logits in it take 2 GB. A model that does
@@ -311,7 +315,8 @@ class CollectionJob:
             workers=settings.workers,
             device=settings.device,
         )
-        with computing(settings.device, tf32=settings.tf32):
+        # If every model fails, the errors refer to the unfinished batches, whose workers would stay alive.
+        with computing(settings.device, tf32=settings.tf32), closing(batches):
             return runner.run(runs, batches, self.examples.size)
 
     def _store_logits(self, store: LogitStore, run: ModelRun, labels: Any, ids: Any) -> CollectionOutcome:

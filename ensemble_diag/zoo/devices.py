@@ -18,6 +18,16 @@ _MAX_BATCH_BYTES = 40 * 10**6  # Up to 16 workers each keep two batches in the h
 # with 64 channels for every 3 of the input, and a workspace of the same size take in float32.
 _BYTES_PER_VALUE = 700
 
+# Only torch's CUDA allocator raises OutOfMemoryError. These parts of messages identify the other allocators.
+_OUT_OF_MEMORY = (
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "DEVICE_ALLOCATION_FAILED",
+    "MPS backend out of memory",
+    "DefaultCPUAllocator",
+)
+
 
 def choose_device(asked: str | torch.device | None) -> torch.device:
     """Return the requested device after checking that it works, or else the best available one."""
@@ -60,8 +70,8 @@ def upload(inputs: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, Ca
 
 
 def is_out_of_memory(error: Exception | None) -> bool:
-    """Return whether an error means that the device is out of memory. MPS raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+    """Return whether an error means that the device is out of memory."""
+    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
 
 
 def uses_tf32(asked: bool, device: torch.device) -> bool:
@@ -77,8 +87,10 @@ def uses_tf32(asked: bool, device: torch.device) -> bool:
 
 @contextmanager
 def computing(device: torch.device, *, tf32: bool) -> Iterator[None]:
-    """Set torch's thread count and TF32 switches for a job, and restore them afterwards."""
+    """Set torch's current GPU, thread count and TF32 switches for a job, and restore them afterwards."""
     with ExitStack() as undo:
+        if device.type == "cuda":  # A DataLoader's pinning thread would otherwise take memory on GPU 0.
+            undo.enter_context(torch.cuda.device(device))
         threads, cores = torch.get_num_threads(), usable_cores()  # torch ignores a container's CPU quota.
         if threads > cores and not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
             undo.callback(torch.set_num_threads, threads)

@@ -116,6 +116,7 @@ class Runner:
         """Upload inputs and run models on them. One that runs out of memory halves its chunk and stops."""
         uploaded = wait = None
         for run in runs:
+            ran_out = False
             with run.guarded():
                 try:
                     if uploaded is None:
@@ -125,8 +126,11 @@ class Runner:
                 except RuntimeError as error:
                     if not is_out_of_memory(error) or len(inputs) == 1:
                         raise
+                    ran_out = True
+                if ran_out:  # The traceback, which held the failed attempt's tensors, is gone by now.
                     run.chunk = max(min(run.chunk, len(inputs)) // 2, 1)
                     run.fetch()
+                    torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use the memory that torch has cached.
         del uploaded  # A failed model's traceback keeps this frame alive.
         if wait is not None:
             # The upload follows the previous batch's kernels, and this batch's are queued behind it. The

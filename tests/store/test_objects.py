@@ -47,6 +47,7 @@ def test_a_stacked_tensor_of_any_type(dtype):
     np.testing.assert_array_equal(labels_of(store), LABELS)
 
 
+@pytest.mark.gpu
 def test_a_tensor_on_a_gpu():
     torch = needs("torch")
     if not torch.cuda.is_available():

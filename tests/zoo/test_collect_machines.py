@@ -106,7 +106,51 @@ def test_a_worker_that_dies_on_the_script_is_explained(start_method, tmp_path, m
     monkeypatch.setitem(sys.modules, "__main__", script)
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)
     with pytest.raises(ValueError, match=r"__main__.*guard.*workers=0"):
-        run(torch.utils.data.TensorDataset(torch.ones(4, 3)), torch.nn.Identity(), workers=1)
+        run(rows(), torch.nn.Identity(), workers=1)
+
+
+def worker_counter():
+    """Return a model that records how many worker processes are alive, and the set in which it does so."""
+    counts, others = set(), set(multiprocessing.active_children())
+    return Function(lambda x: counts.add(len({*multiprocessing.active_children()} - others)) or x), counts
+
+
+@pytest.mark.parametrize(("room", "from_files", "from_dataset"), [(6, 2, 2), (5, 0, 1), (3, 0, 0)])
+def test_default_workers_fit_in_shared_memory(
+    start_method, monkeypatch, images, room, from_files, from_dataset
+):
+    start_method("fork")
+    monkeypatch.setattr(batches.shutil, "disk_usage", lambda _: SimpleNamespace(free=room * 6144))
+    counter, counts = worker_counter()
+    found = run(images, torch.nn.Sequential(counter, CORNER), preprocessing=PLAIN)
+    np.testing.assert_array_equal(logits_of(found), logits_of(run(images, preprocessing=PLAIN, workers=0)))
+    assert counts == {from_files}
+    counter, counts = worker_counter()
+    run(rows(12, 768), counter)  # Its batches have 6,144 bytes too.
+    assert counts == {from_dataset}
+
+
+def test_workers_end_when_every_model_has_failed(start_method):
+    start_method("fork")
+    before = set(multiprocessing.active_children())
+    with pytest.raises(ValueError, match="1 of 1 failed") as caught:
+        run(rows(40), torch.nn.Linear(7, 3))
+    assert isinstance(caught.value.__cause__, RuntimeError)  # The error is still held, as in a notebook.
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_the_jobs_gpu_is_the_current_one_while_it_runs(monkeypatch):
+    current = [0]
+
+    def exchange(index):
+        previous, current[0] = current[0], index
+        return previous
+
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        monkeypatch.setattr(torch.cuda, name, exchange)
+    with devices.computing(torch.device("cuda:1"), tf32=False):
+        assert current == [1]
+    assert current == [0]
 
 
 def test_only_batches_on_the_cpu_are_pinned(monkeypatch):

@@ -1,5 +1,7 @@
 """How modules are run, and left."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,38 @@ def test_the_batch_is_halved_until_it_fits():
     store = run({"a": limited(5, sizes)}, data, batch_size=16)
     assert sizes == [16, 8, 4, 4, 4, 4, 4]
     np.testing.assert_array_equal(logits_of(store)[0], data.columns[0] + 1)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "MPS backend out of memory (MPS allocated: 17.1 GB)",
+    ],
+)
+def test_the_cache_is_emptied_of_a_failed_attempt_whichever_allocator_failed(monkeypatch, message):
+    activations, held = [], []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held.append(activations[-1]()))
+
+    def forward(inputs):
+        hidden = inputs + 1
+        activations.append(weakref.ref(hidden))
+        if len(inputs) > 5:
+            raise RuntimeError(message)
+        return hidden
+
+    np.testing.assert_array_equal(logits_of(run({"a": Function(forward)}))[0], rows().columns[0] + 1)
+    assert held == [None]
+
+
+def test_a_real_failure_of_the_cpus_allocator_is_recovered_from():
+    def forward(inputs):
+        torch.empty(2**60 if len(inputs) > 5 else 1, dtype=torch.uint8)
+        return inputs
+
+    np.testing.assert_array_equal(logits_of(run({"a": Function(forward)}))[0], rows().columns[0])
 
 
 def test_a_model_that_never_fits_fails():

@@ -12,6 +12,7 @@ from tests.zoo.toys import PLAIN, Function, logits_of, rows, save_images, torch
 collect = needs("ensemble_diag.zoo").collect
 running, devices = needs("ensemble_diag.zoo.running"), needs("ensemble_diag.zoo.devices")
 batches, Image = needs("ensemble_diag.zoo.batches"), needs("PIL.Image")
+DataLoader, TensorDataset = torch.utils.data.DataLoader, torch.utils.data.TensorDataset
 CUDA = torch.device("cuda")
 
 
@@ -91,6 +92,41 @@ def test_an_array_needs_no_work_for_each_image(tmp_path, monkeypatch, shape):
     monkeypatch.setattr(batches, "_read", lambda *_: pytest.fail("An image was read on its own."))
     found = run({"a": model}, tmp_path / "images.npz", batch_size=3, workers=2)
     np.testing.assert_array_equal(found[0], timms_inputs(model, pixels.squeeze()))
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: DataLoader(data, 64, shuffle=True)])
+def test_a_tensor_dataset_is_sliced_and_left_unchanged(monkeypatch, wrap):
+    inputs, labels, ids = torch.randn(2, 3, 10).permute(2, 0, 1), torch.arange(10) % 6, torch.arange(10) + 50
+    expected, reads, read = inputs.flatten(1).clone(), [], TensorDataset.__getitem__
+    monkeypatch.setattr(TensorDataset, "__getitem__", lambda data, at: reads.append(at) or read(data, at))
+    data = wrap(TensorDataset(inputs, labels, ids))
+    store = collect(ed.LogitStore(), {"a": flattening()}, data, split="test", batch_size=4, device="cpu")
+    found = store.to_xarray("test")
+    assert reads == [0, slice(0, 4), slice(4, 8), slice(8, 12)]
+    np.testing.assert_array_equal([found["logits"][0], inputs.flatten(1)], [expected, expected])
+    np.testing.assert_array_equal([found["labels"], found["example"]], [labels, ids])
+
+
+def test_a_tensor_dataset_whose_items_are_changed_is_not_sliced():
+    class Centred(TensorDataset):
+        def __getitem__(self, row):
+            return self.tensors[0][row] - self.tensors[0][row].max()
+
+    def centred(items):
+        return torch.stack([row - row.max() for (row,) in items])
+
+    inputs = rows().columns[0]
+    for data in (Centred(inputs), DataLoader(TensorDataset(inputs), 4, collate_fn=centred)):
+        found = run({"a": torch.nn.Identity()}, data)
+        np.testing.assert_array_equal(found[0], inputs - inputs.amax(1, keepdim=True))
+
+
+def test_an_expanded_batch_can_be_pinned():
+    """Pinning copies a tensor into one with the same strides, which fails if its elements overlap."""
+    grey = torch.rand(2, 1, 4, 4).expand(-1, 3, -1, -1)
+    examples = batches.open_examples(DataLoader([grey], batch_size=None), root=None, download=False)
+    (batch,) = examples.batches(None, batch_size=None, workers=None, device=torch.device("cpu"))
+    assert torch.equal(torch.empty_strided(grey.shape, batch.inputs.stride()).copy_(batch.inputs), grey)
 
 
 def test_a_subset_of_a_mapped_array_keeps_its_own_labels(tmp_path):

@@ -48,6 +48,24 @@ def test_many_small_batches_give_the_inputs_that_the_cpu_computes(tmp_path, devi
     np.testing.assert_allclose(logits_of(found), logits_of(run(models, images, "cpu", **options)), atol=1e-6)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA, MPS])
+def test_a_data_set_may_reuse_its_buffer_while_the_device_is_busy(device):
+    inputs, weights = rows(40).columns[0], torch.eye(8 if device == "cpu" else 4096, device=device)
+
+    class Reusing(torch.utils.data.Dataset):
+        buffer = torch.empty(4, 3, pin_memory=device == "cuda")
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, batch):
+            return self.buffer.copy_(inputs[4 * batch : 4 * batch + 4])
+
+    slow = Function(lambda batch: batch * (weights @ weights)[0, 0])
+    store = run({"a": slow}, torch.utils.data.DataLoader(Reusing(), batch_size=None), device)
+    np.testing.assert_array_equal(logits_of(store)[0], inputs)
+
+
 @pytest.mark.parametrize("device", [CUDA])
 def test_a_real_shortage_of_memory_is_recovered_from(device):
     data, per_row = rows(40), torch.cuda.mem_get_info()[0] // 10
