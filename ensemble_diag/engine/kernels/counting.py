@@ -50,15 +50,20 @@ from ensemble_diag.engine.tallies import (
     WRONG,
 )
 
+_FLAGS = 64  # The number of examples whose flags fit in one integer.
+
 
 @kernel
 def count_mistakes(
     predictions: np.ndarray, labels: np.ndarray, weights: np.ndarray, size: int, out: np.ndarray
 ) -> None:
     for row in range(len(predictions)):
-        for i in range(0, size, LANES):
-            wrong = ints(load(predictions, row * predictions.shape[1] + i)) != load(labels, i)
-            lanes = flags(wrong & (lane_numbers() < size - i))
+        # The end of the loop over mistakes is hard to predict, so it covers as many examples as possible.
+        for i in range(0, size, _FLAGS):
+            lanes = 0
+            for at in range(i, min(i + _FLAGS, size), LANES):
+                wrong = ints(load(predictions, row * predictions.shape[1] + at)) != load(labels, at)
+                lanes |= flags(wrong & (lane_numbers() < size - at)) << (at - i)
             while lanes:
                 example = i + first_flag(lanes)
                 lanes &= lanes - 1
@@ -91,16 +96,20 @@ def _scan(keys: np.ndarray, with_risk: bool, out: np.ndarray) -> None:
             continue
         errors = load(keys, seen) & 1
         is_error = errors == 1
-        ranks, wrongs = lane_numbers() + (seen + 1), running_total(errors) + wrong
-        rank, so_far = floats(ranks), floats(wrongs)
-        before = maximum(rank - 1.0, 1.0)
-        pairs += doubles(where(is_error, ranks - wrongs, 0))
+        ranks, wrongs = lane_numbers() + (seen + 1), ints(wrong)
+        rank = floats(ranks)
+        if flags(is_error):  # Most vectors of a good predictor hold no mistake.
+            wrongs += running_total(errors)
+            pairs += doubles(where(is_error, ranks - wrongs, 0))
+            if with_risk:
+                from_here = floats(int(out[MISTAKES]) + 1 - wrongs) / floats(size + 1 - ranks)
+                precision += doubles(where(is_error, from_here, 0.0))
+            wrong += count_flags(flags(is_error))
+        so_far, before = floats(wrongs), maximum(rank - 1.0, 1.0)
         lost += doubles(where(is_error, 0.0, so_far * (rank + before) / (rank * before)))
         if with_risk:
-            from_here = floats(int(out[MISTAKES]) + 1 - wrongs) / floats(size + 1 - ranks)
-            precision += doubles(where(is_error, from_here, 0.0))
             risk += doubles(so_far / rank)
-        seen, wrong = seen + LANES, wrong + count_flags(flags(is_error))
+        seen += LANES
     out[RIGHTS], out[MISTAKES] = size - wrong, wrong
     out[ORDERED_PAIRS] += total(pairs)
     out[LOST_PRECISION] += total(lost) / 2
