@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import xarray as xr
@@ -177,49 +177,66 @@ def _rank_split(sampler: Sampler, predictors: Predictors, means: Sequence[Mean])
     [metric], board = sampler.metrics, {name: np.full(len(means), np.nan) for name in _NUMBERS}
     if sampler.split.labels is None:
         return board
-    rows, spreads, samples = list[int](), list[Spread](), np.empty((0, 0))
-    # A quarter of the memory is reserved for `samples`.
-    leaner = replace(sampler, resources=replace(sampler.resources, memory=sampler.resources.memory * 3 // 4))
+    rows, spreads = list[int](), list[Spread]()
+    quarter = sampler.resources.memory // 4
+    leaner = replace(sampler, resources=replace(sampler.resources, memory=3 * quarter))
     identity = sparse.eye_array(len(predictors), format="csr")
-    for number, sums in sums_of_means(leaner, predictors, identity, means):
-        if not np.isnan(sums[metric.name][0, 0]):
-            own = means[number].samples(sums[metric.name])
-            if not rows:
-                samples = _allocate(len(means), len(own), sampler.resources.memory // 4)
-            samples[len(rows)] = own
-            rows.append(number)
-            spreads.append(means[number].spread(sums[metric.name]))
-    if rows:
-        alone = np.array([len(means[row].ensembles) == 1 for row in rows])
-        with np.errstate(invalid="ignore"):  # A score may be infinite.
-            found = _rank_samples(sampler, samples[: len(rows)], np.array(spreads, float), alone)
-        for name, values in found.items():
-            board[name][rows] = values
+    with tempfile.SpooledTemporaryFile(quarter) as file:
+        samples = _SampleFile(file, quarter)
+        for number, sums in sums_of_means(leaner, predictors, identity, means):
+            if not np.isnan(sums[metric.name][0, 0]):
+                samples.append(means[number].samples(sums[metric.name]))
+                rows.append(number)
+                spreads.append(means[number].spread(sums[metric.name]))
+        if rows:
+            alone = np.array([len(means[row].ensembles) == 1 for row in rows])
+            with np.errstate(invalid="ignore"):  # A score may be infinite.
+                found = _rank_samples(sampler, samples, np.array(spreads, float), alone)
+            for name, values in found.items():
+                board[name][rows] = values
     return board
 
 
-def _allocate(rows: int, columns: int, memory: int) -> np.ndarray:
-    """Allocate a float64 array, backed by a temporary file if it does not fit in `memory`."""
-    if 8 * rows * columns <= memory:
-        return np.empty((rows, columns))
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, float, "w+", shape=(rows, columns)))
+class _SampleFile:
+    """The samples of a leaderboard's rows, kept in a file because together they may exceed the memory."""
+
+    def __init__(self, file: IO[bytes], block_bytes: int) -> None:
+        self._file, self._block_bytes, self._length = file, block_bytes, 0
+        self.estimates: list[tuple[float, float]] = []  # The score and variance of each row.
+
+    def append(self, samples: np.ndarray) -> None:
+        score, variance = value_and_variance(samples)
+        self.estimates.append((float(score), float(variance)))
+        self._length = len(samples) - 1
+        self._file.write(samples[1:].tobytes())
+
+    def deviations(self, leader: int) -> Iterator[np.ndarray]:
+        """Yield blocks of columns of the rows' deviations, minus the leader's.
+
+        The subtraction avoids cancellation in the covariances of similar models.
+        """
+        width = max(self._block_bytes // (16 * len(self.estimates)), 1)  # Two blocks exist at a time.
+        for start in range(0, self._length, width):
+            block = np.empty((len(self.estimates), min(width, self._length - start)))
+            for row, values in enumerate(block):
+                self._file.seek(8 * (row * self._length + start))
+                values[:] = np.frombuffer(self._file.read(values.nbytes))
+            block -= np.nan_to_num(block[leader])
+            yield block
 
 
-def _rank_samples(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray) -> Arrays:
-    """Rank the rows of `samples`, which are overwritten, and test each against the leader.
+def _rank_samples(sampler: Sampler, samples: _SampleFile, spreads: np.ndarray, alone: np.ndarray) -> Arrays:
+    """Rank the rows of `samples`, and test each against the leader.
 
     Each row of `spreads` holds the variance between seeds. `alone` marks the rows that are a single predictor
     rather than a mean.
     """
     [metric], design = sampler.metrics, sampler.design
-    scores, variances = value_and_variance(samples)
+    scores, variances = np.transpose(samples.estimates)
     own = _with_seed_variance(Estimate(scores, variances, design.freedom), Spread(*spreads.T))
     low, high = score_interval(own, metric.is_rate, metric.range, design.effective_size)
     costs = -scores if metric.higher_is_better else scores
     leader = int(costs.argmin())
-    # Subtracting the leader's deviations avoids cancellation in the covariances of similar models.
-    samples[:, 1:] -= np.nan_to_num(samples[leader, 1:])
     return {
         "score": scores,
         "ci_low": low,
@@ -231,18 +248,22 @@ def _rank_samples(sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, al
 
 
 def _p_values(
-    sampler: Sampler, samples: np.ndarray, spreads: np.ndarray, alone: np.ndarray, leader: int
+    sampler: Sampler, samples: _SampleFile, spreads: np.ndarray, alone: np.ndarray, leader: int
 ) -> np.ndarray:
     """Test each row against the leader, and adjust the p-values for all pairs of rows.
 
     The pairs are tested one block of rows at a time, to bound the memory.
     """
-    [metric], design, count = sampler.metrics, sampler.design, len(samples)
-    (scores, squares), deviations = value_and_variance(samples), samples[:, 1:]
+    [metric], design, count = sampler.metrics, sampler.design, len(samples.estimates)
+    scores, squares = np.array(samples.estimates)[:, 0], np.zeros(count)
+    for block in samples.deviations(leader):
+        squares += np.einsum("ij,ij->i", block, block)
     all_p, leader_p, done = np.empty(count * (count - 1) // 2), np.ones(count), 0
     step = max(sampler.resources.memory // (2 * _BYTES_PER_PAIR * count), 1)
     for start in range(0, count - 1, step):
-        products = deviations[start : start + step] @ deviations[start:].T
+        products = np.zeros((min(step, count - start), count - start))
+        for block in samples.deviations(leader):
+            products += block[start : start + step] @ block[start:].T
         rows, columns = np.triu_indices(len(products), 1, count - start)
         first, second = rows + start, columns + start
         variance = np.maximum(squares[first] + squares[second] - 2 * products[rows, columns], 0)
