@@ -30,18 +30,30 @@ def numpy_greedy(logits: np.ndarray, labels: np.ndarray) -> list[int]:
     return picks
 
 
+def numpy_greedy_probs(true_probs: np.ndarray) -> list[int]:
+    """Prob pooling for NLL, from the (model, example) float32 probabilities of the true class."""
+    running, picks = np.zeros_like(true_probs[0]), []
+    for _ in range(STEPS):
+        picks.append(int(np.log(running + true_probs).mean(1).argmax()))
+        running += true_probs[picks[-1]]
+    return picks
+
+
 def measure() -> list[tuple[str, str, float, float]]:
     logits, labels = baselines.zoo(MODELS, EXAMPLES, CLASSES)
     store, ensembles = ed.LogitStore.from_arrays(logits, labels), baselines.members(MODELS, ENSEMBLES)
     few = ensembles[:8]
     evidence = FitData(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
     losses, limit = partial(pooled_losses, evidence, LOGIT, np.array([0])), Limit(np.ones(MODELS))
+    true_probs = np.exp(np.ascontiguousarray(log_softmax(logits, -1)[:, np.arange(EXAMPLES), labels]))
     calls = {
         "calibrate": lambda: ed.calibrate(store, ensembles, fit="test", poolings=BOTH, metrics="nll"),
         "scipy": lambda: list(baselines.scipy_temperature(logits, labels, few)),
         "greedy": lambda: search(losses, np.ones((1, MODELS), bool), limit, STEPS),
         "numpy": lambda: numpy_greedy(logits, labels),
         "select": lambda: ed.select(store, method="greedy", steps=STEPS),
+        "select prob": lambda: ed.select(store, method="greedy", poolings="prob", steps=STEPS),
+        "numpy prob": lambda: numpy_greedy_probs(true_probs),
         "compare": lambda: ed.compare(store, ensembles, by=[]),
         "evaluate": lambda: ed.evaluate(store, ensembles),
     }
@@ -52,11 +64,17 @@ def measure() -> list[tuple[str, str, float, float]]:
     np.testing.assert_array_equal(first["greedy"][0][0], first["numpy"])
 
     seconds = median_seconds(calls, rounds=3)
-    searches = 6  # of logits: on the whole split, and without each of five folds
+    searches = 6  # One is on the whole split, and one leaves out each of five folds.
     return [
         ("calibrate", "SciPy's fit", seconds["calibrate"], seconds["scipy"] * ENSEMBLES / len(few)),
         (f"{STEPS} greedy steps", "NumPy's", seconds["greedy"], seconds["numpy"]),
         ("greedy select", f"{searches} of NumPy's", seconds["select"], searches * seconds["numpy"]),
+        (
+            "greedy select, prob pooling",
+            f"{searches} of NumPy's on the true class",
+            seconds["select prob"],
+            searches * seconds["numpy prob"],
+        ),
         ("compare, one group", "evaluate", seconds["compare"], seconds["evaluate"]),
     ]
 
