@@ -41,7 +41,7 @@ class Rivals:
 
 
 def with_rivals(recipe: Recipe, store: LogitStore, fits: Iterable[tuple[np.ndarray, Blend]]) -> Recipe:
-    """Record each of `RIVALS` in the recipe, given its models' positions in the store and its fitted blend."""
+    """Record each of `RIVALS` in the recipe, given the store positions of its models, and its blend."""
     rivals = [
         {
             "members": store.models.index[models].tolist(),
