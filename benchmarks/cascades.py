@@ -1,12 +1,15 @@
 """What cascades save, whether their guarantees hold, and what `Recipe.run` adds to the models' time.
 
-Name the parts to run, of cuts, combined, zoos and overhead. All but the last need ENSEMBLE_DIAG_DATA.
+Name the parts to run, of cuts, exact, combined, zoos, order and overhead. All but the last need ENSEMBLE_DIAG_DATA.
 """
 
 import os
 import sys
 import time
 import warnings
+from collections.abc import Sequence
+from functools import cache
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from scipy.special import softmax
 from scipy.stats import binom
 
 import ensemble_diag as ed
+from ensemble_diag.recipes.cascade_search import CascadePlan, EarlyStage, Trace, _Search
 
 MAX_CHANGE = 0.01
 
@@ -37,15 +41,21 @@ def tried(recipe: ed.Recipe, cascade: ed.Recipe, scores: np.ndarray, labels: np.
     """Run a cascade on new examples, and compare it with the recipe that it was made from."""
     assert cascade.cascade is not None
     models = {str(number): model.__getitem__ for number, model in enumerate(scores)}
-    found = cascade.run(models, np.arange(len(labels)), outputs=["label", "stage"])
-    whole = recipe.run(models, np.arange(len(labels)), outputs="label")
+    found = cascade.run(models, np.arange(len(labels)), outputs=["label", "stage", "probabilities"])
+    whole = recipe.run(models, np.arange(len(labels)), outputs=["label", "probabilities"])
+    own, of_whole = (
+        -np.log(np.maximum(each["probabilities"][np.arange(len(labels)), labels.astype(int)], 1e-12)).mean()
+        for each in (found, whole)
+    )
     costs = np.array([stage["cost"] for stage in cascade.cascade["stages"]])
     return {
         "members": costs[-1],
         "cost": costs[found["stage"]].mean(),
-        "changed": np.mean(found["label"] != whole),
+        "changed": np.mean(found["label"] != whole["label"]),
         "accuracy": np.mean(found["label"] == labels),
-        "of all members": np.mean(whole == labels),
+        "accuracy of all": np.mean(whole["label"] == labels),
+        "nll": own,
+        "nll of all": of_whole,
     }
 
 
@@ -65,22 +75,37 @@ def running_means(held: np.ndarray, new: np.ndarray, whole: np.ndarray) -> float
     return cost
 
 
-def cuts(data: Path, count: int = 200, cuts_per_blend: int = 10) -> pd.DataFrame:
-    """Select on 2,500 of the ResNet-18s' examples, test the cascade on 2,500, and try it on the other 5,000.
+def cuts(data: Path, count: int = 200) -> pd.DataFrame:
+    """Select on 2,500 of the ResNet-18s' examples, test the cascade on 2,500, and try it on the other 5,000."""
+    (logits, labels), rng, rows = resnets(data), np.random.default_rng(0), []
+    for _ in range(count):
+        val, held, new = np.split(rng.permutation(len(labels)), [2_500, 5_000])
+        store = store_of(logits, labels, "logits", val=val, test=held)
+        recipe = ed.select(store)
+        found = tried(recipe, recipe.with_cascade(store), logits[:, new], labels[new])
+        whole = recipe.predict({str(number): each[held] for number, each in enumerate(logits)})
+        found["running means"] = running_means(logits[:, held], logits[:, new], whole)
+        found["above"] = found["changed"] > MAX_CHANGE
+        chance = binom.sf(round(found["changed"] * len(new)) - 1, len(new), MAX_CHANGE)
+        rows.append(found | {"above beyond chance": chance < 0.05})
+    return pd.DataFrame(rows).astype(float).agg(["mean", "median", "min", "max"])
 
-    Rates are also given for all 7,500 examples that the blend did not see. The 2,500 are drawn from those
-    with replacement, so that is the exact rate of which the guarantee speaks, free of sampling error.
+
+def exact(data: Path, count: int = 200, draws_per_blend: int = 20) -> pd.DataFrame:
+    """Count the misses of the guarantee without sampling error.
+
+    The 7,500 examples that a blend did not see are taken as the population. The 2,500 held-out ones are drawn
+    from them with replacement, so the rate on all 7,500 is exactly the one of which the guarantee speaks.
     """
     (logits, labels), rng, rows = resnets(data), np.random.default_rng(0), []
-    for cut in range(count):
-        if cut % cuts_per_blend == 0:
+    for draw in range(count):
+        if draw % draws_per_blend == 0:
             val, rest = np.split(rng.permutation(len(labels)), [2_500])
             recipe = ed.select(store_of(logits, labels, "logits", val=val))
-        held = rng.choice(rest, 2_500)
-        cascade = recipe.with_cascade(store_of(logits, labels, "logits", val=val, test=held))
+        cascade = recipe.with_cascade(
+            store_of(logits, labels, "logits", val=val, test=rng.choice(rest, 2_500))
+        )
         found = tried(recipe, cascade, logits[:, rest], labels[rest])
-        whole = recipe.predict({str(number): each[held] for number, each in enumerate(logits)})
-        found["running means"] = running_means(logits[:, held], logits[:, rest], whole)
         rows.append(found | {"missed": float(found["changed"] > MAX_CHANGE)})
     return pd.DataFrame(rows).agg(["mean", "min", "max"])
 
@@ -123,6 +148,49 @@ def zoos(data: Path) -> pd.DataFrame:
             if len(held) >= 300:
                 recipe = ed.select(store)
                 rows[path.stem] = tried(recipe, recipe.with_cascade(store), zoo["test"], zoo["test_labels"])
+                rows[path.stem]["held out"] = len(held)
+    return pd.DataFrame(rows).T
+
+
+def order(data: Path) -> pd.DataFrame:
+    """Set the chosen order of five unlike CIFAR-10 networks against all 120, under three made-up sets of costs.
+
+    Each order gets the same kind of stages, and the highest level that 7,500 other examples allow.
+    """
+    (logits, labels), folder = resnets(data), data / "as-published"
+    files = ("lenet-5-cifar-10.npz", "wideresnet-16-4-cifar-10.npz")
+    probs = [np.load(folder / "netcal" / "cifar10" / name)["predictions"] for name in files]
+    for name, first in (("resnet-110.csv", 11), ("human_model_truth_cifar10h.csv", 10)):
+        probs.append(np.loadtxt(folder / "cifar10h" / name, delimiter=",")[:, first : first + 10])
+    logits = np.array([*np.log(np.maximum(probs, 1e-30)), logits[0]], np.float32)
+    val, rest = np.split(np.random.default_rng(0).permutation(len(labels)), [2_500])
+    recipe = ed.select(store_of(logits, labels, "logits", val=val))
+    members = list(map(int, recipe.members))
+    logits, everyone = logits[members], range(len(members))
+    search = _Search(recipe, logits[:, val], recipe.apply(logits[:, val]))
+    whole = recipe.predict(logits[:, rest])
+
+    @cache
+    def stage(so_far: frozenset[int]) -> tuple[EarlyStage, Trace]:
+        fitted = search.stage(np.array(sorted(so_far)))[0]
+        return fitted, CascadePlan(recipe, np.ones(len(members)), [fitted]).trace(iter([logits[:, rest]]))
+
+    def mean_cost(ordered: Sequence[int], costs: np.ndarray) -> float:
+        stages, traces = zip(*(stage(frozenset(ordered[:size])) for size in everyone[1:]), strict=True)
+        plan, trace = CascadePlan(recipe, costs, stages), Trace(*np.concatenate(traces, axis=1))
+        return plan.stage_costs[plan.exits(trace, plan.safe_levels(trace, whole, MAX_CHANGE)[-1])].mean()
+
+    rows = {}
+    for given in ([1, 1, 1, 1, 1], [1, 2, 8, 1, 4], [1, 390, 255, 40, 555]):
+        costs = np.array(given, float)[members]
+        chosen = CascadePlan.fit(recipe, logits[:, val], costs, MAX_CHANGE).stages[-1].members.tolist()
+        rows[str(given)] = {
+            "all members": costs.sum(),
+            "chosen": mean_cost(chosen, costs),
+            "best order": min(mean_cost(each, costs) for each in permutations(everyone)),
+            "cheapest first": mean_cost(np.lexsort([np.negative(recipe.weights), costs]).tolist(), costs),
+            "heaviest first": mean_cost(np.argsort(recipe.weights)[::-1].tolist(), costs),
+        }
     return pd.DataFrame(rows).T
 
 
@@ -145,7 +213,8 @@ def overhead() -> pd.DataFrame:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for name in sys.argv[1:] or ["cuts", "combined", "zoos", "overhead"]:
-        part = {"cuts": cuts, "combined": combined, "zoos": zoos}.get(name)
+    parts = {each.__name__: each for each in (cuts, exact, combined, zoos, order)}
+    for name in sys.argv[1:] or [*parts, "overhead"]:
+        part = None if name == "overhead" else parts[name]
         table = part(Path(os.environ["ENSEMBLE_DIAG_DATA"])) if part else overhead()
-        print(f"\n{name}\n\n{table.to_markdown(floatfmt='.4f')}")
+        print(f"\n{name}\n\n{table.to_markdown(floatfmt='.4f')}", flush=True)

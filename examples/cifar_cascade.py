@@ -40,7 +40,7 @@ def main(checkpoints: Path, data: Path, count: int, batch_size: int) -> None:
     with np.load(data) as arrays:
         images, labels = torch.from_numpy(arrays["images"]), arrays["labels"]
     if len(labels) < 3 * count:
-        raise SystemExit(f"{data} has {len(labels):,} images, so --images can be at most {len(labels) // 3:,}.")
+        raise SystemExit(f"{data} has enough images for --images {len(labels) // 3} at most.")
     val, new = np.split(np.random.default_rng(0).permutation(len(labels))[: 3 * count], [2 * count])
 
     # Predict once on the validation images. That also measures what each network costs.
@@ -85,7 +85,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkpoints", type=Path, help="A folder of .th files.")
     parser.add_argument("data", type=Path, help="An .npz file with images and labels.")
-    parser.add_argument("--images", type=int, default=2000, help="How many to select, test and time on, each.")
+    parser.add_argument("--images", type=int, default=2000, help="The size of each of the three sets.")
     parser.add_argument("--batch-size", type=int, default=100)
     options = parser.parse_args()
     main(options.checkpoints, options.data, options.images, options.batch_size)

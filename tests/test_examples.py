@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.optional import needs
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -72,3 +74,14 @@ def test_the_notebook_runs_and_keeps_its_promise(tmp_path, monkeypatch, capsys):
     plt.close("all")
     assert namespace["gain"]["difference"].item() < 0
     assert float(re.search(r"and ([\d.]+)% of those are wrong", capsys.readouterr().out)[1]) < 5
+
+
+@pytest.mark.slow
+def test_a_cascade_of_real_networks_keeps_their_predictions_in_less_time(run, data):
+    needs("torch")
+    files = data / "cifar10-checkpoints", data / "cifar10-lt-images" / "test.npz"
+    text = run("cifar_cascade.py", *files, "--images", 300)
+    accuracy, changed, _, share, _ = map(float, text.splitlines()[-1].split()[1:])
+    assert accuracy > 0.9
+    assert changed < 0.02
+    assert share < 0.8

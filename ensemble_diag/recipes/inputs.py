@@ -130,9 +130,9 @@ def check_members(members: list[str], given: Any, how: str = "") -> None:
 
 def is_labelled(scores: Any) -> bool:
     """Check whether scores carry names or ids of their own, which an array would lose."""
-    return type(scores) not in _PLAIN and any(
-        hasattr(scores, mark) for mark in ("columns", "name", "label_ids")
-    )
+    if type(scores) in _PLAIN or hasattr(scores, "detach"):  # A torch tensor has a `name`, which is None.
+        return False
+    return any(hasattr(scores, mark) for mark in ("columns", "name", "label_ids"))
 
 
 def as_rows(given: Any, name: str, reading: Reading | None, classes: list[str]) -> np.ndarray:

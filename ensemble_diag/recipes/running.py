@@ -45,7 +45,9 @@ def _served(
         batch = inputs if len(rows) == count else _take(inputs, rows)
         for member in members.tolist():
             name = recipe.members[member]
-            logits[member, rows] = _logits(recipe, name, _call(name, models[name], batch, rows), rows, kind)
+            scores = _call(name, models[name], batch, rows)
+            logits[member, rows] = _logits(recipe, name, scores, rows, kind)
+            _check_order(name, batch, scores)
 
     return recipe._cascade.serve(logits, fill)
 
@@ -92,7 +94,7 @@ def _take(inputs: Any, rows: np.ndarray) -> Any:
         return [inputs[row] for row in rows.tolist()]
     if hasattr(inputs, "iloc"):  # pandas
         return inputs.iloc[rows]
-    if hasattr(inputs, "column_names") and hasattr(inputs, "take"):  # Arrow
+    if hasattr(inputs, "schema") and hasattr(inputs, "take"):  # Arrow
         return inputs.take(rows)
     if hasattr(inputs, "tocsr"):  # SciPy's sparse arrays, not all of which can be indexed
         return inputs.tocsr()[rows]
@@ -132,3 +134,16 @@ def _logits(recipe: BaseRecipe, name: str, scores: Any, rows: np.ndarray, kind: 
             f"{len(logits):,}. It must return one row of scores for each input, in the same order."
         )
     return logits
+
+
+def _check_order(name: str, batch: Any, scores: Any) -> None:
+    """Refuse a pandas result that has the index of the batch in another order. A new index says nothing."""
+    if not (hasattr(batch, "iloc") and hasattr(scores, "iloc")):
+        return
+    given, returned = batch.index, scores.index
+    is_new = returned.tolist() == list(range(len(returned)))
+    if not is_new and not returned.equals(given) and set(returned) == set(given):
+        raise ValueError(
+            f"The model {name!r} returned its rows in another order than it was given them, going by their "
+            "index. Make it return scores.loc[batch.index]."
+        )

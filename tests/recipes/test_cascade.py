@@ -149,6 +149,28 @@ def test_inputs_keep_their_container(recipe, pack, unpack):
     )
 
 
+def test_tensors_of_scores_are_not_read_as_tables(recipe, monkeypatch):
+    torch = needs("torch")
+    monkeypatch.setattr("ensemble_diag.recipes.labelled.logits_of_object", pytest.fail)  # It is far slower.
+    models = looked_up({name: torch.tensor(own, requires_grad=True) for name, own in NEW.items()})
+    np.testing.assert_array_equal(recipe.run(models, ROWS[:200]), recipe.run(looked_up(NEW), ROWS[:200]))
+
+
+def test_rows_that_come_back_in_another_order_are_refused(recipe):
+    table = pd.DataFrame({"row": ROWS[:200]}, index=ROWS[:200][::-1] + 7)
+
+    def models(finish):
+        return {
+            name: lambda batch, own=own: finish(pd.DataFrame(own[batch["row"]], batch.index))
+            for name, own in NEW.items()
+        }
+
+    for finish in (pd.DataFrame.copy, lambda scores: scores.reset_index(drop=True)):
+        np.testing.assert_allclose(recipe.run(models(finish), table), recipe.run(looked_up(NEW), ROWS[:200]))
+    with pytest.raises(ValueError, match=f"{recipe.cascade['stages'][0]['members'][0]!r}.*order"):
+        recipe.run(models(pd.DataFrame.sort_index), table)
+
+
 def test_a_table_of_scores_is_matched_by_class_name(recipe):
     named = replace(recipe, classes=["cat", "dog", "fox"], labels=None, label_type=None)
     models = {
@@ -335,9 +357,11 @@ def test_a_damaged_stage_is_refused(recipe, stage, change):
 
 @pytest.mark.slow
 def test_the_guarantee_holds_over_cuts_of_real_predictions(data):
-    found = cascades.cuts(data, count=20).loc["mean"]
+    found = cascades.exact(data, count=20).loc["mean"]
     assert found["missed"] <= 0.15  # Three of twenty is within sampling error of 5%.
-    assert found["cost"] < min(1.35, found["running means"])
+    assert found["cost"] < 1.35
+    found = cascades.cuts(data, count=2).loc["mean"]
+    assert found["cost"] < found["running means"]
 
 
 def test_a_prior_moves_every_stage_and_is_fitted_for(whole, recipe):
