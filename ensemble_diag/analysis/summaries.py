@@ -97,7 +97,7 @@ def summary(result: xr.Dataset | xr.DataArray, *, by: str | Sequence[str] | None
     if _is_leaderboard(dataset):
         table = _leaderboard_table(_own_rows(_with_dim(dataset, "group"), by), dataset)
     elif _is_frontier(dataset):
-        table = _frontier_table(_own_rows(_with_dim(dataset, "budget"), by), dataset)
+        table = _frontier_table(dataset, by)
     elif _is_contributions(dataset):
         table = _contributions_table(_own_rows(dataset, by), dataset)
     elif "ensemble" not in dataset.coords and _PLAIN_DIMS & set(dataset.dims):
@@ -307,6 +307,13 @@ def _row_index(dataset: xr.Dataset, keys: pd.DataFrame, shape: dict[Hashable, in
 
 # The tables of `leaderboard`, `contributions` and `frontier`.
 
+_CASCADE_COLUMNS = {
+    f"cascade_{name}": name for name in ("cost", SCORE, "ci_low", "ci_high", "difference", "p_value", "tied")
+}
+_CASCADES = (
+    "A cascade is the best blend after with_cascade, where at most the stated share of predictions may change. "
+    "Its cost is the mean over examples."
+)
 _CONTRIBUTION = (
     "leave_one_out is what {} loses without the model, so a positive value means that the model helps."
 )
@@ -352,9 +359,26 @@ def _leaderboard_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
     return summary_of(rows[["rank", *rows.columns.drop("rank")]], result.attrs | {"ranking": note}, meaning)
 
 
-def _frontier_table(rows: pd.DataFrame, result: xr.Dataset) -> Summary:
-    """Tabulate a frontier without its recipes, which are too long for a cell."""
-    attrs = result.attrs
+def cascades_of(frontier: xr.Dataset) -> pd.DataFrame:
+    """Tabulate by max_change those of a frontier's cascades that save anything, under the blends' columns."""
+    if not {*_CASCADE_COLUMNS, "cost", "n_models"} <= set(frontier) or "budget" not in frontier.dims:
+        return pd.DataFrame()
+    best = frontier.isel(budget=frontier["budget"] == frontier.attrs.get("best"))
+    if best["n_models"].sum() < 2:
+        return pd.DataFrame()
+    rows = _with_dim(frontier[list(_CASCADE_COLUMNS)], "max_change").to_dataframe()
+    rows = rows.rename(columns=_CASCADE_COLUMNS).assign(n_models=best["n_models"].item())
+    return rows[rows["cost"] < best["cost"].item() * (1 - 1e-9)]
+
+
+def _frontier_table(result: xr.Dataset, by: str | Sequence[str] | None) -> Summary:
+    """Tabulate a frontier's blends and then its cascades. Recipes are too long for a cell."""
+    blends = result.drop_vars([*_CASCADE_COLUMNS, "max_change"], errors="ignore")
+    rows, attrs = _own_rows(_with_dim(blends, "budget"), by), result.attrs
+    if len(cascades := cascades_of(result)):
+        cascades = cascades.filter(rows.columns).rename(index=lambda share: f"cascade {100 * share:g}%")
+        rows = pd.concat([rows, cascades]).rename_axis("budget")
+        attrs = attrs | {"cascades": _CASCADES}
     unit = attrs.get("cost", "cost")  # Costs that were given as plain numbers have no unit.
     attrs = attrs | ({} if unit == "cost" else {"cost_unit": unit})
     higher = described(attrs.get("metric", SCORE), result[SCORE].attrs).higher_is_better

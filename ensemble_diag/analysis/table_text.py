@@ -492,6 +492,7 @@ _SETTINGS = {
         "A difference is from the best, at budget {best:g}, and paired. The cheapest that ties with it is at "
         "budget {cheapest:g}."
     ),
+    ("cascades",): "{cascades}",
     ("split", "pooling", "size"): "Split: {split}. Pooling: {pooling}. Members: {size:,}.",
     ("pairs",): "Up to {pairs} of the most confused pairs are listed. A share is of the class's examples.",
     ("guarantee",): "{guarantee}",

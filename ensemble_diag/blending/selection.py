@@ -13,6 +13,7 @@ from ensemble_diag.analysis.inference import LEVEL, Design, Estimate, described,
 from ensemble_diag.analysis.metric_names import MetricLike
 from ensemble_diag.analysis.metrics import METRICS, positive_attrs
 from ensemble_diag.analysis.sampling import step_of
+from ensemble_diag.blending.cascades import checked_max_changes, cross_fitted_cascades
 from ensemble_diag.blending.greedy import as_cost
 from ensemble_diag.blending.held_out import Selection
 from ensemble_diag.blending.problem import Problem, checked_budget
@@ -145,6 +146,7 @@ def frontier(
     metric: MetricLike = "nll",
     method: str | None = None,
     budgets: Sequence[float] | None = None,
+    max_changes: Sequence[float] | None = None,
     fit: str | None = None,
     steps: int = 25,
     target_prior: long_tail.Prior | None = None,
@@ -156,12 +158,17 @@ def frontier(
 ) -> xr.Dataset:
     """Select a blend for each of several budgets, and keep those that no cheaper one beats on held-out folds.
 
+    Cascades of the best blend are scored on the same folds, to show what `Recipe.with_cascade` would save.
+
     Parameters
     ----------
     store, cost, metric, method, fit, steps, target_prior, folds, seed, n_jobs, memory, client
         As for `select`.
     budgets
         By default up to eight, from the cheapest model to all of them, evenly on a log scale.
+    max_changes
+        The values of `max_change` for the cascades. By default they are those of 0.001, 0.003, 0.01 and 0.03
+        that the split has enough examples to test. An empty list leaves the cascades out.
 
     Returns
     -------
@@ -171,6 +178,11 @@ def frontier(
         correction; ``tied``, unless that is below 0.05; and its ``recipe``, as text for `Recipe.from_json`.
         The attributes ``best`` and ``cheapest`` are the budgets of the best blend and of the cheapest that
         ties with it.
+
+        By max_change: ``cascade_cost``, the mean cost of an example, and ``cascade_score``,
+        ``cascade_ci_low``, ``cascade_ci_high``, ``cascade_difference``, ``cascade_p_value`` and
+        ``cascade_tied``, which holds unless the cascade is significantly worse than the best blend. These are
+        estimates for a held-out split as large as the fit split. A smaller one gives a dearer cascade.
 
     Examples
     --------
@@ -192,10 +204,13 @@ def frontier(
         seed=seed,
     )
     chosen = _checked_budgets(problem, budgets, _DEFAULT_BUDGETS)
+    shares = checked_max_changes(problem, max_changes)
     with selector_for(problem, len(chosen)) as selector:
         made = {budget: selector.select(replace(problem.limit, budget=budget)) for budget in chosen}
     result = _compare_budgets(problem, made)
     result["score"].attrs = (METRICS[metric] if metric == "balanced_accuracy" else problem.goal).attrs
+    if shares:
+        result = result.assign(_compare_cascades(problem, made[result.attrs["best"]], shares))
     unit = cost if isinstance(cost, str) else "models" if cost is None else "cost"
     return result.assign_attrs(cost=unit)
 
@@ -243,30 +258,21 @@ def _checked_budgets(problem: Problem, given: Any, count: int) -> list[float]:
 
 def _compare_budgets(problem: Problem, made: dict[float, Selection]) -> xr.Dataset:
     """Keep the selections that no cheaper one beats, and test each against the best."""
-    goal, design = problem.goal, Design.for_intervals(problem.aimed)
     recipes, samples = [each.recipe for each in made.values()], [each.samples for each in made.values()]
     costs = np.array([each.cost for each in made.values()])
-    losses, kept = as_cost(goal, np.array([each[0] for each in samples])), list[int]()
+    losses, kept = as_cost(problem.goal, np.array([each[0] for each in samples])), list[int]()
     for place in np.lexsort((losses, costs)):
         if not kept or losses[place] < losses[kept[-1]]:
             kept.append(place)
 
-    own = Estimate(*np.transpose([Estimate.of(samples[place], design) for place in kept]))
-    differences = (samples[place] - samples[kept[-1]] for place in kept)
-    gaps = Estimate(*np.transpose([Estimate.of(each, design, is_rate=goal.is_rate) for each in differences]))
-    low, high = score_interval(own, goal.is_rate, goal.range, design.effective_size)
-    against = interval(gaps, step_of(goal, problem.aimed), design.effective_size)
+    against = _against(problem, [samples[place] for place in kept], samples[kept[-1]])
     # The same folds picked the best, so each of the others is one more chance of a false verdict.
     against["p_value"] = np.minimum(against["p_value"] * max(len(kept) - 1, 1), 1)
     budgets, tied = np.array(list(made))[kept], ~(against["p_value"] < LEVEL)
     found = {
         "cost": costs[kept],
         "n_models": [len(recipes[place].members) for place in kept],
-        "score": own.difference,
-        "ci_low": low,
-        "ci_high": high,
-        "difference": against["difference"],
-        "p_value": against["p_value"],
+        **against,
         "tied": tied,
         "recipe": np.array([recipes[place].to_json() for place in kept], object),
     }
@@ -279,3 +285,31 @@ def _compare_budgets(problem: Problem, made: dict[float, Selection]) -> xr.Datas
     return xr.Dataset(
         variables, {"budget": budgets}, attrs | ends | described([problem.split], intervals=True)
     )
+
+
+def _compare_cascades(problem: Problem, best: Selection, max_changes: list[float]) -> dict[str, xr.DataArray]:
+    """Score cascades of the best blend, and test each against it."""
+    costs, samples = zip(*cross_fitted_cascades(problem, best, max_changes), strict=True)
+    found = {"cost": np.array(costs), **_against(problem, samples, best.samples)}
+    found["tied"] = ~((found["p_value"] < LEVEL) & (as_cost(problem.goal, found["difference"]) > 0))
+    return {
+        f"cascade_{name}": xr.DataArray(values, {"max_change": max_changes}) for name, values in found.items()
+    }
+
+
+def _against(problem: Problem, samples: Sequence[np.ndarray], best: np.ndarray) -> dict[str, np.ndarray]:
+    """Estimate each score with its interval, and its paired difference from the best, from their samples."""
+    goal, design = problem.goal, Design.for_intervals(problem.aimed)
+    own = Estimate(*np.transpose([Estimate.of(each, design) for each in samples]))
+    gaps = Estimate(
+        *np.transpose([Estimate.of(each - best, design, is_rate=goal.is_rate) for each in samples])
+    )
+    low, high = score_interval(own, goal.is_rate, goal.range, design.effective_size)
+    tested = interval(gaps, step_of(goal, problem.aimed), design.effective_size)
+    return {
+        "score": np.asarray(own.difference),
+        "ci_low": low,
+        "ci_high": high,
+        "difference": tested["difference"],
+        "p_value": tested["p_value"],
+    }

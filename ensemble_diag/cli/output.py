@@ -219,6 +219,7 @@ _FLAG_NAMES = {
     "losses": "loss",
     "architectures": "architecture",
     "fractions": "fraction",
+    "max_changes": "max_change",
     "shuffles": "heterogeneous",
 }
 

@@ -114,6 +114,12 @@ def frontier(
     budget: Annotated[
         list[str] | None, names_option("The budgets to try (default: up to eight).", "COST")
     ] = None,
+    max_change: Annotated[
+        list[str] | None,
+        names_option(
+            "For each cascade, the share of predictions that may change (default: up to four).", "SHARE"
+        ),
+    ] = None,
     fit: Fit = None,
     steps: Steps = None,
     target_prior: TargetPrior = None,
@@ -134,6 +140,7 @@ def frontier(
         method=method,
         metric=metric,
         budgets=numbers(budget, "--budget", "numbers, as in 1,4,16"),
+        max_changes=numbers(max_change, "--max-change", "shares, as in 0.01,0.03"),
         fit=fit,
         steps=steps,
         target_prior=class_mix(target_prior),
@@ -157,8 +164,9 @@ def frontier(
 def _print_frontier(result: xr.Dataset) -> None:
     table = ed.summary(result)
     cells = estimate_cells(table, ["n_models", "score", INTERVAL, "difference", "p"])
-    cells.insert(0, "cost", table["cost"].map("{:g}".format))
+    cells.insert(0, "cost", table["cost"].map(lambda cost: f"{round(cost, 2) if cost > 1 else cost:g}"))
     marks = [table.index == result.attrs["best"], table.index == result.attrs["cheapest"], table["tied"]]
     cells[""] = np.select(marks, ["best", "cheapest tie", "tied"], "")
-    print_table(cells.rename(index="{:g}".format, columns={"n_models": "models"}))
+    labels = {label: f"{label:g}" for label in result["budget"].values}
+    print_table(cells.rename(index=labels, columns={"n_models": "models"}))
     say(table.note)

@@ -4,14 +4,16 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from ensemble_diag._messages import counted, listing
 from ensemble_diag.analysis.inference import LEVEL
 from ensemble_diag.analysis.metric_names import described
+from ensemble_diag.analysis.summaries import cascades_of
 from ensemble_diag.plot.panel import POSITIVE, Panel
 from ensemble_diag.plot.results import (
     By,
@@ -372,13 +374,16 @@ def _band(panel: Panel, values: xr.DataArray, name: str, **style: Any) -> None:
 # The score of a blend against its cost.
 
 _LOG_SPAN = 100  # The axis is logarithmic if the costs span at least this ratio.
+_LOG_SPAN_FOR_CASCADES = 3  # Cascades crowd at the cheap end, so they need such an axis sooner.
+_CASCADE_COLOUR = GROUP_COLOURS[7]  # A green that is dark enough for small text.
 
 
 def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
-    """Plot the held-out score of the best blend at each cost.
+    """Plot the held-out score of the best blend at each cost, and of cascades of the best blend.
 
     The best blend and the cheapest one that ties with it are marked. Ties come from paired tests, so two
-    points may differ although their 95% intervals overlap.
+    points may differ although their 95% intervals overlap. A cascade is drawn at its mean cost and labelled
+    with its `max_change`. It is hollow if it is significantly worse than the best blend.
 
     Parameters
     ----------
@@ -398,6 +403,7 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
     >>> ax = ed.plot.frontier(result)
     """
     view = ResultView(result, "frontier", "ed.frontier(store)")
+    cascades = cascades_of(view.data)
     view.keep("cost", "n_models", "score", "ci_low", "ci_high", "tied")
     attrs = view.data.attrs
     metric = described(attrs.get("metric", "score"), view.data["score"].attrs)
@@ -418,8 +424,11 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
     cost, score, tied = view["cost"], view["score"], view["tied"].astype(bool)
     if not len(cost):
         return panel.empty()
-    if cost[0] > 0 and cost[-1] >= _LOG_SPAN * cost[0]:
+    least = min([cost[0], *cascades.get("cost", [])])
+    if least > 0 and cost[-1] >= (_LOG_SPAN_FOR_CASCADES if len(cascades) else _LOG_SPAN) * least:
         panel.ax.set_xscale("log")
+        if cost[-1] < _LOG_SPAN * least:
+            panel.ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         panel.ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         panel.ax.xaxis.set_minor_formatter(NullFormatter())
     elif np.all(cost % 1 == 0):
@@ -439,10 +448,37 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
             panel.ax.vlines(cost[own], view["ci_low"][own], view["ci_high"][own], color=colour)
             panel.ax.scatter(cost[own], score[own], size**2, color=colour, marker=marker, zorder=3)
             panel.line_key(name, color=colour, marker=marker, markersize=size, linestyle="")
+    if len(cascades):
+        _draw_cascades(panel, cascades)
     if best.any() and np.isfinite(score[best][0]):
         panel.ax.axhline(score[best][0], **GUIDE)
     panel.facts.append(f"{1 - LEVEL:.0%} intervals over {view.units}")
     return panel.finish()
+
+
+def _draw_cascades(panel: Panel, cascades: pd.DataFrame) -> None:
+    colour, cost, score = _CASCADE_COLOUR, cascades["cost"], cascades["score"]
+    panel.ax.plot(cost, score, color=colour, linewidth=0.7, zorder=1)
+    panel.ax.vlines(cost, cascades["ci_low"], cascades["ci_high"], color=colour, linewidth=0.7)
+    for name, tied, fill in (("cascade, tied", True, colour), ("cascade, worse", False, "white")):
+        if (own := cascades["tied"] == tied).any():
+            panel.ax.scatter(cost[own], score[own], 36, fill, marker="^", edgecolors=colour, zorder=3)
+            panel.line_key(name, color=colour, marker="^", markerfacecolor=fill, linestyle="")
+    for share, point in cascades.drop_duplicates("cost").iterrows():
+        panel.ax.annotate(
+            f"{100 * share:g}%",
+            (point["cost"], point["ci_low"]),
+            (0, -2),
+            textcoords="offset points",
+            color=colour,
+            fontsize="small",
+            bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
+            rotation=90,
+            ha="center",
+            va="top",
+        )
+    panel.ax.margins(y=0.15)
+    panel.facts.append("cascades are labelled with max_change")
 
 
 def _size(view: ResultView, point: np.ndarray) -> str:

@@ -45,7 +45,8 @@ class Cascade:
             stages.append(Stage(added, so_far, estimate, stage["margin"]))
         everyone = np.arange(len(names))
         stages.append(Stage(np.setdiff1d(everyone, so_far), everyone, blend, None))
-        return cls(stages, np.array(fields["regrets"], float) if fields and fields["regrets"] else None)
+        regrets = fields["regrets"] if fields else None
+        return cls(stages, None if regrets is None else np.array(regrets, float))
 
     def serve(
         self, logits: np.ndarray, fill: Callable[[np.ndarray, np.ndarray], None] | None = None

@@ -33,11 +33,8 @@ def with_cascade(
     recipe: AnyRecipe, store: StoreLike, cost: Cost, max_change: float, **options: Any
 ) -> AnyRecipe:
     """Return the recipe with a cascade. `options` are those of `FitExamples.of`."""
-    max_change, store, seed = (
-        thresholds.checked_share("max_change", max_change),
-        as_store(store),
-        options["seed"],
-    )
+    max_change = thresholds.checked_share("max_change", max_change)
+    store, seed = as_store(store), options["seed"]
     examples = FitExamples.of(store, recipes=[recipe], **options)
     check_members(recipe.members, store.models.index[examples.split.present])
     models = store.models.index.get_indexer(recipe.members)
@@ -49,7 +46,7 @@ def with_cascade(
         whole = _refitted(recipe._replace(cascade=None), store, seed, "operating_point")
     sample = sample_for_search(whole, search_rows, seed)
     logits = np.concatenate([*BoundRecipe.of(whole, store, search_split).member_blocks(sample)], axis=1)
-    plan = CascadePlan.fit(whole, logits, whole._probabilities(logits), costs, max_change)
+    plan = CascadePlan.fit(whole, logits, costs, max_change)
 
     bound = BoundRecipe.of(whole, store, examples.split)
     target, trace = bound.probabilities(examples.rows), plan.trace(bound.member_blocks(examples.rows))

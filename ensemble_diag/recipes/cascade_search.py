@@ -23,7 +23,7 @@ from scipy.special import betainc, expit, logit
 from ensemble_diag.poolings import log_softmax
 from ensemble_diag.recipes.arithmetic import StackPart, smoothed_logs
 from ensemble_diag.recipes.base import BaseRecipe
-from ensemble_diag.recipes.cascade import margins, stage_blend
+from ensemble_diag.recipes.cascade import Cascade, margins, stage_blend
 from ensemble_diag.recipes.thresholds import RISK
 from ensemble_diag.scores.conversion import floored_by_row
 
@@ -70,9 +70,10 @@ class CascadePlan:
 
     @classmethod
     def fit(
-        cls, recipe: BaseRecipe, logits: np.ndarray, target: np.ndarray, costs: np.ndarray, max_change: float
+        cls, recipe: BaseRecipe, logits: np.ndarray, costs: np.ndarray, max_change: float
     ) -> "CascadePlan":
-        """Choose the stages from the members' logits, and the whole recipe's probabilities `target`."""
+        """Choose the stages of a recipe that has none, from its members' (member, example, class) logits."""
+        target = recipe._probabilities(logits)
         search, stages = _Search(recipe, logits, target), []
         level = float(logit(min(_TYPICAL_RISK * max_change, 0.3)))
         members, is_open, scores = np.empty(0, int), np.ones(len(target), bool), np.zeros(target.shape)
@@ -108,21 +109,25 @@ class CascadePlan:
         leaves = trace.margins >= np.array([stage.margin_at(level) for stage in self.stages])[:, None]
         return np.vstack([leaves, np.ones(leaves.shape[1], bool)]).argmax(axis=0)
 
-    def safe_levels(
-        self, trace: Trace, whole: np.ndarray, max_change: float, weights: np.ndarray | None = None
-    ) -> np.ndarray:
+    def changed(self, trace: Trace, whole: np.ndarray, level: float) -> np.ndarray:
+        """Tell for each example whether its prediction differs from `whole`, that of the whole recipe."""
+        return np.vstack([trace.predicted, whole])[self.exits(trace, level), np.arange(len(whole))] != whole
+
+    def safe_levels(self, trace: Trace, whole: np.ndarray, max_change: float) -> np.ndarray:
         """Return the levels before the first that fails `is_safe`, given the whole recipe's predictions.
 
         The order of these tests is fixed in advance, so they need no correction for their number.
         """
-        changes, rows = (
-            np.vstack([trace.predicted != whole, np.zeros(len(whole), bool)]),
-            np.arange(len(whole)),
-        )
-        for count, level in enumerate(LEVELS if self.stages else ()):
-            if not is_safe(changes[self.exits(trace, level), rows], whole, max_change, weights):
+        for count, level in enumerate(LEVELS):
+            if not self.stages or not is_safe(self.changed(trace, whole, level), whole, max_change):
                 return LEVELS[:count]
-        return LEVELS if self.stages else LEVELS[:0]
+        return LEVELS
+
+    def cascade(self, level: float) -> Cascade:
+        """Build the cascade that serves at this level."""
+        recipe = self.recipe
+        fields = {"stages": self.stage_fields(level, np.zeros(1, int)), "regrets": regrets_of(recipe)}
+        return Cascade.of(fields, recipe.members, recipe._blend, recipe._masking)
 
     @property
     def stage_costs(self) -> np.ndarray:
@@ -172,10 +177,12 @@ def regrets_of(recipe: BaseRecipe) -> np.ndarray | None:
     return regrets / max(regrets.max(), 1e-300)
 
 
-def sample_for_search(recipe: BaseRecipe, rows: np.ndarray, seed: int) -> np.ndarray:
+def sample_for_search(
+    recipe: BaseRecipe, rows: np.ndarray, seed: int, most: int = _MOST_EXAMPLES
+) -> np.ndarray:
     """Draw as many of these rows as `CascadePlan.fit` should be given, in ascending order."""
-    most = _MOST_VALUES // (len(recipe.members) * len(recipe.classes))
-    size = min(max(most, _LEAST_EXAMPLES), _MOST_EXAMPLES)
+    affordable = _MOST_VALUES // (len(recipe.members) * len(recipe.classes))
+    size = min(max(affordable, _LEAST_EXAMPLES), most)
     return np.sort(np.random.default_rng(seed).permutation(rows)[:size])
 
 

@@ -75,11 +75,12 @@ def test_costs_come_from_pairs_or_a_table(run, zoo, table):
 
 
 def test_frontier_saves_the_cheapest_tie(run, zoo):
-    options = f"--method greedy --cost {PAIRS} --budget 1,3,93"
+    options = f"--method greedy --cost {PAIRS} --budget 1,3,93 --max-change 0.1"
     words = run(f"frontier zoo {options} --save-recipe ship.json --out all.csv").words
-    result = ed.frontier("zoo", method="greedy", cost=COSTS, budgets=[1, 3, 93])
+    result = ed.frontier("zoo", method="greedy", cost=COSTS, budgets=[1, 3, 93], max_changes=[0.1])
     assert Path("ship.json").read_text() == result["recipe"].sel(budget=result.attrs["cheapest"]).item()
-    assert pd.read_csv("all.csv")["score"].tolist() == pytest.approx(result["score"].values)
+    assert pd.read_csv("all.csv")["score"].dropna().tolist() == pytest.approx(result["score"].values)
+    assert f"{result['cascade_score'].sel(max_change=0.1).item():.4f}" in words
     assert all(f"{score:.4f}" in words for score in result["score"].values)
 
 

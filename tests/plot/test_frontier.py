@@ -51,3 +51,19 @@ def test_the_table_marks_the_best_and_its_ties_and_leaves_out_recipes(result):
     text = table.to_latex(digits=2)
     assert (text.count(r"\textbf{0.60}"), text.count(r"\underline")) == (1, 2)
     assert ed.summary(result.sel(budget=5))["score"].tolist() == [0.62]
+
+
+def test_cascades_that_save_something_are_drawn_and_listed(result):
+    score = np.array([0.6, 0.605, 0.7])
+    values = {"cost": [200, 9, 2], "score": score, "ci_low": score - 0.05, "ci_high": score + 0.05}
+    values |= {"difference": score - 0.6, "p_value": [1, 0.3, 0.001], "tied": [True, True, False]}
+    result = result.assign({f"cascade_{name}": ("max_change", each) for name, each in values.items()})
+    result = result.assign_coords(max_change=[0.001, 0.01, 0.03])
+    ax = draw("frontier", result)
+    drawn = dict(zip(legend(ax), (each.tolist() for each in points(ax)), strict=True))
+    assert (drawn["cascade, tied"], drawn["cascade, worse"]) == ([[9, 0.605]], [[2, 0.7]])
+    assert [text.get_text() for text in ax.texts] == ["1%", "3%"]
+    costs = ed.summary(result)["cost"]
+    assert costs.to_dict() == {1: 0.5, 5: 4, 50: 30, 250: 200, "cascade 1%": 9, "cascade 3%": 2}
+    assert ed.summary(result.sel(max_change=0.01)).index[-1] == "cascade 1%"
+    assert len(ed.summary(result.sel(budget=5))) == 1
