@@ -102,7 +102,7 @@ def _parsing(file: Path, form: str, errors: Any = _DAMAGE) -> Iterator[None]:
 
 def _text(file: Path, layout: FileLayout, scores: bool) -> pd.DataFrame:
     return read_text(
-        file, header=layout.header, spelled=layout.named_columns, scores=scores, encoding=layout.encoding
+        file, header=layout.header, as_text=layout.named_columns, scores=scores, encoding=layout.encoding
     )
 
 

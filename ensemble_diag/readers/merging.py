@@ -21,6 +21,7 @@ from ensemble_diag.readers.layout import (
 from ensemble_diag.readers.long_tables import names_splits, take
 from ensemble_diag.readers.tables import (
     cell_array,
+    factorize_text,
     id_name,
     only_counts,
 )
@@ -115,7 +116,7 @@ def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
     """Convert labels that were read as text to class names, or else to numbers or booleans if possible."""
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "U" or not labels.size:
         return labels
-    codes, texts = pd.factorize(labels.ravel())
+    codes, texts = factorize_text(labels.ravel())
     return _typed_texts(texts.astype(str), None if base is not None else classes)[codes].reshape(labels.shape)
 
 

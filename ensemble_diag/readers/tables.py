@@ -57,7 +57,7 @@ class Table:
         self.fractional[unsure] = _have_fractions(self.numbers(unsure))
         for at in np.flatnonzero(self._is_text).tolist():
             if not self.holds_lists(at):
-                numbers = as_numbers(_factorized(self.cells(at))[1])
+                numbers = as_numbers(_factorize(self.cells(at))[1])
                 self.numeric[at] = not np.isnan(numbers).any()
                 self.fractional[at] = self.numeric[at] and _have_fractions(numbers)
 
@@ -70,7 +70,7 @@ class Table:
         values[:, ~is_text] = _as_floats(self.frame.iloc[:, np.compress(~is_text, positions)])
         for column in np.flatnonzero(is_text).tolist():
             if not self.holds_lists(positions[column]):
-                codes, distinct = _factorized(self.cells(positions[column]))
+                codes, distinct = _factorize(self.cells(positions[column]))
                 values[:, column] = np.append(as_numbers(distinct), np.nan)[codes]
         return values
 
@@ -173,7 +173,7 @@ class Table:
         cells = self.cells(at)
         if self.holds_lists(at):
             return cell_array(cells)
-        codes, distinct = _factorized(cells)
+        codes, distinct = _factorize(cells)
         return cell_array(pd.Series(distinct))[codes]
 
     def ids(self, at: int | None) -> pd.Index | None:
@@ -185,7 +185,7 @@ class Table:
         name = self.names[at] if self.has_header else ""
         if self.cells(at).dtype == np.int64:
             return pd.Index(self.cells(at).to_numpy(), name=name, copy=False)
-        codes, distinct = _factorized(self.cells(at))
+        codes, distinct = _factorize(self.cells(at))
         ids = pd.Index(cell_array(pd.Series(distinct)), name=name)
         are_plain = ids.inferred_type == "string" and ids.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all()
         return (ids.astype(np.int64) if are_plain else ids)[codes]
@@ -236,7 +236,7 @@ class Table:
         return f"column {shown}" if len(positions) == 1 else f"columns {shown}"
 
 
-def _factorized(cells: pd.Series) -> tuple[np.ndarray, pd.Index]:
+def _factorize(cells: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Return each cell's code, or -1 if it is empty, and the distinct values that occur."""
     if cells.dtype != "category":
         codes, distinct = pd.factorize(cells)
@@ -247,6 +247,20 @@ def _factorized(cells: pd.Series) -> tuple[np.ndarray, pd.Index]:
     if occurs[:-1].all():
         return codes, distinct
     return np.append(occurs[:-1].cumsum() - 1, -1)[codes], distinct[occurs[:-1]]
+
+
+def factorize_text(texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Do what `pd.factorize` does for a vector of text, but hash fewer strings.
+
+    Very short texts, such as class numbers, are hashed as integers. Otherwise each run of equal cells, as the
+    keys of a long table have, is hashed once.
+    """
+    if texts.dtype != object and texts.itemsize in (4, 8):
+        codes, distinct = pd.factorize(texts.view(f"u{texts.itemsize}"))
+        return codes, distinct.view(texts.dtype)
+    starts = np.flatnonzero(np.append(True, texts[1:] != texts[:-1]))
+    codes, distinct = pd.factorize(texts[starts])
+    return codes.repeat(np.diff(starts, append=len(texts))), distinct
 
 
 def _as_floats(frame: pd.DataFrame) -> np.ndarray:

@@ -3,6 +3,7 @@
 import csv
 import lzma
 import re
+import warnings
 import zipfile
 import zlib
 from collections import Counter
@@ -16,15 +17,18 @@ import pandas as pd
 
 from ensemble_diag._messages import option
 from ensemble_diag.readers.layout import ID_NAMES, ID_ROLES, LABEL_NAMES, ROW_NUMBER_NAMES, plain, role_of
-from ensemble_diag.readers.tables import MISSING
+from ensemble_diag.readers.tables import MISSING, factorize_text
 
 Row = list[str]
 
-_ID_BYTES = "S16"  # Longer ids are read as text.
+_ID_BYTES, _LABEL_BYTES = "S16", "S8"  # A column with a longer cell is read again as Python strings.
 _ROWS_IN_CACHE = 2**14  # Ids are converted this many at a time.
+# pandas 3.1 parses chunks in parallel. Older versions may overlook a surplus cell in a chunk's first row.
+_IN_CHUNKS = [int(part) for part in pd.__version__.split(".")[:2]] >= [3, 1]
 _NO_SEPARATOR = "\x1f"
 _DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _HEADINGS = (*ID_NAMES, *LABEL_NAMES, *ROW_NUMBER_NAMES, "filename")
+_TEXT_ROLES = ("label", "model", "split", *ID_ROLES)
 _WHOLE = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
 
@@ -33,17 +37,17 @@ def read_text(
     file: Path,
     *,
     header: bool | None,
-    spelled: Iterable[object] = (),
+    as_text: Iterable[object] = (),
     scores: bool = True,
     encoding: str | None = None,
 ) -> pd.DataFrame:
     """Read the table in a text file.
 
-    Columns that may hold ids or labels remain text, to keep their spelling. So do the columns that `spelled`
-    names or numbers, and all the columns of a file without `scores`. Without a header, the columns are
-    numbered and `attrs["headerless"]` is set. `attrs["blank"]` lists the first empty row.
+    Columns that may hold ids, labels or keys remain text, to keep their spelling. So do the columns that
+    `as_text` names or numbers, and all the columns of a file without `scores`. Without a header, the columns
+    are numbered and `attrs["headerless"]` is set. `attrs["blank"]` lists the first empty row.
     """
-    lines, spelled = read_lines(file, encoding, 100), {str(column).lower() for column in spelled}
+    lines, as_text = read_lines(file, encoding, 100), {str(column).lower() for column in as_text}
     separator = _separator(lines)
     rows = {number: row for number, row in enumerate(_split(lines, separator)) if any(row)}
     if not rows:
@@ -57,7 +61,7 @@ def read_text(
     first = _without_comment_mark(first, usual)
     if len(first) == usual - 1 and not any(map(_is_fraction, first)):
         first = ["", *first]  # R writes no heading over its row names.
-    has_named_column = any(cell.lower() in spelled for cell in first if not _WHOLE.fullmatch(cell))
+    has_named_column = any(cell.lower() in as_text for cell in first if not _WHOLE.fullmatch(cell))
     if header is None and not scores and has_named_column:
         header = True  # If the rows hold words too, only the options can show that this is a header.
     named = _is_header(first, body, file, scores) if header is None else header
@@ -71,14 +75,13 @@ def read_text(
     if any(first[width:]):
         raise ValueError(f"The header of {file} has {len(first)} cells, but the next row {width}. Fix it.")
     names = (first + [""] * width)[:width] if named else list(map(str, range(width)))
-    may_be_ids = not _is_fraction((body[0] if named else first)[0])
-    dtypes: dict[int, Any] = {}
+    examples = body if named else [first, *body]
+    dtypes = {}
     for at, name in enumerate(names):
-        is_named = {name.lower(), str(at), str(at - width)} & spelled or role_of(name) in ("label", *ID_ROLES)
-        if is_named or not scores or (at == 0 and may_be_ids):
-            # Millions of numeric ids are far quicker to read as bytes than as Python strings.
-            are_digits = all(row[at:] and row[at].isdigit() for row in body)
-            dtypes[at] = _ID_BYTES if scores and role_of(name) in ID_ROLES and are_digits else object
+        is_named = {name.lower(), str(at), str(at - width)} & as_text or role_of(name) in _TEXT_ROLES
+        if is_named or not scores or (at == 0 and not _is_fraction(examples[0][0])):
+            cells = [row[at] for row in examples if row[at:]]
+            dtypes[at] = _text_dtype(cells, are_ids=role_of(name) in ID_ROLES) if scores else object
     frame = _read_body(file, encoding, separator, start, width, dtypes)
     if not scores:
         frame = frame.astype(object)
@@ -92,6 +95,16 @@ def read_text(
     first_blank = [0] if start and start - 1 not in rows else np.flatnonzero(blank)[:1].tolist()
     frame.attrs.update(headerless=not named, blank=first_blank)
     return frame
+
+
+def _text_dtype(cells: list[str], *, are_ids: bool) -> Any:
+    """Choose the dtype of a column of text from its first cells.
+
+    Millions of numeric ids or labels are far quicker to read as bytes than as Python strings.
+    """
+    if not all(map(str.isdigit, cells)):
+        return object
+    return _ID_BYTES if are_ids else _LABEL_BYTES
 
 
 def read_lines(file: Path, encoding: str | None, most: int | None = None) -> list[str]:
@@ -129,42 +142,58 @@ def _read_body(
         keep_default_na=False,  # "NA" and "None" may be class names.
         na_values=[""],
         skipinitialspace=True,
-        low_memory=False,
     )
-    frame = read(dtype=dtypes)
-    for at in [at for at, dtype in dtypes.items() if dtype == _ID_BYTES]:
-        numbers = _plain_integers(frame[at].to_numpy(_ID_BYTES))
-        frame[at] = read(dtype=object, usecols=[at])[at] if numbers is None else numbers
+    try:
+        with warnings.catch_warnings(action="error", category=pd.errors.DtypeWarning):
+            frame = read(dtype=dtypes, low_memory=_IN_CHUNKS)
+    except pd.errors.DtypeWarning:  # The chunks disagree about a column's type.
+        frame = read(dtype=dtypes, low_memory=False)
+    for at, dtype in dtypes.items():
+        if dtype is not object:
+            convert = _plain_integers if dtype == _ID_BYTES else _short_texts
+            cells = convert(np.ascontiguousarray(frame[at].to_numpy(dtype)))
+            frame[at] = read(dtype=object, usecols=[at])[at] if cells is None else cells
     if width > 100:
         frame = frame.copy()  # This joins the columns into blocks, so that thousands are quick to handle.
-    for at in frame.select_dtypes(exclude=["number", "bool"]):
-        codes, texts = pd.factorize(np.asarray(frame[at]))
-        stripped = np.array([str(text).strip() or None for text in texts.tolist()], object)
-        renumbered, texts = pd.factorize(stripped)
-        frame[at] = pd.Categorical.from_codes(np.append(renumbered, -1).astype(np.int32)[codes], texts)
-        if "\n" in "".join(texts):
+    for at in frame.select_dtypes(exclude=["number", "bool", "category"]):
+        frame[at] = _stripped(*factorize_text(np.asarray(frame[at])))
+        if "\n" in "".join(frame[at].cat.categories.tolist()):
             _check_quotes(frame[at], r"[^\S\n]+" if separator == " " else re.escape(separator), width, file)
     return frame
 
 
+def _stripped(codes: np.ndarray, texts: np.ndarray) -> pd.Categorical:
+    """Build a column from its codes and distinct texts, without spaces around them. Blanks become missing."""
+    stripped = np.array([str(text).strip() or None for text in texts.tolist()], object)
+    renumbered, names = pd.factorize(stripped)
+    return pd.Categorical.from_codes(np.append(renumbered, -1).astype(np.int32)[codes], names)
+
+
+def _short_texts(cells: np.ndarray) -> pd.Categorical | None:
+    """Convert bytes to text, or return None unless every cell is whole, and is one line of ASCII."""
+    codes, texts = factorize_text(cells)
+    if all(len(text) < cells.itemsize and text.isascii() and b"\n" not in text for text in texts.tolist()):
+        return _stripped(codes, texts.astype(str))
+    return None
+
+
 def _plain_integers(cells: np.ndarray) -> np.ndarray | None:
     """Convert bytes to integers, or return None if a spelling would be lost, as that of 007 would."""
-    all_letters = np.ascontiguousarray(cells).view(np.uint8).reshape(len(cells), -1)
+    lengths = np.strings.str_len(cells)
+    if lengths.min() == 0 or (longest := lengths.max()) == cells.itemsize:  # A full cell may have been cut.
+        return None
+    all_letters = cells.view(np.uint8).reshape(len(cells), -1)[:, :longest]
     all_numbers = np.zeros(len(cells), np.int64)
     for start in range(0, len(cells), _ROWS_IN_CACHE):
         rows = slice(start, start + _ROWS_IN_CACHE)
         letters, numbers = all_letters[rows].T.copy(), all_numbers[rows]
         is_filled, digits = letters > 0, letters - np.uint8(ord("0"))
-        has_leading_zero = (digits[0] == 0) & is_filled[1]
-        if (
-            is_filled[-1].any()
-            or not is_filled[0].all()
-            or has_leading_zero.any()
-            or (is_filled & (digits > 9)).any()
-        ):
+        if (is_filled & (digits > 9)).any() or ((digits[0] == 0) & (lengths[rows] > 1)).any():
             return None
-        for place in np.flatnonzero(is_filled.any(axis=1)):
-            np.copyto(numbers, 10 * numbers + digits[place], where=is_filled[place])
+        # This is Horner's rule. Past the end of a cell, it multiplies by 1 and adds 0.
+        for base, digit in zip(1 + np.uint8(9) * is_filled, digits * is_filled, strict=True):
+            numbers *= base
+            numbers += digit
     return all_numbers
 
 

@@ -146,15 +146,16 @@ def _from_numbers(labels: np.ndarray, classes: list[str], base: int | None, what
         )
     first = base or 0
     outside = (labels < first) | (labels >= first + len(classes))
-    by_name = _match_numeric_names(labels, classes) if base is None else None
+    are_numbered = classes == [str(position) for position in range(len(classes))]
+    by_name = _match_numeric_names(labels, classes) if base is None and not are_numbered else None
     if by_name is None:
         if labels[0] in _HIDDEN and (labels == labels[0]).all():
             raise _unlabelled(int(labels[0]), what)
+        if not outside.any():
+            return labels.astype(np.int64) - first
         if len(classes) == 2 and base is None and np.array_equal(np.unique(labels), [-1, 1]):
             return labels > 0
-        if outside.any():
-            raise _out_of_range(labels, outside, len(classes), base, what)
-        return labels.astype(np.int64) - first
+        raise _out_of_range(labels, outside, len(classes), base, what)
     if not outside.any() and (by_name != labels).any():
         raise ValueError(
             f"{what} are ambiguous: the classes are named by numbers, so a label could be a name or a column "

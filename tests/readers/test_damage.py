@@ -8,7 +8,20 @@ import pytest
 from scipy.special import softmax
 
 from ensemble_diag import LogitStore
-from tests.readers.helpers import CLASSES, IDS, P, Y, Z, assert_clean, frame, ids, log_probs, read, saved
+from tests.readers.helpers import (
+    CLASSES,
+    IDS,
+    P,
+    Y,
+    Z,
+    assert_clean,
+    frame,
+    ids,
+    labels,
+    log_probs,
+    read,
+    saved,
+)
 
 RNG = np.random.default_rng(1)
 MANY = softmax(RNG.normal(size=(60, 4)) * 2, axis=1)
@@ -174,3 +187,24 @@ def test_a_column_beside_percentages_is_no_class(extra, decimals):
     with pytest.raises(ValueError, match=r"column 'age'.*score_columns='1-4'"):
         read("m.csv")
     assert read("m.csv", score_columns="1-4").classes == list("abcd")
+
+
+CHUNK = 2**17  # pandas parses a table of four columns this many rows at a time.
+
+
+def test_a_surplus_cell_is_refused_where_a_chunk_starts():
+    with pytest.raises(ValueError, match="same number of cells"):
+        read(saved("label,a,b,c\n" + "0,.5,.3,.2\n" * CHUNK + "0,.5,.3,0,2\n"))
+
+
+def test_a_key_keeps_its_spelling_when_only_a_later_chunk_shows_that_it_is_text():
+    rows = "0,007,.7,.3\n1,007,.2,.8\n" * (CHUNK // 2)
+    store = read(saved("label,run,a,b\n" + rows + rows.replace("007", "x")))
+    assert store.models.index.tolist() == ["007", "x"]
+
+
+@pytest.mark.parametrize("late", ["01", "12345678", "123456789", "é", "a\nb"])
+def test_a_label_keeps_its_spelling_after_many_plain_numbers(late):
+    text = "c0,c1,label\n" + ".7,.3,1\n" * 120 + f'.2,.8,"{late}"\n'
+    store = read(saved(text), classes=["1", late], axes="example,class")
+    assert labels(store) == [0] * 120 + [1]
