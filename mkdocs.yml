@@ -16,6 +16,7 @@ nav:
       - guides/paper.md
       - guides/groups.md
       - guides/guarantee.md
+      - guides/fraud.md
       - guides/long-tail.md
       - guides/large-zoo.md
       - guides/own-metric.md
@@ -24,6 +25,7 @@ nav:
       - intervals.md
       - blending.md
       - trust.md
+      - decisions.md
       - papers.md
   - Reference:
       - api.md
@@ -33,6 +35,7 @@ nav:
       - metrics.md
       - report.md
       - serving.md
+      - recipe-format.md
       - store-format.md
       - performance.md
       - demo-zoo.md

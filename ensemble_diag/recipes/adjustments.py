@@ -20,6 +20,7 @@ _MAX_STEPS = 2000  # EM takes tens of steps for a strong classifier, and hundred
 _TOLERANCE = 1e-7  # EM stops once no share moves by more than this.
 _MAX_RELATIVE_ERROR = 1 / 3  # This is the standard error of a count of nine examples.
 _MAX_MISCALIBRATION = 2  # A class's odds may be off by this factor before expected costs are questioned.
+_LEAST_GAP = 1e-12  # Closer to 1 than this, rounding would move examples across a threshold.
 _MOVED = "It was then moved to another class mix, which the table of scores does not reflect."
 
 
@@ -59,16 +60,7 @@ def _moved(recipe: _Recipe, prior: np.ndarray) -> _Recipe:
     power, bias = _recalibration(recipe)
     shift = bias + log_of_shares(prior) - np.log(np.where(source > 0, source, 1))
     if point := recipe.operating_point:
-        if not prior.all():
-            raise ValueError(
-                "A recipe with a threshold needs both of its classes, but the prior gives one of them a "
-                "share of 0. Give each a positive share, or start from the recipe as it was before "
-                f"{call_name('with_threshold')}."
-            )
-        # The threshold moves with the probabilities, so every example keeps its prediction.
-        sides = [recipe._positive_or_second, 1 - recipe._positive_or_second]
-        above, below = np.array([point["threshold"], 1 - point["threshold"]]) ** power * np.exp(shift[sides])
-        point = point | {"threshold": float(above / (above + below))}
+        point = point | {"threshold": _moved_threshold(recipe, point["threshold"], prior, power, shift)}
     return recipe._replace(
         temperature=float(np.clip(recipe.temperature / power, 1e-6, 1e6)),
         offsets=np.maximum(power * np.array(recipe.offsets) + shift, RULED_OUT).tolist(),
@@ -77,6 +69,22 @@ def _moved(recipe: _Recipe, prior: np.ndarray) -> _Recipe:
         recalibration=None,
         operating_point=point,
         note=recipe.note if _MOVED in recipe.note else f"{recipe.note} {_MOVED}".strip(),
+    )
+
+
+def _moved_threshold(
+    recipe: BaseRecipe, threshold: float, prior: np.ndarray, power: float, shift: np.ndarray
+) -> float:
+    """Move a decision threshold with the probabilities, so that every example keeps its prediction."""
+    sides = [recipe._positive_or_second, 1 - recipe._positive_or_second]
+    if prior.all():
+        above, below = np.array([threshold, 1 - threshold]) ** power * np.exp(shift[sides])
+        if below / (above + below) >= min(_LEAST_GAP, (1 - threshold) / 2):
+            return float(above / (above + below))
+    raise ValueError(
+        "A threshold decides between two classes, but the prior leaves "
+        f"{listing([recipe._labels[prior.argmin()]])} a share of {prior.min():.2g}. Give it a larger share, "
+        f"or start from the recipe as it was before {call_name('with_threshold')}."
     )
 
 

@@ -29,7 +29,7 @@ def log_of_shares(mix: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class StackPart:
-    """One multinomial regression on the members' probabilities. docs/serving.md gives its formula."""
+    """One multinomial regression on the members' probabilities. docs/recipe-format.md gives its formula."""
 
     share: float  # The part's weight in the mixture.
     pooling: str  # Either "prob" or "logit".

@@ -74,7 +74,7 @@ def _notes(recipe: BaseRecipe) -> list[str]:
     notes = [recipe.note, *guarantees(recipe)]
     if recipe._has_rule and recipe._score_rows():
         notes.append(
-            "The table of scores is for the most probable class. ed.evaluate follows the decision rule."
+            "The cross-fitted scores are for the most probable class. ed.evaluate follows the decision rule."
         )
     if any("gap" in row for row in recipe._score_rows().values()):
         notes.append(_GAP)

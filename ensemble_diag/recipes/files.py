@@ -1,4 +1,4 @@
-"""Reading, writing and validating a recipe's JSON file, which docs/serving.md specifies.
+"""Reading, writing and validating a recipe's JSON file, which docs/recipe-format.md specifies.
 
 To add a field, declare it in `BaseRecipe`, list it in `OPTIONAL`, and give it a rule in `check_blend`.
 """

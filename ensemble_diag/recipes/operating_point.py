@@ -49,6 +49,11 @@ def _checked_target(recipe: BaseRecipe, targets: Mapping[str, float | None]) -> 
             f"{call_name('with_cost_matrix')} to favour some classes, or {call_name('with_sets')} to cover "
             "each of them."
         )
+    if (ruled_out := recipe._blend.ruled_out) is not None:
+        raise ValueError(
+            "A threshold decides between two classes, but the recipe's class mix rules out "
+            f"{listing(recipe._labels[ruled_out])}. Start from a recipe that gives both a positive share."
+        )
     given = [name for name, level in targets.items() if level is not None]
     if len(given) != 1:
         raise ValueError(

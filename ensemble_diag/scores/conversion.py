@@ -118,8 +118,8 @@ SLACK = SUM_TOLERANCE + 1e-6  # A sum of exactly 0.98 must pass in float32 too.
 
 # People write these values for -inf to mask a class. Other values this low are real, as from naive Bayes.
 _LEAST_FLOAT16 = -65504.0
-_MASKS = np.array([_LEAST_FLOAT16, -(2.0**31), -(2.0**32), *-(10.0 ** np.arange(9, 39))], np.float32)
-_LEAST_BFLOAT16 = -3.38e38  # This is rounded up, so that the least float32 and float64 also lie below it.
+MASK_VALUES = np.array([_LEAST_FLOAT16, -(2.0**31), -(2.0**32), *-(10.0 ** np.arange(9, 39))], np.float32)
+LEAST_BFLOAT16 = -3.38e38  # This is rounded up, so that the least float32 and float64 also lie below it.
 
 
 def as_matrix(given: Any, whose: str) -> np.ndarray:
@@ -145,7 +145,9 @@ def checked_values(values: np.ndarray, whose: Sequence[str | ModelLabel]) -> np.
     if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # A NaN also makes this false.
         return values
     _check_numbers(values, whose, "Predict those examples again, or leave them out for every model.")
-    masked = (values <= _LEAST_BFLOAT16) | np.isin(np.maximum(values, -LARGEST).astype(np.float32), _MASKS)
+    masked = (values <= LEAST_BFLOAT16) | np.isin(
+        np.maximum(values, -LARGEST).astype(np.float32), MASK_VALUES
+    )
     return np.where(masked, -np.inf, values)
 
 

@@ -54,7 +54,7 @@ def problem_of(store, **options):
 
 
 def by_the_manual(content, logits):
-    """The formula of docs/serving.md, a part and a member at a time."""
+    """The formula of docs/recipe-format.md, a part and a member at a time."""
     logs, total = log_softmax(logits.astype(float), -1), 0
     probs, classes = np.exp(logs), logits.shape[2]
     for part in content["parts"]:

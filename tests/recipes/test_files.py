@@ -1,13 +1,16 @@
 """A recipe's file is checked field by field, and written whole or not at all."""
 
 import json
+import re
 import resource
 from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import ensemble_diag as ed
+from ensemble_diag.recipes import files
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "recipe-3" / "recipe.json"
 READING = {"kind": "probs", "columns": "all", "rescaled": False, "log_floor": -30, "row_total": None}
@@ -71,6 +74,70 @@ def test_the_golden_recipe_of_format_3_predicts_what_it_always_did():
     np.testing.assert_allclose(recipe.apply(expected["scores"]), expected["probabilities"], rtol=1e-5)
     assert recipe.predict_set(expected["scores"]).tolist() == expected["sets"]
     assert recipe.answers(expected["scores"]).tolist() == expected["answers"]
+
+
+def by_the_format_page(content, scores):
+    """Serve a cascade of stacks from its file, one example at a time, as docs/recipe-format.md describes."""
+
+    def q_of(parts, members, row):
+        p, mixture = softmax([scores[name][row] for name in members], axis=1), 0
+        for part in parts:
+            weights, floor = np.array(part["weights"]), part["floor"]
+            pool = np.log(np.maximum(weights @ p, floor))
+            if part["pooling"] == "logit":
+                pool = weights @ np.log(np.maximum(p, floor))
+            z = part["power"] * pool + part["bias"] + part["roots"] @ np.sqrt(p)
+            z += part["logs"] @ np.log(0.999 * p + 0.001 / p.shape[1])
+            if part["crossed"]:
+                z += part["crossed"] @ np.sqrt(p).ravel()
+            mixture += part["share"] * softmax(z)
+        return softmax(np.log(mixture) / content["temperature"] + content["offsets"])
+
+    regrets = content["cascade"]["regrets"]
+    for row in range(len(scores[content["members"][0]])):
+        so_far = []
+        for stage in content["cascade"]["stages"][:-1]:
+            so_far += stage["members"]
+            q = q_of([stage["part"]], so_far, row)
+            b, a = np.maximum(np.sort(q @ regrets)[:2] if regrets else np.sort(q)[-2:], 1e-30)
+            if np.log(a / b) >= stage["margin"]:
+                break
+        else:
+            q = q_of(content["parts"], content["members"], row)
+        yield q
+
+
+@pytest.mark.parametrize("name", ["threshold", "costs"])
+def test_the_golden_cascades_decide_as_they_always_did_and_as_the_page_says(name):
+    path = GOLDEN.with_name(f"{name}.json")
+    recipe, expected = (
+        ed.Recipe.load(path),
+        json.loads(GOLDEN.with_name(f"{name}-expected.json").read_bytes()),
+    )
+    scores = {member: np.array(rows) for member, rows in expected.pop("scores").items()}
+    models = {member: rows.__getitem__ for member, rows in scores.items()}
+    found = recipe.run(models, np.arange(len(expected["label"])), outputs=list(expected))
+    probabilities = expected.pop("probabilities")
+    np.testing.assert_allclose(found.pop("probabilities"), probabilities, atol=1e-6)
+    assert {output: values.tolist() for output, values in found.items()} == expected
+    assert len(set(expected["stage"])) > 1
+    by_hand = list(by_the_format_page(json.loads(path.read_bytes()), scores))
+    np.testing.assert_allclose(by_hand, probabilities, atol=1e-6)
+
+
+def test_the_format_page_names_every_key_that_is_written():
+    def keys(value):
+        if isinstance(value, list):
+            return {key for each in value for key in keys(each)}
+        if not isinstance(value, dict):
+            return set()
+        inner = [each for key, each in value.items() if key not in ("scores", "readings")]
+        return {*value, *keys([*inner, *value.get("readings", {}).values()])}
+
+    saved = [ed.Recipe.load(GOLDEN.with_name(f"{name}.json")).to_json() for name in ("threshold", "costs")]
+    page = (Path(__file__).parents[2] / "docs" / "recipe-format.md").read_text(encoding="utf-8")
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", page))))
+    assert {*files.OPTIONAL, *keys([*map(json.loads, saved)])} - quoted == set()
 
 
 def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):

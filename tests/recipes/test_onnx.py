@@ -181,11 +181,12 @@ def test_every_route_agrees_for_any_batch(
         )
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
-def test_the_golden_recipes_can_be_exported(served, version):
-    recipe = ed.Recipe.load(GOLDEN / f"recipe-{version}" / "recipe.json")
-    expected = json.loads((GOLDEN / f"recipe-{version}" / "expected.json").read_bytes())
-    scores = expected["logits" if version == 1 else "scores"]
+@pytest.mark.parametrize("name", ["1/recipe", "2/recipe", "3/recipe", "3/threshold", "3/costs"])
+def test_the_golden_recipes_can_be_exported(served, name):
+    path = GOLDEN / f"recipe-{name}.json"
+    beside = path.with_stem("expected" if path.stem == "recipe" else f"{path.stem}-expected")
+    recipe, expected = ed.Recipe.load(path), json.loads(beside.read_bytes())
+    scores = expected.get("scores") or expected["logits"]
     found = served(recipe, scores)
     np.testing.assert_allclose(found["probabilities"], recipe.apply(scores), atol=1e-6)
     assert found["label"].tolist() == recipe.predict(scores).tolist()

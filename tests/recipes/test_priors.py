@@ -141,8 +141,11 @@ def test_a_new_prior_keeps_only_the_guarantees_that_still_hold():
         after = everything.with_abstention(store, max_error=0.05).with_prior("uniform")
     assert all(each["void"] for each in (after.operating_point, after.sets, after.abstention))
     assert after.with_sets(store).sets["void"] is None
-    with pytest.raises(ValueError, match="with_threshold"):
-        before.with_prior([1, 0])
+    for prior in ([1, 0], [1e-20, 1]):
+        with pytest.raises(ValueError, match="with_threshold"):
+            before.with_prior(prior)
+    with pytest.raises(ValueError, match="rules out 'fraud'"):
+        binary.PLAIN.with_prior([1, 0]).with_threshold(store, recall=0.9)
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "greedy"}, {"metric": "f1"}])

@@ -136,7 +136,7 @@ def test_a_fitted_recipe_serves_real_rows_one_at_a_time(data, table):
 
 
 def test_a_recipe_knows_its_kind(real):
-    recipe = ed.select(make(list(logit(real.A)), real.animal), steps=4)
+    recipe = ed.select(make(list(logit(real.A)), real.animal), method="greedy", steps=4)
     new = dict.fromkeys(recipe.members, np.array([0.3, 0.8]))
     for found in (recipe.apply(new), recipe.predict_proba(new).values):
         np.testing.assert_allclose(found[:, 1], expit(np.array([0.3, 0.8]) / recipe.temperature), atol=1e-6)
@@ -290,6 +290,10 @@ recipe = ed.Recipe.load({str(GOLDEN / "recipe-2" / "recipe.json")!r})
 print(*recipe.predict([[0.2, 0.8], 97, 2.5]))
 assert "réseau" in repr(recipe)
 recipe.save({str(tmp_path / "again.json")!r})
+decided = ed.Recipe.load({str(GOLDEN / "recipe-3" / "recipe.json")!r})
+scores = {{"forest": [[0.2, 0.7, 0.1]] * 99, "votes": [[30, 60, 10]] * 99, "réseau": [[0.3, 2, -1]] * 99}}
+decided = decided.with_prior(decided.estimate_prior(scores))
+decided.with_cost_matrix([[0, 1, 1], [1, 0, 1], [9, 9, 0]]).predict(scores)
 print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
 """
     printed = subprocess.run(
