@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -238,10 +238,12 @@ def _from_zoo(zoo: manifests.ZooManifest, *, trust_hub: bool, recrop: bool) -> I
 
 def _published_accuracies(spec: str, recrop: bool) -> dict[str, float]:
     """Return the accuracies that a shipped zoo expects of a model that was named on its own."""
-    zoos = (manifests.load(name, "zoo") for name in manifests.names("zoo"))
-    return next(
-        (_accuracies(entry, recrop) for zoo in zoos for entry in zoo.models if entry.spec == spec), {}
-    )
+    return next((_accuracies(entry, recrop) for entry in _shipped_entries() if entry.spec == spec), {})
+
+
+@cache
+def _shipped_entries() -> list[Any]:
+    return [entry for name in manifests.names("zoo") for entry in manifests.load(name, "zoo").models]
 
 
 def _accuracies(entry: Any, recrop: bool) -> dict[str, float]:
