@@ -88,7 +88,7 @@ class Predictions:
     n_columns: int | None = None  # The number of score columns that a recipe expects.
     categories: tuple[str, ...] = ()  # The order of Categorical labels, unless `classes=` was given.
     labelled_by_fold: bool = False  # Whether each joined file had the labels of its own rows.
-    descriptions: tuple[ExampleColumn, ...] = ()  # The example columns, in the order of these rows.
+    extra_columns: tuple[ExampleColumn, ...] = ()  # The example columns, in the order of these rows.
     positive_class: Any = None  # The option as the call gave it. `admit` sets this field.
     part: TablePart = field(default_factory=TablePart)
     averaged: tuple["Predictions", ...] = ()  # Other predictions of the same rows, to average with these.
@@ -101,9 +101,7 @@ class Predictions:
 
 @dataclass(frozen=True, eq=False)
 class Axes:
-    """The meaning of a split's rows and columns. A field is None until a model provides it, and is then
-    fixed.
-    """
+    """The meaning of a split's rows and columns. A field is None until a model fixes its value."""
 
     n_classes: int | None = None
     class_names: list[str] | None = None

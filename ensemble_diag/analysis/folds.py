@@ -6,7 +6,7 @@ import numpy as np
 
 from ensemble_diag._messages import counted, option, warn
 from ensemble_diag.analysis.inference import Design
-from ensemble_diag.readers.example_columns import cut_groups
+from ensemble_diag.readers.example_columns import divided_groups_note
 from ensemble_diag.store import SplitData
 from ensemble_diag.store.selecting import cutting_order
 
@@ -75,7 +75,7 @@ def _own_folds(split: SplitData) -> np.ndarray | None:
     """Return the split's own folds, numbered as in `Design.unit_of`, if at least two have any weight."""
     if split.folds is None:
         return None
-    if fault := cut_groups(split.columns, split.name):
+    if fault := divided_groups_note(split.columns, split.name):
         raise ValueError(fault)
     own = Design(split.n_examples, split.weights, split.folds).unit_of.astype(np.int32)
     return own if own.max() > 0 else None

@@ -17,6 +17,7 @@ from ensemble_diag.analysis.table_text import inert, looks_like_formula
 from ensemble_diag.readers.formats import opened
 from ensemble_diag.readers.layout import FileLayout
 from ensemble_diag.readers.tables import MISSING, Table, as_numbers
+from ensemble_diag.validation.ids import rows_by_id
 from ensemble_diag.validation.labels import (
     PositiveClass,
     conventional_positive,
@@ -153,16 +154,8 @@ class SampleSubmission:
                 )
             warn(f"The predictions have no ids, so their rows are taken to be in the order of {self.file}.")
             return np.arange(len(ids))
-        known = ids.astype(str)
-        rows = known.get_indexer(wanted)
-        if len(wanted) != len(known) or rows.min() < 0:
-            raise ValueError(
-                f"The ids of {self.file} are not those of the predictions. "
-                f"Without a prediction: {listing(wanted[rows < 0], most=5) or 'none'}. "
-                f"Not in that file: {listing(known[~known.isin(wanted)], most=5) or 'none'}. "
-                "Check that the two are of the same split, and spell their ids alike."
-            )
-        return rows
+        advice = "Check that it is for the split that was predicted, and spells the ids the same way."
+        return np.argsort(rows_by_id(ids, wanted, f"The ids of {self.file}", advice, allow_extra=False))
 
 
 class _ColumnFiller:

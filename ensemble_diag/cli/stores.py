@@ -153,7 +153,7 @@ def annotate(
         fold_column=fold_column,
         example_columns=names(example_columns),
     )
-    if bool(table) != bool(layout.describing) or bool(table) == bool(drop):
+    if bool(table) != bool(layout.column_options) or bool(table) == bool(drop):
         raise ValueError(
             "Give a table with --group-column, --weight-column, --fold-column or --example-columns; or else "
             "--drop alone."

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import as_loose_files, listing, option, suggestion
-from ensemble_diag.readers.example_columns import of_array
+from ensemble_diag.readers.example_columns import array_column
 from ensemble_diag.readers.file_names import stem
 from ensemble_diag.readers.formats import is_data_file
 from ensemble_diag.readers.layout import (
@@ -26,11 +26,11 @@ from ensemble_diag.readers.layout import (
     SCORE_NAMES,
     Column,
     FileLayout,
-    plain,
+    plain_name,
 )
 from ensemble_diag.readers.lazy_arrays import LazyArray
-from ensemble_diag.readers.tables import Table, only
-from ensemble_diag.records import Predictions
+from ensemble_diag.readers.tables import Table, at_most_one
+from ensemble_diag.records import Predictions, TablePart
 from ensemble_diag.scores.arrays import as_array, is_ragged
 from ensemble_diag.validation.axes import by_example, check_axes
 from ensemble_diag.validation.meta import check_fits, check_limits
@@ -39,15 +39,19 @@ ID_KEYS = (*ID_NAMES, *filter(None, ROW_NUMBER_NAMES), "filenames", "paths")
 _SCORE_WORD = re.compile(rf"(?<![a-z])({'|'.join(SCORE_NAMES)})(?![a-z])", re.IGNORECASE)
 
 
-def member_names(file: Path, entries: dict[str, LazyArray], layout: FileLayout) -> list[str]:
-    """Name the models within a file by their keys, their positions in a stack, or both."""
-    names = []
-    for scores in _find_scores(Keys(file, entries, layout), layout):
-        parts = [part for part in scores.key.split("/") if plain(part) not in SCORE_NAMES] or [scores.key]
-        own = ["/".join(parts)] if "*" in str(layout.key) else []
+def container_parts(file: Path, entries: dict[str, LazyArray], layout: FileLayout) -> list[TablePart]:
+    """List the models within a file, named by their keys, their positions in a stack, or both."""
+    if not layout.has_many_models:
+        return [TablePart()]
+    names, has_wildcard = [], "*" in str(layout.key)
+    for scores in _find_scores(ArrayRoles(file, entries, layout), layout):
+        parts = [part for part in scores.key.split("/") if plain_name(part) not in SCORE_NAMES] or [
+            scores.key
+        ]
+        own = ["/".join(parts)] if has_wildcard else []
         places = [[str(place)] for place in range(scores.n_models)] if "model" in scores.axes else [[]]
         names += ["-".join(own + place) for place in places]
-    return names
+    return [TablePart(name, names_itself=has_wildcard) for name in names]
 
 
 def container_predictions(
@@ -57,27 +61,25 @@ def container_predictions(
 
     `n_labels` is the number of labels, if they are kept outside the container.
     """
-    keys = Keys(file, entries, layout)
+    keys = ArrayRoles(file, entries, layout)
     for scores in _find_scores(keys, layout):
         labels = keys.labels(scores.key, layout.label_column)
-        scores = _with_pieces_settled(scores, entries[labels] if labels is not None else None, n_labels)
+        scores = _resolve_list_axis(scores, entries[labels] if labels is not None else None, n_labels)
         found = {"labels": labels, "example_ids": keys.ids(scores.key, layout.id_column)}
         provenance = {"source": scores.where} | ({} if labels is None else {"labels_from": f"key {labels!r}"})
-        describing = [(role, str(keys.chosen(scores.key, column))) for role, column in layout.describing]
+        described = [(role, str(keys.chosen(scores.key, column))) for role, column in layout.column_options]
         named = keys.classes(scores.key)
         classes = None if named is None else entries[named].read(f"{named!r} in {file}")
         array = None if scores.is_list_of_models else scores.entry.open()
         for place in range(scores.n_models):
-            read = partial(scores.read_beside, keys, place)
+            read = partial(scores.read_companion, keys, place)
             own: dict[str, Any] = {role: read(key) for role, key in found.items() if key is not None}
-            own["descriptions"] = tuple(of_array(role, key, read(key), file) for role, key in describing)
-            yield _narrowed(
-                Predictions(None, scores.read(array, place), classes=classes, provenance=provenance, **own),
-                layout,
-            )
+            own["extra_columns"] = tuple(array_column(role, key, read(key), file) for role, key in described)
+            own |= {"classes": classes, "provenance": provenance}
+            yield _with_score_columns(Predictions(None, scores.read(array, place), **own), layout)
 
 
-def _narrowed(model: Predictions, layout: FileLayout) -> Predictions:
+def _with_score_columns(model: Predictions, layout: FileLayout) -> Predictions:
     """Keep the columns that `score_columns=` names, for example to drop a background class."""
     if layout.score_columns is None or np.ndim(model.scores[0]) != 1:
         return model
@@ -145,7 +147,7 @@ class _ScoreArray:
             values = as_array(array[index] if "model" in self.axes else array, f"The scores of {self.where}")
         return by_example(values, self.axes, self.where)
 
-    def read_beside(self, keys: "Keys", place: int, key: str) -> np.ndarray:
+    def read_companion(self, keys: "ArrayRoles", place: int, key: str) -> np.ndarray:
         """Read labels or ids, which may be divided into models or batches in the same way as the scores."""
         entry, where = keys.entries[key], f"{key!r} in {keys.file}"
         if self.is_list_of_models and len(entry.pieces) == self.n_models:
@@ -158,7 +160,7 @@ class _ScoreArray:
         return values[place] if "model" in rows else values.ravel()
 
 
-def _find_scores(keys: "Keys", layout: FileLayout) -> list[_ScoreArray]:
+def _find_scores(keys: "ArrayRoles", layout: FileLayout) -> list[_ScoreArray]:
     found = []
     for key in keys.scores(layout.key):
         entry = keys.entries[key]
@@ -170,7 +172,7 @@ def _find_scores(keys: "Keys", layout: FileLayout) -> list[_ScoreArray]:
     return found
 
 
-def _with_pieces_settled(scores: _ScoreArray, labels: LazyArray | None, n_labels: int | None) -> _ScoreArray:
+def _resolve_list_axis(scores: _ScoreArray, labels: LazyArray | None, n_labels: int | None) -> _ScoreArray:
     """Decide whether a list of arrays holds batches, models or examples. The number of labels often tells."""
     pieces = scores.entry.pieces
     if scores.axes or len(pieces) < 2:
@@ -195,7 +197,7 @@ def are_examples(lengths: list[int], n_labels: int | None) -> bool:
     """Return whether vectors of these lengths are examples' scores, rather than batches of binary scores."""
     if n_labels is not None:
         return n_labels == len(lengths) < sum(lengths)
-    return len(set(lengths[:-1])) > 1 and len(lengths) > min(lengths)  # only a last batch is shorter
+    return len(set(lengths[:-1])) > 1 and len(lengths) > min(lengths)  # Only the last batch is shorter.
 
 
 def _as_rows(entry: LazyArray) -> LazyArray:
@@ -207,7 +209,7 @@ def _as_rows(entry: LazyArray) -> LazyArray:
 # Which arrays of a container are the scores, the labels, the ids and the class names.
 
 
-class Keys:
+class ArrayRoles:
     """The arrays of one container, with the rules that find the key of each role."""
 
     def __init__(self, file: Path | str, entries: dict[str, LazyArray], layout: FileLayout) -> None:
@@ -217,7 +219,7 @@ class Keys:
                 "a record for each example, as pandas does with orient='records'."
             )
         self.file, self.entries = file, entries
-        self._describing = [_name(str(column)) for _, column in layout.describing]
+        self._column_names = [_name(str(column)) for _, column in layout.column_options]
 
     def scores(self, key: str | int | None) -> list[str]:
         """Return the key of each model's scores. `key` names an array or a group, or with a * several."""
@@ -239,25 +241,26 @@ class Keys:
         """Return the key of the labels that belong to `scores`, or None."""
         if chosen is not None:
             return self.chosen(scores, chosen)
-        found = self._beside(scores, LABEL_NAMES)
+        found = self._nearest(scores, LABEL_NAMES)
         if not found and _is_unnamed(scores):
             found = [key for key in self._siblings(scores) if _is_unnamed(key) and self._may_be_labels(key)]
-        return only(
-            found, f"The labels of {self.file}", listing(found), f"Choose with {option('label_column')}."
-        )
+        return self._only(found, "labels", "label_column")
 
     def ids(self, scores: str, chosen: Column | None) -> str | None:
         """Return the key of the example ids that belong to `scores`, or None."""
         if chosen is not None:
             return self.chosen(scores, chosen)
-        found = [key for key in self._beside(scores, ID_KEYS) if self.entries[key].is_column]
-        return only(
-            found, f"The example ids of {self.file}", listing(found), f"Choose with {option('id_column')}."
-        )
+        found = [key for key in self._nearest(scores, ID_KEYS) if self.entries[key].is_column]
+        return self._only(found, "example ids", "id_column")
 
     def classes(self, scores: str) -> str | None:
         """Return the key of the class names that belong to `scores`, or None."""
-        return next(iter(self._beside(scores, CLASS_NAMES)), None)
+        return next(iter(self._nearest(scores, CLASS_NAMES)), None)
+
+    def _only(self, found: list[str], what: str, option_name: str) -> str | None:
+        return at_most_one(
+            found, f"The {what} of {self.file}", listing(found), f"Choose with {option(option_name)}."
+        )
 
     def _scores_among(self, keys: list[str]) -> str:
         """Choose the scores, preferring floats, then a name such as "logits", then a matrix."""
@@ -282,11 +285,16 @@ class Keys:
         )
 
     def _has_other_role(self, key: str) -> bool:
-        return key in self.entries and _name(key) in (*LABEL_NAMES, *ID_KEYS, *CLASS_NAMES, *self._describing)
+        return key in self.entries and _name(key) in (
+            *LABEL_NAMES,
+            *ID_KEYS,
+            *CLASS_NAMES,
+            *self._column_names,
+        )
 
     def _may_be_labels(self, key: str) -> bool:
         entry = self.entries[key]
-        return _name(key) not in self._describing and (entry.is_column or entry.kind in "iub")
+        return _name(key) not in self._column_names and (entry.is_column or entry.kind in "iub")
 
     def _under(self, group: str) -> list[str]:
         return [key for key in self.entries if key.startswith(f"{group}/")]
@@ -294,7 +302,7 @@ class Keys:
     def _siblings(self, scores: str) -> list[str]:
         return [key for key in self.entries if _group(key) == _group(scores) and key != scores]
 
-    def _beside(self, scores: str, names: tuple[str, ...]) -> list[str]:
+    def _nearest(self, scores: str, names: tuple[str, ...]) -> list[str]:
         """Return the nearest keys with one of `names`.
 
         A matching name comes first, such as "val_labels" for "val_logits". Then each enclosing group is
@@ -325,7 +333,7 @@ def _group(key: str) -> str:
 
 
 def _name(key: str) -> str:
-    return plain(key.rpartition("/")[2])
+    return plain_name(key.rpartition("/")[2])
 
 
 def _is_unnamed(key: str) -> bool:
@@ -356,7 +364,7 @@ def scores_file(path: Path, layout: FileLayout) -> tuple[Path, FileLayout]:
     return found[0], layout
 
 
-def files_beside(path: Path, scores: Path, layout: FileLayout) -> dict[str, Path]:
+def companion_files(path: Path, scores: Path, layout: FileLayout) -> dict[str, Path]:
     """Find the files of labels, ids and class names in a model's folder.
 
     `path` is that folder, or the file of scores in it.
@@ -368,7 +376,9 @@ def files_beside(path: Path, scores: Path, layout: FileLayout) -> dict[str, Path
         ignored = {"labels": layout.label_column, "example_ids": layout.id_column}.get(role) == ""
         found = [] if ignored else [file for file in files if _is_named(file, names)]
         names_found = listing(file.name for file in found)
-        if file := only(found, f"The {role} of {scores}", names_found, "Keep one of them in the folder."):
+        if file := at_most_one(
+            found, f"The {role} of {scores}", names_found, "Keep one of them in the folder."
+        ):
             beside[role] = file
     return beside
 
@@ -378,4 +388,4 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _is_named(file: Path, names: tuple[str, ...]) -> bool:
-    return plain(stem(file)) in names
+    return plain_name(stem(file)) in names

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import advice_for, counted, listing, option, warn
-from ensemble_diag.readers.layout import ROLES, Column, FileLayout, plain
-from ensemble_diag.readers.tables import MISSING, Table, as_numbers, in_pandas
+from ensemble_diag.readers.layout import ROLES, Column, FileLayout, plain_name
+from ensemble_diag.readers.tables import MISSING, Table, as_numbers, as_pandas
 from ensemble_diag.records import (
     FOLDS,
     GROUPS,
@@ -57,14 +57,14 @@ def warn_of_columns(new: Columns, stored: Columns, split: str) -> None:
     """Warn of new columns that are named almost like special ones, and of folds that split a group."""
     together = {**stored, **new}
     for name, (column_option, special) in product(new, ROLES.items()):
-        if special not in together and re.fullmatch(_SPELLINGS[special], plain(name)):
+        if special not in together and re.fullmatch(_SPELLINGS[special], plain_name(name)):
             flag = option(column_option)
             keyword = f"{option(special)} (for files, {flag})"
             warn(
                 f"{name!r} is kept as an ordinary column, and no analysis uses it as {special}. "
                 f"For that, give it as {advice_for(python=keyword, command=flag)}."
             )
-    if (GROUPS in new or OWN_FOLDS in new) and (fault := cut_groups(together, split)):
+    if (GROUPS in new or OWN_FOLDS in new) and (fault := divided_groups_note(together, split)):
         warn(fault)
 
 
@@ -78,18 +78,18 @@ def checked_column(
     """
     check_column_name(name)
     what = f"The column {heading or name!r} of {where}"
-    values = one_for_each(given, axes, what, origin)
+    values = per_example_values(given, axes, what, origin)
     if name in _SPELLINGS and (missing := is_missing(values)).any():
         need = {GROUPS: "a group, even if it is alone in it", SAMPLE_WEIGHT: "a weight", OWN_FOLDS: "a fold"}
         raise ValueError(
-            f"{what} is missing in {_counted_rows(missing, axes)}. Give every example {need[name]}."
+            f"{what} is missing in {_count_examples(missing, axes)}. Give every example {need[name]}."
         )
     return frozen(_checked_weights(values, axes, what) if name == SAMPLE_WEIGHT else values)
 
 
-def one_for_each(given: Any, axes: Axes, what: str, origin: Provenance | None = None) -> np.ndarray:
+def per_example_values(given: Any, axes: Axes, what: str, origin: Provenance | None = None) -> np.ndarray:
     """Convert values that are given by position or by id to an array in the split's order."""
-    values = typed(_in_order(in_pandas(given), axes, what, origin or {}), what)
+    values = typed_array(_in_split_order(as_pandas(given), axes, what, origin or {}), what)
     if len(values) != axes.n_examples:
         raise ValueError(
             f"{what} has {counted(len(values), 'value')}, but there are {axes.n_examples:,} examples. "
@@ -98,7 +98,7 @@ def one_for_each(given: Any, axes: Axes, what: str, origin: Provenance | None = 
     return values
 
 
-def _counted_rows(faulty: np.ndarray, axes: Axes) -> str:
+def _count_examples(faulty: np.ndarray, axes: Axes) -> str:
     """Count the faulty rows and name the first, by id if possible, since the user's order may differ."""
     if axes.example_ids is None:
         return count_rows(faulty)
@@ -113,7 +113,7 @@ def _checked_weights(values: np.ndarray, axes: Axes, what: str) -> np.ndarray:
     for fault, rows in {"infinite": np.isinf(weights), "negative": weights < 0}.items():
         if rows.any():
             raise ValueError(
-                f"{what} is {fault} in {_counted_rows(rows, axes)}. A weight is a finite number, 0 or more."
+                f"{what} is {fault} in {_count_examples(rows, axes)}. A weight is a finite number, 0 or more."
             )
     if not weights.any():
         raise ValueError(f"{what} is zero in every row. At least one example needs a weight above 0.")
@@ -136,7 +136,7 @@ def differences(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.asarray((one != other) & ~missing)
 
 
-def typed(given: Any, what: str) -> np.ndarray:
+def typed_array(given: Any, what: str) -> np.ndarray:
     """Copy values into an array of booleans, int64, float64, dates or text. A gap becomes NaN, NaT or ""."""
     if not isinstance(given, pd.Series | pd.Index | pd.api.extensions.ExtensionArray | list | tuple | range):
         given = given if isinstance(given, np.ndarray) else as_array(given, what)
@@ -168,16 +168,16 @@ def typed(given: Any, what: str) -> np.ndarray:
     return whole
 
 
-def fold_order(origin: Provenance) -> str:
+def fold_order_note(origin: Provenance) -> str:
     """Return a sentence that warns that the rows were joined from folds, ending in a space, or else ""."""
     if len(origin.get(FOLDS, ())) < 2:
         return ""
     return "The split's rows are in fold order, one fold's file after another, not in the training table's. "
 
 
-def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
+def _in_split_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
     """Put a dict or Series in the split's order by its ids, which may include other examples."""
-    by_position = f"{fold_order(origin)}If the values are in the order of the examples, pass .to_numpy()"
+    by_position = f"{fold_order_note(origin)}If the values are in the order of the examples, pass .to_numpy()"
     counting = np.arange(axes.shape[0])
     if isinstance(given, Mapping):
         given, by_position = pd.Series(list(given.values()), list(given), object), ""
@@ -186,7 +186,7 @@ def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
         return given
     elif axes.example_ids is None:
         if given.index.equals(pd.RangeIndex(len(given))):
-            if fold_order(origin):
+            if fold_order_note(origin):
                 warn(f"{what} is taken by position, since the examples have no ids. {by_position}.")
             return given
         raise ValueError(
@@ -204,10 +204,10 @@ def _in_order(given: Any, axes: Axes, what: str, origin: Provenance) -> Any:
                 f"by id, take it from table.set_index({origin.get(ID_NAME, 'id')!r}), or name the index if "
                 f"it holds the ids. {by_position}."
             )
-    keys = typed(given.index.to_flat_index(), f"The index of {what[0].lower()}{what[1:]}")
-    advice = "Give a value for each example's id." + advice_for(
-        python=by_position and f" {by_position}.", command=""
-    )
+    keys = typed_array(given.index.to_flat_index(), f"The index of {what[0].lower()}{what[1:]}")
+    advice = "Give a value for each example's id."
+    if by_position:
+        advice += advice_for(python=f" {by_position}.", command="")
     return given.iloc[rows_by_id(ids, keys, f"The ids of {what[0].lower()}{what[1:]}", advice)]
 
 
@@ -230,41 +230,41 @@ def is_position(column: Column) -> bool:
     return str(column).lstrip("-").isdigit()
 
 
-def of_table(table: Table, layout: FileLayout) -> tuple[tuple[ExampleColumn, ...], set[int]]:
+def table_columns(table: Table, layout: FileLayout) -> tuple[tuple[ExampleColumn, ...], set[int]]:
     """Return the example columns that the options name in a table, and their positions."""
     found, places = [], set()
-    for role, column in layout.describing:
+    for role, column in layout.column_options:
         places.add(at := table.position(column))
-        heading = table.names[at] if table.has_header else f"column_{at}"
+        heading = table.heading(at)
         if str(column).lower() == heading.lower():  # "Site" and "site" in two files become one column.
             heading = str(column)
         found.append(ExampleColumn(role, heading, table.cells(at), table.where))
     return tuple(found), places
 
 
-def of_array(role: str | None, key: str, values: np.ndarray, file: object) -> ExampleColumn:
+def array_column(role: str | None, key: str, values: np.ndarray, file: object) -> ExampleColumn:
     """Return an array from a file as an example column."""
     if values.shape[1:] not in ((), (1,)):
         raise ValueError(f"{key!r} in {file} has shape {values.shape}. Give one value for each example.")
     return ExampleColumn(role, key.rpartition("/")[2], pd.Series(values.ravel()), str(file))
 
 
-def rows_of(descriptions: tuple[ExampleColumn, ...], rows: Any) -> tuple[ExampleColumn, ...]:
+def take_rows(extra_columns: tuple[ExampleColumn, ...], rows: Any) -> tuple[ExampleColumn, ...]:
     """Select the same rows of each example column."""
-    return tuple(replace(each, cells=each.cells.iloc[rows]) for each in descriptions)
+    return tuple(replace(each, cells=each.cells.iloc[rows]) for each in extra_columns)
 
 
-def as_columns(description: ExampleColumn) -> dict[str, np.ndarray]:
+def as_columns(column: ExampleColumn) -> dict[str, np.ndarray]:
     """Return a column's typed values under its special role, and under its heading if that is allowed."""
-    role, heading = description.role, description.heading
-    values = typed(description.cells, f"The column {heading!r} of {description.file}")
+    role, heading = column.role, column.heading
+    values = typed_array(column.cells, f"The column {heading!r} of {column.file}")
     if values.dtype.kind == "U":
-        values = _parsed(values, description)
+        values = _parse_text(values, column)
     keeps_heading = role is None or (is_column_name(heading) and heading not in SPECIAL_COLUMNS)
     return ({role: values} if role else {}) | ({heading: values} if keeps_heading else {})
 
 
-def _parsed(cells: np.ndarray, column: ExampleColumn) -> np.ndarray:
+def _parse_text(cells: np.ndarray, column: ExampleColumn) -> np.ndarray:
     """Convert text to numbers or booleans if that loses nothing. "007" and "1.10" may be names."""
     texts, places = np.unique(cells, return_inverse=True)
     absent = np.isin(texts, ("", *MISSING))
@@ -296,7 +296,7 @@ def _parsed(cells: np.ndarray, column: ExampleColumn) -> np.ndarray:
     return cells
 
 
-def cut_groups(columns: Mapping[str, np.ndarray], split: str) -> str:
+def divided_groups_note(columns: Mapping[str, np.ndarray], split: str) -> str:
     """Return a message if the folds split a group, or else "". Annotating warns, and a fit refuses."""
     if GROUPS not in columns or OWN_FOLDS not in columns:
         return ""
@@ -305,6 +305,6 @@ def cut_groups(columns: Mapping[str, np.ndarray], split: str) -> str:
         return ""
     return (
         f"The folds of split {split!r} cut through {counted(len(cut), 'group')}, such as {str(cut[0])!r}. "
-        "Scores from such folds are too good, and a fit refuses to use them. Give folds that keep each group "
-        "whole; the groups will do as folds."
+        "Scores from such folds are too optimistic, so a fit refuses to use them. Give folds that keep each "
+        "group together, or use the groups themselves as folds."
     )

@@ -68,7 +68,7 @@ class Naming:
         if self.join is not None and self.average is not None:
             raise ValueError(
                 f"{option('join')} is for files with different rows, and {option('average')} for files with "
-                "the same. Give one."
+                "the same rows. Give only one of the two."
             )
         field = self.fold_field
         if field is not None and (not isinstance(field, str) or not field.isidentifier() or field == "model"):
@@ -136,12 +136,12 @@ class Naming:
         row = match.groupdict()
         if field is None:
             return row.pop("model", text), row, ""
-        rest = _name_of_folds(text, match, field, self.pattern or "") or stem(file.absolute().parent)
+        rest = _name_without_fold(text, match, field, self.pattern or "") or stem(file.absolute().parent)
         fold = row.pop(field)
         return row.pop("model", rest), row, fold
 
 
-def _name_of_folds(text: str, match: re.Match[str], field: str, pattern: str) -> str:
+def _name_without_fold(text: str, match: re.Match[str], field: str, pattern: str) -> str:
     """Name a model after a file, without the fold and without words such as "oof" or "test".
 
     The out-of-fold and the test files of one model thus give the same name.

@@ -14,14 +14,19 @@ import pandas as pd
 
 from ensemble_diag._messages import listing, option, warn
 from ensemble_diag.readers.companions import LabelsFile, labels_in_memory, read_ids, read_labels, read_list
-from ensemble_diag.readers.containers import container_predictions, files_beside, member_names, scores_file
+from ensemble_diag.readers.containers import (
+    companion_files,
+    container_parts,
+    container_predictions,
+    scores_file,
+)
 from ensemble_diag.readers.example_columns import has_column, is_position
 from ensemble_diag.readers.file_names import ModelFiles, Naming, find_files, fold_advice, missing_folds
-from ensemble_diag.readers.folds import joined
+from ensemble_diag.readers.folds import join_folds
 from ensemble_diag.readers.formats import Contents, opened
 from ensemble_diag.readers.layout import FileLayout
 from ensemble_diag.readers.lazy_arrays import LazyArray
-from ensemble_diag.readers.long_tables import keys_of_arrays, pivoted
+from ensemble_diag.readers.long_tables import keys_of_arrays, pivot
 from ensemble_diag.readers.merging import typed_labels, with_companions
 from ensemble_diag.readers.roles import column_models, table_predictions
 from ensemble_diag.records import AVERAGED, Meta, PathLike, Predictions, TablePart
@@ -32,7 +37,7 @@ from ensemble_diag.validation.meta import check_limits, counts_by_name, meta_row
 _READERS = {"labels": read_labels, "example_ids": read_ids, "classes": read_list, "train_counts": read_list}
 
 # This maps the name of each model within a source to its full name and its meta.
-_Members = dict[str, tuple[str, Meta]]
+_ModelNames = dict[str, tuple[str, Meta]]
 
 
 class FilePredictions:
@@ -97,7 +102,7 @@ class FilePredictions:
         return cls(paths, given, FileLayout(**layout), Naming(**naming), train_counts=counts, only=only)
 
     @contextmanager
-    def advising(self) -> Iterator[None]:
+    def advice_on_folds(self) -> Iterator[None]:
         """Add what the file names suggest about folds to any error about rows that do not match."""
         try:
             yield
@@ -124,7 +129,7 @@ class FilePredictions:
                 del models  # Free the memory before the next model is read.
 
     def _next_models(
-        self, readers: dict[str, Iterator[Predictions]], source: ModelFiles, members: _Members
+        self, readers: dict[str, Iterator[Predictions]], source: ModelFiles, members: _ModelNames
     ) -> list[Predictions]:
         """Read a source's next model from the file of each fold. Its labels may divide it into splits."""
         by_fold = {fold: model for fold, reader in readers.items() if (model := next(reader, None))}
@@ -133,15 +138,15 @@ class FilePredictions:
         parts = {(each.part.name, each.part.split) for each in by_fold.values()}
         if len(by_fold) < len(readers) or len(parts) > 1:
             files = listing(source.files.values())
-            raise ValueError(f"The files {files} hold different models or splits. Save them alike.")
+            raise ValueError(f"The files {files} hold different models or splits. Each needs the same ones.")
         part = next(iter(by_fold.values())).part
         name, meta = members.get(part.name) or members[""]
         if part.name not in members:
             alone = self._names_may_stand_alone and self.naming.models is None
             name = part.full_name(name, may_stand_alone=alone)
         labelled = bool(self.naming.join) and all(each.labels is not None for each in by_fold.values())
-        folds = [joined(by_fold)] if self.naming.join else by_fold.values()
-        by_split = zip(*(pivoted(self._completed(fold), self.layout.split) for fold in folds), strict=False)
+        folds = [join_folds(by_fold)] if self.naming.join else by_fold.values()
+        by_split = zip(*(pivot(self._with_shared(fold), self.layout.split) for fold in folds), strict=False)
         return [
             replace(
                 first,
@@ -155,22 +160,22 @@ class FilePredictions:
             for first, *others in by_split
         ]
 
-    def _completed(self, model: Predictions) -> Predictions:
+    def _with_shared(self, model: Predictions) -> Predictions:
         """Add the labels, ids and class names that apply to every model."""
-        model = _completed_by(self.shared, self.layout, model)
+        model = _with_given(self.shared, self.layout, model)
         return replace(model, labels=typed_labels(model.labels, model.classes, model.label_base))
 
     @property
     def _names_may_stand_alone(self) -> bool:
         """Whether a model's name within its file is enough, without the name of the file."""
-        return len(self.sources) == 1 or self.layout.names_keys
+        return len(self.sources) == 1 or self.layout.has_key_options
 
     def _read(self, path: Path, n_columns: int | None = None) -> Iterator[Predictions]:
         """Yield the models in one file or in one model's folder."""
         file, layout = scores_file(path, self.layout)
-        own = self._kept_beside(path, file, layout)
+        own = self._folder_companions(path, file, layout)
         with opened(file, layout) as contents:
-            layout = self._for_scores(layout, contents, own.labels)
+            layout = self._layout_for_file(layout, contents, own.labels)
             if isinstance(contents, pd.DataFrame):
                 in_order = bool(self.naming.fold_field)
                 models = iter(_table_models(file, contents, layout, n_columns, in_order=in_order))
@@ -178,17 +183,17 @@ class FilePredictions:
                 n_labels = _count(own.labels) or _count(self.shared.labels)
                 models = _array_models(file, contents, layout, n_labels)
             # Unlike a loop, `map` does not hold on to one model while the next is read.
-            yield from map(partial(_completed_by, own, layout), models)
+            yield from map(partial(_with_given, own, layout), models)
 
-    def _kept_beside(self, path: Path, file: Path, layout: FileLayout) -> Predictions:
+    def _folder_companions(self, path: Path, file: Path, layout: FileLayout) -> Predictions:
         """Read the labels, ids and class names in a model's folder, unless options name those files."""
-        beside = files_beside(path, file, layout).items()
+        beside = companion_files(path, file, layout).items()
         own = {role: each for role, each in beside if not any(map(each.samefile, self.companions.values()))}
         ids = None if self.naming.join else self.shared.example_ids
         loaded: dict[str, Any] = {"example_ids": ids, **_read_companions(own, layout)}
         return Predictions(None, None, **loaded)
 
-    def _for_scores(self, layout: FileLayout, contents: Contents, own_labels: Any = None) -> FileLayout:
+    def _layout_for_file(self, layout: FileLayout, contents: Contents, own_labels: Any = None) -> FileLayout:
         """Drop from the options any column name that is meant for other files than this one."""
         for field, companion in (("label_column", "labels"), ("id_column", "example_ids")):
             column = getattr(layout, field)
@@ -199,7 +204,7 @@ class FilePredictions:
         files = [each for each in (own_labels, self._loaded.get("labels")) if isinstance(each, LabelsFile)]
         beside = [column for file in files for column in file.columns]
         # A column that no file has is kept, so that the error lists this file's columns.
-        return layout.only_describing(
+        return layout.keeping_columns(
             lambda column: (
                 has_column(contents, column) or not (column in beside or self._some_file_has(column))
             )
@@ -215,7 +220,7 @@ class FilePredictions:
             self._found_elsewhere[column] = any(map(has, paths))
         return self._found_elsewhere[column]
 
-    def _names_and_meta(self, shared: Predictions, *, look_inside: bool) -> list[_Members]:
+    def _names_and_meta(self, shared: Predictions, *, look_inside: bool) -> list[_ModelNames]:
         """Name the models of each source. Without `look_inside`, each source is taken to hold one."""
         parts = [self._parts(source) if look_inside else [TablePart()] for source in self.sources]
         owners = [(at, part) for at, own in enumerate(parts) for part in own]
@@ -227,7 +232,7 @@ class FilePredictions:
             names = model_names(self.naming.models, len(owners))
         _check_names_differ(names, [self.sources[at] for at, _ in owners], self.fold_advice, self.naming)
         check_kind(shared.kind, dict.fromkeys([*names, *(self.only or ())]))
-        members: list[_Members] = [{} for _ in self.sources]
+        members: list[_ModelNames] = [{} for _ in self.sources]
         for (at, part), name, extra in zip(owners, names, meta_rows(shared.meta, names), strict=True):
             members[at][part.name] = name, self.sources[at].meta | (extra or {})
         return members
@@ -239,7 +244,7 @@ class FilePredictions:
             file, layout = scores_file(path, self.layout)
             with opened(file, layout) as contents:
                 if layout.has_many_models and not isinstance(contents, pd.DataFrame):
-                    return _stacked_parts(file, contents, layout)
+                    return container_parts(file, contents, layout)
             return list({model.part.name: model.part for model in self._read(path)}.values())
         except ValueError:
             if self.layout.has_many_models:
@@ -247,15 +252,8 @@ class FilePredictions:
             return [TablePart()]  # The error is raised again if the file is needed.
 
 
-def _completed_by(given: Predictions, layout: FileLayout, model: Predictions) -> Predictions:
+def _with_given(given: Predictions, layout: FileLayout, model: Predictions) -> Predictions:
     return with_companions(model, given, layout, model.provenance["source"])
-
-
-def _stacked_parts(file: Path, entries: dict[str, LazyArray], layout: FileLayout) -> list[TablePart]:
-    """List the models that `axes=` or a wildcard key finds in a file of named arrays."""
-    return [
-        TablePart(name, names_itself="*" in str(layout.key)) for name in member_names(file, entries, layout)
-    ]
 
 
 def _array_models(
@@ -263,10 +261,10 @@ def _array_models(
 ) -> Iterator[Predictions]:
     """Read the models of a file of named arrays, which may have keys as a table does."""
     models = container_predictions(file, entries, layout, n_labels)
-    for part in _stacked_parts(file, entries, layout) if layout.has_many_models else [TablePart()]:
+    for part in container_parts(file, entries, layout):
         model = replace(next(models), part=part)
         keys = keys_of_arrays(file, entries, layout, len(model.scores))
-        yield from pivoted(replace(model, descriptions=model.descriptions + keys), layout.split)
+        yield from pivot(replace(model, extra_columns=model.extra_columns + keys), layout.split)
         del model
 
 
@@ -282,7 +280,7 @@ def _table_models(
     models = [replace(each, provenance=source | each.provenance) for each in parts]
     if axes[1:] == ["example"]:  # The table is transposed: its ids name the classes or the models.
         model = models[0]
-        if headings := [each.heading for each in model.descriptions] + list(model.part.keys):
+        if headings := [each.heading for each in model.extra_columns] + list(model.part.keys):
             raise ValueError(
                 f"The rows of {file} are not examples, so its {headings[0]!r} cannot describe them. Put that "
                 f"in the file of {option('labels')}."

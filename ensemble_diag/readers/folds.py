@@ -1,5 +1,6 @@
 """Join the files that each hold one fold of a model's out-of-fold predictions."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,17 +14,17 @@ from ensemble_diag.scores.conversion import as_matrix, checked_values
 from ensemble_diag.scores.detection import are_probabilities, surely_probabilities
 
 
-def joined(by_fold: dict[str, Predictions]) -> Predictions:
+def join_folds(by_fold: dict[str, Predictions]) -> Predictions:
     """Concatenate the folds' rows, and refuse folds that were not saved in the same way."""
     parts, first = list(by_fold.values()), next(iter(by_fold.values()))
     files = [part.provenance["source"] for part in parts]
-    scores = [_in_order_of(first, part) for part in parts]
+    scores = [_in_class_order(first, part) for part in parts]
     sure = [surely_probabilities(values) for values in scores]
     other = [are_probabilities(values).mean() < 0.5 for values in scores]
     if any(sure) and any(other):
         raise ValueError(
             f"{files[sure.index(True)]} holds probabilities, but {files[other.index(True)]} does not. "
-            "Save every fold alike."
+            "Save the same kind of scores for every fold."
         )
     predicted = [part.predicted for part in parts]
     return replace(
@@ -34,12 +35,12 @@ def joined(by_fold: dict[str, Predictions]) -> Predictions:
         column_name=_heading(by_fold),
         predicted=None if any(each is None for each in predicted) else np.concatenate(predicted),
         part=replace(first.part, rows=None),
-        descriptions=_descriptions(parts, scores, files),
+        extra_columns=tuple(_example_columns(parts, scores, files)),
         provenance=first.provenance | {FOLDS: dict(zip(by_fold, map(len, scores), strict=True))},
     )
 
 
-def _in_order_of(first: Predictions, part: Predictions) -> np.ndarray:
+def _in_class_order(first: Predictions, part: Predictions) -> np.ndarray:
     """Return a fold's scores with their columns in the order of the first fold."""
     file = part.provenance["source"]
     values = checked_values(as_matrix(part.scores, file)[None], [file])[0]
@@ -69,43 +70,43 @@ def _heading(by_fold: dict[str, Predictions]) -> str | None:
         return next(iter(headings.values()))
     if len({str(heading).replace(fold, "") for fold, heading in headings.items()}) > 1:
         raise ValueError(
-            f"The folds head their one column of scores {listing(dict.fromkeys(headings.values()))}, which "
-            "could be for different classes. Give every fold the same heading."
+            f"The folds' single columns of scores are headed {listing(dict.fromkeys(headings.values()))}, so "
+            "they could be for different classes. Give every fold the same heading."
         )
     return None
 
 
 def _concatenated(columns: list[Any], scores: list[np.ndarray], files: list[str], what: str) -> Any:
-    """Concatenate the folds' labels or ids, which must be present for all rows or for none."""
+    """Concatenate the folds' labels or ids, if they have any."""
     if all(column is None for column in columns):
         return None
+    _check_complete(columns, scores, files, what)
+    arrays = [as_array(column, f"The {what} of {file}") for column, file in zip(columns, files, strict=True)]
+    as_text = any(array.dtype.kind == "U" for array in arrays)
+    return np.concatenate([array.astype(str) if as_text else array for array in arrays])
+
+
+def _check_complete(columns: list[Any], scores: list[np.ndarray], files: list[str], what: str) -> None:
+    """Require a value for every row of every fold. A fold that lacks the column has None."""
     for column, values, file in zip(columns, scores, files, strict=True):
         if column is None or len(column) != len(values):
             raise ValueError(
                 f"{file} has {len(values):,} rows and {0 if column is None else len(column):,} {what}. "
                 f"Save {what} for every row of every fold, or for none."
             )
-    arrays = [as_array(column, f"The {what} of {file}") for column, file in zip(columns, files, strict=True)]
-    as_text = any(array.dtype.kind == "U" for array in arrays)
-    return np.concatenate([array.astype(str) if as_text else array for array in arrays])
 
 
-def _descriptions(
+def _example_columns(
     parts: list[Predictions], scores: list[np.ndarray], files: list[str]
-) -> tuple[ExampleColumn, ...]:
+) -> Iterator[ExampleColumn]:
     """Concatenate the folds' example columns."""
-    by_name = [{(each.role, each.heading.lower()): each for each in part.descriptions} for part in parts]
-    whole = []
+    by_name = [{(each.role, each.heading.lower()): each for each in part.extra_columns} for part in parts]
     for name, first in {name: each for own in by_name[::-1] for name, each in own.items()}.items():
-        for own, values, file in zip(by_name, scores, files, strict=True):
-            if name not in own or len(own[name].cells) != len(values):
-                raise ValueError(
-                    f"{file} does not have a {first.heading!r} for each of its {len(values):,} rows. Save "
-                    "one for every row of every fold."
-                )
-        cells = pd.concat([own[name].cells for own in by_name], ignore_index=True)
-        whole.append(replace(first, cells=cells, file=f"{files[0]} and its other folds"))
-    return tuple(whole)
+        cells = [own[name].cells if name in own else None for own in by_name]
+        _check_complete(cells, scores, files, f"values of {first.heading!r}")
+        yield replace(
+            first, cells=pd.concat(cells, ignore_index=True), file=f"{files[0]} and its other folds"
+        )
 
 
 def _ids(parts: list[Predictions], scores: list[np.ndarray], files: list[str]) -> Any:
@@ -117,15 +118,9 @@ def _ids(parts: list[Predictions], scores: list[np.ndarray], files: list[str]) -
     if counting and ID_NAME not in parts[0].provenance:
         return None  # This is pandas' default index, which starts again in each file.
     repeated = listing(index[index.duplicated()].unique(), most=3)
+    advice = "Each example belongs in one fold. For repeated cross-validation, join each repeat alone."
     if (index.value_counts() == len(parts)).all():
-        advice = (
-            f"If each is a fold's model on the same rows, use {option('average')} in place of "
-            f"{option('join')}."
-        )
-    else:
-        advice = (
-            "Out of fold, each example is in one file. For repeated cross-validation, join each repeat alone."
-        )
+        advice = f"If the files hold the same rows, use {option('average')} in place of {option('join')}."
     if counting:
         advice += f" If the ids only number each file's rows, ignore them with {option('id_column', '')}."
     raise ValueError(f"The folds {listing(files, most=3)} repeat the ids {repeated}. {advice}")

@@ -5,11 +5,9 @@ To add a binary format, write a function like `_npz` and list its suffixes in `_
 
 import csv
 import json
-import lzma
 import pickle
 import re
 import zipfile
-import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +15,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from tokenize import TokenError
 from typing import Any, TypeAlias
 
 import h5py
@@ -27,10 +24,10 @@ from pandas.io.common import get_handle
 
 from ensemble_diag._extras import require
 from ensemble_diag._messages import listing, option
-from ensemble_diag.readers.layout import LABEL_NAMES, SCORE_NAMES, FileLayout, plain
-from ensemble_diag.readers.lazy_arrays import LazyArray, flattened
-from ensemble_diag.readers.tables import are_records, as_table, in_pandas
-from ensemble_diag.readers.text import read_text
+from ensemble_diag.readers.layout import LABEL_NAMES, SCORE_NAMES, FileLayout, plain_name
+from ensemble_diag.readers.lazy_arrays import LazyArray, find_arrays
+from ensemble_diag.readers.tables import are_records, as_pandas, as_table
+from ensemble_diag.readers.text import DAMAGE, read_text
 from ensemble_diag.validation.meta import check_fits, check_limits
 
 Contents: TypeAlias = pd.DataFrame | dict[str, LazyArray]
@@ -39,7 +36,6 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 _TEXT = (".csv", ".tsv", ".txt", ".dat", ".tab", *_COMPRESSED)
 _PICKLES = (".pkl", ".pickle", ".p")
 _JSON = (".json", ".jsonl", ".ndjson")
-_DAMAGE = (OSError, ValueError, EOFError, OverflowError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 @contextmanager
@@ -77,7 +73,7 @@ def opened(file: Path, layout: FileLayout, *, scores: bool = True) -> Iterator[C
 def is_data_file(file: Path) -> bool:
     """Return whether a file in a model's folder may hold its predictions, rather than settings or weights."""
     known = [*_BINARY, *_TEXT, *_PICKLES, ".xlsx", ".jsonl", ".ndjson"]
-    if plain(file.name.partition(".")[0]) not in (*SCORE_NAMES, *LABEL_NAMES):
+    if plain_name(file.name.partition(".")[0]) not in (*SCORE_NAMES, *LABEL_NAMES):
         known = [suffix for suffix in known if suffix not in (*_JSON, ".xlsx", ".safetensors")]
     return file.is_file() and _suffix(file) in known and file.name[0] != "."
 
@@ -89,7 +85,7 @@ def _suffix(file: Path) -> str:
 
 
 @contextmanager
-def _parsing(file: Path, form: str, errors: Any = _DAMAGE) -> Iterator[None]:
+def _parsing(file: Path, form: str, errors: Any = DAMAGE) -> Iterator[None]:
     """Turn a parser's errors into a ValueError that names the file."""
     try:
         yield
@@ -108,7 +104,7 @@ def _text(file: Path, layout: FileLayout, scores: bool) -> pd.DataFrame:
 
 def _json(file: Path) -> Any:
     """Parse JSON, or JSON Lines as a list."""
-    with _parsing(file, "JSON", (*_DAMAGE, lzma.LZMAError, RecursionError)):
+    with _parsing(file, "JSON", (*DAMAGE, RecursionError)):
         with get_handle(file, "rb", compression="infer", is_text=False) as stream:
             text = stream.handle.read()
         if _suffix(file) != ".json":  # Line breaks are kept, so that an error names the right line.
@@ -189,7 +185,7 @@ def _hdf5(file: Path, layout: FileLayout, closing: ExitStack) -> Contents:
         if isinstance(item, h5py.Dataset) and item.shape:
             entries[key] = LazyArray(item.shape, item.dtype.kind, lambda: item)
 
-    with _parsing(file, "HDF5", (*_DAMAGE, RuntimeError, KeyError)):
+    with _parsing(file, "HDF5", (*DAMAGE, RuntimeError, KeyError)):
         closing.enter_context(h5py.File(file, "r")).visititems(note)
     closing.enter_context(_parsing(file, "HDF5", OSError))  # Damage may show only when data is read.
     return entries
@@ -222,7 +218,7 @@ def _safetensors(file: Path, layout: FileLayout, closing: ExitStack) -> Contents
             return tensors.get_tensor(key)
 
     with _parsing(file, "safetensors", Exception), safetensors.safe_open(file, "np") as tensors:
-        parts = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118 - it is no dict
+        parts = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118 - It is not a dict.
         headers = [(key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()]
     return {
         key: LazyArray(shape, "f" if "F" in dtype else "i", partial(load, key, dtype))
@@ -256,11 +252,11 @@ def _objects(file: Path, loaded: Any, layout: FileLayout) -> Contents:
         return table
     if isinstance(loaded, dict) and (layout.key is None or are_records(loaded.get(layout.key))):
         records = {str(key): part for key, part in loaded.items() if are_records(part)}
-        if records and not any(plain(key) in SCORE_NAMES for key in loaded if str(key) not in records):
-            table = in_pandas(records[key := _chosen_table(file, list(records), layout)])
+        if records and not any(plain_name(key) in SCORE_NAMES for key in loaded if str(key) not in records):
+            table = as_pandas(records[key := _chosen_table(file, list(records), layout)])
             table.attrs["key"] = key
             return table
-    return flattened(loaded, as_pieces=bool({"batch", "model"} & set(layout.axis_names)))
+    return find_arrays(loaded, as_pieces=bool({"batch", "model"} & set(layout.axis_names)))
 
 
 def _check_pickle_allowed(subject: str, layout: FileLayout) -> None:

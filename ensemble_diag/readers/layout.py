@@ -31,7 +31,7 @@ SPLIT_NAMES = (
     *("test", "testing", "eval", "holdout"),
 )
 
-# Each role has a regular expression for the `plain` heading of a column. The first match counts.
+# Each role has a regular expression for the `plain_name` of a heading. The first match counts.
 HEADINGS = {
     "label": "|".join(LABEL_NAMES),
     "predicted": r"pred(icted|iction)?(_label|_class|_id)?|preds|predict|y_?pred|response|argmax|top1",
@@ -86,8 +86,8 @@ class FileLayout:
                 )
 
     @property
-    def describing(self) -> list[tuple[str | None, Column]]:
-        """The columns that describe examples, each as its special role (or None) and its name."""
+    def column_options(self) -> list[tuple[str | None, Column]]:
+        """The example columns that the options name, as pairs of a special role (or None) and a column."""
         special = [(role, getattr(self, name)) for name, role in ROLES.items()]
         every = [*special, *((None, column) for column in listed_columns(self.example_columns))]
         return [(role, column) for role, column in every if column not in (None, "")]
@@ -96,22 +96,27 @@ class FileLayout:
     def named_columns(self) -> list[Column]:
         """Every column that an option names, other than the scores."""
         named = [self.id_column, self.label_column, self.split_column, *listed_columns(self.model_column)]
-        return [column for column in named if column is not None] + [each for _, each in self.describing]
+        return [column for column in named if column is not None] + [each for _, each in self.column_options]
 
-    def only_describing(self, keep: Callable[[Column], bool]) -> "FileLayout":
+    def keeping_columns(self, keep: Callable[[Column], bool]) -> "FileLayout":
         """Return the layout with only the example columns and split column that `keep` accepts."""
-        kept = [(role, column) for role, column in self.describing if keep(column)]
+        kept = [(role, column) for role, column in self.column_options if keep(column)]
         special: dict[str, Any] = {name: dict(kept).get(role) for name, role in ROLES.items()}
         if self.split_column and not keep(self.split_column):
             special["split_column"] = ""
         return replace(self, example_columns=[column for role, column in kept if not role], **special)
+
+    def may_be_key(self, heading: object) -> bool:
+        """Return whether a heading is that of a model key or split key, by its role or by an option."""
+        named = (self.split_column, *listed_columns(self.model_column))
+        return role_of(heading) in (*MODEL_KEYS, "split") or (heading is not None and heading in named)
 
     @property
     def axis_names(self) -> list[str]:
         return axis_names(self.axes)
 
     @property
-    def names_keys(self) -> bool:
+    def has_key_options(self) -> bool:
         """Whether an option names a model column or a split column."""
         return self.model_column not in (None, "") or self.split_column not in (None, "")
 
@@ -138,11 +143,11 @@ def listed_columns(given: Any) -> tuple[Column, ...]:
 
 def role_of(heading: object) -> str | None:
     """Return the role that a heading implies, or None if it may be the name of a class."""
-    name = plain(heading)
+    name = plain_name(heading)
     return next((role for role, pattern in HEADINGS.items() if re.fullmatch(pattern, name)), None)
 
 
-def describing_options() -> str:
+def column_advice() -> str:
     """Return advice on the options for columns that are not scores, to end an error message."""
     return (
         f"A column that describes the examples goes in {option('group_column')}, {option('weight_column')}, "
@@ -151,6 +156,6 @@ def describing_options() -> str:
     )
 
 
-def plain(name: object) -> str:
+def plain_name(name: object) -> str:
     """Normalise a name for comparison with the lists above: "True Label" becomes "true_label"."""
     return re.sub(r"[\W_]+|(?<=[a-z\d])(?=I[dD]s?$)", "_", str(name)).lower().strip("_")

@@ -10,7 +10,7 @@ import numpy as np
 from ensemble_diag.scores.arrays import as_array, is_ragged
 from ensemble_diag.validation.meta import check_fits
 
-_MOST_SPLITS = 3  # So few (scores, labels) pairs may be train, validation and test rather than batches.
+_MAX_SPLITS = 3  # So few (scores, labels) pairs may be train, validation and test rather than batches.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class LazyArray:
         return self.shape[1:] in ((), (1,))
 
 
-def flattened(item: Any, *, as_pieces: bool = False) -> dict[str, LazyArray]:
+def find_arrays(item: Any, *, as_pieces: bool = False) -> dict[str, LazyArray]:
     """Find the arrays in nested dicts, tuples and lists. Items without a name are numbered from 0.
 
     A list of similar items is joined into one array with `pieces`. With `as_pieces`, so is a tuple or a short
@@ -44,7 +44,7 @@ def flattened(item: Any, *, as_pieces: bool = False) -> dict[str, LazyArray]:
     if hasattr(item, "_asdict"):
         item = item._asdict()
     if isinstance(item, Mapping):
-        return _nested({str(key): flattened(part, as_pieces=as_pieces) for key, part in item.items()})
+        return _nested({str(key): find_arrays(part, as_pieces=as_pieces) for key, part in item.items()})
     if isinstance(item, list | tuple) and item:
         if isinstance(item[0], list) and is_ragged(item) and all(isinstance(x, Real) for x in item[0]):
             return {"": LazyArray((len(item), max(map(len, item))), "f", lambda: item)}
@@ -53,10 +53,10 @@ def flattened(item: Any, *, as_pieces: bool = False) -> dict[str, LazyArray]:
             return {"": LazyArray(array.shape, array.dtype.kind.replace("O", "f"), lambda: array)}
         if isinstance(item[0], list) and any(isinstance(part, Mapping) for part in item[0]):
             return {}  # Lists of records are tables, whose rows must not be joined like batches.
-        parts = [flattened(part, as_pieces=as_pieces) for part in item]
-        listed = isinstance(item, list) and (list(parts[0]) == [""] or len(parts) > _MOST_SPLITS)
-        if (listed or as_pieces) and all(_form(part) == _form(parts[0]) for part in parts):
-            return {key: _joined([part[key] for part in parts]) for key in parts[0]}
+        parts = [find_arrays(part, as_pieces=as_pieces) for part in item]
+        listed = isinstance(item, list) and (list(parts[0]) == [""] or len(parts) > _MAX_SPLITS)
+        if (listed or as_pieces) and all(_signature(part) == _signature(parts[0]) for part in parts):
+            return {key: _concatenated([part[key] for part in parts]) for key in parts[0]}
         return _nested({str(position): part for position, part in enumerate(parts)})
     if not len(getattr(item, "shape", ())):
         return {}
@@ -78,12 +78,12 @@ def _nested(parts: dict[str, dict[str, LazyArray]]) -> dict[str, LazyArray]:
     return {f"{name}/{key}".rstrip("/"): entry for name, part in parts.items() for key, entry in part.items()}
 
 
-def _form(part: dict[str, LazyArray]) -> dict[str, Any]:
+def _signature(part: dict[str, LazyArray]) -> dict[str, Any]:
     """Return what the items of a list must have in common to be joined."""
     return {key: (entry.shape[1:], entry.kind) for key, entry in part.items()}
 
 
-def _joined(pieces: list[LazyArray]) -> LazyArray:
+def _concatenated(pieces: list[LazyArray]) -> LazyArray:
     shape = (sum(piece.shape[0] for piece in pieces), *pieces[0].shape[1:])
     return LazyArray(
         shape,

@@ -11,37 +11,31 @@ import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing, option
-from ensemble_diag.readers.example_columns import as_columns, rows_of
+from ensemble_diag.readers.example_columns import as_columns, take_rows
 from ensemble_diag.readers.layout import (
     MODEL_KEYS,
     SPLIT_NAMES,
     FileLayout,
     listed_columns,
-    plain,
+    plain_name,
     role_of,
 )
-from ensemble_diag.readers.tables import Table, only
-from ensemble_diag.records import (
-    MODEL_KEY,
-    SPLIT_KEY,
-    ExampleColumn,
-    Predictions,
-    TablePart,
-)
+from ensemble_diag.readers.tables import Table
+from ensemble_diag.records import MODEL_KEY, SPLIT_KEY, ExampleColumn, Predictions, TablePart
 from ensemble_diag.scores.detection import ENOUGH_ROWS
 from ensemble_diag.validation.ids import OtherRowsError
 from ensemble_diag.validation.meta import RESERVED, check_limits
 
 
-def pivoted(whole: Predictions, split: str | None) -> list[Predictions]:
+def pivot(whole: Predictions, split: str | None) -> list[Predictions]:
     """Divide predictions into a part for each model and split that their keys name.
 
     With `split`, only the rows of that split are kept.
     """
-    keys = [each for each in whole.descriptions if each.role in (MODEL_KEY, SPLIT_KEY)]
+    keys = [each for each in whole.extra_columns if each.role in (MODEL_KEY, SPLIT_KEY)]
     if not keys:
         return [whole]
-    whole = replace(whole, descriptions=tuple(each for each in whole.descriptions if each not in keys))
+    whole = replace(whole, extra_columns=tuple(each for each in whole.extra_columns if each not in keys))
     rows = None
     if split is not None and keys[-1].role == SPLIT_KEY:
         rows = rows_of_split(keys[-1], split)
@@ -53,7 +47,7 @@ def pivoted(whole: Predictions, split: str | None) -> list[Predictions]:
     check_limits(f"With a model for each value of {headings}, {keys[0].file}", models=numbers.max() + 1)
     order = np.argsort(numbers, kind="stable")
     groups = np.split(order if rows is None else rows[order], np.cumsum(np.bincount(numbers))[:-1])
-    values = [_typed(key, key.cells.iloc[[each[0] for each in groups]]) for key in keys]
+    values = [_key_values(key, key.cells.iloc[[each[0] for each in groups]]) for key in keys]
     return [
         _part(whole, each, dict(zip(keys, own, strict=True)), split)
         for each, *own in zip(groups, *values, strict=True)
@@ -93,7 +87,7 @@ def select_rows(whole: Predictions, rows: np.ndarray) -> Predictions:
     """Return the predictions of some of the rows."""
     fields = {name: getattr(whole, name) for name in ("scores", "labels", "example_ids", "predicted")}
     taken = {name: take(values, rows) for name, values in fields.items() if values is not None}
-    return replace(whole, descriptions=rows_of(whole.descriptions, rows), **taken)
+    return replace(whole, extra_columns=take_rows(whole.extra_columns, rows), **taken)
 
 
 def take(values: Any, rows: Any) -> Any:
@@ -108,15 +102,15 @@ def take(values: Any, rows: Any) -> Any:
 def _split_names(key: ExampleColumn) -> pd.Series:
     """Return the name of each row's split."""
     codes, values = pd.factorize(key.cells)
-    spelled = [_split_name(key, each) for each in _typed(key, pd.Series(values))]
+    spelled = [_split_name(key, each) for each in _key_values(key, pd.Series(values))]
     renumbered, names = pd.factorize(pd.Index(spelled))
     return pd.Series(pd.Categorical.from_codes(renumbered[codes], names))
 
 
 def rows_of_split(key: ExampleColumn, split: str) -> np.ndarray:
     """Return the positions of the rows of one split, whose name may be in any letter case."""
-    of_rows = _split_names(key)
-    names = of_rows.cat.categories.tolist()
+    select_rows = _split_names(key)
+    names = select_rows.cat.categories.tolist()
     matching = [name for name in names if name.lower() == split.lower()]
     if not matching:
         raise ValueError(
@@ -125,10 +119,10 @@ def rows_of_split(key: ExampleColumn, split: str) -> np.ndarray:
             f"them all. If the column holds folds, pass {option('fold_column', key.heading)}; to ignore it, "
             f"{option('split_column', '')}."
         )
-    return np.flatnonzero(of_rows.isin(matching))
+    return np.flatnonzero(select_rows.isin(matching))
 
 
-def _typed(key: ExampleColumn, cells: pd.Series) -> list[Any]:
+def _key_values(key: ExampleColumn, cells: pd.Series) -> list[Any]:
     """Return a key's values as whole numbers, fractions, booleans or text."""
     values = as_columns(replace(key, role=None, cells=cells))[key.heading]
     if values.dtype.kind == "f" and (values % 1 == 0).all():
@@ -138,7 +132,7 @@ def _typed(key: ExampleColumn, cells: pd.Series) -> list[Any]:
 
 def _split_name(key: ExampleColumn, value: object) -> str:
     """Return the name of the split that a value stands for. `is_test` gives "test" and "not_test"."""
-    if flag := re.fullmatch(r"is_(\w+)", plain(key.heading)):
+    if flag := re.fullmatch(r"is_(\w+)", plain_name(key.heading)):
         return flag[1] if value else f"not_{flag[1]}"
     return str(value).lower() if _is_split_name(value) else str(value)
 
@@ -153,8 +147,7 @@ def _is_split_name(value: object) -> bool:
 def with_keys_as_columns(frame: pd.DataFrame, layout: FileLayout) -> pd.DataFrame:
     """Move the levels of the index that are keys into columns, after the others."""
     names = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    named = (layout.split_column, *listed_columns(layout.model_column))
-    levels = [name for name in names if role_of(name) in (*MODEL_KEYS, "split") or name in named]
+    levels = list(filter(layout.may_be_key, names))
     columns = {str(name): frame.index.get_level_values(name) for name in levels}
     return frame.assign(**columns).reset_index(levels, drop=True) if levels else frame
 
@@ -166,13 +159,11 @@ def split_key(table: Table, layout: FileLayout, free: list[int]) -> int | None:
     headed = [at for at in table.with_role("split") if at in free]
     texts = (at for at in free if not table.numeric[at] and not table.roles[at] and not table.holds_lists(at))
     worded = (at for at in texts if all(_is_split_name(each) for each in table.cells(at).unique()))
-    found = [at for at in headed or worded if names_splits(table.cells(at), layout)]
-    return only(
-        found, f"The splits of {table.where}", table.show(found), f"Choose with {option('split_column')}."
-    )
+    found = [at for at in headed or worded if is_split_key(table.cells(at), layout)]
+    return table.choose(None, found, "splits", "split_column")
 
 
-def names_splits(cells: pd.Series, layout: FileLayout) -> bool:
+def is_split_key(cells: pd.Series, layout: FileLayout) -> bool:
     """Return whether a split column is a key. One with a single value only names an unnamed split."""
     return cells.nunique(dropna=False) > 1 or (layout.split is None and _is_split_name(cells.iloc[0]))
 
@@ -216,34 +207,31 @@ def _group_numbers(columns: list[pd.Series]) -> np.ndarray:
     return numbers
 
 
-def key_of(table: Table, at: int, role: str) -> ExampleColumn:
+def key_column(table: Table, at: int, role: str) -> ExampleColumn:
     """Return a column as a key, and refuse it if a cell is empty."""
     table.check_filled(at)
-    return ExampleColumn(
-        role, table.names[at] if table.has_header else f"column_{at}", table.cells(at), table.where
-    )
+    return ExampleColumn(role, table.heading(at), table.cells(at), table.where)
 
 
 def keys_of_arrays(
     file: object, arrays: dict[str, Any], layout: FileLayout, n_rows: int
 ) -> tuple[ExampleColumn, ...]:
     """Return the keys among the named arrays of a file, which are read as the columns of a table."""
-    named = (layout.split_column, *listed_columns(layout.model_column))
-    described = [column for _, column in layout.describing]
+    described = [column for _, column in layout.column_options]
     columns = {
         name: entry.read(str(file))
         for name, entry in arrays.items()
-        if (role_of(name) in (*MODEL_KEYS, "split") or name in named)
-        and name not in described
-        and entry.shape == (n_rows,)
+        if layout.may_be_key(name) and name not in described and entry.shape == (n_rows,)
     }
     if not columns:
         return ()
     table = Table(pd.DataFrame(columns), str(file))
     free = list(range(len(columns)))
-    keys = [key_of(table, at, MODEL_KEY) for at in model_keys(table, replace(layout, fold_column=None), free)]
+    keys = [
+        key_column(table, at, MODEL_KEY) for at in model_keys(table, replace(layout, fold_column=None), free)
+    ]
     if (split := split_key(table, layout, free)) is not None:
-        keys.append(key_of(table, split, SPLIT_KEY))
+        keys.append(key_column(table, split, SPLIT_KEY))
     return tuple(keys)
 
 

@@ -6,110 +6,101 @@ Where both sources give the same thing, they must agree.
 import re
 from collections.abc import Sized
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import listing, option
-from ensemble_diag.readers.companions import SPELL_ALIKE, LabelsFile
-from ensemble_diag.readers.layout import (
-    FileLayout,
-    role_of,
-)
-from ensemble_diag.readers.long_tables import names_splits, take
-from ensemble_diag.readers.tables import (
-    cell_array,
-    factorize_text,
-    id_name,
-    only_counts,
-)
+from ensemble_diag.readers.companions import ID_ADVICE, LabelsFile
+from ensemble_diag.readers.layout import FileLayout, role_of
+from ensemble_diag.readers.long_tables import is_split_key, take
+from ensemble_diag.readers.tables import cell_array, factorize_text, id_name, is_default_index
 from ensemble_diag.records import GIVEN_LABELS, SPLIT_KEY, UNSCORED, Predictions
 from ensemble_diag.scores.arrays import as_array, count_rows
-from ensemble_diag.validation.ids import positions_of, rows_by_id
+from ensemble_diag.validation.ids import is_among, positions_of, rows_by_id
 from ensemble_diag.validation.labels import category_order, warn_of_renaming
 
 
 def with_companions(model: Predictions, given: Predictions, layout: FileLayout, where: str) -> Predictions:
-    """Add the labels, ids, class names and example columns of `given` to one model's predictions."""
-    labels = _of_part(given.labels, model)
-    given = replace(given, labels=None, example_ids=_of_part(given.example_ids, model))
+    """Return the options in `given` with one model's scores, and with whatever else only the model has."""
+    if model.classes is not None and np.size(model.classes) == 1:
+        model = replace(model, classes=None, column_name=str(np.ravel(model.classes)[0]))
+    labels, given_ids = _rows_for_part(given.labels, model), _rows_for_part(given.example_ids, model)
+    scores, classes = _in_given_order(model, given.classes, where)
+    ids = _merged_ids(model.example_ids, given_ids, where)
+    categories = category_order(labels) or given.categories or model.categories
+    merged = replace(
+        given,
+        scores=scores,
+        classes=classes,
+        example_ids=ids,
+        labels=model.labels,
+        categories=categories if given.classes is None else given.categories,
+        column_name=model.column_name or given.column_name,
+        predicted=model.predicted,
+        part=model.part,
+        extra_columns=model.extra_columns + given.extra_columns,
+        provenance=id_name(ids) | id_name(given_ids) | model.provenance | given.provenance,
+    )
     if isinstance(labels, LabelsFile):
-        unlabelled = combined(model, given, where)
-        values, origin = labels.attached(unlabelled, layout, where), Path(labels.file).name
-    else:
-        values, origin = _by_saved_index(labels, model), GIVEN_LABELS
-    if labels is not None:
-        given = replace(given, labels=values, provenance=given.provenance | {"labels_from": origin})
-    whole = combined(model, given, where)
-    columns = whole.descriptions + (labels.described(unlabelled) if isinstance(labels, LabelsFile) else ())
+        merged = labels.add_to(merged, layout, where)
+    elif labels is not None:
+        merged = _with_labels(merged, _index_as_ids(labels, model), where)
+    if labels is not None and model.labels is not None:
+        _check_labels_agree(model, merged.labels, where)
 
-    keys = [each for each in columns if each.role == SPLIT_KEY]
-    if keys and UNSCORED in whole.provenance:  # Only the labels of these splits should have had scores.
-        in_these_splits = labels.descriptions[-1].cells.isin(keys[0].cells.unique())
-        whole.provenance[UNSCORED] = int(in_these_splits.sum()) - len(model.scores)
-    elif model.part.split:
-        whole.provenance.pop(UNSCORED, None)
-    if not model.part.split:
-        keys = [key for key in keys if not layout.split_column and not names_splits(key.cells, layout)]
-    return replace(whole, descriptions=tuple(each for each in columns if each not in keys))
+    keys = [each for each in merged.extra_columns if each.role == SPLIT_KEY]
+    if model.part.split and not keys:  # The labels without scores may belong to the table's other splits.
+        merged.provenance.pop(UNSCORED, None)
+    if not model.part.split:  # A split key of the labels stays if it will divide the model's rows.
+        keys = [key for key in keys if not layout.split_column and not is_split_key(key.cells, layout)]
+    return replace(merged, extra_columns=tuple(each for each in merged.extra_columns if each not in keys))
 
 
-def _of_part(given: Any, model: Predictions) -> Any:
+def _with_labels(model: Predictions, labels: Any, where: str) -> Predictions:
+    """Add labels from memory. A Series is taken by position only if it or the model has no ids."""
+    provenance = model.provenance | {"labels_from": GIVEN_LABELS}
+    model = align_labels_to_ids(replace(model, labels=labels, provenance=provenance))
+    if not isinstance(labels := model.labels, pd.Series):
+        return model
+    if model.example_ids is not None and _ids_of(labels) is not None:
+        what = f"The ids of the labels of {where}"
+        labels = labels.iloc[rows_by_id(model.example_ids, labels.index, what, ID_ADVICE)]
+    return replace(model, labels=cell_array(labels))
+
+
+def _ids_of(labels: Any) -> pd.Index | None:
+    """Return the ids that index some labels, or None if the labels go by position."""
+    if isinstance(labels, pd.DataFrame | pd.Series):
+        return None if is_default_index(labels.index) else labels.index
+    return labels.ids if isinstance(labels, LabelsFile) else None
+
+
+def _rows_for_part(given: Any, model: Predictions) -> Any:
     """Narrow labels or ids that were given for a whole long table to the rows of one of its parts."""
     part = model.part
     if given is None or part.rows is None:
         return given
-    index = (
-        given.ids if isinstance(given, LabelsFile) else given.index if isinstance(given, pd.Series) else None
-    )
-    if index is not None and model.example_ids is not None and index.is_unique and not only_counts(index):
-        has_labels = part.split is None or positions_of(model.example_ids, index).max() >= 0
+    if (index := _ids_of(given)) is not None and index.is_unique and model.example_ids is not None:
+        has_labels = part.split is None or is_among(model.example_ids, index).any()
         return given if has_labels else None
     if isinstance(given, LabelsFile):
-        return given.of_rows(part.rows) if len(given.values) == part.n_table_rows else given
+        return given.select_rows(part.rows) if len(given.values) == part.n_table_rows else given
     if not isinstance(given, Sized) or len(given) != part.n_table_rows:
         return given
     rows = take(given, part.rows)
     return rows.array if isinstance(rows, pd.Series) else rows
 
 
-def _by_saved_index(labels: Any, model: Predictions) -> Any:
+def _index_as_ids(labels: Any, model: Predictions) -> Any:
     """Mark a Series with the default index to be matched to a table's saved index, as pandas would do."""
     ids = model.example_ids
-    if not isinstance(labels, pd.Series) or not isinstance(ids, pd.Index) or not only_counts(labels.index):
+    if not isinstance(labels, pd.Series) or not isinstance(ids, pd.Index) or _ids_of(labels) is not None:
         return labels
     if ids.dtype.kind not in "iu" or ids.is_monotonic_increasing or not ids.isin(labels.index).all():
         return labels
     return labels.rename_axis("row") if role_of(ids.name or "") == "row number" else labels
-
-
-def combined(found: Predictions, given: Predictions, where: str) -> Predictions:
-    """Return `given` with the scores of `found`, and with whatever else only `found` has."""
-    if found.classes is not None and np.size(found.classes) == 1:
-        found = replace(found, classes=None, column_name=str(np.ravel(found.classes)[0]))
-    scores, classes = _in_given_order(found, given.classes, where)
-    given = replace(given, part=found.part, predicted=found.predicted)
-    if given.classes is None:
-        given = replace(
-            given, categories=category_order(given.labels) or given.categories or found.categories
-        )
-    ids = _one_set_of_ids(found.example_ids, given.example_ids, where)
-    provenance = id_name(given.example_ids) | found.provenance | given.provenance
-    joined = with_ids(replace(given, scores=scores, classes=classes, example_ids=ids, provenance=provenance))
-    if isinstance(labels := joined.labels, pd.Series):
-        # Labels are taken by position only if they or the scores have no ids.
-        if ids is not None and not only_counts(labels.index):
-            labels = labels.iloc[
-                rows_by_id(ids, labels.index, f"The ids of the labels of {where}", SPELL_ALIKE)
-            ]
-        labels = cell_array(labels)
-    if labels is not None and found.labels is not None:
-        _check_labels_agree(found, labels, where)
-    column_name = found.column_name or given.column_name
-    labels, descriptions = found.labels if labels is None else labels, found.descriptions + given.descriptions
-    return replace(joined, labels=labels, column_name=column_name, descriptions=descriptions)
 
 
 def typed_labels(labels: Any, classes: Any, base: int | None) -> Any:
@@ -131,18 +122,17 @@ def _typed_texts(texts: np.ndarray, classes: Any) -> np.ndarray:
         return texts
 
 
-def with_ids(given: Predictions) -> Predictions:
+def align_labels_to_ids(given: Predictions) -> Predictions:
     """Put labels that are indexed by id in the order of the rows, and record the ids' heading."""
     if given.example_ids is None:
         return given
-    named = id_name(given.example_ids)
-    if isinstance(labels := given.labels, pd.DataFrame | pd.Series) and not only_counts(labels.index):
-        given = labels_along(given, given.example_ids)
-        named = named or (id_name(labels.index) if given.labels is not labels else {})
-    return replace(given, provenance=named | given.provenance)
+    index = _ids_of(given.labels)
+    aligned = given if index is None else align_labels(given, given.example_ids)
+    named = id_name(given.example_ids) or ({} if aligned is given else id_name(index))
+    return replace(aligned, provenance=named | aligned.provenance)
 
 
-def labels_along(given: Predictions, ids: Any) -> Predictions:
+def align_labels(given: Predictions, ids: Any) -> Predictions:
     """Put the labels in the order of `ids` if their index holds each of them once, or else change nothing."""
     index = given.labels.index if isinstance(given.labels, pd.DataFrame | pd.Series) else None
     if index is None or not index.is_unique or (rows := positions_of(ids, index)).min(initial=0) < 0:
@@ -151,8 +141,8 @@ def labels_along(given: Predictions, ids: Any) -> Predictions:
     return replace(given, labels=cell_array(given.labels.iloc[rows]), provenance=given.provenance | unscored)
 
 
-def _texts(given: Any, what: str = "The class names") -> np.ndarray:
-    return as_array(given, what).astype(str).ravel()
+def _texts(names: Any) -> np.ndarray:
+    return as_array(names, "The class names").astype(str).ravel()
 
 
 def _positions(wanted: np.ndarray, names: np.ndarray) -> np.ndarray | None:
@@ -186,15 +176,15 @@ def _in_given_order(found: Predictions, given: Any, where: str) -> tuple[Any, An
     return found.scores, given
 
 
-def _one_set_of_ids(own: Any, given: Any, where: str) -> Any:
+def _merged_ids(own: Any, given: Any, where: str) -> Any:
     """Return the ids to use, and refuse ids from two sources that name different examples."""
     if own is None or given is None:
         return own if given is None else given
-    texts = [_texts(ids, f"The example ids of {where}") for ids in (own, given)]
-    if not np.array_equal(np.sort(texts[0]), np.sort(texts[1])):
+    ids, others = (as_array(each, f"The example ids of {where}").ravel() for each in (own, given))
+    if len(ids) != len(others) or not is_among(own, given).all():
         raise ValueError(
-            f"{where} has ids of its own ({listing(texts[0], most=3)}), which are not those of "
-            f"{option('example_ids')}. Leave that option out, or drop its own ids (for files, with "
+            f"{where} has ids of its own ({listing(ids.astype(str), most=3)}), which are not those "
+            f"of {option('example_ids')}. Leave that option out, or drop its own ids (for files, with "
             f"{option('id_column', '')})."
         )
     return own

@@ -13,12 +13,12 @@ from ensemble_diag._messages import listing, option
 from ensemble_diag.readers.companions import LabelsFile, labels_in_memory
 from ensemble_diag.readers.containers import are_examples, container_predictions
 from ensemble_diag.readers.example_columns import has_column, is_column_name
-from ensemble_diag.readers.layout import MODEL_KEYS, FileLayout, role_of
-from ensemble_diag.readers.lazy_arrays import flattened
-from ensemble_diag.readers.long_tables import pivoted
-from ensemble_diag.readers.merging import combined, labels_along, with_companions, with_ids
+from ensemble_diag.readers.layout import FileLayout
+from ensemble_diag.readers.lazy_arrays import find_arrays
+from ensemble_diag.readers.long_tables import pivot
+from ensemble_diag.readers.merging import align_labels, align_labels_to_ids, with_companions
 from ensemble_diag.readers.roles import column_models, table_predictions
-from ensemble_diag.readers.tables import are_records, as_table, in_pandas, index_ids, only_counts
+from ensemble_diag.readers.tables import are_records, as_pandas, as_table, index_ids, is_default_index
 from ensemble_diag.records import COLUMN_ROLES, ID_NAME, Axes, Predictions
 from ensemble_diag.scores.arrays import as_array, count_rows
 from ensemble_diag.scores.conversion import check_kind
@@ -27,7 +27,7 @@ from ensemble_diag.validation.labels import category_order, warn_of_renaming
 from ensemble_diag.validation.meta import check_limits, is_named, meta_rows, model_names
 
 DIMENSIONS = ("model", "example", "class")
-COUNTED = "classes"  # This attribute of a Dataset's labels lists, as JSON, the classes that they index.
+LABEL_CLASSES = "classes"  # This attribute of a Dataset's labels lists, as JSON, the classes that they index.
 
 
 def array_predictions(
@@ -48,11 +48,11 @@ def array_predictions(
             raise ValueError(
                 f"The dict has an entry for each model, so {option('axes')} needs only the axes of an entry."
             )
-        models, arrays = list(scores), _by_model(tuple(scores.values()))
+        models, arrays = list(scores), _divide_by_model(tuple(scores.values()))
     elif order:
-        arrays = _along_axes(scores, order)
+        arrays = _divide_by_axes(scores, order)
     else:
-        arrays = _by_model(scores)
+        arrays = _divide_by_model(scores)
         check_models_come_first(scores, shared.labels, named=models is not None or shared.meta is not None)
     if models is None:
         models = _names_in_meta(shared.meta)
@@ -71,12 +71,13 @@ def array_predictions(
 
 def _models_of_table(shared: Predictions, models: Any, layout: FileLayout) -> list[Predictions]:
     """Read the models in the keys or the columns of one table. Return none if it has neither."""
-    roles = set(map(role_of, [*shared.scores.columns, *shared.scores.index.names]))
     if layout.axis_names:
         tables = _table_parts(replace(shared, classes=None), layout)
         columns = (each for table in tables for each in column_models(table))
         parts = [replace(each, classes=shared.classes, axes_given=True) for each in columns]
-    elif layout.names_keys or roles & {*MODEL_KEYS, "split"}:
+    elif layout.has_key_options or any(
+        map(layout.may_be_key, [*shared.scores.columns, *shared.scores.index.names])
+    ):
         parts = _table_parts(shared, layout)
     else:
         return []
@@ -126,7 +127,7 @@ def _with_axes(model: Predictions, order: list[str]) -> Predictions:
     return replace(model, scores=by_example(as_array(model.scores, where), order, where), axes_given=True)
 
 
-def _along_axes(scores: Any, order: list[str]) -> list[Any]:
+def _divide_by_axes(scores: Any, order: list[str]) -> list[Any]:
     """Divide scores into one array for each model, following `axes=`."""
     listed = isinstance(scores, list | tuple)
     if "model" not in order:  # The axes are those of one model, or of each model in a list.
@@ -150,7 +151,7 @@ def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
     numbered = {
         name: table.index.is_monotonic_increasing
         for name, table in zip(names, arrays, strict=True)
-        if isinstance(table, pd.DataFrame | pd.Series) and _numbers_rows(table.index)
+        if isinstance(table, pd.DataFrame | pd.Series) and _is_row_numbering(table.index)
     }
     if len(set(numbered.values())) > 1:
         shuffled = [name for name, in_order in numbered.items() if not in_order]
@@ -161,11 +162,11 @@ def _check_row_numbers(arrays: list[Any], names: list[str]) -> None:
         )
 
 
-def _numbers_rows(index: pd.Index) -> bool:
+def _is_row_numbering(index: pd.Index) -> bool:
     return index.dtype.kind in "iu" and index.sort_values().equals(pd.RangeIndex(len(index)))
 
 
-def _by_model(scores: Any) -> list[Any]:
+def _divide_by_model(scores: Any) -> list[Any]:
     """Divide scores with no declared axes into one array for each model."""
     expected = "Give a (model, example, class) array, or a list or dict of (example, class) arrays"
     if isinstance(scores, xr.DataArray | xr.Dataset):
@@ -210,19 +211,19 @@ def _table_parts(given: Predictions, layout: FileLayout) -> list[Predictions]:
     elif isinstance(scores, list) and all(isinstance(each, list) and are_records(each) for each in scores):
         scores = _joined_records(scores, repr(given.name))
     if (frame := as_table(scores)) is not None:
-        given = replace(given, labels=in_pandas(labels), example_ids=in_pandas(given.example_ids))
+        given = replace(given, labels=as_pandas(labels), example_ids=as_pandas(given.example_ids))
         models = _frame_parts(frame, given, layout, where)
     elif named := [column for column in (layout.score_columns, layout.model_column) if column is not None]:
         raise ValueError(
             f"The scores of {given.name!r} are not a table, so they have no column {named[0]!r}."
         )
     elif isinstance(labels, LabelsFile):
-        model = unwrapped(replace(given, labels=None), repr(given.name))
+        model = unpack_objects(replace(given, labels=None), repr(given.name))
         given = replace(given, labels=labels, example_ids=None, classes=None)
         models = [with_companions(model, given, layout, f"The array of {given.name!r}")]
     else:
         return [given]
-    return [part for model in models for part in pivoted(model, layout.split)]
+    return [part for model in models for part in pivot(model, layout.split)]
 
 
 def _frame_parts(
@@ -230,7 +231,7 @@ def _frame_parts(
 ) -> list[Predictions]:
     """Read a DataFrame of scores, and add the labels and ids that were given separately."""
     if isinstance(given.labels, LabelsFile):
-        layout = layout.only_describing(
+        layout = layout.keeping_columns(
             lambda column: has_column(frame, column) or column not in given.labels.columns
         )
         if layout.label_column and not has_column(frame, layout.label_column):
@@ -245,18 +246,18 @@ def _frame_parts(
         parts = [replace(part, example_ids=None) for part in parts]
     if isinstance(given.labels, pd.Series) and given.labels.index.equals(frame.index):
         given = replace(given, labels=given.labels.array)
-    if not only_counts(frame.index) and (parts[0].part.rows is None or frame.index.is_unique):
-        given = labels_along(given, frame.index)
+    if not is_default_index(frame.index) and (parts[0].part.rows is None or frame.index.is_unique):
+        given = align_labels(given, frame.index)
     return [with_companions(part, given, layout, where) for part in parts]
 
 
-def unwrapped(given: Predictions, whose: str, *, axes: Axes | None = None) -> Predictions:
+def unpack_objects(given: Predictions, whose: str, *, axes: Axes | None = None) -> Predictions:
     """Move what the given objects carry, such as an index or a trainer's labels, into separate fields."""
     axes = axes or Axes()
     if _is_prediction_output(given.scores):
         given = _from_prediction_output(given, whose)
     fields = ("scores", "labels", "example_ids")
-    given = replace(given, **{field: in_pandas(getattr(given, field)) for field in fields})
+    given = replace(given, **{field: as_pandas(getattr(given, field)) for field in fields})
     is_list_in_memory = isinstance(given.scores, list | tuple) and "source" not in given.provenance
     if is_list_in_memory and _are_batches(given, axes):
         given = _joined_batches(given, whose, axes.n_examples)
@@ -264,7 +265,7 @@ def unwrapped(given: Predictions, whose: str, *, axes: Axes | None = None) -> Pr
         given = replace(given, categories=category_order(given.labels) or given.categories)
     if isinstance(given.scores, pd.Series):
         given = _from_series(given.scores, given)
-    return with_ids(given)
+    return align_labels_to_ids(given)
 
 
 def _joined_records(batches: list[list[Any]], whose: str) -> list[Any]:
@@ -281,7 +282,7 @@ def _joined_records(batches: list[list[Any]], whose: str) -> list[Any]:
 def _are_batches(given: Predictions, axes: Axes) -> bool:
     """Return whether a list holds the outputs for batches, rather than a row of scores for each example."""
     items = given.scores
-    first = flattened(items[0]) if items and not given.axes_given else {}
+    first = find_arrays(items[0]) if items and not given.axes_given else {}
     if not first or not all(isinstance(item, Sized) for item in items):
         return False
     if list(first) != [""] or first[""].shape[1:]:
@@ -296,24 +297,24 @@ def _are_batches(given: Predictions, axes: Axes) -> bool:
 
 def _n_labels(given: Predictions) -> int | None:
     """Count the labels, which may be in batches too."""
-    return next((entry.shape[0] for entry in flattened(given.labels).values()), None)
+    return next((entry.shape[0] for entry in find_arrays(given.labels).values()), None)
 
 
 def _joined_batches(given: Predictions, whose: str, n_rows: int | None = None) -> Predictions:
     """Join one model's list of batches end to end, as if it had been read from a file."""
     if all(isinstance(batch, pd.DataFrame | pd.Series) for batch in given.scores):
-        counting = all(only_counts(batch.index) for batch in given.scores)
+        counting = all(is_default_index(batch.index) for batch in given.scores)
         return replace(given, scores=pd.concat(given.scores, ignore_index=counting))
-    where, entries = f"The list of {whose}", flattened(given.scores, as_pieces=True)
+    where, entries = f"The list of {whose}", find_arrays(given.scores, as_pieces=True)
     if not all(entry.pieces for entry in entries.values()):
         raise ValueError(
-            f"{where} holds batches that differ in their keys, columns or types. Save them alike."
+            f"{where} holds batches that differ in their keys, columns or types. Give all the same form."
         )
     if isinstance(labels := given.labels, list) and len(labels) == len(given.scores) and np.ndim(labels[0]):
         given = replace(given, labels=np.concatenate([as_array(each, "The labels") for each in labels]))
     n_rows = next((each.shape[0] for each in entries.values()), None) if given.axes_given else n_rows
     found = next(container_predictions(where, entries, FileLayout(), _n_labels(given) or n_rows))
-    return replace(combined(found, given, where), provenance=given.provenance)
+    return replace(with_companions(found, given, FileLayout(), where), provenance=given.provenance)
 
 
 def _from_series(scores: pd.Series, given: Predictions) -> Predictions:
@@ -417,13 +418,13 @@ def _labels(dataset: xr.Dataset, *, replaced: bool) -> dict[str, Any]:
         return {"labels": dataset["labels"].transpose("example", "class").to_numpy()}
     base = dataset["labels"].attrs.get("label_base")
     labels = _values(dataset, "labels", "example")
-    return {"labels": labels if replaced else _following_classes(dataset, labels), "label_base": base}
+    return {"labels": labels if replaced else _renumbered_labels(dataset, labels), "label_base": base}
 
 
-def _following_classes(dataset: xr.Dataset, labels: Any) -> Any:
+def _renumbered_labels(dataset: xr.Dataset, labels: Any) -> Any:
     """Renumber labels from `to_xarray` to follow the Dataset's classes, which may have been reordered."""
     try:
-        counted = list(json.loads(dataset["labels"].attrs[COUNTED]))
+        counted = list(json.loads(dataset["labels"].attrs[LABEL_CLASSES]))
     except (KeyError, TypeError, ValueError):  # The labels did not come from `to_xarray`.
         return labels
     now = pd.Index(dataset["class"].to_numpy().astype(str))

@@ -7,20 +7,16 @@ are the scores, unless their values cast doubt on that (see `score_columns`).
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import option
-from ensemble_diag.readers.example_columns import of_table
-from ensemble_diag.readers.layout import (
-    MODEL_KEYS,
-    FileLayout,
-)
+from ensemble_diag.readers.example_columns import table_columns
+from ensemble_diag.readers.layout import MODEL_KEYS, FileLayout
 from ensemble_diag.readers.long_tables import (
     check_not_stacked,
-    key_of,
+    key_column,
     model_keys,
-    pivoted,
+    pivot,
     rows_of_split,
     select_rows,
     split_key,
@@ -28,15 +24,8 @@ from ensemble_diag.readers.long_tables import (
     with_keys_as_columns,
 )
 from ensemble_diag.readers.score_columns import detect_score_columns, expected_columns, with_scores
-from ensemble_diag.readers.tables import Table, id_name, only
-from ensemble_diag.records import (
-    COLUMN_ROLES,
-    COUNTING_HEADER,
-    MODEL_KEY,
-    SPLIT_KEY,
-    Predictions,
-    Provenance,
-)
+from ensemble_diag.readers.tables import Table, id_name
+from ensemble_diag.records import COLUMN_ROLES, COUNTING_HEADER, MODEL_KEY, SPLIT_KEY, Predictions, Provenance
 from ensemble_diag.validation.labels import category_order
 
 
@@ -49,22 +38,20 @@ def table_predictions(
     split = split_key(table, layout, [at for at in range(len(table.names)) if at not in named])
     rows = None  # The rows that are read, in order, unless they are the whole table.
     if split is not None and layout.split is not None:  # The rows of other splits may lack scores.
-        rows = rows_of_split(key_of(table, split, SPLIT_KEY), layout.split)
-        table = table.of_rows(rows, f"The split {layout.split!r} of {where}")
-    descriptions, described = of_table(table, layout)
+        rows = rows_of_split(key_column(table, split, SPLIT_KEY), layout.split)
+        table = table.select_rows(rows, f"The split {layout.split!r} of {where}")
+    extra_columns, described = table_columns(table, layout)
     roles = _assign_roles(table, layout, named, split, described, n_columns)
-    keys = [key_of(table, at, SPLIT_KEY if at == split else MODEL_KEY) for at in roles.keys]
+    keys = [key_column(table, at, SPLIT_KEY if at == split else MODEL_KEY) for at in roles.keys]
     ids = None if layout.id_column == "" else table.ids(roles.id)
-    provenance: Provenance = {COLUMN_ROLES: roles.shown(table), **id_name(ids)}
+    provenance: Provenance = {COLUMN_ROLES: roles.describe(table), **id_name(ids)}
     found = Predictions(
-        None, None, example_ids=ids, descriptions=(*descriptions, *keys), provenance=provenance
+        None, None, example_ids=ids, extra_columns=(*extra_columns, *keys), provenance=provenance
     )
     found = with_scores(found, table, roles.scores)
     if predicted := [at for at in table.with_role("predicted") if at in roles.ignored]:
         found = replace(found, predicted=table.cells(predicted[0]).to_numpy())
-    unlabelled = (
-        np.ones(len(table.frame), bool) if roles.label is None else table.unlabelled_rows(roles.label, split)
-    )
+    unlabelled = table.unlabelled_rows(roles.label, split)
     if roles.label is not None and not unlabelled.all():
         if layout.model_column is None and all(key.role == SPLIT_KEY for key in keys):
             check_not_stacked(table, [*roles.ignored, *roles.described], roles.label)
@@ -79,7 +66,7 @@ def table_predictions(
         found = replace(select_rows(found, order), example_ids=None)
         rows, unlabelled = order if rows is None else rows[order], unlabelled[order]
     parts = []
-    for each in pivoted(found, layout.split):
+    for each in pivot(found, layout.split):
         own = each.part.rows
         part = replace(each.part, rows=own if rows is None else rows[own], n_table_rows=len(frame))
         parts.append(replace(each, labels=None if take(unlabelled, own).all() else each.labels, part=part))
@@ -109,7 +96,7 @@ class _ColumnRoles:
     described: list[int]
     ignored: list[int]
 
-    def shown(self, table: Table) -> dict[str, str]:
+    def describe(self, table: Table) -> dict[str, str]:
         """Name the columns in each role, for the provenance and for the import command."""
         roles = ("scores", "label", "id", "keys", "example columns", "ignored")
         columns: list[Any] = [self.scores, [self.label], [self.id], self.keys, self.described, self.ignored]
@@ -129,23 +116,22 @@ def _assign_roles(
     scores = [] if layout.score_columns is None else table.positions(layout.score_columns)
     if both := [at for at in scores if at in named]:
         raise ValueError(
-            f"{option('score_columns')} takes in {table.show(both)} of {table.where}, which has another "
+            f"{option('score_columns')} includes {table.show(both)} of {table.where}, which has another "
             "role. Give each column one role."
         )
     taken = {*scores, *named}
     label_like = [at for at in table.label_columns() if at not in taken]
-    label = _chosen(table, layout.label_column, label_like, "labels", "label_column")
+    label = table.choose(layout.label_column, label_like, "labels", "label_column")
     free = [at for at in range(len(table.names)) if at not in {*taken, *label_like}]
     keys = model_keys(table, layout, free) + ([] if split is None else [split])
 
     taken -= described.intersection(table.id_columns()[0])  # An example column "id" also gives ids.
-    id_like = [[at for at in rank if at not in {*taken, *keys}] for rank in table.id_columns()]
     first = [0] if 0 in free and 0 not in keys and _starts_with_ids(table) else []
-    likeliest = next(filter(None, id_like), first)
-    id_at = _chosen(table, layout.id_column, likeliest, "example ids", "id_column")
+    likeliest = table.likeliest_ids({*taken, *keys}) or first
+    id_at = table.choose(layout.id_column, likeliest, "example ids", "id_column")
 
     bookkeeping = table.with_role("predicted", *MODEL_KEYS, "split", "fold", "ignored")
-    known = {*likeliest, *keys, *bookkeeping}.union(*id_like)
+    known = {*likeliest, *keys, *bookkeeping}.union(*table.id_columns())
     spare = [at for at in free if at not in known]
     if not scores and n_columns:
         scores = expected_columns(table, layout, spare, n_columns)
@@ -154,13 +140,6 @@ def _assign_roles(
     used = {*scores, label, id_at, *keys, *described}
     ignored = [at for at in range(len(table.names)) if at not in used]
     return _ColumnRoles(scores, label, id_at, keys, sorted(described), ignored)
-
-
-def _chosen(table: Table, given: str | int | None, likely: list[int], what: str, name: str) -> int | None:
-    """Return the column that the option `name` gives, or else the only likely one. "" means none."""
-    if given is not None:
-        return None if given == "" else table.position(given)
-    return only(likely, f"The {what} of {table.where}", table.show(likely), f"Choose with {option(name)}.")
 
 
 def _starts_with_ids(table: Table) -> bool:

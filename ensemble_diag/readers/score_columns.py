@@ -10,17 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from ensemble_diag._messages import option, warn
-from ensemble_diag.readers.layout import (
-    LABEL_NAMES,
-    SCORE_NAMES,
-    FileLayout,
-    describing_options,
-)
-from ensemble_diag.readers.tables import Table, look_computed, only, ranges
-from ensemble_diag.records import (
-    COUNTING_HEADER,
-    Predictions,
-)
+from ensemble_diag.readers.layout import LABEL_NAMES, SCORE_NAMES, FileLayout, column_advice
+from ensemble_diag.readers.tables import Table, as_ranges, look_like_scores
+from ensemble_diag.records import COUNTING_HEADER, Predictions
 from ensemble_diag.scores.arrays import is_whole
 from ensemble_diag.scores.conversion import SLACK
 from ensemble_diag.scores.detection import ENOUGH_ROWS
@@ -62,37 +54,30 @@ def detect_score_columns(table: Table, spare: list[int], *, of_models: bool) -> 
     With `of_models`, each column is a model rather than a class.
     """
     if lists := [at for at in spare if not table.numeric[at] and table.lists(at, rows=1)]:
-        ranks = (["logits"], SCORE_NAMES, table.plain)
-        lists = next(filter(None, ([at for at in lists if table.plain[at] in names] for names in ranks)))
-        only(
-            lists,
-            f"The scores of {table.where}",
-            table.show(lists),
-            f"Choose with {option('score_columns')}.",
-        )
+        for names in (SCORE_NAMES, ["logits"]):  # Prefer a heading for scores, and logits most of all.
+            lists = [at for at in lists if table.plain[at] in names] or lists
+        table.choose(None, lists, "scores", "score_columns")  # This refuses several.
         return lists
     values, roles = table.matrix(spare), np.array(table.roles, dtype=object)[spare]
-    masked = values[0] <= -1e4
+    masked = values[0] <= -1e4  # A class that is masked in every row has one very low, whole number.
     masked[masked] = (values[:, masked] == values[0, masked]).all(axis=0)
     whole, summary = ~table.fractional[spare] & ~masked, roles == "summary"
     if len(spare) == 1 and table.with_role("predicted") and re.search("conf|prob", table.plain[spare[0]]):
         return spare  # The check against the data tells whether it is the top class's confidence.
     if of_models and not whole.all():
         whole &= ~np.isin(values, (0, 1)).all(axis=0)  # A tree may give only 0 and 1.
-    shares, dispensable = _sum_to_a_total(values[:: len(values) // _ROWS_FOR_ROLES + 1])
-    suspect = dispensable & (whole | summary)
+    have_total, is_extra = _sum_to_a_total(values[:: len(values) // _ROWS_FOR_ROLES + 1])
+    suspect = is_extra & (whole | summary)
     if len(values) < ENOUGH_ROWS:  # So few rows may all give a class 0.0.
         suspect[suspect] = [
             table.roles[at] == "summary" or not table.has_decimals(at) for at in np.compress(suspect, spare)
         ]
-    if shares and ((table.has_header and not suspect.any()) or (whole.all() and values.max() == 1)):
+    if have_total and ((table.has_header and not suspect.any()) or (whole.all() and values.max() == 1)):
         return spare
     if whole.all():
-        advice = (
-            f"pass {option('score_columns', ranges(spare))}"
-            if spare
-            else f"name them with {option('score_columns')}"
-        )
+        advice = f"name them with {option('score_columns')}"
+        if spare:
+            advice = f"pass {option('score_columns', as_ranges(spare))}"
         raise ValueError(
             f"{table.where} has no column of fractions, so it seems to hold no scores. Pass a file of true "
             f"classes as {option('labels')}. If whole numbers are the scores, {advice}; votes also need "
@@ -102,28 +87,29 @@ def detect_score_columns(table: Table, spare: list[int], *, of_models: bool) -> 
     prefixes = np.array([_prefix(table.names[at]) for at in spare])
     doubts = {
         "only whole numbers": whole,
-        "a name that is not like a class's": summary | (roles == "id") & ~look_computed(values),
+        "a name that is not like a class's": summary | (roles == "id") & ~look_like_scores(values),
         "only a few distinct values": _look_like_settings(values) & (not of_models),  # A tree has few.
         "another kind of name": prefixes != next(filter(None, prefixes), ""),
-        "numbers beside probabilities": dispensable & (len(spare) > 2 and not shares),
+        "numbers beside probabilities": is_extra & (len(spare) > 2 and not have_total),
         "numbers beside log-probabilities": _beside_log_probabilities(values),
     }
     for reason, odd in doubts.items():
         if odd.any():
+            likely = as_ranges(np.compress(~odd | odd.all(), spare).tolist())
             raise ValueError(
                 f"It is not clear which columns of {table.where} are scores: it has {reason} in "
                 f"{table.show(np.compress(odd, spare).tolist())}. Name the scores, as in "
-                f"{option('score_columns', ranges(np.compress(~odd | odd.all(), spare).tolist()))} (counted "
-                f"from 0; {ranges(spare)!r} if all are), any labels with {option('label_column')}, and any "
-                f"ids with {option('id_column')}. {describing_options()}"
+                f"{option('score_columns', likely)} (counted from 0; {as_ranges(spare)!r} if all are), any "
+                f"labels with {option('label_column')}, and any ids with {option('id_column')}. "
+                f"{column_advice()}"
             )
-    if not any(prefixes) and (odd := _out_of_place(table, spare)):
-        likely = ranges(sorted(set(spare) - set(odd)))
+    if not any(prefixes) and (odd := _unlikely_classes(table, spare)):
+        likely = as_ranges(sorted(set(spare) - set(odd)))
         warn(
             f"{table.where} has columns of scores, and {table.show(odd)} beside them. All were taken for "
             "classes. If that is wrong, leave the others out (for files, with "
             f"{option('score_columns', likely)}, or {option('id_column')} for ids); regression is not "
-            f"supported. {describing_options()}"
+            f"supported. {column_advice()}"
         )
     return spare
 
@@ -135,10 +121,10 @@ def _sum_to_a_total(values: np.ndarray) -> tuple[bool, np.ndarray]:
     for total in (1, 100, 255):
         error, error_without = _sum_error(totals / total)[0], _sum_error((totals - bounded) / total)
         # A column of small numbers moves a sum of 100 only a little, but rounding moves it less.
-        intrudes = total > 1 and error > 2 * error_without.min(initial=1) + 1e-6
-        shares = error <= SLACK and bounded.min() >= -SLACK * total and not intrudes
-        if shares or (error_without <= SLACK).any():
-            return bool(shares), error_without <= (min(SLACK, error / 2) if intrudes else SLACK)
+        has_extra = total > 1 and error > 2 * error_without.min(initial=1) + 1e-6
+        have_total = error <= SLACK and bounded.min() >= -SLACK * total and not has_extra
+        if have_total or (error_without <= SLACK).any():
+            return bool(have_total), error_without <= (min(SLACK, error / 2) if has_extra else SLACK)
     return False, np.zeros(values.shape[1], dtype=bool)
 
 
@@ -147,10 +133,10 @@ def _beside_log_probabilities(values: np.ndarray) -> np.ndarray:
 
     At least ten rows are required, because a few could be so by chance.
     """
-    shares = np.exp(np.minimum(values, 1))  # The limit avoids overflow.
-    totals = shares.sum(axis=1, keepdims=True)
+    probabilities = np.exp(np.minimum(values, 1))  # The limit avoids overflow.
+    totals = probabilities.sum(axis=1, keepdims=True)
     is_enough = len(values) >= 10 and values.shape[1] > 2
-    return (_sum_error(totals - shares) <= SLACK) & (_sum_error(totals) > SLACK) & is_enough
+    return (_sum_error(totals - probabilities) <= SLACK) & (_sum_error(totals) > SLACK) & is_enough
 
 
 def _look_like_settings(values: np.ndarray) -> np.ndarray:
@@ -168,7 +154,7 @@ def _sum_error(totals: np.ndarray) -> np.ndarray:
     return np.abs(totals - 1).max(axis=0)
 
 
-def _out_of_place(table: Table, spare: list[int]) -> list[int]:
+def _unlikely_classes(table: Table, spare: list[int]) -> list[int]:
     """Return columns that are unlikely to be classes, such as "age" beside class_0 to class_9."""
     stems = {at: match[1] for at in spare if (match := _NUMBERED.fullmatch(table.names[at]))}
     for stem, count in Counter(stems.values()).most_common(1):
@@ -219,9 +205,8 @@ def _with_header(found: Predictions, names: list[str]) -> Predictions:
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
     if len(numbered) == len(names) and len({match[1] for match in numbered}) == 1:
         # A label of 2 means class_2 wherever its column stands, as after class_10 in a sorted header.
-        order = np.argsort(
-            [int(match[2].lstrip("-" if match[1] else "")) for match in numbered], kind="stable"
-        )
+        numbers = [int(match[2].lstrip("-" if match[1] else "")) for match in numbered]
+        order = np.argsort(numbers, kind="stable")
         scores = found.scores if (np.diff(order) > 0).all() else found.scores[:, order]
         return replace(found, scores=scores, classes=[names[at] for at in order])
     return replace(found, classes=names)

@@ -1,7 +1,7 @@
 """Find the columns of a table and read their cells, and convert the tables of other libraries to pandas."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -16,8 +16,8 @@ from ensemble_diag.readers.layout import (
     LABEL_NAMES,
     SCORE_NAMES,
     Column,
-    describing_options,
-    plain,
+    column_advice,
+    plain_name,
     role_of,
 )
 from ensemble_diag.records import ID_NAME
@@ -33,7 +33,8 @@ class Table:
     """A DataFrame whose columns are addressed by position, because a header may repeat a name or be absent.
 
     `numeric` marks the columns whose cells are all numbers, even if they were read as text. `fractional`
-    marks those of them that hold a number that is not whole. `where` names the table in messages.
+    marks those of them that hold a number that is not whole. `plain` holds the `plain_name` of each heading,
+    and `where` names the table in messages.
     """
 
     def __init__(self, frame: pd.DataFrame, where: str) -> None:
@@ -42,7 +43,7 @@ class Table:
         self.frame, self.where = frame, where
         self.has_header = not frame.attrs.get("headerless")
         self.names = [str(name) for name in frame.columns]
-        self.plain = [plain(name) for name in self.names]
+        self.plain = [plain_name(name) for name in self.names]
         self.roles = [role_of(name) for name in self.names]
         for at in (at for at, name in enumerate(self.plain) if name == "id"):
             if re.fullmatch(r"Fold\d+", str(frame.iloc[0, at])):  # This is how tidymodels writes folds.
@@ -74,9 +75,9 @@ class Table:
                 values[:, column] = np.append(as_numbers(distinct), np.nan)[codes]
         return values
 
-    def of_rows(self, rows: np.ndarray, where: str) -> "Table":
+    def select_rows(self, rows: np.ndarray, where: str) -> "Table":
         frame = self.frame.iloc[rows]
-        return Table(frame.reset_index(drop=True) if only_counts(self.frame.index) else frame, where)
+        return Table(frame.reset_index(drop=True) if is_default_index(self.frame.index) else frame, where)
 
     def cells(self, at: int) -> pd.Series:
         return self.frame.iloc[:, at]
@@ -94,9 +95,8 @@ class Table:
                     return found[0]
         if re.fullmatch(r"-?\d+", str(column)) and -len(self.names) <= int(column) < len(self.names):
             return int(column) % len(self.names)
-        advice = (
-            suggestion(column, self.names) if self.has_header else f"They are 0 to {len(self.names) - 1}."
-        )
+        numbering = f"They are 0 to {len(self.names) - 1}."
+        advice = suggestion(column, self.names) if self.has_header else numbering
         raise ValueError(f"{self.where} has no column {column!r}. {advice}")
 
     def positions(self, columns: Column | Iterable[Column] | slice) -> list[int]:
@@ -144,13 +144,29 @@ class Table:
         ranks = ([at for at in headed if self.roles[at] == role] for role in ID_ROLES)
         return [[at for at in rank if not self._could_be_class(at)] for rank in ranks]
 
+    def likeliest_ids(self, excluded: Collection[int] = ()) -> list[int]:
+        """Return the most likely group of id columns, apart from the `excluded` columns."""
+        groups = ([at for at in group if at not in excluded] for group in self.id_columns())
+        return next(filter(None, groups), [])
+
+    def choose(self, given: Column | None, likely: list[int], what: str, option_name: str) -> int | None:
+        """Return the column that an option gives, or else the only likely one. "" means none."""
+        if given is not None:
+            return None if given == "" else self.position(given)
+        return at_most_one(
+            likely, f"The {what} of {self.where}", self.show(likely), f"Choose with {option(option_name)}."
+        )
+
+    def heading(self, at: int) -> str:
+        return self.names[at] if self.has_header else f"column_{at}"
+
     def _could_be_class(self, at: int) -> bool:
         """Return whether a column headed like ids holds scores. For example, "id" is a language code."""
         if not self.fractional[at]:
             return False
         values = self.numbers([at])[:, 0]
         mostly = np.mean(np.isfinite(values) & ~is_whole(values)) > 0.5
-        return bool(look_computed(values) or np.nanmax(values) <= 1 + SUM_TOLERANCE or (at > 0 and mostly))
+        return bool(look_like_scores(values) or np.nanmax(values) <= 1 + SUM_TOLERANCE or (at > 0 and mostly))
 
     def check_filled(self, at: int, optional: np.ndarray | bool = False) -> None:
         """Refuse an empty cell in a column, except in the `optional` rows."""
@@ -160,8 +176,10 @@ class Table:
                 "0). Fill it in, or leave the row out."
             )
 
-    def unlabelled_rows(self, label: int, split: int | None) -> np.ndarray:
+    def unlabelled_rows(self, label: int | None, split: int | None) -> np.ndarray:
         """Mark the rows of the splits that have no labels at all, as a competition's test set has none."""
+        if label is None:
+            return np.ones(len(self.frame), bool)
         labelled = self.cells(label).notna().to_numpy()
         if split is None or labelled.all():
             return np.zeros(len(labelled), bool)
@@ -180,7 +198,7 @@ class Table:
         """Return the ids in a column, or with None those in the index, unless it is the default one."""
         if at is None:
             index = self.frame.index
-            return None if only_counts(index) else index if index.dtype.kind in "iuf" else index.map(str)
+            return None if is_default_index(index) else index if index.dtype.kind in "iuf" else index.map(str)
         self.check_filled(at)
         name = self.names[at] if self.has_header else ""
         if self.cells(at).dtype == np.int64:
@@ -225,14 +243,14 @@ class Table:
                 f"{self.where} has {'NaN or an empty cell' if pd.isna(cell) is True else repr(cell)} in "
                 f"{self.show([at])}, row {row:,} (counted from 0), where a score should be. Fix that row, "
                 f"or name the scores with {option('score_columns')}, and any labels and ids with "
-                f"{option('label_column')} and {option('id_column')}. {describing_options()}"
+                f"{option('label_column')} and {option('id_column')}. {column_advice()}"
             )
         self._scores = list(positions), values
         return values
 
     def show(self, positions: list[int]) -> str:
         """Name some columns for a message."""
-        shown = listing(self.names[at] for at in positions) if self.has_header else ranges(positions)
+        shown = listing(self.names[at] for at in positions) if self.has_header else as_ranges(positions)
         return f"column {shown}" if len(positions) == 1 else f"columns {shown}"
 
 
@@ -282,20 +300,20 @@ def _are_numbers(cell: Any) -> bool:
     return values.size > 0 and values.dtype.kind in "fi" and not np.isnan(values).any()
 
 
-def look_computed(values: np.ndarray) -> np.ndarray:
+def look_like_scores(values: np.ndarray) -> np.ndarray:
     """Mark the columns whose numbers are negative or too precise to have been chosen as ids."""
     small = np.nan_to_num(values).clip(-1, 100)
     return np.any((small < 0) | (small != small.round(3)), axis=0)
 
 
-def only(found: Sequence[Found], what: str, places: str, advice: str) -> Found | None:
+def at_most_one(found: Sequence[Found], what: str, places: str, advice: str) -> Found | None:
     """Return the only candidate for a role, or None if there is none. Several candidates are an error."""
     if len(found) > 1:
         raise ValueError(f"{what} could be in {places}. {advice}")
     return found[0] if found else None
 
 
-def ranges(positions: list[int]) -> str:
+def as_ranges(positions: list[int]) -> str:
     """Write positions in the form that `score_columns=` takes, such as "0-9,20"."""
     runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs if len(run))
@@ -318,11 +336,11 @@ def _number(cell: Any) -> float:
 
 def as_table(given: Any) -> pd.DataFrame | None:
     """Convert a table of any library, or a list of records, to a DataFrame. Return None for anything else."""
-    table = in_pandas(given)
+    table = as_pandas(given)
     return table if isinstance(table, pd.DataFrame) else None
 
 
-def in_pandas(given: Any) -> Any:
+def as_pandas(given: Any) -> Any:
     """Convert a table, a column or a list of records to pandas, and return anything else as it is."""
     if given is None or isinstance(given, pd.DataFrame | pd.Series | np.ndarray):
         return given
@@ -339,7 +357,7 @@ def in_pandas(given: Any) -> Any:
             "Compute them first, as with .collect() in polars, and pass the result."
         )
     if isinstance(found, nw.DataFrame):
-        return pd.DataFrame({column.name: in_pandas(column) for column in found.iter_columns()})
+        return pd.DataFrame({column.name: as_pandas(column) for column in found.iter_columns()})
     if not isinstance(found, nw.Series):
         return given
     if isinstance(found.dtype, nw.Enum):
@@ -355,14 +373,15 @@ def are_records(given: Any) -> bool:
     """Return whether this is a list with a dict for each example, rather than for each batch."""
     if not isinstance(given, list | tuple) or not given or not all(isinstance(x, Mapping) for x in given):
         return False
-    named = [np.array(_cell(cell), object) for key, cell in given[0].items() if plain(key) in SCORE_NAMES]
+    named = [
+        np.array(_cell(cell), object) for key, cell in given[0].items() if plain_name(key) in SCORE_NAMES
+    ]
     if any(getattr(cell, "ndim", 0) > 1 for cell in named or given[0].values()):
         return False
-    keys = [key for key in given[0] if plain(key) in (*LABEL_NAMES, *ID_NAMES)]
+    keys = [key for key in given[0] if plain_name(key) in (*LABEL_NAMES, *ID_NAMES)]
     cells = (_cell(row.get(key)) for key in keys for row in given)
-    return not any(
-        isinstance(cell, list) and np.count_nonzero(cell) != 1 for cell in cells
-    )  # One-hot is fine.
+    # A list of labels or ids marks a batch, unless it is a one-hot label.
+    return not any(isinstance(cell, list) and np.count_nonzero(cell) != 1 for cell in cells)
 
 
 def _cell(value: Any) -> Any:
@@ -385,7 +404,7 @@ def cell_array(cells: pd.DataFrame | pd.Series) -> np.ndarray:
         return cells.to_numpy()
 
 
-def only_counts(index: pd.Index) -> bool:
+def is_default_index(index: pd.Index) -> bool:
     """Return whether this is pandas' default index, which identifies nothing."""
     return bool(index.name is None and index.equals(pd.RangeIndex(len(index))))
 

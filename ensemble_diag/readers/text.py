@@ -1,32 +1,42 @@
 """Read delimited text as a DataFrame, detecting its separator, its title lines and its header."""
 
 import csv
-import lzma
 import re
 import warnings
-import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from lzma import LZMAError
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
 
 from ensemble_diag._messages import option
-from ensemble_diag.readers.layout import ID_NAMES, ID_ROLES, LABEL_NAMES, ROW_NUMBER_NAMES, plain, role_of
+from ensemble_diag.readers.layout import (
+    ID_NAMES,
+    ID_ROLES,
+    LABEL_NAMES,
+    ROW_NUMBER_NAMES,
+    plain_name,
+    role_of,
+)
 from ensemble_diag.readers.tables import MISSING, factorize_text
 
 Row = list[str]
+
+# Parsers and decompressors raise these errors on a damaged file.
+DAMAGE = (OSError, EOFError, ValueError, OverflowError, TokenError, zlib.error, LZMAError, BadZipFile)
 
 _ID_BYTES, _LABEL_BYTES = "S16", "S8"  # A column with a longer cell is read again as Python strings.
 _ROWS_IN_CACHE = 2**14  # Ids are converted this many at a time.
 # pandas 3.1 parses chunks in parallel. Older versions may overlook a surplus cell in a chunk's first row.
 _IN_CHUNKS = [int(part) for part in pd.__version__.split(".")[:2]] >= [3, 1]
 _NO_SEPARATOR = "\x1f"
-_DAMAGE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _HEADINGS = (*ID_NAMES, *LABEL_NAMES, *ROW_NUMBER_NAMES, "filename")
 _TEXT_ROLES = ("label", "model", "split", *ID_ROLES)
 _WHOLE = re.compile(r"[-+]?\d+")
@@ -49,14 +59,7 @@ def read_text(
     """
     lines, as_text = read_lines(file, encoding, 100), {str(column).lower() for column in as_text}
     separator = _separator(lines)
-    rows = {number: row for number, row in enumerate(_split(lines, separator)) if any(row)}
-    if not rows:
-        raise ValueError(f"{file} is empty. Save it again, with a row for each example.")
-    usual = _commonest(map(len, rows.values()))
-    for number, row in list(rows.items())[:-1]:
-        if not _is_title(row, usual, rows.get(number + 1, [])):
-            break
-        del rows[number]
+    rows, usual = _rows_below_titles(_split(lines, separator), file)
     first, *body = rows.values()
     first = _without_comment_mark(first, usual)
     if len(first) == usual - 1 and not any(map(_is_fraction, first)):
@@ -64,18 +67,18 @@ def read_text(
     has_named_column = any(cell.lower() in as_text for cell in first if not _WHOLE.fullmatch(cell))
     if header is None and not scores and has_named_column:
         header = True  # If the rows hold words too, only the options can show that this is a header.
-    named = _is_header(first, body, file, scores) if header is None else header
-    if named and not body:
+    has_header = _is_header(first, body, file, scores) if header is None else header
+    if has_header and not body:
         raise ValueError(
             f"{file} has a header, but no rows under it. If that is a row, pass {option('header', False)}."
         )
-    start, width = list(rows)[named], len(body[0] if named else first)
+    examples = body if has_header else [first, *body]
+    start, width = list(rows)[-len(examples)], len(examples[0])
     if separator == " " and usual == 1:  # In a single column, a space is part of the cell.
         separator, width = _NO_SEPARATOR, 1
     if any(first[width:]):
         raise ValueError(f"The header of {file} has {len(first)} cells, but the next row {width}. Fix it.")
-    names = (first + [""] * width)[:width] if named else list(map(str, range(width)))
-    examples = body if named else [first, *body]
+    names = (first + [""] * width)[:width] if has_header else list(map(str, range(width)))
     dtypes = {}
     for at, name in enumerate(names):
         is_named = {name.lower(), str(at), str(at - width)} & as_text or role_of(name) in _TEXT_ROLES
@@ -83,18 +86,35 @@ def read_text(
             cells = [row[at] for row in examples if row[at:]]
             dtypes[at] = _text_dtype(cells, are_ids=role_of(name) in ID_ROLES) if scores else object
     frame = _read_body(file, encoding, separator, start, width, dtypes)
-    if not scores:
-        frame = frame.astype(object)
+    frame, blank = _without_blanks(frame if scores else frame.astype(object), names, has_header)
+    frame.attrs.update(headerless=not has_header, blank=[0] if start and start - 1 not in rows else blank[:1])
+    return frame
 
+
+def _rows_below_titles(lines: list[Row], file: Path) -> tuple[dict[int, Row], int]:
+    """Return the rows of the table by their line numbers, and their usual number of cells."""
+    rows = {number: row for number, row in enumerate(lines) if any(row)}
+    if not rows:
+        raise ValueError(f"{file} is empty. Save it again, with a row for each example.")
+    usual = _commonest(map(len, rows.values()))
+    for number, row in list(rows.items())[:-1]:
+        if not _is_title(row, usual, rows.get(number + 1, [])):
+            break
+        del rows[number]
+    return rows, usual
+
+
+def _without_blanks(
+    frame: pd.DataFrame, names: list[str], has_header: bool
+) -> tuple[pd.DataFrame, list[int]]:
+    """Name the columns, and drop empty rows and padding columns. Also return the empty rows' positions."""
     missing = frame.isna().to_numpy()
     empty, blank = missing.all(axis=0), missing.all(axis=1)
-    padding = empty & (np.array(names) == "") if named else np.logical_and.accumulate(empty[::-1])[::-1]
+    padding = empty & (np.array(names) == "") if has_header else np.logical_and.accumulate(empty[::-1])[::-1]
     frame = frame.set_axis(names, axis=1)
     if blank.any() or padding.any():
         frame = frame.loc[~blank, ~padding].reset_index(drop=True)
-    first_blank = [0] if start and start - 1 not in rows else np.flatnonzero(blank)[:1].tolist()
-    frame.attrs.update(headerless=not named, blank=first_blank)
-    return frame
+    return frame, np.flatnonzero(blank).tolist()
 
 
 def _text_dtype(cells: list[str], *, are_ids: bool) -> Any:
@@ -121,7 +141,7 @@ def _read_csv(file: Path, encoding: str | None, **options: Any) -> Any:
             f"{file} cannot be read as {encoding or 'UTF-8'} text ({error}). Name its encoding, as in "
             f"{option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}, or save it in UTF-8."
         ) from error
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise ValueError(
             f"{file} cannot be read as a table ({str(error).strip()}). Check that it is complete, "
             "that every row has the same number of cells, and that no quote is left open."
@@ -170,7 +190,7 @@ def _stripped(codes: np.ndarray, texts: np.ndarray) -> pd.Categorical:
 
 
 def _short_texts(cells: np.ndarray) -> pd.Categorical | None:
-    """Convert bytes to text, or return None unless every cell is whole, and is one line of ASCII."""
+    """Convert bytes to text, or return None unless every cell is one line of ASCII that was not cut short."""
     codes, texts = factorize_text(cells)
     if all(len(text) < cells.itemsize and text.isascii() and b"\n" not in text for text in texts.tolist()):
         return _stripped(codes, texts.astype(str))
@@ -247,7 +267,7 @@ def _is_title(row: Row, width: int, following: Row) -> bool:
     if _NUMBER.fullmatch(row[0]) or any(map(_is_fraction, row[1:] if len(row) == width else [])):
         return False
     if width == 1:
-        return len(row) > 1 or not any(following) or plain(following[0]) in LABEL_NAMES
+        return len(row) > 1 or not any(following) or plain_name(following[0]) in LABEL_NAMES
     cells = _without_comment_mark(row, width)
     if len(cells) == width:
         return bool(cells[0]) and not any(cells[1:])
@@ -267,16 +287,15 @@ def _is_header(first: Row, body: list[Row], file: Path, scores: bool) -> bool:
     has_fractions = any(_is_fraction(cell) and cell.lower() not in ("nan", "inf") for cell in first)
     values = (*MISSING, "True", "False") if has_fractions or not scores else ()  # They may be classes.
     has_words = any(
-        (plain(cell) in _HEADINGS and cell not in below)
+        (plain_name(cell) in _HEADINGS and cell not in below)
         or (not _NUMBER.fullmatch(cell) and 2 * sum(map(bool, map(_NUMBER.fullmatch, below))) > len(below))
         for cell, below in columns
         if cell and cell not in values
     )
+    is_lone_row_of_words = not body and len(first) > 1 and not any(map(_NUMBER.fullmatch, first))
     if has_fractions:
         unclear = has_words
-    elif (
-        has_words or not first[0] or (not body and len(first) > 1 and not any(map(_NUMBER.fullmatch, first)))
-    ):
+    elif has_words or not first[0] or is_lone_row_of_words:
         return True
     else:  # pandas names columns 0, 1, 2, but a fully confident prediction may also be written as 0, 1.
         over_fractions = [cell for cell, below in columns if any(map(_is_fraction, below))]

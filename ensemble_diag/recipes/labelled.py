@@ -80,7 +80,7 @@ def of_files(
     how = f", with the {option('pattern')} that it was imported with, or with {option('models')}"
     check_members(recipe.members, files.names, how)
     warn_if_overruled(files.shared.kind, recipe.readings)
-    with files.advising():
+    with files.advice_on_folds():
         return _predict(recipe, files, split)
 
 

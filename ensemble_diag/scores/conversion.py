@@ -22,9 +22,7 @@ TOTAL_TOLERANCE = 0.05  # This is relative to a row total, and looser than the t
 
 @dataclass(frozen=True)
 class Reading:
-    """How one model's scores are interpreted. A store records it, and a recipe applies it again to new
-    scores.
-    """
+    """How one model's scores are interpreted. A store records it, and a recipe applies it to new scores."""
 
     kind: str
     columns: str | None = None  # This is "all", or the "first" or "second" of two classes, if known.
@@ -58,9 +56,8 @@ class Reading:
 
 def in_words(kind: str) -> str:
     """Name a kind for a message."""
-    return {"probs": "probabilities", "log_probs": "log-probabilities", "percent": "percentages"}.get(
-        kind, kind
-    )
+    words = {"probs": "probabilities", "log_probs": "log-probabilities", "percent": "percentages"}
+    return words.get(kind, kind)
 
 
 # The option `kind=`: one kind for every model, or a dict of model name to kind.
@@ -110,7 +107,7 @@ class ModelLabel:
         return f"{option('kind', kind)} (for this model alone, {for_model(self.among_others, kind)})"
 
 
-# Converting scores to logits. Each row is converted alone, and a zero probability becomes -inf.
+# Converting scores to logits. Each row is converted independently, and a zero probability becomes -inf.
 # The arrays are (model, example, column), and `whose` names each model for messages.
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -199,9 +196,9 @@ def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[
         return np.log(probabilities, out=probabilities)
 
 
-def have_other_totals(shares: np.ndarray, reading: Reading) -> np.ndarray:
+def have_other_totals(probabilities: np.ndarray, reading: Reading) -> np.ndarray:
     """Mark the rows that sum neither to 1 nor to the total that the reading allows."""
-    sums = shares.sum(-1)
+    sums = probabilities.sum(-1)
     odd: np.ndarray = np.abs(sums - 1) > SLACK
     if reading.row_total is None:
         return odd & (not reading.rescaled)
@@ -227,9 +224,9 @@ def _check_numbers(values: np.ndarray, whose: Sequence[str | ModelLabel], advice
     _refuse((rows > LARGEST).any(-1), whose, "hold numbers too large for float32", advice)
 
 
-def _check_some_class_is_possible(hopeless: np.ndarray, whose: Sequence[ModelLabel]) -> None:
+def _check_some_class_is_possible(all_zero: np.ndarray, whose: Sequence[ModelLabel]) -> None:
     _refuse(
-        hopeless,
+        all_zero,
         whose,
         "give every class a probability of zero (a logit of -inf)",
         "If those examples were never predicted, predict them, or leave them out for every model.",
@@ -243,11 +240,9 @@ def _refuse_range(
     at = _first(outside.any(-1))
     own, advice = values[at], f"If they are logits, pass {whose[at].kind('logits')}."
     if own.shape[1] == 1 and own.max() > 1 and own.min() >= -SLACK * own.max():
-        scaled = (
-            f"For percentages pass {whose[at].kind('percent')}"
-            if own.max() <= 102
-            else "Divide them by their scale"
-        )
+        scaled = "Divide them by their scale"
+        if own.max() <= 102:
+            scaled = f"For percentages pass {whose[at].kind('percent')}"
         advice = f"{scaled}: one column does not show its scale. {advice}"
     fault = f"are declared {in_words(reading.kind)}, but run from {own.min():.4g} to {own.max():.4g}"
     _refuse(outside.any(-1), whose, f"{fault}, and are out of range", advice)
@@ -269,7 +264,7 @@ def _refuse(faulty: Any, whose: Sequence[str | ModelLabel], fault: str, advice: 
 
 # A stored zero lies this far below every real value, in nats, so that the two can be told apart.
 GAP = 2e-7
-# How far a masked class lies below the rest of its row, for the engine. No temperature up to 100 revives it.
+# For the engine, a masked class lies this far below its row, so it has probability 0 at temperatures to 100.
 _MASK_DEPTH = 1e4
 _LEAST_LOGIT = -1e30
 

@@ -22,7 +22,7 @@ def _kind_advice(whose: ModelLabel) -> str:
 def detect_kind(values: np.ndarray, whose: ModelLabel) -> str:
     """Return the kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
     if values.shape[1] == 1:
-        return _of_one_column(values[:, 0], whose)
+        return _kind_of_column(values[:, 0], whose)
     lowest, highest = float(values.min()), float(values.max())
     if lowest >= -SLACK and highest <= 1 + SLACK:
         fitting = sums_to_one(values)
@@ -73,7 +73,7 @@ def _never_negative(lowest: float, highest: float) -> bool:
     return lowest >= -SLACK * highest
 
 
-def _of_one_column(column: np.ndarray, whose: ModelLabel) -> str:
+def _kind_of_column(column: np.ndarray, whose: ModelLabel) -> str:
     """Return the kind of a single column of scores for two classes."""
     lowest, highest = float(column.min()), float(column.max())
     if is_whole(column).all():
@@ -127,11 +127,10 @@ def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whos
     Small whole logits such as 1 and 0 often sum to 1, so they are weaker evidence than fractions are.
     """
     fitting = are_probabilities(sample)
-    telling = fitting & ~is_whole(sample).all(axis=1)
+    fractional = fitting & ~is_whole(sample).all(axis=1)
     many = len(sample) >= ENOUGH_ROWS
-    if (telling.sum() > 1 and telling.mean() >= (0.2 if many else 0.5)) or (
-        many and fitting.mean() >= _NEARLY_ALL
-    ):
+    has_evidence = fractional.sum() > 1 and fractional.mean() >= (0.2 if many else 0.5)
+    if has_evidence or (many and fitting.mean() >= _NEARLY_ALL):
         raise ValueError(
             f"The scores of {whose} look like probabilities, except in "
             f"{count_rows(~are_probabilities(values))}. Fix those rows, or pass {whose.kind('logits')} if "

@@ -216,10 +216,10 @@ class _NewColumns:
     def take(self, model: str, given: Predictions, axes: Axes) -> None:
         """Collect the columns of predictions that have been aligned with `axes`."""
         self._models.add(model)
-        if not given.descriptions and FOLDS not in given.provenance:
+        if not given.extra_columns and FOLDS not in given.provenance:
             return
         rows = rows_in_split_order(given, axes)
-        for each in given.descriptions:
+        for each in given.extra_columns:
             for name, values in as_columns(each).items():
                 ordered = values[rows] if len(values) == len(rows) else values  # which the check refuses
                 column = checked_column(name, ordered, axes, each.file, heading=each.heading)

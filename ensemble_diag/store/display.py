@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import counted, listing
-from ensemble_diag.readers.objects import COUNTED, DIMENSIONS
+from ensemble_diag.readers.objects import DIMENSIONS, LABEL_CLASSES
 from ensemble_diag.records import GROUPS, OWN_FOLDS, Axes, Columns, SplitData, id_attributes
 from ensemble_diag.store.backend import Backend
 from ensemble_diag.validation.labels import positive_name, positive_of
@@ -110,7 +110,11 @@ def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.nda
         dataset.coords["example"] = "example", data.example_ids.copy(), id_attributes(data.provenances())
     if data.labels is not None:
         # With the classes that they count, the labels can follow a selection of them.
-        dataset["labels"] = "example", data.labels.copy(), {"label_base": 0, COUNTED: json.dumps(classes)}
+        dataset["labels"] = (
+            "example",
+            data.labels.copy(),
+            {"label_base": 0, LABEL_CLASSES: json.dumps(classes)},
+        )
     for name, column in data.columns.items():
         dataset.coords[name] = "example", column.copy()
     if counts is not None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ensemble_diag._messages import check_name, option, warn
-from ensemble_diag.readers.objects import unwrapped
+from ensemble_diag.readers.objects import unpack_objects
 from ensemble_diag.records import Axes, Predictions, Provenance
 from ensemble_diag.scores.arrays import as_array, is_ragged, padded
 from ensemble_diag.scores.conversion import (
@@ -121,7 +121,7 @@ def _log_probs(logits: np.ndarray) -> np.ndarray:
 
 def _ingest_one(given: Predictions, axes: Axes, where: str, choose: Chooser, serving: bool) -> Ingested:
     check_name("kind", given.own_kind, KINDS)
-    given = unwrapped(given, where, axes=axes)
+    given = unpack_objects(given, where, axes=axes)
     label = ModelLabel(where, given.name if given.among_others else None)
     if is_ragged(given.scores):
         given = _with_padding(given, axes, label, choose)

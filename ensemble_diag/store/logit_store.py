@@ -426,7 +426,7 @@ class LogitStore:
         files = FilePredictions(
             paths, shared, layout, Naming(pattern, models, join, average), train_counts=train_counts
         )
-        with files.advising():
+        with files.advice_on_folds():
             admit(
                 backend,
                 split,

@@ -18,14 +18,14 @@ from ensemble_diag._messages import (
     suggestion,
 )
 from ensemble_diag.poolings import softmax
-from ensemble_diag.readers.companions import read_descriptions
+from ensemble_diag.readers.companions import read_example_columns
 from ensemble_diag.readers.example_columns import (
     as_columns,
     checked_column,
-    fold_order,
+    fold_order_note,
     is_missing,
-    one_for_each,
-    typed,
+    per_example_values,
+    typed_array,
     warn_of_columns,
 )
 from ensemble_diag.readers.layout import FileLayout
@@ -86,7 +86,7 @@ def chosen_rows(
         rows = _by_columns(backend, splits, example, label_names)
     else:
         given = sorted(example, key=str) if isinstance(example, set | frozenset) else example
-        values = typed(given if np.ndim(given) else _listed(given), option("example"))
+        values = typed_array(given if np.ndim(given) else _listed(given), option("example"))
         if values.dtype == bool:
             rows = _by_mask(backend, splits, example)
         else:
@@ -142,7 +142,7 @@ def _by_mask(backend: Backend, splits: list[str], mask: Any) -> dict[str, np.nda
         raise ValueError(
             f"A mask is for one split, but there are {listing(splits)}. Add {option('split')} to say which."
         )
-    chosen = one_for_each(mask, backend.axes(splits[0]), f"The mask for split {splits[0]!r}")
+    chosen = per_example_values(mask, backend.axes(splits[0]), f"The mask for split {splits[0]!r}")
     return {splits[0]: np.flatnonzero(chosen)}
 
 
@@ -197,7 +197,7 @@ def _by_columns(
 
 def _matches(column: np.ndarray, values: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Return which rows hold one of the values, and which values occur. None stands for a missing value."""
-    wanted = typed(values, option("example"))
+    wanted = typed_array(values, option("example"))
     if column.dtype.kind == "M":
         dates = pd.to_datetime(wanted, errors="coerce", format="mixed").to_numpy()
         rows, used = np.isin(column, dates), np.isin(dates, column)
@@ -307,8 +307,8 @@ def _origin(backend: Backend, split: str) -> Provenance:
 
 def annotate_from_file(backend: Backend, data: SplitData, file: Path, layout: FileLayout) -> None:
     """Add a file's columns. Rows are matched by id, or by position if there are none or `id_column` is ""."""
-    found, ids = read_descriptions(file, layout, id_attributes(data.provenances())[ID_NAME])
-    in_order = fold_order(_origin(backend, data.name))
+    found, ids = read_example_columns(file, layout, id_attributes(data.provenances())[ID_NAME])
+    in_order = fold_order_note(_origin(backend, data.name))
     in_order += f"If its rows are in the order of the examples, pass {option('id_column', '')}."
     if ids is None and data.example_ids is not None and layout.id_column != "":
         raise ValueError(

@@ -9,6 +9,7 @@ import pandas as pd
 from ensemble_diag._messages import listing, option
 from ensemble_diag.records import COUNTING_HEADER, Axes, Predictions, Provenance
 from ensemble_diag.scores.arrays import as_array, count_rows, frozen
+from ensemble_diag.validation.axes import transposed_advice
 from ensemble_diag.validation.ids import OtherRowsError, checked_ids, positions_of, rows_by_id
 from ensemble_diag.validation.labels import checked_labels
 
@@ -108,11 +109,7 @@ def _match_columns(
             "All models of a store share one set of classes."
         )
     if axes.n_classes not in (None, n_columns):
-        advice = (
-            f" If each row is a class, pass {option('axes', 'class,example')}."
-            if n_columns == axes.n_examples
-            else ""
-        )
+        advice = transposed_advice() if n_columns == axes.n_examples else ""
         raise ValueError(
             f"The scores of {whose} have {n_columns:,} columns, but the store has {axes.n_classes:,} "
             "classes. Scores are (example, class), and all models of a store share one set of "

@@ -107,6 +107,11 @@ def _separation(columns: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (columns[second].mean(axis=0) - columns[~second].mean(axis=0)) / np.maximum(error, 1e-12)
 
 
+def transposed_advice() -> str:
+    """Return a sentence to append to an error about scores that may be transposed."""
+    return f" If each row is a class, pass {option('axes', 'class,example')}."
+
+
 def _axes_advice() -> str:
     return (
         f"Name the axes in order, as in {option('axes', 'example,class,model')}, "

@@ -1,4 +1,4 @@
-"""Match rows by example id. Scores, labels and example columns are all aligned by `rows_by_id`."""
+"""Match rows by example id. Scores, labels, example columns and submissions are all aligned here."""
 
 from typing import Any
 
@@ -45,6 +45,11 @@ def positions_of(wanted: Any, ids: Any) -> np.ndarray:
     return best
 
 
+def is_among(wanted: Any, ids: Any) -> np.ndarray:
+    """Mark the wanted ids that occur among `ids`, which may have repeats."""
+    return positions_of(wanted, _as_index(ids).unique()) >= 0
+
+
 def _as_printed(ids: pd.Index) -> pd.Index:
     return ids.map(str)
 
@@ -60,11 +65,9 @@ def _as_stored(ids: pd.Index) -> pd.Index:
 
 
 def _as_index(ids: Any) -> pd.Index:
-    return (
-        ids.to_flat_index()
-        if isinstance(ids, pd.Index)
-        else pd.Index(as_array(ids, "The example ids").ravel())
-    )
+    if isinstance(ids, pd.Index):
+        return ids.to_flat_index()
+    return pd.Index(as_array(ids, "The example ids").ravel())
 
 
 def as_text(values: np.ndarray) -> np.ndarray:
@@ -80,7 +83,7 @@ def checked_ids(given: Any, n_rows: int, whose: str) -> np.ndarray:
     ids = as_array(given, what)
     if ids.shape != (n_rows,):
         raise ValueError(
-            f"{what} have shape {ids.shape}, but the scores have {n_rows:,} rows. Give one id a row."
+            f"{what} have shape {ids.shape}, but the scores have {n_rows:,} rows. Give one id for each row."
         )
     if ids.dtype.kind == "f" and (broken := ~is_whole(ids)).any():
         raise ValueError(f"{what} must be whole numbers or text, but are not in {count_rows(broken)}.")

@@ -11,6 +11,7 @@ import pandas as pd
 from ensemble_diag._messages import listing, option, suggestion, warn
 from ensemble_diag.records import Axes, Predictions
 from ensemble_diag.scores.arrays import as_array, count_rows, is_whole
+from ensemble_diag.validation.axes import transposed_advice
 
 _IGNORED = -100  # PyTorch and Hugging Face ignore examples with this label.
 _HIDDEN = (-1, _IGNORED)  # Public test sets have these in place of labels.
@@ -73,11 +74,7 @@ def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None
             f"but have shape {labels.shape} and type {labels.dtype}."
         )
     if len(labels) != n_rows:
-        advice = (
-            f" If each row is a class, pass {option('axes', 'class,example')}."
-            if len(labels) == len(classes)
-            else ""
-        )
+        advice = transposed_advice() if len(labels) == len(classes) else ""
         raise ValueError(
             f"The scores of {whose} have {n_rows:,} rows, but there are {len(labels):,} labels. "
             f"Give one label for each row, with examples along the first axis of the scores.{advice}"

@@ -163,8 +163,8 @@ def test_a_sample_of_several_classes(run, recipe, columns, expected):
 @pytest.mark.parametrize(
     ("sample", "message"),
     [
-        ({"id": [*IDS[1:], "999"], "target": 0}, "Without a prediction: '999'. Not in that file: '000'"),
-        ({"id": range(60), "target": 0}, "spell their ids alike"),
+        ({"id": [*IDS[1:], "999"], "target": 0}, "Missing: id '000'. Not in the split: id '999'"),
+        ({"id": range(60), "target": 0}, "Missing: id '000'"),
         ({"id": [*IDS, "000"], "target": 0}, "repeats the ids '000'"),
         ({"id": IDS, "cat": 0, "dog": 0, "owl": 0}, "but the classes are 'cat', 'dog', 'fox'"),
         ({"id": IDS}, "a column of ids and one for predictions"),

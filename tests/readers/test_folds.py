@@ -101,7 +101,7 @@ def test_fold_models_on_the_test_set_are_averaged_as_probabilities():
     ("change", "options", "message"),
     [
         (lambda table, fold: table, {"join": None, "average": "fold"}, "use join= in its place"),
-        (lambda table, fold: table, {"average": "fold"}, "Give one"),
+        (lambda table, fold: table, {"average": "fold"}, "join=.*average="),
         (lambda table, fold: table, {"pattern": "{model}"}, "pattern '{model}' lacks"),
         (lambda table, fold: table, {"join": "part"}, "no numbered part"),
         (lambda table, fold: table.drop(columns="label") if fold else table, {}, "4 rows and 0 labels"),
@@ -118,7 +118,7 @@ def test_fold_models_on_the_test_set_are_averaged_as_probabilities():
         (
             lambda table, fold: table.assign(**dict(zip(CLASSES, Z[:4].T, strict=True))) if fold else table,
             {},
-            "alike",
+            "fold0.csv holds probabilities",
         ),
     ],
 )

@@ -124,7 +124,7 @@ def test_an_id_is_the_same_as_a_number_and_as_text(store):
         ([0, 1, 2, 3], "Missing: id 4"),
         ([0, 1, 2, 3, 4, 5], "Not in the split: id 5"),
         ([0, 1, 2, 3, np.nan], "whole numbers or text"),
-        ([[0, 1]] * 5, "one id a row"),
+        ([[0, 1]] * 5, "ids .* have shape"),
     ],
 )
 def test_padded_or_dropped_batches_are_refused(store, ids, message):
