@@ -42,7 +42,7 @@ def test_one_member_of_a_mixed_recipe_changes_its_kind(tmp_path):
         with pytest.warns(UserWarning, match=r"overrules .* for 'a' .*kind={'a': 'logits'}"):
             call()
     for call in routes(recipe, scores, tmp_path, kind={"A": "probs"}):
-        with pytest.raises(ValueError, match=r"no model here. Did you mean 'a'"):
+        with pytest.raises(ValueError, match=r"kind= names 'A'.*Did you mean 'a'"):
             call()
 
 
@@ -63,7 +63,9 @@ def test_a_lone_column_of_fractions_keeps_its_kind_in_any_batch(tmp_path, kind, 
 def test_a_recipe_remembers_what_the_rows_summed_to(tmp_path, total):
     [logits], labels = correlated(1, 200, 3)
     probs = softmax(logits.astype(float), axis=1)
-    ed.select(ed.LogitStore.from_arrays({"a": total * probs}, labels), steps=1).save(tmp_path / "r.json")
+    ed.select(ed.LogitStore.from_arrays({"a": total * probs}, labels), method="greedy").save(
+        tmp_path / "r.json"
+    )
     recipe = ed.Recipe.load(tmp_path / "r.json")
     assert recipe.readings["a"].row_total == total
     for scale in (total, 1):
