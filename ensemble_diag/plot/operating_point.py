@@ -114,6 +114,6 @@ def _mark(panel: Panel, view: ResultView, pooling: str, *rates: str) -> None:
     """Draw a pooling's operating point, and give its coordinates in the legend."""
     x, y = (view.data[f"operating_{rate}"].sel(pooling=pooling).values[0] for rate in rates)
     if np.isfinite([x, y]).all():
-        style = {"color": view.styles.colour(pooling), "markerfacecolor": "white", "markeredgewidth": 1.6}
-        (ring,) = panel.ax.plot(x, y, "o", markersize=7, zorder=3, **style)
+        colour = view.styles.colour(pooling)
+        (ring,) = panel.ax.plot(x, y, "o", color=colour, markersize=7, mfc="white", mew=1.6, zorder=3)
         panel.key(ring, f"operates at ({x:.3g}, {y:.3g})")

@@ -77,7 +77,7 @@ class BaseRecipe:
     class_mix_examples: float | None = None
     recalibration: dict[str, Any] | None = None
     fit: str
-    scores: _LazyTableField = _LazyTableField()
+    scores: pd.DataFrame = _LazyTableField()
     readings: Mapping[str, Reading] = field(default_factory=dict)
     labels: list[str] | None = None
     label_type: str | None = None
@@ -231,9 +231,8 @@ class BaseRecipe:
         floors = [
             self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
         ]
-        has_zero_share = (
-            self.class_mix_examples is None and self.class_mix is not None and 0 in self.class_mix
-        )
+        is_declared = self.class_mix is not None and self.class_mix_examples is None
+        is_zero = np.array(self.class_mix) == 0
         return Blend(
             Stack([*map(StackPart.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
             (weights / weights.sum())[:, None, None],
@@ -241,5 +240,5 @@ class BaseRecipe:
             self.temperature,
             np.array(self.offsets, dtype=float),
             masks=bool(self._masking.any()),
-            ruled_out=np.equal(self.class_mix, 0) if has_zero_share else None,
+            ruled_out=is_zero if is_declared and is_zero.any() else None,
         )
