@@ -3,7 +3,6 @@
 import os
 import time
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -41,10 +40,11 @@ def report(
     no_ids: Annotated[
         bool, Option("--no-ids", help="Leave example ids and group ids out of the page.")
     ] = False,
+    keep_suspects: Annotated[
+        bool, Option("--keep-suspects", help="Keep the models that seem to have seen the labels.")
+    ] = False,
 ) -> None:
     """Write an HTML page that recommends a blend, explains it and holds its recipe."""
-    from ensemble_diag.reporting.page import write_report  # Importing matplotlib is slow.
-
     inputs = [*source.inputs(), *costs.inputs()]
     check_destination(out, inputs, SUFFIXES)
     if recipe:
@@ -53,31 +53,11 @@ def report(
     options = resources.options(
         title=title, reference=reference, fit=fit, family=names(family), metric=metric
     )
-    write_report(
-        store,
-        out,
-        _loading_code(source, store),
-        cost=costs.resolve(store, source),
-        recipe=recipe,
-        example_ids=not no_ids,
-        **options,
+    cost = costs.resolve(store, source)
+    ed.report(
+        store, out, cost=cost, recipe=recipe, example_ids=not no_ids, keep_suspects=keep_suspects, **options
     )
     say(f"Wrote {out} and {recipe}" if recipe else f"Wrote {out}")
-
-
-def _loading_code(source: InputOptions, store: ed.LogitStore) -> tuple[str, ed.LogitStore]:
-    """Return Python code that reads the command's input, and the store that this code gives."""
-    paths = [str(path) for path in source.paths]
-    if source.is_store():
-        return f"ed.open_store({paths[0]!r})", ed.open_store(paths[0])
-    options = {
-        name: str(value) if isinstance(value, Path) else value
-        for name, value in source.reading.options().items()
-    }
-    split = {"split": store.splits[0] if len(store.splits) == 1 else None}
-    keywords = ", ".join(f"{name}={value!r}" for name, value in (split | options).items())
-    whole = replace(source, only=None, where=None).open() if source.picks_models else store
-    return f"ed.LogitStore.from_files({paths!r}, {keywords})", whole
 
 
 def demo(
@@ -107,9 +87,7 @@ def demo(
     say()
     print_table(_reasons_table(ed.decompose(test, by_loss).isel(split=0)))
     if out:
-        from ensemble_diag.reporting.page import write_report  # Importing matplotlib is slow.
-
-        write_report(store, out, ("ed.demo_store()", store), title="Long-tailed Fashion-MNIST")
+        ed.report(store, out, title="Long-tailed Fashion-MNIST")
     say(f"Wrote the full report to {out}." if out else "For the full report, add -o report.html.")
     say("Try yours: ensemble-diag report model-*.npy --labels labels.npy")
 

@@ -1,7 +1,11 @@
-"""What the template lays out. Everything here is plain text, which the template escapes."""
+"""The parts of an answer that the template lays out, and the answers to questions that lack an input.
+
+All text here is plain text, which the template escapes.
+"""
 
 from dataclasses import dataclass, field
 
+from ensemble_diag.recipes import Recipe
 from ensemble_diag.reporting.estimates import FEW
 from ensemble_diag.reporting.images import Figure
 from ensemble_diag.reporting.scope import FEW_GROUPS, SKEWED, MissingInput
@@ -10,27 +14,31 @@ from ensemble_diag.reporting.scope import FEW_GROUPS, SKEWED, MissingInput
 @dataclass(frozen=True)
 class Cell:
     text: str
-    detail: str = ""
-    strong: bool = False
+    detail: str = ""  # This is set in small type under the text.
 
 
 @dataclass(frozen=True)
 class ReportTable:
     caption: str
     columns: list[str]
-    rows: list[list[Cell]]  # each starts with its heading
-    has_names: bool = False  # in other columns than the first, which must then be able to wrap
+    rows: list[list[Cell]]  # The first cell of a row is its heading.
+    has_names: bool = False  # Whether users' names appear beyond the first column, and must be able to wrap.
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The answer to one question. Its tables, figures and terms are folded away until the reader asks."""
+
     headline: str
     sentences: list[str]
-    basis: str = ""  # what was fitted or chosen, and where
-    lead: ReportTable | None = None  # which is never folded away
+    basis: str = ""  # This says what was fitted or chosen, and on which examples.
+    caveats: list[str] = field(default_factory=list)  # These are set apart, as warnings.
+    main_table: ReportTable | None = None  # The main table and figure are not folded away.
+    main_figure: Figure | None = None
     tables: list[ReportTable] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
     terms: dict[str, str] = field(default_factory=dict)
+    downloads: dict[str, Recipe] = field(default_factory=dict)  # By file name.
     is_given: bool = True
 
 
@@ -49,7 +57,7 @@ _NEEDS = {
     ),
     MissingInput.EXAMPLES: (
         "This needs more examples.",
-        f"A fit needs at least {FEW} with labels, and is steady only with hundreds.",
+        f"A fit needs at least {FEW} with labels, and is stable only with hundreds.",
     ),
     MissingInput.GROUPS: (
         "This needs more groups.",
@@ -59,6 +67,10 @@ _NEEDS = {
         "This needs more examples to score.",
         f"It is fitted on some of the scored split and tried on the rest, which takes {2 * FEW} examples and "
         f"two groups.",
+    ),
+    MissingInput.BOTH_CLASSES: (
+        "This needs more examples of both classes.",
+        "A threshold is measured on half of the scored split, and that half has only one class.",
     ),
     MissingInput.MISTAKES: (
         "This needs some mistakes.",
@@ -87,5 +99,6 @@ _NEEDS = {
 
 
 def unanswered(lack: MissingInput) -> Answer:
+    """Say what a question would need in order to be answered."""
     headline, advice = _NEEDS[lack]
     return Answer(headline, [advice], is_given=False)

@@ -1,6 +1,6 @@
-"""The report's numbers with their intervals, and whether a difference is large enough to matter."""
+"""The report's numbers with their intervals, and the verdict on whether a difference is clear and matters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
@@ -12,9 +12,10 @@ from ensemble_diag.analysis.metrics import METRICS, MetricSpec
 from ensemble_diag.analysis.sampling import Spread, step_of
 from ensemble_diag.store import SplitData
 
-FEW = 30  # examples: with fewer there is no fit, and no interval for a mean
-MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02  # of a difference too small to matter
-_LEAST_MARGIN = 0.001
+FEW = 30  # With fewer examples than this, nothing is fitted and a mean gets no interval.
+# A difference is too small to matter below this much accuracy, share of the errors, or share of a loss.
+MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02
+_LEAST_MARGIN = 0.001  # This keeps the margin above rounding error when the predictions are almost perfect.
 
 
 class Verdict(Enum):
@@ -26,7 +27,7 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class ReportedValue:
-    """The ends are NaN where the examples are too few."""
+    """A number with its 95% interval, whose ends are NaN if there are too few examples."""
 
     value: float
     low: float
@@ -48,7 +49,7 @@ class ReportedValue:
     @classmethod
     def of_rate(cls, right: np.ndarray, design: Design) -> "ReportedValue":
         evidence = inference.Estimate.of(design.samples_of_mean(right), design)
-        if design.groups is None:  # one example is enough for Wilson's interval
+        if design.groups is None:  # One example is enough for Wilson's interval.
             evidence = evidence._replace(variance=np.nan_to_num(evidence.variance))
         low, high = inference.rate_interval(evidence, design.effective_size)
         return cls(float(evidence.difference), float(low), float(high))
@@ -56,28 +57,25 @@ class ReportedValue:
 
 @dataclass(frozen=True)
 class Change(ReportedValue):
-    """A metric's value for one predictor, minus its value `before`, for another."""
+    """The difference in a metric between two predictors. `before` is the score that is subtracted."""
 
     metric: str
     before: float
-    rises: bool | None = None  # whether higher is better, for a metric that is not built in
+    rises: bool | None = None  # Whether higher is better, for a metric that is not built in.
 
     @classmethod
     def of_pair(cls, metric: MetricSpec, after: np.ndarray, before: np.ndarray, split: SplitData) -> "Change":
-        """From both predictors' samples."""
+        """Compare two predictors by their samples, as `Sampler` gives them."""
         design = Design.for_intervals(split)
         evidence = inference.Estimate.of(after - before, design, is_rate=metric.is_rate)
         found = inference.interval(evidence, step_of(metric, split), design.effective_size)
         return cls(*_shown(found, design.n_examples), metric.name, float(before[0]), metric.higher_is_better)
 
-    def reversed(self) -> "Change":
-        return replace(self, value=-self.value, low=-self.high, high=-self.low, before=self.after)
-
     @classmethod
     def paired(
         cls, metric: str, after: np.ndarray, before: np.ndarray, design: Design, drawn: Spread | None = None
     ) -> "Change":
-        """From both predictors' values on the same examples. `drawn` is that of sampled subsets."""
+        """Compare two predictors by their values on each example. `drawn` adds the noise of sampling."""
         is_rate = METRICS[metric].is_rate
         evidence = inference.Estimate.of(design.samples_of_mean(after - before), design, is_rate=is_rate)
         if drawn:
@@ -87,12 +85,12 @@ class Change(ReportedValue):
 
     @classmethod
     def compared(cls, cell: xr.Dataset, before: float, n_examples: int) -> "Change":
-        """From one cell of what `compare` gives."""
+        """Read one cell of the result of `compare`."""
         return cls(*_shown(cell, n_examples), cell["metric"].item(), before)
 
     @classmethod
     def between(cls, after: ReportedValue, before: ReportedValue) -> "Change":
-        """Of accuracies on different examples (Newcombe 1998)."""
+        """Compare accuracies on different examples, by the method of Newcombe (1998)."""
         value = after.value - before.value
         low = value - np.hypot(after.value - after.low, before.high - before.value)
         high = value + np.hypot(after.high - after.value, before.value - before.low)
@@ -105,20 +103,37 @@ class Change(ReportedValue):
     @property
     def margin(self) -> float:
         """The largest difference that is too small to matter."""
-        if self.metric in METRICS and METRICS[self.metric].higher_is_better:  # these all end at 1
+        if self.metric in METRICS and METRICS[self.metric].higher_is_better:  # These all have a maximum of 1.
             return max(min(MOST_ACCURACY, SHARE_OF_ERRORS * (1 - self.before)), _LEAST_MARGIN)
         return max(SHARE_OF_LOSS * abs(self.before), _LEAST_MARGIN)
+
+    @property
+    def higher_is_better(self) -> bool:
+        return bool(METRICS[self.metric].higher_is_better) if self.rises is None else self.rises
 
     @property
     def verdict(self) -> Verdict:
         if -self.margin < self.low and self.high < self.margin:
             return Verdict.NEGLIGIBLE
         words = Verdict.BETTER, Verdict.WORSE, Verdict.UNCLEAR
-        rises = METRICS[self.metric].higher_is_better if self.rises is None else self.rises
-        return inference.verdict(self.low, self.high, rises, words).item()
+        return inference.verdict(self.low, self.high, self.higher_is_better, words).item()
+
+    @property
+    def is_clear(self) -> bool:
+        return self.verdict in (Verdict.BETTER, Verdict.WORSE)
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the estimate is too small to matter, although its interval may not be."""
+        return abs(self.value) < self.margin
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the estimate is worse, however slightly."""
+        return self.value < 0 if self.higher_is_better else self.value > 0
 
 
-Changes = dict[str, Change]  # by metric
+Changes = dict[str, Change]  # By metric.
 
 
 def _shown(found: xr.Dataset | dict[str, np.ndarray], n_examples: int) -> tuple[float, float, float]:

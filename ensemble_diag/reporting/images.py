@@ -10,7 +10,7 @@ import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from matplotlib.backend_bases import FigureCanvasBase
@@ -19,11 +19,12 @@ from matplotlib.backends.backend_svg import RendererSVG
 from matplotlib.font_manager import FontProperties, findfont
 from matplotlib.ft2font import FT2Font
 from matplotlib.image import imsave
+from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Affine2D
 
 from ensemble_diag.plot.plain import FONT, PlainFigure, make_plain, plain_font
 
-_INCHES = (4.4, 3.2)  # At a phone's width, small text is then still ten pixels high.
+_INCHES = (4.0, 3.0)  # At a phone's width, small text is then still ten pixels high.
 _DPI = 200  # The resolution of rasterised marks.
 _STYLE = f"text{{font-family: '{FONT}', Verdana, Geneva, Arial, Helvetica, sans-serif}}"
 _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -51,8 +52,12 @@ class Figure:
 
 
 class _Canvas(FigureCanvasBase):
-    def get_renderer(self) -> RendererSVG:
+    @cached_property
+    def _for_layout(self) -> RendererSVG:
         return _Renderer(self.figure.bbox.size, io.StringIO())
+
+    def get_renderer(self) -> RendererSVG:
+        return self._for_layout
 
     def svg(self) -> str:
         file, figure = io.StringIO(), self.figure
@@ -72,9 +77,7 @@ class _Renderer(RendererSVG):
         self.writer.element("style", _STYLE)
 
     def get_text_width_height_descent(self, s: str, prop: FontProperties, ismath: Any) -> Any:
-        """Measure a letter that the font lacks as a wide one, without a warning."""
-        known = "".join(letter if ord(letter) in _letters() else "W" for letter in s)
-        return super().get_text_width_height_descent(known, prop, ismath)
+        return _text_size(s, prop.get_size_in_points())
 
     def draw_text(
         self, gc: Any, x: float, y: float, s: str, prop: FontProperties, angle: float, *_: Any, **__: Any
@@ -107,6 +110,13 @@ class _Renderer(RendererSVG):
             "style": "image-rendering:crisp-edges;image-rendering:pixelated",
         }
         self.writer.element("image", attrib=attributes, width=str(width), height=str(height))
+
+
+@lru_cache(4096)
+def _text_size(text: str, size: float) -> tuple[float, float, float]:
+    """Measure plain text. A letter that the font lacks counts as a wide one, and gives no warning."""
+    known = "".join(letter if ord(letter) in _letters() else "W" for letter in text)
+    return text_to_path.get_text_width_height_descent(known, plain_font(size), False)
 
 
 @cache

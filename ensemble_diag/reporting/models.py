@@ -1,21 +1,22 @@
-"""Each model: its score, what it adds, and what is amiss with it."""
+"""Which models are best, and which are weak, duplicated or broken?"""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.special import softmax
 
 from ensemble_diag import plot
+from ensemble_diag._messages import counted
 from ensemble_diag.analysis.disagreement import pairwise
 from ensemble_diag.analysis.long_tail import class_mix
-from ensemble_diag.analysis.ranking import contributions, leaderboard
+from ensemble_diag.analysis.ranking import contributions
 from ensemble_diag.reporting import wording as say
 from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
-from ensemble_diag.reporting.estimates import ReportedValue
+from ensemble_diag.reporting.estimates import Change, Verdict
 from ensemble_diag.reporting.images import Figure
 from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import RESAMPLES, MissingInput, Scope
@@ -24,138 +25,171 @@ from ensemble_diag.store.review import agreement
 
 QUESTION = "Which models are best?"
 
-MOST_COMPARED = 300  # models, since pairs and leaving one out grow with the square
-MOST_MAPPED = 20
-_SAME_LOGITS = 1e-3
-_NO_BETTER, _PLAINLY_BETTER = 2.5, 5  # standard errors above chance
-_ENOUGH_TO_TELL = 200  # examples times the Gini impurity of the labels, which is small if classes are rare
-_LEAKED = 0.25  # of its usual error rate, against the other models, that a model has on one split
+MOST_MAPPED = 20  # The heat map has room for this many models.
+_MOST_COMPARED = 300  # Only the best models are paired and left out in turn, which takes quadratic time.
+# A model is far behind if its loss, or its shortfall from a perfect score, is this many times the leader's.
+_FAR_BEHIND = 1.5
+_LEAST_GAP = 0.01  # It must also trail by this much, since ratios of tiny losses mean little.
+# Two models are copies, or near-duplicates, if their squared distance is below these shares of both their
+# squared error and their own variance. A share of 0.01 means a correlation of about 0.995.
+_COPY, _NEAR_COPY = 1e-7, 0.01
+_SAMPLED_VALUES, _SAMPLED_BLOCKS = 2**21, 8  # Distances are measured on a sample of this many probabilities.
+_NO_BETTER, _PLAINLY_BETTER = 2.5, 5  # These are standard errors above chance.
+_ENOUGH_TO_TELL = 200  # Examples times the Gini impurity of the labels, which is small if classes are rare.
+_TIED = "not clearly worse"
+_TERMS = {
+    "Weight": "The model's share of the recipe. In a stack, it summarises how far the output follows it.",
+    "Average with it": "The plain average of all the models, compared with the average without this one.",
+    "Not clearly worse": "A paired test, with Holm's correction over all pairs, does not separate the model "
+    "from the leader. It may still be worse, if the examples are few.",
+    "Far behind": "The model is weak, although its losses are so erratic that the test does not separate it "
+    "from the leader, and ed.leaderboard marks it as tied.",
+    "Weak": f"Its loss is at least {_FAR_BEHIND} times the leader's, or it is clearly worse than the leader "
+    "and also makes the plain average clearly worse.",
+    "Near-duplicate": "Its probabilities and its errors both have a correlation of about 0.995 or more with "
+    "another model's, so blending the two gains almost nothing.",
+}
 
 
 class Fault(Enum):
-    LEAKED = auto()  # far better on one split than its place on another suggests
-    CHANCE = auto()
-    PERMUTED = auto()
-    COPY = auto()
-    HURTS = auto()
+    """What is wrong with a model. The value is its mark in the table."""
+
+    CHANCE = "at chance"
+    PERMUTED = "classes mixed up"
+    COPY = "a copy"
+    NEAR_COPY = "a near-duplicate"
+    WEAK = "weak"
 
 
 @dataclass(frozen=True)
-class ModelRow:
+class _Model:
     name: str
-    score: ReportedValue
-    is_tied: bool
-    weight: float | None  # in the recipe, if there is one
-    adds: ReportedValue | None  # to the equal ensemble
-    faults: dict[Fault, str]  # each with the model or the split that it is about, if any
+    score: float
+    is_tied: bool  # Whether the leaderboard's test fails to separate it from the leader.
+    weight: float | None  # Its weight in the recipe, if there is one.
+    adds: Change | None  # The plain average with it against the average without it.
+    faults: dict[Fault, str]  # A duplicate maps to the model that it repeats.
 
-
-@dataclass(frozen=True)
-class ModelFindings:
-    ranked: list[ModelRow]
-    likeness: xr.Dataset  # the disagreement of the best few, with like models side by side
+    @property
+    def standing(self) -> str:
+        if not self.is_tied:
+            return "worse"
+        return "far behind" if Fault.WEAK in self.faults else _TIED
 
 
 def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
-    found = find(scope, blend)
-    if isinstance(found, MissingInput):
-        return found
-    return replace(write(scope, found), figures=list(_figures(scope, found)))
-
-
-def find(scope: Scope, blend: Recommendation | MissingInput) -> ModelFindings | MissingInput:
+    """Rank the models, name the weakest and the faulty ones, and say which can be dropped."""
     if lack := scope.lack(MissingInput.SECOND_MODEL, MissingInput.LABELS):
         return lack
-    names = scope.store.models.index
-    board = leaderboard(scope.store, metric=scope.metric, n_boot=RESAMPLES, **scope.options).isel(split=0)
-    order = np.argsort(board["rank"].values, kind="stable")
-    compared = np.sort(order[:MOST_COMPARED])
-    best = scope.store.sel(model=names[compared])
-    options: dict[str, Any] = {
-        "metric": scope.metric,
-        "pooling": scope.pooling,
-        "n_boot": RESAMPLES,
-    } | scope.options
-    table = contributions(best, shapley=False, **options).isel(split=0)
-    adds = dict(
-        zip(
-            compared,
-            map(ReportedValue, *(table[name].values for name in ("leave_one_out", "ci_low", "ci_high"))),
-            strict=True,
+    names, order = scope.store.models.index, np.argsort(scope.leaderboard["rank"].values, kind="stable")
+    ranked = _ranked(scope, blend, order)
+    leader, goal = ranked[0], say.noun(scope, scope.goal.name)
+    sentences = [*_ties(ranked), _weakest(scope, ranked), *_describe_faults(ranked)]
+    basis = "These are the models as they stand, without a temperature."
+    if isinstance(blend, Recommendation) and blend.best_model != leader.name:
+        basis += (
+            f" The best single model in the first table, {say.quoted(blend.best_model)}, was chosen on "
+            f"{say.quoted(scope.fit.name)} after recalibration."
         )
+    mapped = names[np.sort(order[:MOST_MAPPED])].tolist()
+    pairs = pairwise(scope.store.sel(model=mapped), **scope.options)
+    return Answer(
+        f"{say.quoted(leader.name)} leads in {goal}, and {say.quoted(ranked[-1].name)} is last.",
+        sentences,
+        basis,
+        tables=[_table(scope, ranked)],
+        figures=[heat_map(scope, pairs, "the best")],
+        terms=_TERMS,
     )
-    pairs = pairwise(best, **scope.options)
-
-    faults = _faults(scope, compared, pairs["disagreement"].values[0])
-    weights = (
-        dict(zip(blend.recipe.members, blend.recipe.weights, strict=True))
-        if isinstance(blend, Recommendation)
-        else None
-    )
-    scores = [*map(ReportedValue, *(board[name].values for name in ("score", "ci_low", "ci_high")))]
-    ranked = []
-    for model in order:
-        own = adds.get(model)
-        hurts = {Fault.HURTS: ""} if own and own.high < 0 and not board["tied"].values[model] else {}
-        weight = None if weights is None else weights.get(names[model], 0.0)
-        ranked.append(
-            ModelRow(
-                names[model],
-                scores[model],
-                bool(board["tied"].values[model]),
-                weight,
-                own,
-                faults[model] | hurts,
-            )
-        )
-    return ModelFindings(ranked, by_likeness(pairs, names[np.sort(order[:MOST_MAPPED])].tolist()))
 
 
-def unlabelled_likeness(scope: Scope) -> xr.Dataset:
-    some = scope.store.models.index[:: -(-scope.n_models // MOST_MAPPED)].tolist()
-    return by_likeness(pairwise(scope.store.sel(model=some), **scope.options), some)
-
-
-def by_likeness(pairs: xr.Dataset, models: list[str]) -> xr.Dataset:
+def heat_map(scope: Scope, pairs: xr.Dataset, which: str) -> Figure:
+    """Plot the disagreement of pairs, with similar models side by side. `which` describes a subset."""
     from scipy.cluster import hierarchy
 
-    distances = pairs["disagreement"].sel(model=models, other_model=models).values[0]
-    tree = hierarchy.linkage(distances[np.triu_indices(len(models), 1)], "average", optimal_ordering=True)
-    ordered = [models[place] for place in hierarchy.leaves_list(tree)]
-    return pairs.sel(model=ordered, other_model=ordered)
+    count = pairs.sizes["model"]
+    distances = pairs["disagreement"].values[0][np.triu_indices(count, 1)]
+    order = hierarchy.leaves_list(hierarchy.linkage(distances, "average", optimal_ordering=True))
+    some = f" These are {which} {count} of the {scope.n_models:,} models." if count < scope.n_models else ""
+    return Figure(
+        "How often two models predict different classes",
+        f"Similar models are side by side. Pooling can only fix an example on which members differ.{some}",
+        plot.heat_map,
+        pairs.isel(model=order, other_model=order),
+        lines=count,
+    )
 
 
-def _faults(scope: Scope, compared: np.ndarray, disagreement: np.ndarray) -> list[dict[Fault, str]]:
-    names, everyone, reference = scope.store.models.index, np.arange(scope.n_models), scope.reference
-    found: list[dict[Fault, str]] = [{} for _ in everyone]
-    errors = {split.name: 1 - accuracies(split, everyone) for split in (scope.fit, reference)}
+def _ranked(scope: Scope, blend: Recommendation | MissingInput, order: np.ndarray) -> list[_Model]:
+    """Examine each model. `order` lists their positions from the best to the worst."""
+    names, goal, compared = scope.store.models.index, scope.goal, order[:_MOST_COMPARED]
+    scores, tied = scope.leaderboard["score"].values, scope.leaderboard["tied"].values
+    weights = np.zeros(scope.n_models)
+    if has_recipe := isinstance(blend, Recommendation):
+        weights[names.get_indexer(blend.recipe.members)] = blend.recipe.weights
 
-    # A model's errors against the median model's, with a few added so that small counts raise no alarm.
-    few = 10 / min(scope.fit.n_examples, reference.n_examples)
-    # On unbalanced classes, the median model may err more often than always guessing the commonest one.
-    usual = {
-        split.name: min(np.median(errors[split.name]), 1 - class_mix(split)[0].max())
-        for split in (scope.fit, reference)
+    options: dict[str, Any] = {"metric": scope.metric, "pooling": scope.pooling, "n_boot": RESAMPLES}
+    table = contributions(scope.store, names[compared], shapley=False, **options, **scope.options).isel(
+        split=0
+    )
+    adds = {
+        name: Change(*row[["leave_one_out", "ci_low", "ci_high"]], goal.name, scores[order[0]], True)
+        for name, row in table.to_dataframe().iterrows()
     }
-    standing = {name: (own + few) / (usual[name] + few) for name, own in errors.items()}
-    for name, other in zip(standing, reversed(standing), strict=True):
-        for model in np.flatnonzero(standing[name] < _LEAKED * (standing[other] if name != other else 0.5)):
-            found[model][Fault.LEAKED] = name
 
-    for place, fault in _at_chance(reference, 1 - errors[reference.name]).items():
-        found[place][fault] = ""
+    faults: list[dict[Fault, str]] = [{} for _ in names]
+    for model, fault in at_chance(scope.reference).items():
+        faults[model][fault] = ""
+    # Of two duplicates, the one that the recipe uses counts as the original.
+    by_use = compared[np.argsort(weights[compared] == 0, kind="stable")]
+    for model, (fault, original) in _duplicates(scope.reference, by_use).items():
+        faults[model][fault] = names[original]
+    losses = goal.range[1] - scores if goal.higher_is_better else scores
+    least = losses[order[0]]
+    for model, name in enumerate(names):
+        is_far_behind = 0 <= least < np.inf and losses[model] >= max(_FAR_BEHIND * least, least + _LEAST_GAP)
+        if is_far_behind or (name in adds and adds[name].verdict == Verdict.WORSE and not tied[model]):
+            faults[model][Fault.WEAK] = ""
+    return [
+        _Model(
+            names[at],
+            scores[at],
+            bool(tied[at]),
+            weights[at] if has_recipe else None,
+            adds.get(names[at]),
+            faults[at],
+        )
+        for at in order
+    ]
 
-    logits = np.empty((2, min(reference.n_examples, 200), reference.n_classes), np.float32)
-    for later, earlier in compared[np.argwhere(np.tril(disagreement == 0, -1))]:
-        if Fault.COPY not in found[later]:
-            reference.read(np.array([later, earlier]), 0, logits.shape[1], logits)
-            if np.ptp(logits[0] - logits[1], axis=1).max() < _SAME_LOGITS:
-                found[later][Fault.COPY] = names[earlier]
+
+def _duplicates(split: SplitData, models: np.ndarray) -> dict[int, tuple[Fault, int]]:
+    """Find each of `models` that repeats an earlier one, with the kind of duplicate and the original."""
+    assert split.labels is not None
+    size = max(_SAMPLED_VALUES // (_SAMPLED_BLOCKS * len(models) * split.n_classes), 8)
+    products, variances = np.zeros((len(models), len(models))), np.zeros(len(models))
+    for start in range(0, split.n_examples, max(size, split.n_examples // _SAMPLED_BLOCKS)):
+        labels = split.labels[start : start + size]
+        logits = np.empty((len(models), len(labels), split.n_classes), np.float32)
+        split.read(models, start, start + len(labels), logits)
+        probs = softmax(logits.astype(float), axis=2)
+        variances += len(labels) * probs.var(1).sum(1)
+        probs[:, np.arange(len(labels)), labels] -= 1
+        residuals = probs.reshape(len(models), -1)
+        products += residuals @ residuals.T
+    errors = np.diag(products)
+    distances, scales = errors[:, None] + errors - 2 * products, np.minimum(errors, variances)
+    found: dict[int, tuple[Fault, int]] = {}
+    for later in range(1, len(models)):
+        nearest = distances[later, :later].argmin()
+        ratio = distances[later, nearest] / max(min(scales[later], scales[nearest]), 1e-9)
+        if ratio < _NEAR_COPY:
+            found[models[later]] = Fault.COPY if ratio < _COPY else Fault.NEAR_COPY, models[nearest]
     return found
 
 
-def _at_chance(split: SplitData, accuracy: np.ndarray) -> dict[int, Fault]:
-    """The models whose scores say nothing about the labels, or whose classes are out of order."""
+def at_chance(split: SplitData) -> dict[int, Fault]:
+    """Find the models whose scores say nothing about the labels, or whose classes are out of order."""
     mix, size = class_mix(split)
     assert split.labels is not None
 
@@ -166,7 +200,7 @@ def _at_chance(split: SplitData, accuracy: np.ndarray) -> dict[int, Fault]:
 
     # No guess is more accurate than the commonest class, so a model that clearly beats it needs no test.
     error = np.sqrt(max(mix.max() * (1 - mix.max()), 1 / size) / size)
-    leads = (accuracy - mix.max()) / error
+    leads = (accuracies(split, np.arange(len(split.present))) - mix.max()) / error
     tested = {
         model: agreement(partial(read, model), split.labels, split.n_classes, split.weights)
         for model in np.flatnonzero(leads < _PLAINLY_BETTER).tolist()
@@ -182,91 +216,77 @@ def _at_chance(split: SplitData, accuracy: np.ndarray) -> dict[int, Fault]:
     return faults
 
 
-_MARKS = {
-    Fault.LEAKED: "suspiciously good",
-    Fault.CHANCE: "at chance",
-    Fault.PERMUTED: "classes mixed up",
-    Fault.COPY: "a copy",
-    Fault.HURTS: "weak",
-}
-_TERMS = {
-    "Weight": "Its share of the recipe. In a stack, this sums up how far the output moves with the model's.",
-    "Adds": "What the equal ensemble of the models would lose without it: above zero it helps, and below "
-    "zero it hurts. A model with a close twin adds little.",
-    "Bold": "The leader, and the models that cannot be told from it, after Holm's correction over all pairs.",
-}
+def _ties(ranked: list[_Model]) -> list[str]:
+    """Count the models that are close to the leader. A weak one is not, even if the test cannot tell."""
+    if tied := sum(model.standing == _TIED for model in ranked[1:]):
+        return [
+            f"{counted(tied, 'other model is', 'other models are')} not clearly worse than the leader, which "
+            f"does not prove {'it' if tied == 1 else 'them'} as good."
+        ]
+    return ["Every other model is worse than the leader."] if ranked[0].is_tied else []
 
 
-def write(scope: Scope, found: ModelFindings) -> Answer:
-    leader, tied = found.ranked[0], sum(model.is_tied for model in found.ranked) - 1
-    others = {0: "", 1: ", and one other ties with it"}.get(tied, f", and {tied:,} others tie with it")
-    sentences = [text for fault in Fault for text in _describe_faults(found, fault)] or [
-        "No model looks weak, copied or suspicious."
-    ]
-    if any(Fault.HURTS in model.faults and model.weight for model in found.ranked):
-        sentences.append("The recipe can still use a weak model, with a weight or a correction of its own.")
-    picked = scope.store.models.index[scope.best_model]
-    basis = (
-        f"On {say.quoted(scope.fit.name)}, where choices are made, {say.quoted(picked)} leads."
-        if picked != leader.name
-        else ""
+def _weakest(scope: Scope, ranked: list[_Model]) -> str:
+    last, goal = ranked[-1], scope.goal.name
+    start = (
+        f"The weakest, {say.quoted(last.name)}, has {say.noun(scope, goal)} {say.number(goal, last.score)} "
+        f"against the leader's {say.number(goal, ranked[0].score)}."
     )
-    headline = f"{say.quoted(leader.name)} leads in {say.noun(scope, scope.goal.name)}{others}."
-    return Answer(headline, sentences, basis, tables=[_table(scope, found)], terms=_TERMS)
+    if last.weight:
+        return f"{start} Keep it, because the recipe uses it, with a weight of {last.weight:.3f}."
+    if last.weight is not None:
+        return f"{start} You can drop it, because the recipe does not use it."
+    if last.adds and last.adds.verdict == Verdict.WORSE:
+        return f"{start} Drop it, because it makes the plain average worse."
+    return f"{start} These data are too few to say whether to drop it."
 
 
-def _describe_faults(found: ModelFindings, fault: Fault) -> list[str]:
-    if not (models := [model for model in found.ranked if fault in model.faults]):
-        return []
-    names, is_one = say.series(say.quoted(model.name) for model in models), len(models) == 1
-    is_, about = (
-        "is" if is_one else "are",
-        say.series(dict.fromkeys(say.quoted(model.faults[fault]) for model in models)),
-    )
-    return [
-        {
-            Fault.LEAKED: f"{names} {is_} suspiciously good on {about}: did training see it?",
-            Fault.CHANCE: f"{names} {is_} no more accurate than guessing: check the rows and classes.",
-            Fault.PERMUTED: f"{names} {is_} worse than guessing on some classes: check the order of classes.",
-            Fault.COPY: f"{names} {'is a copy' if is_one else 'are copies'} of {about}.",
-            Fault.HURTS: f"{names} {is_} weak: {'it' if is_one else 'each'} makes an equal average worse.",
-        }[fault]
-    ]
+def _describe_faults(ranked: list[_Model]) -> list[str]:
+    sentences = []
+    for fault in Fault:
+        if not (models := [model for model in ranked[::-1] if fault in model.faults]):
+            continue
+        names, is_one = say.names(model.name for model in models), len(models) == 1
+        are = "is" if is_one else "are"
+        if fault == Fault.CHANCE:
+            sentences.append(f"{names} {are} no more accurate than guessing, so check the rows and classes.")
+        elif fault == Fault.PERMUTED:
+            sentences.append(f"{names} {are} worse than guessing on some classes, so check their order.")
+        elif fault == Fault.WEAK:
+            used = [model.name for model in models if model.weight]
+            if models != ranked[-1:]:  # The weakest has its own sentence.
+                sentences.append(f"{names} {are} weak.")
+            if used and used != [ranked[-1].name]:
+                sentences.append(
+                    f"The recipe still uses {say.names(used)}, since a model that is weak alone can add to a "
+                    "blend."
+                )
+        else:
+            pairs = [
+                f"{say.quoted(model.name)} is {fault.value} of {say.quoted(model.faults[fault])}"
+                for model in models
+            ]
+            more = f", and {len(pairs) - 3:,} more are marked in the table" if len(pairs) > 3 else ""
+            is_unused = all(model.weight == 0 for model in models)
+            advice = f", so you can drop {'it' if is_one else 'them'}" if is_unused else ""
+            sentences.append(f"{say.series(pairs[:3])}{more}{advice}.")
+    return sentences
 
 
-def _table(scope: Scope, found: ModelFindings) -> ReportTable:
-    def row(model: ModelRow) -> list[Cell]:
-        name = Cell(model.name, ", ".join(_MARKS[fault] for fault in model.faults), model.is_tied)
+def _table(scope: Scope, ranked: list[_Model]) -> ReportTable:
+    def row(model: _Model) -> list[Cell]:
+        standing = "leader" if model is ranked[0] else model.standing
         weight = [] if model.weight is None else [Cell(f"{model.weight:.3f}" if model.weight else "unused")]
-        adds = Cell("") if model.adds is None else say.estimate_cell(model.adds, "+z.4f")
-        return [name, say.estimate_cell(model.score, "z.3f"), *weight, adds]
+        return [
+            Cell(model.name, ", ".join(fault.value for fault in model.faults)),
+            Cell(say.number(scope.goal.name, model.score), standing),
+            *weight,
+            say.change_cell(model.adds) if model.adds else Cell(""),
+        ]
 
-    weight = [] if found.ranked[0].weight is None else ["Weight"]
-    some = (
-        f" What a model adds is found among the best {MOST_COMPARED}."
-        if scope.n_models > MOST_COMPARED
-        else ""
-    )
-    columns = ["Model", say.capital(say.noun(scope, scope.goal.name)), *weight, "Adds"]
-    return ReportTable(
-        f"Every model on {say.quoted(scope.reference.name)}, from the best down.{some}",
-        columns,
-        [*map(row, found.ranked)],
-    )
-
-
-def _figures(scope: Scope, found: ModelFindings) -> Iterator[Figure]:
-    yield heat_map(scope, found.likeness, "the best")
-
-
-def heat_map(scope: Scope, pairs: xr.Dataset, which: str) -> Figure:
-    count = pairs.sizes["model"]
-    some = f" These are {which} {count} of the {scope.n_models:,} models." if count < scope.n_models else ""
-    return Figure(
-        "How often two models predict different classes",
-        f"Like models stand side by side. Pooling can only mend an example on which the members "
-        f"differ.{some}",
-        plot.heat_map,
-        pairs,
-        lines=count,
-    )
+    caption = f"Every model on {say.quoted(scope.reference.name)}, with the best first."
+    if scope.n_models > _MOST_COMPARED:
+        caption += f" Duplicates and the last column are found among the best {_MOST_COMPARED}."
+    weight = [] if ranked[0].weight is None else ["Weight"]
+    columns = ["Model", say.capital(say.noun(scope, scope.goal.name)), *weight, "Average with it"]
+    return ReportTable(caption, columns, [*map(row, ranked)])

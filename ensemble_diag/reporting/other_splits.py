@@ -1,7 +1,6 @@
-"""How the ensemble fares on the splits that are neither scored nor fitted on elsewhere."""
+"""Does it hold on other data? This covers the splits that are neither the reference nor the fit split."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,170 +14,165 @@ from ensemble_diag.reporting import wording as say
 from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, ReportedValue, Verdict
 from ensemble_diag.reporting.images import Figure
-from ensemble_diag.reporting.recommendation import Recommendation
+from ensemble_diag.reporting.recommendation import AVERAGE, Recommendation, Standing
 from ensemble_diag.reporting.scope import MissingInput, Scope, across_floors, ensemble_scores, member_scores
 from ensemble_diag.store import LogitStore, SplitData, split_data
 
 QUESTION = "Does it hold on other data?"
 
 
-@dataclass(frozen=True)
-class Measured:
-    split: SplitData
-    accuracy: ReportedValue
-    from_reference: Change  # with the same models on both
-    over_members: Change
-    logit_minus_prob: Change
-    is_recipe: bool  # whether the accuracy is the recipe's, or that of the models' plain average
-
-
-@dataclass(frozen=True)
-class Estimated:
-    """A split without labels. Both numbers are NaN where no line can be fitted."""
-
-    split: SplitData
-    accuracy: float
-    r2: float
-
-
-@dataclass(frozen=True)
-class OtherSplits:
-    measured: list[Measured]  # the largest fall first
-    estimated: list[Estimated]
-    line: xr.Dataset | None  # what `shift` gives for the first measured split
-
-
-def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
-    made = blend if isinstance(blend, Recommendation) else None
-    found = find(scope, made)
-    if isinstance(found, MissingInput):
-        return found
-    return replace(write(scope, found), figures=list(_figures(scope, found)))
-
-
-def find(scope: Scope, blend: Recommendation | None) -> OtherSplits | MissingInput:
-    if lack := scope.lack(MissingInput.SECOND_SPLIT, MissingInput.LABELS):
-        return lack
-    splits = [split_data(scope.store, name) for name in scope.other_splits]
-    measured = [_measured(scope, split, blend) for split in splits if split.labels is not None]
-    measured.sort(key=lambda each: each.from_reference.value)
-    estimated = [_estimated(scope, split) for split in splits if split.labels is None]
-    return OtherSplits(measured, estimated, _line(scope, measured[0].split) if measured else None)
-
-
-def _measured(scope: Scope, split: SplitData, blend: Recommendation | None) -> Measured:
-    right = ensemble_scores(scope, scope.pooling, split)["accuracy"]
-    design = Design.for_intervals(split)
-    if blend and (served := blend.by_example(split)):
-        accuracy, at_home = ReportedValue.of_rate(served["accuracy"], design), blend.held_out
-    else:
-        served, accuracy = None, ReportedValue.of_rate(right, design)
-        at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
-
-    def logit_minus_prob(store: LogitStore) -> Change:
-        own = split_data(store, split.name)
-        logit, prob = (ensemble_scores(scope, name, own)["accuracy"] for name in ("logit", "prob"))
-        return Change.paired("accuracy", logit, prob, design)
-
-    return Measured(
-        split,
-        accuracy,
-        Change.between(accuracy, ReportedValue.of_rate(at_home["accuracy"], scope.design)),
-        Change.paired("accuracy", right, member_scores(scope, split)["accuracy"], design),
-        across_floors(scope, split, logit_minus_prob(scope.store), logit_minus_prob),
-        served is not None,
-    )
-
-
-def _estimated(scope: Scope, split: SplitData) -> Estimated:
-    if (line := _line(scope, split)) is None:
-        return Estimated(split, np.nan, np.nan)
-    there = line.sel(split=split.name, pooling=scope.pooling)
-    return Estimated(split, there["estimated_accuracy"].item(), there["agreement_r2"].item())
-
-
-def _line(scope: Scope, split: SplitData) -> xr.Dataset | None:
-    if split.present.sum() < LEAST_MODELS:
-        return None
-    everyone, home = {"all": scope.store.models.index[split.present]}, scope.reference.name
-    return shift(scope.store, everyone, splits=[home, split.name], reference=home, **scope.machine)
-
-
-_MOST_TOLD = 2  # splits that get sentences of their own
+_MOST_TOLD = 2  # Only this many splits get sentences of their own. The tables list them all.
 _LINE = {
     "Agreement line": "How often pairs of models agree on one split, against the other. Accuracy tends to "
     f"follow the same line where it fits well (R² above {GOOD_LINE}), but models can also agree on mistakes."
 }
 
 
-def write(scope: Scope, found: OtherSplits) -> Answer:
-    sentences = [text for each in found.measured[:_MOST_TOLD] for text in _describe_measured(scope, each)]
-    if len(found.measured) > _MOST_TOLD:
-        sentences.append(_overall(scope, found.measured))
-    sentences += [_describe_estimated(each) for each in found.estimated[:_MOST_TOLD]]
-    if len(found.estimated) > _MOST_TOLD:
-        sentences.append(f"The evidence lists all {len(found.estimated):,} splits without labels.")
-    tables = [_table(scope, found.measured)] if found.measured else []
-    lines = [each for each in found.estimated if not math.isnan(each.accuracy)]
-    if lines or len(found.estimated) > _MOST_TOLD:
-        tables.append(_estimate_table(scope, found.estimated))
-    basis = "Intervals between splits take their examples to be independent." if found.measured else ""
-    is_given = bool(found.measured) or any(map(_is_trusted, found.estimated))
+@dataclass(frozen=True)
+class _Measured:
+    """A split with labels."""
+
+    split: SplitData
+    accuracy: ReportedValue  # This is the recipe's or, if the split lacks a member, the plain average's.
+    from_reference: Change  # The same predictor on this split against the reference.
+    over_members: Change  # The plain average against its members.
+    logit_minus_prob: Change
+    standing: Standing | None  # The recipe against its rivals.
+
+
+@dataclass(frozen=True)
+class _Estimated:
+    """A split without labels. Both numbers are NaN if no line can be fitted."""
+
+    split: SplitData
+    accuracy: float
+    r2: float
+
+
+def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
+    """Measure the accuracy on each other split, or estimate it on a split without labels."""
+    if lack := scope.lack(MissingInput.SECOND_SPLIT, MissingInput.LABELS):
+        return lack
+    made = blend if isinstance(blend, Recommendation) else None
+    splits = [split_data(scope.store, name) for name in scope.other_splits]
+    measured = [_measured(scope, split, made) for split in splits if split.labels is not None]
+    measured.sort(key=lambda each: each.from_reference.value)
+    estimated = [_estimated(scope, split) for split in splits if split.labels is None]
+
+    sentences = [text for each in measured[:_MOST_TOLD] for text in _describe_measured(scope, each)]
+    if len(measured) > _MOST_TOLD:
+        sentences.append(_overall(scope, measured))
+    sentences += [_describe_estimated(each) for each in estimated[:_MOST_TOLD]]
+    tables = [_table(scope, measured)] if measured else []
+    has_lines = any(not math.isnan(each.accuracy) for each in estimated)
+    if has_lines or len(estimated) > _MOST_TOLD:
+        tables.append(_estimate_table(scope, estimated))
     return Answer(
-        _headline(found), sentences, basis, tables=tables, terms=_LINE if lines else {}, is_given=is_given
+        _headline(measured, estimated),
+        sentences,
+        "Intervals between splits assume that their examples are independent." if measured else "",
+        tables=tables,
+        figures=_figures(scope, measured[0].split) if measured else [],
+        terms=_LINE if has_lines else {},
+        is_given=bool(measured) or any(map(_is_trusted, estimated)),
     )
 
 
-def _headline(found: OtherSplits) -> str:
-    if not found.measured:
-        if trusted := [each for each in found.estimated if _is_trusted(each)]:
+def _measured(scope: Scope, split: SplitData, blend: Recommendation | None) -> _Measured:
+    right = ensemble_scores(scope, scope.pooling, split)["accuracy"]
+    design = Design.for_intervals(split)
+    standing = blend.standings.get(split.name) if blend else None
+    if blend and standing:
+        own, at_home = blend.scores_on(split)["accuracy"], blend.held_out
+    else:
+        own = right
+        at_home = ensemble_scores(scope, scope.pooling, replace(scope.reference, present=split.present))
+    accuracy = ReportedValue.of_rate(own, design)
+
+    def logit_minus_prob(store: LogitStore) -> Change:
+        floored = split_data(store, split.name)
+        logit, prob = (ensemble_scores(scope, name, floored)["accuracy"] for name in ("logit", "prob"))
+        return Change.paired("accuracy", logit, prob, design)
+
+    return _Measured(
+        split,
+        accuracy,
+        Change.between(accuracy, ReportedValue.of_rate(at_home["accuracy"], scope.design)),
+        Change.paired("accuracy", right, member_scores(scope, split)["accuracy"], design),
+        across_floors(scope, split, logit_minus_prob(scope.store), logit_minus_prob),
+        standing,
+    )
+
+
+def _estimated(scope: Scope, split: SplitData) -> _Estimated:
+    if (line := _line(scope, split)) is None:
+        return _Estimated(split, np.nan, np.nan)
+    there = line.sel(split=split.name, pooling=scope.pooling)
+    return _Estimated(split, there["estimated_accuracy"].item(), there["agreement_r2"].item())
+
+
+def _line(scope: Scope, split: SplitData) -> xr.Dataset | None:
+    """Fit the lines of `shift` between the reference and this split, if there are enough models."""
+    if split.present.sum() < LEAST_MODELS:
+        return None
+    everyone, home = {"all": scope.store.models.index[split.present]}, scope.reference.name
+    return shift(scope.store, everyone, splits=[home, split.name], reference=home, **scope.machine)
+
+
+def _headline(measured: list[_Measured], estimated: list[_Estimated]) -> str:
+    if not measured:
+        if trusted := [each for each in estimated if _is_trusted(each)]:
             worst = min(trusted, key=lambda each: each.accuracy)
             return f"Accuracy on {say.quoted(worst.split.name)} is estimated at {worst.accuracy:.0%}."
         return "This needs labels on the other data."
-    if falls := [each for each in found.measured if each.from_reference.verdict == Verdict.WORSE]:
-        worst_fall, extent = falls[0], "up to " if len(falls) > 1 else ""
-        return (
-            f"Accuracy falls by {extent}{-100 * worst_fall.from_reference.value:.1f} points"
-            f"{',' if extent else ''} on {say.quoted(worst_fall.split.name)}."
-        )
-    if any(each.from_reference.verdict == Verdict.UNCLEAR for each in found.measured):
-        return "These data show no clear fall in accuracy."
-    return "Accuracy holds."
+    headline = "Accuracy holds."
+    if falls := [each for each in measured if each.from_reference.verdict == Verdict.WORSE]:
+        points = f"{'up to ' if len(falls) > 1 else ''}{-100 * falls[0].from_reference.value:.1f} points"
+        headline = f"Accuracy falls by {points} on {say.quoted(falls[0].split.name)}."
+    elif any(each.from_reference.verdict == Verdict.UNCLEAR for each in measured):
+        headline = "These data show no clear fall in accuracy."
+    if lost := [each.split.name for each in measured if each.standing and each.standing.defeats]:
+        headline += f" The recipe loses to a simpler choice on {say.names(lost, most=2)}."
+    return headline
 
 
-def _describe_measured(scope: Scope, each: Measured) -> list[str]:
+def _describe_measured(scope: Scope, each: _Measured) -> list[str]:
     count = int(each.split.present.sum())
     subject = say.whole(scope)
-    if each.is_recipe:
+    if each.standing:
         subject = "the recipe"
     elif count < scope.n_models:
         subject = "the one model that has it" if count == 1 else f"the ensemble of the {count:,} that have it"
     sentences = [
         f"On {say.quoted(each.split.name)} {subject} gets {say.percent(each.accuracy.value)} right, against "
-        f"{say.percent(each.from_reference.before)} on {say.quoted(scope.reference.name)}: "
-        f"a change of {say.signed(each.from_reference)}."
+        f"{say.percent(each.from_reference.before)} on {say.quoted(scope.reference.name)}, so it is "
+        f"{say.differs(each.from_reference)}."
     ]
     if count > 1:
-        sentences.append(f"There, plain averaging {say.moves(each.over_members)}.")
-        if each.logit_minus_prob.verdict in (Verdict.BETTER, Verdict.WORSE):
-            sentences.append(
-                f"Averaging logits in place of probabilities {say.moves(each.logit_minus_prob)}."
-            )
+        if each.standing:
+            difference = say.differs(each.standing.over[AVERAGE]["accuracy"])
+            sentences.append(f"Compared with the plain average from the first table, it is {difference}.")
+        sentences.append(
+            f"Compared with the average model, their ensemble is {say.differs(each.over_members)}."
+        )
+        if each.logit_minus_prob.is_clear:
+            difference = say.differs(each.logit_minus_prob)
+            sentences.append(f"Compared with averaging probabilities, averaging logits is {difference}.")
     return sentences
 
 
-def _overall(scope: Scope, measured: list[Measured]) -> str:
+def _overall(scope: Scope, measured: list[_Measured]) -> str:
     falls = sum(each.from_reference.verdict == Verdict.WORSE for each in measured)
     gains = sum(each.over_members.verdict == Verdict.BETTER for each in measured)
     helped = f", and ensembling clearly helps on {gains:,}" if scope.n_models > 1 else ""
     return f"Of all {len(measured):,} other labelled splits, accuracy clearly falls on {falls:,}{helped}."
 
 
-def _is_trusted(each: Estimated) -> bool:
+def _is_trusted(each: _Estimated) -> bool:
     return is_trusted(each.r2, each.split.present.sum())
 
 
-def _describe_estimated(each: Estimated) -> str:
+def _describe_estimated(each: _Estimated) -> str:
     start = f"{say.quoted(each.split.name)} has no labels"
     if math.isnan(each.accuracy) or math.isnan(each.r2):
         return f"{start}, and an estimate there would need more models, or more varied ones."
@@ -198,22 +192,22 @@ def _split_cell(scope: Scope, split: SplitData) -> Cell:
     return Cell(split.name, counted(split.n_examples, "example") + models)
 
 
-def _table(scope: Scope, measured: list[Measured]) -> ReportTable:
-    columns = ["Split", "Accuracy", "Change", "Averaging gains", "Logit minus prob"]
-    width = len(columns) if scope.n_models > 1 else 3
+def _table(scope: Scope, measured: list[_Measured]) -> ReportTable:
+    columns = ["Split", "Accuracy", "Against the scored split", "Recipe against average"]
+    width = len(columns) if scope.n_models > 1 and any(each.standing for each in measured) else 3
     rows = [
         [
             _split_cell(scope, each.split),
             say.rate_cell(each.accuracy),
-            *map(say.change_cell, (each.from_reference, each.over_members, each.logit_minus_prob)),
+            say.change_cell(each.from_reference),
+            say.change_cell(each.standing.over[AVERAGE]["accuracy"]) if each.standing else Cell(""),
         ][:width]
         for each in measured
     ]
-    caption = f"Accuracy on each split, and its change from {say.quoted(scope.reference.name)}, in points."
-    return ReportTable(caption, columns[:width], rows)
+    return ReportTable("Accuracy on each split. Differences are in points.", columns[:width], rows)
 
 
-def _estimate_table(scope: Scope, estimated: list[Estimated]) -> ReportTable:
+def _estimate_table(scope: Scope, estimated: list[_Estimated]) -> ReportTable:
     rows = [
         [
             _split_cell(scope, each.split),
@@ -227,15 +221,13 @@ def _estimate_table(scope: Scope, estimated: list[Estimated]) -> ReportTable:
     )
 
 
-def _figures(scope: Scope, found: OtherSplits) -> Iterator[Figure]:
-    if found.line is not None:
-        name = found.measured[0].split.name
-        yield Figure(
-            f"Accuracy on {say.quoted(name)} against {say.quoted(scope.reference.name)}",
-            "A point for each model (“single”) and for the ensemble. Where the accuracy line fits well (R² "
-            "near 1), a point above it is more robust than its accuracy would suggest. The agreement line is "
-            "its stand-in without labels, from how often pairs of models agree.",
-            plot.accuracy_line,
-            found.line,
-            {"split": name},
-        )
+def _figures(scope: Scope, split: SplitData) -> list[Figure]:
+    if (line := _line(scope, split)) is None:
+        return []
+    title = f"Accuracy on {say.quoted(split.name)} against {say.quoted(scope.reference.name)}"
+    caption = (
+        "Each model (“single”) and their ensemble has a point. If the accuracy line fits well (R² near 1), a "
+        "point above it is more robust than its accuracy suggests. The agreement line estimates the same "
+        "trend without labels, from how often pairs of models agree."
+    )
+    return [Figure(title, caption, plot.accuracy_line, line, {"split": split.name})]

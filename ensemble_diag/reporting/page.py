@@ -1,10 +1,9 @@
-"""`report`: one page that answers in sentences, and then gives its evidence."""
+"""Write the report: check the paths, choose the recipe, answer each question and fill in the template."""
 
 import base64
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,23 +12,26 @@ import jinja2
 from markupsafe import Markup, escape
 
 from ensemble_diag._atomic_write import check_writable, write_text
-from ensemble_diag._messages import counted, option, warnings_to
+from ensemble_diag._messages import counted, option, warn, warnings_to
 from ensemble_diag.analysis.context import Names
 from ensemble_diag.analysis.inference import described
 from ensemble_diag.analysis.metric_names import MetricLike
 from ensemble_diag.analysis.table_text import design_notes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY
+from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.model_costs import Cost
 from ensemble_diag.records import PathLike
 from ensemble_diag.reporting import (
     SUFFIXES,
     calibration,
     gain,
+    lead,
+    leaks,
     mistakes,
     models,
+    operating_points,
     other_splits,
     pooling,
-    recommendation,
     size,
     tail,
     trust,
@@ -37,20 +39,58 @@ from ensemble_diag.reporting import (
 from ensemble_diag.reporting import wording as say
 from ensemble_diag.reporting.answers import Answer, unanswered
 from ensemble_diag.reporting.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
-from ensemble_diag.reporting.recommendation import Recommendation
+from ensemble_diag.reporting.recommendation import NEEDS, Recommendation, recommend
 from ensemble_diag.reporting.scope import MissingInput, Scope
-from ensemble_diag.store import LogitStore, StoreLike, as_store, open_store, split_data
+from ensemble_diag.store import StoreLike, as_store, split_data
 from ensemble_diag.store.saving import is_store
 
-TITLE = "Ensemble report"
-_RANGE = re.compile(r"\([+\N{MINUS SIGN}]?[\d.%]+ to [+\N{MINUS SIGN}]?[\d.%]+\)")
+# The questions in the order of the page, by the id of their HTML element. The explanation is folded away.
+_ADVICE = {
+    "recipe": lead,
+    "threshold": operating_points,
+    "models": models,
+    "mistakes": mistakes,
+    "trust": trust,
+}
+_EXPLANATION = {
+    "gain": gain,
+    "pooling": pooling,
+    "size": size,
+    "calibration": calibration,
+    "tail": tail,
+    "shift": other_splits,
+}
+
+_METHOD = {
+    "Intervals": "They are 95% intervals over the sampling of examples, or of their groups, and are paired "
+    "wherever two predictors are scored on the same examples. They hold for these models and these fits, and "
+    f"only a table that says so covers retraining. A paired difference on fewer than {FEW} examples has "
+    "none.",
+    "Better, worse": "The interval excludes zero. Tables are not corrected for the number of comparisons, so "
+    "where there is no difference, about one in twenty will still look clear.",
+    "About equal": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
+    f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
+    "This is a convention, and your own use may call for a finer one.",
+    "Unclear, not clearly": "The interval holds zero, and also differences that are large enough to matter. "
+    "More examples would settle it.",
+    "Bold": "In a table, bold marks the recipe that the page offers, and nothing else.",
+}
+_MOST_MEMBERS = 20  # The page names this many of the recipe's members. The table of models marks them all.
+_END = r"\N{MINUS SIGN}?[\d.]+%?(?: better| worse)?"
+_INTERVAL = re.compile(rf"\({_END} to {_END}\)")
+
+
+class Section(NamedTuple):
+    key: str
+    question: str
+    answer: Answer
 
 
 def report(
     store: StoreLike,
     path: PathLike,
     *,
-    title: str = TITLE,
+    title: str = "Ensemble report",
     reference: str | None = None,
     fit: str | None = None,
     family: Names | None = None,
@@ -58,111 +98,138 @@ def report(
     cost: Cost = None,
     recipe: PathLike | None = None,
     example_ids: bool = True,
+    keep_suspects: bool = False,
     n_jobs: int | None = None,
     memory: int | str = DEFAULT_MEMORY,
     client: Any = None,
 ) -> Path:
-    """Write one HTML page that says what to do with these models, how sure that is, and why.
+    """Write one HTML page that says what to do with these models, how certain that is, and why.
 
-    It opens with one recipe, that of `select`, and offers it as a download. Then come the
-    models, the recipe's mistakes, when to trust it, and the explanation. Where the store cannot support an
-    answer, the page says what it would need. It needs no network.
+    The page opens with one recipe, which it offers as a download. It then covers the models, the recipe's
+    mistakes, when to trust it, and where the gain comes from. If the store cannot support an answer, the page
+    says what is missing. It needs no network.
 
     Parameters
     ----------
-    store, n_jobs, memory, client
-        As for `evaluate`.
-    path
-        Ends in ``.html``. An older file is replaced, and only by a complete one.
-    title
+    store : LogitStore, path or xarray.Dataset
+        The saved predictions.
+    path : str or path
+        The file to write, which must end in ``.html``. An older file is only replaced by a complete one.
+    title : str
         The page's heading.
-    reference
-        The split that is scored. By default ``test``, or else the first labelled one, with ``val`` last.
-    fit
-        The split that choices and fits are made on. By default ``val``; without one, the reference is
-        cross-fitted.
-    family
-        As for `decompose`.
-    metric, cost
-        What the recipe is chosen for, and what each model costs, as for `select`.
-    recipe
+    reference : str, optional
+        The split that is scored. The default is ``test``, or else the first labelled one, with ``val`` last.
+    fit : str, optional
+        The split on which choices and fits are made. The default is ``val``. Without one, the reference is
+        cross-validated.
+    family : str or list of str, optional
+        The meta columns that define a family of models, as for `decompose`.
+    metric : str or Metric
+        The metric that the recipe is chosen for.
+    cost : str, dict or pandas.Series, optional
+        What each model costs to run: a meta column, or a number for each name. By default each costs 1.
+    recipe : str or path, optional
         A path that ends in ``.json``, where the recipe is also saved.
-    example_ids
-        Whether the page may name the examples to look at, and their groups.
+    example_ids : bool
+        Whether the page may name examples and their groups.
+    keep_suspects : bool
+        Whether to keep the models that seem to have seen the labels. By default they are left out of the
+        page and the recipe. Either way, the page warns of them first.
+    n_jobs : int, optional
+        The number of threads. The default is one for each core.
+    memory : int or str
+        The limit on working memory, such as ``"2GB"``.
+    client : dask.distributed.Client, optional
+        A Dask cluster to do the work.
 
     Returns
     -------
     pathlib.Path
         The path of the page.
+
+    Examples
+    --------
+    >>> store = ed.demo_store().sel(loss="erm", seed=[0, 1], split="val")
+    >>> ed.report(store, "report.html", recipe="recipe.json").name
+    'report.html'
     """
-    options: dict[str, Any] = {
-        "reference": reference,
-        "fit": fit,
-        "family": family,
-        "metric": metric,
-        "cost": cost,
-    }
-    options |= {"n_jobs": n_jobs, "memory": memory, "client": client}
-    return write_report(store, path, None, title=title, recipe=recipe, example_ids=example_ids, **options)
-
-
-def write_report(
-    given: StoreLike,
-    path: PathLike,
-    origin: tuple[str, LogitStore] | None,
-    *,
-    title: str = TITLE,
-    recipe: PathLike | None = None,
-    **options: Any,
-) -> Path:
-    """`origin` is an expression for a store that is not on disk, and what it gives, for the page's code."""
     path = _checked_path(path, SUFFIXES, "report")
     saved = None if recipe is None else _checked_path(recipe, [".json"], "recipe")
     notes: list[str] = []
     with warnings_to(notes.append):
-        scope = Scope.of(store := as_store(given), **options)
-        if saved and (lack := scope.lack(*recommendation.NEEDS)):
+        machine = {"n_jobs": n_jobs, "memory": memory, "client": client}
+        scope = Scope.of(as_store(store), reference, fit, family, metric, cost, example_ids, **machine)
+        if saved and (lack := scope.lack(*NEEDS)):
             needs = unanswered(lack)
             raise ValueError(
                 f"No recipe can be made. {needs.headline} {needs.sentences[0]} Or leave out "
                 f"{option('recipe')}."
             )
-        decided = recommendation.find(scope)
-        found = sections(scope, decided)
-    source = Origin(*origin, saved) if origin else Origin.of(given, store, saved)
+        scope, blend, leak_warnings = _recommend_without_leaks(scope, keep_suspects)
+        found = sections(scope, blend)
+    chosen = blend.recipe if isinstance(blend, Recommendation) else None
+    file_name = saved.name if saved else "recipe.json"
     page = _template().render(
         title=title,
-        subject=subject(scope),
-        reading=reading(scope),
-        privacy=privacy(
-            scope.example_ids
-            and any(section.key == "mistakes" and section.answer.tables for section in found)
-        ),
-        sections=found,
-        code=code(source, decided) if isinstance(decided, Recommendation) else "",
-        downloads=_downloads(decided, saved) if isinstance(decided, Recommendation) else [],
+        subject=_subject(scope),
+        leaks=leak_warnings,
+        advice=[section for section in found if section.key in _ADVICE],
+        explanation=[section for section in found if section.key in _EXPLANATION],
+        recipe=chosen,
+        members=say.names(chosen.members, most=_MOST_MEMBERS) if chosen else "",
+        file_name=file_name,
+        code=lead.code(file_name),
+        reading=_how_to_read(scope),
+        names_examples=example_ids and any(each.key == "mistakes" and each.answer.tables for each in found),
         notes=list(dict.fromkeys(notes)),
-        method=METHOD,
+        method=_METHOD,
         version=version("ensemble-diag"),
     )
-    if saved and isinstance(decided, Recommendation):
-        decided.recipe.save(saved)
+    if saved and chosen:
+        chosen.save(saved)
     write_text(path, page)
+    for paragraph in leak_warnings:  # Whoever only takes the saved recipe must hear of it too.
+        warn(paragraph)
     return path
 
 
-def _downloads(decided: Recommendation, saved: Path | None) -> list[dict[str, str]]:
-    files = {"Download the recipe": (saved.name if saved else DOWNLOAD, decided.recipe)}
-    if decided.cheaper:
-        files["The cheaper blend"] = f"cheaper-{DOWNLOAD}", decided.cheaper.recipe
-    return [
-        {
-            "text": text,
-            "name": name,
-            "source": f"data:application/json;base64,{base64.b64encode(recipe.to_json().encode()).decode()}",
-        }
-        for text, (name, recipe) in files.items()
-    ]
+def sections(scope: Scope, blend: Recommendation | MissingInput) -> list[Section]:
+    """Answer each question that applies, or say what its answer would need."""
+    found = []
+    for key, module in (_ADVICE | _EXPLANATION).items():
+        if module is not operating_points or scope.reference.n_classes == 2:
+            answer = module.answer(scope, blend)
+            found.append(
+                Section(
+                    key, module.QUESTION, unanswered(answer) if isinstance(answer, MissingInput) else answer
+                )
+            )
+    return found
+
+
+def _recommend_without_leaks(
+    scope: Scope, keep_suspects: bool
+) -> tuple[Scope, Recommendation | MissingInput, list[str]]:
+    """Choose the recipe, and choose it again if some models turn out to be suspects of a leak.
+
+    Return the scope that remains, its recommendation, and the warnings about the suspects.
+    """
+    messages: list[str] = []
+    with warnings_to(messages.append):
+        blend = recommend(scope)
+    suspects, doubtful = leaks.find_suspects(scope, _likely_leaks(blend))
+    if doubtful and len(doubtful) < scope.n_models and not keep_suspects:
+        scope = scope.without(doubtful)
+        blend = recommend(scope)
+        suspects |= dict.fromkeys(_likely_leaks(blend), scope.fit.name)
+    else:
+        for message in messages:
+            warn(message)
+    return scope, blend, leaks.warnings_of(scope, suspects)
+
+
+def _likely_leaks(blend: Recommendation | MissingInput) -> list[str]:
+    return blend.selected.whole.suspects if isinstance(blend, Recommendation) else []
 
 
 def _checked_path(given: PathLike, suffixes: Sequence[str], what: str) -> Path:
@@ -186,65 +253,20 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["with_ranges"] = _with_ranges
+    environment.filters |= {"with_ranges": _with_ranges, "data_url": _data_url}
     return environment.get_template("page.html")
 
 
 def _with_ranges(text: str) -> Markup:
-    """Intervals are set lighter than the sentences that hold them."""
-    return Markup(_RANGE.sub(r'<span class="range">\g<0></span>', str(escape(text))))
+    """Escape a paragraph, and mark its intervals so that they are set lighter than the words."""
+    return Markup(_INTERVAL.sub(r'<span class="range">\g<0></span>', str(escape(text))))
 
 
-# The questions in the order of the page, by the id of their HTML element.
-_QUESTIONS = {
-    "recipe": recommendation,
-    "models": models,
-    "mistakes": mistakes,
-    "trust": trust,
-    "gain": gain,
-    "pooling": pooling,
-    "size": size,
-    "calibration": calibration,
-    "tail": tail,
-    "shift": other_splits,
-}
+def _data_url(recipe: Recipe) -> str:
+    return f"data:application/json;base64,{base64.b64encode(recipe.to_json().encode()).decode()}"
 
 
-class Section(NamedTuple):
-    key: str
-    question: str
-    answer: Answer
-
-
-def sections(scope: Scope, decided: Recommendation | MissingInput) -> list[Section]:
-    """Answer every question, or say what its answer would need."""
-    found = []
-    for key, module in _QUESTIONS.items():
-        answer = module.answer(scope, decided)
-        found.append(
-            Section(key, module.QUESTION, unanswered(answer) if isinstance(answer, MissingInput) else answer)
-        )
-    return found
-
-
-# What the page is about, and how its numbers are to be read.
-
-METHOD = {
-    "Intervals": "They are 95% intervals over the draw of examples, or of their groups, paired wherever two "
-    "predictors meet the same examples. They hold for these models and these fits. "
-    "Only a table that says so covers retraining. "
-    f"A paired difference on fewer than {FEW} examples gets none.",
-    "Too little to matter": f"The whole interval lies within {100 * MOST_ACCURACY:g} points of accuracy (or "
-    f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
-    "This is a convention: your own use may call for a finer one.",
-    "Too uncertain to call": "The interval holds zero, and also differences large enough to matter. More "
-    "examples would settle it.",
-    "Bold": "In a table, a clear difference: neither of the two cases above. Tables are not corrected for "
-    "the number of comparisons, so where there is no difference about one in twenty will still look clear.",
-}
-
-
-def subject(scope: Scope) -> str:
+def _subject(scope: Scope) -> str:
     models, split = counted(scope.n_models, "model"), scope.reference
     if len(scope.groups) > 1:
         in_families = int(scope.groups.sizes[1:].sum())
@@ -258,14 +280,7 @@ def subject(scope: Scope) -> str:
     return f"{models}, on {examples} {where}.{weighted}"
 
 
-def privacy(names_examples: bool) -> str:
-    """People pass the page on."""
-    if names_examples:
-        return "This page holds the ids of some examples; example_ids=False or --no-ids leaves them out."
-    return "This page names no example."
-
-
-def reading(scope: Scope) -> str:
+def _how_to_read(scope: Scope) -> str:
     if scope.reference.n_examples < FEW:
         return f"With fewer than {FEW} examples most differences have no interval, and could be chance."
     if scope.design.n_units == 1:
@@ -281,71 +296,3 @@ def reading(scope: Scope) -> str:
             "NLL is the log loss of the probabilities: lower is better. Points are percentage points.",
         ]
     )
-
-
-# The page's code, which runs as it stands.
-
-DOWNLOAD = "recipe.json"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where the page's store came from, and where its recipe was saved."""
-
-    opening: str | None  # an expression that gives the store, or one that it is a part of
-    whole: LogitStore | None  # what that gives
-    recipe: Path | None
-
-    @classmethod
-    def of(cls, given: Any, store: LogitStore, recipe: Path | None) -> "Origin":
-        path = given if isinstance(given, str | os.PathLike) else store._backend.path
-        if path is None:
-            return cls(None, None, recipe)
-        return cls(
-            f"ed.open_store({os.fspath(path)!r})", store if store is not given else open_store(path), recipe
-        )
-
-    def expression(self, store: LogitStore) -> str | None:
-        """For just this store. None if it is in memory, or is some of a split's rows."""
-        if self.whole is None or any(
-            split_data(store, name).n_examples != split_data(self.whole, name).n_examples
-            for name in store.splits
-        ):
-            return None
-        models = store.models.index.tolist()
-        return (
-            self.opening
-            if models == self.whole.models.index.tolist()
-            else f"{self.opening}.sel(model={models!r})"
-        )
-
-
-def code(origin: Origin, blend: Recommendation) -> str:
-    scope, path = blend.scope, os.fspath(origin.recipe or DOWNLOAD)
-    store, load = origin.expression(scope.store), f"ed.Recipe.load({path!r})"
-    keywords = ", ".join(f"{name}={value!r}" for name, value in blend.options.items())
-    # A user's own metric is a function, which cannot be printed.
-    select = (
-        f"ed.select({'store' if store else _kept(blend)}, {keywords})"
-        if isinstance(scope.metric, str)
-        else ""
-    )
-    lines = ["import ensemble_diag as ed", ""]
-    if not origin.recipe and not (store and select):  # there is nothing to open until the file is downloaded
-        lines += [
-            "def predict(scores):  # a dict of each member's name to its scores",
-            f"    return {load}.apply(scores)",
-        ]
-        return "\n".join(lines + ["", "def select_again(store):", f"    return {select}"] * bool(select))
-    lines += [f"store = {store}"] * bool(store)
-    if origin.recipe:
-        lines += [f"# Made by {select}"] * bool(select) + [f"recipe = {load}"]
-    else:
-        lines += [f"recipe = {select}", f"recipe.save({path!r})"]
-    lines += [f"probabilities = recipe.predict_proba(store, split={scope.reference.name!r})"] * bool(store)
-    return "\n".join([*lines, "# In a service: recipe.apply({name: scores, ...}), with each member's scores"])
-
-
-def _kept(blend: Recommendation) -> str:
-    left_out = blend.scope.left_out
-    return f"store.sel(model=store.models.index.drop({left_out!r}))" if left_out else "store"

@@ -1,4 +1,4 @@
-"""Logit pooling against prob pooling. Every change here is logit minus prob."""
+"""Should a plain average take logits or probabilities? Every difference here is logit minus prob pooling."""
 
 import math
 from collections.abc import Iterator
@@ -29,25 +29,33 @@ from ensemble_diag.reporting.scope import (
 
 QUESTION = "In a plain average, logits or probabilities?"
 
-_MOST_SEEDS = 10  # of a family, that are left out in turn
+_MOST_SEEDS = 10  # At most this many of a family's models are left out in turn.
+_TERMS = {
+    "Logit pooling": "Average the raw scores, then take the softmax. One member can almost veto a class.",
+    "Prob pooling": "Take each member's softmax, then average. No member can veto a class.",
+    "Diversity": "How far the members' predictions lie from their logit average. It is exactly the NLL that "
+    "logit pooling saves.",
+    "Dependency": "How unevenly the members support the true class. It is exactly the NLL that prob pooling "
+    "saves.",
+}
 _WINNERS = {Verdict.BETTER: "logit", Verdict.WORSE: "prob"}
 
 
 @dataclass(frozen=True)
-class Retrained:
-    """All ensembles of `size` among `size + 1` of a family's models: the intervals cover their training."""
+class _Retrained:
+    """Differences over all ensembles of `size` among `size + 1` models, whose intervals cover retraining."""
 
     size: int
     changes: Changes
 
 
 @dataclass(frozen=True)
-class PoolingFindings:
-    differences: dict[str, Changes]  # by group
+class _Findings:
+    differences: dict[str, Changes]  # By group.
     diversity: dict[str, float]
     dependency: dict[str, float]
-    calibrated: Change | None  # in the NLL of all models, each pooling at its own temperature
-    retrained: dict[str, Retrained]
+    calibrated: Change | None  # The difference in NLL for all models, once each pooling has its temperature.
+    retrained: dict[str, _Retrained]
     comparison: xr.Dataset
 
     @property
@@ -55,7 +63,7 @@ class PoolingFindings:
         return "floor_decides" in self.comparison
 
     def decided_by_floor(self, group: str) -> list[str]:
-        """The metrics in which the winner depends on the floor under the members' exact zeros."""
+        """List the metrics whose winner depends on the floor under the members' exact zeros."""
         if not self.has_zeros:
             return []
         decided = self.comparison["floor_decides"].isel(split=0).sel(group=group)
@@ -63,27 +71,41 @@ class PoolingFindings:
 
     @property
     def family_winners(self) -> set[str]:
-        """The poolings that win in some family, by more than the luckiest of so many families would."""
+        """The poolings that win in some family, after a Bonferroni correction over the families."""
         p_values = self.comparison["p_value"].isel(split=0).drop_sel(group="all").to_pandas()
         return {
             pooling
             for name, row in p_values.iterrows()
-            for pooling, metrics in wins(self.differences[name]).items()
+            for pooling, metrics in _wins(self.differences[name]).items()
             if row[metrics].min() < LEVEL / len(p_values)
         }
 
 
 def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
-    made = blend if isinstance(blend, Recommendation) else None
-    found = find(scope)
-    if isinstance(found, MissingInput):
-        return found
-    return replace(write(scope, found, made), figures=list(_figures(scope, found)))
-
-
-def find(scope: Scope) -> PoolingFindings | MissingInput:
+    """Compare the two poolings for all models and for each family, and explain which wins."""
     if lack := scope.lack(MissingInput.SECOND_MODEL, MissingInput.LABELS):
         return lack
+    if scope.are_copies:
+        return Answer("It makes no difference.", ["The models are almost identical, so the poolings agree."])
+    found = _find(scope)
+    differences = say.series(map(say.differs, found.differences["all"].values()))
+    sentences = [
+        f"Compared with averaging probabilities, averaging logits is {differences}.",
+        *_of_floor(found),
+        *_reason(found),
+        *_after_scaling(found),
+        *_families(found),
+    ]
+    if isinstance(blend, Recommendation):
+        sentences.append(_of_recipe(blend.recipe))
+    tables = [_table(scope, found), _reason_table(scope, found)]
+    if found.retrained:
+        tables.append(_retrained_table(scope, found))
+    figures = list(_figures(scope, found))
+    return Answer(_headline(found), sentences, _basis(found), tables=tables, figures=figures, terms=_TERMS)
+
+
+def _find(scope: Scope) -> _Findings:
     comparison = compare(scope.store, scope.groups, **scope.options)
     differences = by_group(scope, comparison, "prob")
     nll = scope.scores["nll"].to_pandas()
@@ -93,7 +115,7 @@ def find(scope: Scope) -> PoolingFindings | MissingInput:
         calibrated = across_floors(
             scope, scope.reference, _calibrated(scope), lambda store: _calibrated(replace(scope, store=store))
         )
-    return PoolingFindings(differences, diversity, dependency, calibrated, _retrained(scope), comparison)
+    return _Findings(differences, diversity, dependency, calibrated, _retrained(scope), comparison)
 
 
 def _calibrated(scope: Scope) -> Change:
@@ -101,89 +123,61 @@ def _calibrated(scope: Scope) -> Change:
     return Change.paired("nll", logit, prob, scope.design)
 
 
-def winner(change: Change) -> str | None:
+def _winner(change: Change) -> str | None:
     return _WINNERS.get(change.verdict)
 
 
-def wins(changes: Changes) -> dict[str, list[str]]:
-    """The metrics that each pooling wins, for those that win any."""
+def _wins(changes: Changes) -> dict[str, list[str]]:
+    """List the metrics that each pooling wins, leaving out a pooling that wins none."""
     found: dict[str, list[str]] = {}
     for metric, change in changes.items():
-        if pooling := winner(change):
+        if pooling := _winner(change):
             found.setdefault(pooling, []).append(metric)
     return found
 
 
-def _retrained(scope: Scope) -> dict[str, Retrained]:
-    """Only within a family are the models draws from one way of training."""
+def _retrained(scope: Scope) -> dict[str, _Retrained]:
+    """Leave out each model of a family in turn. Only within a family are the models draws from one method."""
     found = {}
     for name, members in [*scope.shown.items()][1 if scope.family else 0 :]:
         if len(seeds := list(members)[:_MOST_SEEDS]) >= 3:
             subsets = list(combinations(seeds, len(seeds) - 1))
             cells = compare(scope.store, subsets, by=[], **scope.options).isel(split=0, group=0)
             before = scope.scores.sel(pooling="prob", ensemble=name)
-            found[name] = Retrained(len(seeds) - 1, compared(scope, cells, before))
+            found[name] = _Retrained(len(seeds) - 1, compared(scope, cells, before))
     return found
-
-
-_TERMS = {
-    "Logit pooling": "Average the raw scores, then take the softmax. One member can all but veto a class.",
-    "Prob pooling": "Take each member's softmax, then average. No member can veto a class.",
-    "Diversity": "How far the members' predictions lie from their logit average. It is exactly the NLL that "
-    "logit pooling saves.",
-    "Dependency": "How unevenly the members back the true class. It is exactly the NLL that prob pooling "
-    "saves.",
-}
-
-
-def write(scope: Scope, found: PoolingFindings, blend: Recommendation | None) -> Answer:
-    if scope.are_copies:
-        return Answer("It makes no difference.", ["The models are all but identical, so the poolings agree."])
-    changes = found.differences["all"]
-    sentences = [
-        f"Averaging logits in place of probabilities {say.all_move(*changes.values())}.",
-        *_of_floor(found),
-        *_reason(found),
-        *_after_scaling(found),
-        *_families(found),
-        *([_of_recipe(blend.recipe)] if blend else []),
-    ]
-    tables = [_table(scope, found), _reason_table(scope, found)]
-    if found.retrained:
-        tables.append(_retrained_table(scope, found))
-    return Answer(_headline(found), sentences, _basis(found), tables=tables, terms=_TERMS)
 
 
 def _of_recipe(recipe: Recipe) -> str:
     if len(recipe.members) == 1:
         return "The recipe has one member, so it needs neither."
     if recipe.parts:
-        return "The recipe need not choose: its stack draws on both."
-    return f"The recipe averages {say.AVERAGED[str(recipe.pooling)]}, as chosen with a temperature in place."
+        return "The recipe need not choose: a stack fits its own way of pooling."
+    return f"The recipe averages {say.AVERAGED[str(recipe.pooling)]}, and applies a temperature."
 
 
-def _headline(found: PoolingFindings) -> str:
+def _headline(found: _Findings) -> str:
     changes = found.differences["all"]
-    won = wins(changes)
+    won = _wins(changes)
     if len(won) == 2:
         sides = (f"{say.AVERAGED[pooling]} for {_named(won[pooling])}" for pooling in POOLINGS)
         return f"It depends on the metric: {', '.join(sides)}."
     dissent = found.family_winners - set(won)
     if not won and found.decided_by_floor("all"):
-        return "Inconclusive: the winner depends on the floor under the members' exact zeros."
+        return "The winner depends on the floor under the members' exact zeros."
     if not won:
         is_tie = all(change.verdict == Verdict.NEGLIGIBLE for change in changes.values())
         answer = "The difference is too small to matter" if is_tie else "These data cannot tell"
-        if found.calibrated and (calibrated := winner(found.calibrated)):
+        if found.calibrated and (calibrated := _winner(found.calibrated)):
             return f"{answer} as they stand, but {say.AVERAGED[calibrated]} win once calibrated."
         return answer + (", except within some families." if dissent else ".")
     [(pooling, metrics)] = won.items()
-    answer = say.AVERAGED[pooling].capitalize()
-    if all(say.is_slight(changes[metric]) for metric in metrics):
-        answer += f", for a slightly better {_named(metrics)}"
+    answer = f"{say.AVERAGED[pooling].capitalize()} are better"
+    if all(changes[metric].is_slight for metric in metrics):
+        answer += f" in {_named(metrics)}, but only slightly"
     elif "accuracy" not in metrics:
-        answer += f", for a better {_named(metrics)}"
-    if "accuracy" not in metrics and found.calibrated and winner(found.calibrated) not in (None, pooling):
+        answer += f" in {_named(metrics)}"
+    if "accuracy" not in metrics and found.calibrated and _winner(found.calibrated) not in (None, pooling):
         return f"{answer}, unless you calibrate."
     return answer + (", though not in every family." if dissent else ".")
 
@@ -192,8 +186,8 @@ def _named(metrics: list[str]) -> str:
     return say.series(say.METRICS[name] for name in metrics)
 
 
-def _of_floor(found: PoolingFindings) -> list[str]:
-    """Why some differences have no winner, however many examples there are."""
+def _of_floor(found: _Findings) -> list[str]:
+    """Explain why some differences have no winner, however many examples there are."""
     if metrics := found.decided_by_floor("all"):
         where = f"In {_named(metrics)}"
     elif groups := [name for name in found.differences if found.decided_by_floor(name)]:
@@ -207,9 +201,9 @@ def _of_floor(found: PoolingFindings) -> list[str]:
     ]
 
 
-def _reason(found: PoolingFindings) -> list[str]:
+def _reason(found: _Findings) -> list[str]:
     diversity, dependency = (f"{term['all']:.3f}" for term in (found.diversity, found.dependency))
-    if (won := winner(found.differences["all"]["nll"])) is None:
+    if (won := _winner(found.differences["all"]["nll"])) is None:
         return []
     return [
         f"{say.AVERAGED[won].capitalize()} win in NLL because the members' diversity ({diversity}), which "
@@ -218,15 +212,15 @@ def _reason(found: PoolingFindings) -> list[str]:
     ]
 
 
-def _after_scaling(found: PoolingFindings) -> list[str]:
-    """Worth a sentence only where it changes the answer."""
+def _after_scaling(found: _Findings) -> list[str]:
+    """Mention temperature scaling if it changes the winner."""
     after = found.calibrated
-    if after is None or winner(after) == winner(found.differences["all"]["nll"]):
+    if after is None or _winner(after) == _winner(found.differences["all"]["nll"]):
         return []
-    return [f"Once each pooling has its own temperature, averaging logits {say.moves(after)}."]
+    return [f"Once each pooling has its own temperature, averaging logits is {say.differs(after)}."]
 
 
-def _families(found: PoolingFindings) -> list[str]:
+def _families(found: _Findings) -> list[str]:
     families = {name: changes for name, changes in found.differences.items() if name != "all"}
     if not families:
         return []
@@ -239,7 +233,7 @@ def _families(found: PoolingFindings) -> list[str]:
 def _tally(families: dict[str, Changes], metric: str) -> str:
     parts = []
     for pooling in POOLINGS:
-        if names := [name for name, changes in families.items() if winner(changes[metric]) == pooling]:
+        if names := [name for name, changes in families.items() if _winner(changes[metric]) == pooling]:
             where = (
                 say.series(map(say.quoted, names))
                 if len(names) <= 2
@@ -249,7 +243,8 @@ def _tally(families: dict[str, Changes], metric: str) -> str:
     return f"favours {', and '.join(parts)}" if parts else "favours neither"
 
 
-def _basis(found: PoolingFindings) -> str:
+def _basis(found: _Findings) -> str:
+    """Say how many of the clear differences stay clear when the intervals also cover retraining."""
     if not found.retrained or math.isnan(found.differences["all"]["nll"].low):
         return ""
     pairs = [
@@ -257,7 +252,7 @@ def _basis(found: PoolingFindings) -> str:
         for name, again in found.retrained.items()
         for metric in MEASURES
     ]
-    held = [winner(again) == winner(first) for first, again in pairs if winner(first)]
+    held = [_winner(again) == _winner(first) for first, again in pairs if _winner(first)]
     if not held:
         return ""
     what = "clear difference" if len(held) == 1 else f"{len(held)} clear differences"
@@ -265,7 +260,7 @@ def _basis(found: PoolingFindings) -> str:
     if len(held) == 1:
         outcome = f"{what} {'remains' if held[0] else 'is no longer clear'}"
     else:
-        outcome = f"{sum(held) or 'none'} of {what} {'remains' if sum(held) == 1 else 'remain'}"
+        outcome = f"{sum(held) or 'none'} of {what} {'remains' if sum(held) <= 1 else 'remain'}"
         outcome = f"{what} remain" if all(held) else outcome
     return f"With intervals that also cover retraining the models, {outcome}."
 
@@ -273,16 +268,15 @@ def _basis(found: PoolingFindings) -> str:
 _COLUMNS = ["Ensemble", "Accuracy, points", "NLL", "Brier score"]
 
 
-def _table(scope: Scope, found: PoolingFindings) -> ReportTable:
+def _table(scope: Scope, found: _Findings) -> ReportTable:
     return ReportTable(
-        "Logit minus prob pooling, for these very models. Logit wins where accuracy is above zero, or a loss "
-        f"below it.{say.families_shown(scope)}",
+        f"Averaging logits, compared with averaging probabilities.{say.families_shown(scope)}",
         _COLUMNS,
         [[say.group_cell(scope, name), *_cells(found.differences[name])] for name in scope.shown.names],
     )
 
 
-def _retrained_table(scope: Scope, found: PoolingFindings) -> ReportTable:
+def _retrained_table(scope: Scope, found: _Findings) -> ReportTable:
     return ReportTable(
         "The same, with intervals that also cover retraining. Each model is left out in turn, and the "
         "models are taken as draws from one way of training.",
@@ -301,23 +295,25 @@ def _cells(changes: Changes) -> list[Cell]:
     return [say.change_cell(changes[metric]) for metric in MEASURES]
 
 
-def _reason_table(scope: Scope, found: PoolingFindings) -> ReportTable:
-    rows = []
-    for name in scope.shown.names:
-        won = winner(found.differences[name]["nll"])
-        terms = {"logit": found.diversity[name], "prob": found.dependency[name]}
-        cells = [Cell(f"{value:.3f}", strong=pooling == won) for pooling, value in terms.items()]
-        rows.append([say.group_cell(scope, name), *cells])
+def _reason_table(scope: Scope, found: _Findings) -> ReportTable:
+    rows = [
+        [
+            say.group_cell(scope, name),
+            Cell(f"{found.diversity[name]:.3f}"),
+            Cell(f"{found.dependency[name]:.3f}"),
+        ]
+        for name in scope.shown.names
+    ]
     return ReportTable(
-        "Why: the NLL that each pooling saves. Logit wins in NLL exactly when diversity is the larger."
+        "The NLL that each pooling saves. Logit wins in NLL exactly when diversity is the larger."
         + (" Both depend on the floor under the members' exact zeros." if found.has_zeros else ""),
         ["Ensemble", "Diversity (logit)", "Dependency (prob)"],
         rows,
     )
 
 
-def _figures(scope: Scope, found: PoolingFindings) -> Iterator[Figure]:
-    if len(scope.groups) > 1 and scope.reference.n_examples >= FEW:  # a lone interval needs no figure
+def _figures(scope: Scope, found: _Findings) -> Iterator[Figure]:
+    if len(scope.groups) > 1 and scope.reference.n_examples >= FEW:  # A single interval needs no figure.
         shown = found.comparison.sel(group=scope.shown.names)
         for metric, side in (("accuracy", "right"), ("nll", "left")):
             yield Figure(

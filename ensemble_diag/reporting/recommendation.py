@@ -1,112 +1,77 @@
-"""The one recommendation: a recipe, its scores on examples that it never saw, and its cost."""
+"""Choose the one recipe that the report recommends, and score it against its rivals.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+The other questions take the recipe and its held-out predictions from `Recommendation`.
+"""
+
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag import plot
-from ensemble_diag._messages import counted, warnings_to
+from ensemble_diag._messages import warnings_to
 from ensemble_diag.analysis.calibration import curves
+from ensemble_diag.analysis.context import AnalysisContext, with_weights
+from ensemble_diag.analysis.long_tail import example_weights
 from ensemble_diag.analysis.metrics import METRICS
+from ensemble_diag.analysis.rivals import RIVALS, Rivals, rivals_of
 from ensemble_diag.analysis.sampling import Sampler
-from ensemble_diag.blending.held_out import Selection, with_only
+from ensemble_diag.blending.held_out import InMemory, Selection, with_only
 from ensemble_diag.blending.problem import Problem
-from ensemble_diag.blending.selection import recipe_and_frontier
+from ensemble_diag.blending.selection import RecipeAndFrontier, recipe_and_frontier
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.labelled import BoundRecipe
-from ensemble_diag.records import Logits
-from ensemble_diag.reporting import wording as say
-from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
+from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT, Logits
 from ensemble_diag.reporting.estimates import Change, Changes, ReportedValue, Verdict
-from ensemble_diag.reporting.images import Figure
-from ensemble_diag.reporting.scope import RESAMPLES, SKEWED, MissingInput, Scope, mean_scores, pooled
-from ensemble_diag.store import LogitStore, SplitData
+from ensemble_diag.reporting.scope import MEASURES, RESAMPLES, MissingInput, Scope, mean_scores
+from ensemble_diag.store import LogitStore, SplitData, split_data
 
-QUESTION = "What should you use?"
-
-BEST, AVERAGE = "best single model", "plain average"
+BEST, AVERAGE = RIVALS
 NEEDS = (MissingInput.LABELS, MissingInput.EXAMPLES, MissingInput.GROUPS)
-_BUDGETS = 4  # on the frontier; each is a selection of its own
+_BUDGETS = 4  # The number of budgets at which a cheaper blend is sought.
+_CASCADE_EXAMPLES = 10_000  # On a larger split, the cascade is tried on a sample of this size.
 
 
 class Cheaper(NamedTuple):
-    """The cheapest blend that the folds cannot tell from the recipe."""
+    """The cheapest blend that cross-validation cannot tell from the best."""
 
     recipe: Recipe
-    budget: float
-    cost: float
-    change: Change  # from the recipe, on the reference
+    change: Change  # It is compared with the recipe, on the reference split.
 
 
-@dataclass(frozen=True, eq=False)
-class Recommendation:
-    scope: Scope
-    recipe: Recipe
-    options: dict[str, Any]  # of `select`
-    cost: float
-    source: Logits  # what it gives on the reference: cross-fitted, if it was fitted there
-    scores: dict[str, ReportedValue]  # by metric, the goal first
-    over: dict[str, Changes]  # by rival and metric
-    frontier: xr.Dataset | None
-    cheaper: Cheaper | None
+class CascadeTrial(NamedTuple):
+    """What `Recipe.with_cascade` achieves on the reference split."""
 
-    def by_example(self, split: SplitData) -> Arrays | None:
-        """None on a split that lacks a member."""
-        source = self.source
-        if split.name != self.scope.reference.name:
-            source = bound = BoundRecipe.of(self.recipe, self.scope.store, split)
-            if not bound.is_complete:
-                return None
-        return mean_scores(self.scope, Predictors.alone(np.array([0])), with_only(split, [source]))
-
-    @cached_property
-    def held_out(self) -> Arrays:
-        return self.by_example(self.scope.reference) or {}
-
-    @cached_property
-    def logits(self) -> np.ndarray:
-        split = self.scope.reference
-        found = np.empty((split.n_examples, split.n_classes), np.float32)
-        self.source.read_into(0, split.n_examples, found)
-        return found
-
-    @cached_property
-    def curves(self) -> xr.Dataset:
-        found = curves(self.as_store(test=slice(None)), poolings="logit", **self.scope.local)
-        return found.assign_coords(split=[self.scope.reference.name], pooling=["recipe"])
-
-    def as_store(self, **rows_by_split: np.ndarray | slice) -> LogitStore:
-        """Its predictions on some of the reference as a store's one model, which any analysis can take."""
-        split, store = self.scope.reference, LogitStore()
-        assert split.labels is not None
-        with warnings_to(lambda _: None):  # they would be of the members, and have been given
-            for name, rows in rows_by_split.items():
-                store.add(
-                    "recipe",
-                    self.logits[rows],
-                    labels=split.labels[rows],
-                    split=name,
-                    kind="logits",
-                    label_base=0,
-                )
-                if split.columns:
-                    store.annotate(name, **{column: values[rows] for column, values in split.columns.items()})
-        return store
+    mean_cost: float
+    changed: float  # The share of predictions that differ from the whole recipe's.
+    difference: float  # Its score in the goal, minus that of the whole recipe.
+    n_examples: int
 
 
-def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
-    if isinstance(blend, MissingInput):
-        return blend
-    return replace(write(scope, blend), figures=list(_figures(scope, blend)))
+class Standing(NamedTuple):
+    """The recipe's scores on one split, and its differences from each rival, by metric."""
+
+    scores: dict[str, ReportedValue]
+    over: dict[str, Changes]
+
+    @property
+    def defeats(self) -> dict[str, list[Change]]:
+        """The differences in which the recipe is clearly worse, for each rival that has any."""
+        # A recipe that was chosen for a metric such as recall gives up accuracy on purpose.
+        goal = next(iter(self.scores))
+        judged = list(self.scores) if goal in MEASURES else [goal]
+        lost = {
+            rival: [changes[name] for name in judged if changes[name].verdict == Verdict.WORSE]
+            for rival, changes in self.over.items()
+        }
+        return {rival: changes for rival, changes in lost.items() if changes}
 
 
-def find(scope: Scope) -> Recommendation | MissingInput:
+def recommend(scope: Scope) -> "Recommendation | MissingInput":
+    """Select the recipe on the fit split, together with blends for a few smaller budgets."""
     if lack := scope.lack(*NEEDS):
         return lack
     options: dict[str, Any] = {
@@ -115,189 +80,181 @@ def find(scope: Scope) -> Recommendation | MissingInput:
         "target_prior": scope.target_prior,
     }
     problem = Problem.checked(scope.store, scope.resources, cost=scope.cost, **options)
-    whole, cheapest, budget, frontier = recipe_and_frontier(problem, _BUDGETS)
-    if frontier is not None:
-        frontier.attrs["cost"] = scope.cost_unit
-    sources = [_on_reference(scope, each) for each in ([whole] if cheapest is whole else [whole, cheapest])]
-    scores, over = _scored(scope, sources)
-    cheaper = None
-    if cheapest is not whole:
-        change = over.pop("cheaper")[scope.goal.name].reversed()
-        cheaper = Cheaper(cheapest.recipe, budget, cheapest.cost, change)
-    defaults = {"metric": "nll", "target_prior": None}
-    given = {name: value for name, value in options.items() if value != defaults.get(name)}
-    return Recommendation(scope, whole.recipe, given, whole.cost, sources[0], scores, over, frontier, cheaper)
+    return Recommendation(scope, recipe_and_frontier(problem, _BUDGETS))
 
 
-def _on_reference(scope: Scope, made: Selection) -> Logits:
-    return BoundRecipe.of(made.recipe, scope.store, scope.reference) if scope.has_own_fit else made.held_out
+@dataclass(frozen=True, eq=False)
+class Recommendation:
+    """The recipe, and what is known of it. Each result is computed when a question first needs it."""
 
+    scope: Scope
+    selected: RecipeAndFrontier
 
-def _scored(scope: Scope, sources: list[Logits]) -> tuple[dict[str, ReportedValue], dict[str, Changes]]:
-    """The first source's scores, and its change from each rival and from the second source."""
-    from scipy import sparse
+    @property
+    def recipe(self) -> Recipe:
+        return self.selected.whole.recipe
 
-    count, reference = scope.n_models, scope.reference
-    split = with_only(reference, [*(each for each in reference.sources if each is not None), *sources])
-    recipe, *others = (Predictors.alone(np.array([count + place])) for place in range(len(sources)))
-    rivals = {
-        BEST: Predictors.alone(np.array([scope.best_model])),
-        AVERAGE: pooled([np.arange(count)], "prob"),
-    }
-    rivals |= dict(zip(["cheaper"], others, strict=False))
-    metrics = [scope.goal, *(METRICS[name] for name in ("nll", "accuracy") if name != scope.goal.name)]
-    sampler, predictors = Sampler(split, metrics, scope.resources, RESAMPLES), sum(rivals.values(), recipe)
-    samples = sampler.samples(predictors, sparse.eye_array(len(predictors), format="csr"))
-    scores = {
-        each.name: ReportedValue.of_samples(each, samples[each.name][0], scope.design) for each in metrics
-    }
-    return scores, {
-        rival: {
-            each.name: Change.of_pair(each, samples[each.name][0], samples[each.name][row], reference)
+    @property
+    def frontier(self) -> xr.Dataset | None:
+        points = self.selected.frontier
+        return None if points is None else points.assign_attrs(cost=self.scope.cost_unit)
+
+    @cached_property
+    def cheaper(self) -> Cheaper | None:
+        scope, cheapest = self.scope, self.selected.cheapest
+        if cheapest.cost >= self.selected.whole.cost:
+            return None
+        standing = self._standing(scope.reference, self._on_reference(cheapest), {"": InMemory(self.logits)})
+        return Cheaper(cheapest.recipe, standing.over[""][scope.goal.name])
+
+    @cached_property
+    def cascade(self) -> CascadeTrial | None:
+        """The recipe's cascade, or None if it saves nothing or the examples are too few to fit one."""
+        scope, split = self.scope, self.scope.reference
+        if len(self.recipe.members) == 1:
+            return None
+        store = scope.store
+        if split.n_examples > _CASCADE_EXAMPLES:
+            is_drawn = np.random.default_rng(0).permutation(split.n_examples) < _CASCADE_EXAMPLES
+            store = store.sel(split=split.name, example=is_drawn)
+            split = split_data(store, split.name)
+        with warnings_to(lambda _: None):  # The page offers it as a measurement, without a guarantee.
+            try:
+                fitted = self.recipe.with_cascade(store, cost=scope.cost, fit=split.name)
+            except ValueError:
+                return None
+            assert fitted.cascade is not None
+            if fitted.cascade["stages"][-1]["share"] == 1:
+                return None
+            own, whole = (BoundRecipe.of(each, store, split) for each in (fitted, self.recipe))
+            change = self._standing(split, own, {"": whole}).over[""][scope.goal.name]
+        return CascadeTrial(
+            fitted.cascade["mean_cost"], fitted.cascade["changed"], change.value, split.n_examples
+        )
+
+    @property
+    def rivals(self) -> dict[str, Recipe]:
+        """The best single model and the plain average, as `select` recorded them and `compare` uses them."""
+        return dict(zip(RIVALS, self._rivals.recipes, strict=True))
+
+    @property
+    def is_reweighted(self) -> bool:
+        """Whether the recipe has a target prior, to which its comparisons are weighted."""
+        return self._rivals.prior is not None
+
+    def is_same_as(self, rival: str) -> bool:
+        """Tell whether the recipe is simply that rival."""
+        recipe, other = self.recipe, self.rivals.get(rival)
+        if other is None or recipe.parts or recipe.members != other.members:
+            return False
+        return len(recipe.members) == 1 or (recipe.pooling == other.pooling and len(set(recipe.weights)) == 1)
+
+    @property
+    def best_model(self) -> str:
+        return self.rivals[BEST].members[0]
+
+    @cached_property
+    def cross_validated(self) -> Changes:
+        """The recipe's difference in the goal from each rival, as the recipe's own file records it."""
+        goal, rows = self.scope.goal, self.recipe.scores.drop(index="recipe")
+        return {
+            str(name): Change(
+                *row[["gap", "ci_low", "ci_high"]], goal.name, row[goal.name], goal.higher_is_better
+            )
+            for name, row in rows.iterrows()
+        }
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        """The recipe against its rivals on each labelled split that has all models, apart from the fit's."""
+        scope, found = self.scope, {}
+        for split in (split_data(scope.store, name) for name in scope.store.splits):
+            if split.name != scope.fit.name and split.labels is not None and split.present.all():
+                own, *rivals = (
+                    BoundRecipe.of(each, scope.store, split) for each in (self.recipe, *self.rivals.values())
+                )
+                source = InMemory(self.logits) if split.name == scope.reference.name else own
+                found[split.name] = self._standing(split, source, dict(zip(RIVALS, rivals, strict=True)))
+        return found
+
+    @cached_property
+    def logits(self) -> np.ndarray:
+        """The recipe's logits on the reference split. They are cross-fitted if it was fitted there."""
+        split = self.scope.reference
+        found = np.empty((split.n_examples, split.n_classes), np.float32)
+        self._on_reference(self.selected.whole).read_into(0, split.n_examples, found)
+        return found
+
+    @cached_property
+    def held_out(self) -> Arrays:
+        """The scores of `logits` on each example."""
+        split = with_only(self.scope.reference, [InMemory(self.logits)])
+        return mean_scores(self.scope, Predictors.alone(np.array([0])), split)
+
+    def scores_on(self, split: SplitData) -> Arrays:
+        """Score the recipe on each example of another split."""
+        bound = BoundRecipe.of(self.recipe, self.scope.store, split)
+        return mean_scores(self.scope, Predictors.alone(np.array([0])), with_only(split, [bound]))
+
+    @cached_property
+    def store(self) -> LogitStore:
+        """A store whose one model, "recipe", gives `logits`, so that any analysis can take them."""
+        return self._as_store({"test": slice(None)}, {})
+
+    @cached_property
+    def halves(self) -> LogitStore:
+        """The same store cut in two: thresholds are fitted on ``val``, and measured on ``test``.
+
+        They are fitted as if the examples were independent. The page says where that voids a guarantee.
+        """
+        first = self.scope.first_half
+        ignored = {"val": (GROUPS, OWN_FOLDS, SAMPLE_WEIGHT), "test": (GROUPS, OWN_FOLDS)}
+        return self._as_store({"val": first, "test": ~first}, ignored)
+
+    @cached_property
+    def curves(self) -> xr.Dataset:
+        found = curves(self.store, poolings="logit", **self.scope.local)
+        return found.assign_coords(split=[self.scope.reference.name], pooling=["recipe"])
+
+    @cached_property
+    def _rivals(self) -> Rivals:
+        scope = self.scope
+        both = scope.store.sel(split=list(dict.fromkeys([scope.fit.name, scope.reference.name])))
+        return rivals_of(AnalysisContext(both, self.recipe, scope.fit.name, scope.resources), self.recipe)
+
+    def _as_store(self, rows_by_split: dict[str, Any], ignored: dict[str, tuple[str, ...]]) -> LogitStore:
+        split, store = self.scope.reference, LogitStore()
+        assert split.labels is not None
+        with warnings_to(lambda _: None):  # Any warnings have already been given for the members.
+            for name, rows in rows_by_split.items():
+                labels = split.labels[rows]
+                store.add("recipe", self.logits[rows], labels=labels, split=name, kind="logits", label_base=0)
+                if kept := [column for column in split.columns if column not in ignored.get(name, ())]:
+                    store.annotate(name, **{column: split.columns[column][rows] for column in kept})
+        return store
+
+    def _on_reference(self, made: Selection) -> Logits:
+        scope = self.scope
+        return (
+            BoundRecipe.of(made.recipe, scope.store, scope.reference) if scope.has_own_fit else made.held_out
+        )
+
+    def _standing(self, split: SplitData, own: Logits, rivals: dict[str, Logits]) -> Standing:
+        """Compare as `compare` does, which weights the examples to the recipe's target prior."""
+        from scipy import sparse
+
+        if self.is_reweighted:
+            split = with_weights(split, example_weights(split, self._rivals.prior, self.scope.store.classes))
+        goal, count = self.scope.goal, 1 + len(rivals)
+        metrics = [goal, *(METRICS[name] for name in ("nll", "accuracy") if name != goal.name)]
+        sampler = Sampler(with_only(split, [own, *rivals.values()]), metrics, self.scope.resources, RESAMPLES)
+        samples = sampler.samples(Predictors.alone(np.arange(count)), sparse.eye_array(count, format="csr"))
+        scores = {
+            each.name: ReportedValue.of_samples(each, samples[each.name][0], sampler.design)
             for each in metrics
         }
-        for row, rival in enumerate(rivals, 1)
-    }
-
-
-_TERMS = {
-    "Recipe": "Which models to run, and how to combine their outputs: one small JSON file.",
-    "Stack": "A mixture of blends, from the plain average to regressions on the members' probabilities. "
-    "It is used only if it beats the simpler ones on held-out folds.",
-    "NLL": "Negative log-likelihood, or log loss: it punishes confident mistakes hardest. Lower is better.",
-}
-
-
-def write(scope: Scope, found: Recommendation) -> Answer:
-    goal, scored = scope.goal.name, say.quoted(scope.reference.name)
-    where = f"On {scored}, which it never saw," if scope.has_own_fit else f"Cross-fitted on {scored},"
-    levels = say.series(
-        f"{say.noun(scope, name)} {say.level(name, each)}" for name, each in found.scores.items()
-    )
-    sentences = [f"{where} it gets {levels}."]
-    for rival, words in _rivals(scope).items():
-        sentences.append(f"Against {words}, it {say.moves(found.over[rival][goal], say.noun(scope, goal))}.")
-    if scope.has_own_fit and any(each[goal].verdict == Verdict.WORSE for each in found.over.values()):
-        sentences.append(
-            f"So what was learnt on {say.quoted(scope.fit.name)} does not carry over. Check that the "
-            f"two splits "
-            "are alike, and fit on data like those you will meet before you ship it."
-        )
-    return Answer(
-        f"Use {described(scope, found.recipe)}.",
-        [*sentences, *_cheaper(scope, found)],
-        " ".join([_basis(scope), *_target(scope)]),
-        lead=_score_table(scope, found),
-        terms={"Why this one": found.recipe.note} | _cheaper_term(found) | _TERMS,
-    )
-
-
-def described(scope: Scope, recipe: Recipe) -> str:
-    count = len(recipe.members)
-    members = (
-        say.everyone(count) if count == scope.n_models else f"{count:,} of the {scope.n_models:,} models"
-    )
-    if count <= 3:
-        members = say.series(map(say.quoted, recipe.members))
-    if recipe.parts:
-        return f"a stack of {members}" if count > 1 else f"{members}, recalibrated class by class"
-    offsets = " and with offsets to the classes" if any(recipe.offsets) else ""
-    fitted = f"at a temperature of {recipe.temperature:.2f}{offsets}"
-    if count == 1:
-        return f"{members} alone, {fitted}"
-    average = "plain" if len(set(recipe.weights)) == 1 else "weighted"
-    return f"the {average} average of the {say.AVERAGED[str(recipe.pooling)]} of {members}, {fitted}"
-
-
-def _rivals(scope: Scope) -> dict[str, str]:
-    if scope.n_models == 1:
-        return {BEST: "the model as it is"}
-    best = say.quoted(scope.store.models.index[scope.best_model])
-    where = f" on {say.quoted(scope.fit.name)}" if scope.has_own_fit else ""
-    return {
-        BEST: f"the best single model{where}, {best}",
-        AVERAGE: "the plain average of all the probabilities",
-    }
-
-
-def _cheaper(scope: Scope, found: Recommendation) -> list[str]:
-    if (cheaper := found.cheaper) is None:
-        return [] if found.frontier is None else ["No cheaper blend that was tried does as well."]
-    cost = "" if scope.cost is None else f", at a cost of {cheaper.cost:g} in place of {found.cost:g}"
-    what, moves = (
-        described(scope, cheaper.recipe),
-        say.moves(cheaper.change, say.noun(scope, scope.goal.name)),
-    )
-    if cheaper.change.verdict == Verdict.WORSE and scope.has_own_fit:
-        return [
-            f"The cheapest blend that came close on {say.quoted(scope.fit.name)} is {what}{cost}, but here "
-            f"it {moves}."
-        ]
-    return [f"A cheaper blend ties with it: {what}{cost}. Using that {moves}."]
-
-
-def _cheaper_term(found: Recommendation) -> dict[str, str]:
-    if (cheaper := found.cheaper) is None:
-        return {}
-    members = say.series(map(say.quoted, cheaper.recipe.members), most=20)
-    return {"The cheaper blend": f"What select gives for a budget of {cheaper.budget:g}. It uses {members}."}
-
-
-def _target(scope: Scope) -> list[str]:
-    scored, fitted = say.quoted(scope.reference.name), say.quoted(scope.fit.name)
-    if scope.target_prior:
-        skewed = "the training set" if scope.skew >= SKEWED else fitted
-        return [f"It aims at equally common classes, as in {scored} and unlike {skewed}."]
-    return (
-        [f"It aims at the class mix of {fitted}."]
-        if scope.skew >= SKEWED and scope.metric != "balanced_accuracy"
-        else []
-    )
-
-
-def _basis(scope: Scope) -> str:
-    scored = say.quoted(scope.reference.name)
-    if scope.has_own_fit:
-        return f"It was made on {say.quoted(scope.fit.name)} alone, so these scores are the file's own."
-    return (
-        f"The file is refitted on all of {scored}, so it has no held-out score of its own. The scores on "
-        f"this page "
-        "belong to recipes made the same way without each fold, which tends to understate the gain. The best "
-        "single model was picked on the scored examples, which flatters it."
-    )
-
-
-def _score_table(scope: Scope, found: Recommendation) -> ReportTable:
-    count = len(found.recipe.members)
-    rows = [
-        [
-            Cell("the recipe", counted(count, "model"), strong=True),
-            *(Cell(say.number(name, each.value), strong=True) for name, each in found.scores.items()),
-        ]
-    ]
-    names = {
-        BEST: Cell(BEST, scope.store.models.index[scope.best_model]),
-        AVERAGE: Cell(AVERAGE, counted(scope.n_models, "model")),
-    }
-    for rival in _rivals(scope):
-        rows.append(
-            [names[rival], *(Cell(say.number(name, each.before)) for name, each in found.over[rival].items())]
-        )
-    columns = ["Predictor", *(say.capital(say.noun(scope, name)) for name in found.scores)]
-    return ReportTable(
-        f"Held-out scores on {say.quoted(scope.reference.name)}. The rivals are taken as they stand.",
-        columns,
-        rows,
-    )
-
-
-def _figures(scope: Scope, found: Recommendation) -> Iterator[Figure]:
-    if found.frontier is not None and found.frontier.sizes["budget"] > 1:
-        weighted = ", weighted so that all classes count equally" if scope.target_prior else ""
-        yield Figure(
-            "The best blend at each cost",
-            f"Scores on held-out folds of {say.quoted(scope.fit.name)}, where the choice was made{weighted}. "
-            "Blends that a cheaper one beats are left out.",
-            plot.frontier,
-            found.frontier,
-        )
+        over = {
+            rival: {each.name: Change.of_pair(each, *samples[each.name][[0, row]], split) for each in metrics}
+            for row, rival in enumerate(rivals, 1)
+        }
+        return Standing(scores, over)

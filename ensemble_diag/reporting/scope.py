@@ -1,4 +1,4 @@
-"""What a report is about: its models, the split that it scores, the split that it fits on, and its target."""
+"""The models, splits and goal of one report, and the results that several of its questions share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,21 +7,22 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ensemble_diag._messages import adding, listing, option, warn
 from ensemble_diag.analysis.calibration import calibrate
 from ensemble_diag.analysis.context import Names, try_metrics
 from ensemble_diag.analysis.evaluation import evaluate
+from ensemble_diag.analysis.folds import cut
 from ensemble_diag.analysis.inference import Design
 from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.analysis.metric_names import MetricLike, checked_metric
 from ensemble_diag.analysis.metrics import METRICS, MetricSpec
+from ensemble_diag.analysis.ranking import leaderboard
 from ensemble_diag.analysis.sampling import Sampler
-from ensemble_diag.blending.greedy import as_cost
 from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.predictors import Predictors
-from ensemble_diag.engine.resources import DEFAULT_MEMORY as DEFAULT_MEMORY
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
 from ensemble_diag.poolings import PROB, checked_pooling
@@ -35,16 +36,16 @@ from ensemble_diag.store.ingestion import zeros_below
 
 MEASURES = ("accuracy", "nll", "brier")
 POOLINGS = ("logit", "prob")
-MOST_FAMILIES = 6  # in tables and figures
-FEW_GROUPS = 4  # with fewer, a half of them cannot be cross-fitted
-RESAMPLES = 200  # for a metric that needs them
-SKEWED = 2  # the commonest class's training count over the rarest's, from which there is a tail
-_NO_DIVERSITY = 1e-6  # nats, about what float32 rounding leaves
-_UNEVEN = 0.05  # total variation from equal shares, beyond what sampling explains
+MOST_FAMILIES = 6  # Tables and figures show only the largest families.
+FEW_GROUPS = 4  # With fewer groups, half of them could not be cross-validated.
+RESAMPLES = 200  # The bootstrap resamples for a metric whose variance has no formula.
+SKEWED = 2  # There is a tail if the largest training count is this many times the smallest.
+_NO_DIVERSITY = 1e-6  # This many nats are about what float32 rounding leaves between copies.
+_UNEVEN = 0.05  # Classes are unbalanced beyond this total variation from equal shares, after sampling error.
 
 
 class MissingInput(Enum):
-    """Why a question has no answer."""
+    """The input that a question lacks, and so cannot be answered."""
 
     LABELS = auto()
     SECOND_MODEL = auto()
@@ -52,6 +53,7 @@ class MissingInput(Enum):
     EXAMPLES = auto()
     GROUPS = auto()
     HALVES = auto()
+    BOTH_CLASSES = auto()
     MISTAKES = auto()
     TRAIN_COUNTS = auto()
     SKEW = auto()
@@ -61,10 +63,11 @@ class MissingInput(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    store: LogitStore  # the models that have the reference split
-    left_out: list[str]  # those that do not
-    reference: SplitData
-    fit: SplitData  # the reference itself, where no other split can serve
+    """What a report is about. Its shared results are computed once, when they are first needed."""
+
+    store: LogitStore  # It holds only the models that the report is about.
+    reference: SplitData  # The split that is scored.
+    fit: SplitData  # The split on which choices are made. It is the reference if no other can serve.
     family: list[str]
     resources: Resources
     metric: MetricLike
@@ -84,6 +87,7 @@ class Scope:
         example_ids: bool = True,
         **machine: Any,
     ) -> "Scope":
+        """Check the options of `report`, and choose the splits to score and to fit on."""
         resources = Resources.checked(**machine)
         if not store.splits:
             raise ValueError(f"The store holds no predictions yet. Add some with {adding()}.")
@@ -93,7 +97,9 @@ class Scope:
         scored = split_data(store, first_to_report(store, fit) if reference is None else reference)
         left_out = store.models.index[~scored.present].tolist()
         if left_out:
-            warn(f"Left out, for lack of predictions on {scored.name!r}: {listing(left_out)}.")
+            warn(
+                f"These models have no predictions on {scored.name!r}, and are left out: {listing(left_out)}."
+            )
             store = store.sel(model=store.models.index[scored.present])
             scored = split_data(store, scored.name)
         # A column that all models share would only lengthen the families' names.
@@ -103,7 +109,13 @@ class Scope:
         checked_costs(store, cost, scored.present)
         try_metrics([scored, fitted], [goal], resources)
         _warn_of_zeros(store, scored)
-        return cls(store, left_out, scored, fitted, columns, resources, metric, goal, cost, example_ids)
+        return cls(store, scored, fitted, columns, resources, metric, goal, cost, example_ids)
+
+    def without(self, models: Sequence[str]) -> "Scope":
+        """Return the scope of a report that leaves out these models."""
+        store = self.store.sel(model=self.store.models.index.drop(list(models)))
+        reference, fit = (split_data(store, split.name) for split in (self.reference, self.fit))
+        return replace(self, store=store, reference=reference, fit=fit)
 
     @property
     def n_models(self) -> int:
@@ -112,6 +124,11 @@ class Scope:
     @cached_property
     def design(self) -> Design:
         return Design.for_intervals(self.reference)
+
+    @cached_property
+    def first_half(self) -> np.ndarray:
+        """Which examples of the reference split thresholds are fitted on. The rest measure them."""
+        return cut(self.reference, 2, seed=0) == 0
 
     @property
     def has_own_fit(self) -> bool:
@@ -125,7 +142,7 @@ class Scope:
 
     @property
     def local(self) -> dict[str, Any]:
-        """Those for a store in memory, which a cluster cannot read."""
+        """The same options for a store in memory, which a cluster cannot read."""
         return self.machine | {"client": None}
 
     @property
@@ -133,13 +150,33 @@ class Scope:
         return self.cost if isinstance(self.cost, str) else "models" if self.cost is None else "cost"
 
     @cached_property
-    def best_model(self) -> int:
-        """By the goal, on the fit split."""
+    def costs(self) -> np.ndarray:
+        return checked_costs(self.store, self.cost, self.reference.present)
+
+    def cost_of(self, models: Sequence[str]) -> float:
+        return float(self.costs[self.store.models.index.get_indexer(pd.Index(models))].sum())
+
+    @cached_property
+    def leaderboard(self) -> xr.Dataset:
+        """The models as they stand, ranked by the goal on the reference split."""
+        return leaderboard(self.store, metric=self.metric, n_boot=RESAMPLES, **self.options).isel(split=0)
+
+    @cached_property
+    def nll_by_model(self) -> pd.Series:
+        """Each model's NLL on the reference split."""
         alone = np.arange(self.n_models)[:, None]
-        scores = evaluate(
-            self.store, alone, splits=self.fit.name, metrics=self.metric, poolings="logit", **self.machine
-        )
-        return int(as_cost(self.goal, scores[self.goal.name].values.ravel()).argmin())
+        result = evaluate(self.store, alone, metrics="nll", poolings="logit", **self.options)
+        return pd.Series(result["nll"].values.ravel(), self.store.models.index)
+
+    @cached_property
+    def average_scores(self) -> Arrays:
+        """The scores of the equal ensemble of all models on each example of the reference split."""
+        return ensemble_scores(self, self.pooling)
+
+    @cached_property
+    def member_scores(self) -> Arrays:
+        """The models' mean scores on each example of the reference split."""
+        return member_scores(self, self.reference)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -155,23 +192,24 @@ class Scope:
 
     @property
     def shown(self) -> Ensembles:
+        """The groups that tables and figures have room for."""
         return self.groups[: 1 + MOST_FAMILIES]
 
     @cached_property
     def scores(self) -> xr.Dataset:
-        """Of the groups, by ensemble and pooling."""
+        """The groups' scores on the reference split, by ensemble and pooling."""
         return evaluate(self.store, self.groups, metrics=[*MEASURES, "ece"], **self.options).isel(split=0)
 
     @cached_property
     def pooling(self) -> str:
-        """The pooling that answers are quoted under: that with the lower NLL on the fit split.
+        """The pooling of the plain average in the explanation: the one with the lower NLL on the fit split.
 
         It is ``prob`` if a model has exact zeros, since the NLL of ``logit`` then depends on their floor.
         """
         if self.fit.labels is None or default_pooling(self.store) is PROB:
             return "prob"
-        result = evaluate(self.store, self.groups[:1], splits=self.fit.name, metrics="nll", **self.machine)
-        logit, prob = result["nll"].sel(pooling=list(POOLINGS)).values.ravel()
+        options = {"splits": self.fit.name, "metrics": "nll", "poolings": POOLINGS} | self.machine
+        logit, prob = evaluate(self.store, self.groups[:1], **options)["nll"].values.ravel()
         return "logit" if logit < prob else "prob"
 
     @property
@@ -182,19 +220,20 @@ class Scope:
 
     @property
     def skew(self) -> float:
+        """The largest training count divided by the smallest."""
         counts = self.store.train_counts
         return 1.0 if counts is None else counts.max() / max(counts.min(), 1)
 
     @cached_property
     def target_prior(self) -> str | None:
-        """Uniform if the scored classes are balanced, and those that the models or the fit saw are not."""
-        if not is_balanced(self.reference) or self.goal.own:  # which may not take the weights of a prior
+        """The class mix to fit for: uniform if the scored classes are balanced, unlike those fitted on."""
+        if not _is_balanced(self.reference) or self.goal.own:  # A user's metric may not accept weights.
             return None
-        return "uniform" if self.skew >= SKEWED or not is_balanced(self.fit) else None
+        return "uniform" if self.skew >= SKEWED or not _is_balanced(self.fit) else None
 
     @cached_property
     def calibrated(self) -> xr.Dataset:
-        """The shown groups after temperature scaling, by example, and never in sample."""
+        """The shown groups' scores on each example, at temperatures that were fitted on other examples."""
         result = calibrate(
             self.store,
             self.shown,
@@ -209,7 +248,7 @@ class Scope:
         return result.isel(split=0)
 
     def lack(self, *needs: MissingInput) -> MissingInput | None:
-        """The first of these that the store does not meet."""
+        """Return the first of these needs that the store does not meet, or None."""
         met = {
             MissingInput.LABELS: lambda: self.reference.labels is not None,
             MissingInput.SECOND_MODEL: lambda: self.n_models >= 2,
@@ -218,6 +257,7 @@ class Scope:
             MissingInput.GROUPS: lambda: (
                 (design := Design.of(self.fit)).n_units >= (FEW_GROUPS if design.groups is not None else 0)
             ),
+            MissingInput.HALVES: lambda: self.reference.n_examples >= 2 * FEW and self.design.n_units >= 2,
             MissingInput.MISTAKES: lambda: (
                 self.calibrated["status"][0].sel(pooling=self.pooling).item() != "separable"
             ),
@@ -233,7 +273,7 @@ class Scope:
 
 
 def _warn_of_zeros(store: LogitStore, split: SplitData) -> None:
-    """Whoever reads the page has not seen the warning of the import."""
+    """Repeat the importer's warning about exact zeros, which a reader of the page has not seen."""
     if not has_zeros(split):
         return
     names = [
@@ -246,7 +286,7 @@ def _warn_of_zeros(store: LogitStore, split: SplitData) -> None:
         )
 
 
-def is_balanced(split: SplitData) -> bool:
+def _is_balanced(split: SplitData) -> bool:
     if split.labels is None:
         return False
     shares, size = class_mix(split)
@@ -255,6 +295,7 @@ def is_balanced(split: SplitData) -> bool:
 
 
 def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> SplitData:
+    """Return the split to fit on: the one named, else a usable validation split, else the reference."""
     if fit is not None:
         split, _ = fit_split(store, fit)
         if not split.present.all():
@@ -277,7 +318,7 @@ def _fitted_on(store: LogitStore, fit: str | None, reference: SplitData) -> Spli
 
 
 def mean_scores(scope: Scope, predictors: Predictors, split: SplitData | None = None) -> Arrays:
-    """Each measure by example, averaged over the predictors as they are scored, so that none is kept."""
+    """Return each of `MEASURES` for each example, averaged over the predictors."""
     from scipy import sparse
 
     split = split or scope.reference
@@ -291,22 +332,22 @@ def pooled(groups: Sequence[np.ndarray], pooling: str) -> Predictors:
 
 
 def ensemble_scores(scope: Scope, pooling: str, split: SplitData | None = None) -> Arrays:
-    """Of the equal ensemble of all the models that have the split."""
+    """Score the equal ensemble of all the models that have the split, on each example."""
     split = split or scope.reference
     return mean_scores(scope, pooled([np.flatnonzero(split.present)], pooling), split)
 
 
-def member_scores(scope: Scope, split: SplitData | None = None) -> Arrays:
-    split = split or scope.reference
+def member_scores(scope: Scope, split: SplitData) -> Arrays:
+    """Return the mean scores of the models that have the split, on each example."""
     return mean_scores(scope, Predictors.alone(np.flatnonzero(split.present)), split)
 
 
 def across_floors(
     scope: Scope, split: SplitData, change: Change, measure: Callable[[LogitStore], Change]
 ) -> Change:
-    """Widen a clear change between poolings to span other floors, if it is not as clear at each of them.
+    """Widen a clear difference between poolings if other floors under exact zeros would change its verdict.
 
-    `measure` gives the same change from a view of the store with another floor under its zeros.
+    `measure` computes the same difference from a view of the store that has another floor.
     """
     if change.verdict not in (Verdict.BETTER, Verdict.WORSE) or not has_zeros(split):
         return change

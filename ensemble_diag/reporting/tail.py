@@ -1,7 +1,6 @@
-"""How the classes with the fewest training examples fare."""
+"""How do the classes with the fewest training examples fare?"""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,9 +17,7 @@ from ensemble_diag.reporting.recommendation import Recommendation
 from ensemble_diag.reporting.scope import (
     MissingInput,
     Scope,
-    ensemble_scores,
     mean_scores,
-    member_scores,
     pooled,
 )
 
@@ -29,64 +26,81 @@ QUESTION = "How do the rare classes fare?"
 _MOST_PAIRED = 40  # The number of pairs grows with the square of the number of models.
 
 
+_TERMS = {
+    "Head, medium, tail": "The classes by falling number of training examples, cut in three. A group's "
+    "accuracy is the mean of its classes' accuracies. Classes also differ in how hard they are, so a gap "
+    "between groups is not due to rarity alone.",
+}
+
+
 @dataclass(frozen=True)
-class Band:
-    """Classes of like frequency. Each counts equally in an accuracy, however many examples it has."""
+class _Band:
+    """Classes of similar frequency. Each class counts equally in an accuracy."""
 
     classes: list[str]
     train_counts: np.ndarray
-    accuracy: ReportedValue  # of the recipe, or without one of all models together
-    over_members: Change
-    recipe: Change | None  # over all models together
+    accuracy: ReportedValue  # This is the recipe's or, without one, the plain average's.
+    over_members: Change  # The plain average against its members.
+    recipe: Change | None  # The recipe against the plain average.
     families: dict[str, ReportedValue]
 
 
-@dataclass(frozen=True)
-class Tail:
-    bands: dict[str, Band]
-    gap: Change  # the tail's accuracy minus the head's
-
-    @property
-    def medium_is_worst(self) -> bool:
-        if "medium" not in self.bands:
-            return False
-        medium, ends = self.bands["medium"], (self.bands["head"], self.bands["tail"])
-        return all(Change.between(medium.accuracy, end.accuracy).verdict == Verdict.WORSE for end in ends)
-
-
 def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
-    made = blend if isinstance(blend, Recommendation) else None
-    found = find(scope, made)
-    if isinstance(found, MissingInput):
-        return found
-    return replace(write(scope, found), figures=list(_figures(scope, found)))
-
-
-def find(scope: Scope, blend: Recommendation | None) -> Tail | MissingInput:
+    """Compare the accuracy on the rarest, middle and commonest thirds of the classes."""
     if lack := scope.lack(MissingInput.TRAIN_COUNTS, MissingInput.SKEW, MissingInput.LABELS):
         return lack
+    bands = _bands(scope, blend if isinstance(blend, Recommendation) else None)
+    if not {"head", "tail"} <= bands.keys():
+        return MissingInput.TAIL_EXAMPLES
+    head, tail, medium = bands["head"], bands["tail"], bands.get("medium")
+    subject, gap = (
+        "the recipe" if tail.recipe else say.whole(scope),
+        Change.between(tail.accuracy, head.accuracy),
+    )
+    between = f", {say.rate(medium.accuracy)} in between," if medium else ""
+    sentences = [
+        f"{subject.capitalize()} gets {say.rate(tail.accuracy)} right in {_extent(tail, 'rarest')}"
+        f"{between} and {say.rate(head.accuracy)} in {_extent(head, 'commonest')}.",
+    ]
+    if scope.n_models > 1:
+        ends = _at_both_ends(tail.over_members, head.over_members)
+        sentences.append(f"Compared with the average model, a plain average is {ends}.")
+    if tail.recipe and head.recipe and (tail.recipe.is_clear or head.recipe.is_clear):
+        rival = "that average" if scope.n_models > 1 else "the model as it is"
+        sentences.append(f"Compared with {rival}, the recipe is {_at_both_ends(tail.recipe, head.recipe)}.")
+        if medium and medium.recipe and medium.recipe.is_clear:
+            sentences.append(f"In the classes between, it is {say.differs(medium.recipe)}.")
+    return Answer(
+        _headline(gap, bands),
+        sentences,
+        f"Each class counts equally. The rarest classes are {say.differs(gap)}.",
+        tables=[_table(scope, subject, bands), *([_family_table(scope, bands)] if tail.families else [])],
+        figures=[_figure(scope)] if scope.n_models > 1 else [],
+        terms=_TERMS,
+    )
+
+
+def _bands(scope: Scope, blend: Recommendation | None) -> dict[str, _Band]:
+    """Score each third of the classes that has examples."""
     labels, store = scope.reference.labels, scope.store
     assert labels is not None
     thirds = [classes for classes in frequency_groups(store, "thirds") if len(classes)]
     names = FREQUENCIES if len(thirds) == 3 else ("head", "tail")
     support, _ = class_mix(scope.reference)
-    if not (support[thirds[0]].any() and support[thirds[-1]].any()):
-        return MissingInput.TAIL_EXAMPLES
-
-    everyone, members = ensemble_scores(scope, scope.pooling), member_scores(scope)
+    everyone, members = scope.average_scores, scope.member_scores
     families = {
         name: mean_scores(scope, pooled([store.models.index.get_indexer(list(models))], scope.pooling))
         for name, models in [*scope.shown.items()][1:]
     }
 
-    def band(classes: np.ndarray) -> Band:
+    def band(classes: np.ndarray) -> _Band:
         rows = np.isin(labels, classes) & (scope.design.shares > 0)
         design = scope.design.take(rows, 1 / support[labels[rows]])
 
         def change(after: Arrays, before: Arrays) -> Change:
             return Change.paired("accuracy", after["accuracy"][rows], before["accuracy"][rows], design)
 
-        return Band(
+        return _Band(
             [store.classes[position] for position in classes],
             train_counts(store, "The tail")[classes],
             ReportedValue.of_rate((blend.held_out if blend else everyone)["accuracy"][rows], design),
@@ -95,108 +109,72 @@ def find(scope: Scope, blend: Recommendation | None) -> Tail | MissingInput:
             {name: ReportedValue.of_rate(own["accuracy"][rows], design) for name, own in families.items()},
         )
 
-    bands = {name: band(some) for name, some in zip(names, thirds, strict=True) if support[some].any()}
-    return Tail(bands, Change.between(bands["tail"].accuracy, bands["head"].accuracy))
-
-
-_CLEAR = {Verdict.BETTER, Verdict.WORSE}
-_TERMS = {
-    "Head, medium, tail": "The classes by falling number of training examples, cut in three. A group's "
-    "accuracy is the mean of its classes' accuracies. Classes also differ in how hard they are, so a gap "
-    "between groups is not due to rarity alone.",
-}
-
-
-def write(scope: Scope, found: Tail) -> Answer:
-    head, tail = found.bands["head"], found.bands["tail"]
-    medium = found.bands.get("medium")
-    between = f", {say.rate(medium.accuracy)} in between," if medium else ""
-    sentences = [
-        f"{_subject(scope, found).capitalize()} gets {say.rate(tail.accuracy)} right in "
-        f"{_extent(tail, 'rarest')}"
-        f"{between} and {say.rate(head.accuracy)} in {_extent(head, 'commonest')}.",
-    ]
-    if scope.n_models > 1:
-        sentences.append(f"Plain averaging {_at_both_ends(tail.over_members, head.over_members)}.")
-    if tail.recipe and head.recipe and {tail.recipe.verdict, head.recipe.verdict} & _CLEAR:
-        start = "Beyond that, the" if scope.n_models > 1 else "The"
-        sentences.append(f"{start} recipe {_at_both_ends(tail.recipe, head.recipe)}.")
-        if medium and medium.recipe and medium.recipe.verdict in _CLEAR:
-            sentences.append(f"In the classes between, it {say.moves(medium.recipe, 'accuracy')}.")
-    tables = [_table(scope, found), *([_family_table(scope, found)] if tail.families else [])]
-    basis = f"The rarest classes minus the commonest: {say.signed(found.gap)}. Each class counts equally."
-    return Answer(_headline(found), sentences, basis, tables=tables, terms=_TERMS)
-
-
-def _subject(scope: Scope, found: Tail) -> str:
-    return "the recipe" if found.bands["tail"].recipe else say.whole(scope)
+    return {name: band(some) for name, some in zip(names, thirds, strict=True) if support[some].any()}
 
 
 def _at_both_ends(tail: Change, head: Change) -> str:
-    link = " and" if tail.verdict in _CLEAR else "; it"
-    rare, common = say.moves(tail, "the rare classes' accuracy"), say.moves(head, "the common ones'")
-    return f"{rare}{link} {common}"
+    return f"{say.differs(tail, 'the rare classes')}, and {say.differs(head, 'the common ones')}"
 
 
-def _headline(found: Tail) -> str:
-    points = f"{100 * abs(found.gap.value):.1f} points"
-    return {
-        Verdict.WORSE: f"They trail the common classes by {points}",
-        Verdict.BETTER: f"They lead the common classes by {points}",
-        Verdict.NEGLIGIBLE: "As well as the common classes",
-        Verdict.UNCLEAR: "These data show no clear gap from the common classes",
-    }[found.gap.verdict] + (", but the classes in between fare worst." if found.medium_is_worst else ".")
+def _headline(gap: Change, bands: dict[str, _Band]) -> str:
+    points = f"{100 * abs(gap.value):.1f} points"
+    headline = {
+        Verdict.WORSE: f"Accuracy is {points} lower on rare classes than on common ones",
+        Verdict.BETTER: f"Accuracy is {points} higher on rare classes than on common ones",
+        Verdict.NEGLIGIBLE: "Accuracy is about equal on rare and common classes",
+        Verdict.UNCLEAR: "These data show no clear gap between rare and common classes",
+    }[gap.verdict]
+    if "medium" in bands and all(
+        Change.between(bands["medium"].accuracy, bands[end].accuracy).verdict == Verdict.WORSE
+        for end in ("head", "tail")
+    ):
+        return f"{headline}, but it is lowest on the classes in between."
+    return f"{headline}."
 
 
-def _extent(band: Band, which: str) -> str:
+def _extent(band: _Band, which: str) -> str:
     classes = f"{which} class" if len(band.classes) == 1 else f"{len(band.classes):,} {which} classes"
     least, most = band.train_counts.min(), band.train_counts.max()
     counts = ("" if least == most else f"{least:,} to ") + counted(most, "training example")
     return f"the {classes} ({counts}{' each' if len(band.classes) > 1 else ''})"
 
 
-def _table(scope: Scope, found: Tail) -> ReportTable:
+def _table(scope: Scope, subject: str, bands: dict[str, _Band]) -> ReportTable:
     rows = []
-    for name, band in found.bands.items():
+    for name, band in bands.items():
         row = [Cell(name, say.series(band.classes)), say.rate_cell(band.accuracy)]
         row += [say.change_cell(band.over_members)] if scope.n_models > 1 else []
         rows.append(row + ([say.change_cell(band.recipe)] if band.recipe else []))
-    columns = ["Classes", "Accuracy", *(["From averaging"] if scope.n_models > 1 else [])]
+    columns = ["Classes", "Accuracy", *(["Average against members"] if scope.n_models > 1 else [])]
     return ReportTable(
-        f"The accuracy of {_subject(scope, found)} by class frequency. Changes are in points.",
-        columns + (["Recipe adds"] if found.bands["tail"].recipe else []),
+        f"The accuracy of {subject} by class frequency. Differences are in points.",
+        columns + (["Recipe against average"] if bands["tail"].recipe else []),
         rows,
     )
 
 
-def _family_table(scope: Scope, found: Tail) -> ReportTable:
+def _family_table(scope: Scope, bands: dict[str, _Band]) -> ReportTable:
     return ReportTable(
         f"Each family's ensemble, averaging {say.AVERAGED[scope.pooling]}.{say.families_shown(scope)}",
-        ["Ensemble", *(name.capitalize() for name in found.bands)],
+        ["Ensemble", *(name.capitalize() for name in bands)],
         [
             [
                 say.group_cell(scope, name),
-                *(say.rate_cell(band.families[name]) for band in found.bands.values()),
+                *(say.rate_cell(band.families[name]) for band in bands.values()),
             ]
-            for name in found.bands["tail"].families
+            for name in bands["tail"].families
         ],
     )
 
 
-def _figures(scope: Scope, found: object) -> Iterator[Figure]:
-    if scope.n_models > 1:
-        groups = scope.shown[1:] if len(scope.shown) > 1 else scope.shown
-        some = f" Each line uses at most {_MOST_PAIRED} models." if groups.sizes.max() > _MOST_PAIRED else ""
-        ensembles = {name: _spread(members) for name, members in groups.items()}
-        yield Figure(
-            "Disagreement, from the commonest class to the rarest",
-            f"How often two members predict different classes, by true class.{some}",
-            plot.class_disagreement,
-            diversity(scope.store, ensembles, per="class", **scope.options),
-            {"by": "ensemble"},
-        )
-
-
-def _spread(models: Iterable[str]) -> list[str]:
-    names = list(models)
-    return names[:: -(-len(names) // _MOST_PAIRED)]
+def _figure(scope: Scope) -> Figure:
+    groups = scope.shown[1:] if len(scope.shown) > 1 else scope.shown
+    some = f" Each line uses at most {_MOST_PAIRED} models." if groups.sizes.max() > _MOST_PAIRED else ""
+    ensembles = {name: list(members)[:: -(-len(members) // _MOST_PAIRED)] for name, members in groups.items()}
+    return Figure(
+        "Disagreement, from the commonest class to the rarest",
+        f"It shows how often two members predict different classes, for each true class.{some}",
+        plot.class_disagreement,
+        diversity(scope.store, ensembles, per="class", **scope.options),
+        {"by": "ensemble"},
+    )

@@ -9,7 +9,6 @@ from scipy.special import softmax
 import ensemble_diag as ed
 from ensemble_diag.cli import main
 from ensemble_diag.reporting import gain, pooling
-from ensemble_diag.reporting import pooling as wording
 from ensemble_diag.reporting.scope import MissingInput, Scope
 from ensemble_diag.store import split_data
 from ensemble_diag.store.floors import with_floor
@@ -150,10 +149,10 @@ def test_tables_and_the_report_say_why():
     assert "floor" in ed.summary(ed.compare(store)).note
     assert "floor" in ed.summary(ed.decompose(store, family=[])).note
     scope = Scope.of(store)
-    found = pooling.find(scope)
+    answer = pooling.answer(scope, MissingInput.EXAMPLES)
     assert scope.pooling == "prob"
-    assert pooling.winner(found.differences["all"]["nll"]) is None
-    assert any("floor" in sentence for sentence in wording.write(scope, found, None).sentences)
+    assert answer.tables[0].rows[0][2].text == "unclear"  # This is the difference in NLL.
+    assert any("floor" in sentence for sentence in answer.sentences)
 
 
 def test_the_commands(tmp_path, capsys):
@@ -167,4 +166,5 @@ def test_the_commands(tmp_path, capsys):
 
 
 def test_the_report_claims_no_gain_of_logit_pooling_without_labels():
-    assert gain.find(Scope.of(store_of(test=(vetoed(100)[0], None)))) is MissingInput.LABELS
+    scope = Scope.of(store_of(test=(vetoed(100)[0], None)))
+    assert gain.answer(scope, MissingInput.LABELS) is MissingInput.LABELS

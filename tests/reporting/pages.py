@@ -42,11 +42,22 @@ class Page:
         found = re.findall(_NUMBER, self.says(key).split(after, 1)[1])[:count]
         return [float(text.replace("\N{MINUS SIGN}", "-").replace(",", "")) for text in found]
 
-    def code(self):
-        return html.unescape(re.search("<code>(.*?)</code>", self.markup, re.DOTALL)[1])
+    def table(self, key):
+        """The first table of a part, as the texts of each row's cells by the row's heading."""
+        rows = re.findall(
+            "<tr>(.*?)</tr>", self.part(key).split("<tbody>")[1].split("</tbody>")[0], re.DOTALL
+        )
+        cells = [re.findall("<t[hd].*?>(.*?)</t[hd]>", row, re.DOTALL) for row in rows]
+        return {words(first.split("<small>")[0]): [*map(words, (first, *others))] for first, *others in cells}
+
+    def warnings(self):
+        return [*map(words, re.findall('<p class="warning.*?>(.*?)</p>', self.markup, re.DOTALL))]
+
+    def code(self, language="python"):
+        return html.unescape(re.search(f'<code class="{language}">(.*?)</code>', self.markup, re.DOTALL)[1])
 
     def run(self):
-        """The names that the page's code leaves."""
+        """Run the page's Python, and return the names that it leaves."""
         names = {}
         exec(self.code(), names)
         return names

@@ -29,12 +29,21 @@ def blundering(models=5, **options):
     return logits + 60 * wild * (rng.random((*logits.shape[:2], 1)) < 0.1), labels
 
 
-def store_of(splits=None, /, *, models=None, meta=None, classes=None, train_counts=None, **named):
+def store_of(
+    splits=None, /, *, models=None, meta=None, classes=None, train_counts=None, positive_class=None, **named
+):
     """From (logits, labels) by split. Later splits may have fewer models."""
     (first, (logits, labels)), *others = ((splits or {}) | named).items()
     options = {"kind": "logits", "label_base": 0, "classes": classes}
     store = ed.LogitStore.from_arrays(
-        logits, labels, split=first, models=models, meta=meta, train_counts=train_counts, **options
+        logits,
+        labels,
+        split=first,
+        models=models,
+        meta=meta,
+        train_counts=train_counts,
+        positive_class=positive_class,
+        **options,
     )
     for split, (logits, labels) in others:
         for name, own in zip(store.models.index, logits, strict=False):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import ensemble_diag as ed
-from ensemble_diag.reporting import models
-from ensemble_diag.reporting.models import Fault
-from ensemble_diag.reporting.scope import MissingInput, Scope
+from ensemble_diag.reporting.models import Fault, at_chance
+from ensemble_diag.store import split_data
 from ensemble_diag.store.review import agreement
 
 SKEWED, RARE = [0.7, 0.1, 0.1, 0.1], [0.97, 0.03]
@@ -26,8 +25,8 @@ def drawn(mix, size=3000):
 
 def faults(labels, **logits):
     store = ed.LogitStore.from_arrays(logits, labels, kind="logits")
-    ranked = models.find(Scope.of(store), MissingInput.LABELS).ranked
-    return {model.name: fault for model in ranked for fault in model.faults if fault != Fault.HURTS}
+    found = at_chance(split_data(store, "test"))
+    return {store.models.index[model]: fault for model, fault in found.items()}
 
 
 @pytest.mark.filterwarnings("error")

@@ -33,8 +33,11 @@ def test_two_classes(tmp_path):
     assert page.headline("size") == "This needs at least three models."
 
 
+@pytest.mark.slow
 def test_a_thousand_classes(tmp_path):
-    store = store_of(test=small(classes=1000, strength=3.5), train_counts=np.arange(1000) + 1)
+    store = store_of(
+        test=small(2, classes=1000, strength=3.5, examples=100), train_counts=np.arange(1000) + 1
+    )
     page = Page.of(store, tmp_path)
     assert "333 rarest classes" in page.says("tail")
     assert "has no example of" in page.says("notes")
@@ -44,27 +47,29 @@ def test_a_thousand_classes(tmp_path):
     ("size", "subject"),
     [(3, "137 models in 46 families"), (4, "136 of them in 34 families"), (1, "137 models, on")],
 )
-def test_a_large_zoo_gives_a_short_page(tmp_path, read, size, subject):
-    page = read(store_of(test=small(137, examples=60), meta={"net": np.arange(137) // size}))
+def test_a_large_zoo_gives_a_short_page(explain, size, subject):
+    page = explain(store_of(test=small(137, examples=60), meta={"net": np.arange(137) // size}), "gain")
     assert subject in page.text
-    assert page.markup.count("<tr>") < 137 + 120
+    assert len(page.table("gain-evidence")) <= 7
 
 
+@pytest.mark.slow
 def test_a_large_zoo_is_drawn(tmp_path):
     page = Page.of(store_of(test=small(137, examples=60), meta={"net": np.arange(137) // 4}), tmp_path)
     assert "The 6 largest of 34 families are shown." in page.text
+    assert page.markup.count("<tr>") < 137 + 120
     assert not page.says("notes")
     assert page.path.stat().st_size < 1e6
 
 
-def test_models_that_lack_a_split(tmp_path):
+def test_models_that_lack_a_split(read):
     splits = {"extra": small(5, seed=1), "test": small(4), "val": small(3, seed=2), "fog": small(2, seed=3)}
     store = store_of(splits, models=list("abcde"))
-    page = Page.of(store, tmp_path)
-    assert "Left out, for lack of predictions on 'test': 'e'." in page.says("notes")
+    page = read(store)
+    assert "on 'test', and are left out: 'e'." in page.says("notes")
     assert "Nothing is fitted on 'val', which lacks 'd'." in page.says("notes")
     assert "200 examples, 2 models" in page.says("shift-evidence")
-    assert page.run()["select_again"](store).to_json() == page.recipe().to_json()
+    assert set(page.recipe().members) <= set("abcd")
     with pytest.raises(ValueError, match="'val', which fit= names, lacks 'd'"):
         ed.report(store, page.path, fit="val")
 
@@ -82,28 +87,27 @@ def test_models_that_lack_a_split(tmp_path):
 )
 def test_which_splits_are_scored_and_fitted_on(read, labelled, options, scored, fitted):
     logits, labels = small(2)
-    page = read(
-        store_of({name: (logits, labels if has else None) for name, has in labelled.items()}), **options
-    )
+    store = store_of({name: (logits, labels if has else None) for name, has in labelled.items()})
+    page = read(store, "recipe", **options)
     assert f"in the split “{scored}”" in page.text
-    assert f"ed.select(store, fit={fitted!r})" in page.code()
-    assert ("Cross-fitted" in page.says("recipe")) == (scored == fitted)
+    assert page.recipe().fit == fitted
+    assert ("never saw" in page.says("recipe")) == (scored != fitted)
 
 
 def test_many_splits(read):
     fogs = {f"fog_{level}": small(2, strength=2 - level / 10) for level in range(1, 16)}
-    page = read(store_of({"test": small(2)} | fogs))
-    assert page.headline("shift").endswith("on “fog_15”.")
+    page = read(store_of({"test": small(2)} | fogs), "shift")
+    assert "points on “fog_15”." in page.headline("shift")
     assert "Of all 15 other labelled splits" in page.says("shift")
     assert page.part("shift-evidence").count('scope="row"') == 15
 
 
 def test_identical_models(tmp_path):
-    logits, labels = noisy(3, 0)
+    logits, labels = small(3, noise=0)
     page = Page.of(store_of(test=(logits, labels), fog=(logits, labels), wild=(logits, None)), tmp_path)
-    assert page.headline("gain") == "Nothing that matters."
+    assert page.headline("gain") == "It gains nothing that matters."
     assert page.headline("size") == "The recipe takes 1 of the 3."
-    assert "all but identical" in page.says("pooling")
+    assert "almost identical" in page.says("pooling")
 
 
 def test_perfect_models(tmp_path):
@@ -129,7 +133,7 @@ def test_tiny_splits_get_no_verdict(tmp_path, examples):
     [(None, "This needs the training counts."), ([9, 9, 8, 9], "There is no tail."), ([90, 50, 9, 0], "The")],
 )
 def test_training_counts(read, counts, headline):
-    page = read(store_of(test=small(2), train_counts=counts))
+    page = read(store_of(test=small(2), train_counts=counts), "tail")
     assert page.headline("tail").startswith(headline)
 
 
@@ -142,7 +146,7 @@ def test_names_appear_as_typed_in_the_page(awkward):
     for name in NAMES:
         assert f"{name} 2 models" in awkward.says("gain-evidence")
         assert name in awkward.says("tail-evidence").split("Head")[1]
-    assert "fit='$x$'" in awkward.code()
+    assert awkward.recipe().fit == "$x$"
 
 
 def test_names_appear_as_typed_in_the_figures(awkward):
@@ -167,25 +171,22 @@ def test_names_that_matplotlib_has_no_glyphs_for(tmp_path):
 
 def test_a_collapse_on_a_few_examples_is_not_called_unclear(read):
     labels = np.repeat([0, 1, 2], [300, 100, 25])
-    logits = (
-        np.random.default_rng(0).normal(size=(3, 425, 3)) + 4 * np.eye(3)[labels % 2]
-    )  # the last looks like the first
-    page = read(
-        store_of(test=(logits, labels), fog=(logits[:, -25:], labels[-25:]), train_counts=[50, 10, 1])
-    )
-    assert page.headline("tail").startswith("They trail the common classes by")
+    # The last class looks like the first.
+    logits = np.random.default_rng(0).normal(size=(3, 425, 3)) + 4 * np.eye(3)[labels % 2]
+    store = store_of(test=(logits, labels), fog=(logits[:, -25:], labels[-25:]), train_counts=[50, 10, 1])
+    page = read(store, "tail", "shift")
+    assert page.headline("tail").endswith("points lower on rare classes than on common ones.")
     assert page.headline("shift").startswith("Accuracy falls by")
 
 
-def test_copies_of_one_model(read):
+def test_copies_of_one_model(explain):
     logits, labels = small(1)
-    page = read(store_of(test=(logits[[0, 0, 0]], labels)))
-    assert (page.headline("gain"), page.headline("pooling")) == (
-        "Nothing that matters.",
-        "It makes no difference.",
-    )
+    page = explain(store_of(test=(logits[[0, 0, 0]], labels)), "gain", "pooling")
+    assert "nothing that matters" in page.headline("gain")
+    assert "no difference" in page.headline("pooling")
 
 
+@pytest.mark.slow
 def test_meta_columns_named_like_results(tmp_path):
     meta = {name: [1, 1, 2, 2] for name in ["accuracy", "nll", "temperature", "bias", "difference"]}
     page = Page.of(store_of(test=small(4), fog=small(4), meta=meta), tmp_path)

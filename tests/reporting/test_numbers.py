@@ -1,11 +1,12 @@
 """The quoted numbers, against plain NumPy."""
 
+import re
 from itertools import combinations
 
 import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import log_softmax, logsumexp
 from scipy.stats import binomtest
 
 import ensemble_diag as ed
@@ -42,12 +43,12 @@ def test_gain(long_tailed, pooling):
     pooled = pool(logits, pooling)
     accuracy, alone = right(pooled, labels), right(logits, labels).mean(0)
     assert page.numbers("gain", "gives", 2) == pytest.approx([accuracy.mean(), alone.mean()], abs=0.06)
-    assert page.numbers("gain", "It raises accuracy by") == interval(accuracy - alone, 2)
-    assert page.numbers("gain", "lowers NLL by") == interval(
+    assert page.numbers("gain", "That is better in accuracy by") == interval(accuracy - alone, 2)
+    assert page.numbers("gain", "better in NLL by") == interval(
         nll(logits, labels).mean(0) - nll(pooled, labels), 3
     )
-    best = nll(*splits["val"]).mean(1).argmin()
-    after = f"“{'abcdef'[best]}”, it raises accuracy by"
+    best = nll(logits, labels).mean(1).argmin()
+    after = f"“{'abcdef'[best]}”, it is better in accuracy by"
     assert page.numbers("gain", after) == interval(accuracy - right(logits[best], labels), 2)
 
 
@@ -55,7 +56,7 @@ def test_pooling(long_tailed):
     page, _, splits = long_tailed
     logits, labels = splits["test"]
     logit, prob = (nll(pool(logits, name), labels) for name in ("logit", "prob"))
-    assert page.numbers("pooling", "raises NLL by") == interval(logit - prob, 3)
+    assert page.numbers("pooling", "worse in NLL by") == interval(logit - prob, 3)
     members = nll(logits, labels).mean()
     terms = [members - logit.mean(), members - prob.mean()]
     assert page.numbers("pooling", "diversity", 2) == pytest.approx(terms, abs=6e-4)
@@ -70,7 +71,9 @@ def test_size(long_tailed, pooling):
         for count in (1, int(size), 6)
     )
     assert share == pytest.approx(100 * (one - some).mean() / (one - everyone).mean(), abs=0.6)
-    assert page.numbers("size", "changes NLL by") == interval(some - everyone, 3)
+    ends = re.search(r"Using.* in NLL [^(]*\(([\d.]+) to ([\d.]+)", page.says("size")).groups()
+    low, high = map(float, ends)
+    assert [(low + high) / 2, low, high] == interval(some - everyone, 3)
 
 
 def test_calibration(long_tailed, pooling):
@@ -78,7 +81,7 @@ def test_calibration(long_tailed, pooling):
     (val, val_labels), (test, labels) = ((pool(splits[s][0], pooling), splits[s][1]) for s in ("val", "test"))
     weights = 1 / np.bincount(val_labels)[val_labels]
     fitted = minimize_scalar(lambda t: weights @ nll(val / t, val_labels), bounds=(0.1, 10)).x
-    change = page.numbers("calibration", "and scaling it lowers NLL by")
+    change = page.numbers("calibration", "with a temperature it is better in NLL by")
     assert change == interval(nll(test, labels) - nll(test / fitted, labels), 3)
 
 
@@ -93,40 +96,34 @@ def test_tail(long_tailed):
     hits = right(served(long_tailed, "test"), labels)
     head, _, tail = np.reshape([hits[labels == each].mean() for each in range(6)], (3, 2)).mean(1)
     assert page.numbers("tail", "gets", 1) == pytest.approx([tail], abs=0.06)
-    assert page.numbers("tail", "minus the commonest:", 1) == pytest.approx([tail - head], abs=0.06)
+    assert page.numbers("tail", "Accuracy is", 1) == pytest.approx([abs(tail - head)], abs=0.06)
 
 
 def test_a_recipe_that_helps_most_between_head_and_tail_says_so(read):
     store = ed.demo_store().sel(loss="erm", split=["val", "test"])
     data = store.to_xarray("test")
     logits, labels = data["logits"].values, data["labels"].values
-    page = read(store)
+    page = read(store, "gain", "tail")
     plain = pool(logits, "logit" if "Averaging the logits" in page.says("gain") else "prob")
     probs = page.recipe().predict_proba(store, split="test").values
     gain = (right(probs, labels) - right(plain, labels))[np.isin(labels, [4, 5, 6])].mean()
-    assert page.numbers("tail", "between, it raises accuracy by", 1) == pytest.approx([gain], abs=0.06)
+    assert page.numbers("tail", "between, it is better in accuracy by", 1) == pytest.approx([gain], abs=0.06)
 
 
 def test_shift(long_tailed):
     page, _, splits = long_tailed
     home, away = (right(served(long_tailed, name), splits[name][1]) for name in ("test", "fog"))
-    change, reach = away.mean() - home.mean(), 1.96 * np.sqrt(home.var() / len(home) + away.var() / len(away))
-    assert page.numbers("shift", "a change of") == pytest.approx(
+    change, reach = home.mean() - away.mean(), 1.96 * np.sqrt(home.var() / len(home) + away.var() / len(away))
+    assert page.numbers("shift", "so it is worse in accuracy by") == pytest.approx(
         [change, change - reach, change + reach], abs=0.1
     )
 
 
 def test_the_opening(long_tailed):
     page, _, splits = long_tailed
-    (logits, labels), logs = splits["test"], served(long_tailed, "test")
-    assert page.numbers("recipe", "gets NLL") == interval(nll(logs, labels), 3)
-    best = nll(*splits["val"]).mean(1).argmin()
-    after = f"“{'abcdef'[best]}”, it lowers NLL by"
-    assert page.numbers("recipe", after) == interval(nll(logits[best], labels) - nll(logs, labels), 3)
-    average = nll(np.log(softmax(logits.astype(float), -1).mean(0)), labels)
-    assert page.numbers("recipe", "probabilities, it lowers NLL by") == interval(
-        average - nll(logs, labels), 3
-    )
+    labels, logs = splits["test"][1], served(long_tailed, "test")
+    balanced = np.average(nll(logs, labels), weights=1 / np.bincount(labels)[labels])
+    assert page.numbers("recipe", "“val”, and", 1) == pytest.approx([balanced], abs=6e-4)
 
 
 def test_the_mistakes(long_tailed):
@@ -147,7 +144,9 @@ def test_one_model_has_wilsons_interval(read):
     logits, labels = noisy(1, examples=80)
     hits = int((logits[0].argmax(1) == labels).sum())
     expected = 100 * np.array([hits / 80, *binomtest(hits, 80).proportion_ci(method="wilson")])
-    assert read(store_of(test=(logits, labels))).numbers("gain", "has") == pytest.approx(expected, abs=0.06)
+    assert read(store_of(test=(logits, labels)), "gain").numbers("gain", "has") == pytest.approx(
+        expected, abs=0.06
+    )
 
 
 def test_the_gain_without_labels_holds_for_any_labels(read):

@@ -52,11 +52,12 @@ def test_pages_from_threads_are_the_serial_ones_and_no_setting_moves(tmp_path, m
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(written, stores)) == serial
     assert dict(matplotlib.rcParams) == settings
-    assert "on 'test': 'second'." in Page(tmp_path / "second.html").text
+    assert "left out: 'second'." in Page(tmp_path / "second.html").text
     with pytest.raises(UserWarning, match="still heard"):
         warn("still heard")
 
 
+@pytest.mark.slow
 def test_a_report_never_sets_rcparams_nor_has_a_library_ignore_warnings(tmp_path, monkeypatch):
     """Even for a moment, since a thread that overlaps it can restore the wrong state for good."""
     store = store_of(test=noisy(4, examples=100), meta={"loss": list("aabb")}, train_counts=[90, 30, 9, 3])

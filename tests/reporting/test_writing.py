@@ -68,14 +68,14 @@ def test_the_page_depends_on_the_data_alone(tmp_path, unlabelled):
     assert again.read_bytes() == path.read_bytes()
 
 
-@pytest.mark.usefixtures("files", "read")
+@pytest.mark.usefixtures("files", "no_figures")
 def test_the_command_on_loose_files(run, tmp_path):  # noqa: F811
     outcome = run("report *-seed*.npy --labels labels.npy --pattern {loss}-seed{seed} -o a.html --title Mine")
     assert (outcome.words, outcome.err) == ("Wrote a.html", "")
     assert Page(tmp_path / "a.html").text.startswith("Mine 6 models in 2 families, on 60 examples")
 
 
-@pytest.mark.usefixtures("zoo", "read")
+@pytest.mark.usefixtures("zoo", "no_figures")
 def test_the_command_on_a_store(run, tmp_path):  # noqa: F811
     ed.open_store("zoo", "a").add("erm-seed0", np.zeros((5, 3)), split="fog", kind="logits")
     run("report zoo --split test --family", "")
