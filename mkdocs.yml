@@ -2,8 +2,11 @@ site_name: ensemble_diag
 site_description: Diagnose classifier ensembles from their saved predictions.
 use_directory_urls: false # so that the site also opens as plain files
 extra_css: [wide.css]
+extra_javascript: [search.js]
 hooks: [docs/hooks.py]
-exclude_docs: hooks.py
+exclude_docs: |
+  hooks.py
+  __pycache__/
 extra:
   # The hooks write this file. With this name in the list, the offline plugin adds no script from the network.
   polyfills: [iframe-worker-substitute.js]
@@ -14,6 +17,8 @@ nav:
   - How-to guides:
       - guides/submit.md
       - guides/paper.md
+      - guides/training-loop.md
+      - guides/multiple-choice.md
       - guides/groups.md
       - guides/guarantee.md
       - guides/fraud.md
@@ -66,7 +71,8 @@ markdown_extensions:
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:=()\[\]"/]+|\.(?!\d)' # so that each name in a line of code is a word
   - offline
   - mkdocstrings:
       custom_templates: docs/templates

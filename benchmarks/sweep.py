@@ -69,8 +69,8 @@ def milliseconds_each(models: int, examples: int, classes: int, count: int) -> d
 def draw(times: pd.DataFrame, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2.5), layout="constrained")
-    panels = figure.subplots(1, len(times), sharex=True, sharey=True)
+    figure = Figure(figsize=(4.4, 4.6), layout="constrained")
+    panels = figure.subplots(len(times), 1, sharex=True, sharey=True)
     for ax, (shape, row) in zip(panels, times.drop(columns=LIMIT).iterrows(), strict=True):
         bars = ax.barh(row.index, row, color=["#0072b2" if name == OURS else "#b0b0b0" for name in row.index])
         ax.bar_label(bars, [f"{value:.3g}" for value in row], padding=3)
@@ -78,10 +78,10 @@ def draw(times: pd.DataFrame, path: Path) -> None:
         ax.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.supxlabel(
-        "milliseconds for each ensemble of four (panels: models x examples x classes)", fontsize=10
+        "milliseconds for each ensemble of four\n(panels: models x examples x classes)", fontsize=10
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=160)
 
 
 if __name__ == "__main__":

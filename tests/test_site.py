@@ -49,15 +49,36 @@ def test_every_page_needs_no_network_shows_no_markup_and_fits_a_phone(browser, s
     assert faults == []
 
 
-def test_search_finds_a_function(browser, site):
+def test_search_finds_calls_and_flags(browser, site):
+    targets = {
+        "scatter_fit": "api.html#ensemble_diag.scatter_fit",
+        "--labels": "command-line.html#-labels",
+        "ed.select": "api.html#ensemble_diag.select",
+        "--group-column": "command-line.html#-group-column",
+        "recipe.with_cascade": "api.html#ensemble_diag.Recipe.with_cascade",
+    }
     with browser.new_page() as page:
         page.goto((site / "guides" / "submit.html").as_uri())
         page.click("input[name=query]")
         page.get_by_text("Type to start searching").wait_for()
-        page.keyboard.type("scatter_fit")
-        page.click(".md-search-result__link[href$='#ensemble_diag.scatter_fit']")
-        page.wait_for_url("**/api.html*")
-        assert page.locator("[id='ensemble_diag.scatter_fit']").is_visible()
+        for query, target in targets.items():
+            page.fill("input[name=query]", query)
+            page.keyboard.press("End")  # The theme searches when a key is released.
+            result = page.locator(f".md-search-result__item:nth-child(-n+2) a[href$='{target}']")
+            result.wait_for()
+        result.click()
+        page.wait_for_url(f"**/{target}")
+        assert page.locator(f"[id='{target.partition('#')[2]}']").is_visible()
+
+
+def test_a_docstring_links_to_the_call_that_it_refers_to(site):
+    html = (site / "api.html").read_text("utf-8")
+    assert re.search(r'as (for|in)\s+<a href="#ensemble_diag.evaluate">', html)
+    assert re.findall(r"[Aa]s (?:for|in)\s+<code>evaluate</code>", html) == []
+
+
+def test_no_page_speaks_of_building_the_site(site):
+    assert [name for name in PAGES if "make docs" in (site / name).read_text("utf-8")] == []
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
