@@ -1,6 +1,7 @@
 """Time the import of a long CSV file beside `pandas.read_csv` of the same file."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         write_table(path := Path(scratch, "long.csv"))
         calls = {"read_csv": lambda: pd.read_csv(path), "from_files": lambda: ed.LogitStore.from_files(path)}
-        seconds = median_seconds(calls, rounds=3)
-    print(f"{MODELS} models x {ROWS:,} rows x 2 classes")
-    print(f"read_csv: {seconds['read_csv']:.2f} s; from_files: {seconds['from_files']:.2f} s")
-    print(f"The import takes {seconds['from_files'] / seconds['read_csv']:.1f} times as long.")
+        print(f"{MODELS} models x {ROWS:,} rows x 2 classes")
+        # From version 3.1, pandas parses on several cores, so the two clocks give different ratios.
+        for name, clock in {"Elapsed time": time.perf_counter, "CPU time": time.process_time}.items():
+            parse, whole = median_seconds(calls, rounds=3, clock=clock).values()
+            print(f"{name}: read_csv {parse:.2f} s, from_files {whole:.2f} s, ratio {whole / parse:.1f}")

@@ -54,8 +54,9 @@ class LabelsFile:
 
     def add_to(self, model: Predictions, layout: FileLayout, where: str) -> Predictions:
         """Add the labels and example columns to a model's predictions, in the order of its rows."""
+        provenance: Provenance = {}
         if self.ids is None or model.example_ids is None:
-            matched, provenance = self._match_by_position(model, layout, where), {}
+            matched = self._match_by_position(model, layout, where)
         else:
             matched, provenance = self._match_by_id(self.ids, model, where)
         return replace(

@@ -146,9 +146,12 @@ def _texts(names: Any) -> np.ndarray:
 
 
 def _positions(wanted: np.ndarray, names: np.ndarray) -> np.ndarray | None:
-    """Return the position of each wanted name, ignoring case if need be, or None if one is missing."""
-    for spell in (np.asarray, np.strings.lower):
-        index = pd.Index(spell(names))
+    """Return the position of each wanted name, or None if one is missing.
+
+    If the exact names do not match, letter case is ignored, and so is the way in which accents are encoded.
+    """
+    for spell in (pd.Index, lambda texts: pd.Index(texts).str.normalize("NFC").str.lower()):
+        index = spell(names)
         if index.is_unique and (positions := index.get_indexer(spell(wanted))).min(initial=0) >= 0:
             return positions
     return None

@@ -77,7 +77,7 @@ def read_text(
     if separator == " " and usual == 1:  # In a single column, a space is part of the cell.
         separator, width = _NO_SEPARATOR, 1
     if any(first[width:]):
-        raise ValueError(f"The header of {file} has {len(first)} cells, but the next row {width}. Fix it.")
+        raise ValueError(f"The header of {file} has {len(first)} cells, but a row has {width}. Fix that row.")
     names = (first + [""] * width)[:width] if has_header else list(map(str, range(width)))
     dtypes = {}
     for at, name in enumerate(names):

@@ -59,6 +59,13 @@ def test_a_class_may_be_named_id(scores, classes):
     assert store.classes == classes
 
 
+def test_a_label_matches_its_class_however_its_accents_are_encoded():
+    labels = np.take(["cat", "e\u0301meu", "dog"], Y)
+    store = read(written("m.csv", *P.T, labels, header=["cat", "\u00e9meu", "dog", "label"]))
+    assert store.classes == ["cat", "\u00e9meu", "dog"]
+    assert_clean(store)
+
+
 @pytest.mark.parametrize("classes", [["0.5", "1.0", "1.10"], ["7", "07", "007"], ["1e3", "+1", "nan"]])
 def test_classes_and_labels_that_look_like_numbers(classes):
     named = np.take(classes, Y)
