@@ -48,7 +48,7 @@ CASES = [
         "unknown labels", TABLE.rename(columns={"label": "pet"}), "label_column=", label_column="pet"
     ),
     scores_alone("empty", "", "a row for each example"),
-    scores_alone("short row", TABLE.to_csv(index=False).replace(",cat\n", "\n", 1), "Fix it"),
+    scores_alone("short row", TABLE.to_csv(index=False).replace(",cat\n", "\n", 1), "Fix that row"),
     scores_alone("open quote", TABLE.to_csv(index=False) + '"', "no quote is left open"),
     scores_alone("blank label", TABLE.assign(label=[None, *Y[1:]]), "Fill it in"),
     scores_alone("top class", TABLE[["id", "cat"]].assign(pred=Y), "a score for every class"),
