@@ -2,7 +2,7 @@
 
 - *Simple blends* are a weighted average with a temperature. Any of them can be a recipe by itself, and three
   are the rivals that every recipe is compared with.
-- A *stack* mixes five parts: two greedy blends and three ridge regressions.
+- A *stack* mixes four parts: two greedy blends and two ridge regressions.
 
 All are fitted to the fit split's own class mix, and then moved to the target prior by Bayes' rule.
 """
@@ -26,15 +26,13 @@ from ensemble_diag.poolings import LOGIT, PROB, Pooling
 from ensemble_diag.recipes.arithmetic import Stack, StackPart, log_of_shares
 
 SINGLE, AVERAGE, LOGIT_AVERAGE, GREEDY = "best single model", "plain average", "average of logits", "greedy"
-LOGIT_GREEDY, REGRESSION = "greedy on logits", "regression"
 
-# The three regressions of a stack, each of which corrects the average of its members. The first allows only
-# small corrections, so it is nearly the plain average when examples are few. The second is ordinary ridge
-# logistic regression on log-probabilities. The third is flexible enough to combine specialists, and to learn
-# that a member's belief in one class is evidence for another.
-CAUTIOUS = Priors("prob", 1e-6, power=1, tilts=1, logs=0.06, roots=0.4, bias=0.2, crossed=0.12)
-RIDGE = Priors("logit", np.nan, power=1, tilts=1, logs=0.5, bias=0.5)  # Its floor depends on the classes.
-FLEXIBLE = Priors("prob", 1e-6, power=1, tilts=1, logs=0.6, roots=2, bias=0.5, crossed=2)
+# The two regressions of a stack, each of which corrects an average of its members. The numbers are the
+# standard deviations of the priors on their terms. The first allows only small corrections, so it is nearly
+# the plain average when examples are few. The second is ridge logistic regression on log-probabilities, with
+# enough freedom to combine specialists, and to learn that belief in one class is evidence for another.
+CAUTIOUS = Priors("prob", floor=1e-6, power=1, tilts=1, logs=0.06, roots=0.4, bias=0.2, crossed=0.12)
+FLEXIBLE = Priors("logit", floor=1e-6, power=1, tilts=1, logs=0.6, roots=2, bias=0.5, crossed=2)
 
 # The prior on a simple blend's inverse temperature only keeps it finite on a split without mistakes.
 _POWER_PRIOR = 5
@@ -51,13 +49,23 @@ class Candidate(NamedTuple):
     pooling: Pooling | None  # None unless it is a simple blend.
     fit: Fit
 
+    def members(self, mask: int) -> np.ndarray:
+        """Say for each model whether the blend uses it on one training set."""
+        return self.fit.weights[mask] > 0
+
 
 class Candidates(NamedTuple):
     """The blends that were fitted under one limit."""
 
     rivals: list[Candidate]
-    simple: list[Candidate]  # Those that may be the recipe by themselves, the cheapest to serve first.
-    stack_parts: list[Candidate]  # Empty under ``method="greedy"``.
+    simple: list[
+        Candidate
+    ]  # Those that may be the recipe by themselves. None has a duplicate or useless model.
+    stack_parts: list[Candidate]  # The most flexible comes last. There are none under ``method="greedy"``.
+
+    def named(self, name: str) -> Candidate:
+        """Return the simple blend of this name."""
+        return next(each for each in self.simple if each.name == name)
 
 
 class Fitter:
@@ -70,8 +78,7 @@ class Fitter:
     def __init__(self, problem: Problem, features: Features, masks: np.ndarray) -> None:
         self.problem, self.features = problem, features
         self._counts = (masks[:, features.rows] * features.weights).astype(np.float32)
-        self._ridge = RIDGE._replace(floor=logit_floor(features.n_classes))
-        self.members = MemberChooser(problem, features, masks, self._counts, self._ridge)
+        self.members = MemberChooser(problem, features, masks, self._counts)
         self._fits: dict[tuple[Priors | Pooling, bytes], Fit] = {}
         self._earlier_fits = self._fits
 
@@ -111,14 +118,18 @@ class Fitter:
             progress.update(0.75)
             return Candidates(rivals, simple, [])
 
-        equal, logit_greedy = self.members.stacked(limit, weights.greedy)
-        simple = [single, self._simple(AVERAGE, PROB, equal), greedy]
+        average, equal, logit_greedy = self.members.stacked(limit, weights.greedy)
+        simple = [single, greedy, self._simple(AVERAGE, PROB, average)]
         if LOGIT in problem.poolings:
-            simple.insert(2, self._simple(LOGIT_AVERAGE, LOGIT, equal))
-        floored = self._temperature_only(LOGIT)._replace(floor=self._ridge.floor)
-        parts = [greedy, Candidate(LOGIT_GREEDY, None, self._fit(floored, logit_greedy))]
-        for priors in (CAUTIOUS, self._ridge, FLEXIBLE):
-            parts.append(Candidate(REGRESSION, None, self._fit(priors, equal)))
+            simple.append(self._simple(LOGIT_AVERAGE, LOGIT, average))
+        floored = self._temperature_only(LOGIT)._replace(floor=logit_floor(self.features.n_classes))
+        parts = [greedy]
+        for name, priors, own in (
+            ("greedy on logits", floored, logit_greedy),
+            ("cautious regression", CAUTIOUS, equal),
+            ("flexible regression", FLEXIBLE, equal),
+        ):
+            parts.append(Candidate(name, None, self._fit(priors, own)))
             progress.update(0.25)
         return Candidates(rivals, simple, parts)
 
@@ -146,11 +157,11 @@ class Fitter:
 
     def _fit_after_pooling(self, pooling: Pooling, weights: np.ndarray) -> Fit:
         """Fit a simple blend that the features cannot give, by pooling it first and treating it as a model."""
-        problem, one_fold, sources = self.problem, np.zeros(len(self.problem.labels), int), []
+        problem, sources = self.problem, []
         for own in weights:
             models = problem.models[own > 0]
             blend = problem.blend(models, pooling, own[own > 0], self._first_temperature, 0)
-            sources.append(CrossFitted(problem.split, [Fitted(models, blend)], one_fold))
+            sources.append(CrossFitted.of_one(problem.split, Fitted(models, blend)))
         with Features(replace(problem, split=with_only(problem.split, sources)), self.features) as pooled:
             priors, alone = self._temperature_only(PROB), np.eye(len(sources))
             fit = Regression(pooled, priors, alone, self._counts, self._tilts).fit(self._shift)
@@ -168,9 +179,13 @@ class Mixture(NamedTuple):
     def is_simple(self) -> bool:
         return len(self.candidates) == 1 and self.candidates[0].pooling is not None
 
+    def members(self, mask: int) -> np.ndarray:
+        """Return the models that any of the candidates uses on one training set."""
+        return np.flatnonzero(np.any([each.members(mask) for each in self.candidates], axis=0))
+
     def fitted(self, problem: Problem, mask: int, offsets: np.ndarray | float = 0) -> Fitted:
         """Build the blend that was fitted on one training set, and add `offsets` to the classes' scores."""
-        members = np.flatnonzero(np.any([each.fit.weights[mask] for each in self.candidates], axis=0))
+        members = self.members(mask)
         parts = [
             each.fit.part(mask, members, share)
             for each, share in zip(self.candidates, self.shares, strict=True)

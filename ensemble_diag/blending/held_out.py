@@ -42,6 +42,11 @@ class CrossFitted:
     by_fold: Sequence[Fitted]
     fold_of: np.ndarray
 
+    @classmethod
+    def of_one(cls, split: SplitData, fitted: Fitted) -> "CrossFitted":
+        """Give every example the prediction of the same blend."""
+        return cls(split, [fitted], np.broadcast_to(0, split.n_examples))
+
     @property
     def provenance(self) -> Provenance:
         return {}
@@ -121,6 +126,12 @@ def score_table(problem: Problem, own: HeldOutScores, rivals: Mapping[str, HeldO
     for column, name in {"gap": "difference", "ci_low": "ci_low", "ci_high": "ci_high"}.items():
         table[column] = [np.nan, *gaps[name]]
     return table
+
+
+def clearly_better(problem: Problem, table: pd.DataFrame) -> str | None:
+    """Name the best of the rivals in a `score_table` that are significantly better than the recipe, if any."""
+    is_better = table["ci_high"] < 0 if problem.goal.higher_is_better else table["ci_low"] > 0
+    return table["gap"][is_better].abs().idxmax() if is_better.any() else None
 
 
 def read_rows(

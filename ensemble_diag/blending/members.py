@@ -39,6 +39,7 @@ _INVERSE_TEMPERATURES = 2 ** np.arange(-4, 3.1, 0.75)  # The grid on which singl
 # can tell (Occam's window, Madigan and Raftery, 1994).
 _WINDOW = 10
 _SIGNIFICANT = 3  # The z-score that shows a signal. It is above 2 because every model is tested.
+_RIDGE = 0.5  # The standard deviation of the priors in the regression that tests whether a model is needed.
 _SAME = 1e-5  # Duplicates may differ by this much, relatively, through rounding.
 # A step of greedy selection under logit pooling costs an exponential for each model, class and row. Its
 # weights are coarse, so it is run on a sample of at most this many rows and this many values.
@@ -54,8 +55,9 @@ class SimpleWeights(NamedTuple):
 
 
 class StackWeights(NamedTuple):
-    """The (training set, model) weights that a stack's other parts start from."""
+    """The (training set, model) weights of the other blends that the default method fits."""
 
+    average: np.ndarray  # The plain average, without the duplicates and the useless models.
     equal: np.ndarray  # Equal weights for the stack's members.
     logit_greedy: np.ndarray
 
@@ -64,14 +66,12 @@ class MemberChooser:
     """Chooses members under any limit. Whatever does not depend on the limit is computed once.
 
     `masks` marks the examples of each training set, and `counts` gives the weights of the features' rows in
-    each. `ridge` is the regression that tests whether a model is needed.
+    each.
     """
 
-    def __init__(
-        self, problem: Problem, features: Features, masks: np.ndarray, counts: np.ndarray, ridge: Priors
-    ) -> None:
+    def __init__(self, problem: Problem, features: Features, masks: np.ndarray, counts: np.ndarray) -> None:
         self._problem, self._features, self._masks, self._counts = problem, features, masks, counts
-        self._ridge, self._no_limit = ridge, Limit(problem.limit.costs)
+        self._floor, self._no_limit = logit_floor(features.n_classes), Limit(problem.limit.costs)
         self.losses = _calibrated_losses(features, counts)
         self._original = _originals(features.true_probs, problem.limit.costs)
         self._is_original = self._original == np.arange(features.n_models)
@@ -79,14 +79,11 @@ class MemberChooser:
         self._eligible = self._is_original & (self._near_best | _has_signal(features, counts))
 
     def simple(self, limit: Limit) -> SimpleWeights:
-        """Choose the simple blends. A limited average has the greedy picks, and the best others that fit."""
-        greedy = self._greedy_without_limit if limit.is_open else self._greedy(limit)
-        average = [
-            limit.filled(np.unique(picks), np.argsort(losses, kind="stable"))
-            for picks, losses in zip(greedy, self.losses, strict=True)
-        ]
+        """Choose the best single model, the plain average and the greedy blend."""
+        greedy = self._as_weights(self._greedy_without_limit if limit.is_open else self._greedy(limit))
+        average = self._average(limit, greedy, np.ones_like(self._eligible))
         single = np.where(limit.affordable(limit.budget), self._single_costs, np.inf).argmin(1)
-        return SimpleWeights(*map(self._as_weights, (self._original[single, None], average, greedy)))
+        return SimpleWeights(self._as_weights(self._original[single, None]), average, greedy)
 
     def stacked(self, limit: Limit, greedy: np.ndarray) -> StackWeights:
         """Choose a stack's members, which start with those of the `greedy` weights for the same limit."""
@@ -95,7 +92,12 @@ class MemberChooser:
             own = limit.filled(np.flatnonzero(greedy[mask]), ranked)
             members.append(own)
             picks.append(open_picks if np.isin(open_picks, own).all() else self._search_logits(mask, own))
-        return StackWeights(self._as_weights(members), self._as_weights(picks))
+        average = self._average(limit, greedy, self._eligible)
+        return StackWeights(average, self._as_weights(members), self._as_weights(picks))
+
+    def dropped(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the duplicates, and the other models that are unrelated to the labels on the whole split."""
+        return np.flatnonzero(~self._is_original), np.flatnonzero(self._is_original & ~self._eligible[0])
 
     def pooled(self, limit: Limit, pooling: Pooling) -> np.ndarray:
         """Run greedy selection under any pooling on the whole of each training set, and return its weights."""
@@ -104,6 +106,15 @@ class MemberChooser:
         data = FitData(problem.split, problem.labels, self._masks * shares, problem.resources)
         searches = select_pooled(data, pooling, limit, problem.steps)
         return self._as_weights([self._original[picks] for picks in searches])
+
+    def _average(self, limit: Limit, greedy: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+        """Weigh equally the greedy blend's members, and the best other `allowed` models that fit the limit."""
+        members = []
+        for picked, is_allowed, ranked in zip(
+            greedy, allowed, self.losses.argsort(kind="stable"), strict=True
+        ):
+            members.append(limit.filled(np.flatnonzero(picked), ranked[is_allowed[ranked]]))
+        return self._as_weights(members)
 
     def _as_weights(self, picks_by_mask: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
         count = self._features.n_models
@@ -144,7 +155,7 @@ class MemberChooser:
         return [self._search_logits(mask, np.flatnonzero(own)) for mask, own in enumerate(self._eligible)]
 
     def _search_logits(self, mask: int, models: np.ndarray) -> np.ndarray:
-        """Return the picks among `models` under logit pooling, with the floor of the ridge regression."""
+        """Return the picks among `models` under logit pooling."""
         gaps, rows, weights = self._logit_gaps
         weights = weights * (self._counts[mask, rows] > 0)
         if len(models) == 1 or not weights.any():
@@ -161,7 +172,7 @@ class MemberChooser:
         rows, weights = subsample(features.labels, features.weights, size, rng)
         is_sampled = np.isin(np.arange(len(features.rows)), rows)
         for slots, roots in features:
-            logs = np.log(np.maximum(np.square(roots), self._ridge.floor))
+            logs = np.log(np.maximum(np.square(roots), self._floor))
             gaps = logs - slots.at_true(logs)[:, None] + slots.log_counts
             wrong = gaps.transpose(0, 2, 1)[:, ((slots.one_hot == 0) & is_sampled[slots.rows]).T]
             pieces.append(wrong.reshape(features.n_models, -1, features.n_slots - 1).transpose(0, 2, 1))
@@ -177,7 +188,7 @@ class MemberChooser:
             times = np.bincount(picks, minlength=features.n_models)
             picked = np.argsort(-times, kind="stable")[: np.count_nonzero(times)]
             share = self._counts[mask].sum() / self._counts[0].sum()
-            precision = share * curvature + np.eye(len(used)) / self._ridge.logs**2
+            precision = share * curvature + np.eye(len(used)) / _RIDGE**2
             needed = used[_forward_selection(coefficients[mask], precision, np.searchsorted(used, picked))]
             by_loss = np.argsort(losses, kind="stable")
             ranked = np.concatenate([picked, needed, by_loss[self._near_best[mask, by_loss]]])
@@ -188,7 +199,8 @@ class MemberChooser:
         """Regress on all eligible models. Return them, each training set's coefficients, and the Hessian."""
         features, n_classes = self._features, self._features.n_classes
         equal = self._eligible / self._eligible.sum(1, keepdims=True)
-        regression = Regression(features, self._ridge, equal, self._counts, np.zeros((0, n_classes)))
+        ridge = Priors("logit", self._floor, power=1, logs=_RIDGE, bias=_RIDGE)
+        regression = Regression(features, ridge, equal, self._counts, np.zeros((0, n_classes)))
         fit = regression.fit(np.zeros(n_classes))
         assert fit.logs is not None
         coefficients = (fit.power[:, None] * equal[:, fit.used] + fit.logs).astype(np.float32)

@@ -10,7 +10,7 @@ from ensemble_diag.analysis.metrics import positive_attrs
 from ensemble_diag.analysis.table_text import design_notes
 from ensemble_diag.blending.candidates import AVERAGE, GREEDY, SINGLE, Mixture
 from ensemble_diag.blending.greedy import as_cost
-from ensemble_diag.blending.held_out import Fitted
+from ensemble_diag.blending.held_out import Fitted, clearly_better
 from ensemble_diag.blending.offsets import needs_tuning
 from ensemble_diag.blending.problem import Problem
 
@@ -24,31 +24,44 @@ _MIN_LEAD = 30  # The lead must also add up to this many nats, which a few lucky
 def explain_choice(problem: Problem, mixture: Mixture, fitted: Fitted, scores: pd.DataFrame) -> str:
     """Say which blend was chosen and why, in agreement with the recipe's held-out `scores`."""
     models, name = counted(len(fitted.models), "model"), mixture.candidates[0].name
-    if not mixture.is_simple:
-        return _explain_stack(problem, models, scores[problem.goal_name])
     if problem.method == "greedy":
         pooling = mixture.candidates[0].fit.pooling
         return f"Greedy selection chose {models} under {pooling} pooling, with a temperature."
+
+    column = scores[problem.goal_name]
+    own, *rivals = as_cost(problem.goal, column.to_numpy())
+    best = column.index[1 + np.argmin(rivals)]
+    rival = {SINGLE: "the best single model", AVERAGE: "the plain average", GREEDY: "greedy selection"}[best]
+    numbers = (
+        f"held-out {problem.goal_name} is {column['recipe']:.4g}, against {column[best]:.4g} for {rival}"
+    )
+    if not mixture.is_simple:
+        if own < min(rivals):
+            return f"A stack of {models} was chosen. Its {numbers}, the best of the simple blends."
+        return (
+            f"A stack of {models} was chosen, although its {numbers}. These folds cannot tell the two apart, "
+            "and the stack is the safer choice: it averages several blends instead of relying on the one that "
+            "happened to do best here."
+        )
+
     blend = f"A greedy blend of {models}" if name == GREEDY else f"The {name} of {models}"
     if len(fitted.models) == 1:
         blend = f"The one model {problem.store.models.index[fitted.models[0]]!r}"
-    return f"{blend} was kept, with a temperature, since a stack does no better on held-out folds."
+    kept = f"{blend} was kept, with a temperature, since a stack does no better on held-out folds."
+    if own <= min(rivals):
+        return kept
+    verdict = "" if clearly_better(problem, scores) else " These folds cannot tell the two apart."
+    return f"{kept} With that choice made again for each fold, the {numbers}.{verdict}"
 
 
-def _explain_stack(problem: Problem, models: str, scores: pd.Series) -> str:
-    own, *rivals = as_cost(problem.goal, scores.to_numpy())
-    best = scores.index[1 + np.argmin(rivals)]
-    rival = {SINGLE: "the best single model", AVERAGE: "the plain average", GREEDY: "greedy selection"}[best]
-    numbers = (
-        f"held-out {problem.goal_name} is {scores['recipe']:.4g}, against {scores[best]:.4g} for {rival}"
-    )
-    if own < min(rivals):
-        return f"A stack of {models} was chosen. Its {numbers}, the best of the simple blends."
-    return (
-        f"A stack of {models} was chosen, although its {numbers}. These folds cannot tell the two apart, and "
-        "the stack is the safer choice: it averages several blends instead of relying on the one that "
-        "happened to do best here."
-    )
+def describe_dropped(problem: Problem, fitted: Fitted, duplicates: np.ndarray, useless: np.ndarray) -> str:
+    """Name the models that were left out before any fit, given their positions among the problem's models."""
+    sentences = []
+    for models, reason in ((duplicates, "as exact duplicates"), (useless, "as unrelated to the labels")):
+        if len(positions := np.setdiff1d(problem.models[models], fitted.models)):
+            names = listing(problem.store.models.index[positions], most=4)
+            sentences.append(f"These models were left out {reason}: {names}.")
+    return " ".join(sentences)
 
 
 def describe_fit(problem: Problem, fitted: Fitted, n_fitted: int, *, is_tuned: bool) -> str:

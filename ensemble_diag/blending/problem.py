@@ -20,7 +20,6 @@ from ensemble_diag.analysis.inference import Design
 from ensemble_diag.analysis.masks import fitted_readings
 from ensemble_diag.analysis.metric_names import MetricLike, checked_metric
 from ensemble_diag.analysis.metrics import METRICS, MetricSpec
-from ensemble_diag.blending.class_bias import recalibration
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.poolings import LOGIT, PROB, Pooling, Poolings, checked_poolings, is_built_in
@@ -201,7 +200,7 @@ class Problem:
         stored_pooling: str | Pooling = STACK
         if not isinstance(pooling, Stack):
             stored_pooling = pooling.name if is_built_in(pooling) else pooling
-        recipe = Recipe(
+        return Recipe(
             members=members,
             weights=blend.shares.ravel().tolist(),
             pooling=stored_pooling,
@@ -220,7 +219,6 @@ class Problem:
             scores=scores,
             note=note,
         )
-        return replace(recipe, recalibration=recalibration(recipe, self.store, self.split))
 
 
 def _method_and_poolings(

@@ -3,10 +3,10 @@
 A stack is made in four steps.
 
 1. `members` drops the models that add nothing.
-2. `candidates` fits five parts on the rest: greedy selection under prob and under logit pooling, and three
-   ridge regressions of increasing flexibility.
+2. `candidates` fits four parts on the rest: greedy selection under prob and under logit pooling, a cautious
+   ridge regression and a flexible one.
 3. The parts' probabilities are averaged, with the shares that maximise their likelihood on held-out folds
-   (stacking; Wolpert, 1992). A prior pulls the shares towards equal ones when the examples are few.
+   (stacking; Wolpert, 1992). When the examples are few, a prior pulls the shares towards the simpler parts.
 4. A simple blend replaces the stack if the folds show, with enough precision, that it does as well.
 
 These steps are run once on the whole split, which gives the recipe, and once without each fold, which gives
@@ -27,30 +27,30 @@ from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.folds import cut, held_out
 from ensemble_diag.analysis.inference import Design, value_and_variance
 from ensemble_diag.analysis.rivals import RIVALS, with_rivals
-from ensemble_diag.blending.candidates import AVERAGE, REGRESSION, Candidate, Candidates, Fitter, Mixture
+from ensemble_diag.blending.candidates import AVERAGE, Candidate, Candidates, Fitter, Mixture
 from ensemble_diag.blending.features import Features
 from ensemble_diag.blending.held_out import (
     CrossFitted,
     Fitted,
     HeldOutScores,
     Selection,
+    clearly_better,
     score_held_out,
     score_table,
 )
-from ensemble_diag.blending.notes import describe_fit, explain_choice, likely_leak
-from ensemble_diag.blending.offsets import needs_tuning, tuned_offsets
+from ensemble_diag.blending.notes import describe_dropped, describe_fit, explain_choice, likely_leak
+from ensemble_diag.blending.offsets import needs_tuning, recalibration, tuned_offsets
 from ensemble_diag.blending.problem import Limit, Problem
 from ensemble_diag.blending.regression import Fit
 from ensemble_diag.records import OWN_FOLDS, SAMPLE_WEIGHT
 
 _INNER_FOLDS = 4  # Each training set is cut into this many folds if there are too few outer ones to reuse.
-_PRIOR_COUNT = 0.5  # The Dirichlet prior on the shares credits each part with this many examples.
-# Under a target prior, a few rare examples weigh much and would sway the shares. The prior then favours the
-# regressions, since only they can correct a single class.
-_REGRESSION_COUNT_UNDER_PRIOR = 5
+# The Dirichlet prior on a stack's shares credits each part with one example, and the flexible one with half.
+_PRIOR_COUNTS = np.array([1, 1, 1, 0.5])
+_MIN_LOG_RATIO = -100  # A part's likelihood of an example, relative to the best part's, is kept above zero.
 _MIN_SHARE = 0.005  # A smaller part is not worth serving.
-_MIN_GAIN = 0.001  # A stack that lowers the NLL by a smaller fraction is not worth its complexity.
-_PRECISE = 0.01  # A standard error below this fraction of the NLL is small enough to call a tie.
+_MIN_GAIN = 0.001  # Lowering the NLL by a smaller fraction is worth neither a stack nor more members.
+_MARGIN = 0.01  # To replace a stack, a blend must be shown not to have an NLL that is this fraction higher.
 
 
 class Round(NamedTuple):
@@ -122,7 +122,7 @@ class Selector:
         nesting = Nesting.nested(problem) if problem.method == "stack" else Nesting.flat(problem)
         self._problem, self._rounds, self._progress = problem, nesting.rounds, progress
         self._fitter = Fitter(problem, features, nesting.masks)
-        self._scored_rivals: WeakKeyDictionary[Fit, Scored] = WeakKeyDictionary()
+        self._scored_fits: WeakKeyDictionary[Fit, Scored] = WeakKeyDictionary()
         self._suspects, self._leak = likely_leak(
             problem, self._fitter.members.losses[0], features.weights.sum()
         )
@@ -137,22 +137,24 @@ class Selector:
         mixtures = [choose(candidates, each) for each in self._rounds]
         mixture, own = mixtures[0], self._scored(mixtures)
         self._progress.update(0.5)
-        rivals = {each.name: self._scored_rival(each) for each in candidates.rivals}
+        rivals = {each.name: self._scored_alone(each) for each in candidates.rivals}
         rival_scores = {name: each.scores for name, each in rivals.items()}
         table = score_table(problem, own.scores, rival_scores)
 
-        # The inner folds can mislead. A stack that the outer folds show to be worse than a rival is not kept.
-        is_worse = table["ci_high"] < 0 if problem.goal.higher_is_better else table["ci_low"] > 0
-        if is_worse.any() and not mixture.is_simple:
-            [best] = [
-                each for each in candidates.rivals if each.name == table["gap"][is_worse].abs().idxmax()
-            ]
-            mixture, own = Mixture([best]), rivals[best.name]
+        # The inner folds can mislead. A choice that the outer folds show to be worse than a rival is not kept.
+        if problem.method == "stack" and (better := clearly_better(problem, table)):
+            simple = candidates.named(better)
+            mixture, own = Mixture([simple]), self._scored_alone(simple)
             table = score_table(problem, own.scores, rival_scores)
 
-        choice = explain_choice(problem, mixture, own.whole, table)
-        fit = describe_fit(problem, own.whole, len(self._fitter.features.rows), is_tuned=own.is_tuned)
-        recipe = problem.recipe(*own.whole, table, f"{self._leak} {choice} {fit}".lstrip())
+        sentences = [
+            self._leak,
+            explain_choice(problem, mixture, own.whole, table),
+            describe_dropped(problem, own.whole, *self._fitter.members.dropped()),
+            describe_fit(problem, own.whole, len(self._fitter.features.rows), is_tuned=own.is_tuned),
+        ]
+        recipe = problem.recipe(*own.whole, table, " ".join(filter(None, sentences)))
+        recipe = replace(recipe, recalibration=recalibration(problem, own.whole, np.array(recipe.class_mix)))
         recipe = with_rivals(recipe, problem.store, [rivals[name].whole for name in RIVALS])
         self._progress.update(0.5)
         cost = problem.cost_of(own.whole.models)
@@ -162,29 +164,28 @@ class Selector:
         """Mix the parts by their likelihood on the round's inner folds, unless a simple blend does as well."""
         problem, parts = self._problem, candidates.stack_parts
         if len(problem.unseen) == problem.split.n_classes - 1:  # Nothing can be learnt from a single class.
-            return Mixture([each for each in candidates.simple if each.name == AVERAGE])
+            return Mixture([candidates.named(AVERAGE)])
         rows, logs = self._inner_log_probs([*parts, *candidates.simple], round_)
         logs, simple_logs = logs[: len(parts)], logs[len(parts) :]
         design, size = self._fitter.design.take(rows), self._fitter.features.weights[rows].sum()
-        prior_counts = np.full(len(parts), _PRIOR_COUNT)
-        if problem.prior is not None:
-            prior_counts[[each.name == REGRESSION for each in parts]] = _REGRESSION_COUNT_UNDER_PRIOR
-        likelihoods = np.exp(np.maximum(logs - logs.max(0), -100))
-        shares = mixture_shares(likelihoods, design.shares * size, prior_counts)
+        best = logs.max(0)
+        likelihoods = np.exp(np.maximum(logs - best, _MIN_LOG_RATIO))
+        shares = mixture_shares(likelihoods, design.shares * size, _PRIOR_COUNTS)
+        stack = Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
 
-        stacked = np.log(shares @ likelihoods) + logs.max(0)
+        # This is a test of non-inferiority. Where the folds cannot tell, the stack is kept, because it is safer
+        # than a blend that may have been lucky on them.
+        stacked = np.log(shares @ likelihoods) + best
         gains, variances = value_and_variance(design.samples_of_mean(stacked - simple_logs))
-        losses = np.maximum(-simple_logs @ design.shares, 1e-6)
-        # A mistake that the folds happen not to contain would cost about a nat, so the error is at least
-        # that.
-        errors = np.sqrt(variances + 1 / size**2)
-        # Where the folds cannot tell, the mixture is safer than a blend that may have been lucky on them.
-        is_known = (errors < _PRECISE * losses) | (2 * errors < -gains)
-        ties = np.flatnonzero(is_known & (gains <= _MIN_GAIN * losses))
-        ties = ties[losses[ties] <= (1 + _PRECISE) * losses[ties].min(initial=np.inf)]
-        if len(ties):
-            return Mixture([candidates.simple[ties[0]]])
-        return Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
+        errors = np.sqrt(variances + 1 / size**2)  # A mistake that the folds happen to lack would cost a nat.
+        loss = -stacked @ design.shares
+        sizes = np.array([each.members(round_.mask).sum() for each in candidates.simple])
+        allowed_gains = np.where(sizes <= len(stack.members(round_.mask)), _MIN_GAIN, -_MIN_GAIN) * loss
+        ties = np.flatnonzero((gains <= allowed_gains) & (gains + 2 * errors < _MARGIN * loss))
+        if not len(ties):
+            return stack
+        ties = ties[gains[ties] <= gains[ties].min() + _MIN_GAIN * loss]
+        return Mixture([candidates.simple[ties[sizes[ties].argmin()]]])
 
     def _choose_pooling(self, candidates: Candidates, round_: Round) -> Mixture:
         """Choose the greedy blend of the pooling that has the lowest NLL, once it has a temperature."""
@@ -219,10 +220,11 @@ class Selector:
         predictions = CrossFitted(problem.split, by_fold, problem.fold_of)
         return Scored(whole, bool(offsets[0].any()), predictions, score_held_out(problem, predictions))
 
-    def _scored_rival(self, rival: Candidate) -> Scored:
-        if rival.fit not in self._scored_rivals:
-            self._scored_rivals[rival.fit] = self._scored([Mixture([rival])] * len(self._rounds))
-        return self._scored_rivals[rival.fit]
+    def _scored_alone(self, blend: Candidate) -> Scored:
+        """Score a simple blend, unless it was scored under an earlier limit."""
+        if blend.fit not in self._scored_fits:
+            self._scored_fits[blend.fit] = self._scored([Mixture([blend])] * len(self._rounds))
+        return self._scored_fits[blend.fit]
 
 
 def mixture_shares(likelihoods: np.ndarray, counts: np.ndarray, prior_counts: np.ndarray) -> np.ndarray:

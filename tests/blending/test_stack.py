@@ -18,7 +18,7 @@ from sklearn import metrics as sk
 import ensemble_diag as ed
 from benchmarks import blenders
 from ensemble_diag.blending import features as featuring
-from ensemble_diag.blending.candidates import CAUTIOUS, FLEXIBLE, RIDGE
+from ensemble_diag.blending.candidates import CAUTIOUS, FLEXIBLE
 from ensemble_diag.blending.problem import Problem
 from ensemble_diag.blending.regression import Regression
 from ensemble_diag.blending.selection import recipe_and_frontier
@@ -80,7 +80,7 @@ def recipe():
     return stacked(*unlike(600, 1))
 
 
-@pytest.mark.parametrize("form", [CAUTIOUS, RIDGE._replace(floor=1e-3), FLEXIBLE])
+@pytest.mark.parametrize("form", [CAUTIOUS, FLEXIBLE])
 def test_a_fit_reaches_the_optimum_of_its_float64_twin(form):
     logits, labels = unlike(150, 1, classes=3)
     mask, tilts, weights = np.arange(150) % 4 > 0, np.array([[1.0, 0, -1]]), np.full(4, 0.25)
