@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 FULL_VENV := .venv-full
 LOWEST_VENV := .venv-lowest
+AUTOGLUON_VENV := .venv-autogluon
 ALL_EXTRAS := torch,parquet,excel,safetensors,onnx,dask,test
 TESTS ?= tests
 PYTEST := pytest -n auto --dist loadgroup
@@ -53,7 +54,7 @@ lint: $(VENV)/.has-lint
 docs: $(VENV)/.has-docs
 	$(VENV)/bin/mkdocs build --strict
 
-bench: $(FULL_VENV)/.has-torch,bench
+bench: $(FULL_VENV)/.has-torch,bench $(AUTOGLUON_VENV)/.has-autogluon
 	$(FULL_VENV)/bin/python -m benchmarks.sweep
 	$(FULL_VENV)/bin/python -m benchmarks.growth
 	$(FULL_VENV)/bin/python -m benchmarks.first_call
@@ -62,7 +63,7 @@ bench: $(FULL_VENV)/.has-torch,bench
 	$(FULL_VENV)/bin/python -m benchmarks.general
 	$(FULL_VENV)/bin/python -m benchmarks.decisions
 	$(FULL_VENV)/bin/python -m benchmarks.structure
-	$(FULL_VENV)/bin/python -m benchmarks.blending
+	$(AUTOGLUON_VENV)/bin/python -m benchmarks.blending
 	$(FULL_VENV)/bin/python -m benchmarks.stacking
 	$(FULL_VENV)/bin/python -m benchmarks.row_order
 	$(FULL_VENV)/bin/python -m benchmarks.clusters
@@ -81,7 +82,7 @@ bench-gpu: $(FULL_VENV)/.has-torch,test
 		$(FULL_VENV)/bin/python -m benchmarks.gpu && exit $$tests
 
 clean:
-	rm -rf $(VENV) $(FULL_VENV) $(LOWEST_VENV) site demo-report.html
+	rm -rf $(VENV) $(FULL_VENV) $(LOWEST_VENV) $(AUTOGLUON_VENV) site demo-report.html
 
 # Byte-compiling every module of torch and SciPy would take longer than installing them.
 $(VENV)/.has-%: pyproject.toml
@@ -92,4 +93,10 @@ $(VENV)/.has-%: pyproject.toml
 $(FULL_VENV)/.has-%: pyproject.toml
 	$(PYTHON) -m venv $(FULL_VENV)
 	$(FULL_VENV)/bin/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
+
+# AutoGluon needs an older pandas, so it is kept apart from the other benchmarks.
+$(AUTOGLUON_VENV)/.has-autogluon: pyproject.toml
+	$(PYTHON) -m venv $(AUTOGLUON_VENV)
+	$(AUTOGLUON_VENV)/bin/pip install --quiet --no-compile --editable . autogluon.core==1.6.3
 	touch $@

@@ -1,15 +1,15 @@
-"""`select` beside what AutoML systems ship, on rows that no blend saw.
+"""`select` beside other blenders, on rows that none of them saw.
 
-Usage: python -m benchmarks.blending [FOLDER OF ZOOS].
-ENSEMBLE_DIAG_DATA names the folder of real predictions.
+Usage: python -m benchmarks.blending. ENSEMBLE_DIAG_DATA names the folder of real predictions, and
+`autogluon.core` must be installed.
 """
 
 import os
-import sys
-import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,118 +20,121 @@ import ensemble_diag as ed
 from benchmarks import blenders
 from benchmarks.timing import machine
 
-Half = tuple[np.ndarray, np.ndarray]
-FOLDS = 5
+Rows = tuple[np.ndarray, np.ndarray]  # (model, example, class) probabilities, and labels
+Trial = tuple[Rows, Rows]  # the rows to fit on, and those to score on
+TIE = 0.005  # A trial is won or lost if the NLLs differ by more than this fraction.
+FEW_ROWS = 300
 
 
-def selected(probs: np.ndarray, labels: np.ndarray, **options: object) -> ed.Recipe:
+def selected(probs: np.ndarray, labels: np.ndarray, **options: Any) -> ed.Recipe:
     return ed.select(ed.LogitStore.from_arrays(probs, labels, kind="probs", label_base=0), **options)
 
 
-def served(recipe: ed.Recipe) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda probs: recipe.apply({f"model{place}": own for place, own in enumerate(probs)})
+def served(recipe: ed.Recipe, probs: np.ndarray) -> np.ndarray:
+    return recipe.apply({f"model{place}": own for place, own in enumerate(probs)})
 
 
-def timed(call: Callable, *arguments: object, **options: object) -> tuple:
-    start = time.perf_counter()
-    return call(*arguments, **options), time.perf_counter() - start
+def ours(probs: np.ndarray, labels: np.ndarray, **options: Any) -> blenders.Blend:
+    return partial(served, selected(probs, labels, **options))
 
 
-def cost(labels: np.ndarray, probs: np.ndarray) -> float:
-    """A missed positive costs 10, and a false alarm 1."""
-    predicted = probs.argmax(1)
-    return float(np.mean(10 * (predicted < labels) + (predicted > labels)))
+RIVALS = {
+    "greedy selection": blenders.greedy,
+    "AutoGluon": blenders.autogluon,
+    "logistic regression": blenders.logistic_regression,
+    "plain average": blenders.plain_average,
+}
+SCORERS = {
+    "balanced_accuracy": lambda labels, probs: sk.balanced_accuracy_score(labels, probs.argmax(1)),
+    "f1": lambda labels, probs: sk.f1_score(labels, probs.argmax(1), average="macro"),
+    "mcc": lambda labels, probs: sk.matthews_corrcoef(labels, probs.argmax(1)),
+    "roc_auc": lambda labels, probs: sk.roc_auc_score(labels, probs[:, 1]),
+}
 
 
-def trial(fit: Half, test: Half) -> dict[tuple[str, str], float]:
-    probs, labels = test
-    reference, its_seconds = timed(blenders.greedy, *fit)
-    recipe, seconds = timed(selected, *fit)
-    blends = {
-        "reference": reference,
-        "best single model": blenders.best_single(*fit),
-        "logistic regression": blenders.logistic_stack(*fit),
-        "sketch": blenders.sketch(*fit),
-        "greedy": served(selected(*fit, method="greedy")),
-        "stack": served(recipe),
-    }
-    found = {("nll", name): blenders.nll(blend(probs), labels) for name, blend in blends.items()}
-    found["other", "promise"] = recipe.scores["nll"]["recipe"] / found["nll", "stack"]
-    found["other", "time"] = seconds / its_seconds / FOLDS
-    scorers = {
-        "balanced_accuracy": lambda q: sk.balanced_accuracy_score(labels, q.argmax(1)),
-        "f1": lambda q: sk.f1_score(labels, q.argmax(1), average="macro"),
-        "mcc": lambda q: sk.matthews_corrcoef(labels, q.argmax(1)),
-    }
-    if probs.shape[2] == 2:
-        scorers["roc_auc"] = lambda q: sk.roc_auc_score(labels, q[:, 1])
-        scorers["cost"] = lambda q: cost(labels, q)
-    for name, score in scorers.items():
-        found[name, "reference"] = score(reference(probs))
-        metric = ed.Metric(cost, higher_is_better=False) if name == "cost" else name
-        for method in ("greedy", "stack"):
-            found[name, method] = score(served(selected(*fit, metric=metric, method=method))(probs))
-    return found
+def zoo_trials(folder: Path, *, both_ways: bool) -> Iterator[Trial]:
+    """Fit on each zoo's `val` and score on its `test`, and perhaps also the other way round."""
+    for path in sorted(folder.glob("*.npz")):
+        with np.load(path) as zoo:
+            val, test = (
+                (zoo[name].astype(float), zoo[f"{name}_labels"].astype(int)) for name in ("val", "test")
+            )
+        yield val, test
+        if both_ways:
+            yield test, val
 
 
-def geometric_mean(ratios: pd.Series | pd.DataFrame) -> float | pd.Series:
-    return np.exp(np.log(ratios).mean())
+def with_few_rows(trials: list[Trial]) -> Iterator[Trial]:
+    """Fit on a random sample, wherever the split is larger and the sample has five rows of each class."""
+    rng = np.random.default_rng(0)
+    for (probs, labels), test in trials:
+        rows = np.sort(rng.permutation(len(labels))[:FEW_ROWS])
+        if len(labels) > FEW_ROWS and np.bincount(labels[rows], minlength=probs.shape[2]).min() >= 5:
+            yield (probs[:, rows], labels[rows]), test
 
 
-def tables(folder: Path) -> None:
-    selected(*next(blenders.trials(folder))[1])  # so that no import is timed
-    found = pd.DataFrame([pd.Series(trial(fit, test)) for _, fit, test in blenders.trials(folder)])
-    ratios = found["nll"].drop(columns="reference").div(found["nll", "reference"], axis=0)
-    columns = {
-        "NLL": geometric_mean(ratios) - 1,
-        "won": (ratios < 0.995).sum(),
-        "lost": (ratios > 1.005).sum(),
-    }
-    table = pd.DataFrame(columns | {"worst": ratios.max() - 1})
-    print(f"{len(found)} trials\n\n{table.to_markdown(floatfmt=('', '+.1%', 'g', 'g', '+.1%'))}\n")
-    print(found.drop(columns=["nll", "other"], level=0).mean().unstack().to_markdown(floatfmt=".4f"))
-    promise, seconds = found["other", "promise"], found["other", "time"]
-    print(f"\nPromised NLL over that reached: {geometric_mean(promise) - 1:+.1%}")
-    print(
-        f"Time for each fold over the reference's fit: median {seconds.median():.1f}, most "
-        f"{seconds.max():.1f}\n"
-    )
-
-
-def networks(data: Path) -> None:
-    folder = data / "cifar10-resnet18" / "test"
+def network_trials(folder: Path) -> Iterator[Trial]:
+    """Cut the predictions of five ResNet-18s at random, eight times at 500 rows and four times at 5,000."""
     probs = softmax(np.array([np.load(path) for path in sorted(folder.glob("resnet18-*.npy"))], float), -1)
-    labels, rng, demo = np.load(folder / "labels.npy"), np.random.default_rng(0), ed.demo_store()
-    cuts = {
-        f"ResNet-18s, {size:,} rows": [
-            [(probs[:, rows], labels[rows]) for rows in np.split(rng.permutation(len(labels)), [size])]
-            for _ in range(count)
-        ]
-        for size, count in ((500, 30), (5_000, 5))
+    labels, rng = np.load(folder / "labels.npy"), np.random.default_rng(0)
+    for size in [500] * 8 + [5_000] * 4:
+        fit, test = np.split(rng.permutation(len(labels)), [size])
+        yield (probs[:, fit], labels[fit]), (probs[:, test], labels[test])
+
+
+def losses(fit: Rows, test: Rows) -> dict[str, float]:
+    (probs, labels), recipe = test, selected(*fit)
+    found = {name: blenders.nll(rival(*fit)(probs), labels) for name, rival in RIVALS.items()}
+    found["select"], found["promised"] = (
+        blenders.nll(served(recipe, probs), labels),
+        recipe.scores["nll"].iloc[0],
+    )
+    return found | {"share of models": len(recipe.members) / len(probs)}
+
+
+def summarised(ratios: pd.Series) -> dict[str, str | int]:
+    return {
+        "median": f"{ratios.median() - 1:+.1%}",
+        "mean": f"{np.exp(np.log(ratios).mean()) - 1:+.1%}",
+        "wins": (ratios < 1 - TIE).sum(),
+        "losses": (ratios > 1 + TIE).sum(),
+        "worst": f"{ratios.max() - 1:+.1%}",
     }
-    splits = [demo.to_xarray(split) for split in ("val", "test")]
-    cuts["demo zoo"] = [
-        [(softmax(each["logits"].values.astype(float), -1), each["labels"].values) for each in splits]
-    ]
-    makers = {
-        "reference": blenders.greedy,
-        "plain average": lambda *fit: blenders.with_temperature(lambda new: new.mean(0), *fit),
-        "stack": lambda *fit: served(selected(*fit)),
+
+
+def gains_in_other_metrics(fit: Rows, test: Rows) -> dict[str, float]:
+    """Select for each metric, and return the points gained over greedy selection, which is fitted for NLL."""
+    probs, labels = test
+    reference = blenders.greedy(*fit)(probs)
+    return {
+        name: 100 * (score(labels, ours(*fit, metric=name)(probs)) - score(labels, reference))
+        for name, score in SCORERS.items()
+        if name != "roc_auc" or probs.shape[2] == 2
     }
-    table = {
-        name: {
-            blend: np.mean([blenders.nll(make(*fit)(new), truth) for fit, (new, truth) in own])
-            for blend, make in makers.items()
-        }
-        for name, own in cuts.items()
+
+
+def main(data: Path) -> None:
+    strong = list(zoo_trials(data / "strong-zoos", both_ways=False))  # Their `test` is not out of fold.
+    tabular = list(zoo_trials(data / "tabular-zoos", both_ways=True))
+    kinds = {
+        "strong zoos": strong,
+        "unlike models": tabular,
+        f"both, on {FEW_ROWS} rows": list(with_few_rows(strong + tabular)),
+        "five ResNet-18s": list(network_trials(data / "cifar10-resnet18" / "test")),
     }
-    print(pd.DataFrame(table).T.to_markdown(floatfmt=".4f"))
+    for kind, trials in kinds.items():
+        found = pd.DataFrame([losses(*trial) for trial in trials])
+        table = pd.DataFrame({name: summarised(found["select"] / found[name]) for name in RIVALS}).T
+        print(f"\n{kind}, {len(trials)} trials: the NLL of select against\n\n{table.to_markdown()}\n")
+        print(f"Median NLL over that promised: {(found['select'] / found['promised']).median() - 1:+.1%}")
+        print(f"Median share of the models kept: {found['share of models'].median():.0%}", flush=True)
+    for kind in list(kinds)[:2]:
+        gains = pd.DataFrame([gains_in_other_metrics(*trial) for trial in kinds[kind]])
+        table = gains.agg(["median", "mean", "min"]).to_markdown(floatfmt="+.2f")
+        print(f"\n{kind}: points gained over greedy selection\n\n{table}", flush=True)
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", UserWarning)  # of exact zeros
-    print(machine("scikit-learn"), end="\n\n")
-    data = Path(os.environ["ENSEMBLE_DIAG_DATA"])
-    tables(Path(*sys.argv[1:2] or [data / "tabular-zoos"]))
-    if not sys.argv[1:]:
-        networks(data)
+    warnings.simplefilter("ignore")  # These are about exact zeros, and scikit-learn's iteration limit.
+    print(machine("scikit-learn", "autogluon.core"))
+    main(Path(os.environ["ENSEMBLE_DIAG_DATA"]))

@@ -58,9 +58,7 @@ class Candidates(NamedTuple):
     """The blends that were fitted under one limit."""
 
     rivals: list[Candidate]
-    simple: list[
-        Candidate
-    ]  # Those that may be the recipe by themselves. None has a duplicate or useless model.
+    simple: list[Candidate]  # Those that may be the recipe by themselves, so none has a useless model.
     stack_parts: list[Candidate]  # The most flexible comes last. There are none under ``method="greedy"``.
 
     def named(self, name: str) -> Candidate:
@@ -100,6 +98,9 @@ class Fitter:
         self.design = Design.plainest(
             len(weights), weights, None if groups is None else groups[features.rows]
         )
+        # A target prior that stresses rare classes leaves fewer effective examples. The regressions are then
+        # held as tightly as they would be on so few.
+        self.information = min(_effective_size(weights) / _effective_size(features.weights), 1)
 
     def fit(self, limit: Limit, progress: Progress) -> Candidates:
         """Fit the candidates of the problem's method, which advances `progress` by 1 in all."""
@@ -126,8 +127,8 @@ class Fitter:
         parts = [greedy]
         for name, priors, own in (
             ("greedy on logits", floored, logit_greedy),
-            ("cautious regression", CAUTIOUS, equal),
-            ("flexible regression", FLEXIBLE, equal),
+            ("cautious regression", CAUTIOUS.tightened(self.information), equal),
+            ("flexible regression", FLEXIBLE.tightened(self.information), equal),
         ):
             parts.append(Candidate(name, None, self._fit(priors, own)))
             progress.update(0.25)
@@ -156,7 +157,7 @@ class Fitter:
         return self._fits[key]
 
     def _fit_after_pooling(self, pooling: Pooling, weights: np.ndarray) -> Fit:
-        """Fit a simple blend that the features cannot give, by pooling it first and treating it as a model."""
+        """Fit a simple blend that the features cannot give: pool it first, and treat it as a model."""
         problem, sources = self.problem, []
         for own in weights:
             models = problem.models[own > 0]
@@ -166,7 +167,7 @@ class Fitter:
             priors, alone = self._temperature_only(PROB), np.eye(len(sources))
             fit = Regression(pooled, priors, alone, self._counts, self._tilts).fit(self._shift)
         power = fit.power / self._first_temperature
-        return replace(fit, pooling=pooling.name, floor=1e-300, weights=weights, power=power)
+        return replace(fit, pooling=pooling.name, weights=weights, power=power)
 
 
 class Mixture(NamedTuple):
@@ -196,6 +197,10 @@ class Mixture(NamedTuple):
         [part] = parts
         temperature = 1 / float(np.clip(part.power, LOWEST, HIGHEST))
         return Fitted(models, problem.blend(models, pooling, part.weights, temperature, part.bias + offsets))
+
+
+def _effective_size(weights: np.ndarray) -> float:
+    return float(weights.sum() ** 2 / (weights @ weights))
 
 
 def _typical_margin(problem: Problem) -> float:

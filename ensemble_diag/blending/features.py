@@ -25,7 +25,7 @@ _MAX_CLASSES, _LIKELIEST, _DRAWN = 40, 15, 8
 _MAX_ROWS, _MIN_ROWS = 40_000, 2_000
 _MAX_SCORES = 400_000  # The limit on rows times slots.
 _MAX_TRUE_PROBS = 2**21  # The limit on rows times models.
-_SCORES_PER_BLOCK, _VALUES_PER_BLOCK = 8_192, 2**19  # A block's temporary arrays then stay in the cache.
+_SCORES_PER_BLOCK, _VALUES_PER_BLOCK = 2**14, 2**19  # A block's temporary arrays then stay in the cache.
 _MAX_MEAN_REPEATS = 10  # Whole weights with a higher mean are taken for survey weights, not for repeats.
 _MIN_LOG_PROB = -160.0  # The square root of this probability is still a normal float32.
 _MIN_LOG_ODDS = -14  # With this floor, a Hessian does not vanish where a blend is certain.
@@ -122,7 +122,7 @@ class Features(AbstractContextManager["Features"]):
         self._roots.__exit__(*error)
 
     def spool(self, count: int) -> Spool:
-        """Make room for `count` values in each slot. At most three spools are open, so each gets a quarter."""
+        """Make room for `count` values in each slot, in memory if they take up to a quarter of it."""
         return Spool(in_memory=4 * count * self.n_slots * len(self.rows) <= self._memory // 4)
 
     def _read_block(self, problem: Problem, rows: slice, rng: np.random.Generator) -> None:

@@ -22,9 +22,8 @@ from ensemble_diag.engine.tallies import padded
 from ensemble_diag.poolings import Pooling
 
 _ROUNDING = 1e-6  # A longer blend must gain more than this.
-_MIN_PROBABILITY = (
-    1e-12  # This keeps the NLL finite where every pick gives the true class a probability of 0.
-)
+_MIN_PROBABILITY = 1e-12  # This keeps the NLL finite where every pick gives the true class a zero.
+_BUDGET_SHARES = np.array([1, 0.5, 0.25])  # Each search allows one model at most this share of the budget.
 _WORST = 1e30  # An undefined loss counts as this, which still beats a model that is not allowed.
 
 # Takes the (search, step) picks so far, and gives the (search, model) NLL with each model added to them.
@@ -46,20 +45,24 @@ def select_probabilities(true_probs: np.ndarray, weights: np.ndarray, limit: Lim
     def losses(picks: np.ndarray) -> np.ndarray:
         if picks.size:  # Each call has one pick more than the last.
             pools[:] += true_probs[picks[:, -1]]
-        sums = np.empty(eligible.shape)
-        for pool, out in zip(pools, sums, strict=True):
-            sum_logs(true_probs, pool, shares, out)
+        sums = np.zeros(eligible.shape)
+        for pool, out, own, so_far in zip(pools, sums, eligible, picks, strict=True):
+            allowed = own & limit.can_add(so_far)  # Once a budget is spent, only the members are scored.
+            found = np.empty(np.count_nonzero(allowed))
+            sum_logs(true_probs if allowed.all() else true_probs[allowed], pool, shares, found)
+            out[allowed] = found
         return math.log(picks.shape[1] + 1) - sums
 
     return _best_prefix(*search(losses, eligible, limit, steps))
 
 
 def select_logits(gaps: np.ndarray, weights: np.ndarray, steps: int) -> np.ndarray:
-    """Return the picks under logit pooling, from (model, wrong class, example) logits minus the true class's."""
-    gaps, shares = (
-        gaps.compress(weights > 0, axis=2),
-        (weights[weights > 0] / weights.sum()).astype(np.float32),
-    )
+    """Return the picks under logit pooling.
+
+    `gaps` holds each wrong class's logit minus the true class's, by (model, wrong class, example).
+    """
+    gaps = gaps.compress(weights > 0, axis=2)
+    shares = (weights[weights > 0] / weights.sum()).astype(np.float32)
     total, scratch = np.zeros_like(gaps[0]), np.empty_like(gaps)
 
     def losses(picks: np.ndarray) -> np.ndarray:
@@ -71,10 +74,10 @@ def select_logits(gaps: np.ndarray, weights: np.ndarray, steps: int) -> np.ndarr
     return _best_prefix(*search(losses, np.ones((1, len(gaps)), bool), Limit(np.zeros(len(gaps))), steps))
 
 
-def select_pooled(evidence: FitData, pooling: Pooling, limit: Limit, steps: int) -> list[np.ndarray]:
+def select_pooled(data: FitData, pooling: Pooling, limit: Limit, steps: int) -> list[np.ndarray]:
     """Return the picks on each of the masks under any pooling. Each step is one sweep for all masks."""
-    eligible, n_masks = _eligible_models(limit), len(evidence.masks)
-    losses = partial(pooled_losses, evidence, pooling, np.repeat(np.arange(n_masks), len(eligible)))
+    eligible, n_masks = _eligible_models(limit), len(data.masks)
+    losses = partial(pooled_losses, data, pooling, np.repeat(np.arange(n_masks), len(eligible)))
     picks, path_losses = search(losses, np.tile(eligible, (n_masks, 1)), limit, steps)
     return list(map(_best_prefix, np.split(picks, n_masks), np.split(path_losses, n_masks)))
 
@@ -91,28 +94,28 @@ def search(
     return picks, found
 
 
-def pooled_losses(evidence: FitData, pooling: Pooling, mask_of: np.ndarray, picks: np.ndarray) -> np.ndarray:
+def pooled_losses(data: FitData, pooling: Pooling, mask_of: np.ndarray, picks: np.ndarray) -> np.ndarray:
     """Score each search's picks with each model added, on that search's mask."""
-    models, offers = np.flatnonzero(evidence.split.present), []
+    models, offers = np.flatnonzero(data.split.present), []
     for own in picks:
         # The added model comes last, so the engine pools the others once.
         members, counts = np.unique(models[own], return_counts=True)
         table = np.column_stack([np.tile(members, (len(models), 1)), models])
         weights = np.tile(np.append(counts, 1.0), len(models))
         offers.append(Predictors.of(np.arange(len(models) + 1) * table.shape[1], table.ravel(), weights))
-    found = masked_scores(evidence, sum(offers[1:], offers[0]).under([pooling]), METRICS["nll"])
+    found = masked_scores(data, sum(offers[1:], offers[0]).under([pooling]), METRICS["nll"])
     return found.reshape(len(picks), len(models), -1)[np.arange(len(picks)), :, mask_of]
 
 
-def masked_scores(evidence: FitData, predictors: Predictors, metric: MetricSpec) -> np.ndarray:
+def masked_scores(data: FitData, predictors: Predictors, metric: MetricSpec) -> np.ndarray:
     """Return the metric by (predictor, mask).
 
     A metric that is not a mean over examples is computed on the examples that the mask keeps, with the
     split's own weights.
     """
-    finish, needs = partial(_score_on_masks, metric, evidence.masks), needs_of([metric], for_sums=True)
-    job = Score(examples_of(evidence.split), needs, finish, masks=evidence.masks, copies=2)
-    return sweep(evidence.split, predictors, job, evidence.resources)[metric.name]
+    finish, needs = partial(_score_on_masks, metric, data.masks), needs_of([metric], for_sums=True)
+    job = Score(examples_of(data.split), needs, finish, masks=data.masks, copies=2)
+    return sweep(data.split, predictors, job, data.resources)[metric.name]
 
 
 def as_cost(metric: MetricSpec, values: np.ndarray) -> np.ndarray:
@@ -129,7 +132,7 @@ def _score_on_masks(metric: MetricSpec, masks: np.ndarray, outcomes: Outcomes) -
 
 def _eligible_models(limit: Limit) -> np.ndarray:
     """List the sets of models to search. The best model may use up a budget, so try cheaper sets too."""
-    caps = [np.inf] if limit.allows(np.arange(len(limit.costs))) else limit.budget / np.array([1, 2, 4])
+    caps = [np.inf] if limit.is_open else limit.budget * _BUDGET_SHARES
     sets = np.unique([limit.affordable(cap) for cap in caps], axis=0)
     return sets[sets.any(1)]
 

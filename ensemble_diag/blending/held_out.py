@@ -129,7 +129,7 @@ def score_table(problem: Problem, own: HeldOutScores, rivals: Mapping[str, HeldO
 
 
 def clearly_better(problem: Problem, table: pd.DataFrame) -> str | None:
-    """Name the best of the rivals in a `score_table` that are significantly better than the recipe, if any."""
+    """Name the best rival in a `score_table` that is significantly better than the recipe, if any."""
     is_better = table["ci_high"] < 0 if problem.goal.higher_is_better else table["ci_low"] > 0
     return table["gap"][is_better].abs().idxmax() if is_better.any() else None
 
@@ -137,7 +137,7 @@ def clearly_better(problem: Problem, table: pd.DataFrame) -> str | None:
 def read_rows(
     split: SplitData, models: np.ndarray, rows: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield a few of the ascending `rows` at a time: their places, and their (model, example, class) logits."""
+    """Yield the places and the (model, example, class) logits of the ascending `rows`, a few at a time."""
     step = max(_VALUES_PER_READ // (len(models) * split.n_classes), 16)
     for places in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(rows // step)) + 1):
         start, stop = int(rows[places[0]]), int(rows[places[-1]]) + 1

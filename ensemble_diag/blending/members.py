@@ -100,7 +100,7 @@ class MemberChooser:
         return np.flatnonzero(~self._is_original), np.flatnonzero(self._is_original & ~self._eligible[0])
 
     def pooled(self, limit: Limit, pooling: Pooling) -> np.ndarray:
-        """Run greedy selection under any pooling on the whole of each training set, and return its weights."""
+        """Run greedy selection under any pooling on the whole of each training set, and return weights."""
         problem = self._problem
         shares = np.ones(len(problem.labels)) if problem.split.weights is None else problem.split.weights
         data = FitData(problem.split, problem.labels, self._masks * shares, problem.resources)
@@ -108,11 +108,9 @@ class MemberChooser:
         return self._as_weights([self._original[picks] for picks in searches])
 
     def _average(self, limit: Limit, greedy: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-        """Weigh equally the greedy blend's members, and the best other `allowed` models that fit the limit."""
-        members = []
-        for picked, is_allowed, ranked in zip(
-            greedy, allowed, self.losses.argsort(kind="stable"), strict=True
-        ):
+        """Weigh equally the greedy blend's members, and the best other `allowed` models within the limit."""
+        members, by_loss = [], self.losses.argsort(kind="stable")
+        for picked, is_allowed, ranked in zip(greedy, allowed, by_loss, strict=True):
             members.append(limit.filled(np.flatnonzero(picked), ranked[is_allowed[ranked]]))
         return self._as_weights(members)
 
@@ -164,7 +162,7 @@ class MemberChooser:
 
     @cached_property
     def _logit_gaps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A sample's (model, wrong class, example) logits minus the true class's, and its rows and weights."""
+        """The gaps that `select_logits` takes, for a sample of rows, with those rows and their weights."""
         features, pieces = self._features, []
         size = _MAX_SEARCH_VALUES // (features.n_models * (features.n_slots - 1))
         size = min(max(size, _MIN_SEARCH_ROWS), _MAX_SEARCH_ROWS)

@@ -39,9 +39,9 @@ def explain_choice(problem: Problem, mixture: Mixture, fitted: Fitted, scores: p
         if own < min(rivals):
             return f"A stack of {models} was chosen. Its {numbers}, the best of the simple blends."
         return (
-            f"A stack of {models} was chosen, although its {numbers}. These folds cannot tell the two apart, "
-            "and the stack is the safer choice: it averages several blends instead of relying on the one that "
-            "happened to do best here."
+            f"A stack of {models} was chosen, although its {numbers}. These folds cannot tell the two "
+            "apart, and the stack is the safer choice: it averages several blends instead of relying on the "
+            "one that happened to do best here."
         )
 
     blend = f"A greedy blend of {models}" if name == GREEDY else f"The {name} of {models}"

@@ -1,4 +1,4 @@
-"""Class offsets that are fitted after the blend: those for a metric of decisions, and those for a new class mix.
+"""Fit class offsets after the blend, for a metric of decisions or for a move to a new class mix.
 
 Searching for a blend directly on a metric such as F1 overfits, because it moves in steps. The blend is
 therefore fitted for the NLL, and `tuned_offsets` tunes only an offset for each class, on held-out
@@ -6,7 +6,8 @@ probabilities.
 
 Moving a recipe to a new class mix needs probabilities that are calibrated with a bias for each class. A blend
 with only a temperature can inherit a bias from its members' training set, and tuned offsets add one on
-purpose. `recalibration` tests for that, and fits bias-corrected temperature scaling (Alexandari et al., 2020).
+purpose. `recalibration` tests for that, and corrects it by bias-corrected temperature scaling (Alexandari et
+al., 2020).
 """
 
 from dataclasses import replace
@@ -30,13 +31,9 @@ _MAX_SCORES = 2**22  # For tuning, rows are sampled so that rows times classes s
 _MAX_CLASSES = 20  # With more classes, an offset for each would overfit.
 _NEVER_PREDICTED = -1e3  # A log-probability that no offset can lift.
 _SMOOTHING_WIDTH = 1.5  # The standard deviation of the Gaussian kernel, in steps of the search.
-# The steps of the line searches: the log-odds of the threshold, from -5 to 5; the power of the class mix that
-# is divided out, from -0.5 to 1.5; and one class's offset, from -4 to 4.
-_THRESHOLD_STEPS, _MIX_STEPS, _CLASS_STEPS = (
-    np.arange(-25, 26) / 5,
-    np.arange(-5, 16) / 10,
-    np.arange(-10, 11) / 2.5,
-)
+_THRESHOLD_STEPS = np.arange(-25, 26) / 5  # With two classes, the log-odds move by up to 5.
+_MIX_STEPS = np.arange(-5, 16) / 10  # With more, the class mix is divided out, to a power from -0.5 to 1.5.
+_CLASS_STEPS = np.arange(-10, 11) / 2.5  # Then each class's offset moves by up to 4.
 
 # For recalibration, a split is sampled down to this many probabilities, but to no fewer than this many rows.
 _MAX_RECALIBRATED, _MIN_RECALIBRATED_ROWS = 2**19, 2_000
@@ -115,18 +112,14 @@ def recalibration(problem: Problem, fitted: Fitted, target: np.ndarray) -> dict[
     if np.count_nonzero(used) < 2:
         return None
     rows = np.flatnonzero(used[problem.labels] & (weights > 0))
-    rows = np.sort(
-        np.random.default_rng(0).permutation(rows)[
-            : max(_MAX_RECALIBRATED // split.n_classes, _MIN_RECALIBRATED_ROWS)
-        ]
-    )
+    size = max(_MAX_RECALIBRATED // split.n_classes, _MIN_RECALIBRATED_ROWS)
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:size])
     # The weights are scaled to the effective number of examples.
     weights = weights[rows] / weights[rows].max()
     weights *= weights.sum() / (weights @ weights)
     labels = used.cumsum()[problem.labels[rows]] - 1
-    logs = np.maximum(
-        CrossFitted.of_one(split, fitted).log_probs(rows)[:, used], _LEAST_LOG_PROB, dtype=float
-    )
+    logs = CrossFitted.of_one(split, fitted).log_probs(rows)[:, used]
+    logs = np.maximum(logs, _LEAST_LOG_PROB, dtype=float)
     to_split_mix = np.log(seen[used] / target[used])
     if not _is_biased(softmax(logs + to_split_mix), labels, weights):
         return None

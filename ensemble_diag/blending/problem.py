@@ -52,7 +52,7 @@ class Limit:
         """Whether a blend of all the models is within the limits."""
         return self.allows(np.arange(len(self.costs)))
 
-    def allows(self, members: np.ndarray) -> bool:
+    def allows(self, members: np.ndarray | list[int]) -> bool:
         """Say whether a blend of these distinct models is within the limits."""
         return len(members) <= self.most and self.costs[members].sum() <= self.budget * _ROUNDING
 
@@ -70,10 +70,11 @@ class Limit:
         """Add to `members` each of `ranked` in turn for which there is still room."""
         if self.allows(everyone := np.union1d(members, ranked)):
             return everyone
-        for model in ranked:
-            if self.allows(more := np.union1d(members, model)):
-                members = more
-        return members
+        chosen = members.tolist()
+        for model in ranked.tolist():
+            if model not in chosen and self.allows([*chosen, model]):
+                chosen.append(model)
+        return np.sort(chosen)
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,7 +248,7 @@ def _method_and_poolings(
 
 
 def _folds(split: SplitData, count: int, seed: int) -> Folds:
-    """Cut the folds. Detected clusters are kept whole, or a blend would be credited for learning their quirks."""
+    """Cut the folds. Detected clusters stay whole, or a blend would get credit for learning their quirks."""
     if split.folds is not None or not (clusters := find_clusters(split)):
         return folds_of(split, count, 1, seed, _MOST_OWN_FOLDS)
     [fold_of] = folds_of(

@@ -39,6 +39,12 @@ class Priors(NamedTuple):
     bias: float = 0
     crossed: float = 0
 
+    def tightened(self, factor: float) -> "Priors":
+        """Multiply by `factor` the prior variances of the terms that belong to one member or one class."""
+        return self._replace(
+            **{term: getattr(self, term) * factor**0.5 for term in ("logs", "roots", "bias", "crossed")}
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Fit:

@@ -165,7 +165,8 @@ def frontier(
     store, cost, metric, method, fit, steps, target_prior, folds, seed, n_jobs, memory, client
         As for `select`.
     budgets
-        By default up to eight, from the cheapest model to all of them, evenly on a log scale.
+        By default up to eight, from the cheapest model to all of them, evenly on a log scale. Those that
+        would pay for the recipe that `select` makes without a limit are skipped, except for the last.
     max_changes
         The values of `max_change` for the cascades. By default they are those of 0.001, 0.003, 0.01 and 0.03
         that the split has enough examples to test. An empty list leaves the cascades out.
@@ -205,8 +206,7 @@ def frontier(
     )
     chosen = _checked_budgets(problem, budgets, _DEFAULT_BUDGETS)
     shares = checked_max_changes(problem, max_changes)
-    with selector_for(problem, len(chosen)) as selector:
-        made = {budget: selector.select(replace(problem.limit, budget=budget)) for budget in chosen}
+    made = _select_each(problem, chosen) if budgets is not None else _select_up_to_whole(problem, chosen)
     result = _compare_budgets(problem, made)
     result["score"].attrs = (METRICS[metric] if metric == "balanced_accuracy" else problem.goal).attrs
     if shares:
@@ -226,16 +226,28 @@ class RecipeAndFrontier(NamedTuple):
 
 def recipe_and_frontier(problem: Problem, n_budgets: int) -> RecipeAndFrontier:
     """Do the work of `select` and of `frontier` together, on up to `n_budgets` budgets."""
-    *smaller, total = _checked_budgets(problem, None, n_budgets)
-    with selector_for(problem, 1 + len(smaller)) as selector:
-        made = {total: (whole := selector.select(problem.limit))}
-        for budget in smaller:
-            if budget < whole.cost:
-                made[budget] = selector.select(replace(problem.limit, budget=budget))
+    made = _select_up_to_whole(problem, _checked_budgets(problem, None, n_budgets))
+    total, whole = max(made), made[max(made)]
     if len(made) == 1:
         return RecipeAndFrontier(whole, whole, total, None)
     points = _compare_budgets(problem, made)
     return RecipeAndFrontier(whole, made[points.attrs["cheapest"]], points.attrs["cheapest"], points)
+
+
+def _select_each(problem: Problem, budgets: list[float]) -> dict[float, Selection]:
+    with selector_for(problem, len(budgets)) as selector:
+        return {budget: selector.select(replace(problem.limit, budget=budget)) for budget in budgets}
+
+
+def _select_up_to_whole(problem: Problem, budgets: list[float]) -> dict[float, Selection]:
+    """Select for the last budget, which pays for all models, and for those below that recipe's cost."""
+    *smaller, total = budgets
+    with selector_for(problem, len(budgets)) as selector:
+        made = {total: selector.select(problem.limit)}
+        for budget in smaller:
+            if budget < made[total].cost:
+                made[budget] = selector.select(replace(problem.limit, budget=budget))
+    return dict(sorted(made.items()))
 
 
 def _checked_budgets(problem: Problem, given: Any, count: int) -> list[float]:

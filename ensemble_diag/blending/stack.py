@@ -141,7 +141,7 @@ class Selector:
         rival_scores = {name: each.scores for name, each in rivals.items()}
         table = score_table(problem, own.scores, rival_scores)
 
-        # The inner folds can mislead. A choice that the outer folds show to be worse than a rival is not kept.
+        # The inner folds can mislead, so a rival that the outer folds show to be better is preferred.
         if problem.method == "stack" and (better := clearly_better(problem, table)):
             simple = candidates.named(better)
             mixture, own = Mixture([simple]), self._scored_alone(simple)
@@ -161,7 +161,7 @@ class Selector:
         return Selection(recipe, own.held_out, own.scores.samples, cost, self._suspects)
 
     def _choose_stack(self, candidates: Candidates, round_: Round) -> Mixture:
-        """Mix the parts by their likelihood on the round's inner folds, unless a simple blend does as well."""
+        """Mix the parts by their likelihood on the inner folds, unless a simple blend does as well."""
         problem, parts = self._problem, candidates.stack_parts
         if len(problem.unseen) == problem.split.n_classes - 1:  # Nothing can be learnt from a single class.
             return Mixture([candidates.named(AVERAGE)])
@@ -170,11 +170,11 @@ class Selector:
         design, size = self._fitter.design.take(rows), self._fitter.features.weights[rows].sum()
         best = logs.max(0)
         likelihoods = np.exp(np.maximum(logs - best, _MIN_LOG_RATIO))
-        shares = mixture_shares(likelihoods, design.shares * size, _PRIOR_COUNTS)
+        shares = mixture_shares(likelihoods, design.shares * size * self._fitter.information, _PRIOR_COUNTS)
         stack = Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
 
-        # This is a test of non-inferiority. Where the folds cannot tell, the stack is kept, because it is safer
-        # than a blend that may have been lucky on them.
+        # This is a test of non-inferiority. Where the folds cannot tell, the stack is kept, because it is
+        # safer than a blend that may have been lucky on them.
         stacked = np.log(shares @ likelihoods) + best
         gains, variances = value_and_variance(design.samples_of_mean(stacked - simple_logs))
         errors = np.sqrt(variances + 1 / size**2)  # A mistake that the folds happen to lack would cost a nat.
@@ -193,7 +193,7 @@ class Selector:
         return Mixture([candidates.simple[np.argmax(logs @ self._fitter.design.shares[rows])]])
 
     def _inner_log_probs(self, blends: Sequence[Candidate], round_: Round) -> tuple[np.ndarray, np.ndarray]:
-        """Return the features' rows that a round may use, and each blend's log-probability of their labels."""
+        """Return the sampled rows that a round may use, and each blend's log-probability of their labels."""
         inner = round_.inner[self._fitter.features.rows].astype(int)
         rows = np.flatnonzero(inner >= 0)
         places = inner[rows] * len(inner) + rows
@@ -234,7 +234,7 @@ def mixture_shares(likelihoods: np.ndarray, counts: np.ndarray, prior_counts: np
     unconstrained, so Newton's method applies. EM would need thousands of passes when the parts are alike.
     """
     shares, total = prior_counts / prior_counts.sum(), counts.sum() + prior_counts.sum()
-    for _ in range(50):
+    for _ in range(50):  # Fewer than ten steps are usual.
         ratios = likelihoods / (shares @ likelihoods)
         gradient = ratios @ counts + prior_counts / shares - total
         step = np.linalg.solve((ratios * counts) @ ratios.T + np.diag(prior_counts / shares**2), gradient)

@@ -262,20 +262,22 @@ def _regression(
 
     `features` is (term, example, class). The result is the terms, the bias, and the scores that they add.
     """
+    # Examples become the last axis in memory, which makes sums over a few classes much faster.
+    features, base, target = (each.swapaxes(-1, -2).copy() for each in (features, base, target))
     count = len(features)
-    design = (features - features.mean(axis=2, keepdims=True)).reshape(count, -1)
+    design = (features - features.mean(axis=1, keepdims=True)).reshape(count, -1)
     scales = design.std(axis=1) + 1e-4
     design /= scales[:, None]
 
     def scores(point: np.ndarray) -> np.ndarray:
-        return (point[:count] @ design).reshape(target.shape) + point[count:]
+        return (point[:count] @ design).reshape(target.shape) + point[count:, None]
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = log_softmax(base + scores(point))
+        logs = log_softmax((base + scores(point)).T).T
         errors = np.exp(logs) - target
-        gradient = np.append(design @ errors.ravel(), errors.sum(axis=0))
+        gradient = np.append(design @ errors.ravel(), errors.sum(axis=1))
         return _RIDGE * point @ point - np.vdot(target, logs), gradient + 2 * _RIDGE * point
 
-    start = np.zeros(count + target.shape[1])
+    start = np.zeros(count + len(target))
     point = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": steps}).x
-    return point[:count] / scales, point[count:], scores(point)
+    return point[:count] / scales, point[count:], scores(point).T

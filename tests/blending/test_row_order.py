@@ -65,6 +65,7 @@ def test_hold_out_keeps_the_last_sites_apart():
     assert held.min() >= 1500
 
 
+@pytest.mark.slow
 def test_the_promise_holds_on_new_sites():
     rngs = map(np.random.default_rng, range(3))
     found = pd.DataFrame([row_order.trial(*row_order.sites_in_order(rng), rng) for rng in rngs]).mean()

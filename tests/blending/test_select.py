@@ -13,7 +13,6 @@ from scipy.special import softmax
 
 import ensemble_diag as ed
 from benchmarks import blenders
-from benchmarks.blending import cost
 from ensemble_diag.analysis import folds
 from ensemble_diag.analysis.metrics import METRICS
 from ensemble_diag.analysis.temperatures import FitData
@@ -257,6 +256,12 @@ def test_exact_zeros_rule_out_logit_pooling():
     with pytest.warns(UserWarning, match="(?i)zero"):
         store = ed.LogitStore.from_arrays(probs, labels)
     assert greedy(store).pooling == "prob"
+
+
+def cost(labels, probs):
+    """A missed positive costs 10, and a false alarm 1."""
+    predicted = probs.argmax(1)
+    return float(np.mean(10 * (predicted < labels) + (predicted > labels)))
 
 
 @pytest.mark.parametrize("method", [None, "greedy"])

@@ -16,8 +16,9 @@ from scipy.special import log_softmax, softmax
 from sklearn import metrics as sk
 
 import ensemble_diag as ed
-from benchmarks import blenders
+from benchmarks import blenders, blending
 from ensemble_diag.blending import features as featuring
+from ensemble_diag.blending import stack
 from ensemble_diag.blending.candidates import CAUTIOUS, FLEXIBLE
 from ensemble_diag.blending.problem import Problem
 from ensemble_diag.blending.regression import Regression
@@ -124,7 +125,8 @@ def test_unlike_models_are_stacked_and_the_promise_is_kept(recipe):
 
 
 @pytest.mark.parametrize("folds", [2, 5])
-def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds):
+def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds, monkeypatch):
+    monkeypatch.setattr(stack, "clearly_better", lambda *_: None)  # This last check sees every fold.
     logits, labels = unlike(300, 1)
     own, found = np.arange(300) % folds, []
     shuffled = labels.copy()
@@ -132,10 +134,18 @@ def test_no_label_of_a_fold_sways_the_blend_that_scores_it(folds):
     for each in (labels, shuffled):
         store = store_of(val=(logits, each))
         store.annotate("val", folds=own)
-        made = recipe_and_frontier(problem_of(store, metric="f1"), 1).whole
+        made = recipe_and_frontier(problem_of(store), 1).whole
         found.append(np.exp(made.held_out.log_probs(np.arange(300))))
     change = np.abs(found[0] - found[1]).max(1)
     assert change[own == 0].max() < 0.02 < 0.2 < change[own == 1].max()
+
+
+def test_offsets_are_tuned_without_the_fold_that_scores_them(monkeypatch):
+    store, own, used = store_of(val=unlike(300, 1)), np.arange(300) % 5, []
+    store.annotate("val", folds=own)
+    monkeypatch.setattr(stack, "tuned_offsets", lambda _, __, rows: used.append(own[rows]) or np.zeros(4))
+    ed.select(store, metric="f1", steps=5)
+    assert [set(range(5)) - set(each) for each in used[:6]] == [set(), {0}, {1}, {2}, {3}, {4}]
 
 
 def test_a_simpler_blend_that_ties_is_kept():
@@ -152,6 +162,44 @@ def test_a_simpler_blend_that_ties_is_kept():
     average = stacked(*noisy(5, examples=1500))
     assert (average.pooling, average.weights) == ("logit", [0.2] * 5)
     assert json.loads(average.to_json()).get("parts") is None
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "greedy"}, {"max_models": 5}])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_duplicates_and_noise_are_dropped_and_change_nothing(options):
+    logits, labels = unlike(600, 1)
+    noise = np.random.default_rng(3).normal(size=logits[:2].shape)
+    alone, padded = (stacked(each, labels, **options) for each in (logits, [*logits, *logits[2:], *noise]))
+    assert padded.members == alone.members
+    np.testing.assert_allclose(applied(padded, logits), applied(alone, logits), atol=0.02)
+    assert "duplicates: 'model4', 'model5'" in padded.note
+    assert "labels: 'model6', 'model7'" in padded.note
+
+
+def test_like_models_are_all_averaged_without_their_duplicates():
+    logits, labels = noisy(12, examples=1500)
+    found = stacked(np.concatenate([logits, logits[:1]]), labels)
+    assert (found.members, found.parts) == ([f"model{place}" for place in range(12)], None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_note_admits_it_whenever_a_rival_scores_better():
+    behind = []
+    for seed in range(8):
+        found = stacked(*correlated(4, 150, 3, seed=seed), steps=5)
+        own, *rivals = found.scores["nll"]
+        behind.append(own > min(rivals))
+        assert ("cannot tell" in found.note) == behind[-1]
+        assert ("safer choice" in found.note) == (behind[-1] and found.parts is not None)
+        assert not (found.scores["ci_low"] > 0).any()
+    assert any(behind)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tree_that_is_lucky_with_its_zeros_is_not_the_best_single_model(data):
+    with np.load(data / "tabular-zoos" / "hypothyroid.npz") as zoo:
+        scores = ed.select(ed.LogitStore.from_arrays(zoo["val"], zoo["val_labels"])).scores
+    assert scores["nll"]["best single model"] < 0.05
 
 
 def test_a_stack_is_served_by_the_manuals_formula_with_numpy_alone(recipe, tmp_path):
@@ -251,6 +299,7 @@ def test_weights_count_as_repeats_and_groups_stay_whole():
     )
 
 
+@pytest.mark.slow
 def test_many_classes_and_rows_are_sampled_within_memory_which_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(featuring, "_MAX_SCORES", 0)
     monkeypatch.setattr(featuring, "_MIN_ROWS", 1500)
@@ -266,13 +315,14 @@ def test_many_classes_and_rows_are_sampled_within_memory_which_changes_nothing(t
     assert ours < 1.01 * theirs
 
 
+@pytest.mark.slow
 def test_the_features_are_not_held_if_memory_is_short(tmp_path):
-    store_of(val=correlated(60, 6000, 20)).save(tmp_path / "zoo")  # their features take 58 MB
+    store_of(val=correlated(60, 6000, 20)).save(tmp_path / "zoo")  # Their features take 29 MB.
     stacked(*unlike(50, 1))
     tracemalloc.start()
     try:
-        ed.select(tmp_path / "zoo", method="stack", folds=4, steps=2, memory="45MB")
-        assert tracemalloc.get_traced_memory()[1] < 45e6
+        ed.select(tmp_path / "zoo", method="stack", folds=4, steps=2, memory="40MB")
+        assert tracemalloc.get_traced_memory()[1] < 40e6
     finally:
         tracemalloc.stop()
 
@@ -331,17 +381,19 @@ def test_a_summary_does_not_average_recipes(recipe):
         assert set(table.index.get_level_values("ensemble")) == {"ship", *others}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_real_tables(data):
-    ratios = []
-    for name, fit, (probs, labels) in blenders.trials(data / "tabular-zoos"):
-        if name in ("contraceptive", "pima", "splice'", "sylva", "vowel"):
-            made = ed.select(ed.LogitStore.from_arrays(*fit, kind="probs"), method="stack")
-            ratios.append(
-                blenders.nll(applied(made, probs), labels)
-                / blenders.nll(blenders.greedy(*fit)(probs), labels)
-            )
-    assert (np.array(ratios) < [1.01, 1.01, 0.92, 0.96, 0.5]).all()
+@pytest.mark.parametrize(
+    ("kind", "mean", "lost", "worst"), [("strong", 0.975, 1, 1.02), ("tabular", 0.91, 2, 1.03)]
+)
+def test_real_zoos_against_greedy_selection(data, kind, mean, lost, worst):
+    ratios = [
+        blenders.nll(blending.ours(*fit)(probs), labels) / blenders.nll(blenders.greedy(*fit)(probs), labels)
+        for fit, (probs, labels) in blending.zoo_trials(data / f"{kind}-zoos", both_ways=kind == "tabular")
+    ]
+    assert np.exp(np.log(ratios).mean()) < mean
+    assert np.sum(np.array(ratios) > 1.005) <= lost
+    assert max(ratios) < worst
 
 
 def test_the_shares_of_a_mixture_reach_the_optimum_that_em_converges_to():
