@@ -5,13 +5,14 @@ device, and fetches the logits at the end. Both it and `collect` open the data e
 writes a new store. The networks alone run on one batch that is already on the device.
 """
 
+import argparse
 import io
 import itertools
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +44,10 @@ class Workload:
     seconds: float  # Fewer images are used if the networks alone would take longer than this.
     rounds: int
     crop: int = 224
+    clock: Callable[[], float] = time.perf_counter
 
 
-ON_A_CPU = Workload((20,), ("resnet18",), 64, 16, 10_000, 128, seconds=2.5, rounds=3)
+ON_A_CPU = Workload((20,), ("resnet18",), 64, 16, 50_000, 128, seconds=2.5, rounds=5)
 ON_A_GPU = Workload(
     (20, 32, 44, 20, 32, 44),
     ("resnet50", "resnet18", "resnet34", "efficientnet_b0", "mobilenetv3_large_100", "densenet121"),
@@ -134,16 +136,23 @@ class Race:
 
     def affordable(self, most: int) -> int:
         """Return the number of images that the networks alone get through in the workload's time."""
-        self.logits([self.resident])  # The first call loads the kernels.
-        start = time.perf_counter()
-        self.logits([self.resident])
-        n_batches = int(self.workload.seconds / (time.perf_counter() - start))
+        self.logits([self.resident], len(self.resident))  # The first call loads the kernels.
+        start = self.workload.clock()
+        self.logits([self.resident], len(self.resident))
+        n_batches = int(self.workload.seconds / max(self.workload.clock() - start, 1e-6))
         return min(max(n_batches, 1) * len(self.resident), most)
 
     @torch.inference_mode()
-    def logits(self, inputs: Iterable[Tensor]) -> Tensor:
-        outputs = [torch.stack([model(batch) for model in self.models.values()]) for batch in inputs]
-        return torch.cat(outputs, dim=1).cpu()
+    def logits(self, inputs: Iterable[Tensor], n_images: int) -> Tensor:
+        """Gather the logits in one tensor, since a small one for each batch would fragment the memory."""
+        outputs, start = None, 0
+        for batch in inputs:
+            logits = torch.stack([model(batch) for model in self.models.values()])
+            if outputs is None:
+                outputs = logits.new_empty(len(self.models), n_images, logits.shape[2])
+            outputs[:, start : start + len(batch)] = logits
+            start += len(batch)
+        return outputs.cpu()
 
     def run(
         self,
@@ -160,24 +169,41 @@ class Race:
             torch.tensor(IMAGENET_STATISTICS[name], device=self.device).view(3, 1, 1)
             for name in ("mean", "std")
         )
+
+        def alone() -> Tensor:
+            starts = range(0, n_images, len(self.resident))
+            return self.logits((self.resident[: n_images - start] for start in starts), n_images)
+
+        def loop() -> Tensor:
+            floats = (pixels.to(torch.float32, memory_format=torch.contiguous_format) for pixels in batches())
+            return self.logits((inputs.div_(255).sub_(mean).div_(std) for inputs in floats), n_images)
+
         calls = {
-            "alone": lambda: self.logits(
-                self.resident[: n_images - start] for start in range(0, n_images, len(self.resident))
-            ),
-            "loop": lambda: self.logits(
-                pixels.contiguous().float().div_(255).sub_(mean).div_(std) for pixels in batches()
-            ),
+            "alone": alone,
+            "loop": loop,
             "collect": lambda: collect(next(stores), self.models, data, **options),
         }
         expected, found = calls["loop"]().numpy(), calls["collect"]().to_xarray("test")["logits"].values
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
-        seconds = median_seconds(calls, rounds=self.workload.rounds)
+        seconds = median_seconds(calls, self.workload.rounds, self.workload.clock)
         alone, loop, ours = (n_images * len(self.models) / each for each in seconds.values())
         rates = f"{alone:,.0f} | {loop:,.0f} | {ours:,.0f} | {ours / alone:.2f} | {ours / loop:.2f}"
         print(f"| {title} | {n_images:,} | {rates} |", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu-time", action="store_true", help="Use one thread, and count its CPU time.")
+    parser.add_argument("--arrays", type=int, default=ON_A_CPU.max_arrays, help="The most images in an .npz.")
+    options = parser.parse_args()
+    workload = replace(ON_A_CPU, max_arrays=options.arrays)
+    if options.cpu_time:  # Other programs on a busy machine disturb this much less.
+        torch.set_num_threads(1)
+        workload = replace(workload, clock=time.process_time)
     print(f"{machine('torch', 'timm')}. The rates are images per second on the CPU.\n")
-    print_table(ON_A_CPU, torch.device("cpu"))
+    print_table(workload, torch.device("cpu"))
+
+
+if __name__ == "__main__":
+    main()

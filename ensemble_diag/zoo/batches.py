@@ -257,9 +257,11 @@ def _can_slice(images: ImageSet, transform: Transform | None) -> bool:
 def _slices(images: ImageSet, batch_size: int) -> Iterator[ImageBatch]:
     """Yield batches of bytes straight from an array. Grey images keep their single channel."""
     array = cast(Pixels, images.pictures).load()
+    in_order = np.array_equal(images.rows, np.arange(len(array)))
     for start in range(0, len(images), batch_size):
         rows = slice(start, start + batch_size)
-        pixels = torch.from_numpy(np.ascontiguousarray(array[images.rows[rows]]))
+        block = array[rows if in_order else images.rows[rows]]
+        pixels = torch.from_numpy(np.require(block, requirements="CW"))  # This copies only if necessary.
         labels, ids = (
             None if column is None else column[rows].tolist() for column in (images.labels, images.ids)
         )

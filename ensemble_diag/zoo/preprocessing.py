@@ -59,8 +59,9 @@ class Normaliser:
         )
 
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
-        planes = pixels.permute(0, 3, 1, 2).expand(-1, 3, -1, -1).contiguous()
-        return planes.float().div_(self.scale).sub_(self.mean).div_(self.std)
+        planes = pixels.permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
+        inputs = planes.to(torch.float32, memory_format=torch.contiguous_format)
+        return inputs.div_(self.scale).sub_(self.mean).div_(self.std)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,9 @@ until many have accumulated, so the host prepares the next batch while the devic
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +24,7 @@ from ensemble_diag.zoo.devices import choose_device, is_out_of_memory, upload, u
 from ensemble_diag.zoo.models import ModelSpec
 from ensemble_diag.zoo.preprocessing import Normaliser, Preprocessing, from_user
 
-_MAX_PENDING_BYTES = 2**24  # A model's logits are fetched when they take this much of the device's memory.
+_MAX_PENDING_BYTES = 2**24  # The size of each model's buffer of logits on the device.
 
 
 @dataclass(eq=False)
@@ -35,10 +36,15 @@ class ModelRun:
     normalise: Normaliser | None = None
     chunk: int = sys.maxsize  # The largest number of rows in one forward pass.
     n_rows: int = 0  # The number of examples that have logits.
-    pending: list[torch.Tensor] = field(default_factory=list)  # Logits that are still on the device.
-    pending_bytes: int = 0
+    pending: torch.Tensor | None = None  # A buffer on the device, whose first rows are not yet fetched.
+    n_pending: int = 0
     fetched: list[torch.Tensor] = field(default_factory=list)
     error: Exception | None = None
+
+    @cached_property
+    def dtype(self) -> torch.dtype | None:
+        """The floating-point type of the model's weights, if it has any."""
+        return next((weight.dtype for weight in self.module.parameters() if weight.is_floating_point()), None)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -47,19 +53,35 @@ class ModelRun:
             yield
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # Their variables hold GPU memory.
-            self.pending, self.fetched, self.error = [], [], error
+            self.pending, self.fetched, self.error = None, [], error
 
     def append(self, logits: torch.Tensor) -> None:
-        self.pending.append(logits)
-        self.pending_bytes += logits.nbytes
-        self.n_rows += len(logits)
-        if self.pending_bytes >= _MAX_PENDING_BYTES:
-            self.fetch()
+        """Copy logits into the buffer as float32, and fetch its contents whenever it is full.
+
+        The model may reuse its output. Keeping a small tensor for each batch would also fragment the memory.
+        """
+        n_columns = logits.shape[1]
+        if self.pending is None:
+            shape = max(_MAX_PENDING_BYTES // max(4 * n_columns, 1), 1), n_columns
+            self.pending = torch.empty(shape, dtype=torch.float32, device=logits.device)
+        if n_columns != self.pending.shape[1]:
+            raise ValueError(
+                f"It returns {n_columns:,} columns at example {self.n_rows:,}, and {self.pending.shape[1]:,} "
+                "before it. A classifier returns the same classes for every batch."
+            )
+        while count := min(logits.shape[0], self.pending.shape[0] - self.n_pending):
+            self.pending[self.n_pending : self.n_pending + count] = logits[:count]
+            self.n_pending += count
+            self.n_rows += count
+            logits = logits[count:]
+            if self.n_pending == self.pending.shape[0]:
+                self.fetch()
 
     def fetch(self) -> None:
-        """Move the pending logits to the host. This waits for the device, and allocates nothing on it."""
-        self.fetched += [logits.cpu() for logits in self.pending]
-        self.pending, self.pending_bytes = [], 0
+        """Copy the pending logits to the host. This waits for the device."""
+        if self.pending is not None:
+            self.fetched.append(self.pending[: self.n_pending].to("cpu", copy=True))
+            self.n_pending = 0
 
     def logits(self) -> np.ndarray:
         return torch.cat(self.fetched).numpy()
@@ -98,6 +120,7 @@ class Runner:
             for run in runs:
                 with run.guarded():
                     run.fetch()
+                    run.pending = None
         return labels or None, ids or None
 
     def _feed_batch(self, runs: list[ModelRun], inputs: torch.Tensor, first_row: int) -> None:
@@ -110,7 +133,8 @@ class Runner:
         while unfinished := [run for run in runs if run.error is None and run.n_rows < end]:
             start = min(run.n_rows for run in unfinished)
             behind = [run for run in unfinished if run.n_rows == start]
-            self._feed(behind, inputs[start - first_row :][: max(run.chunk for run in behind)])
+            stop = min(start + max(run.chunk for run in behind), end)
+            self._feed(behind, inputs[start - first_row : stop - first_row])
 
     def _feed(self, runs: list[ModelRun], inputs: torch.Tensor) -> None:
         """Upload inputs and run models on them. One that runs out of memory halves its chunk and stops."""
@@ -122,14 +146,13 @@ class Runner:
                     if uploaded is None:
                         uploaded, wait = upload(inputs, self.device)
                     for start in range(0, len(inputs), run.chunk):
-                        run.append(self._forward(run, uploaded[start : start + run.chunk]))
+                        self._forward(run, uploaded[start : start + run.chunk])
                 except RuntimeError as error:
                     if not is_out_of_memory(error) or len(inputs) == 1:
                         raise
                     ran_out = True
                 if ran_out:  # The traceback, which held the failed attempt's tensors, is gone by now.
                     run.chunk = max(min(run.chunk, len(inputs)) // 2, 1)
-                    run.fetch()
                     torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use the memory that torch has cached.
         del uploaded  # A failed model's traceback keeps this frame alive.
         if wait is not None:
@@ -138,20 +161,17 @@ class Runner:
             # buffer.
             wait()
 
-    def _forward(self, run: ModelRun, rows: torch.Tensor) -> torch.Tensor:
-        """Return a model's logits in float32, on the device."""
-        with torch.inference_mode(), ExitStack() as precision:
+    def _forward(self, run: ModelRun, rows: torch.Tensor) -> None:
+        """Run a model on some uploaded rows, and append its logits."""
+        with torch.inference_mode():
             # Some models modify their input, so each forward pass gets a new tensor.
             inputs = run.normalise(rows) if run.normalise else rows.clone()
             if inputs.is_floating_point():
-                floats = (weight.dtype for weight in run.module.parameters() if weight.is_floating_point())
-                inputs = inputs.to(next(floats, inputs.dtype))
-            if self.half:
-                precision.enter_context(torch.autocast(self.device.type))
-            # The output may be a view of a large tensor, or a buffer that the model reuses.
-            logits = _logits_in(run.module(inputs), len(rows)).to(torch.float32, copy=True)
-        _check_head(logits.shape[1], self.n_classes, self.top_label)
-        return logits
+                inputs = inputs.to(dtype=run.dtype)
+            with torch.autocast(self.device.type) if self.half else nullcontext():
+                logits = _logits_in(run.module(inputs), len(rows))
+            _check_head(logits.shape[1], self.n_classes, self.top_label)
+            run.append(logits)
 
 
 @contextmanager

@@ -152,7 +152,7 @@ def test_a_timm_network_gives_the_logits_of_timms_own_loop(tmp_path):
     np.testing.assert_array_equal(run({"a": model}, tmp_path / "images.npz")[0], expected)
 
 
-@pytest.mark.parametrize(("limit", "fetched_after"), [(2**24, [10]), (48, [4, 8, 10])])
+@pytest.mark.parametrize(("limit", "fetched_after"), [(2**24, [10]), (48, [4, 8, 10]), (36, [3, 6, 9, 10])])
 def test_logits_are_fetched_only_when_many_are_pending(monkeypatch, limit, fetched_after):
     seen, fetch, buffer, data = [], running.ModelRun.fetch, torch.empty(2, 3), rows()
     monkeypatch.setattr(running, "_MAX_PENDING_BYTES", limit)
@@ -160,6 +160,11 @@ def test_logits_are_fetched_only_when_many_are_pending(monkeypatch, limit, fetch
     found = run({"a": Function(buffer.copy_)}, data, batch_size=2)  # The model reuses its output buffer.
     assert seen == fetched_after
     np.testing.assert_array_equal(found[0], data.columns[0])
+
+
+def test_a_model_whose_number_of_columns_changes_is_refused():
+    with pytest.raises(ValueError, match="1 columns at example 8, and 3 before"):
+        run({"a": Function(lambda x: x if len(x) == 4 else x[:, :1])}, rows(), batch_size=4)
 
 
 @pytest.mark.parametrize("room", [3, 5, 13, 20, 33, 200])
