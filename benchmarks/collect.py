@@ -47,7 +47,7 @@ class Workload:
     clock: Callable[[], float] = time.perf_counter
 
 
-ON_A_CPU = Workload((20,), ("resnet18",), 64, 16, 50_000, 128, seconds=2.5, rounds=5)
+ON_A_CPU = Workload((20,), ("resnet18",), 64, 16, 50_000, 128, seconds=3, rounds=3)
 ON_A_GPU = Workload(
     (20, 32, 44, 20, 32, 44),
     ("resnet50", "resnet18", "resnet34", "efficientnet_b0", "mobilenetv3_large_100", "densenet121"),
@@ -69,7 +69,9 @@ def print_table(workload: Workload, device: torch.device) -> None:
         warnings.simplefilter("ignore", UserWarning)  # The store notices that the weights are random.
         folders = (Path(scratch, str(number)) for number in itertools.count())
         trivial = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 10))
-        time_arrays("a trivial model", [trivial], workload, device, next(folders))
+        for most in (workload.max_arrays // 5, workload.max_arrays):  # A new store has a fixed cost.
+            brief = replace(workload, max_arrays=most, rounds=3 * workload.rounds)
+            time_arrays("a trivial model", [trivial], brief, device, next(folders))
         for count in sorted({1, len(workload.depths)}):
             depths = workload.depths[:count]
             title = f"{count} CIFAR ResNets" if count > 1 else f"ResNet-{depths[0]}"
@@ -195,10 +197,8 @@ class Race:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu-time", action="store_true", help="Use one thread, and count its CPU time.")
-    parser.add_argument("--arrays", type=int, default=ON_A_CPU.max_arrays, help="The most images in an .npz.")
-    options = parser.parse_args()
-    workload = replace(ON_A_CPU, max_arrays=options.arrays)
-    if options.cpu_time:  # Other programs on a busy machine disturb this much less.
+    workload = ON_A_CPU
+    if parser.parse_args().cpu_time:  # Other programs on a busy machine disturb this much less.
         torch.set_num_threads(1)
         workload = replace(workload, clock=time.process_time)
     print(f"{machine('torch', 'timm')}. The rates are images per second on the CPU.\n")

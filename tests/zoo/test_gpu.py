@@ -85,5 +85,5 @@ def test_the_small_form_of_the_gpu_benchmark_prints_every_row(capsys):
     needs("benchmarks.gpu").main(["--small"])
     table = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
     figures = [float(row[-1].replace(",", "")) for row in table if row[-1].strip()[0].isdigit()]
-    assert len(figures) >= 5 + 2
+    assert len(figures) >= 6 + 2
     assert np.isfinite(figures).all()
