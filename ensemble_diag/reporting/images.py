@@ -73,7 +73,7 @@ class _Canvas(FigureCanvasBase):
 class _Renderer(RendererSVG):
     def __init__(self, size: Any, file: io.StringIO) -> None:
         metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        super().__init__(*size, file, image_dpi=_DPI, metadata=metadata)
+        super().__init__(size[0], size[1], file, image_dpi=_DPI, metadata=metadata)
         self.writer.element("style", _STYLE)
 
     def get_text_width_height_descent(self, s: str, prop: FontProperties, ismath: Any) -> Any:

@@ -97,9 +97,8 @@ def _why_safer(blend: Recommendation, over: Changes) -> str:
     if len(blend.recipe.members) == 1 or not over[BEST].is_behind or over[BEST].is_clear:
         return ""
     return (
-        "The best single model scores a little better, but these examples show no difference that is both "
-        "clear and large enough to matter. A blend is safer because it does not rely on one model, which "
-        "may have been lucky here."
+        "The best single model scores better here, but by an amount that is either uncertain or too small to "
+        "matter. A blend is safer because it does not rely on one model, which may have been lucky."
     )
 
 
@@ -120,7 +119,7 @@ def _sentences(scope: Scope, blend: Recommendation, over: Changes) -> list[str]:
 
 
 def _caveats(scope: Scope, blend: Recommendation) -> list[str]:
-    """Say where the recipe is clearly worse than a rival, starting with the reference split."""
+    """Say where the recipe is clearly worse than a simpler choice, starting with the reference split."""
     splits = [name for name, standing in blend.standings.items() if standing.defeats]
     splits.sort(key=lambda name: name != scope.reference.name)
     sentences = []
@@ -137,6 +136,12 @@ def _caveats(scope: Scope, blend: Recommendation) -> list[str]:
     if splits:
         sentences.append(
             "If your new data will be like that, fit the recipe on such data, with fit= or --fit."
+        )
+    if (cheaper := blend.cheaper) and cheaper.change.verdict == Verdict.BETTER:
+        choice, gain = say.recipe(scope, cheaper.recipe), say.than(cheaper.change, "the recipe")
+        sentences.append(
+            f"A cheaper choice, {choice}, is {gain} on {say.quoted(scope.reference.name)}. You can download "
+            "it below, where the number of members is explained."
         )
     return [" ".join(sentences)] if sentences else []
 
@@ -201,9 +206,9 @@ def _table(scope: Scope, blend: Recommendation, over: Changes) -> ReportTable:
     )
     if standing:
         caption += f" The last two columns are from {say.quoted(scope.reference.name)}."
-    caption += " Each rival has a fitted temperature."
+    caption += " Each rival has a fitted temperature, and is chosen again for each fold."
     if blend.is_reweighted:
-        caption += " All of them aim at equally common classes, and every class counts equally in the scores."
+        caption += " Every class counts equally in the fits and the scores."
     return ReportTable(caption, columns, rows)
 
 
@@ -241,7 +246,7 @@ def _figure(scope: Scope, blend: Recommendation) -> Figure:
     singles = scope.leaderboard["score"].values
     losses, shown = as_cost(scope.goal, singles), as_cost(scope.goal, np.array([*marked.values()])[:, 1])
     is_near = losses <= max(shown.min() + _SCALE * np.ptp(shown), np.sort(losses)[:_LEAST_DOTS].max())
-    if hidden := np.count_nonzero(~is_near):
+    if hidden := int(np.count_nonzero(~is_near)):
         caption += f" {counted(hidden, 'weaker model is', 'weaker models are')} off the scale."
     points = _Points(marked, scope.costs[is_near], singles[is_near])
     return Figure("Quality against cost", caption, _draw, points, {"scope": scope})

@@ -91,6 +91,8 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
             f" The best single model in the first table, {say.quoted(blend.best_model)}, was chosen on "
             f"{say.quoted(scope.fit.name)} after recalibration."
         )
+    elif isinstance(blend, Recommendation) and not scope.has_own_fit:
+        basis += " The first table differs, because it also picks the best model without each fold."
     mapped = names[np.sort(order[:MOST_MAPPED])].tolist()
     pairs = pairwise(scope.store.sel(model=mapped), **scope.options)
     return Answer(
@@ -133,7 +135,7 @@ def _ranked(scope: Scope, blend: Recommendation | MissingInput, order: np.ndarra
         split=0
     )
     adds = {
-        name: Change(*row[["leave_one_out", "ci_low", "ci_high"]], goal.name, scores[order[0]], True)
+        name: Change(row.leave_one_out, row.ci_low, row.ci_high, goal.name, scores[order[0]], True)
         for name, row in table.to_dataframe().iterrows()
     }
 
@@ -155,7 +157,7 @@ def _ranked(scope: Scope, blend: Recommendation | MissingInput, order: np.ndarra
             names[at],
             scores[at],
             bool(tied[at]),
-            weights[at] if has_recipe else None,
+            float(weights[at]) if has_recipe else None,
             adds.get(names[at]),
             faults[at],
         )

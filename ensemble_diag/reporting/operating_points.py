@@ -1,7 +1,7 @@
 """Where should the threshold be? For two classes, this lists operating points of the recipe."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import softmax
@@ -108,8 +108,9 @@ def _thresholds(scope: Scope, blend: Recommendation, positive: int) -> dict[tupl
     )
     found = {}
     for kind, level in _TARGETS:
+        target: dict[str, Any] = {kind: level}
         with suppress(ValueError), warnings_to(lambda _: None):  # The page states the limits itself.
-            point = unchanged.with_threshold(blend.halves, fit="val", **{kind: level}).operating_point
+            point = unchanged.with_threshold(blend.halves, fit="val", **target).operating_point
             assert point is not None
             found[kind, level] = point["threshold"]
     return found

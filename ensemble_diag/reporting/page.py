@@ -290,8 +290,7 @@ def _how_to_read(scope: Scope) -> str:
     clusters = {key: text for key, text in described(splits, intervals=True).items() if key == "clusters"}
     return " ".join(
         [
-            f"Ranges in brackets are 95% intervals. They reflect the sampling of {units}, not retraining "
-            "the models.",
+            f"Ranges are 95% intervals. They reflect the sampling of {units}, not retraining the models.",
             *design_notes(clusters),
             "NLL is the log loss of the probabilities: lower is better. Points are percentage points.",
         ]

@@ -159,7 +159,7 @@ class Recommendation:
         goal, rows = self.scope.goal, self.recipe.scores.drop(index="recipe")
         return {
             str(name): Change(
-                *row[["gap", "ci_low", "ci_high"]], goal.name, row[goal.name], goal.higher_is_better
+                row.gap, row.ci_low, row.ci_high, goal.name, row[goal.name], goal.higher_is_better
             )
             for name, row in rows.iterrows()
         }
@@ -254,7 +254,10 @@ class Recommendation:
             for each in metrics
         }
         over = {
-            rival: {each.name: Change.of_pair(each, *samples[each.name][[0, row]], split) for each in metrics}
+            rival: {
+                each.name: Change.of_pair(each, samples[each.name][0], samples[each.name][row], split)
+                for each in metrics
+            }
             for row, rival in enumerate(rivals, 1)
         }
         return Standing(scores, over)

@@ -26,9 +26,8 @@ from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.engine.resources import Resources
 from ensemble_diag.ensembles import Ensembles, families
 from ensemble_diag.poolings import PROB, checked_pooling
-from ensemble_diag.recipes.model_costs import Cost as Cost
-from ensemble_diag.recipes.model_costs import checked_costs
-from ensemble_diag.reporting.estimates import FEW, Change, Changes, Verdict
+from ensemble_diag.recipes.model_costs import Cost, checked_costs
+from ensemble_diag.reporting.estimates import FEW, Change, Verdict
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
 from ensemble_diag.store.access import first_to_fit, first_to_report, fit_split, is_for_fitting
 from ensemble_diag.store.floors import default_pooling, has_zeros, other_floors, with_floor
@@ -208,8 +207,8 @@ class Scope:
         """
         if self.fit.labels is None or default_pooling(self.store) is PROB:
             return "prob"
-        options = {"splits": self.fit.name, "metrics": "nll", "poolings": POOLINGS} | self.machine
-        logit, prob = evaluate(self.store, self.groups[:1], **options)["nll"].values.ravel()
+        options: dict[str, Any] = {"splits": self.fit.name, "metrics": "nll", "poolings": POOLINGS}
+        logit, prob = evaluate(self.store, self.groups[:1], **options, **self.machine)["nll"].values.ravel()
         return "logit" if logit < prob else "prob"
 
     @property
@@ -356,7 +355,3 @@ def across_floors(
         return change
     ends = [end for each in (change, *others) for end in (each.low, each.high)]
     return replace(change, low=min(ends), high=max(ends))
-
-
-def changes(scope: Scope, after: Arrays, before: Arrays) -> Changes:
-    return {name: Change.paired(name, after[name], before[name], scope.design) for name in MEASURES}

@@ -16,19 +16,13 @@ from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import SHARE_OF_LOSS, Change, Changes, Verdict
 from ensemble_diag.reporting.images import Figure
 from ensemble_diag.reporting.recommendation import Cheaper, Recommendation
-from ensemble_diag.reporting.scope import (
-    MEASURES,
-    MissingInput,
-    Scope,
-    changes,
-    mean_scores,
-    pooled,
-)
+from ensemble_diag.reporting.scope import MissingInput, Scope, mean_scores, pooled
 
 QUESTION = "How many members does it take?"
 
 _ENOUGH = 0.9  # A size is enough if it has this share of the gain in NLL from one model to all.
 _SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
+_METRICS = ("accuracy", "nll")
 _DRAWS = 40  # About this many ensembles of each size are drawn.
 
 
@@ -74,6 +68,8 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
             f"The scores are cross-validated on {say.quoted(scope.fit.name)}{weighted}. Blends that a "
             "cheaper one beats are left out."
         )
+        if blend.frontier["cost"].max() < blend.selected.whole.cost:
+            caption += " The recipe is one of those, although the best of several tries is partly lucky."
         figures.append(Figure("The best blend at each cost", caption, plot.frontier, blend.frontier))
     sentences.append("The rest of this answer is about plain averages of members that are picked at random.")
     return replace(
@@ -103,7 +99,7 @@ def _curve(scope: Scope) -> _Curve:
         scope.store,
         [members for size in sizes for members in draws[size]],
         splits=list(dict.fromkeys([scope.fit.name, scope.reference.name])),
-        metrics=MEASURES,
+        metrics=_METRICS,
         **scope.machine,
     )
     nll = _means(result, scope.fit.name, scope.pooling)["nll"]
@@ -122,8 +118,8 @@ def _curve(scope: Scope) -> _Curve:
     return _Curve(
         enough,
         _means(result, scope.reference.name, scope.pooling),
-        changes(scope, everyone, scope.member_scores)["nll"],
-        {name: from_all(enough, name, 1) for name in MEASURES},
+        Change.paired("nll", everyone["nll"], scope.member_scores["nll"], scope.design),
+        {name: from_all(enough, name, 1) for name in _METRICS},
         from_all(sizes[-2], "nll", -1),
         result.sel(split=[scope.reference.name]),
     )

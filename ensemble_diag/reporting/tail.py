@@ -14,12 +14,7 @@ from ensemble_diag.reporting.answers import Answer, Cell, ReportTable
 from ensemble_diag.reporting.estimates import Change, ReportedValue, Verdict
 from ensemble_diag.reporting.images import Figure
 from ensemble_diag.reporting.recommendation import Recommendation
-from ensemble_diag.reporting.scope import (
-    MissingInput,
-    Scope,
-    mean_scores,
-    pooled,
-)
+from ensemble_diag.reporting.scope import MissingInput, Scope, mean_scores, pooled
 
 QUESTION = "How do the rare classes fare?"
 

@@ -79,6 +79,17 @@ def test_a_loss_on_another_split_is_said_at_the_top(read):
     assert "loses to a simpler choice on “fog”" in page.headline("shift")
 
 
+def test_a_blend_that_trails_one_model_is_not_presented_as_a_gain(read):
+    """The members are equally noisy on val. On test, the one that led there has no noise."""
+    val, (logits, labels) = noisy(3, 0.7, examples=300, seed=1), noisy(3, 0.7, examples=200)
+    best = int(read(store_of(val=val), "recipe").recipe().rivals[0]["members"][0][-1])
+    logits[best] = noisy(1, 0, examples=200)[0][0]
+    page = read(store_of(val=val, test=(logits, labels)), "recipe", "models")
+    assert page.headline("recipe").startswith("Blending shows no gain")
+    assert "may have been lucky" in page.says("recipe")
+    check_consistent(page)
+
+
 def test_a_recipe_is_not_credited_with_what_it_has_memorised(read):
     """Among many useless models, a blend beats chance only on the examples that chose it."""
     rng = np.random.default_rng(0)
