@@ -139,7 +139,10 @@ def zoos(data: Path) -> pd.DataFrame:
         val, held, new = np.split(np.random.default_rng(0).permutation(len(labels)), [2_500, 5_000])
         store = store_of(logits, labels, "logits", val=val, test=held)
         recipe = ed.select(store)
-        rows[f"ResNet-32, {family}"] = tried(recipe, recipe.with_cascade(store), logits[:, new], labels[new])
+        found = tried(recipe, recipe.with_cascade(store), logits[:, new], labels[new])
+        whole = recipe.predict({str(number): each[held] for number, each in enumerate(logits)})
+        plain = running_means(logits[:, held], logits[:, new], whole)
+        rows[f"ResNet-32, {family}"] = found | {"running means": plain}
     for path in sorted((data / "strong-zoos").glob("*.npz")):
         with np.load(path) as zoo:
             labels = zoo["val_labels"]

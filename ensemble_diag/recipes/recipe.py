@@ -235,7 +235,8 @@ class Recipe(BaseRecipe):
         After each stage, a regression estimates the whole recipe's probabilities from the members so far,
         and an example leaves if that estimate is far enough from predicting another class. The order and the
         regressions are fitted on the recipe's own split. The exit rules are then loosened step by step for
-        as long as `BinomialCDF(changes; n, max_change) <= 0.05` on n held-out examples.
+        as long as `BinomialCDF(changes; n, max_change) <= 0.05` on n held-out examples, and the share of
+        changes, averaged over the predicted classes, stays within `max_change` too.
 
         `run` saves the work, and `apply` gives the same result from all the members' scores. Any threshold,
         sets and abstention are fitted again on the cascade's output. Call this after `with_prior`,
