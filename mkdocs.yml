@@ -21,6 +21,7 @@ nav:
       - guides/multiple-choice.md
       - guides/groups.md
       - guides/guarantee.md
+      - guides/cascade.md
       - guides/fraud.md
       - guides/long-tail.md
       - guides/large-zoo.md

@@ -22,7 +22,6 @@ from ensemble_diag.scores.conversion import finite_logits
 
 _DEFAULT_MAX_CHANGES = (0.001, 0.003, 0.01, 0.03)
 _PLANNED_CHANGE = 0.01  # All the values of max_change share the order of members that suits this one.
-_MOST_EXAMPLES = 4_000  # Stages are chosen once for each fold, so on fewer examples than `with_cascade` uses.
 
 
 def checked_max_changes(problem: Problem, given: Any) -> list[float]:
@@ -82,7 +81,7 @@ class _Fold:
         recipe = problem.recipe(models, blend, selection.recipe.scores, "")
         bound = BoundRecipe.of(recipe, problem.store, problem.split)
         others = np.flatnonzero((problem.fold_of != fold) & (problem.weights > 0))
-        sample = sample_for_search(recipe, others, problem.seed, _MOST_EXAMPLES)
+        sample = sample_for_search(recipe, others, problem.seed, len(selection.held_out.by_fold))
         logits = np.concatenate([*bound.member_blocks(sample)], axis=1)
         costs = problem.limit.costs[np.searchsorted(problem.models, models)]
         plan = CascadePlan.fit(recipe, logits, costs, _PLANNED_CHANGE)

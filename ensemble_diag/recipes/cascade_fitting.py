@@ -5,6 +5,7 @@ examples. A cascade changes the probabilities that are served, so the recipe's o
 again on its output.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -39,8 +40,9 @@ def with_cascade(
     check_members(recipe.members, store.models.index[examples.split.present])
     models = store.models.index.get_indexer(recipe.members)
     costs = checked_costs(store, cost, models)
+    n_held = len(examples.rows)
     search_split, search_rows, examples = _divided(recipe, examples, models)
-    _check_size(examples := examples.for_abstention(recipe), max_change)
+    _check_size(examples := examples.for_abstention(recipe), n_held, max_change)
 
     with warnings_to(lambda _: None):  # The final fit of the threshold gives its warnings.
         whole = _refitted(recipe._replace(cascade=None), store, seed, "operating_point")
@@ -110,16 +112,26 @@ def _has_split(recipe: BaseRecipe, store: LogitStore, name: str) -> bool:
     return name in store.splits and bool(split_data(store, name).present[members].all())
 
 
-def _check_size(examples: FitExamples, max_change: float) -> None:
-    needed = thresholds.examples_for_rate(max_change)
-    if len(examples.rows) < needed:
-        unit = "group" if examples.one_per_group else "example"
-        drawn = "" if examples.prior is None else " that follow the recipe's class mix"
-        raise ValueError(
-            f"To guarantee {option('max_change', max_change)} takes at least {counted(needed, unit)}, and "
-            f"split {examples.split.name!r} gives {len(examples.rows):,}{drawn} to test the cascade on. Hold "
-            f"out more examples, or raise {option('max_change')}."
-        )
+def _check_size(examples: FitExamples, n_held: int, max_change: float) -> None:
+    """Check that enough `examples` are left to test the cascade on, of the `n_held` that were held out."""
+    needed, count = thresholds.examples_for_rate(max_change), len(examples.rows)
+    if count >= needed:
+        return
+    unit, use = "group" if examples.one_per_group else "example", ""
+    if count < n_held:
+        needed = math.ceil(needed * n_held / max(count, 1))
+        why = "the stages are chosen on the others"
+        if examples.prior is not None:
+            why = "they must follow the recipe's class mix"
+        use = f" Only {count:,} of those can test the cascade, since {why}."
+    advice = f"Hold out more {unit}s"
+    if count > 1:
+        least = math.ceil(1e3 * (1 - thresholds.RISK ** (1 / count))) / 1e3
+        advice += f", or use {option('max_change', least)} or more"
+    raise ValueError(
+        f"To guarantee {option('max_change', max_change)} takes at least {counted(needed, unit)}, and split "
+        f"{examples.split.name!r} gives {n_held:,}.{use} {advice}."
+    )
 
 
 def _refitted(recipe: AnyRecipe, store: LogitStore, seed: int, name: str) -> AnyRecipe:

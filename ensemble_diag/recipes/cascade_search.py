@@ -31,7 +31,7 @@ from ensemble_diag.scores.conversion import floored_by_row
 LEVELS = np.concatenate([-np.geomspace(300, 10, 30), np.arange(-199, 61) / 20])
 
 _MOST_EXAMPLES, _MOST_VALUES = 20_000, 2**22  # The limits on the sample from which stages are chosen.
-_LEAST_EXAMPLES = 500  # That sample is at least this large, however many members and classes there are.
+_LEAST_EXAMPLES = 300  # That sample is at least this large, however many members and classes there are.
 _FLOOR = 1e-6  # The floor under a stage's mean probability, as in a stack.
 _RIDGE = 0.05  # The penalty on standardised coefficients, which is just enough to make the fit unique.
 _STEPS, _TRIAL_STEPS = 60, 15  # The iterations of a stage's regression, and of one that only ranks a member.
@@ -177,12 +177,10 @@ def regrets_of(recipe: BaseRecipe) -> np.ndarray | None:
     return regrets / max(regrets.max(), 1e-300)
 
 
-def sample_for_search(
-    recipe: BaseRecipe, rows: np.ndarray, seed: int, most: int = _MOST_EXAMPLES
-) -> np.ndarray:
-    """Draw as many of these rows as `CascadePlan.fit` should be given, in ascending order."""
-    affordable = _MOST_VALUES // (len(recipe.members) * len(recipe.classes))
-    size = min(max(affordable, _LEAST_EXAMPLES), most)
+def sample_for_search(recipe: BaseRecipe, rows: np.ndarray, seed: int, n_fits: int = 1) -> np.ndarray:
+    """Draw as many of these rows as each of `n_fits` calls of `CascadePlan.fit` should get, in order."""
+    affordable = min(_MOST_VALUES // (len(recipe.members) * len(recipe.classes)), _MOST_EXAMPLES)
+    size = max(affordable // n_fits, _LEAST_EXAMPLES)
     return np.sort(np.random.default_rng(seed).permutation(rows)[:size])
 
 

@@ -10,6 +10,7 @@ COSTS = {"a": 1, "b": 2, "c": 2, "d": 5}
 QUICK = {"method": "greedy", "budgets": [10], "cost": COSTS}
 
 
+@pytest.mark.slow
 def test_cost_and_score_are_those_of_the_cascade_on_new_examples():
     store = store_of(val=drawn(0, 3_000), test=drawn(1, 3_000))
     points = ed.frontier(store, **QUICK)

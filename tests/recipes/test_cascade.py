@@ -230,6 +230,15 @@ def test_without_its_own_split_a_third_is_set_aside(whole):
     assert (fitted["n_examples"], fitted["void"]) == (1_334, None)
 
 
+@pytest.mark.filterwarnings("ignore:The cascade saves nothing")
+def test_the_advice_for_too_few_examples_works(whole):
+    few = store_of(test=drawn(1, 300))
+    with pytest.raises(ValueError, match=r"449 examples.*max_change=0\.015"):
+        whole.with_cascade(few)
+    assert whole.with_cascade(few, max_change=0.015).cascade["void"] is None
+    assert whole.with_cascade(store_of(test=drawn(1, 449))).cascade["void"] is None
+
+
 def test_one_member_saves_nothing():
     with pytest.warns(UserWarning, match="one member"):
         found = ed.select(STORE, max_models=1, method="greedy").with_cascade(STORE)
