@@ -70,6 +70,7 @@ bench: $(FULL_VENV)/.has-torch,bench $(AUTOGLUON_VENV)/.has-autogluon
 	$(FULL_VENV)/bin/python -m benchmarks.mistakes
 	$(FULL_VENV)/bin/python -m benchmarks.guarantees
 	$(FULL_VENV)/bin/python -m benchmarks.operating_points
+	$(FULL_VENV)/bin/python -m benchmarks.cascades
 	$(FULL_VENV)/bin/python -m benchmarks.store
 	$(FULL_VENV)/bin/python -m benchmarks.long_table
 	$(FULL_VENV)/bin/python -m benchmarks.serving
