@@ -261,7 +261,7 @@ def _slices(images: ImageSet, batch_size: int) -> Iterator[ImageBatch]:
     for start in range(0, len(images), batch_size):
         rows = slice(start, start + batch_size)
         block = array[rows if in_order else images.rows[rows]]
-        pixels = torch.from_numpy(np.require(block, requirements="CW"))  # This copies only if necessary.
+        pixels = torch.from_numpy(np.require(block, requirements=["C", "W"]))  # This copies only if needed.
         labels, ids = (
             None if column is None else column[rows].tolist() for column in (images.labels, images.ids)
         )
