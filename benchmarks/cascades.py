@@ -1,6 +1,7 @@
 """What cascades save, whether their guarantees hold, and what `Recipe.run` adds to the models' time.
 
-Name the parts to run, of cuts, exact, combined, zoos, order and overhead. All but the last need ENSEMBLE_DIAG_DATA.
+Name the parts to run: cuts, exact, combined, zoos, order or overhead. All but the last need
+ENSEMBLE_DIAG_DATA.
 """
 
 import os
@@ -76,7 +77,7 @@ def running_means(held: np.ndarray, new: np.ndarray, whole: np.ndarray) -> float
 
 
 def cuts(data: Path, count: int = 200) -> pd.DataFrame:
-    """Select on 2,500 of the ResNet-18s' examples, test the cascade on 2,500, and try it on the other 5,000."""
+    """Select on 2,500 of the ResNet-18s' examples, test the cascade on 2,500, and try it on the rest."""
     (logits, labels), rng, rows = resnets(data), np.random.default_rng(0), []
     for _ in range(count):
         val, held, new = np.split(rng.permutation(len(labels)), [2_500, 5_000])
@@ -156,7 +157,7 @@ def zoos(data: Path) -> pd.DataFrame:
 
 
 def order(data: Path) -> pd.DataFrame:
-    """Set the chosen order of five unlike CIFAR-10 networks against all 120, under three made-up sets of costs.
+    """Set the chosen order of five unlike CIFAR-10 networks against all others, under made-up costs.
 
     Each order gets the same kind of stages, and the highest level that 7,500 other examples allow.
     """

@@ -35,7 +35,7 @@ class TimedNetwork:
         return logits
 
 
-def main(checkpoints: Path, data: Path, count: int, batch_size: int) -> None:
+def main(checkpoints: Path, data: Path, count: int, batch_size: int, max_change: float) -> None:
     models = {path.stem.split("-")[0]: TimedNetwork(path) for path in sorted(checkpoints.glob("*.th"))}
     with np.load(data) as arrays:
         images, labels = torch.from_numpy(arrays["images"]), arrays["labels"]
@@ -56,7 +56,7 @@ def main(checkpoints: Path, data: Path, count: int, batch_size: int) -> None:
     recipes = {
         "best single model": ed.select(store, max_models=1),
         "full blend": blend,
-        "cascade": blend.with_cascade(store, cost=milliseconds),
+        "cascade": blend.with_cascade(store, cost=milliseconds, max_change=max_change),
     }
     print(recipes["cascade"], end="\n\n")
 
@@ -87,5 +87,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="An .npz file with images and labels.")
     parser.add_argument("--images", type=int, default=2000, help="The size of each of the three sets.")
     parser.add_argument("--batch-size", type=int, default=100)
+    parser.add_argument("--max-change", type=float, default=0.01)
     options = parser.parse_args()
-    main(options.checkpoints, options.data, options.images, options.batch_size)
+    main(options.checkpoints, options.data, options.images, options.batch_size, options.max_change)

@@ -149,7 +149,8 @@ def leaderboard(
     found = {name: np.reshape([board[name] for board in boards], (*subgroups.shape, -1)) for name in _NUMBERS}
     found["tied"] = ~np.isnan(found["score"]) & ~(found["p_value"] < LEVEL)
     found["seed_noise"] = np.isfinite(found["ci_low"]) & [mean.holds is not None for mean in means]
-    attrs = {"metric": spec.name, "pooling": used.name} | described(context.splits, intervals=True)
+    attrs: dict[str, Any] = {"metric": spec.name, "pooling": used.name}
+    attrs |= described(context.splits, intervals=True)
     attrs |= (
         context.served.described(context.splits)
         | positive_attrs([spec])
@@ -482,7 +483,8 @@ def contributions(
             if shapley:
                 is_exact = subsets.size <= _MAX_EXACT_MEMBERS
                 found[3, place] = _exact_shapley(subsets) if is_exact else _sampled_shapley(subsets, seed)
-    attrs = {"metric": spec.name, "label": spec.label, "pooling": used.name} | positive_attrs([spec])
+    attrs: dict[str, Any] = {"metric": spec.name, "label": spec.label, "pooling": used.name}
+    attrs |= positive_attrs([spec])
     attrs["baseline"] = f"the ensemble of {counted(len(whole.models), 'model')}"
     attrs |= described(context.splits, intervals=True) | LogitAdjustment.of(context.store, tau).attrs
     if recipe:

@@ -77,7 +77,8 @@ class Sampler:
 
     def by_example(self, predictors: Predictors, coefficients: Any) -> Arrays:
         """Return (combination, example) arrays for the metrics that are means over examples."""
-        means, found = [metric for metric in self.metrics if metric.mean_of is not None], {}
+        means = [metric for metric in self.metrics if metric.mean_of is not None]
+        found: Arrays = {}
         for source, batch in by_rule(self.split, [means]):
             contrast = Contrast(examples_of(self.split), needs_of(batch, for_sums=True), coefficients)
             losses = sweep(source, predictors, contrast, self.resources, self.split.name)["losses"]

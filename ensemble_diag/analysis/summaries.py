@@ -311,8 +311,8 @@ _CASCADE_COLUMNS = {
     f"cascade_{name}": name for name in ("cost", SCORE, "ci_low", "ci_high", "difference", "p_value", "tied")
 }
 _CASCADES = (
-    "A cascade is the best blend after with_cascade, where at most the stated share of predictions may change. "
-    "Its cost is the mean over examples."
+    "A cascade is the best blend after with_cascade, where at most the stated share of predictions may "
+    "change. Its cost is the mean over examples."
 )
 _CONTRIBUTION = (
     "leave_one_out is what {} loses without the model, so a positive value means that the model helps."
