@@ -38,6 +38,7 @@ FLEXIBLE = Priors("logit", floor=1e-6, power=1, tilts=1, logs=0.6, roots=2, bias
 _POWER_PRIOR = 5
 _TILT_PRIOR = 2  # Under a target prior, a simple blend also learns which class mix its members assume.
 _NO_FLOOR = 1e-30  # A simple blend is served without a floor; this one only keeps its fit finite.
+_NO_FLOOR_IN_FLOAT64 = 1e-300  # A blend that is pooled before its fit can go this low.
 _LARGE_MARGIN = 12  # With a typical margin above this, in nats, many scores would reach that floor.
 _SLOPE_OF_ROOT = 0.35  # The slope of sqrt(p) against log(p), at p = 1/2.
 
@@ -167,7 +168,7 @@ class Fitter:
             priors, alone = self._temperature_only(PROB), np.eye(len(sources))
             fit = Regression(pooled, priors, alone, self._counts, self._tilts).fit(self._shift)
         power = fit.power / self._first_temperature
-        return replace(fit, pooling=pooling.name, weights=weights, power=power)
+        return replace(fit, pooling=pooling.name, floor=_NO_FLOOR_IN_FLOAT64, weights=weights, power=power)
 
 
 class Mixture(NamedTuple):

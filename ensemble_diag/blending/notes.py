@@ -47,7 +47,7 @@ def explain_choice(problem: Problem, mixture: Mixture, fitted: Fitted, scores: p
     blend = f"A greedy blend of {models}" if name == GREEDY else f"The {name} of {models}"
     if len(fitted.models) == 1:
         blend = f"The one model {problem.store.models.index[fitted.models[0]]!r}"
-    kept = f"{blend} was kept, with a temperature, since a stack does no better on held-out folds."
+    kept = f"{blend} was kept, with a temperature, since held-out folds show no real gain from a stack."
     if own <= min(rivals):
         return kept
     verdict = "" if clearly_better(problem, scores) else " These folds cannot tell the two apart."

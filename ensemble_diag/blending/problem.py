@@ -251,6 +251,9 @@ def _folds(split: SplitData, count: int, seed: int) -> Folds:
     """Cut the folds. Detected clusters stay whole, or a blend would get credit for learning their quirks."""
     if split.folds is not None or not (clusters := find_clusters(split)):
         return folds_of(split, count, 1, seed, _MOST_OWN_FOLDS)
+    if clusters.blocks is not None:
+        fold_of = clusters.runs(count)
+        return Folds([fold_of], f"{fold_of.max() + 1} folds that keep {clusters.description} whole")
     [fold_of] = folds_of(
         replace(split, columns={**split.columns, GROUPS: clusters.cluster_of}), count, 1, seed
     ).cuts

@@ -7,7 +7,9 @@ A stack is made in four steps.
    ridge regression and a flexible one.
 3. The parts' probabilities are averaged, with the shares that maximise their likelihood on held-out folds
    (stacking; Wolpert, 1992). When the examples are few, a prior pulls the shares towards the simpler parts.
-4. A simple blend replaces the stack if the folds show, with enough precision, that it does as well.
+   If the plain average does better than this mixture, it becomes a fifth part.
+4. A simple blend replaces the stack if the folds show, with enough precision, that it does as well. The plain
+   average also does if the examples come in so few groups that the stack's lead may be chance.
 
 These steps are run once on the whole split, which gives the recipe, and once without each fold, which gives
 its scores. ``method="greedy"`` is the same procedure with greedy selection as the only candidate.
@@ -27,7 +29,7 @@ from ensemble_diag._progress import Progress
 from ensemble_diag.analysis.folds import cut, held_out
 from ensemble_diag.analysis.inference import Design, value_and_variance
 from ensemble_diag.analysis.rivals import RIVALS, with_rivals
-from ensemble_diag.blending.candidates import AVERAGE, Candidate, Candidates, Fitter, Mixture
+from ensemble_diag.blending.candidates import AVERAGE, LOGIT_AVERAGE, Candidate, Candidates, Fitter, Mixture
 from ensemble_diag.blending.features import Features
 from ensemble_diag.blending.held_out import (
     CrossFitted,
@@ -162,30 +164,29 @@ class Selector:
 
     def _choose_stack(self, candidates: Candidates, round_: Round) -> Mixture:
         """Mix the parts by their likelihood on the inner folds, unless a simple blend does as well."""
-        problem, parts = self._problem, candidates.stack_parts
+        problem, parts, simple = self._problem, candidates.stack_parts, candidates.simple
         if len(problem.unseen) == problem.split.n_classes - 1:  # Nothing can be learnt from a single class.
             return Mixture([candidates.named(AVERAGE)])
-        rows, logs = self._inner_log_probs([*parts, *candidates.simple], round_)
+        rows, logs = self._inner_log_probs([*parts, *simple], round_)
         logs, simple_logs = logs[: len(parts)], logs[len(parts) :]
         design, size = self._fitter.design.take(rows), self._fitter.features.weights[rows].sum()
-        best = logs.max(0)
-        likelihoods = np.exp(np.maximum(logs - best, _MIN_LOG_RATIO))
-        shares = mixture_shares(likelihoods, design.shares * size * self._fitter.information, _PRIOR_COUNTS)
-        stack = Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
+        counts = design.shares * size * self._fitter.information
+        stack, stacked = _mixed(parts, logs, counts, _PRIOR_COUNTS)
 
-        # This is a test of non-inferiority. Where the folds cannot tell, the stack is kept, because it is
-        # safer than a blend that may have been lucky on them.
-        stacked = np.log(shares @ likelihoods) + best
-        gains, variances = value_and_variance(design.samples_of_mean(stacked - simple_logs))
-        errors = np.sqrt(variances + 1 / size**2)  # A mistake that the folds happen to lack would cost a nat.
-        loss = -stacked @ design.shares
-        sizes = np.array([each.members(round_.mask).sum() for each in candidates.simple])
-        allowed_gains = np.where(sizes <= len(stack.members(round_.mask)), _MIN_GAIN, -_MIN_GAIN) * loss
-        ties = np.flatnonzero((gains <= allowed_gains) & (gains + 2 * errors < _MARGIN * loss))
-        if not len(ties):
-            return stack
-        ties = ties[gains[ties] <= gains[ties].min() + _MIN_GAIN * loss]
-        return Mixture([candidates.simple[ties[sizes[ties].argmin()]]])
+        # All the parts choose among the models. If that does not pay, an average of them all joins the stack.
+        is_average = [each.name in (AVERAGE, LOGIT_AVERAGE) for each in simple]
+        best = np.where(is_average, simple_logs @ counts, -np.inf).argmax()
+        gains = stacked - simple_logs[best]
+        if (error := _error_from_groups(gains, design)) and gains @ design.shares < error:
+            return Mixture([simple[best]])  # A few sites can favour any choice of models by chance.
+        if gains @ design.shares < 0:
+            parts, logs = [simple[best], *parts], np.vstack([simple_logs[best], logs])
+            stack, stacked = _mixed(parts, logs, counts, np.append(1, _PRIOR_COUNTS))
+
+        sizes = np.array([each.members(round_.mask).sum() for each in simple])
+        extra_members = sizes - len(stack.members(round_.mask))
+        tie = _cheapest_tie(stacked, simple_logs, extra_members, design, size)
+        return stack if tie is None else Mixture([simple[tie]])
 
     def _choose_pooling(self, candidates: Candidates, round_: Round) -> Mixture:
         """Choose the greedy blend of the pooling that has the lowest NLL, once it has a temperature."""
@@ -225,6 +226,44 @@ class Selector:
         if blend.fit not in self._scored_fits:
             self._scored_fits[blend.fit] = self._scored([Mixture([blend])] * len(self._rounds))
         return self._scored_fits[blend.fit]
+
+
+def _mixed(
+    parts: Sequence[Candidate], logs: np.ndarray, counts: np.ndarray, prior_counts: np.ndarray
+) -> tuple[Mixture, np.ndarray]:
+    """Mix the parts, given their log-probabilities of some labels. Return the mixture, and its own."""
+    best = logs.max(0)
+    likelihoods = np.exp(np.maximum(logs - best, _MIN_LOG_RATIO))
+    shares = mixture_shares(likelihoods, counts, prior_counts)
+    mixture = Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
+    return mixture, np.log(shares @ likelihoods) + best
+
+
+def _error_from_groups(values: np.ndarray, design: Design) -> float:
+    """Return the part of the standard error of a mean that is due to dependence within groups."""
+    if design.groups is None:
+        return 0.0
+    mean, variance = value_and_variance(design.samples_of_mean(values[None]))
+    return float(np.sqrt(max(variance[0] - design.shares**2 @ (values - mean[0]) ** 2, 0)))
+
+
+def _cheapest_tie(
+    stacked: np.ndarray, simple: np.ndarray, extra_members: np.ndarray, design: Design, size: float
+) -> int | None:
+    """Return the simple blend that should replace a stack, if any, by a test of non-inferiority.
+
+    `stacked` and `simple` are held-out log-probabilities of the labels of `size` examples. Where those cannot
+    tell, the stack is kept, because it is safer than a blend that may have been lucky on them.
+    """
+    loss = -stacked @ design.shares
+    gains, variances = value_and_variance(design.samples_of_mean(stacked - simple))
+    errors = np.sqrt(variances + 1 / size**2)  # A mistake that the folds happen to lack would cost a nat.
+    allowed_gains = np.where(extra_members > 0, -_MIN_GAIN, _MIN_GAIN) * loss
+    ties = np.flatnonzero((gains <= allowed_gains) & (gains + 2 * errors < _MARGIN * loss))
+    if not len(ties):
+        return None
+    ties = ties[gains[ties] <= gains[ties].min() + _MIN_GAIN * loss]
+    return int(ties[extra_members[ties].argmin()])
 
 
 def mixture_shares(likelihoods: np.ndarray, counts: np.ndarray, prior_counts: np.ndarray) -> np.ndarray:

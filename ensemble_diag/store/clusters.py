@@ -48,6 +48,20 @@ class Clusters:
 
     cluster_of: np.ndarray
     description: str
+    # For blocks of adjacent rows: the number of sampled rows in each, and the sums of their features.
+    blocks: tuple[np.ndarray, np.ndarray] | None = None
+
+    def runs(self, count: int) -> np.ndarray:
+        """Merge adjacent blocks into at most `count` runs of similar size, and return each example's run.
+
+        One site may have been cut into several blocks. The most alike are merged first, which reunites them.
+        """
+        assert self.blocks is not None
+        firsts = np.arange(len(self.blocks[0]))
+        while len(firsts) > count:
+            sizes, sums = (np.add.reduceat(each, firsts) for each in self.blocks)
+            firsts = np.delete(firsts, 1 + _cheapest_merge(sizes, sums, 2 * sizes.sum() / count))
+        return np.searchsorted(firsts[1:], self.cluster_of, side="right")
 
 
 _FOUND: WeakKeyDictionary[SplitData, Clusters | None] = WeakKeyDictionary()
@@ -274,9 +288,11 @@ def _by_order(split: SplitData, sample: _RowSummaries, strata: np.ndarray) -> Cl
         return None
     if _follows_scores(sample, place[sample.rows]) or _is_sorted_by_a_model(split):
         return None
-    starts = place[sample.rows][order][_block_starts(features)]
+    firsts = _block_starts(features)
+    starts = place[sample.rows][order][firsts]
+    blocks = np.diff(firsts, append=size), np.add.reduceat(features, firsts)
     description = f"{len(starts):,} blocks of adjacent rows{within}"
-    return Clusters(np.searchsorted(starts[1:], place, side="right"), description)
+    return Clusters(np.searchsorted(starts[1:], place, side="right"), description, blocks)
 
 
 def _places(split: SplitData) -> tuple[np.ndarray, str]:
@@ -335,11 +351,15 @@ def _block_starts(features: np.ndarray) -> np.ndarray:
         merit = np.sum(sums**2) / (1 - np.sum((sizes / size) ** 2)) * count**0.3
         if count <= _MAX_BLOCKS and merit > highest:
             best, highest = edges[:-1], float(merit)
-        joined = sizes[:-1] + sizes[1:]
-        costs = np.sum(np.diff(sums / sizes[:, None], axis=0) ** 2, 1) * sizes[:-1] * sizes[1:] / joined
-        costs[joined > size / 2] = np.inf
-        edges = np.delete(edges, costs.argmin() + 1)
+        edges = np.delete(edges, 1 + _cheapest_merge(sizes, sums, size / 2))
     return best
+
+
+def _cheapest_merge(sizes: np.ndarray, sums: np.ndarray, largest: float) -> int:
+    """Return the block that Ward's criterion would merge with the next, into at most `largest` rows."""
+    joined = sizes[:-1] + sizes[1:]
+    costs = np.sum(np.diff(sums / sizes[:, None], axis=0) ** 2, 1) * sizes[:-1] * sizes[1:] / joined
+    return int(np.where(joined > largest, np.inf, costs).argmin())
 
 
 def _p_value(features: np.ndarray, codes: np.ndarray) -> float:

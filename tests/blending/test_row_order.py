@@ -6,9 +6,10 @@ import pytest
 from scipy.special import softmax
 
 import ensemble_diag as ed
-from benchmarks import row_order
+from benchmarks import blenders, row_order
 from ensemble_diag.analysis.folds import cut, folds_of
 from ensemble_diag.store import split_data
+from ensemble_diag.store.clusters import Clusters
 from tests.zoos import correlated
 
 
@@ -71,3 +72,29 @@ def test_the_promise_holds_on_new_sites():
     found = pd.DataFrame([row_order.trial(*row_order.sites_in_order(rng), rng) for rng in rngs]).mean()
     assert abs(found["default, excess"]) < 0.05 < found["random folds, excess"] - found["default, excess"]
     assert found["default"] < min(found["random folds"], found["plain average"])
+
+
+def with_site_quirks(rng, sites, rows):
+    """Each of 40 like models has a strong bias of its own for each site and true class."""
+    site, labels = np.arange(sites).repeat(rows), rng.integers(2, size=sites * rows)
+    shared = 1.3 * np.eye(2)[labels] + rng.normal(size=(len(site), 2))
+    quirks = rng.normal(0, 1.5, (40, sites, 2, 2))[:, site, labels]
+    return shared + quirks + rng.normal(0, 0.4, quirks.shape), labels
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_few_undeclared_sites_do_not_decide_which_of_many_models_are_kept():
+    ratios = []
+    for rng in map(np.random.default_rng, range(3)):
+        fit, (logits, labels) = with_site_quirks(rng, 6, 200), with_site_quirks(rng, 200, 10)
+        recipe = ed.select(ed.LogitStore.from_arrays(*fit, kind="logits"), steps=8)
+        average = blenders.plain_average(softmax(fit[0], -1), fit[1])(softmax(logits, -1))
+        served = recipe.apply({f"model{place}": own for place, own in enumerate(logits)})
+        ratios.append(blenders.nll(served, labels) / blenders.nll(average, labels))
+    assert np.median(ratios) < 1.02
+
+
+def test_folds_reunite_the_blocks_of_one_site():
+    sizes, means = np.array([60, 40, 100, 30, 70, 100]), np.array([[1.0], [1.1], [-1], [2], [2.1], [0]])
+    blocks = Clusters(np.arange(6).repeat(sizes), "", (sizes, sizes[:, None] * means))
+    np.testing.assert_array_equal(blocks.runs(4), np.arange(4).repeat(100))
