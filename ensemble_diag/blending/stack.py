@@ -7,9 +7,9 @@ A stack is made in four steps.
    ridge regression and a flexible one.
 3. The parts' probabilities are averaged, with the shares that maximise their likelihood on held-out folds
    (stacking; Wolpert, 1992). When the examples are few, a prior pulls the shares towards the simpler parts.
-   If the plain average does better than this mixture, it becomes a fifth part.
 4. A simple blend replaces the stack if the folds show, with enough precision, that it does as well. The plain
-   average also does if the examples come in so few groups that the stack's lead may be chance.
+   average also does if the examples come in so few groups that the stack's lead may be chance. If it is ahead
+   on folds that are too noisy to decide, it joins the stack as a fifth part.
 
 These steps are run once on the whole split, which gives the recipe, and once without each fold, which gives
 its scores. ``method="greedy"`` is the same procedure with greedy selection as the only candidate.
@@ -173,20 +173,21 @@ class Selector:
         counts = design.shares * size * self._fitter.information
         stack, stacked = _mixed(parts, logs, counts, _PRIOR_COUNTS)
 
-        # All the parts choose among the models. If that does not pay, an average of them all joins the stack.
+        # All the parts choose among the models, so the question remains whether that pays.
         is_average = [each.name in (AVERAGE, LOGIT_AVERAGE) for each in simple]
-        best = np.where(is_average, simple_logs @ counts, -np.inf).argmax()
-        gains = stacked - simple_logs[best]
+        average = np.where(is_average, simple_logs @ counts, -np.inf).argmax()
+        gains = stacked - simple_logs[average]
         if (error := _error_from_groups(gains, design)) and gains @ design.shares < error:
-            return Mixture([simple[best]])  # A few sites can favour any choice of models by chance.
-        if gains @ design.shares < 0:
-            parts, logs = [simple[best], *parts], np.vstack([simple_logs[best], logs])
-            stack, stacked = _mixed(parts, logs, counts, np.append(1, _PRIOR_COUNTS))
+            return Mixture([simple[average]])  # A few sites can favour any choice of models by chance.
 
         sizes = np.array([each.members(round_.mask).sum() for each in simple])
         extra_members = sizes - len(stack.members(round_.mask))
-        tie = _cheapest_tie(stacked, simple_logs, extra_members, design, size)
-        return stack if tie is None else Mixture([simple[tie]])
+        if (tie := _cheapest_tie(stacked, simple_logs, extra_members, design, size)) is not None:
+            return Mixture([simple[tie]])
+        if gains @ design.shares < 0:
+            parts, logs = [simple[average], *parts], np.vstack([simple_logs[average], logs])
+            stack, _ = _mixed(parts, logs, counts, np.append(1, _PRIOR_COUNTS))
+        return stack
 
     def _choose_pooling(self, candidates: Candidates, round_: Round) -> Mixture:
         """Choose the greedy blend of the pooling that has the lowest NLL, once it has a temperature."""

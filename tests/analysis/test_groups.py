@@ -201,6 +201,7 @@ def test_a_splits_own_folds_are_used_or_refused():
     assert "keep the split's own 60 whole" in ed.select(store, steps=1).note
 
 
+@pytest.mark.slow
 def test_select_promises_what_new_groups_bear_out():
     """Each of many poor models is good on a few groups, which only a fit that saw those groups can use."""
     rng, promised, got = np.random.default_rng(0), [], []
@@ -215,4 +216,5 @@ def test_select_promises_what_new_groups_bear_out():
         probs = recipes[0].predict_proba(intervals.store_of(margins[:, 480:], columns["labels"][480:]))
         got.append(sk.log_loss(columns["labels"][480:], probs))
     by_group, by_row = np.mean(promised, 0) / np.mean(got)
-    assert by_row < 0.85 < 0.9 < by_group < 1.15
+    assert 0.9 < by_group < 1.15
+    assert 0.9 < by_row < 1.15  # Undeclared groups are detected from the order of the rows.
