@@ -1,5 +1,6 @@
 """Batches of a split's examples, in which each example appears once with its own label and id."""
 
+import hashlib
 import multiprocessing
 import os
 import pickle
@@ -30,6 +31,7 @@ _KEYS = (
     ("id", "ids", "example_id", "example_ids"),
 )
 _ITEMS = "an input, (input, label), (input, label, id), or a dict with the keys 'input', 'label' and 'id'"
+_FINGERPRINT_ROWS = 64
 
 
 class BadDataError(ValueError):
@@ -158,7 +160,8 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
     """Check the `data` argument of `collect`, and open it."""
     if isinstance(data, str | os.PathLike):
         images = open_images(os.fspath(data), root=root, download=download)
-        return ImageExamples(range(len(images)), 0, {**images.provenance, "name": images.name}, images)
+        provenance = {**images.provenance, "name": images.name, "fingerprint": _fingerprint(images)}
+        return ImageExamples(range(len(images)), 0, provenance, images)
     loader, dataset = (data, data.dataset) if isinstance(data, DataLoader) else (None, data)
     if not isinstance(dataset, Dataset) and loader is None:
         raise ValueError(
@@ -171,15 +174,34 @@ def open_examples(data: Any, *, root: Any, download: bool) -> ImageExamples:
     _warn_of_text_order(getattr(dataset, "classes", None))
     raw = loader is None and _is_image(_parts(first)[0])
     on_gpu = loader is None and any(torch.is_tensor(part) and not part.is_cpu for part in _parts(first))
-    examples = ImageExamples(
-        dataset, first, {"source": type(dataset).__name__}, loader=loader, raw=raw, on_gpu=on_gpu
-    )
+    provenance = {"source": type(dataset).__name__, "fingerprint": _fingerprint(dataset)}
+    examples = ImageExamples(dataset, first, provenance, loader=loader, raw=raw, on_gpu=on_gpu)
     if isinstance(dataset, IterableDataset) and all(part is None for part in _parts(first)[1:]):
         raise ValueError(
             "An IterableDataset with neither labels nor ids could come in a different order for each model "
             "without being noticed. Yield {'input': ..., 'id': ...}, or use a Dataset that has an index."
         )
     return examples
+
+
+def _fingerprint(data: Any) -> str | None:
+    """Describe the data by their size and a digest of a few examples, so that a later job notices a change.
+
+    A data set other than a `TensorDataset` may compute its items at random, so only its size is used.
+    """
+    if not isinstance(data, Sized):
+        return None
+    rows, digest = np.linspace(0, len(data) - 1, _FINGERPRINT_ROWS, dtype=int), hashlib.sha256()
+    if isinstance(data, ImageSet):
+        digest.update(repr(None if data.labels is None else data.labels.tolist()).encode())
+        for row in data.rows[rows]:
+            digest.update(data.pictures.stored_bytes(row))
+    elif type(data) is TensorDataset:
+        for tensor in data.tensors:
+            digest.update(tensor[rows].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    else:
+        return f"{len(data):,} examples"
+    return f"{len(data):,} examples with the digest {digest.hexdigest()[:12]}"
 
 
 def _first_item(dataset: Any) -> Any:

@@ -5,13 +5,13 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ensemble_diag._messages import listing, option, warn
+from ensemble_diag._messages import check_name, listing, option, warn
 from ensemble_diag.records import Predictions, Provenance
 from ensemble_diag.store import LogitStore, open_store
 from ensemble_diag.store import access as storing
@@ -70,7 +70,8 @@ def collect(
         `architecture` and `weights`.
     preprocessing
         A preprocessing to use instead of each model's own. It is a function from a PIL image to a tensor,
-        or a dict of `mean`, `std`, `resize`, `crop` and `interpolation`.
+        or a dict of `mean`, `std`, `resize`, `crop` and `interpolation`. A dict that maps the names of
+        models to these gives each of those models its own.
     recrop
         Whether to resize and crop images that are already cropped, such as those of ImageNet-C.
     kind
@@ -151,6 +152,9 @@ def collect(
     """
     if not isinstance(store, LogitStore | str | os.PathLike):
         raise ValueError(f"Expected a LogitStore or the path of a folder, but got {type(store).__name__}.")
+    by_model = {}
+    if isinstance(preprocessing, Mapping) and any(map(_is_preprocessing, preprocessing.values())):
+        by_model, preprocessing = dict(preprocessing), None
     settings = Settings.checked(
         device=device,
         batch_size=batch_size,
@@ -163,9 +167,12 @@ def collect(
         kind=kind,
         overwrite=overwrite,
     )
-    chosen = shard_of(listed_models(models, meta=meta, trust_hub=trust_hub, recrop=recrop), shard)
+    listed = listed_models(models, meta=meta, trust_hub=trust_hub, recrop=recrop)
+    for name in by_model:
+        check_name("model", name, [model.name for model in listed])
+    chosen = shard_of(listed, shard)
     examples = open_examples(data, root=None if data_root is None else Path(data_root), download=download)
-    job = CollectionJob(chosen, examples, split, settings)
+    job = CollectionJob(chosen, examples, split, settings, by_model)
     opened = store if isinstance(store, LogitStore) else open_store(store, mode="a")
     refresh(opened)
     job.check(opened)
@@ -175,6 +182,10 @@ def collect(
         warn_of_mixed_weights(opened, chosen)
     raise_failures(outcomes)
     return opened
+
+
+def _is_preprocessing(value: Any) -> bool:
+    return isinstance(value, Mapping) or callable(value)
 
 
 SHARED_BYTES = 2 * 10**9  # No model joins a pass whose weights and logits already take this much.
@@ -216,22 +227,27 @@ class CollectionJob:
     examples: ImageExamples
     split: str
     settings: Settings
+    preprocessing_of: Mapping[str, Any] = field(default_factory=dict)  # The user's, by the model's name.
 
     def __post_init__(self) -> None:
         self.split = checked_name("split", self.split)
-        if self.settings.preprocessing is not None and not self.examples.raw:
+        if (self.settings.preprocessing or self.preprocessing_of) and not self.examples.raw:
             raise ValueError(
                 "preprocessing= is for images, but this data set already gives tensors. "
                 "Leave it out, or pass a Dataset of PIL images."
             )
         if self.examples.raw and self.settings.preprocessing is None:
-            _warn_of_no_preprocessing(self.models)
+            _warn_of_no_preprocessing(
+                [each for each in self.models if each.name not in self.preprocessing_of]
+            )
         self.models = [replace(model, preprocessing=self._preprocessing(model)) for model in self.models]
 
     def _preprocessing(self, model: ModelSpec) -> preprocessing.Preprocessing | None:
         """Return the preprocessing to use for a model, or None if the data set gives tensors."""
         if not self.examples.raw:
             return None
+        if model.name in self.preprocessing_of:
+            return preprocessing.from_user(self.preprocessing_of[model.name])
         if self.settings.preprocessing is not None:
             return self.settings.preprocessing
         own, images = model.preprocessing or preprocessing.from_settings({}), self.examples.images
@@ -400,25 +416,34 @@ def _check_same_data(store: LogitStore, split: str, examples: ImageExamples) -> 
                 f"The split {split!r} holds {what}, not {examples.name or source!r}. Choose another "
                 f"{option('split')}."
             )
-    paths = [data["data"] for data in held if "data" in data]
-    if paths and source not in paths and examples.images and not examples.name:
-        warn(  # This is not an error, because the same images have other paths on other machines.
-            f"The split {split!r} was made from {paths[0]!r}, and this job reads {source!r}. Unless these "
-            f"are the same images, stop it and choose another {option('split')}."
+    files = [data for data in held if "data" in data]
+    key = "fingerprint" if all("fingerprint" in data for data in files) else "data"
+    differs = files and examples.provenance.get(key) not in [data[key] for data in files]
+    if differs and examples.images and not examples.name:
+        warn(  # This is not an error, because the same images may be saved in another order or format.
+            f"The split {split!r} was made from {files[0]['data']!r}, and this job reads other data from "
+            f"{source!r}. Unless these are the same images, stop it and choose another {option('split')}."
         )
 
 
-def _check_same_model(store: LogitStore, split: str, model: ModelSpec, now: dict[str, Any]) -> None:
+def _check_same_model(store: LogitStore, split: str, model: ModelSpec, provenance: Provenance) -> None:
     """Check that a stored model, which will be skipped, was made as this job would make it."""
+    now = _what_decides_logits(provenance)
     for held in splits_of(store, model.name):
-        earlier = provenance_of(store, held, model.name)
-        for field in ("weights", "preprocessing", "half", "tf32") if held == split else ("weights",):
-            if field in earlier and earlier[field] != now[field]:
+        earlier = _what_decides_logits(provenance_of(store, held, model.name))
+        for part in now if held == split else ("weights",):
+            if earlier[part] is not None and earlier[part] != now[part]:
                 raise ValueError(
-                    f"The store has {model.name!r} on split {held!r} with {field} {earlier[field]}, but this "
-                    f"job has {now[field]}. Choose another name or store, or pass "
+                    f"The store has {model.name!r} on split {held!r} with {part} {earlier[part]}, but this "
+                    f"job has {now[part]}. Choose another name or store, or pass "
                     f"{option('overwrite', True)}."
                 )
+
+
+def _what_decides_logits(provenance: Provenance) -> dict[str, Any]:
+    """Return the parts of a provenance that a rerun must match. Those that were not recorded are None."""
+    settings = {part: provenance.get(part) for part in ("weights", "preprocessing", "half", "tf32")}
+    return settings | {"data": provenance.get("data", {}).get("fingerprint")}
 
 
 def warn_of_mixed_weights(store: LogitStore, models: list[ModelSpec]) -> None:

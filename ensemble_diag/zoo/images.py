@@ -33,6 +33,9 @@ class Pictures(Protocol):
     def __getitem__(self, row: int) -> Any:
         """Return one image as a PIL image in RGB."""
 
+    def stored_bytes(self, row: int) -> bytes:
+        """Return one image as it is stored, without decoding it."""
+
 
 @dataclass(frozen=True, eq=False)
 class Files:
@@ -53,6 +56,10 @@ class Files:
             f"The image {file} has over 8 bits per pixel, which RGB would clip. Scale it to 8 bits."
         )
 
+    def stored_bytes(self, row: int) -> bytes:
+        with reading(file := self.folder / self.paths[row]):
+            return file.read_bytes()
+
 
 @dataclass(eq=False)
 class Pixels:
@@ -68,6 +75,9 @@ class Pixels:
 
     def __getitem__(self, row: int) -> Any:
         return Image.fromarray(np.ascontiguousarray(self.load()[row])).convert("RGB")
+
+    def stored_bytes(self, row: int) -> bytes:
+        return self.load()[row].tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pixels, (self.read,)

@@ -22,6 +22,7 @@ Transform = Callable[[Any], torch.Tensor]
 
 IMAGENET_STATISTICS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _SETTINGS = ("mean", "std", "resize", "crop", "interpolation")
+_LARGEST_STATISTIC = 10  # A larger mean or standard deviation was measured on pixels from 0 to 255.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,11 @@ def from_settings(given: Mapping[str, Any]) -> Preprocessing:
     mean, std = _by_channel("mean", given.get("mean", 0)), _by_channel("std", given.get("std", 1))
     if min(std) <= 0:
         raise ValueError(f"The std of a preprocessing must be above 0, but is {std}.")
+    if max(mean + std) > _LARGEST_STATISTIC:
+        raise ValueError(
+            f"The mean {mean} and std {std} of a preprocessing seem to be for pixels from 0 to 255, but they "
+            "are applied to pixels from 0 to 1. Divide both by 255."
+        )
     settings: dict[str, Any] = {"mean": mean, "std": std}
     steps = []
     if sizes := {name: given[name] for name in ("resize", "crop") if given.get(name) is not None}:

@@ -218,7 +218,7 @@ def _check_head(n_columns: int, n_classes: int | None, top_label: int) -> None:
     advice = (
         "Column 0 is probably TensorFlow's background class: wrap the model so that it returns logits[:, 1:]."
         if (n_columns, n_classes) == (1001, 1000)
-        else "It was trained on other classes: check the weights and the data."
+        else "Check the weights and the data. If a stored model has the wrong head, start a new store."
     )
     raise ValueError(f"Its head has {n_columns:,} columns, but there are {n_classes:,} classes. {advice}")
 

@@ -200,10 +200,38 @@ def test_a_read_only_store_is_refused(tmp_path):
 
 
 def test_another_file_of_images_for_a_split_draws_a_warning(command, tmp_path):
-    save_images(tmp_path / "fog.npz")
+    with np.load(save_images(tmp_path / "copy.npz")) as clean:
+        np.savez(tmp_path / "fog.npz", images=clean["images"] // 2, labels=clean["labels"])
     assert command("zoo --model a.pt --data images.npz").err == ""
-    assert command("zoo --model b.pt --data images.npz").err == ""
+    assert command("zoo --model b.pt --data copy.npz").err == ""
     assert "was made from" in command("zoo --model c.pt --data fog.npz").err
+
+
+def test_a_stored_model_is_not_skipped_once_the_data_have_changed(tmp_path):
+    inputs, labels = rows().columns[0], torch.arange(10) % 3
+    models, dataset = {"a": torch.nn.Identity()}, torch.utils.data.TensorDataset
+    collect(tmp_path / "store", models, dataset(inputs, labels), split="test")
+    collect(tmp_path / "store", models, dataset(inputs.clone(), labels), split="test")
+    for changed in (dataset(2 * inputs, labels), dataset(inputs[:5], labels[:5])):
+        with pytest.raises(ValueError, match="overwrite=True"):
+            collect(tmp_path / "store", models, changed, split="test")
+    store = collect(tmp_path / "store", models, dataset(2 * inputs, labels), split="test", overwrite=True)
+    np.testing.assert_array_equal(logits_of(store)[0], 2 * inputs)
+
+
+def test_each_model_can_have_its_own_preprocessing(tmp_path):
+    images = save_images(tmp_path / "images.npz")
+    models = {name: Function(lambda inputs: inputs[:, 0, 0, :10]) for name in "ab"}
+    own = {"a": {"mean": 0.5, "std": 0.25}, "b": {"mean": 0.1, "std": 0.1}}
+    options = {"split": "test", "kind": "logits"}
+    store = collect(tmp_path / "store", models, images, preprocessing=own, share=2, **options)
+    with np.load(images) as saved:
+        pixels = saved["images"][:, 0, :10, 0] / 255
+    np.testing.assert_allclose(logits_of(store), [(pixels - 0.5) / 0.25, (pixels - 0.1) / 0.1], atol=1e-5)
+    with pytest.raises(ValueError, match="no model 'c'"):
+        collect(tmp_path / "other", models, images, preprocessing={"c": own["a"]}, **options)
+    with pytest.raises(ValueError, match="by 255"):
+        collect(tmp_path / "other", models, images, preprocessing={"mean": 127.5, "std": 127.5}, **options)
 
 
 def test_overwriting_one_split_warns_of_those_that_keep_the_old_weights(command, tmp_path):
