@@ -32,7 +32,7 @@ from ensemble_diag.store import LogitStore, SplitData, split_data
 BEST, AVERAGE = RIVALS
 NEEDS = (MissingInput.LABELS, MissingInput.EXAMPLES, MissingInput.GROUPS)
 _BUDGETS = 4  # The number of budgets at which a cheaper blend is sought.
-_CASCADE_EXAMPLES = 10_000  # On a larger split, the cascade is tried on a sample of this size.
+_MANY_EXAMPLES = 10_000  # A larger split gets one budget fewer, and its cascade is tried on this many.
 
 
 class Cheaper(NamedTuple):
@@ -80,7 +80,8 @@ def recommend(scope: Scope) -> "Recommendation | MissingInput":
         "target_prior": scope.target_prior,
     }
     problem = Problem.checked(scope.store, scope.resources, cost=scope.cost, **options)
-    return Recommendation(scope, recipe_and_frontier(problem, _BUDGETS))
+    n_budgets = _BUDGETS - 1 if scope.fit.n_examples > _MANY_EXAMPLES else _BUDGETS
+    return Recommendation(scope, recipe_and_frontier(problem, n_budgets))
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +115,8 @@ class Recommendation:
         if len(self.recipe.members) == 1:
             return None
         store = scope.store
-        if split.n_examples > _CASCADE_EXAMPLES:
-            is_drawn = np.random.default_rng(0).permutation(split.n_examples) < _CASCADE_EXAMPLES
+        if split.n_examples > _MANY_EXAMPLES:
+            is_drawn = np.random.default_rng(0).permutation(split.n_examples) < _MANY_EXAMPLES
             store = store.sel(split=split.name, example=is_drawn)
             split = split_data(store, split.name)
         with warnings_to(lambda _: None):  # The page offers it as a measurement, without a guarantee.

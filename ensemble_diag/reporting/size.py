@@ -68,7 +68,7 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
             f"The scores are cross-validated on {say.quoted(scope.fit.name)}{weighted}. Blends that a "
             "cheaper one beats are left out."
         )
-        if blend.frontier["cost"].max() < blend.selected.whole.cost:
+        if blend.frontier["cost"].values.max() < blend.selected.whole.cost:
             caption += " The recipe is one of those, although the best of several tries is partly lucky."
         figures.append(Figure("The best blend at each cost", caption, plot.frontier, blend.frontier))
     sentences.append("The rest of this answer is about plain averages of members that are picked at random.")

@@ -15,7 +15,7 @@ def undrawn(store, folder, only=None, with_recipe=True, **options):
             if only is not None and key not in only:
                 patch.setattr(module, "answer", lambda *_: MissingInput.LABELS)
         if only is not None and "size" not in only:
-            patch.setattr("ensemble_diag.reporting.recommendation._BUDGETS", 1)
+            patch.setattr("ensemble_diag.reporting.recommendation._BUDGETS", 2)
         if not with_recipe:
             patch.setattr(page, "recommend", lambda _: MissingInput.EXAMPLES)
         return Page.of(store, folder, **options)

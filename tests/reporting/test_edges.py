@@ -40,7 +40,7 @@ def test_a_thousand_classes(tmp_path):
     )
     page = Page.of(store, tmp_path)
     assert "333 rarest classes" in page.says("tail")
-    assert "has no example of" in page.says("notes")
+    assert "has no example of" in page.says("recipe-evidence")
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_the_cascade_is_that_of_the_recipe(read, monkeypatch):
     assert page.numbers("recipe", "it runs", 1) == pytest.approx([cascade["mean_cost"]], abs=0.006)
     assert page.numbers("recipe", "changes", 1) == pytest.approx([100 * cascade["changed"]], abs=0.06)
 
-    monkeypatch.setattr(recommendation, "_CASCADE_EXAMPLES", 1500)
+    monkeypatch.setattr(recommendation, "_MANY_EXAMPLES", 1500)
     sampled = read(store, "recipe")
     assert "1,500 examples of “test”" in sampled.says("recipe")
     assert sampled.numbers("recipe", "it runs", 1) == pytest.approx([cascade["mean_cost"]], abs=0.3)
