@@ -85,6 +85,7 @@ class Fitter:
         self._shift = (
             np.zeros(len(log_mix)) if problem.prior is None else log_of_shares(problem.prior) - log_mix
         )
+        # A member's bias usually follows the class mix that it was trained on, so one term can undo it.
         tilts = np.array([log_mix] if trained is None else [log_mix, np.log(np.maximum(trained, 1))])
         self._tilts = tilts - tilts.mean(1, keepdims=True)
         margin = _typical_margin(problem)
@@ -220,6 +221,7 @@ def _log_class_mix(problem: Problem) -> np.ndarray:
     mix, size = class_mix(problem.split)[0], example_counts(problem).sum()
     seen, counts = mix > 0, problem.store.train_counts
     uneven, noise = mix - 1 / len(mix), (1 - mix @ mix) / size
+    # This is James-Stein shrinkage, and no class gets less than half an example.
     shrunk = np.maximum(mix - uneven * min(noise / max(uneven @ uneven, 1e-300), 1), 0.5 / size)
     logs = np.log(shrunk / shrunk.sum())
     trained = np.zeros(len(mix)) if counts is None else np.log(np.maximum(counts, 1))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_diag._messages import counted, option
+from ensemble_diag._progress import Progress
 from ensemble_diag.blending.held_out import CrossFitted, Selection, score_held_out
 from ensemble_diag.blending.problem import Problem
 from ensemble_diag.recipes.cascade import Cascade
@@ -40,10 +41,13 @@ def checked_max_changes(problem: Problem, given: Any) -> list[float]:
 
 
 def cross_fitted_cascades(
-    problem: Problem, selection: Selection, max_changes: list[float]
+    problem: Problem, selection: Selection, max_changes: list[float], progress: Progress
 ) -> Iterator[tuple[float, np.ndarray]]:
     """Yield the mean cost of the selection's cascade, and the samples of its goal, for each `max_change`."""
-    folds = [_Fold.fit(problem, selection, fold) for fold in range(len(selection.held_out.by_fold))]
+    folds = []
+    for fold in range(len(selection.held_out.by_fold)):
+        folds.append(_Fold.fit(problem, selection, fold))
+        progress.update()
     weights = np.concatenate([problem.weights[fold.rows] for fold in folds])
     whole = np.concatenate([fold.whole for fold in folds])
 
@@ -62,6 +66,7 @@ def cross_fitted_cascades(
             problem.fold_of,
             [(fold.bound, fold.plan.cascade(level)) for fold in folds],
         )
+        progress.update()
         yield float(np.average(costs, weights=weights)), score_held_out(problem, served).samples
 
 

@@ -1,7 +1,7 @@
 """Decide which models a blend may use, separately on each training set.
 
-Exact duplicates are dropped, and so are models whose scores are unrelated to the labels. Of the others, a
-stack uses a model for one of three reasons:
+Duplicates are dropped, and so are models whose scores are unrelated to the labels. Of the others, a stack
+uses a model for one of three reasons:
 
 - Greedy selection picks it, under prob or logit pooling.
 - A ridge regression on all the models needs it, given those picks.
@@ -28,19 +28,22 @@ from ensemble_diag.blending.greedy import (
     select_probabilities,
 )
 from ensemble_diag.blending.problem import PROPER_LOSSES, Limit, Problem
-from ensemble_diag.blending.regression import Priors, Regression, hessian
+from ensemble_diag.blending.regression import MIN_EXPONENT, Priors, Regression, hessian
 from ensemble_diag.engine.predictors import Predictors
 from ensemble_diag.poolings import Pooling
 from ensemble_diag.recipes.arithmetic import SMOOTHING, smoothed_logs
 from ensemble_diag.store.ingestion import reading_of, zeros_below
 
-_INVERSE_TEMPERATURES = 2 ** np.arange(-4, 3.1, 0.75)  # The grid on which single models are compared.
+# Single models are compared at their best inverse temperature on this grid, which runs from 1/16 to about 7.
+_INVERSE_TEMPERATURES = 2 ** np.arange(-4, 3.1, 0.75)
 # A model whose summed NLL is within this many nats of the best is as good as the best, as far as the data
 # can tell (Occam's window, Madigan and Raftery, 1994).
 _WINDOW = 10
 _SIGNIFICANT = 3  # The z-score that shows a signal. It is above 2 because every model is tested.
 _RIDGE = 0.5  # The standard deviation of the priors in the regression that tests whether a model is needed.
-_SAME = 1e-5  # Duplicates may differ by this much, relatively, through rounding.
+# Two models are duplicates if their log-probabilities differ by under this share of their standard deviation.
+# That allows for a copy that was rounded, or saved in half precision.
+_SAME = 0.01
 # A step of greedy selection under logit pooling costs an exponential for each model, class and row. Its
 # weights are coarse, so it is run on a sample of at most this many rows and this many values.
 _MAX_SEARCH_ROWS, _MIN_SEARCH_ROWS, _MAX_SEARCH_VALUES = 4_000, 500, 2**20
@@ -236,14 +239,15 @@ def _forward_selection(coefficients: np.ndarray, precision: np.ndarray, given: n
 
 def _originals(true_probs: np.ndarray, costs: np.ndarray) -> np.ndarray:
     """Map each model to the cheapest, and then the first, of the models that predict as it does."""
-    original, means = np.arange(len(costs)), true_probs.mean(1, dtype=float)
-    order = np.argsort(costs, kind="stable")
-    for place, model in enumerate(order):
-        earlier = order[:place]
-        for other in earlier[np.abs(means[earlier] - means[model]) <= _SAME * means[model]]:
-            if np.allclose(true_probs[model], true_probs[other], rtol=_SAME, atol=0):
-                original[model] = original[other]
-                break
+    logs = np.log(np.maximum(true_probs, np.finfo(np.float32).tiny), dtype=float)
+    products = logs @ logs.T / logs.shape[1]
+    squares = np.diag(products)
+    distances, variances = squares + squares[:, None] - 2 * products, squares - logs.mean(1) ** 2
+    is_same = distances <= _SAME**2 * np.minimum(variances, variances[:, None]) + 1e-12 * squares
+    np.fill_diagonal(is_same, True)
+    order, original = np.argsort(costs, kind="stable"), np.arange(len(costs))
+    for model in order:
+        original[model] = original[order[is_same[model, order].argmax()]]
     return original
 
 
@@ -277,7 +281,7 @@ def _calibrated_losses(features: Features, counts: np.ndarray) -> np.ndarray:
         logs -= logs.max(1, keepdims=True)
         true, scratch = slots.at_true(logs), np.empty_like(logs)
         for total, power in zip(losses, _INVERSE_TEMPERATURES.tolist(), strict=True):
-            np.maximum(np.multiply(logs, power, out=scratch), -30, out=scratch)
+            np.maximum(np.multiply(logs, power, out=scratch), MIN_EXPONENT, out=scratch)
             if slots.log_counts.any():
                 scratch += slots.log_counts
             mass = np.exp(scratch, out=scratch).sum(1)

@@ -57,7 +57,7 @@ def explain_choice(problem: Problem, mixture: Mixture, fitted: Fitted, scores: p
 def describe_dropped(problem: Problem, fitted: Fitted, duplicates: np.ndarray, useless: np.ndarray) -> str:
     """Name the models that were left out before any fit, given their positions among the problem's models."""
     sentences = []
-    for models, reason in ((duplicates, "as exact duplicates"), (useless, "as unrelated to the labels")):
+    for models, reason in ((duplicates, "as duplicates"), (useless, "as unrelated to the labels")):
         if len(positions := np.setdiff1d(problem.models[models], fitted.models)):
             names = listing(problem.store.models.index[positions], most=4)
             sentences.append(f"These models were left out {reason}: {names}.")

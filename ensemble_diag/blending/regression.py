@@ -20,11 +20,13 @@ from ensemble_diag.blending.features import Features, Slots, Spool
 from ensemble_diag.recipes.arithmetic import StackPart, smoothed_logs
 
 _MAX_CROSSED_HESSIAN = 1_300_000  # If the crossed terms' Hessian has more entries, the terms are left out.
-_MIN_EXPONENT = -30  # Products of smaller exponentials would be subnormal numbers, which are slow.
+MIN_EXPONENT = -30  # Products of smaller exponentials would be subnormal numbers, which are slow.
 
-# The settings of L-BFGS. It stops when a step would gain less than both tolerances together.
-_HISTORY, _MAX_PASSES = 6, 100
+_HISTORY = 6  # L-BFGS remembers this many steps.
+_MAX_PASSES = 100  # A fit usually takes from 3 to 30 passes over the features.
+# A fit stops when a step would gain less than these together, which is far below the noise of any score.
 _TOLERANCE_IN_NATS, _RELATIVE_TOLERANCE = 0.02, 1e-5
+_SUFFICIENT_GAIN = 1e-4  # A step must achieve this share of its expected gain (Armijo's condition).
 
 
 class Priors(NamedTuple):
@@ -268,7 +270,7 @@ def _softmax_in_place(scores: np.ndarray, slots: Slots) -> np.ndarray:
     """Turn (training set, slot, example) scores into probabilities, and return the true class's logarithm."""
     scores -= scores.max(1, keepdims=True)
     true = slots.at_true(scores)
-    np.exp(np.maximum(scores, _MIN_EXPONENT, out=scores), out=scores)
+    np.exp(np.maximum(scores, MIN_EXPONENT, out=scores), out=scores)
     mass = scores.sum(1, keepdims=True)
     scores /= mass
     return true - np.log(mass[:, 0])
@@ -318,7 +320,8 @@ def minimise(
                 break
 
         new_value, new_gradient = objective(active, point + step)
-        better, change = (new_value <= value - 1e-4 * expected_gain)[:, None], new_gradient - gradient
+        better = (new_value <= value - _SUFFICIENT_GAIN * expected_gain)[:, None]
+        change = new_gradient - gradient
         curvature = _dot(step, change)  # A step that went too far still measures the curvature.
         history.append((step, change, np.divide(1, curvature, out=0 * curvature, where=curvature > 0)))
         np.divide(curvature, _dot(change, precondition(change)), out=scale, where=curvature > 0)

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ensemble_diag._messages import checked_count, option
+from ensemble_diag._progress import Progress
 from ensemble_diag.analysis import long_tail
 from ensemble_diag.analysis.inference import LEVEL, Design, Estimate, described, interval, score_interval
 from ensemble_diag.analysis.metric_names import MetricLike
@@ -48,17 +49,18 @@ def select(
     """Choose a blend of the store's models, and return it as a recipe to serve.
 
     The whole procedure is cross-validated, which gives ``recipe.scores``. The recipe itself is fitted on the
-    whole split, and ``recipe.note`` says what was chosen and why. A model that is implausibly good beside
-    the rest is named as a likely leak, there and in a warning.
+    whole split, and ``recipe.note`` says what was chosen and why. Duplicates and models that add nothing are
+    left out. A model that is implausibly good beside the rest is named as a likely leak, in the note and in a
+    warning.
 
     Parameters
     ----------
     store
         The predictions: a `LogitStore`, or the path of a saved one.
     method
-        ``"stack"``, the default, mixes increasingly flexible blends, and keeps a simpler one where that does
-        as well. ``"greedy"`` considers only a weighted average with a temperature. It is used in place of
-        the default if you name `poolings`, or if the split has fewer than four examples or groups.
+        ``"stack"``, the default, mixes greedy selection with ridge regressions, and keeps a simple blend
+        where that does as well. ``"greedy"`` considers only a weighted average with a temperature. It
+        replaces the default if you name `poolings`, or if the split has fewer than four examples or groups.
     metric
         The metric that the blend is chosen for: a name, or a `Metric`.
     fit
@@ -97,9 +99,9 @@ def select(
     The size of a fit is bounded by the split's shape, so `memory` changes no result. It uses at most 40,000
     examples, fewer with many models or classes, and drops some of the commonest classes' to get there. Past
     40 classes a stack has no class biases, and each example keeps a sample of 24 classes; past about 35
-    models of 10 classes it has no matrix. All examples and classes are scored. What does not fit in half of
-    `memory` goes to a temporary file, and the fit itself needs about 30 MB. If a split has more than ten
-    folds of its own, they are dealt whole into `folds`.
+    models of 10 classes it has no matrix. All examples and classes are scored. Features that do not fit in
+    `memory` go to a temporary file, but the fit needs about 30 MB, and 150 bytes for each example, in any
+    case. If a split has more than ten folds of its own, they are dealt whole into `folds`.
 
     References
     ----------
@@ -165,8 +167,8 @@ def frontier(
     store, cost, metric, method, fit, steps, target_prior, folds, seed, n_jobs, memory, client
         As for `select`.
     budgets
-        By default up to eight, from the cheapest model to all of them, evenly on a log scale. Those that
-        would pay for the recipe that `select` makes without a limit are skipped, except for the last.
+        By default up to eight, from the cheapest model to all of them, evenly on a log scale. They stop
+        at the first that pays for the recipe that `select` makes without a limit.
     max_changes
         The values of `max_change` for the cascades. By default they are those of 0.001, 0.003, 0.01 and 0.03
         that the split has enough examples to test. An empty list leaves the cascades out.
@@ -240,14 +242,17 @@ def _select_each(problem: Problem, budgets: list[float]) -> dict[float, Selectio
 
 
 def _select_up_to_whole(problem: Problem, budgets: list[float]) -> dict[float, Selection]:
-    """Select for the last budget, which pays for all models, and for those below that recipe's cost."""
-    *smaller, total = budgets
+    """Select without a limit, and for each budget that cannot pay for the result.
+
+    The unlimited selection comes last, under the first budget that can.
+    """
     with selector_for(problem, len(budgets)) as selector:
-        made = {total: selector.select(problem.limit)}
-        for budget in smaller:
-            if budget < made[total].cost:
-                made[budget] = selector.select(replace(problem.limit, budget=budget))
-    return dict(sorted(made.items()))
+        whole, made = selector.select(problem.limit), {}
+        for budget in budgets:
+            if budget >= whole.cost or budget == budgets[-1]:
+                break
+            made[budget] = selector.select(replace(problem.limit, budget=budget))
+    return made | {budget: whole}
 
 
 def _checked_budgets(problem: Problem, given: Any, count: int) -> list[float]:
@@ -301,7 +306,8 @@ def _compare_budgets(problem: Problem, made: dict[float, Selection]) -> xr.Datas
 
 def _compare_cascades(problem: Problem, best: Selection, max_changes: list[float]) -> dict[str, xr.DataArray]:
     """Score cascades of the best blend, and test each against it."""
-    costs, samples = zip(*cross_fitted_cascades(problem, best, max_changes), strict=True)
+    with Progress("fitting cascades", len(best.held_out.by_fold) + len(max_changes)) as progress:
+        costs, samples = zip(*cross_fitted_cascades(problem, best, max_changes, progress), strict=True)
     found = {"cost": np.array(costs), **_against(problem, samples, best.samples)}
     found["tied"] = ~((found["p_value"] < LEVEL) & (as_cost(problem.goal, found["difference"]) > 0))
     return {

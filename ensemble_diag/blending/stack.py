@@ -280,6 +280,7 @@ def mixture_shares(likelihoods: np.ndarray, counts: np.ndarray, prior_counts: np
         step = np.linalg.solve((ratios * counts) @ ratios.T + np.diag(prior_counts / shares**2), gradient)
         if gradient @ step < 1e-3:  # This is twice the number of nats that are left to gain.
             break
-        shares = shares + step * min(1, 0.8 / max(np.max(-step / shares), 1e-9))  # The shares stay positive.
+        # No share may lose more than four fifths in one step, so all stay positive.
+        shares = shares + step * min(1, 0.8 / max(np.max(-step / shares), 1e-9))
     shares[shares < _MIN_SHARE] = 0
     return shares / shares.sum()

@@ -170,7 +170,10 @@ def test_a_simpler_blend_that_ties_is_kept():
 def test_duplicates_and_noise_are_dropped_and_change_nothing(options):
     logits, labels = unlike(600, 1)
     noise = np.random.default_rng(3).normal(size=logits[:2].shape)
-    alone, padded = (stacked(each, labels, **options) for each in (logits, [*logits, *logits[2:], *noise]))
+    alone, padded = (
+        stacked(each, labels, **options)
+        for each in (logits, [*logits, logits[2], logits[3].round(2), *noise])
+    )
     assert padded.members == alone.members
     np.testing.assert_allclose(applied(padded, logits), applied(alone, logits), atol=0.02)
     assert "duplicates: 'model4', 'model5'" in padded.note
