@@ -309,6 +309,7 @@ def _compare_cascades(problem: Problem, best: Selection, max_changes: list[float
     with Progress("fitting cascades", len(best.held_out.by_fold) + len(max_changes)) as progress:
         costs, samples = zip(*cross_fitted_cascades(problem, best, max_changes, progress), strict=True)
     found = {"cost": np.array(costs), **_against(problem, samples, best.samples)}
+    found["p_value"] = np.minimum(found["p_value"] * len(max_changes), 1)  # Bonferroni, as for the blends.
     found["tied"] = ~((found["p_value"] < LEVEL) & (as_cost(problem.goal, found["difference"]) > 0))
     return {
         f"cascade_{name}": xr.DataArray(values, {"max_change": max_changes}) for name, values in found.items()
