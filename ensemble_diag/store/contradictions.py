@@ -178,7 +178,8 @@ def _expected_crossings(gaps: np.ndarray) -> float:
     distinct = np.unique(gaps)
     if len(distinct) < _VARIED:
         return 0.0
-    width = max(gaps[min(_NEAREST, len(gaps) * 3 // 4)], distinct[_VARIED - 1]) / 2
+    # Each bin must span about two distinct values, or the counts of rounded scores would be erratic.
+    width = max(gaps[min(_NEAREST, len(gaps) * 3 // 4)], distinct[3]) / 2
     near, both = np.searchsorted(gaps, [width, 2 * width], side="right")
     if not has_ties and distinct[0] * np.searchsorted(distinct, width) > 5 * width:
         return 0.0  # The gaps stop well short of 0.

@@ -315,3 +315,11 @@ def test_a_recipe_serves_any_small_batch_and_warns_of_a_large_doubtful_one():
         np.testing.assert_allclose(served, recipe.apply({"net": ranked[:size]}), atol=1e-6)
     with pytest.warns(UserWarning, match="ranks"):
         recipe.apply({"net": pd.DataFrame(ranked[4:])})
+
+
+def test_the_votes_of_neighbours_may_never_reach_a_majority_for_a_rare_class():
+    votes = np.repeat(np.arange(11), [60, 312, 509, 448, 313, 204, 91, 42, 16, 4, 1]) / 25
+    rng = np.random.default_rng(0)
+    probs = np.column_stack([1 - votes, votes])[rng.permutation(len(votes))]
+    store = ed.LogitStore.from_arrays(probs[None], (rng.random(len(votes)) < probs[:, 1]).astype(int))
+    np.testing.assert_allclose(np.exp(store.to_xarray("test")["logits"][0]), probs, atol=1e-6)
