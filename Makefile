@@ -67,6 +67,7 @@ bench: $(FULL_VENV)/.has-torch,bench $(AUTOGLUON_VENV)/.has-autogluon
 	$(FULL_VENV)/bin/python -m benchmarks.stacking
 	$(FULL_VENV)/bin/python -m benchmarks.row_order
 	$(FULL_VENV)/bin/python -m benchmarks.clusters
+	$(FULL_VENV)/bin/python -m benchmarks.leaks
 	$(FULL_VENV)/bin/python -m benchmarks.mistakes
 	$(FULL_VENV)/bin/python -m benchmarks.guarantees
 	$(FULL_VENV)/bin/python -m benchmarks.operating_points

@@ -4,6 +4,7 @@
 - `stack` describes the method and runs it, inside cross-validation. Start there.
 - `features` reads the models' probabilities once, for all the fits.
 - `members` decides which models a blend may use, with the searches of `greedy`.
+- `leaks` names the models that seem to have seen the labels.
 - `candidates` defines the blends that a stack mixes, and `regression` fits them.
 - `offsets` adds class offsets to a fitted blend, and `notes` says what was chosen and why.
 - `held_out` predicts and scores each example with the blend that was fitted without it.

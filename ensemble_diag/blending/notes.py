@@ -1,4 +1,4 @@
-"""The sentences of a recipe's note: what was chosen, why, and whether a model looks like a leak."""
+"""The sentences of a recipe's note: what was chosen, why, and how it was scored."""
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,6 @@ from ensemble_diag.blending.greedy import as_cost
 from ensemble_diag.blending.held_out import Fitted, clearly_better
 from ensemble_diag.blending.offsets import needs_tuning
 from ensemble_diag.blending.problem import Problem
-
-# A model is a likely leak if its NLL is below this share of the best of the rest. Each further model that
-# does as well makes an honest lead more plausible, so k models must be below the k-th power of it.
-_LEAK_RATIO = 0.5
-_LEAK_RATIO_IN_A_PAIR = 0.1  # A single other model may simply be weak.
-_MIN_LEAD = 30  # The lead must also add up to this many nats, which a few lucky examples do not give.
 
 
 def explain_choice(problem: Problem, mixture: Mixture, fitted: Fitted, scores: pd.DataFrame) -> str:
@@ -93,26 +87,3 @@ def describe_fit(problem: Problem, fitted: Fitted, n_fitted: int, *, is_tuned: b
     if clusters := described([problem.split], intervals=True).get("clusters"):
         sentences += design_notes({"clusters": clusters})
     return " ".join(sentences)
-
-
-def likely_leak(problem: Problem, summed_losses: np.ndarray, size: float) -> tuple[list[str], str]:
-    """Return the models that are implausibly better than the majority, if any, and a warning about them.
-
-    `summed_losses` holds each model's NLL at its best temperature, summed over `size` examples.
-    """
-    order = np.argsort(summed_losses, kind="stable")
-    losses = summed_losses[order[: max((len(order) + 1) // 2, 2)]] / size
-    leads = np.diff(losses) * size
-    ratio = _LEAK_RATIO if len(order) > 2 else _LEAK_RATIO_IN_A_PAIR
-    limits = ratio ** np.arange(1, len(losses)) * losses[1:]
-    gaps = np.flatnonzero((losses[:-1] < limits) & (leads > _MIN_LEAD))
-    if not len(gaps):
-        return [], ""
-    count = gaps[-1] + 1
-    names = problem.store.models.index[problem.models[order[:count]]].tolist()
-    return names, (
-        f"There is a likely leak in {listing(names)}: an NLL of {losses[count - 1]:.3g} on split "
-        f"{problem.split.name!r} is implausibly good beside the {losses[count]:.3g} of the best other model. "
-        "If training saw these examples, the recipe's scores are too good: use out-of-fold predictions, or "
-        "leave that model out."
-    )

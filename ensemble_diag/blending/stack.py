@@ -40,7 +40,8 @@ from ensemble_diag.blending.held_out import (
     score_held_out,
     score_table,
 )
-from ensemble_diag.blending.notes import describe_dropped, describe_fit, explain_choice, likely_leak
+from ensemble_diag.blending.leaks import likely_leaks
+from ensemble_diag.blending.notes import describe_dropped, describe_fit, explain_choice
 from ensemble_diag.blending.offsets import needs_tuning, recalibration, tuned_offsets
 from ensemble_diag.blending.problem import Limit, Problem
 from ensemble_diag.blending.regression import Fit
@@ -125,9 +126,7 @@ class Selector:
         self._problem, self._rounds, self._progress = problem, nesting.rounds, progress
         self._fitter = Fitter(problem, features, nesting.masks)
         self._scored_fits: WeakKeyDictionary[Fit, Scored] = WeakKeyDictionary()
-        self._suspects, self._leak = likely_leak(
-            problem, self._fitter.members.losses[0], features.weights.sum()
-        )
+        self._suspects, self._leak = likely_leaks(problem, features, self._fitter.members.losses[0])
         if self._leak:
             warn(self._leak)
         progress.update()

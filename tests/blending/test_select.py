@@ -242,6 +242,17 @@ def test_a_member_that_is_implausibly_good_is_named(models, leaked):
     assert sorted(re.findall(r"model\d", recipe.note.partition(":")[0])) == leaked
 
 
+@pytest.mark.parametrize(("classes", "push"), [(2, 0.1), (3, 0.1), (50, 0.03)])
+def test_a_partial_leak_is_named_although_its_nll_is_plausible(classes, push):
+    logits, labels = correlated(4, 1_000, classes)
+    store = ed.LogitStore.from_arrays(logits, labels)
+    assert "leak" not in greedy(store).note
+    pushed = (1 - push) * softmax(logits[0], -1) + push * np.eye(classes)[labels]
+    store.add("in-sample", pushed, kind="probs")
+    with pytest.warns(UserWarning, match="leak in 'in-sample': .* difference"):
+        greedy(store)
+
+
 def test_few_groups_get_greedy_selection():
     store = ed.LogitStore.from_arrays(*correlated(3, 90, 3))
     store.annotate("test", groups=np.arange(90) % 3)
