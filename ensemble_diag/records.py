@@ -24,6 +24,7 @@ ID_NAME = "id_name"  # The heading of the ids, as the user spelled it.
 FOLDS = "folds"  # The name and the number of rows of each fold that was joined.
 AVERAGED = "averaged"  # How many files were averaged.
 COLUMN_ROLES = "column_roles"  # The columns of the table that had each role.
+UNUSED_COLUMNS = "unused_columns"  # The headings of columns that could group the examples, but were not read.
 GIVEN_LABELS = "the labels given"  # This is the value of "labels_from" if the labels came from no file.
 
 MODEL_KEY, SPLIT_KEY = "model key", "split key"  # These are the roles of the key columns of a long table.

@@ -188,7 +188,10 @@ def leaderboard(
         cells = estimate_cells(table, ["rank", "score", INTERVAL, "difference", "p", "seed_noise"])
         cells.insert(5, "", np.array(["", "tied", "best"])[standings(table["rank"], table["tied"])])
         print_by_split(cells if chosen or choice.by else cells.rename_axis(index={"group": "model"}))
-        say(f"{table.note} A tied row is not significantly worse than the best: its p is 0.05 or more.")
+        say(
+            f"{table.note} A tied row is not significantly worse than the best: its p is 0.05 or more. "
+            "That does not show it to be as good, so compare the scores too."
+        )
     run.warn_of_missing_labels(store)
 
 

@@ -29,7 +29,7 @@ from ensemble_diag.readers.layout import (
 from ensemble_diag.readers.long_tables import key_column, keys_of_arrays, split_key
 from ensemble_diag.readers.tables import MISSING, Table, as_numbers, as_table, at_most_one, id_name
 from ensemble_diag.readers.text import read_lines
-from ensemble_diag.records import SPLIT_KEY, UNSCORED, ExampleColumn, Predictions, Provenance
+from ensemble_diag.records import SPLIT_KEY, UNSCORED, UNUSED_COLUMNS, ExampleColumn, Predictions, Provenance
 from ensemble_diag.validation.ids import is_among, rows_by_id
 
 ID_ADVICE = "Check that the labels and the scores belong together, and spell their ids the same way."
@@ -46,6 +46,7 @@ class LabelsFile:
     skipped_line: str = ""  # A sentence about a skipped line, which may have been meant as a label.
     extra_columns: tuple[ExampleColumn, ...] = ()
     columns: tuple[Column | None, ...] = ()  # The example columns and split key, as the options name them.
+    unused: tuple[str, ...] = ()  # The headings of columns that could group the examples, but were not read.
 
     def select_rows(self, rows: np.ndarray | slice) -> "LabelsFile":
         ids = None if self.ids is None else self.ids[rows]
@@ -59,11 +60,14 @@ class LabelsFile:
             matched = self._match_by_position(model, layout, where)
         else:
             matched, provenance = self._match_by_id(self.ids, model, where)
+        provenance |= model.provenance | {"labels_from": Path(self.file).name}
+        if self.unused:
+            provenance[UNUSED_COLUMNS] = [*provenance.get(UNUSED_COLUMNS, ()), *self.unused]
         return replace(
             model,
             labels=matched.values,
             extra_columns=model.extra_columns + matched.extra_columns,
-            provenance=provenance | model.provenance | {"labels_from": Path(self.file).name},
+            provenance=provenance,
         )
 
     def _match_by_id(self, ids: pd.Index, model: Predictions, where: str) -> tuple["LabelsFile", Provenance]:
@@ -258,6 +262,7 @@ def _labels_of_table(
     ids, unlabelled = table.ids(ids_at), table.unlabelled_rows(found[0], None if ids_at is None else split)
     values = table.filled(found[0], unlabelled)
     labels = LabelsFile(file, values, ids, not table.has_header, "".join(skipped[:1]), extra_columns)
+    labels = replace(labels, unused=tuple(table.unused_headings(at for at in others if at not in found)))
     return labels.select_rows(np.flatnonzero(~unlabelled)) if unlabelled.any() else labels
 
 

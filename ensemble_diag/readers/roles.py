@@ -25,7 +25,15 @@ from ensemble_diag.readers.long_tables import (
 )
 from ensemble_diag.readers.score_columns import detect_score_columns, expected_columns, with_scores
 from ensemble_diag.readers.tables import Table, id_name
-from ensemble_diag.records import COLUMN_ROLES, COUNTING_HEADER, MODEL_KEY, SPLIT_KEY, Predictions, Provenance
+from ensemble_diag.records import (
+    COLUMN_ROLES,
+    COUNTING_HEADER,
+    MODEL_KEY,
+    SPLIT_KEY,
+    UNUSED_COLUMNS,
+    Predictions,
+    Provenance,
+)
 from ensemble_diag.validation.labels import category_order
 
 
@@ -45,6 +53,8 @@ def table_predictions(
     keys = [key_column(table, at, SPLIT_KEY if at == split else MODEL_KEY) for at in roles.keys]
     ids = None if layout.id_column == "" else table.ids(roles.id)
     provenance: Provenance = {COLUMN_ROLES: roles.describe(table), **id_name(ids)}
+    if unused := table.unused_headings(roles.ignored):
+        provenance[UNUSED_COLUMNS] = unused
     found = Predictions(
         None, None, example_ids=ids, extra_columns=(*extra_columns, *keys), provenance=provenance
     )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any, TypeVar
 
 import narwhals.stable.v2 as nw
@@ -22,7 +23,8 @@ from ensemble_diag.readers.layout import (
 )
 from ensemble_diag.records import ID_NAME
 from ensemble_diag.scores.arrays import is_whole
-from ensemble_diag.scores.conversion import SUM_TOLERANCE
+from ensemble_diag.scores.conversion import SLACK, SUM_TOLERANCE
+from ensemble_diag.scores.detection import ENOUGH_ROWS
 
 Found = TypeVar("Found")
 
@@ -61,6 +63,36 @@ class Table:
                 numbers = as_numbers(_factorize(self.cells(at))[1])
                 self.numeric[at] = not np.isnan(numbers).any()
                 self.fractional[at] = self.numeric[at] and _have_fractions(numbers)
+        for at in self._classes_with_role_headings():
+            self.roles[at] = None
+
+    def _classes_with_role_headings(self) -> tuple[int, ...]:
+        """Find the columns of 0 and 1 that have a role's heading, but that the rows need to sum to 1.
+
+        A decision tree gives such probabilities, and its classes may be called "Y", "target" or "correct".
+        """
+        headed = [at for at, role in enumerate(self.roles) if role and not self.fractional[at]]
+        flags, rows = [], set(range(min(ENOUGH_ROWS, len(self.frame))))
+        for at in headed:
+            is_telling = self.numeric[at] and (len(self.frame) >= ENOUGH_ROWS or self.has_decimals(at))
+            if is_telling and np.isin(as_numbers(self.cells(at).iloc[:ENOUGH_ROWS]), (0, 1)).all():
+                flags.append(at)
+                rows.update(np.flatnonzero(self.numbers([at]))[:ENOUGH_ROWS].tolist())  # It may be rare.
+        if not flags:
+            return ()
+        sample = self.frame.iloc[sorted(rows)]
+        values = {at: as_numbers(sample.iloc[:, at]) for at in np.flatnonzero(self.numeric).tolist()}
+        others = [at for at in values if at not in headed]
+        classes = [at for at in others if ((values[at] >= 0) & (values[at] <= 1)).all()]
+        has_logits = any(self.fractional[at] and not self.roles[at] for at in set(others) - set(classes))
+        if not classes or has_logits:
+            return ()
+        flags.sort(key=lambda at: not self.has_decimals(at))  # Labels may equal a class's column.
+        total = sum(values[at] for at in classes)
+        choices = (choice for count in range(4) for choice in combinations(flags[:8], count))
+        return next(
+            (c for c in choices if np.abs(total + sum(values[at] for at in c) - 1).max() <= SLACK), ()
+        )
 
     def numbers(self, positions: list[int]) -> np.ndarray:
         """Return some columns as float64, with NaN where a cell is not a number. It may be a view."""
@@ -135,7 +167,8 @@ class Table:
         columns.
         """
         letters = {"x", "z"} <= set(self.plain)  # Then "y" is a class among other letters.
-        found = self.named(name for name in LABEL_NAMES if not (letters and name == "y"))
+        named = self.named(name for name in LABEL_NAMES if not (letters and name == "y"))
+        found = [at for at in named if self.roles[at] == "label"]
         return [at for at in found if not self.fractional[at] or self.cells(at).isin(self.names).all()]
 
     def id_columns(self) -> list[list[int]]:
@@ -159,6 +192,17 @@ class Table:
 
     def heading(self, at: int) -> str:
         return self.names[at] if self.has_header else f"column_{at}"
+
+    def unused_headings(self, unused: Iterable[int]) -> list[str]:
+        """Name the `unused` columns that divide the rows into groups, as a site or a patient does."""
+        return [
+            self.names[at]
+            for at in unused
+            if self.has_header
+            and self.roles[at] in (None, "other id")
+            and not (self.fractional[at] or self.holds_lists(at))
+            and 1 < self.cells(at).nunique() < len(self.frame)
+        ]
 
     def _could_be_class(self, at: int) -> bool:
         """Return whether a column headed like ids holds scores. For example, "id" is a language code."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -151,8 +152,9 @@ class Recipe(BaseRecipe):
         ----------
         scores : LogitStore, path or dict
             A store that holds the members, or a dict of model name to scores, which is read as in `apply`.
+            It may also be a glob such as ``"new/*"``, of which only the members' files are read.
         kind : str or dict, default "auto"
-            The kind of the scores in a dict, as in `apply`.
+            The kind of the scores in a dict or in files, as in `apply`.
         split : str, optional
             The split of the store to predict.
 
@@ -172,6 +174,8 @@ class Recipe(BaseRecipe):
 
         from ensemble_diag.recipes import labelled
 
+        if isinstance(scores, str | os.PathLike) and "*" in str(scores) and not Path(scores).exists():
+            return labelled.of_files(self, [scores], split or "test", {"kind": kind})
         self._check_kind(kind, scores)
         if isinstance(scores, xr.Dataset) or not isinstance(scores, Mapping):
             return labelled.of_store(self, scores, split)

@@ -22,6 +22,7 @@ from ensemble_diag.reporting.scope import SKEWED, MissingInput, Scope
 QUESTION = "What should you use?"
 
 _MOST_CAVEATS = 2  # Only this many splits get a warning of their own.
+_LEAST_SHOWN = 5e-5  # A smaller gap would be printed as zero.
 _TERMS = {
     "Recipe": "Which models to run, and how to combine their outputs, in one small JSON file.",
     "Stack": "A mixture of several blends, from weighted averages to regressions on the members' outputs.",
@@ -46,7 +47,7 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
     return Answer(
         _headline(scope, blend, over),
         _sentences(scope, blend, over),
-        _why_safer(blend, over),
+        " ".join(filter(None, [_why_safer(blend, over), _why_scores_differ(blend)])),
         caveats=_caveats(scope, blend),
         main_table=_table(scope, blend, over),
         main_figure=_figure(scope, blend) if scope.n_models > 1 else None,
@@ -60,8 +61,7 @@ def code(file_name: str) -> dict[str, str]:
         "import ensemble_diag as ed",
         "",
         f"recipe = ed.Recipe.load({file_name!r})",
-        "new = ed.LogitStore.from_files('new/*')",
-        "probabilities = recipe.predict_proba(new).to_pandas()",
+        "probabilities = recipe.predict_proba('new/*').to_pandas()",
     ]
     command = f"ensemble-diag predict new/* --recipe {shlex.quote(file_name)} --out predictions.csv"
     return {"python": "\n".join(python), "shell": command}
@@ -99,6 +99,24 @@ def _why_safer(blend: Recommendation, over: Changes) -> str:
     return (
         "The best single model scores better here, but by an amount that is either uncertain or too small to "
         "matter. A blend is safer because it does not rely on one model, which may have been lucky."
+    )
+
+
+def _gap_from_itself(blend: Recommendation, rival: str) -> str:
+    """Give the cross-validated gap from a rival that the recipe turned out to be, if there is a gap."""
+    change = blend.cross_validated.get(rival)
+    if change is None or not blend.is_same_as(rival) or not abs(change.value) >= _LEAST_SHOWN:
+        return ""
+    return say.gap(change)
+
+
+def _why_scores_differ(blend: Recommendation) -> str:
+    """Explain why one predictor has two cross-validated scores."""
+    if not (rivals := [rival for rival in (BEST, AVERAGE) if _gap_from_itself(blend, rival)]):
+        return ""
+    return (
+        f"The recipe turned out to be the {rivals[0]}, yet their cross-validated scores differ. Each row "
+        "scores a way of choosing, which was repeated without each fold, and the two did not always agree."
     )
 
 
@@ -191,7 +209,9 @@ def _table(scope: Scope, blend: Recommendation, over: Changes) -> ReportTable:
         elif standing:
             row.append(Cell("", "not scored"))
         if blend.is_same_as(name):
-            rows.append([*row, Cell("the same")])
+            gap = _gap_from_itself(blend, name)
+            same = "this model" if len(blend.recipe.members) == 1 else "this average"
+            rows.append([*row, Cell(same, f"{gap} in cross-validation" if gap else "")])
         else:
             rows.append([*row, say.change_cell(over[name]) if name in over else Cell("")])
     metric = say.noun(scope, goal)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ensemble_diag._messages import counted
 from ensemble_diag.analysis.context import ColumnBreakdown
+from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.analysis.mistakes import inspect
 from ensemble_diag.records import GROUPS, OWN_FOLDS, SAMPLE_WEIGHT
 from ensemble_diag.reporting import wording as say
@@ -19,6 +20,8 @@ QUESTION = "Where does it go wrong?"
 
 _SHOWN = 8  # Each table lists at most this many rows.
 _MOST_VALUES = 50  # A column with more distinct values is not broken down.
+# A task is noisy if the recipe makes over this share of the errors of always guessing the commonest class.
+_NOISY = 0.25
 _TERMS = {
     "Suspect label": "The recipe is more confident of another class than it usually is on that class's own "
     "examples (Northcutt et al. 2021). Some of these labels are wrong, and others are only hard."
@@ -66,7 +69,10 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
     ]
     # The count must be that of the call that the page cites, which applies the file to every example.
     suspect = inspect(scope.store, blend.recipe, split=split.name, **scope.machine)["suspect_label"].values
-    if suspect.any():
+    if _is_too_noisy(scope, wrong) or suspect.sum() > len(wrong):
+        suspect = np.zeros_like(suspect)
+        sentences.append("On this task, wrong labels cannot be told from examples that are only hard.")
+    elif suspect.any():
         sentences.append(
             f"{counted(int(suspect.sum()), 'label is', 'labels are')} worth a second look, which "
             f"ed.inspect(store, recipe, split={split.name!r}) marks as suspect."
@@ -82,8 +88,14 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
         sentences,
         "The worst of many is partly unlucky, so expect it to do a little better on new examples.",
         tables=tables,
-        terms=_TERMS,
+        terms=_TERMS if suspect.any() else {},
     )
+
+
+def _is_too_noisy(scope: Scope, wrong: np.ndarray) -> bool:
+    """Tell whether the recipe errs so often that its disagreeing with a label says little about the label."""
+    guessing = 1 - class_mix(scope.reference)[0].max()
+    return bool(scope.design.shares[wrong].sum() > _NOISY * guessing)
 
 
 def _pairs(scope: Scope, labels: np.ndarray, predictions: np.ndarray, rows: np.ndarray) -> list[_Pair]:

@@ -36,14 +36,15 @@ _COPY, _NEAR_COPY = 1e-7, 0.01
 _SAMPLED_VALUES, _SAMPLED_BLOCKS = 2**21, 8  # Distances are measured on a sample of this many probabilities.
 _NO_BETTER, _PLAINLY_BETTER = 2.5, 5  # These are standard errors above chance.
 _ENOUGH_TO_TELL = 200  # Examples times the Gini impurity of the labels, which is small if classes are rare.
+_ENOUGH_GROUPS = 10  # With fewer, the page says that the test has little power.
 _TIED = "not clearly worse"
 _TERMS = {
     "Weight": "The model's share of the recipe. In a stack, it summarises how far the output follows it.",
     "Average with it": "The plain average of all the models, compared with the average without this one.",
     "Not clearly worse": "A paired test, with Holm's correction over all pairs, does not separate the model "
-    "from the leader. It may still be worse, if the examples are few.",
-    "Far behind": "The model is weak, although its losses are so erratic that the test does not separate it "
-    "from the leader, and ed.leaderboard marks it as tied.",
+    "from the leader. It may still be worse, if the examples or their groups are few.",
+    "Far behind": "The model is weak. Its losses are too erratic, or the groups too few, for the test to "
+    "separate it from the leader. ed.leaderboard therefore marks it as tied, which does not mean as good.",
     "Weak": f"Its loss is at least {_FAR_BEHIND} times the leader's, or it is clearly worse than the leader "
     "and also makes the plain average clearly worse.",
     "Near-duplicate": "Its probabilities and its errors both have a correlation of about 0.995 or more with "
@@ -84,7 +85,7 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
     names, order = scope.store.models.index, np.argsort(scope.leaderboard["rank"].values, kind="stable")
     ranked = _ranked(scope, blend, order)
     leader, goal = ranked[0], say.noun(scope, scope.goal.name)
-    sentences = [*_ties(ranked), _weakest(scope, ranked), *_describe_faults(ranked)]
+    sentences = [*_ties(scope, ranked), _weakest(scope, ranked), *_describe_faults(ranked)]
     basis = "These are the models as they stand, without a temperature."
     if isinstance(blend, Recommendation) and blend.best_model != leader.name:
         basis += (
@@ -218,13 +219,24 @@ def at_chance(split: SplitData) -> dict[int, Fault]:
     return faults
 
 
-def _ties(ranked: list[_Model]) -> list[str]:
+def _ties(scope: Scope, ranked: list[_Model]) -> list[str]:
     """Count the models that are close to the leader. A weak one is not, even if the test cannot tell."""
-    if tied := sum(model.standing == _TIED for model in ranked[1:]):
-        return [
-            f"{counted(tied, 'other model is', 'other models are')} not clearly worse than the leader, which "
-            f"does not prove {'it' if tied == 1 else 'them'} as good."
+    if tied := [model for model in ranked[1:] if model.standing == _TIED]:
+        goal, count = scope.goal.name, len(tied)
+        sentences = [
+            f"{counted(count, 'other model is', 'other models are')} not clearly worse than the leader, "
+            f"which does not prove {'it' if count == 1 else 'them'} as good."
         ]
+        worst, best = (say.number(goal, model.score) for model in (tied[-1], ranked[0]))
+        if worst != best and tied[-1] is not ranked[-1]:  # The weakest has its own sentence.
+            sentences.append(
+                f"{'That one' if count == 1 else 'The last of them'}, {say.quoted(tied[-1].name)}, has "
+                f"{say.noun(scope, goal)} {worst} against the leader's {best}."
+            )
+        if scope.design.groups is not None and scope.design.n_units < _ENOUGH_GROUPS:
+            groups = counted(scope.design.n_units, "group")
+            sentences.append(f"With only {groups} to compare them on, the test can miss even a large gap.")
+        return sentences
     return ["Every other model is worse than the leader."] if ranked[0].is_tied else []
 
 

@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -18,9 +19,10 @@ from ensemble_diag.analysis.inference import described
 from ensemble_diag.analysis.metric_names import MetricLike
 from ensemble_diag.analysis.table_text import design_notes
 from ensemble_diag.engine.resources import DEFAULT_MEMORY
+from ensemble_diag.readers.example_columns import is_column_name
 from ensemble_diag.recipes import Recipe
 from ensemble_diag.recipes.model_costs import Cost
-from ensemble_diag.records import PathLike
+from ensemble_diag.records import UNUSED_COLUMNS, PathLike
 from ensemble_diag.reporting import (
     SUFFIXES,
     calibration,
@@ -40,7 +42,7 @@ from ensemble_diag.reporting import wording as say
 from ensemble_diag.reporting.answers import Answer, unanswered
 from ensemble_diag.reporting.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
 from ensemble_diag.reporting.recommendation import NEEDS, Recommendation, recommend
-from ensemble_diag.reporting.scope import MissingInput, Scope
+from ensemble_diag.reporting.scope import MissingInput, Scope, warn_of_zeros
 from ensemble_diag.store import StoreLike, as_store, split_data
 from ensemble_diag.store.saving import is_store
 
@@ -72,7 +74,7 @@ _METHOD = {
     f"{SHARE_OF_ERRORS:.0%} of the errors, if that is less), or within {SHARE_OF_LOSS:.0%} of a loss. "
     "This is a convention, and your own use may call for a finer one.",
     "Unclear, not clearly": "The interval holds zero, and also differences that are large enough to matter. "
-    "More examples would settle it.",
+    "More examples would settle it, or more groups if there are any.",
     "Bold": "In a table, bold marks the recipe that the page offers, and nothing else.",
 }
 _MOST_MEMBERS = 20  # The page names this many of the recipe's members. The table of models marks them all.
@@ -166,6 +168,7 @@ def report(
                 f"{option('recipe')}."
             )
         scope, blend, leak_warnings = _recommend_without_leaks(scope, keep_suspects)
+        warn_of_zeros(scope.store, scope.reference)
         found = sections(scope, blend)
     chosen = blend.recipe if isinstance(blend, Recommendation) else None
     file_name = saved.name if saved else "recipe.json"
@@ -180,6 +183,7 @@ def report(
         file_name=file_name,
         code=lead.code(file_name),
         reading=_how_to_read(scope),
+        unused_columns=_unused_columns(scope),
         names_examples=example_ids and any(each.key == "mistakes" and each.answer.tables for each in found),
         notes=list(dict.fromkeys(notes)),
         method=_METHOD,
@@ -278,6 +282,28 @@ def _subject(scope: Scope) -> str:
     weighted = "" if split.weights is None else " Every score and fit uses the examples' weights."
     where = f"from {split.n_classes:,} classes in the split {say.quoted(split.name)}"
     return f"{models}, on {examples} {where}.{weighted}"
+
+
+def _unused_columns(scope: Scope) -> str:
+    """Name the columns of the files that could group the examples but were not read, with their options."""
+    split = scope.reference
+    listed = (split.provenance(model).get(UNUSED_COLUMNS, ()) for model in range(scope.n_models))
+    read = {name.lower() for name in split.columns}
+    headings = dict.fromkeys(name for names in listed for name in names)
+    if not (unused := [name for name in headings if name.lower() not in read and is_column_name(name)]):
+        return ""
+    name, word = unused[0], shlex.quote(unused[0])
+    columns = "a column {}, which was" if len(unused) == 1 else "the columns {}, which were"
+    text = (
+        f"The data also had {columns.format(say.names(unused))} not read. For a breakdown by "
+        f"{say.quoted(name)}, read the data with example_columns={name!r} or --example-columns {word}."
+    )
+    if split.groups is None:
+        text += (
+            " If its values are groups, and new data will come from other groups, use "
+            f"group_column={name!r} or --group-column {word}."
+        )
+    return text
 
 
 def _how_to_read(scope: Scope) -> str:

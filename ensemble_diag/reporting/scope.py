@@ -107,7 +107,6 @@ class Scope:
         fitted, goal = _fitted_on(store, fit, scored), checked_metric(metric, store)
         checked_costs(store, cost, scored.present)
         try_metrics([scored, fitted], [goal], resources)
-        _warn_of_zeros(store, scored)
         return cls(store, scored, fitted, columns, resources, metric, goal, cost, example_ids)
 
     def without(self, models: Sequence[str]) -> "Scope":
@@ -271,7 +270,7 @@ class Scope:
         return [name for name in self.store.splits if name not in (self.reference.name, self.fit.name)]
 
 
-def _warn_of_zeros(store: LogitStore, split: SplitData) -> None:
+def warn_of_zeros(store: LogitStore, split: SplitData) -> None:
     """Repeat the importer's warning about exact zeros, which a reader of the page has not seen."""
     if not has_zeros(split):
         return

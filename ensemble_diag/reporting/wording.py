@@ -142,6 +142,11 @@ def than(change: Change, rival: str) -> str:
     return f"not clearly {'worse' if change.is_behind else 'better'} than {rival}"
 
 
+def gap(change: Change) -> str:
+    """Format a difference without a verdict, as in "0.0012 worse"."""
+    return f"{amount(change)} {_side(change, change.value)}"
+
+
 def amount(change: Change) -> str:
     """Format the size of a difference, without its direction."""
     return _size(change, change.value) + (" points" if change.metric == "accuracy" else "")

@@ -216,3 +216,40 @@ def test_a_list_of_training_counts_follows_the_classes_given_with_it(tmp_path):
     np.save(tmp_path / "b.npy", Z[:, ::-1])
     store.add_files(tmp_path / "b.npy", split="test", classes=CLASSES[::-1], train_counts=[5, 50, 500])
     assert store.train_counts.tolist() == [500, 50, 5]
+
+
+def tree_table(classes, dtype=float):
+    """Return a decision tree's probabilities of 0 and 1, whose last class is rare, and its predictions."""
+    predicted = np.append(np.arange(98) % (len(classes) - 1), [len(classes) - 1] * 2)
+    return pd.DataFrame(np.eye(len(classes), dtype=dtype)[predicted], columns=classes), predicted
+
+
+@pytest.mark.filterwarnings("ignore:Zero probabilities")
+@pytest.mark.parametrize("dtype", [float, int])
+@pytest.mark.parametrize(
+    "classes", ["A N U Y", "N Y", "other target", "wrong correct", "walk run", "call raise fold", "en id y"]
+)
+def test_a_class_with_the_heading_of_a_role_may_have_only_zeros_and_ones(classes, dtype):
+    table, predicted = tree_table(classes.split(), dtype)
+    store = read(saved(table.to_csv(index_label="example_id")))
+    assert store.classes == classes.split()
+    assert log_probs(store)[0].argmax(1).tolist() == predicted.tolist()
+    assert "labels" not in store.to_xarray("test")
+
+
+@pytest.mark.filterwarnings("ignore:Zero probabilities")
+@pytest.mark.parametrize(("classes", "heading"), [("N Y", "label"), ("no yes", "y")])
+def test_labels_of_zero_and_one_stay_labels_beside_a_tree(classes, heading):
+    table, predicted = tree_table(classes.split())
+    table.insert(0, heading, predicted)
+    store = read(saved(table.to_csv(index=False)))
+    assert store.classes == classes.split()
+    assert store.to_xarray("test")["labels"].values.tolist() == predicted.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Zero probabilities")
+def test_one_hot_labels_may_have_a_class_called_y():
+    table, predicted = tree_table(["A", "N", "Y"], int)
+    text = table.to_csv(index_label="id")
+    store = read(saved(text), labels=saved(text, "labels.csv"))
+    assert store.to_xarray("test")["labels"].values.tolist() == predicted.tolist()

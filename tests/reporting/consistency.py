@@ -16,7 +16,7 @@ def numbers(text):
 
 def verdict(cell):
     """Return what a cell of the first table says of the recipe, such as "better" or "unclear"."""
-    return re.match(r"(?:[\d.]+ )?(better|worse|about equal|unclear|the same|)", cell)[1]
+    return re.match(r"(?:[\d.]+ )?(better|worse|about equal|unclear|this|)", cell)[1]
 
 
 def check_consistent(page):
@@ -44,7 +44,10 @@ def check_consistent(page):
             "about equal": "about equal to",
             "unclear": f"not clearly {side} than",
         }
-        assert verdicts[name] == "the same" or re.search(f"{words[verdicts[name]]} the {name}", said)
+        assert verdicts[name] == "this" or re.search(f"{words[verdicts[name]]} the {name}", said)
+        if verdicts[name] == "this" and abs(gap := recipe.scores.loc[name, "gap"]) >= 5e-5:
+            assert numbers(table[name][-1]) == pytest.approx([abs(gap)], abs=5.1e-4)
+            assert "their cross-validated scores differ" in page.says("recipe")
 
     assert headline.startswith("Do not ship") == ("worse" in verdicts.values())
     if headline.startswith("Use"):
@@ -86,7 +89,7 @@ def check_against_compare(page, store):
         cell, found = table[name][-1], result.sel(split="test", metric="nll", baseline=name)
         gain = numbers(table[name][-2])[0] - numbers(table["the recipe"][-2])[0]
         assert gain == pytest.approx(-found["difference"].item(), abs=1.1e-3)
-        if verdict(cell) != "the same":
+        if verdict(cell) != "this":
             ends = sorted(abs(found[end].item()) for end in ("ci_low", "ci_high"))
             assert sorted(numbers(cell)[-2:]) == pytest.approx(ends, abs=5.1e-4)
         if verdict(cell) in ("better", "worse", "unclear"):

@@ -137,7 +137,7 @@ def test_the_mistakes(long_tailed):
     expected = [*divmod(wrong.argmax(), 6), 100 * wrong.max() / wrong.sum()]
     assert page.numbers("mistakes", "mistake takes") == pytest.approx(expected, abs=0.5)
     surest = np.where(logs.argmax(1) != labels, logs.max(1), -np.inf).argmax()
-    assert page.numbers("mistakes-evidence", "Predicted row", 2) == [surest, labels[surest]]
+    assert f"Predicted row {surest} {labels[surest]}" in page.says("mistakes-evidence")
 
 
 def test_one_model_has_wilsons_interval(read):

@@ -44,4 +44,4 @@ def test_the_page_agrees_with_itself_and_with_the_file(data, read, folder, name)
         bool(recipe.parts) and len(recipe.members) > 1
     )
     suspect = ed.inspect(store, recipe, split=store.splits[-1])["suspect_label"].sum().item()
-    assert not suspect or f" {suspect:,} label" in page.says("mistakes")
+    assert "second look" not in page.says("mistakes") or f" {suspect:,} label" in page.says("mistakes")

@@ -50,6 +50,7 @@ def test_the_opening_the_file_and_the_code_agree(read, make, opening):
     new = dict(zip(store.models.index, make(50, 3)[0], strict=True))
     for name in page.recipe().members:
         np.save(f"new/{name}.npy", new[name])
+    Path("new/unused.csv").write_text("This is not read.", encoding="utf-8")
     np.testing.assert_allclose(page.run()["probabilities"], page.recipe().apply(new), atol=1e-6)
     assert Path("it's mine.json").read_text(encoding="utf-8") == saved
 
