@@ -18,21 +18,21 @@ def nll(log_probs, labels, mask=None):
     return np.average(-log_probs[np.arange(len(labels)), labels], weights=mask)
 
 
-def moments(log_probs, labels, mask, beta, tau, tilt):
-    """The NLL of softmax(beta l + tau tilt), and its derivatives."""
-    logs = log_softmax(beta * log_probs + tau * tilt, -1)
+def moments(log_probs, labels, mask, beta, tau, class_offsets):
+    """The NLL of softmax(beta l + tau class_offsets), and its derivatives."""
+    logs = log_softmax(beta * log_probs + tau * class_offsets, -1)
     probs, gaps = np.exp(logs), log_probs - log_probs[np.arange(len(labels)), labels, None]
-    tilts = tilt - tilt[labels, None]
-    slope, tau_slope = (probs * gaps).sum(1), (probs * tilts).sum(1)
-    gaps, tilts = gaps - slope[:, None], tilts - tau_slope[:, None]
+    offset_gaps = class_offsets - class_offsets[labels, None]
+    slope, tau_slope = (probs * gaps).sum(1), (probs * offset_gaps).sum(1)
+    gaps, offset_gaps = gaps - slope[:, None], offset_gaps - tau_slope[:, None]
     by_example = {
         "slope": slope,
         "tau_slope": tau_slope,
         "curvature": (probs * gaps**2).sum(1),
         "third": (probs * gaps**3).sum(1),
         "fourth": (probs * gaps**4).sum(1) - 3 * (probs * gaps**2).sum(1) ** 2,
-        "tau_curvature": (probs * tilts**2).sum(1),
-        "cross": (probs * gaps * tilts).sum(1),
+        "tau_curvature": (probs * offset_gaps**2).sum(1),
+        "cross": (probs * gaps * offset_gaps).sum(1),
     }
     means = {name: np.average(values, weights=mask) for name, values in by_example.items()}
     return means | {"nll": nll(logs, labels, mask)}
@@ -57,9 +57,9 @@ def temperature(log_probs, labels, mask=None):
     return 1 / brentq(slope, 0.01, 100), "converged"
 
 
-def temperature_and_tau(log_probs, labels, mask, tilt):
+def temperature_and_tau(log_probs, labels, mask, class_offsets):
     def value_and_slopes(point):
-        found = moments(log_probs, labels, mask, *point, tilt)
+        found = moments(log_probs, labels, mask, *point, class_offsets)
         return found["nll"], [found["slope"], found["tau_slope"]]
 
     beta, tau = minimize(value_and_slopes, [1, 0], jac=True, options={"gtol": 1e-10}).x

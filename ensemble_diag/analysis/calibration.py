@@ -28,7 +28,7 @@ from ensemble_diag.engine.tallies import EXAMPLES, UNCERTAINTY, WRONG
 from ensemble_diag.poolings import JOINT, LOGIT, PROB, SINGLE, Pooling, Poolings, code_of
 from ensemble_diag.records import Logits, Provenance
 from ensemble_diag.store import SplitData, StoreLike
-from ensemble_diag.store.access import VALIDATION, fit_split
+from ensemble_diag.store.default_splits import VALIDATION, fit_split
 
 ORDERS = ("pool-then-calibrate", "calibrate-then-pool", "joint")
 _BY_BIN = ("bin_count", "bin_confidence", "bin_accuracy")  # The variables of `curves`, by dimension.
@@ -427,7 +427,9 @@ def _sums(counts: np.ndarray, outcomes: Outcomes) -> Arrays:
     kept, places = np.unique(np.concatenate([counts, size - counts]), return_inverse=True)
     errors = np.empty((len(bins[0]), len(kept)))
     outcomes.for_sorted_keys(
-        lambda rows, keys, _: outcomes.scans.errors_among_surest(keys, len(examples), kept, errors[rows])
+        lambda rows, keys, _: outcomes.scans.errors_among_most_confident(
+            keys, len(examples), kept, errors[rows]
+        )
     )
     covered, unreviewed = np.split(errors[:, places], 2, axis=1)
     return {

@@ -19,7 +19,7 @@ from ensemble_diag.engine.jobs import Arrays
 from ensemble_diag.engine.resources import DEFAULT_MEMORY, Resources
 from ensemble_diag.poolings import SINGLE, VOTE, Pooling, Poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, split_data
-from ensemble_diag.store.access import reference_split
+from ensemble_diag.store.default_splits import reference_split
 
 LEAST_MODELS = 3  # Two points always lie on a line.
 GOOD_LINE = 0.95  # Baek et al. (2022) trust an estimate whose agreement line has an R2 above this.

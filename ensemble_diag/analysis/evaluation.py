@@ -20,7 +20,7 @@ from ensemble_diag.poolings import SINGLE, VOTE, PoolingLike, Poolings, checked_
 from ensemble_diag.recipes import labelled
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.store import StoreLike, as_store
-from ensemble_diag.store.access import chosen_split
+from ensemble_diag.store.default_splits import chosen_split
 from ensemble_diag.store.floors import default_pooling
 
 

@@ -25,7 +25,7 @@ from ensemble_diag.poolings import PROB, SINGLE, VOTE, PoolingLike, Poolings, lo
 from ensemble_diag.recipes.recipe import Recipe
 from ensemble_diag.records import ID_NAME
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
-from ensemble_diag.store.access import chosen_split
+from ensemble_diag.store.default_splits import chosen_split
 
 _VARIABLES = (
     *("label", "prediction", "confidence", "loss"),
@@ -161,7 +161,7 @@ class _ByExample(SweepJob):
             log_probs = np.empty((1, block.size, batch.source.n_classes))
             batch.write_log_probs(block._replace(start=0), log_probs)
             if adjustment := batch.predictors.adjustment:
-                log_probs = log_softmax(log_probs + adjustment.taus.item() * adjustment.tilt)
+                log_probs = log_softmax(log_probs + adjustment.taus.item() * adjustment.class_offsets)
             out[:, block.examples] = self.reduce(block.examples, log_probs[0])
 
         values = np.empty((self.n_values, batch.source.n_examples))

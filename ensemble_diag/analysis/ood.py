@@ -33,7 +33,7 @@ from ensemble_diag.engine.tallies import (
 )
 from ensemble_diag.poolings import PROB, SINGLE, Poolings
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
-from ensemble_diag.store.access import default_reference
+from ensemble_diag.store.default_splits import default_reference
 
 _SCORES = ("confidence", "entropy", "mutual_information")
 _VARIABLES = {

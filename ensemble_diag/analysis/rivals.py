@@ -159,7 +159,9 @@ def _fitted(
         names, temperature = store.models.index[used].tolist(), float(1 / adjustment.betas[row, 0])
         # Without a target prior, a recipe's offsets are a decision rule that was tuned for its metric.
         offsets = (
-            recipe.offsets if prior is None else (adjustment.taus[row, 0] * adjustment.tilt[columns]).tolist()
+            recipe.offsets
+            if prior is None
+            else (adjustment.taus[row, 0] * adjustment.class_offsets[columns]).tolist()
         )
         if is_plain and set(names) == set(recipe.members):  # The recipe is this very rival.
             temperature, offsets = recipe.temperature, recipe.offsets
@@ -183,9 +185,11 @@ def _calibration(
     if prior is not None:
         counts = context.store.train_counts
         seen = np.maximum(np.bincount(fit.labels, minlength=len(prior)) if counts is None else counts, 0.5)
-        tilt = np.log(np.maximum(prior, 1e-12) * seen.sum() / seen)
-        if np.ptp(tilt) > 1e-6:
-            found = temperatures.fit_with_tau(data, predictors, betas, tilt)
+        class_offsets = np.log(np.maximum(prior, 1e-12) * seen.sum() / seen)
+        if np.ptp(class_offsets) > 1e-6:
+            found = temperatures.fit_with_tau(data, predictors, betas, class_offsets)
             fitted = statuses == CONVERGED
-            return Adjustment(np.where(fitted, found.betas, 1.0), np.where(fitted, found.taus, 1.0), tilt)
+            return Adjustment(
+                np.where(fitted, found.betas, 1.0), np.where(fitted, found.taus, 1.0), class_offsets
+            )
     return Adjustment.scaling(betas, fit.n_classes)

@@ -31,7 +31,7 @@ from ensemble_diag.engine.running import sweep
 from ensemble_diag.ensembles.builders import group_names
 from ensemble_diag.ensembles.collection import distinct
 from ensemble_diag.store import SplitData
-from ensemble_diag.store.access import check_not_of_examples
+from ensemble_diag.store.families import check_not_of_examples
 
 COPIES = 4  # At most this many copies of a sweep's samples exist while a variance is computed.
 _FEW_GROUPS = 100  # With at most this many groups, the jackknife replaces the other methods.

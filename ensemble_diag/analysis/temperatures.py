@@ -81,7 +81,7 @@ def fit_temperatures(data: FitData, predictors: Predictors) -> tuple[np.ndarray,
 
 
 def _fit(data: FitData, predictors: Predictors) -> tuple[np.ndarray, np.ndarray]:
-    search = _Search((len(predictors), len(data.masks)))
+    search = _TemperatureSearch((len(predictors), len(data.masks)))
     joint = np.flatnonzero((predictors.codes == code_of(JOINT)) & (predictors.sizes > 1))
     convex = np.setdiff1d(np.arange(len(predictors)), joint)
     if len(convex):
@@ -136,7 +136,7 @@ def _trial(data: FitData, predictors: Predictors) -> np.ndarray:
     return np.where(statuses == CONVERGED, betas, 1.0)
 
 
-class _Search:
+class _TemperatureSearch:
     """The state of many searches for a zero of the NLL's slope, by Newton's method within a bracket."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
@@ -212,15 +212,17 @@ def _step_in_logs(
     return np.where(is_near, t, newton), np.where(is_near, rate**3 * t**4, np.inf)
 
 
-def fit_with_tau(data: FitData, predictors: Predictors, start: np.ndarray, tilt: np.ndarray) -> Adjustment:
+def fit_with_tau(
+    data: FitData, predictors: Predictors, start: np.ndarray, class_offsets: np.ndarray
+) -> Adjustment:
     """Fit beta and tau together, starting from `start` and 0. A step that raises the NLL is halved."""
-    most_tau = min(_MOST_TAU, _MOST_SHIFT / np.ptp(tilt))
+    most_tau = min(_MOST_TAU, _MOST_SHIFT / np.ptp(class_offsets))
     limits = np.array([LOWEST, -most_tau]), np.array([HIGHEST, most_tau])
     point = np.stack([start, np.zeros_like(start)], -1)
     best, best_nll, rows = point.copy(), np.full(start.shape, np.inf), np.arange(len(predictors))
     for _ in range(_MOST_STEPS):
         here = point[rows]
-        trial = Adjustment(here[..., 0], here[..., 1], tilt)
+        trial = Adjustment(here[..., 0], here[..., 1], class_offsets)
         found = data.moments(predictors.take(rows), trial, in_tau=True)
         better = (found["nll"] <= best_nll[rows] + _ROUNDING * (1 + best_nll[rows]))[..., None]
         best[rows] = np.where(better, here, best[rows])
@@ -231,7 +233,7 @@ def fit_with_tau(data: FitData, predictors: Predictors, start: np.ndarray, tilt:
         if not len(rows := np.flatnonzero(moving)):
             break
     point[rows] = best[rows]  # These ran out of steps, so their next point is untested.
-    return Adjustment(point[..., 0], point[..., 1], tilt)
+    return Adjustment(point[..., 0], point[..., 1], class_offsets)
 
 
 def _newton_step(found: Arrays, point: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:

@@ -28,8 +28,9 @@ from ensemble_diag.recipes.arithmetic import STACK, Blend, Stack
 from ensemble_diag.recipes.model_costs import Cost, checked_costs
 from ensemble_diag.records import GROUPS, SAMPLE_WEIGHT
 from ensemble_diag.store import LogitStore, SplitData, split_data
-from ensemble_diag.store.access import class_labels, fit_split, label_type_of, positive_class_of
+from ensemble_diag.store.access import class_labels, label_type_of, positive_class_of
 from ensemble_diag.store.clusters import find_clusters
+from ensemble_diag.store.default_splits import fit_split
 from ensemble_diag.store.floors import has_zeros
 from ensemble_diag.store.ingestion import reading_of
 

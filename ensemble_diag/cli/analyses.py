@@ -45,7 +45,7 @@ from ensemble_diag.cli.output import (
 from ensemble_diag.cli.running import Analysis, AnalysisResult, AnalysisRun
 from ensemble_diag.poolings import POOLINGS, SINGLE, VOTE, alpha_of
 from ensemble_diag.store import split_data
-from ensemble_diag.store.access import GIVE_LABELS
+from ensemble_diag.store.default_splits import GIVE_LABELS
 from ensemble_diag.store.floors import default_pooling
 
 _LARGEST_MATRIX = 30  # `pairwise` prints at most this many models.

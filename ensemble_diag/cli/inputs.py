@@ -28,7 +28,7 @@ from ensemble_diag.readers.layout import ROLES
 from ensemble_diag.readers.text import read_text
 from ensemble_diag.scores.conversion import OTHERS
 from ensemble_diag.store import split_data
-from ensemble_diag.store.access import is_for_fitting
+from ensemble_diag.store.default_splits import is_for_fitting
 from ensemble_diag.store.saving import is_store
 
 

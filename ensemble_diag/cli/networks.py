@@ -15,7 +15,7 @@ from ensemble_diag import manifests
 from ensemble_diag._messages import checked_names, counted, listing, suggestion
 from ensemble_diag.cli.options import names, names_option
 from ensemble_diag.cli.output import print_summary, say
-from ensemble_diag.store.access import first_to_score
+from ensemble_diag.store.default_splits import first_to_score
 
 if TYPE_CHECKING:
     from ensemble_diag.train.training import TrainingJob

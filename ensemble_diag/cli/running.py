@@ -23,7 +23,7 @@ from ensemble_diag.cli.output import check_destination, say, write_result
 from ensemble_diag.ensembles.builders import family_advice
 from ensemble_diag.ensembles.collection import distinct
 from ensemble_diag.store import split_data
-from ensemble_diag.store.access import GIVE_LABELS, first_to_fit, labelled_splits
+from ensemble_diag.store.default_splits import GIVE_LABELS, first_to_fit, labelled_splits
 
 _DRAWS_FROM_A_BIN = 100  # The default of --sample when --bins is given.
 

@@ -94,7 +94,9 @@ class Scans(Protocol):
     def fill_bins(self, keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: np.ndarray) -> None:
         """Fill the confidence bins `out` (predictor, cell, bin, content), which end at `last_keys`."""
 
-    def errors_among_surest(self, keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
+    def errors_among_most_confident(
+        self, keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray
+    ) -> None:
         """Count the mistakes among the k most confident examples, for each k in the increasing `counts`.
 
         Examples that tie in confidence share their mistakes equally.

@@ -136,7 +136,7 @@ class Contrast(SweepJob):
 
 @dataclass(frozen=True)
 class Differentiate(SweepJob):
-    """Compute the NLL of `softmax(beta * l + tau * tilt)` and its derivatives, for many Newton fits at once.
+    """Compute the NLL of `softmax(beta * l + tau * class_offsets)` and its derivatives, for Newton fits.
 
     Here l holds the pooled log-probabilities. The result has a (predictor, fit) array for each of `MOMENTS`.
     Each fit has its own column of the `Adjustment` and its own example weights, and a predictor is pooled

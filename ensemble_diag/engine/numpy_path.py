@@ -102,7 +102,7 @@ class GeneralBatch(Batch):
     def add_moments(self, labels: np.ndarray, masks: np.ndarray, block: LogitBlock, sums: np.ndarray) -> None:
         members, adjustment = _MemberBlock(block), self.predictors.adjustment
         assert adjustment is not None
-        tilt = adjustment.tilt if sums.shape[2] > IN_BETA else None
+        class_offsets = adjustment.class_offsets if sums.shape[2] > IN_BETA else None
         for group in self._each_group(block):
             is_joint = code_of(group.pooling) == JOINT_CODE
             own = np.tile(labels[block.examples], len(group.rows))
@@ -112,7 +112,7 @@ class GeneralBatch(Batch):
                     np.repeat(values[group.rows, fit], block.size)[:, None]
                     for values in (adjustment.betas, adjustment.taus)
                 )
-                found = _moments(scores, own, betas, taus, tilt)
+                found = _moments(scores, own, betas, taus, class_offsets)
                 found = _mixture_moments(found, group.shares) if is_joint else found
                 by_example = np.reshape(found, (len(found), -1, block.size))
                 sums[group.rows, fit] += (by_example * mask).sum(axis=2).T
@@ -170,13 +170,13 @@ class GeneralBatch(Batch):
         )
         scores = members.pooled(group, betas)
         if taus.any():
-            scores += taus * adjustment.tilt
+            scores += taus * adjustment.class_offsets
         return scores, group.tie * betas
 
     def _vote_bias(self, group: _PredictorGroup) -> np.ndarray | float:
         """Return the class offsets that are added before voting. All votes of a sweep have the same tau."""
         adjustment = self.predictors.adjustment
-        return 0.0 if adjustment is None else adjustment.taus[group.rows[0], 0] * adjustment.tilt
+        return 0.0 if adjustment is None else adjustment.taus[group.rows[0], 0] * adjustment.class_offsets
 
 
 def _add(sums: np.ndarray, rows: np.ndarray, values: np.ndarray, tallies: Tallies, block: LogitBlock) -> None:
@@ -367,13 +367,17 @@ class _ScoredRows:
 
 
 def _moments(
-    scores: np.ndarray, labels: np.ndarray, betas: np.ndarray, taus: np.ndarray, tilt: np.ndarray | None
+    scores: np.ndarray,
+    labels: np.ndarray,
+    betas: np.ndarray,
+    taus: np.ndarray,
+    class_offsets: np.ndarray | None,
 ) -> list[np.ndarray]:
-    """Compute `tallies.MOMENTS` for each row of scores. Without a `tilt`, those in tau are left out."""
+    """Compute `tallies.MOMENTS` for each row. Without `class_offsets`, those in tau are left out."""
     scores = np.maximum(scores, _LOG_ZERO)
     leads = scores - scores[..., np.arange(len(labels)), labels, None]
-    tilts = None if tilt is None else tilt - tilt[labels, None]
-    adjusted = leads * betas if tilts is None else leads * betas + tilts * taus
+    offset_gaps = None if class_offsets is None else class_offsets - class_offsets[labels, None]
+    adjusted = leads * betas if offset_gaps is None else leads * betas + offset_gaps * taus
     top = adjusted.max(axis=-1, keepdims=True)
     odds = np.exp(adjusted - top)
     mass = odds.sum(axis=-1, keepdims=True)
@@ -387,9 +391,9 @@ def _moments(
     squares = centred * centred
     curvature, third, fourth = mean(squares), mean(squares * centred), mean(squares * squares)
     found = [top + np.log(mass), slope, curvature, third, fourth - 3 * curvature**2, beaten, beaten | behind]
-    if tilts is not None:
-        tau_slope = mean(tilts)
-        found += [tau_slope, mean((tilts - tau_slope) ** 2), mean((tilts - tau_slope) * centred)]
+    if offset_gaps is not None:
+        tau_slope = mean(offset_gaps)
+        found += [tau_slope, mean((offset_gaps - tau_slope) ** 2), mean((offset_gaps - tau_slope) * centred)]
     return [values[..., 0] for values in found]
 
 
@@ -459,7 +463,7 @@ class NumpyScans:
                 bins[:, content] = np.bincount(bin_of, weights * values, len(last_keys))
 
     @staticmethod
-    def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
+    def errors_among_most_confident(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
         for row, ranked in enumerate(keys[:, :size]):
             hits, errors = _tie_groups(ranked)
             out[row] = np.interp(counts, _cumulative(hits + errors), _cumulative(errors))

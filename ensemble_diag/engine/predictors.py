@@ -11,11 +11,11 @@ from ensemble_diag.poolings import LOGIT, Pooling, code_of
 
 @dataclass(frozen=True)
 class Adjustment:
-    """A temperature and a logit adjustment: pooled log-probabilities l become `beta * l + tau * tilt`."""
+    """A temperature and a logit adjustment: pooled logits l become `beta * l + tau * class_offsets`."""
 
     betas: np.ndarray  # The inverse temperatures, of shape (predictor, fold).
     taus: np.ndarray  # The strengths of the logit adjustment, of the same shape.
-    tilt: np.ndarray  # The offset of each class, which tau multiplies.
+    class_offsets: np.ndarray  # The offset of each class, which tau multiplies.
     folds: np.ndarray | None = None  # The fold of each example. By default all are in fold 0.
 
     @classmethod

@@ -26,9 +26,9 @@ EXAMPLES, WRONG, UNCERTAINTY = range(3)  # The contents of a confidence bin.
 MISSED, MISTAKEN, SQUARED_DISTANCE = range(3)
 DIFFER, FIRST_WRONG, SECOND_WRONG, BOTH_WRONG = range(4)  # The counts for a pair of models.
 
-# The NLL of softmax(beta * l + tau * tilt) and its derivatives. The `third` and `fourth` derivatives in beta
-# are NaN for a mixture. `beaten` is 1 if some class outscores the true one, `uneven` is 1 if the classes'
-# scores differ at all, and `cross` is the mixed second derivative.
+# The NLL of softmax(beta * l + tau * class_offsets) and its derivatives. The `third` and `fourth` derivatives
+# in beta are NaN for a mixture. `beaten` is 1 if some class outscores the true one, `uneven` is 1 if the
+# classes' scores differ at all, and `cross` is the mixed second derivative.
 MOMENTS = (
     *("nll", "slope", "curvature", "third", "fourth", "beaten", "uneven"),
     *("tau_slope", "tau_curvature", "cross"),

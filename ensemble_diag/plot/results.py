@@ -21,7 +21,7 @@ from ensemble_diag.analysis.summaries import summary
 from ensemble_diag.ensembles.resolved import MIXED, repeat_keys
 from ensemble_diag.plot.style import POOLING_COLOURS, PoolingStyles, shortened
 from ensemble_diag.poolings import PoolingLike
-from ensemble_diag.store.access import first_to_score
+from ensemble_diag.store.default_splits import first_to_score
 
 Result: TypeAlias = xr.Dataset | xr.DataArray
 By: TypeAlias = str | Sequence[str] | None

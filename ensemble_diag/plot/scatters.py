@@ -33,7 +33,7 @@ from ensemble_diag.plot.style import (
     shortened,
 )
 from ensemble_diag.poolings import PoolingLike
-from ensemble_diag.store.access import first_shifted
+from ensemble_diag.store.default_splits import first_shifted
 
 
 def pooling_scatter(

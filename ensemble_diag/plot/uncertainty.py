@@ -10,7 +10,7 @@ from ensemble_diag.plot.panel import POSITIVE, SHARE, Panel
 from ensemble_diag.plot.results import Result, ResultView
 from ensemble_diag.plot.rows import named_rows
 from ensemble_diag.plot.style import GROUP_COLOURS, GUIDE, POOLING_COLOURS, dots, name_ticks, shortened
-from ensemble_diag.store.access import first_shifted
+from ensemble_diag.store.default_splits import first_shifted
 
 _MIN_JOINED_EXAMPLES = 10  # The accuracy of a bin with fewer examples is mostly noise.
 

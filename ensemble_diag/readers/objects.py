@@ -251,16 +251,16 @@ def _frame_parts(
     return [with_companions(part, given, layout, where) for part in parts]
 
 
-def unpack_objects(given: Predictions, whose: str, *, axes: Axes | None = None) -> Predictions:
+def unpack_objects(given: Predictions, owner: str, *, axes: Axes | None = None) -> Predictions:
     """Move what the given objects carry, such as an index or a trainer's labels, into separate fields."""
     axes = axes or Axes()
     if _is_prediction_output(given.scores):
-        given = _from_prediction_output(given, whose)
+        given = _from_prediction_output(given, owner)
     fields = ("scores", "labels", "example_ids")
     given = replace(given, **{field: as_pandas(getattr(given, field)) for field in fields})
     is_list_in_memory = isinstance(given.scores, list | tuple) and "source" not in given.provenance
     if is_list_in_memory and _are_batches(given, axes):
-        given = _joined_batches(given, whose, axes.n_examples)
+        given = _joined_batches(given, owner, axes.n_examples)
     if given.classes is None:
         given = replace(given, categories=category_order(given.labels) or given.categories)
     if isinstance(given.scores, pd.Series):
@@ -268,12 +268,12 @@ def unpack_objects(given: Predictions, whose: str, *, axes: Axes | None = None) 
     return align_labels_to_ids(given)
 
 
-def _joined_records(batches: list[list[Any]], whose: str) -> list[Any]:
+def _joined_records(batches: list[list[Any]], owner: str) -> list[Any]:
     """Concatenate batches of records."""
     records = [record for batch in batches for record in batch]
     if records and records[0].keys() == {"label", "score"} and isinstance(records[0]["label"], str):
         raise ValueError(
-            f"The scores of {whose} seem to have a record for each class, as a Hugging Face pipeline gives. "
+            f"The scores of {owner} seem to have a record for each class, as a Hugging Face pipeline gives. "
             "Make one record of each row, with {each['label']: each['score'] for each in row}."
         )
     return records
@@ -300,12 +300,12 @@ def _n_labels(given: Predictions) -> int | None:
     return next((entry.shape[0] for entry in find_arrays(given.labels).values()), None)
 
 
-def _joined_batches(given: Predictions, whose: str, n_rows: int | None = None) -> Predictions:
+def _joined_batches(given: Predictions, owner: str, n_rows: int | None = None) -> Predictions:
     """Join one model's list of batches end to end, as if it had been read from a file."""
     if all(isinstance(batch, pd.DataFrame | pd.Series) for batch in given.scores):
         counting = all(is_default_index(batch.index) for batch in given.scores)
         return replace(given, scores=pd.concat(given.scores, ignore_index=counting))
-    where, entries = f"The list of {whose}", find_arrays(given.scores, as_pieces=True)
+    where, entries = f"The list of {owner}", find_arrays(given.scores, as_pieces=True)
     if not all(entry.pieces for entry in entries.values()):
         raise ValueError(
             f"{where} holds batches that differ in their keys, columns or types. Give all the same form."
@@ -326,18 +326,18 @@ def _from_series(scores: pd.Series, given: Predictions) -> Predictions:
     return replace(given, column_name=None if scores.name is None else str(scores.name))
 
 
-def _from_prediction_output(given: Predictions, whose: str) -> Predictions:
+def _from_prediction_output(given: Predictions, owner: str) -> Predictions:
     """Take the scores and labels from a trainer's output, and check any labels given beside it."""
     scores, labels = given.scores.predictions, given.scores.label_ids
     scores = scores[0] if isinstance(scores, tuple) else scores  # Hidden states may follow the logits.
     if given.labels is None or labels is None:
         return replace(given, scores=scores, labels=given.labels if labels is None else labels)
-    stated = as_array(given.labels, f"The labels of {whose}")
+    stated = as_array(given.labels, f"The labels of {owner}")
     if stated.dtype.kind != "U" and stated.shape == np.shape(labels):
         different = (stated - (given.label_base or 0) != labels).reshape(len(stated), -1).any(axis=1)
         if different.any():
             raise ValueError(
-                f"The label_ids of {whose} differ from {option('labels')} in {count_rows(different)}. If the "
+                f"The label_ids of {owner} differ from {option('labels')} in {count_rows(different)}. If the "
                 f"rows are in another order, give {option('example_ids')}; to use {option('labels')} as they "
                 "are, pass only .predictions."
             )

@@ -74,7 +74,7 @@ class CascadePlan:
     ) -> "CascadePlan":
         """Choose the stages of a recipe that has none, from its members' (member, example, class) logits."""
         target = recipe._probabilities(logits)
-        search, stages = _Search(recipe, logits, target), []
+        search, stages = _CascadeSearch(recipe, logits, target), []
         level = float(logit(min(_TYPICAL_RISK * max_change, 0.3)))
         members, is_open, scores = np.empty(0, int), np.ones(len(target), bool), np.zeros(target.shape)
         # Later stages add several members at once, so that a large recipe has few stages.
@@ -184,7 +184,7 @@ def sample_for_search(recipe: BaseRecipe, rows: np.ndarray, seed: int, n_fits: i
     return np.sort(np.random.default_rng(seed).permutation(rows)[:size])
 
 
-class _Search:
+class _CascadeSearch:
     """The examples on which stages are chosen, and the fits that are made on them."""
 
     def __init__(self, recipe: BaseRecipe, logits: np.ndarray, target: np.ndarray) -> None:

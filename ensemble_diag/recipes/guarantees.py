@@ -18,8 +18,8 @@ from ensemble_diag.recipes.base import BaseRecipe, call_name
 from ensemble_diag.recipes.inputs import check_members
 from ensemble_diag.recipes.labelled import BoundRecipe
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
-from ensemble_diag.store.access import TEST, VALIDATION, fit_split, labelled_splits
 from ensemble_diag.store.clusters import find_clusters
+from ensemble_diag.store.default_splits import TEST, VALIDATION, fit_split, labelled_splits
 from ensemble_diag.store.selecting import HELD_PART, share_examples
 
 _MIX_P_VALUE = 1e-3  # Below this p-value, two splits are taken to have different class mixes.

@@ -80,25 +80,25 @@ class ArrayReader:
 
     def _converted(self, group: list[int], values: np.ndarray, kinds: Kind) -> np.ndarray:
         """Check a group's stacked scores, and convert them to logits."""
-        whose, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes
+        owner, reading, classes = [self._quoted[at] for at in group], self._readings[group[0]], self._classes
         if max(values.shape[2], 2) != len(classes):
             raise ValueError(
                 f"The recipe is for the {len(classes):,} classes {listing(classes)}, but the scores of "
-                f"{whose[0]} have shape {values.shape[1:]}. Give a row for each example, and a column for "
+                f"{owner[0]} have shape {values.shape[1:]}. Give a row for each example, and a column for "
                 "each class."
             )
-        values = checked_values(values, whose)
+        values = checked_values(values, owner)
         kind = kinds if isinstance(kinds, str) else kind_of(kinds, self._members[group[0]])
         if kind != "auto" or reading is None:
-            reading = chosen_reading(values[0], reading, kind, whose[0])
+            reading = chosen_reading(values[0], reading, kind, owner[0])
         elif (values.shape[1] >= ENOUGH_ROWS) if values.shape[2] == 1 else not reading.is_probability:
             # The sum of the first row rules out probabilities for most members, at almost no cost.
             for at, total in enumerate(values[:, 0].sum(-1).tolist()):
                 if abs(total - 1) <= SLACK or abs(total / 100 - 1) <= SLACK or values.shape[2] == 1:
-                    _check_same_kind(values[at], reading, whose[at])
+                    _check_same_kind(values[at], reading, owner[at])
         if values.shape[2] == 1:
             reading = for_lone_column(reading, self._positive)
-        return to_logits(values, reading, whose)
+        return to_logits(values, reading, owner)
 
 
 def by_member(scores: Any, members: list[str]) -> list[Any]:
@@ -225,7 +225,7 @@ def _is_read_alike(reading: Reading, kind: str) -> bool:
     )
 
 
-def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, whose: ModelLabel) -> Reading:
+def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, owner: ModelLabel) -> Reading:
     """Choose how to read checked (example, column) scores: as declared, or else as they were at the fit.
 
     The other rows of a batch may cause a warning or an error, but never change how a row is read.
@@ -233,8 +233,8 @@ def chosen_reading(values: np.ndarray, remembered: Reading | None, kind: str, wh
     if kind != "auto":
         return declared_reading(remembered, kind)
     if remembered is None:
-        return Reading(_kind_by_row(values, whose))
-    _check_same_kind(values, remembered, whose)
+        return Reading(_kind_by_row(values, owner))
+    _check_same_kind(values, remembered, owner)
     return remembered
 
 
@@ -250,7 +250,7 @@ def for_lone_column(reading: Reading, positive: int | None) -> Reading:
     return replace(reading, columns=COLUMNS[1 + positive])
 
 
-def _check_same_kind(values: np.ndarray, remembered: Reading, whose: ModelLabel) -> None:
+def _check_same_kind(values: np.ndarray, remembered: Reading, owner: ModelLabel) -> None:
     """Catch probabilities given in place of another kind. The reverse fails when the rows are converted."""
     lone = values.shape[1] == 1
     if remembered.kind == "probs" or (remembered.is_probability and not lone):
@@ -262,11 +262,11 @@ def _check_same_kind(values: np.ndarray, remembered: Reading, whose: ModelLabel)
     else:
         return
     fact = (
-        f"The scores of {whose} look like {in_words(found)}, but the recipe was fitted on "
+        f"The scores of {owner} look like {in_words(found)}, but the recipe was fitted on "
         f"{in_words(remembered.kind)}."
     )
     advice = (
-        f"If they are {in_words(found)}, pass {whose.kind(found)}; if not, {whose.kind(remembered.kind)}."
+        f"If they are {in_words(found)}, pass {owner.kind(found)}; if not, {owner.kind(remembered.kind)}."
     )
     if not lone and len(values) >= ENOUGH_ROWS:
         raise ValueError(f"{fact} {advice}")
@@ -274,7 +274,7 @@ def _check_same_kind(values: np.ndarray, remembered: Reading, whose: ModelLabel)
     warn(f"{fact} They were read as {in_words(remembered.kind)}. {advice}")
 
 
-def _kind_by_row(values: np.ndarray, whose: ModelLabel) -> str:
+def _kind_by_row(values: np.ndarray, owner: ModelLabel) -> str:
     """Find the kind of a member whose recipe does not record it, as no recipe of format 1 does.
 
     A row is probabilities if it lies within [0, 1] and sums to 1, and logits otherwise. Scores are refused
@@ -295,8 +295,8 @@ def _kind_by_row(values: np.ndarray, whose: ModelLabel) -> str:
     else:
         return "logits"
     raise ValueError(
-        f"The recipe does not record the kind of the scores of {whose}, and {doubt}. Say what they are with "
-        f"{option('kind', 'logits')} or {whose.kind('probs')}, or select again."
+        f"The recipe does not record the kind of the scores of {owner}, and {doubt}. Say what they are with "
+        f"{option('kind', 'logits')} or {owner.kind('probs')}, or select again."
     )
 
 

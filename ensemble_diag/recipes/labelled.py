@@ -38,7 +38,8 @@ from ensemble_diag.scores.conversion import (
     restore_zeros,
 )
 from ensemble_diag.store import LogitStore, SplitData, StoreLike, as_store
-from ensemble_diag.store.access import chosen_split, names_its_classes, positive_class_of
+from ensemble_diag.store.access import names_its_classes, positive_class_of
+from ensemble_diag.store.default_splits import chosen_split
 from ensemble_diag.store.ingestion import class_names, ingested, reading_of, zeros_below
 from ensemble_diag.validation.alignment import check_header_only_counts
 from ensemble_diag.validation.labels import named_class
@@ -153,13 +154,13 @@ def _predict(recipe: BaseRecipe, models: Iterable[Predictions], split: str) -> x
     return _as_data_array(recipe, probabilities, classes, axes.example_ids, split, provenances.values())
 
 
-def _reading(recipe: BaseRecipe, values: np.ndarray, given: Predictions, whose: ModelLabel) -> Reading:
+def _reading(recipe: BaseRecipe, values: np.ndarray, given: Predictions, owner: ModelLabel) -> Reading:
     """Choose how to read one member's scores, after checking that they are for the recipe's classes."""
     names = class_names(given)
     _class_positions(
         recipe, names or [str(position) for position in range(max(values.shape[1], 2))], bool(names), {}
     )
-    reading = chosen_reading(values, recipe.readings.get(given.name), given.own_kind, whose)
+    reading = chosen_reading(values, recipe.readings.get(given.name), given.own_kind, owner)
     if values.shape[1] == 1:
         reading = for_lone_column(reading, recipe._positive)
     swapped = reading.is_one_column and names == recipe.classes[::-1]

@@ -29,7 +29,7 @@ from ensemble_diag.poolings import PROB, checked_pooling
 from ensemble_diag.recipes.model_costs import Cost, checked_costs
 from ensemble_diag.reporting.estimates import FEW, Change, Verdict
 from ensemble_diag.store import LogitStore, SplitData, family_ids, split_data
-from ensemble_diag.store.access import first_to_fit, first_to_report, fit_split, is_for_fitting
+from ensemble_diag.store.default_splits import first_to_fit, first_to_report, fit_split, is_for_fitting
 from ensemble_diag.store.floors import default_pooling, has_zeros, other_floors, with_floor
 from ensemble_diag.store.ingestion import zeros_below
 

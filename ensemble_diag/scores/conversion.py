@@ -108,7 +108,7 @@ class ModelLabel:
 
 
 # Converting scores to logits. Each row is converted independently, and a zero probability becomes -inf.
-# The arrays are (model, example, column), and `whose` names each model for messages.
+# The arrays are (model, example, column), and `owner` names each model for messages.
 
 LARGEST = float(np.finfo(np.float32).max)
 SLACK = SUM_TOLERANCE + 1e-6  # A sum of exactly 0.98 must pass in float32 too.
@@ -119,9 +119,9 @@ MASK_VALUES = np.array([_LEAST_FLOAT16, -(2.0**31), -(2.0**32), *-(10.0 ** np.ar
 LEAST_BFLOAT16 = -3.38e38  # This is rounded up, so that the least float32 and float64 also lie below it.
 
 
-def as_matrix(given: Any, whose: str) -> np.ndarray:
+def as_matrix(given: Any, owner: str) -> np.ndarray:
     """Convert one model's scores to an (example, column) array of floats."""
-    what = f"The scores of {whose}"
+    what = f"The scores of {owner}"
     values = as_array(given, what)
     if values.dtype.kind not in "fiub":
         raise ValueError(f"{what} must be real numbers, but have the type {values.dtype}.")
@@ -133,60 +133,60 @@ def as_matrix(given: Any, whose: str) -> np.ndarray:
             "a row for each example and a column for each class."
         )
     if values.dtype == np.float16 and not (values < np.inf).all():
-        _check_numbers(values[None], [whose], "float16 overflows at 65,504: run the model again in float32.")
+        _check_numbers(values[None], [owner], "float16 overflows at 65,504: run the model again in float32.")
     return values.reshape(len(values), -1).astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
-def checked_values(values: np.ndarray, whose: Sequence[str | ModelLabel]) -> np.ndarray:
+def checked_values(values: np.ndarray, owner: Sequence[str | ModelLabel]) -> np.ndarray:
     """Refuse NaN and +inf, and replace the usual stand-ins for a masked class by -inf."""
     if values.min() > _LEAST_FLOAT16 and values.max() <= LARGEST:  # A NaN also makes this false.
         return values
-    _check_numbers(values, whose, "Predict those examples again, or leave them out for every model.")
+    _check_numbers(values, owner, "Predict those examples again, or leave them out for every model.")
     masked = (values <= LEAST_BFLOAT16) | np.isin(
         np.maximum(values, -LARGEST).astype(np.float32), MASK_VALUES
     )
     return np.where(masked, -np.inf, values)
 
 
-def to_logits(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]) -> np.ndarray:
+def to_logits(values: np.ndarray, reading: Reading, owner: Sequence[ModelLabel]) -> np.ndarray:
     """Convert the result of `checked_values` to a new array with a logit for every class."""
     if reading.is_probability:
-        logits = _log_of_probabilities(values, reading, whose)
+        logits = _log_of_probabilities(values, reading, owner)
     else:
         if reading.kind == "log_probs" and values.max() > SUM_TOLERANCE:
             positive = (values > SUM_TOLERANCE).any(-1)
             _refuse(
                 positive,
-                whose,
+                owner,
                 f"are declared log-probabilities, but go up to {values.max():.4g}",
                 "Log-probabilities are never positive: if these are logits, pass "
-                f"{whose[_first(positive)].kind('logits')}.",
+                f"{owner[_first(positive)].kind('logits')}.",
             )
         logits = _with_other_class(values, reading) if values.shape[-1] == 1 else values
         if logits.min() == -np.inf:
-            _check_some_class_is_possible(logits.max(-1) == -np.inf, whose)
+            _check_some_class_is_possible(logits.max(-1) == -np.inf, owner)
     return np.array(logits, dtype=np.float32, order="C")
 
 
-def _log_of_probabilities(values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]) -> np.ndarray:
+def _log_of_probabilities(values: np.ndarray, reading: Reading, owner: Sequence[ModelLabel]) -> np.ndarray:
     """Check probabilities, normalise each row, and take the logarithm."""
     given = values / np.float64(100) if reading.kind == "percent" else values.astype(np.float64, copy=False)
     if values.shape[-1] == 1:
         if given.min() < -SLACK or given.max() > 1 + SLACK:
-            _refuse_range((given < -SLACK) | (given > 1 + SLACK), values, reading, whose)
+            _refuse_range((given < -SLACK) | (given > 1 + SLACK), values, reading, owner)
         given = _in_class_order(1 - given, given, reading)
     lowest = given.min()
     probabilities = np.maximum(given, 0) if lowest < 0 else given
     totals = probabilities.sum(-1, keepdims=True)
     if lowest < 0 and (negative := given < -SLACK * np.maximum(totals, 1)).any():
-        _refuse_range(negative, values, reading, whose)
+        _refuse_range(negative, values, reading, owner)
     if np.abs(totals - 1).max() > SLACK:
-        _check_some_class_is_possible(totals[..., 0] == 0, whose)
+        _check_some_class_is_possible(totals[..., 0] == 0, owner)
         if (odd := have_other_totals(given, reading)).any():
-            own, total = whose[_first(odd)], reading.row_total or (100 if reading.kind == "percent" else 1)
+            own, total = owner[_first(odd)], reading.row_total or (100 if reading.kind == "percent" else 1)
             _refuse(
                 odd,
-                whose,
+                owner,
                 f"are declared {in_words(reading.kind)}, but do not sum to {total:.4g}",
                 f"To divide each row by its sum, pass {own.kind('probs')}. If they are logits, pass "
                 f"{own.kind('logits')}.",
@@ -217,35 +217,35 @@ def _in_class_order(other: np.ndarray, own: np.ndarray, reading: Reading) -> np.
     return np.concatenate([own, other] if reading.columns == "first" else [other, own], axis=-1)
 
 
-def _check_numbers(values: np.ndarray, whose: Sequence[str | ModelLabel], advice: str) -> None:
+def _check_numbers(values: np.ndarray, owner: Sequence[str | ModelLabel], advice: str) -> None:
     rows = values.reshape(*values.shape[:2], -1)
-    _refuse(np.isnan(rows).any(-1), whose, "hold NaN", advice)
-    _refuse(np.isposinf(rows).any(-1), whose, "hold +inf", advice)
-    _refuse((rows > LARGEST).any(-1), whose, "hold numbers too large for float32", advice)
+    _refuse(np.isnan(rows).any(-1), owner, "hold NaN", advice)
+    _refuse(np.isposinf(rows).any(-1), owner, "hold +inf", advice)
+    _refuse((rows > LARGEST).any(-1), owner, "hold numbers too large for float32", advice)
 
 
-def _check_some_class_is_possible(all_zero: np.ndarray, whose: Sequence[ModelLabel]) -> None:
+def _check_some_class_is_possible(all_zero: np.ndarray, owner: Sequence[ModelLabel]) -> None:
     _refuse(
         all_zero,
-        whose,
+        owner,
         "give every class a probability of zero (a logit of -inf)",
         "If those examples were never predicted, predict them, or leave them out for every model.",
     )
 
 
 def _refuse_range(
-    outside: np.ndarray, values: np.ndarray, reading: Reading, whose: Sequence[ModelLabel]
+    outside: np.ndarray, values: np.ndarray, reading: Reading, owner: Sequence[ModelLabel]
 ) -> None:
     """Raise the error for declared probabilities that lie outside their range."""
     at = _first(outside.any(-1))
-    own, advice = values[at], f"If they are logits, pass {whose[at].kind('logits')}."
+    own, advice = values[at], f"If they are logits, pass {owner[at].kind('logits')}."
     if own.shape[1] == 1 and own.max() > 1 and own.min() >= -SLACK * own.max():
         scaled = "Divide them by their scale"
         if own.max() <= 102:
-            scaled = f"For percentages pass {whose[at].kind('percent')}"
+            scaled = f"For percentages pass {owner[at].kind('percent')}"
         advice = f"{scaled}: one column does not show its scale. {advice}"
     fault = f"are declared {in_words(reading.kind)}, but run from {own.min():.4g} to {own.max():.4g}"
-    _refuse(outside.any(-1), whose, f"{fault}, and are out of range", advice)
+    _refuse(outside.any(-1), owner, f"{fault}, and are out of range", advice)
 
 
 def _first(faulty: Any) -> int:
@@ -253,9 +253,9 @@ def _first(faulty: Any) -> int:
     return int(faulty.any(-1).argmax())
 
 
-def _refuse(faulty: Any, whose: Sequence[str | ModelLabel], fault: str, advice: str) -> None:
+def _refuse(faulty: Any, owner: Sequence[str | ModelLabel], fault: str, advice: str) -> None:
     """Raise an error that names the first model with a faulty row, if there is one."""
-    for rows, name in zip(faulty, whose, strict=True):
+    for rows, name in zip(faulty, owner, strict=True):
         if rows.any():
             raise ValueError(f"The scores of {name} {fault} in {count_rows(rows)}. {advice}")
 

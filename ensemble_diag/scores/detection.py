@@ -15,14 +15,14 @@ _SAMPLE = 2000  # The slower checks look at an even sample of about this many ro
 _USUAL_SUMS = np.array([100, 255])  # These are the totals of percentages and of 8-bit probabilities.
 
 
-def _kind_advice(whose: ModelLabel) -> str:
-    return f"Say what they are with {option('kind', 'logits')} or {whose.kind('probs')}."
+def _kind_advice(owner: ModelLabel) -> str:
+    return f"Say what they are with {option('kind', 'logits')} or {owner.kind('probs')}."
 
 
-def detect_kind(values: np.ndarray, whose: ModelLabel) -> str:
+def detect_kind(values: np.ndarray, owner: ModelLabel) -> str:
     """Return the kind of one model's (example, column) scores: "probs", at any scale, or "logits"."""
     if values.shape[1] == 1:
-        return _kind_of_column(values[:, 0], whose)
+        return _kind_of_column(values[:, 0], owner)
     lowest, highest = float(values.min()), float(values.max())
     if lowest >= -SLACK and highest <= 1 + SLACK:
         fitting = sums_to_one(values)
@@ -31,15 +31,15 @@ def detect_kind(values: np.ndarray, whose: ModelLabel) -> str:
             return "probs"
         if _never_negative(lowest, highest):
             raise ValueError(
-                f"The scores of {whose} are ambiguous: all lie in [0, 1], like probabilities, but "
-                f"{count_rows(~fitting)} do not sum to 1. {_kind_advice(whose)} If each column is a model, "
+                f"The scores of {owner} are ambiguous: all lie in [0, 1], like probabilities, but "
+                f"{count_rows(~fitting)} do not sum to 1. {_kind_advice(owner)} If each column is a model, "
                 f"or each row a class, say so with {option('axes')}. Multi-label outputs, where several "
                 "classes may be true at once, are not supported."
             )
     sample = values[:: max(len(values) // _SAMPLE, 1)]
-    _check_no_whole_column(sample, whose)
-    _check_not_mostly_probabilities(values, sample, whose)
-    return "probs" if _are_scaled_probabilities(sample, whose) else "logits"
+    _check_no_whole_column(sample, owner)
+    _check_not_mostly_probabilities(values, sample, owner)
+    return "probs" if _are_scaled_probabilities(sample, owner) else "logits"
 
 
 def are_log_probabilities(values: np.ndarray) -> bool:
@@ -73,55 +73,55 @@ def _never_negative(lowest: float, highest: float) -> bool:
     return lowest >= -SLACK * highest
 
 
-def _kind_of_column(column: np.ndarray, whose: ModelLabel) -> str:
+def _kind_of_column(column: np.ndarray, owner: ModelLabel) -> str:
     """Return the kind of a single column of scores for two classes."""
     lowest, highest = float(column.min()), float(column.max())
     if is_whole(column).all():
         raise ValueError(
-            f"The scores of {whose} are one column of whole numbers: one class, or predicted classes. Scores "
+            f"The scores of {owner} are one column of whole numbers: one class, or predicted classes. Scores "
             "for at least two classes are needed. If these are the scores of the second of two classes, say "
-            f"so with {option('kind', 'probs')}, {option('kind', 'percent')} or {whose.kind('logits')}."
+            f"so with {option('kind', 'probs')}, {option('kind', 'percent')} or {owner.kind('logits')}."
         )
     inside = are_probabilities(column[:, None])
     if inside.all() and (highest > 0 or lowest > -1e-6):
         return "probs"
     if highest <= 0:
         raise ValueError(
-            f"The scores of {whose} are one column with no positive value, which is ambiguous. Say what it "
-            f"is with {option('kind', 'logits')} or {whose.kind('log_probs')}."
+            f"The scores of {owner} are one column with no positive value, which is ambiguous. Say what it "
+            f"is with {option('kind', 'logits')} or {owner.kind('log_probs')}."
         )
     many = len(column) >= ENOUGH_ROWS
     if many and inside.mean() >= _NEARLY_ALL and np.ptp(column[inside]) > 0.5:
         raise ValueError(
-            f"The scores of {whose} look like probabilities, except in {count_rows(~inside)}. Fix those "
-            f"rows, or pass {whose.kind('logits')} if they are log-odds."
+            f"The scores of {owner} look like probabilities, except in {count_rows(~inside)}. Fix those "
+            f"rows, or pass {owner.kind('logits')} if they are log-odds."
         )
     if _never_negative(lowest, highest):
         advice = (
             f"they are never negative and reach {highest:.4g}. If they are percentages, pass "
-            f"{whose.kind('percent')}; on another scale, divide by it. If they are log-odds, pass "
-            f"{whose.kind('logits')}."
+            f"{owner.kind('percent')}; on another scale, divide by it. If they are log-odds, pass "
+            f"{owner.kind('logits')}."
         )
         if many:
-            raise ValueError(f"The scores of {whose} are ambiguous: {advice}")
+            raise ValueError(f"The scores of {owner} are ambiguous: {advice}")
         # A few log-odds can all be positive by chance.
-        warn(f"The scores of {whose} were read as log-odds, though {advice}")
+        warn(f"The scores of {owner} were read as log-odds, though {advice}")
     return "logits"
 
 
-def _check_no_whole_column(sample: np.ndarray, whose: ModelLabel) -> None:
+def _check_no_whole_column(sample: np.ndarray, owner: ModelLabel) -> None:
     """Refuse a column of whole numbers among fractions, which is probably labels or ids."""
     whole = is_whole(sample)
     counts = whole.all(axis=0) & (sample != sample[0]).any(axis=0)
     if len(sample) >= ENOUGH_ROWS and counts.any() and not counts.all() and whole[:, ~counts].mean() < 0.1:
         raise ValueError(
-            f"The scores of {whose} have only whole numbers in column {counts.argmax():,}, as labels or ids "
+            f"The scores of {owner} have only whole numbers in column {counts.argmax():,}, as labels or ids "
             f"would. Leave it out (for files, with {option('id_column')}, {option('label_column')} or "
-            f"{option('score_columns')}), or pass {whose.kind('logits')} if it holds scores too."
+            f"{option('score_columns')}), or pass {owner.kind('logits')} if it holds scores too."
         )
 
 
-def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whose: ModelLabel) -> None:
+def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, owner: ModelLabel) -> None:
     """Refuse scores of which many rows, but not all, are probabilities.
 
     Small whole logits such as 1 and 0 often sum to 1, so they are weaker evidence than fractions are.
@@ -132,13 +132,13 @@ def _check_not_mostly_probabilities(values: np.ndarray, sample: np.ndarray, whos
     has_evidence = fractional.sum() > 1 and fractional.mean() >= (0.2 if many else 0.5)
     if has_evidence or (many and fitting.mean() >= _NEARLY_ALL):
         raise ValueError(
-            f"The scores of {whose} look like probabilities, except in "
-            f"{count_rows(~are_probabilities(values))}. Fix those rows, or pass {whose.kind('logits')} if "
+            f"The scores of {owner} look like probabilities, except in "
+            f"{count_rows(~are_probabilities(values))}. Fix those rows, or pass {owner.kind('logits')} if "
             "all are logits."
         )
 
 
-def _are_scaled_probabilities(sample: np.ndarray, whose: ModelLabel) -> bool:
+def _are_scaled_probabilities(sample: np.ndarray, owner: ModelLabel) -> bool:
     """Return whether the rows are shares of one total, such as 100.
 
     Raise an error if they could equally be shifted logits.
@@ -172,8 +172,8 @@ def _are_scaled_probabilities(sample: np.ndarray, whose: ModelLabel) -> bool:
     if certain and positive.all() and errors.max() <= SLACK * total:
         return True
     raise ValueError(
-        f"The scores of {whose} are ambiguous: their rows sum to about {total:.4g} and are not negative, "
-        f"like percentages or counts of votes, but logits can be so too. {_kind_advice(whose)}"
+        f"The scores of {owner} are ambiguous: their rows sum to about {total:.4g} and are not negative, "
+        f"like percentages or counts of votes, but logits can be so too. {_kind_advice(owner)}"
     )
 
 

@@ -4,7 +4,8 @@ Only `LogitStore` and `open_store` are public. The other names are for the layer
 """
 
 from ensemble_diag.records import SplitData
-from ensemble_diag.store.access import StoreLike, accuracies, as_store, family_ids, split_data
+from ensemble_diag.store.access import StoreLike, accuracies, as_store, split_data
+from ensemble_diag.store.families import family_ids
 from ensemble_diag.store.logit_store import LogitStore, open_store
 
 __all__ = [

@@ -1,25 +1,22 @@
-"""What the layers above use of a store: its splits as arrays, families of models, and the default splits."""
+"""What the layers above use of a store: reading its splits as arrays, and adding collected logits."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
-from numbers import Real
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from ensemble_diag._messages import advice_for, checked_names, listing, option, warn
 from ensemble_diag.readers.layout import FileLayout
 from ensemble_diag.records import Axes, PathLike, Predictions, Provenance, SplitData
 from ensemble_diag.store import disk
 from ensemble_diag.store.admission import admit
 from ensemble_diag.store.logit_store import LogitStore, open_store
 from ensemble_diag.store.saving import absolute, names_single_file, open_backend
-from ensemble_diag.store.selecting import FIT_PART, annotate_from_file, refuse_example_columns
+from ensemble_diag.store.selecting import annotate_from_file
 from ensemble_diag.validation.alignment import aligned
 from ensemble_diag.validation.labels import PositiveClass, positive_of
 
@@ -163,189 +160,3 @@ def filled_store(path: PathLike, fill: Callable[[LogitStore], None]) -> LogitSto
     disk.clear_abandoned(place)
     fill(store)
     return store
-
-
-# Which models are one family.
-
-_Rows: TypeAlias = Sequence[Mapping[str, Any]]
-
-_SEED = "seed"
-_DISTINCT = 0.75  # of a column's numbers, if it is a measurement: a few rounded ones coincide
-
-
-def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
-    """Number each model's family in order of first appearance, and list the meta columns that define one.
-
-    With `family=None`, those are all columns but `seed` and the ones that differ between the seeds of a
-    family, such as a latency. An empty list makes one family of all the models.
-    """
-    rows = [store._backend.models[name] for name in store._names]
-    known = list(dict.fromkeys(column for row in rows for column in row))
-    if family is None:
-        columns = _usual_columns(rows, [column for column in known if column != _SEED])
-    elif isinstance(family, list | tuple) and not family:
-        columns = []
-    else:
-        check_not_of_examples(store, family, known)
-        columns = checked_names("meta column", family, known)
-    return np.array(_numbered(rows, columns), dtype=np.intp), columns
-
-
-def check_not_of_examples(store: LogitStore, columns: Any, meta: Sequence[str]) -> None:
-    """Refuse a column that describes examples where a meta column is needed."""
-    if isinstance(columns, str | list | tuple):  # an iterator would be used up
-        refuse_example_columns(columns, meta, store._backend, store.splits)
-
-
-def _numbered(rows: _Rows, columns: Sequence[str]) -> list[int]:
-    numbers: dict[tuple[object, ...], int] = {}
-    return [numbers.setdefault(tuple(map(row.get, columns)), len(numbers)) for row in rows]
-
-
-def _usual_columns(rows: _Rows, columns: list[str]) -> list[str]:
-    """Leave out the meta columns that are measurements of each model, and not how it was made."""
-    shared = [column for column in columns if not _differs_for_each(rows, column)]
-    ids = _numbered(rows, shared)
-    own = [name for name in columns if name not in shared and _numbered(rows, [*shared, name]) != ids]
-    if not own:
-        return columns
-    sizes = Counter(ids)
-    seeds = [(number, row.get(_SEED)) for number, row in zip(ids, rows, strict=True) if sizes[number] > 1]
-    if len(set(seeds)) == len(seeds) and all(seed is not None for _, seed in seeds):
-        warn(
-            f"Families are made without the meta in {listing(own)}, which differs from model to model where "
-            f"all else but the seed is equal. To choose their columns yourself, give {option('family')}."
-        )
-        return [column for column in columns if column not in own]
-    if sum(size > 1 for size in sizes.values()) > 1 and all(_is_cost_or_path(rows, name) for name in own):
-        warn(
-            f"The meta in {listing(own)} differs from model to model, so it splits up the models that are "
-            f"equal in {listing(shared)}. If those are families, give {option('family', shared)}."
-        )
-    return columns
-
-
-def _values(rows: _Rows, column: str) -> list[Any]:
-    return [row[column] for row in rows if row.get(column) is not None]
-
-
-def _differs_for_each(rows: _Rows, column: str) -> bool:
-    """Return whether nearly every model has its own value in a meta column."""
-    values = _values(rows, column)
-    if len(values) <= len(rows) / 2:
-        return False
-    if all(isinstance(value, Real) for value in values):
-        return len(set(values)) > _DISTINCT * len(values)
-    return len(set(values)) == len(values)
-
-
-def _is_cost_or_path(rows: _Rows, column: str) -> bool:
-    """Return whether a column holds numbers or paths. Other text usually names an architecture."""
-    return all(isinstance(value, Real) or {"/", "\\"} & set(str(value)) for value in _values(rows, column))
-
-
-# Which split is meant when none is named: the one to score, the one to fit on, and the reference.
-
-TEST, VAL = "test", "val"
-VALIDATION = (VAL, "valid", "validation", "dev", "oof")  # the usual names of the split to fit on
-GIVE_LABELS = (  # for commands
-    "Give --labels with the predictions; a store takes them through `ensemble-diag import`, with --overwrite."
-)
-
-
-def _give_labels() -> str:
-    python = (
-        "Give labels= with the predictions; a store takes them through add or add_files, with overwrite=True."
-    )
-    return advice_for(python=python, command=GIVE_LABELS)
-
-
-def first_to_score(names: Iterable[str]) -> str:
-    """Choose the split to score by default: `test`, or else the first."""
-    return min(names, key=lambda name: name != TEST, default=TEST)
-
-
-def is_for_fitting(name: str) -> bool:
-    """Return whether a split is a validation split by its name, or what `hold_out` left of a split."""
-    return name in VALIDATION or name.endswith(FIT_PART)
-
-
-def first_to_fit(names: Iterable[str]) -> str:
-    """Choose the split to fit on by default: a validation split, or else `test`, or else the first."""
-    return min(names, key=lambda name: (not is_for_fitting(name), name != VAL, name != TEST))
-
-
-def first_shifted(names: Iterable[str], reference: str) -> str:
-    """Choose the split to compare with the reference by default."""
-    return min(names, key=lambda name: (name == reference, is_for_fitting(name)), default="")
-
-
-def first_to_report(store: LogitStore, fit: str | None) -> str:
-    """Choose the split that a report scores: a labelled one, with `test` first and the fit split last."""
-    names = labelled_splits(store) or store.splits
-    return first_to_score(
-        [name for name in names if name != fit and (fit or not is_for_fitting(name))] or names
-    )
-
-
-def chosen_split(store: LogitStore, split: str | None) -> SplitData:
-    """Return the named split, or else the only one, or else `test`."""
-    if split is None:
-        if len(store.splits) > 1 and TEST not in store.splits:
-            raise ValueError(
-                f"Name one of the store's splits with {option('split')}: {listing(store.splits)}."
-            )
-        split = first_to_score(store.splits)
-    return split_data(store, split)
-
-
-def default_reference(store: LogitStore, *, needs_labels: bool) -> str:
-    """Choose the in-distribution split: `test`, or else the only labelled or the only validation split."""
-    labelled = labelled_splits(store)
-    usable = labelled if needs_labels else store.splits
-    for names in ([TEST], labelled, VALIDATION):
-        if len(found := [name for name in usable if name in names]) == 1:
-            return found[0]
-    if not usable:
-        raise ValueError(f"The reference split needs labels, and no split has any. {_give_labels()}")
-    raise ValueError(
-        f"It is not clear which split is the reference. Name one of {listing(usable)} with "
-        f"{option('reference')}."
-    )
-
-
-def reference_split(store: LogitStore, name: str | None) -> SplitData:
-    """Return the labelled split from which a shift is measured."""
-    reference = split_data(store, default_reference(store, needs_labels=True) if name is None else name)
-    if reference.labels is None:
-        raise ValueError(f"The reference split {name!r} has no labels. {another_split(store, 'reference')}")
-    return reference
-
-
-def labelled_splits(store: LogitStore) -> list[str]:
-    return [name for name in store.splits if split_data(store, name).labels is not None]
-
-
-def another_split(store: LogitStore, chooser: str) -> str:
-    """Advise what to do when the option `chooser` names a split without labels."""
-    labelled = labelled_splits(store)
-    return f"Name one of {listing(labelled)} with {option(chooser)}." if labelled else _give_labels()
-
-
-def fit_split(store: LogitStore, fit: str | None) -> tuple[SplitData, np.ndarray]:
-    """Return the split to fit on, and its labels. The default is `val`, `test` or the only labelled one."""
-    split = split_data(store, _default_fit(store) if fit is None else fit)
-    if split.labels is None:
-        raise ValueError(f"Split {split.name!r} has no labels to fit on. {another_split(store, 'fit')}")
-    return split, split.labels
-
-
-def _default_fit(store: LogitStore) -> str:
-    labelled = labelled_splits(store)
-    if any(map(is_for_fitting, store.splits)):
-        return first_to_fit(store.splits)
-    if TEST in labelled or len(labelled) == 1:
-        return first_to_score(labelled)
-    if labelled:
-        raise ValueError(f"There is no split 'val' to fit on. {another_split(store, 'fit')}")
-    raise ValueError(f"Fitting needs a split with labels, and the store has none. {_give_labels()}")

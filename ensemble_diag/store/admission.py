@@ -21,8 +21,8 @@ from ensemble_diag.store.ingestion import (
     class_names,
     declared_or_detected,
     ingested,
+    owner,
     provenance_of_reading,
-    whose,
 )
 from ensemble_diag.store.review import ModelSummary, examined, review, warn_of_other_names
 from ensemble_diag.validation.alignment import rows_in_split_order
@@ -160,7 +160,7 @@ def _stage_all(
             new.columns.take(name, part, axes)
         if not taken:
             provenance = provenance_of_reading(found, log_floor)
-            findings = examined(found, logits, provenance, whose(given, split))
+            findings = examined(found, logits, provenance, owner(given, split))
             staged = staging.enter_context(backend.stage(split, name, logits, findings.provenance))
             new.entries[name] = _StagedModel(staged, meta, findings)
         elif not _is_stored(backend, split, name, logits, meta):

@@ -48,12 +48,12 @@ class ScoresAsRead:
     labels: np.ndarray | None  # Positions among the columns of `logits`.
     reading: Reading
     given: Predictions
-    whose: ModelLabel
+    owner: ModelLabel
     classes: list[str]
 
 
 def check_not_top_confidence(
-    column: np.ndarray, given: Predictions, whose: ModelLabel, *, serving: bool
+    column: np.ndarray, given: Predictions, owner: ModelLabel, *, serving: bool
 ) -> None:
     """Refuse a lone column that its heading or the predicted classes show to be the top class's confidence.
 
@@ -76,7 +76,7 @@ def check_not_top_confidence(
         remedy = "head it with that class's name, as in 'prob_1'"
     else:
         return
-    raise ValueError(_top_confidence(whose, sign, remedy))
+    raise ValueError(_top_confidence(owner, sign, remedy))
 
 
 def contradiction(scores: ScoresAsRead, *, serving: bool) -> str | None:
@@ -97,9 +97,9 @@ def contradiction(scores: ScoresAsRead, *, serving: bool) -> str | None:
 # The confidence of the predicted class
 
 
-def _top_confidence(whose: ModelLabel, sign: str, remedy: str) -> str:
+def _top_confidence(owner: ModelLabel, sign: str, remedy: str) -> str:
     return (
-        f"The one column of scores of {whose} seems to hold only the top class's confidence: {sign}. Save a "
+        f"The one column of scores of {owner} seems to hold only the top class's confidence: {sign}. Save a "
         "score for every class. With two classes, use 1 minus the confidence in the rows where the first "
         f"class is predicted. If the column really is for one fixed class of two, {remedy}."
     )
@@ -124,7 +124,7 @@ def _folded_column(scores: ScoresAsRead) -> str | None:
     if not _is_sorted(scores, (int(scores.reading.columns == "second"),)):
         return None
     remedy = "give it as a table or Series headed with that class's name, as in 'prob_1'"
-    return _top_confidence(scores.whose, "it is never below a half", remedy)
+    return _top_confidence(scores.owner, "it is never below a half", remedy)
 
 
 # Ranks
@@ -134,7 +134,7 @@ def _ranks(scores: ScoresAsRead) -> str | None:
     if not _is_sorted(scores, (0, -1)):
         return None
     return (
-        f"The scores of {scores.whose} are sorted within every row, so the columns seem to be ranks (the top "
+        f"The scores of {scores.owner} are sorted within every row, so the columns seem to be ranks (the top "
         "score, the second, and so on) and not classes. Save a score for every class, with the classes in "
         f"the same order in every row. {_if_they_are_classes()}"
     )
@@ -230,7 +230,7 @@ def _unpredicted_rows(scores: ScoresAsRead) -> str | None:
         return None
     remedy = "give a column of probabilities for each class" if lone else "add 1 to all of its logits"
     return (
-        f"The scores of {scores.whose} are exactly 0 in {count_rows(zero)}, which suggests that those rows "
+        f"The scores of {scores.owner} are exactly 0 in {count_rows(zero)}, which suggests that those rows "
         "were never predicted, as when a fold is skipped or a time-series split leaves out its first block. "
         "Predict them, or leave them out for every model. If the model really gave those scores, "
         f"{remedy}, which leaves its predictions unchanged."
@@ -309,7 +309,7 @@ def _labels_in_order_of_ids(scores: ScoresAsRead) -> str | None:
     if (by_id - by_row).mean() * math.sqrt(len(rows)) <= 5 * (by_id - by_row).std():
         return None
     return (
-        f"The rows of {scores.whose} are not in the order of their ids, but the labels seem to be: the true "
+        f"The rows of {scores.owner} are not in the order of their ids, but the labels seem to be: the true "
         f"class has a mean probability of {by_id.mean():.2f} that way, and {by_row.mean():.2f} row by row. "
         "Give the labels with their ids, as a table `id,label` or a Series indexed by id, or sort the rows."
     )
@@ -340,7 +340,7 @@ def _pairwise_margins(scores: ScoresAsRead) -> str | None:
     ):
         return None
     return (
-        f"The {n_columns:,} columns of scores of {scores.whose} seem to be margins between pairs of "
+        f"The {n_columns:,} columns of scores of {scores.owner} seem to be margins between pairs of "
         f"{n_classes:,} classes (one against one), and not scores of classes. Save a score for each class, "
         f"as predict_proba or decision_function_shape='ovr' gives in scikit-learn. {_if_they_are_classes()}"
     )
@@ -381,10 +381,10 @@ def _regression(scores: ScoresAsRead) -> str | None:
     if not found:
         return None
     return (
-        f"The scores of {scores.whose} run from {column.min():.3g} to {column.max():.3g}, but seem to come "
+        f"The scores of {scores.owner} run from {column.min():.3g} to {column.max():.3g}, but seem to come "
         f"from a regression on labels of 0 and 1, and not to be log-odds: {sign}. As log-odds they would be "
         "cut at 0 instead of 0.5. Clip them to [0, 1] or calibrate them. If they are log-odds, pass "
-        f"{scores.whose.kind('logits')}."
+        f"{scores.owner.kind('logits')}."
     )
 
 

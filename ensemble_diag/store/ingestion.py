@@ -53,7 +53,7 @@ class Ingested:
     others: tuple[Predictions, ...] = ()  # as `given`, for those that were averaged with it
 
 
-def whose(given: Predictions, split: str) -> str:
+def owner(given: Predictions, split: str) -> str:
     """Name a model for a message, as in "The scores of 'vgg' (from vgg.csv) on split 'test'"."""
     source = f" (from {given.provenance['source']})" if "source" in given.provenance else ""
     return f"{given.name!r}{source} on split {split!r}"
@@ -91,12 +91,12 @@ def ingested(
     serving: bool = False,
 ) -> Ingested:
     """Check and convert one model's predictions, for a store or, if `serving`, for a recipe."""
-    found = _ingest_one(given, axes, whose(given, split), choose, serving)
+    found = _ingest_one(given, axes, owner(given, split), choose, serving)
     if not given.averaged:
         return found
     total, axes = _log_probs(found.logits), found.axes
     for part in given.averaged:
-        where = whose(replace(part, name=given.name), split)
+        where = owner(replace(part, name=given.name), split)
         try:
             other = _ingest_one(replace(part, name=given.name), axes, where, choose, serving)
         except OtherRowsError as error:

@@ -39,7 +39,7 @@ class ModelSummary:
     swaps: tuple[tuple[int, int], ...] = ()  # (predicted class, the other class that it nearly always means)
 
 
-def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose: str) -> ModelSummary:
+def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, owner: str) -> ModelSummary:
     """Summarise one model's predictions, and refuse TensorFlow's extra background class."""
     labels = found.axes.labels
     if labels is None:
@@ -48,7 +48,7 @@ def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, whose:
     accuracy, shifted = float(np.mean(predicted == labels)), float(np.mean(predicted == labels + 1))
     if n_classes == _WITH_BACKGROUND and shifted > max(5 * accuracy, 0.2):
         raise ValueError(
-            f"The scores of {whose} have 1,001 columns, and match the labels only when column 0 is left out "
+            f"The scores of {owner} have 1,001 columns, and match the labels only when column 0 is left out "
             f"(accuracy {shifted:.3f}, against {accuracy:.3f}). It is TensorFlow's background class: give "
             f"scores[:, 1:], or for files {option('score_columns', '1-1000')}."
         )

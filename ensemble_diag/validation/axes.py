@@ -69,13 +69,13 @@ def check_models_come_first(stack: Any, labels: Any, *, named: bool) -> None:
         )
 
 
-def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str, *, logits: bool) -> None:
+def check_columns_are_classes(values: np.ndarray, labels: Any, owner: str, *, logits: bool) -> None:
     """Refuse columns that all rise with the same one of two labels, as the columns of models would.
 
     With two classes, one column falls as the other rises. A row of logits can be shifted by any constant, so
     scores that were declared to be `logits` get only a warning.
     """
-    labels = as_array(labels, f"The labels of {whose}").ravel()
+    labels = as_array(labels, f"The labels of {owner}").ravel()
     if values.shape[1] < 2 or len(labels) != len(values) or len(values) < ENOUGH_ROWS:
         return
     step = max(len(values) // 20_000, 1)
@@ -92,7 +92,7 @@ def check_columns_are_classes(values: np.ndarray, labels: Any, whose: str, *, lo
     )
     if together > 4 and z_scores.min() > -2 and np.median(z_scores) > 3 and together > apart:
         doubt = (
-            f"The scores of {whose} have {values.shape[1]:,} columns, which all rise with the same one of "
+            f"The scores of {owner} have {values.shape[1]:,} columns, which all rise with the same one of "
             "two labels, as if each were a model. If so, give the array to from_arrays or from_files with "
             f"{option('axes', 'example,model')}. If each is a class, pass {option('axes', 'example,class')}."
         )

@@ -77,9 +77,9 @@ def as_text(values: np.ndarray) -> np.ndarray:
     return values.astype(str)
 
 
-def checked_ids(given: Any, n_rows: int, whose: str) -> np.ndarray:
+def checked_ids(given: Any, n_rows: int, owner: str) -> np.ndarray:
     """Return a model's ids as a read-only array of int64 or text, with one unique id for each row."""
-    what = f"The example ids of {whose}"
+    what = f"The example ids of {owner}"
     ids = as_array(given, what)
     if ids.shape != (n_rows,):
         raise ValueError(

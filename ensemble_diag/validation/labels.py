@@ -19,9 +19,9 @@ _MULTI_LABEL = "Multi-label data, where an example may have several classes or n
 _REGRESSION = "Regression is not supported."
 
 
-def check_task(given: Any, n_columns: int, whose: str) -> None:
+def check_task(given: Any, n_columns: int, owner: str) -> None:
     """Refuse the targets of another task, before its outputs are taken for faulty scores."""
-    what = f"The labels of {whose}"
+    what = f"The labels of {owner}"
     rows = given.tolist() if isinstance(given, pd.Series | np.ndarray) and given.dtype == object else given
     listed = isinstance(rows, list | tuple) and all(isinstance(row, list | tuple | set) for row in rows)
     if listed and (len(set(map(len, rows))) > 1 or any(isinstance(row, set) for row in rows)):
@@ -62,11 +62,11 @@ def _check_one_hot(labels: np.ndarray, what: str) -> None:
     )
 
 
-def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None, whose: str) -> np.ndarray:
+def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None, owner: str) -> np.ndarray:
     """Convert labels to int32 positions in `classes`, which names the columns of their scores."""
     if base not in (None, 0, 1):
         raise ValueError(f"label_base is the number of the first class, 0 or 1, not {base!r}.")
-    what = f"The labels of {whose}"
+    what = f"The labels of {owner}"
     labels = as_array(given, what)
     if labels.ndim not in (1, 2) or labels.dtype.kind not in "fiubU":
         raise ValueError(
@@ -76,7 +76,7 @@ def checked_labels(given: Any, n_rows: int, classes: list[str], base: int | None
     if len(labels) != n_rows:
         advice = transposed_advice() if len(labels) == len(classes) else ""
         raise ValueError(
-            f"The scores of {whose} have {n_rows:,} rows, but there are {len(labels):,} labels. "
+            f"The scores of {owner} have {n_rows:,} rows, but there are {len(labels):,} labels. "
             f"Give one label for each row, with examples along the first axis of the scores.{advice}"
         )
     if labels.ndim == 2 and labels.shape[1] != 1:

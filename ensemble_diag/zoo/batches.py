@@ -196,9 +196,11 @@ def _fingerprint(data: Any) -> str | None:
         digest.update(repr(None if data.labels is None else data.labels.tolist()).encode())
         for row in data.rows[rows]:
             digest.update(data.pictures.stored_bytes(row))
-    elif type(data) is TensorDataset:
+    elif isinstance(data, TensorDataset):
         for tensor in data.tensors:
-            digest.update(tensor[rows].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(
+                tensor[rows.tolist()].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            )
     else:
         return f"{len(data):,} examples"
     return f"{len(data):,} examples with the digest {digest.hexdigest()[:12]}"

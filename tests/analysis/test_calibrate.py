@@ -39,15 +39,15 @@ def store_of(*names, unlabelled=(), examples=200):
 @given(zoo=zoos(), beta=st.sampled_from([1, 0.01, 0.4, 3, 100]), tau=st.sampled_from([0, 1, -1.5, 6]))
 def test_derivatives_match_the_twin(pooling, zoo, beta, tau):
     rng, (models, examples, classes) = np.random.default_rng(0), zoo.logits.shape
-    masks, tilt = rng.uniform(0.1, 2, (2, examples)), rng.uniform(-3, 3, classes)
+    masks, class_offsets = rng.uniform(0.1, 2, (2, examples)), rng.uniform(-3, 3, classes)
     masks[1, 1::2] = 0
     evidence = FitData(split_data(zoo.store(), "test"), zoo.labels, masks, Resources.checked())
     blend = Predictors.of(np.array([0, models]), np.arange(models), zoo.weights)
-    adjustment = Adjustment(np.array([[beta, 1.0]]), np.array([[tau, 0.5]]), tilt)
+    adjustment = Adjustment(np.array([[beta, 1.0]]), np.array([[tau, 0.5]]), class_offsets)
     found = evidence.moments(blend.under([POOLINGS[pooling]]), adjustment, in_tau=True)
     log_probs = twin.pool(zoo.logits, zoo.weights, pooling)
     for fit, point in enumerate([(beta, tau), (1, 0.5)]):
-        expected = plain.moments(log_probs, zoo.labels, masks[fit], *point, tilt)
+        expected = plain.moments(log_probs, zoo.labels, masks[fit], *point, class_offsets)
         # Float32 log-probabilities are rounded in proportion to their size, and beta multiplies that.
         rounding = 1e-5 + 3e-7 * point[0] * np.abs(log_probs).max()
         for name, value in expected.items():

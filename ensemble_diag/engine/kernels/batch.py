@@ -53,7 +53,11 @@ class TunedBatch(Batch):
                 if inexact := kernel(layout, at, group, adjustment, scratch, tallies):
                     rescore(at, group, adjustment, scratch.inexact[:inexact], scratch.row, tallies)
             elif len(tallies.predictions):  # A vote has only predictions. All votes have the same tau.
-                bias = None if adjustment is None else adjustment.taus[group.rows[0], 0] * adjustment.tilt
+                bias = (
+                    None
+                    if adjustment is None
+                    else adjustment.taus[group.rows[0], 0] * adjustment.class_offsets
+                )
                 ballots = top_classes(at, layout.classes, group.models, bias)
                 vote(ballots, block.start, block.size, group, np.zeros(layout.classes), tallies.predictions)
 
@@ -111,8 +115,10 @@ class _KernelScans:
         fill = counting.fill_weighted_bins if carry_weights(keys) else counting.fill_bins
         fill(keys, bounds, last_keys, out)
 
-    def errors_among_surest(self, keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
-        (NumpyScans if carry_weights(keys) else counting).errors_among_surest(keys, size, counts, out)
+    def errors_among_most_confident(
+        self, keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray
+    ) -> None:
+        (NumpyScans if carry_weights(keys) else counting).errors_among_most_confident(keys, size, counts, out)
 
 
 def is_compiled(kernel: str, predictors: Predictors, classes: int) -> bool:

@@ -156,7 +156,7 @@ def fill_bins(keys: np.ndarray, bounds: np.ndarray, last_keys: np.ndarray, out: 
 
 
 @kernel
-def errors_among_surest(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
+def errors_among_most_confident(keys: np.ndarray, size: int, counts: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(keys)):
         start = end = before = errors = 0
         for place, count in enumerate(counts):

@@ -1,7 +1,7 @@
 """The kernel of `jobs.Differentiate`, which computes the derivatives of the NLL for temperature fits.
 
-The derivatives of the NLL of `softmax(beta * l + tau * tilt)` are moments of the log-probabilities l and of
-the class offsets under that softmax, so one pass over the classes yields all of them.
+The derivatives of the NLL of `softmax(beta * l + tau * offsets)` are moments of the log-probabilities l and
+of the class offsets under that softmax, so one pass over the classes yields all of them.
 """
 
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from ensemble_diag.engine.kernels.jit import NO, YES, ZERO, helper, inline, kern
 from ensemble_diag.engine.kernels.pooling import (
     KernelAdjustment,
     Scratch,
-    class_offset,
     pool_exactly,
     pool_logs,
+    scaled_offset,
 )
 from ensemble_diag.engine.kernels.simd import (
     Lanes,
@@ -89,7 +89,7 @@ def add_moments(
         for tile in range(tile_count(layout, block)):
             if first == 0:
                 prepare(layout, block, tile, group.models, group.form, group.power, labels, tiles)
-            true_tilt = at_label(layout, adjustment.tilt_tile, ZERO, labels, block.start, tile)
+            true_offset = at_label(layout, adjustment.offset_tile, ZERO, labels, block.start, tile)
             for index in range(first, min(first + chunk, len(group.rows))):
                 row, betas, taus = group.rows[index], adjustment.betas, adjustment.taus
                 if group.route != MIXTURE:
@@ -111,11 +111,11 @@ def add_moments(
                             )
                         elif in_tau:
                             found = _row_moments(
-                                YES, layout, scratch.pooled, logs, beta, tau, true_tilt, adjustment
+                                YES, layout, scratch.pooled, logs, beta, tau, true_offset, adjustment
                             )
                         else:
                             found = _row_moments(
-                                NO, layout, scratch.pooled, logs, beta, tau, true_tilt, adjustment
+                                NO, layout, scratch.pooled, logs, beta, tau, true_offset, adjustment
                             )
                     weights = by_example(layout, masks, fit * masks.shape[1] + block.start, tile)
                     for moment in range(sums.shape[2]):
@@ -154,7 +154,7 @@ def _row_moments(
     logs: _Logs,
     beta: Lanes,
     tau: Lanes,
-    true_tilt: Lanes,
+    true_offset: Lanes,
     adjustment: KernelAdjustment,
 ) -> _Moments:
     """Compute the moments of one tile of log-probabilities at the given beta and tau."""
@@ -164,15 +164,15 @@ def _row_moments(
     for stretch in range(stretches(layout)):
         some_mass = some_l = some_t = floats(0.0)
         for i in range(stretch * STRETCH, stretch_end(layout, stretch), LANES):
-            gap, tilt = load(values, logs.at + i) - logs.top, load(adjustment.tilt_tile, i)
-            weight = exp(fma(gap, beta, class_offset(adjustment, tau, tilt)) if in_tau else gap * beta)
+            gap, offset = load(values, logs.at + i) - logs.top, load(adjustment.offset_tile, i)
+            weight = exp(fma(gap, beta, scaled_offset(adjustment, tau, offset)) if in_tau else gap * beta)
             weighted = weight * gap
             twice = weighted * gap
             some_mass, some_l, sum_ll = some_mass + weight, some_l + weighted, sum_ll + twice
             sum_l3, sum_l4 = fma(twice, gap, sum_l3), fma(twice * gap, gap, sum_l4)
             if in_tau:
-                some_t = fma(weight, tilt, some_t)
-                sum_tt, sum_lt = fma(weight * tilt, tilt, sum_tt), fma(weighted, tilt, sum_lt)
+                some_t = fma(weight, offset, some_t)
+                sum_tt, sum_lt = (fma(weight * offset, offset, sum_tt), fma(weighted, offset, sum_lt))
         mass, sum_l, sum_t = mass + doubles(some_mass), sum_l + doubles(some_l), sum_t + doubles(some_t)
     normaliser = row_sum(layout, mass)
     scale = 1.0 / normaliser
@@ -182,14 +182,14 @@ def _row_moments(
     third = row_sum(layout, sum_l3) * scale - mean_l * fma(variance, 3.0, square)
     lower_terms = third * mean_l * 4.0 + variance * fma(square, 6.0, variance * 3.0) + square * square
     return _Moments(
-        log(normaliser) - fma(logs.true, beta, class_offset(adjustment, tau, true_tilt)),
+        log(normaliser) - fma(logs.true, beta, scaled_offset(adjustment, tau, true_offset)),
         mean_l - logs.true,
         variance,
         third,
         row_sum(layout, sum_l4) * scale - lower_terms,
         floats(logs.true < 0.0),
         logs.uneven,
-        mean_t - true_tilt,
+        mean_t - true_offset,
         row_sum(layout, sum_tt) * scale - mean_t * mean_t,
         row_sum(layout, sum_lt) * scale - mean_l * mean_t,
     )

@@ -323,9 +323,9 @@ class KernelAdjustment(NamedTuple):
     betas: np.ndarray
     taus: np.ndarray
     folds: np.ndarray
-    tilt: np.ndarray  # The class offsets, shifted so that the largest is 0.
-    tilt_tile: np.ndarray
-    lowest_tilt: float
+    class_offsets: np.ndarray  # The class offsets, shifted so that the largest is 0.
+    offset_tile: np.ndarray
+    lowest_offset: float
 
     @classmethod
     def of(
@@ -334,19 +334,24 @@ class KernelAdjustment(NamedTuple):
         if adjustment is None:
             return None
         folds = np.zeros(n_examples) if adjustment.folds is None else adjustment.folds
-        tilt = adjustment.tilt - adjustment.tilt.max()
+        class_offsets = adjustment.class_offsets - adjustment.class_offsets.max()
         betas, taus = (
             np.array(values, np.float64, order="C") for values in (adjustment.betas, adjustment.taus)
         )
         return cls(
-            betas, taus, pad_examples(folds.astype(np.int32)), tilt, layout.spread(tilt, 0), tilt.min()
+            betas,
+            taus,
+            pad_examples(folds.astype(np.int32)),
+            class_offsets,
+            layout.spread(class_offsets, 0),
+            class_offsets.min(),
         )
 
 
 @inline
-def class_offset(adjustment: KernelAdjustment, tau: Lanes, tilt: Lanes) -> Lanes:
-    """Return `tau * tilt` minus its largest value over the classes, so that its exp cannot overflow."""
-    return fma(tau, tilt, minimum(tau * -adjustment.lowest_tilt, 0.0))
+def scaled_offset(adjustment: KernelAdjustment, tau: Lanes, class_offsets: Lanes) -> Lanes:
+    """Return `tau * class_offsets` minus its largest value, so that its exp cannot overflow."""
+    return fma(tau, class_offsets, minimum(tau * -adjustment.lowest_offset, 0.0))
 
 
 @helper
@@ -399,7 +404,9 @@ def adjust(
     # A probability that underflowed stays negligible, unless a temperature above 1 raises it.
     lost = (pool_logs(layout, group, index, tiles, tile, carry, pooled) > 0.0) & (beta < 1.0)
     for i in range(0, layout.width, LANES):
-        value = exp(fma(load(pooled, i), beta, class_offset(adjustment, tau, load(adjustment.tilt_tile, i))))
+        value = exp(
+            fma(load(pooled, i), beta, scaled_offset(adjustment, tau, load(adjustment.offset_tile, i)))
+        )
         store(pooled, i, where(lost, 0.0, value))
 
 
@@ -445,7 +452,7 @@ def adjust_exactly(
     place = group.rows[index], adjustment.folds[block.start + example]
     tie = pool_exactly(block, example, group, index, adjustment.betas[place], row)
     for c in range(len(row.logs)):
-        row.logs[c] += adjustment.taus[place] * adjustment.tilt[c]
+        row.logs[c] += adjustment.taus[place] * adjustment.class_offsets[c]
     return tie
 
 
