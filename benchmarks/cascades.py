@@ -19,7 +19,7 @@ from scipy.special import softmax
 from scipy.stats import binom
 
 import ensemble_diag as ed
-from ensemble_diag.recipes.cascade_search import CascadePlan, EarlyStage, Trace, _Search
+from ensemble_diag.recipes.cascade_search import CascadePlan, EarlyStage, Trace, _CascadeSearch
 
 MAX_CHANGE = 0.01
 
@@ -171,7 +171,7 @@ def order(data: Path) -> pd.DataFrame:
     recipe = ed.select(store_of(logits, labels, "logits", val=val))
     members = list(map(int, recipe.members))
     logits, everyone = logits[members], range(len(members))
-    search = _Search(recipe, logits[:, val], recipe.apply(logits[:, val]))
+    search = _CascadeSearch(recipe, logits[:, val], recipe.apply(logits[:, val]))
     whole = recipe.predict(logits[:, rest])
 
     @cache

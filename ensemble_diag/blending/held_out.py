@@ -60,7 +60,7 @@ class CrossFitted:
         models = np.unique(np.concatenate([fitted.models for fitted in self.by_fold]))
         for places, logits in read_rows(self.split, models, rows):
             folds = self.fold_of[rows[places]]
-            for fold in np.flatnonzero(np.bincount(folds)):
+            for fold in np.flatnonzero(np.bincount(folds)).tolist():
                 own, fitted = np.flatnonzero(folds == fold), self.by_fold[fold]
                 members = class_major(logits.take(own, 1)[np.searchsorted(models, fitted.models)])
                 masked = masked_classes(self.split, fitted.models, members)

@@ -72,9 +72,9 @@ class Fit:
                 values[places] = fitted[mask, own]
         crossed, n_classes = None, self.bias.shape[1]
         if self.crossed is not None:
-            crossed = np.zeros((n_classes, len(models), n_classes))
-            crossed[:, places] = self.crossed[mask][:, own]
-            crossed = crossed.reshape(n_classes, -1)
+            by_model = np.zeros((n_classes, len(models), n_classes))
+            by_model[:, places] = self.crossed[mask][:, own]
+            crossed = by_model.reshape(n_classes, -1)
         weights, power = self.weights[mask, models], float(self.power[mask])
         return StackPart(
             share, self.pooling, weights, self.floor, power, logs, roots, self.bias[mask], crossed

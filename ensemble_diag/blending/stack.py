@@ -18,7 +18,7 @@ its scores. ``method="greedy"`` is the same procedure with greedy selection as t
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, compress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -235,7 +235,7 @@ def _mixed(
     best = logs.max(0)
     likelihoods = np.exp(np.maximum(logs - best, _MIN_LOG_RATIO))
     shares = mixture_shares(likelihoods, counts, prior_counts)
-    mixture = Mixture([parts[place] for place in np.flatnonzero(shares)], shares[shares > 0].tolist())
+    mixture = Mixture(list(compress(parts, shares > 0)), shares[shares > 0].tolist())
     return mixture, np.log(shares @ likelihoods) + best
 
 
