@@ -151,7 +151,13 @@ def thresholds(
     precision: Annotated[float | None, _target("at least this precision")] = None,
     false_positive_rate: Annotated[float | None, _target("at most this false positive rate")] = None,
     alpha: Annotated[float | None, _ALPHA] = None,
-    by_class: ByClass = False,
+    by_class: Annotated[
+        bool | None,
+        Option(
+            "--by-class/--no-by-class",
+            help="Guarantee coverage for each class (default: only with a decision threshold or costs).",
+        ),
+    ] = None,
     max_error: Annotated[float | None, _MAX_ERROR] = None,
 ) -> None:
     """Add a decision threshold, prediction sets or abstention to a recipe."""

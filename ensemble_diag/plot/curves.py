@@ -383,7 +383,8 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
 
     The best blend and the cheapest one that ties with it are marked. Ties come from paired tests, so two
     points may differ although their 95% intervals overlap. A cascade is drawn at its mean cost and labelled
-    with its `max_change`. It is hollow if it is significantly worse than the best blend.
+    with its `max_change`. It is hollow if it is significantly worse than the best blend. Cascades of nearly
+    the same cost share a label, which gives their range.
 
     Parameters
     ----------
@@ -446,7 +447,7 @@ def frontier(result: Result, *, ax: Axes | None = None) -> Axes:
     ):
         if own.any():
             panel.ax.vlines(cost[own], view["ci_low"][own], view["ci_high"][own], color=colour)
-            panel.ax.scatter(cost[own], score[own], size**2, color=colour, marker=marker, zorder=3)
+            panel.ax.scatter(cost[own], score[own], size**2, color=colour, marker=marker, zorder=4)
             panel.line_key(name, color=colour, marker=marker, markersize=size, linestyle="")
     if len(cascades):
         _draw_cascades(panel, cascades)
@@ -462,12 +463,13 @@ def _draw_cascades(panel: Panel, cascades: pd.DataFrame) -> None:
     panel.ax.vlines(cost, cascades["ci_low"], cascades["ci_high"], color=colour, linewidth=0.7)
     for name, tied, fill in (("cascade, tied", True, colour), ("cascade, worse", False, "white")):
         if (own := cascades["tied"] == tied).any():
-            panel.ax.scatter(cost[own], score[own], 36, fill, marker="^", edgecolors=colour, zorder=3)
+            panel.ax.scatter(cost[own], score[own], 90, fill, marker="^", edgecolors=colour, zorder=3)
             panel.line_key(name, color=colour, marker="^", markerfacecolor=fill, linestyle="")
-    for share, point in cascades.drop_duplicates("cost").iterrows():
+    for near in _neighbours(panel, cascades):
+        ends = dict.fromkeys(f"{100 * share:g}" for share in (near.index.min(), near.index.max()))
         panel.ax.annotate(
-            f"{100 * share:g}%",
-            (point["cost"], point["ci_low"]),
+            "-".join(ends) + "%",
+            (near["cost"].mean(), near["ci_low"].min()),
             (0, -2),
             textcoords="offset points",
             color=colour,
@@ -477,8 +479,18 @@ def _draw_cascades(panel: Panel, cascades: pd.DataFrame) -> None:
             ha="center",
             va="top",
         )
-    panel.ax.margins(y=0.15)
+    panel.ax.margins(y=0.15 if len(panel.ax.texts) == len(cascades) else 0.45)  # A range is a longer label.
     panel.facts.append("cascades are labelled with max_change")
+
+
+def _neighbours(panel: Panel, cascades: pd.DataFrame) -> list[pd.DataFrame]:
+    """Group the cascades whose costs are so close on the axis that their labels would overlap."""
+    panel.ax.autoscale_view()
+    pixels = panel.ax.transData.transform(cascades[["cost", "score"]].to_numpy(float))[:, 0]
+    order, label_width = np.argsort(pixels), panel.small * panel.ax.figure.dpi / 72
+    groups = np.empty(len(order), int)
+    groups[order] = np.r_[0, np.diff(pixels[order]) > label_width].cumsum()
+    return [near for _, near in cascades.groupby(groups, sort=False)]
 
 
 def _size(view: ResultView, point: np.ndarray) -> str:

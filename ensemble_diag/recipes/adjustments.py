@@ -13,6 +13,7 @@ from ensemble_diag._messages import advice_for, check_name, counted, listing, wa
 from ensemble_diag.poolings import softmax
 from ensemble_diag.recipes.arithmetic import RULED_OUT, log_of_shares
 from ensemble_diag.recipes.base import FITTED_BY, BaseRecipe, call_name
+from ensemble_diag.recipes.thresholds import precision_at
 
 _Recipe = TypeVar("_Recipe", bound=BaseRecipe)
 
@@ -22,6 +23,7 @@ _MAX_RELATIVE_ERROR = 1 / 3  # This is the standard error of a count of nine exa
 _MAX_MISCALIBRATION = 2  # A class's odds may be off by this factor before expected costs are questioned.
 _LEAST_GAP = 1e-12  # Closer to 1 than this, rounding would move examples across a threshold.
 _MOVED = "It was then moved to another class mix, which the table of scores does not reflect."
+_OUTDATED = "The cascade's costs and held-out scores are for the earlier mix."
 
 
 def with_cost_matrix(recipe: _Recipe, matrix: Any) -> _Recipe:
@@ -45,7 +47,10 @@ def with_prior(recipe: _Recipe, prior: Any) -> _Recipe:
     # Recall and the false positive rate hold under any mix, but in a cascade other examples now leave early.
     point_holds = point and point["target"] != "precision" and not recipe.cascade
     broken = [name for name in FITTED_BY if name != "operating_point" or not point_holds]
-    return moved._voided(broken, "The recipe was moved to another class mix after the fit.")
+    moved = moved._voided(broken, "The recipe was moved to another class mix after the fit.")
+    if moved.cascade and _OUTDATED not in (void := moved.cascade["void"]):
+        moved = moved._replace(cascade=moved.cascade | {"void": f"{void} {_OUTDATED}"})
+    return moved
 
 
 def _moved(recipe: _Recipe, prior: np.ndarray) -> _Recipe:
@@ -60,7 +65,10 @@ def _moved(recipe: _Recipe, prior: np.ndarray) -> _Recipe:
     power, bias = _recalibration(recipe)
     shift = bias + log_of_shares(prior) - np.log(np.where(source > 0, source, 1))
     if point := recipe.operating_point:
-        point = point | {"threshold": _moved_threshold(recipe, point["threshold"], prior, power, shift)}
+        point = point | {
+            "threshold": _moved_threshold(recipe, point["threshold"], prior, power, shift),
+            "precision": precision_at(point, prior[recipe._positive_or_second]),
+        }
     return recipe._replace(
         temperature=float(np.clip(recipe.temperature / power, 1e-6, 1e6)),
         offsets=np.maximum(power * np.array(recipe.offsets) + shift, RULED_OUT).tolist(),

@@ -152,10 +152,12 @@ class BaseRecipe:
         return probabilities[np.arange(len(probabilities)), self._predicted(probabilities)]
 
     def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return whether each class is in each example's prediction set."""
+        """Return whether each class is in each example's set, which holds any decision rule's prediction."""
         if self.sets is None:
             raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
         reached: np.ndarray = probabilities >= np.asarray(self.sets["thresholds"])
+        if self._has_rule:
+            reached[np.arange(len(reached)), self._predicted(probabilities)] = True
         return reached & (probabilities > 0) if self._blend.has_exact_zeros else reached
 
     def _answered(self, probabilities: np.ndarray) -> np.ndarray:
@@ -180,6 +182,11 @@ class BaseRecipe:
     def _has_rule(self) -> bool:
         """Whether the prediction may be another class than the most probable one."""
         return self.operating_point is not None or self.cost_matrix is not None
+
+    @property
+    def _has_declared_mix(self) -> bool:
+        """Whether the class mix is a target prior, and not an estimate from the split of the fit."""
+        return self.class_mix is not None and self.class_mix_examples is None
 
     @property
     def _pooling_name(self) -> str:
@@ -231,7 +238,6 @@ class BaseRecipe:
         floors = [
             self.readings[name].log_floor if name in self.readings else LOG_FLOOR for name in self.members
         ]
-        is_declared = self.class_mix is not None and self.class_mix_examples is None
         is_zero = np.array(self.class_mix) == 0
         return Blend(
             Stack([*map(StackPart.from_fields, self.parts)]) if self.parts else checked_pooling(self.pooling),
@@ -240,5 +246,5 @@ class BaseRecipe:
             self.temperature,
             np.array(self.offsets, dtype=float),
             masks=bool(self._masking.any()),
-            ruled_out=is_zero if is_declared and is_zero.any() else None,
+            ruled_out=is_zero if self._has_declared_mix and is_zero.any() else None,
         )

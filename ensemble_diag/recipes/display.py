@@ -38,10 +38,14 @@ def guarantees(recipe: BaseRecipe) -> list[str]:
     if recipe.operating_point:
         positive = str(recipe._labels[recipe._positive_or_second])
         found.append(thresholds.of_operating_point(recipe.operating_point, positive))
+        if recipe._has_declared_mix and recipe.operating_point["precision"] is not None:
+            found[-1] += " That precision is for the recipe's class mix."
     if recipe.cost_matrix is not None:
         found.append("It predicts the class with the least expected cost under its cost matrix.")
     if recipe.sets:
         found.append(thresholds.of_sets(recipe.sets))
+        if recipe._has_rule:
+            found[-1] += " Every set holds the predicted class."
     if recipe.abstention:
         found.append(thresholds.of_abstention(recipe.abstention))
     if recipe.cascade:

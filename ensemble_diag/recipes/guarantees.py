@@ -24,13 +24,16 @@ from ensemble_diag.store.selecting import HELD_PART, share_examples
 
 _MIX_P_VALUE = 1e-3  # Below this p-value, two splits are taken to have different class mixes.
 _LEAST_EXPECTED = 5  # Classes with a lower expected count are merged for that test.
+_LEAST_TO_JUDGE = 10  # A class with fewer examples may be poorly covered by chance.
 
 
 def fitted_sets(
-    recipe: BaseRecipe, store: StoreLike, alpha: float, by_class: bool, **options: Any
+    recipe: BaseRecipe, store: StoreLike, alpha: float, by_class: bool | None, **options: Any
 ) -> dict[str, Any]:
     """Fit the thresholds of prediction sets. `options` are those of `FitExamples.of`."""
     alpha = thresholds.checked_share("alpha", alpha)
+    is_default = by_class is None
+    by_class = recipe._has_rule if by_class is None else by_class
     examples = FitExamples.of(as_store(store), recipes=[recipe], **options).for_sets(recipe, by_class)
     probabilities, labels, columns = held_out_predictions(recipe, examples)
     with np.errstate(divide="ignore"):
@@ -42,21 +45,35 @@ def fitted_sets(
     if shortage := examples.shortage_for_sets(alpha, by_class):
         warn(shortage)
     own = {"alpha": alpha, "by_class": bool(by_class), "thresholds": found.tolist()}
-    own["worst_class"] = _worst_class(recipe, np.exp(-losses[0]) >= found[labels], labels)
-    return own | origin_of(examples, examples.flaws(recipe, by_class=by_class))
-
-
-def _worst_class(recipe: BaseRecipe, covered: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    """Find the class whose examples are covered least often, among those that the recipe is for."""
-    counts = np.bincount(labels, minlength=len(recipe.classes))
-    coverage = np.bincount(labels, covered, len(counts)) / np.maximum(counts, 1)
-    is_ruled_out = np.zeros(len(counts), bool) if recipe.class_mix is None else np.equal(recipe.class_mix, 0)
-    worst = np.lexsort([coverage, is_ruled_out, counts == 0])[0]
-    return {
+    covered = np.exp(-losses[0]) >= found[labels]
+    if recipe._has_rule:
+        covered |= recipe._predicted(probabilities) == labels
+    coverage, counts = _coverage_of_classes(recipe, covered, labels)
+    worst = np.lexsort([coverage, counts == 0])[0]
+    own["worst_class"] = {
         "class": recipe.classes[worst],
         "coverage": float(coverage[worst]),
         "n_examples": int(counts[worst]),
     }
+    missed = (coverage < (1 - alpha) / 2) & (counts >= _LEAST_TO_JUDGE)
+    if is_default and not by_class and missed.any():
+        warn(
+            f"The sets cover {1 - alpha:.0%} of all examples, but only "
+            f"{np.average(coverage[missed], weights=counts[missed]):.1%} of those of "
+            f"{listing(recipe._labels[missed])}. To cover every class, fit them with "
+            f"{option('by_class', True)}."
+        )
+    return own | origin_of(examples, examples.flaws(recipe, by_class=by_class))
+
+
+def _coverage_of_classes(
+    recipe: BaseRecipe, covered: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each class's coverage and count, leaving out the classes that the recipe is not for."""
+    if recipe.class_mix is not None and (is_wanted := np.array(recipe.class_mix)[labels] > 0).any():
+        covered, labels = covered[is_wanted], labels[is_wanted]
+    counts = np.bincount(labels, minlength=len(recipe.classes))
+    return np.bincount(labels, covered, len(counts)) / np.maximum(counts, 1), counts
 
 
 def fitted_abstention(
@@ -235,8 +252,7 @@ class FitExamples:
         return mix / mix.sum()
 
     def _target_prior(self, recipe: BaseRecipe) -> np.ndarray | None:
-        is_declared = recipe.class_mix is not None and recipe.class_mix_examples is None
-        return self._mix_of(recipe) if is_declared else None
+        return self._mix_of(recipe) if recipe._has_declared_mix else None
 
     def _mismatch_of_mix(self, recipe: BaseRecipe) -> str:
         """Say why the thresholds may not hold under the recipe's class mix, if there is a reason."""

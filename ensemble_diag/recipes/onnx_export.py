@@ -80,6 +80,8 @@ def _add_outputs(recipe: BaseRecipe, probabilities: Tensor, dtype: np.dtype) -> 
     graph.output("label", graph.op("Gather", labels, predicted), labels.dtype, [_EXAMPLES])
     if recipe.sets:
         sets = probabilities >= recipe.sets["thresholds"]
+        if recipe._has_rule:
+            sets = sets | predicted.apply("Unsqueeze", [1]).apply("Equal", np.arange(len(recipe.classes)))
         sets = sets & (probabilities > 0) if recipe._blend.has_exact_zeros else sets
         graph.output("prediction_set", sets, np.dtype(bool), matrix)
     if recipe.abstention:

@@ -37,8 +37,11 @@ def fitted_operating_point(
         "precision": is_positive[predicted],
         "false_positive_rate": predicted[~is_positive],
     }
-    own = {"target": target, "level": level, "threshold": threshold}
+    own: dict[str, Any] = {"target": target, "level": level, "threshold": threshold}
     own |= {name: float(hits.mean()) if len(hits) else None for name, hits in rates.items()}
+    if recipe._has_declared_mix:
+        assert recipe.class_mix is not None
+        own["precision"] = thresholds.precision_at(own, recipe.class_mix[recipe._positive_or_second])
     return own | origin_of(examples, examples.flaws(recipe, by_class=target != "precision"))
 
 

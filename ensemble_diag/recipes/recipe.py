@@ -205,8 +205,9 @@ class Recipe(BaseRecipe):
         kind : str or dict, default "auto"
             The kind of scores, as in `apply`.
         outputs : str or list of str, default "probabilities"
-            What to return: "probabilities", "label" as `predict` gives it, "set" as `predict_set` does,
-            "answered" as `answers` does, or "stage", at which each example left the cascade, counting from 0.
+            What to return: "probabilities", "label" as `predict` gives it, "prediction_set" as `predict_set`
+            does, "answered" as `answers` does, or "stage", at which each example left the cascade, counting
+            from 0. The outputs of `to_onnx` have the same names.
 
         Returns
         -------
@@ -245,6 +246,10 @@ class Recipe(BaseRecipe):
         `run` saves the work, and `apply` gives the same result from all the members' scores. Any threshold,
         sets and abstention are fitted again on the cascade's output. Call this after `with_prior`,
         `with_threshold` and `with_cost_matrix`, which change the predictions and so void its guarantee.
+
+        A cascade can only use the recipe's members, and `select` ignores cost by default, so it may have
+        dropped the cheap models. If costs differ, first look at `frontier(store, cost=...)`, or choose the
+        recipe with `select(store, budget=..., cost=...)`. A blend of cheap models may beat this cascade.
 
         Parameters
         ----------
@@ -458,7 +463,7 @@ class Recipe(BaseRecipe):
         store: StoreLike,
         *,
         alpha: float = 0.1,
-        by_class: bool = False,
+        by_class: bool | None = None,
         fit: str | None = None,
         one_per_group: bool = False,
         seed: int = 0,
@@ -469,14 +474,19 @@ class Recipe(BaseRecipe):
         probability of a true class. The guarantee is for the recipe's `class_mix`. Where it does not hold,
         there is a warning, and `sets["void"]` says why.
 
+        If the recipe has a threshold or a cost matrix, a set also always holds the class that `predict`
+        gives, which can only raise the coverage.
+
         Parameters
         ----------
         store : LogitStore or path
             The members' predictions on labelled, held-out examples.
         alpha : float, default 0.1
             The allowed probability that a set misses the true class.
-        by_class : bool, default False
-            Whether to fit a threshold for each class, so that the guarantee holds for each of them.
+        by_class : bool, optional
+            Whether to fit a threshold for each class, so that the guarantee holds for each of them. That is
+            the default for a recipe with a threshold or a cost matrix. Otherwise the default is one
+            threshold, with a warning if some class gets less than half of the coverage that was asked for.
         fit : str, optional
             The split on which to fit. By default it is a held-out, validation or test split that the recipe
             was not chosen on.

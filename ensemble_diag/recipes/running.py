@@ -22,11 +22,12 @@ def run(
     deciders: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "probabilities": np.asarray,
         "label": lambda found: recipe._labels[recipe._predicted(found)],
-        "set": recipe._in_sets,
+        "prediction_set": recipe._in_sets,
         "answered": recipe._answered,
     }
     names = checked_names("output", outputs, [*deciders, "stage"])
-    for name in set(names) & {"set", "answered"}:  # Missing thresholds are reported before any model runs.
+    # Missing thresholds are reported before any model runs.
+    for name in set(names) & {"prediction_set", "answered"}:
         deciders[name](np.empty((0, len(recipe.classes))))
     probabilities, stage_of = _served(recipe, models, inputs, kind)
     found = {name: stage_of if name == "stage" else deciders[name](probabilities) for name in names}

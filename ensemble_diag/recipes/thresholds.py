@@ -168,6 +168,14 @@ def precision_places(count: int, positive_share: float, precision: float) -> np.
     return np.linspace(fewest, most, CANDIDATES).astype(int) - 1
 
 
+def precision_at(rates: Mapping[str, Any], positive_share: float) -> float | None:
+    """Compute the precision that a recall and a false positive rate give under a class mix, if defined."""
+    if rates["recall"] is None or rates["false_positive_rate"] is None:
+        return None
+    true, false = positive_share * rates["recall"], (1 - positive_share) * rates["false_positive_rate"]
+    return float(true / (true + false)) if true + false else None
+
+
 def nudged(probabilities: np.ndarray, direction: int) -> np.ndarray:
     """Move probabilities slightly up (1) or down (-1), so that examples tied with them fall on one side."""
     step = np.minimum(_SLACK * probabilities, 10 * _SLACK * (1 - probabilities) + _SPACING)

@@ -219,7 +219,9 @@ def _unpredicted_rows(scores: ScoresAsRead) -> str | None:
     if lone and (scores.reading.kind != "logits" or others.min() > 0):
         # Zero is the end of the scale, where trees, rounding and clipping all put honest values.
         found = _is_unpredicted_run(zero, values, scores.labels, n_distinct) or (
-            n_distinct >= ENOUGH_ROWS and _zeros_ignore_labels(zero, np.abs(values[:, 0]), scores.labels)
+            n_distinct >= ENOUGH_ROWS
+            and not _may_be_leaves(int(zero.sum()), others)
+            and _zeros_ignore_labels(zero, np.abs(values[:, 0]), scores.labels)
         )
     else:
         is_rectified = others.min() == 0 and (others == 0).any(axis=0).all()
@@ -250,6 +252,16 @@ def _is_spike(n_zeros: int, others: np.ndarray) -> bool:
     sizes = np.abs(others).max(axis=1)
     near = others[sizes <= np.quantile(sizes, 0.25, method="lower")]
     return bool(n_zeros >= 4 * _repeats(near).max() + 5)
+
+
+def _may_be_leaves(n_zeros: int, others: np.ndarray) -> bool:
+    """Return whether a lone column looks like a tree's: its values repeat as 0 does, and are unevenly spaced.
+
+    A tree's small pure leaves are often wrong on new rows, so their labels can look like a random sample.
+    Rounded scores and shares of votes repeat too, but they are evenly spaced.
+    """
+    gaps = np.diff(np.unique(others))
+    return not _is_spike(n_zeros, others) and bool(np.median(gaps) > 2.5 * gaps.min())
 
 
 def _is_unpredicted_run(

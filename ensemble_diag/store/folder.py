@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ensemble_diag._messages import as_loose_files
+from ensemble_diag._messages import advice_for, as_loose_files
 from ensemble_diag.records import CLASS_FIELDS, Axes, Changes, Columns, Logits, Meta, Provenance
 from ensemble_diag.scores.arrays import frozen
 from ensemble_diag.store import disk, hdf5
@@ -32,7 +32,8 @@ def looks_like_store(path: Path) -> bool:
 def check_format(path: Path) -> int:
     """Return the store's format version, or raise if the folder is not a store that can be read."""
     if not path.exists():
-        raise ValueError(f'There is no store at {path}. Check the path; mode="a" creates a store.')
+        creator = advice_for(python='mode="a"', command="`ensemble-diag import`")
+        raise ValueError(f"There is no store at {path}. Check the path; {creator} creates a store.")
     if not looks_like_store(path):
         raise ValueError(
             f"{path} is not a store: a store is a folder with a store.json, or a .h5 or .nc file. Read loose "

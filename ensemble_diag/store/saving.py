@@ -11,6 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from ensemble_diag._messages import advice_for
 from ensemble_diag.records import CLASS_FIELDS, Axes, Columns, PathLike
 from ensemble_diag.store import disk, folder, hdf5
 from ensemble_diag.store.backend import Backend
@@ -62,10 +63,8 @@ def names_single_file(place: Path) -> bool:
 
 def _save_folder(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
     """Build the copy under a hidden name, so that a failure leaves no half of a store."""
-    taken = ValueError(
-        f"{path} already exists. Save to a new or empty folder, "
-        'or extend a store with open_store(path, mode="a").'
-    )
+    how = advice_for(python='open_store(path, mode="a")', command="`ensemble-diag import`")
+    taken = ValueError(f"{path} already exists. Save to a new or empty folder, or extend a store with {how}.")
     if path.exists() and not _is_empty_folder(path):
         raise taken
     if not disk.nearest_existing(path).is_dir():

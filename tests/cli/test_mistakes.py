@@ -39,3 +39,7 @@ def test_where_chooses_examples_by_their_columns(run, zoo):
     for call in (lambda: ed.leaderboard(store, by="hospital"), lambda: store.sel(hospital="north")):
         with pytest.raises(ValueError, match=r"describes examples.*sel\(example="):
             call()
+
+
+def test_a_missing_store_is_explained_without_python(run):
+    assert "mode=" not in run("hold-out nowhere --out cut", status=1).err

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+from matplotlib.collections import PathCollection
 
 import ensemble_diag as ed
 from tests.plot.drawn import draw, legend, points
@@ -67,3 +68,13 @@ def test_cascades_that_save_something_are_drawn_and_listed(result):
     assert costs.to_dict() == {1: 0.5, 5: 4, 50: 30, 250: 200, "cascade 1%": 9, "cascade 3%": 2}
     assert ed.summary(result.sel(max_change=0.01)).index[-1] == "cascade 1%"
     assert len(ed.summary(result.sel(budget=5))) == 1
+
+
+def test_cascades_of_nearly_one_cost_share_a_label_and_lie_beneath_the_blends(result):
+    values = {"cost": [4.1, 4.01, 4], "score": [0.62] * 3, "ci_low": [0.6] * 3, "ci_high": [0.64] * 3}
+    values |= {"difference": [0.02] * 3, "p_value": [0.3] * 3, "tied": [True] * 3}
+    result = result.assign({f"cascade_{name}": ("max_change", each) for name, each in values.items()})
+    ax = draw("frontier", result.assign_coords(max_change=[0.001, 0.01, 0.03]))
+    assert [text.get_text() for text in ax.texts] == ["0.1-3%"]
+    *blends, cascades = (each.get_zorder() for each in ax.collections if isinstance(each, PathCollection))
+    assert min(blends) > cascades

@@ -203,7 +203,7 @@ def test_a_faulty_model_is_named(recipe, faulty):
         ("some text", {}, "inputs"),
         ({"x": [1], "y": [1, 2]}, {}, "inputs"),
         ([0], {"outputs": "labels"}, "output"),
-        ([0], {"outputs": "set"}, "with_sets"),
+        ([0], {"outputs": "prediction_set"}, "with_sets"),
     ],
 )
 def test_a_bad_call_runs_no_model(recipe, inputs, options, named):
@@ -251,9 +251,9 @@ def test_sets_and_abstention_are_fitted_on_what_is_served(whole, recipe):
     found = before.with_cascade(STORE)
     assert (found.sets, found.abstention, found.cascade) == (after.sets, after.abstention, recipe.cascade)
     assert found.sets != before.sets
-    served = found.run(looked_up(NEW), ROWS, outputs=["set", "answered"])
+    served = found.run(looked_up(NEW), ROWS, outputs=["prediction_set", "answered"])
     np.testing.assert_array_equal(served["answered"], found.answers(NEW))
-    assert served["set"][ROWS, NEW_LABELS].mean() == pytest.approx(0.98, abs=0.007)
+    assert served["prediction_set"][ROWS, NEW_LABELS].mean() == pytest.approx(0.98, abs=0.007)
 
 
 def test_sets_whose_split_is_gone_lose_their_guarantee(whole):

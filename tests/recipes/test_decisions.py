@@ -196,7 +196,7 @@ def test_abstention_is_fitted_on_the_rule_and_voided_by_a_later_one(store, decid
     assert both.abstention["void"] is both.operating_point["void"] is None
     assert answered.mean() > 0.5
     assert np.mean(flagged[answered] != LABELS[answered]) < 0.02
-    earlier = PLAIN.with_sets(store).with_abstention(store, max_error=0.02)
+    earlier = PLAIN.with_sets(store, by_class=False).with_abstention(store, max_error=0.02)
     with pytest.warns(UserWarning, match="with_abstention"):
         later = earlier.with_cost_matrix([[0, 1], [9, 0]])
     assert later.abstention["void"]
@@ -213,11 +213,40 @@ def test_a_recipe_has_one_rule(store, decided):
 
 
 def test_sets_name_the_class_that_they_cover_least(store):
-    recipe = ed.Recipe.from_json(PLAIN.with_sets(store).to_json())
+    recipe = ed.Recipe.from_json(PLAIN.with_sets(store, by_class=False).to_json())
     covered = recipe.predict_set({"m": SCORES})[LABELS == 1, 1].mean()
     assert recipe.sets["worst_class"] == {"class": "fraud", "coverage": covered, "n_examples": LABELS.sum()}
     assert f"{covered:.1%}" in repr(recipe)
     assert "by_class=True" in repr(recipe)
+
+
+def test_default_sets_warn_of_a_class_that_they_mostly_miss(store):
+    with pytest.warns(UserWarning, match=r"'fraud'.*by_class=True"):
+        default = PLAIN.with_sets(store, alpha=0.2)
+    assert default.sets == PLAIN.with_sets(store, alpha=0.2, by_class=False).sets
+
+
+@pytest.mark.parametrize("by_class", [None, False])
+def test_sets_beside_a_rule_hold_its_prediction_and_by_default_cover_each_class(store, decided, by_class):
+    scores, labels = drawn(20_000, seed=1)
+    for rule in (decided, PLAIN.with_cost_matrix([[0, 1], [2, 0]])):
+        recipe = rule.with_sets(store, by_class=by_class)
+        found = recipe.run({"m": np.asarray}, scores, outputs=["label", "prediction_set"])
+        sets = found["prediction_set"]
+        assert sets[np.arange(len(sets)), (found["label"] == "fraud").astype(int)].all()
+        assert recipe.sets["by_class"] == (by_class is None)
+        if by_class is None:  # The 300 positives of the fit give a standard error of 0.017.
+            assert min(sets[labels == each, each].mean() for each in (0, 1)) > 0.85
+        worst = recipe.sets["worst_class"]
+        own = CLASSES.index(worst["class"])
+        assert worst["coverage"] == recipe.predict_set({"m": SCORES})[own == LABELS, own].mean()
+
+
+def test_the_precision_is_for_the_recipes_class_mix(store, decided):
+    scores, labels = drawn(50_000, seed=1, share=0.4)
+    for recipe in (decided.with_prior([6, 4]), PLAIN.with_prior([6, 4]).with_threshold(store, recall=0.9)):
+        expected = labels[recipe.predict({"m": scores}) == "fraud"].mean()
+        assert recipe.operating_point["precision"] == pytest.approx(expected, abs=0.02)
 
 
 COSTS = np.array([[0, 1, 4], [2, 0, 1], [30, 3, 0]])

@@ -116,6 +116,7 @@ def test_the_golden_cascades_decide_as_they_always_did_and_as_the_page_says(name
     )
     scores = {member: np.array(rows) for member, rows in expected.pop("scores").items()}
     models = {member: rows.__getitem__ for member, rows in scores.items()}
+    expected = {"prediction_set" if key == "set" else key: values for key, values in expected.items()}
     found = recipe.run(models, np.arange(len(expected["label"])), outputs=list(expected))
     probabilities = expected.pop("probabilities")
     np.testing.assert_allclose(found.pop("probabilities"), probabilities, atol=1e-6)

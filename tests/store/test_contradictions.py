@@ -218,6 +218,27 @@ def test_the_zeros_of_trees_and_neighbours_pass_in_any_order(model):
             assert_read_as(make(second[order], given, kind="probs"), second[order])
 
 
+@pytest.mark.parametrize("n_zeros", [160, 1500])
+def test_a_trees_small_pure_leaves_may_be_wrong_as_often_as_a_skipped_fold(n_zeros):
+    rng = np.random.default_rng(0)
+    leaves = np.r_[0, 0.001, rng.uniform(0.01, 0.3, 40)]
+    second = rng.permutation(np.repeat(leaves, [n_zeros, 5000, *[70] * 40]))
+    labels = (rng.random(len(second)) < np.where(second == 0, 0.06, second)).astype(int)
+    assert_read_as(make(second, labels), second)
+    second[:800] = 0
+    with pytest.raises(ValueError, match="never predicted"):
+        make(second, labels)
+
+
+def test_a_scattered_fold_is_found_among_rounded_probabilities():
+    labels, logits = simulated(4000, skill=1.0, prior=[0.85, 0.15])
+    second = softmax(logits, axis=1)[:, 1].round(2)
+    assert_read_as(make(second, labels), second)
+    second[::10] = 0
+    with pytest.raises(ValueError, match="never predicted"):
+        make(second, labels)
+
+
 def test_rounded_and_rectified_logits_may_be_zero():
     labels, logits = simulated(skill=1.0)
     for scores in (logits.round(), np.maximum(logits, 0)):
