@@ -168,7 +168,8 @@ class Selector:
             return Mixture([candidates.named(AVERAGE)])
         rows, logs = self._inner_log_probs([*parts, *simple], round_)
         logs, simple_logs = logs[: len(parts)], logs[len(parts) :]
-        design, size = self._fitter.design.take(rows), self._fitter.features.weights[rows].sum()
+        design, repeats = self._fitter.design.take(rows), self._fitter.features.weights[rows]
+        size = repeats.sum()
         counts = design.shares * size * self._fitter.information
         stack, stacked = _mixed(parts, logs, counts, _PRIOR_COUNTS)
 
@@ -176,7 +177,7 @@ class Selector:
         is_average = [each.name in (AVERAGE, LOGIT_AVERAGE) for each in simple]
         average = np.where(is_average, simple_logs @ counts, -np.inf).argmax()
         gains = stacked - simple_logs[average]
-        if (error := _error_from_groups(gains, design)) and gains @ design.shares < error:
+        if (error := _error_from_groups(gains, design, repeats)) and gains @ design.shares < error:
             return Mixture([simple[average]])  # A few sites can favour any choice of models by chance.
 
         sizes = np.array([each.members(round_.mask).sum() for each in simple])
@@ -239,12 +240,15 @@ def _mixed(
     return mixture, np.log(shares @ likelihoods) + best
 
 
-def _error_from_groups(values: np.ndarray, design: Design) -> float:
-    """Return the part of the standard error of a mean that is due to dependence within groups."""
+def _error_from_groups(values: np.ndarray, design: Design, repeats: np.ndarray) -> float:
+    """Return the part of the standard error of a mean that is due to dependence within groups.
+
+    `repeats` is the number of examples that each value stands for.
+    """
     if design.groups is None:
         return 0.0
     mean, variance = value_and_variance(design.samples_of_mean(values[None]))
-    return float(np.sqrt(max(variance[0] - design.shares**2 @ (values - mean[0]) ** 2, 0)))
+    return float(np.sqrt(max(variance[0] - design.shares**2 / repeats @ (values - mean[0]) ** 2, 0)))
 
 
 def _cheapest_tie(
