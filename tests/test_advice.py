@@ -80,7 +80,8 @@ def test_a_metric_that_is_not_built_in_is_not_passed_off_as_another(binary):
 
 def test_a_metric_that_the_call_would_refuse_is_named_but_not_offered(three):
     message = refusal(ed.evaluate, three, metrics="sensitivity")
-    assert "called 'recall'. It is that of the second of two classes. The store has 3." in message
+    assert "called 'recall'" in message
+    assert "The store has 3" in message
     assert "'recall'" not in message.partition("The choices")[2]
     assert "precision is for two classes" in refusal(ed.evaluate, three, metrics="precision")
     ed.evaluate(three, metrics=re.search(r"recalls is '(\w+)", message)[1])

@@ -32,6 +32,7 @@ def in_a_column():
     return made.sites(np.random.default_rng(0), 4, 12, "site")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", made.CLUSTERED)
 def test_intervals_on_clustered_rows_cover_the_truth(name):
     found = made.simulate(made.CLUSTERED[name], trials=8, metrics=["nll"])

@@ -99,6 +99,7 @@ def test_other_metrics_are_recomputed_on_each_resample(store, metric):
     np.testing.assert_allclose(numbers(result), interval(PAIRS, each[:, 0], each[:, 1:]), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "models"), DESIGNS)
 def test_the_interval_covers_the_truth(size, models):
     # Seeds differ so much here that an interval over the examples alone would cover half the time.

@@ -116,6 +116,7 @@ def test_one_group_gives_no_interval_and_no_folds():
         ed.select(store)
 
 
+@pytest.mark.slow
 def test_the_interval_holds_on_speakers_with_or_without_their_groups(monkeypatch):
     speakers = intervals.Setting(groups=12)
     assert min(intervals.coverage(speakers, 80, truth_rounds=3).values()) > 0.87

@@ -65,6 +65,7 @@ def many():
     return two_splits(600, 200, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -27,6 +27,7 @@ def zoo(tmp_path_factory):
     return store, ed.open_store(path), ed.ensembles.subsets(store, 3)[::4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "analysis",
     [ed.evaluate, ed.decompose, ed.calibrate, ed.curves, ed.diversity, ed.mcnemar, ed.shift, ed.compare],

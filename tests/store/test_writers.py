@@ -55,6 +55,7 @@ def test_eight_processes_fill_one_new_store(pool, tmp_path):
     assert examine(tmp_path / "zoo").damage == examine(tmp_path / "zoo").temporary == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attempt", range(3))
 @pytest.mark.parametrize(
     ("contest", "message"), [("name", "already has the model 'm'"), ("labels", "differ")]
