@@ -1,4 +1,4 @@
-"""Adjusting a recipe without labels, with NumPy alone: a cost matrix, a new class mix, and its estimate.
+"""Adjusting a recipe to a cost matrix or a new class mix, and estimating that mix, with NumPy and no labels.
 
 A new mix assumes label shift: the shares of the classes have changed, but the examples of each class have
 not. Probabilities q that are calibrated under the mix s then become `q * prior / s`, normalised.
@@ -20,7 +20,7 @@ _Recipe = TypeVar("_Recipe", bound=BaseRecipe)
 _MAX_STEPS = 2000  # EM takes tens of steps for a strong classifier, and hundreds for a weak one.
 _TOLERANCE = 1e-7  # EM stops once no share moves by more than this.
 _MAX_RELATIVE_ERROR = 1 / 3  # This is the standard error of a count of nine examples.
-_MAX_MISCALIBRATION = 2  # A class's odds may be off by this factor before expected costs are questioned.
+_MAX_MISCALIBRATION = 2  # A cost matrix causes a warning if the odds are off by more than this factor.
 _LEAST_GAP = 1e-12  # Closer to 1 than this, rounding would move examples across a threshold.
 _MOVED = "It was then moved to another class mix, which the table of scores does not reflect."
 _OUTDATED = "The cascade's costs and held-out scores are for the earlier mix."
@@ -42,9 +42,10 @@ def with_cost_matrix(recipe: _Recipe, matrix: Any) -> _Recipe:
 
 
 def with_prior(recipe: _Recipe, prior: Any) -> _Recipe:
-    """Return the recipe moved to a class mix, without the guarantees that the move breaks."""
+    """Return the recipe adjusted to a new class mix, and void the guarantees that no longer hold."""
     moved, point = _moved(recipe, _checked_mix(recipe, prior)), recipe.operating_point
-    # Recall and the false positive rate hold under any mix, but in a cascade other examples now leave early.
+    # Guarantees of recall and the false positive rate hold under any mix, except in a cascade, where the new
+    # mix changes which examples exit early.
     point_holds = point and point["target"] != "precision" and not recipe.cascade
     broken = [name for name in FITTED_BY if name != "operating_point" or not point_holds]
     moved = moved._voided(broken, "The recipe was moved to another class mix after the fit.")
@@ -109,7 +110,7 @@ def estimated_prior(recipe: BaseRecipe, probabilities: np.ndarray) -> np.ndarray
     current = source[known]
     likelihoods = softmax(power * np.log(np.maximum(probabilities[:, known], 1e-300)) + bias[known]) / current
     fitted = _maximum_likelihood_mix(likelihoods, current)
-    # Without a shift, this likelihood ratio statistic is about its degrees of freedom.
+    # Without a shift, this likelihood ratio statistic is about equal to its degrees of freedom.
     statistic, freedom = 2 * np.log(likelihoods @ fitted / (likelihoods @ current)).sum(), len(current) - 1
     estimate = fitted + (current - fitted) * (freedom / statistic if statistic > freedom else 1)
 
@@ -153,7 +154,7 @@ def _maximum_likelihood_mix(likelihoods: np.ndarray, mix: np.ndarray) -> np.ndar
 def _standard_errors(likelihoods: np.ndarray, mix: np.ndarray) -> np.ndarray:
     """Approximate the standard error of each class's share, from its Fisher information against the rest.
 
-    One imagined example of the class keeps the information positive. No share is known to within one example.
+    One pseudo-example of the class keeps the information positive. The error is at least one example's share.
     """
     posteriors = likelihoods * mix / (likelihoods @ mix)[:, None]
     spread = np.square(posteriors - mix).sum(axis=0) + np.square(1 - mix)
@@ -218,7 +219,7 @@ def _in_class_order(recipe: BaseRecipe, given: Any, what: str) -> Any:
 
 
 def _positions(recipe: BaseRecipe, keys: Iterable[Any], what: str) -> list[int]:
-    """Find each class among `keys`, which may spell the classes as their names or as the labels did."""
+    """Find each class among `keys`, which may be either the class names or the original labels."""
     names = [str(key) for key in keys]
     for classes in (recipe._labels.astype(str).tolist(), recipe.classes):
         if sorted(names) == sorted(classes):

@@ -34,12 +34,12 @@ class StackPart:
     share: float  # The part's weight in the mixture.
     pooling: str  # Either "prob" or "logit".
     weights: np.ndarray  # The members' weights in the pool, summing to 1.
-    floor: float  # The least pooled probability or, under logit pooling, the least of each member.
+    floor: float  # The lower bound on the pooled probability or, under logit pooling, on each member's.
     power: float  # The coefficient of the pooled log-probability.
     logs: np.ndarray  # The coefficient of each member's smoothed log-probability.
     roots: np.ndarray  # The coefficient of the square root of each member's probability.
     bias: np.ndarray  # The intercept of each class.
-    crossed: np.ndarray | None  # The coefficients of every class's roots, as (class, member * class).
+    crossed: np.ndarray | None  # The coefficients of all classes' square roots, as (class, member * class).
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "StackPart":

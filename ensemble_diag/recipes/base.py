@@ -119,14 +119,14 @@ class BaseRecipe:
             )
 
     def _with_rule(self, **rule: Any) -> Self:
-        """Return a copy with a new decision rule, without the guarantees that rested on the predictions."""
+        """Return a copy with a new decision rule, voiding the guarantees that depend on the old rule."""
         reason = "The decision rule was changed after the fit."
         return self._replace(**rule)._voided(["cascade", "abstention"], reason)
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Compute the served probabilities from (member, example, class) logits, in which a zero is -inf.
 
-        Every prediction takes this route, whether its scores come from arrays, tables, files or a store.
+        Every prediction uses this method, whether its scores come from arrays, tables, files or a store.
         """
         return self._cascade.serve(logits)[0] if self.cascade else self._blend.probabilities(logits)
 
@@ -152,7 +152,7 @@ class BaseRecipe:
         return probabilities[np.arange(len(probabilities)), self._predicted(probabilities)]
 
     def _in_sets(self, probabilities: np.ndarray) -> np.ndarray:
-        """Return whether each class is in each example's set, which holds any decision rule's prediction."""
+        """Return whether each class is in each example's set. A decision rule's prediction always is."""
         if self.sets is None:
             raise ValueError("This recipe has no thresholds for sets. Use the one that with_sets returns.")
         reached: np.ndarray = probabilities >= np.asarray(self.sets["thresholds"])
@@ -180,12 +180,12 @@ class BaseRecipe:
 
     @property
     def _has_rule(self) -> bool:
-        """Whether the prediction may be another class than the most probable one."""
+        """Whether the prediction may differ from the most probable class."""
         return self.operating_point is not None or self.cost_matrix is not None
 
     @property
     def _has_declared_mix(self) -> bool:
-        """Whether the class mix is a target prior, and not an estimate from the split of the fit."""
+        """Whether the class mix is a target prior, and not an estimate from the fit split."""
         return self.class_mix is not None and self.class_mix_examples is None
 
     @property
@@ -210,7 +210,7 @@ class BaseRecipe:
 
     @cached_property
     def _labels(self) -> np.ndarray:
-        """What `predict` calls each class."""
+        """The label that `predict` returns for each class."""
         return files.typed_labels(self.labels or self.classes, self.label_type)
 
     @cached_property

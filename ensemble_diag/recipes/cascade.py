@@ -1,4 +1,4 @@
-"""Serving a cascade, in which an example leaves as soon as the members that have run settle its prediction.
+"""Serving a cascade, in which an example skips the remaining members once its prediction is clear enough.
 
 Each early stage estimates the whole recipe's probabilities from the members so far. An example leaves if the
 margin of that estimate reaches the stage's threshold. The last stage is the whole recipe. This module needs
@@ -13,7 +13,7 @@ import numpy as np
 
 from ensemble_diag.recipes.arithmetic import Blend, Stack, StackPart
 
-LEAST_TERM = 1e-30  # The floor of both terms of a margin, which keeps it finite.
+LEAST_TERM = 1e-30  # The lower bound on both terms of a margin's ratio, which keeps the margin finite.
 
 
 class Stage(NamedTuple):
@@ -22,12 +22,12 @@ class Stage(NamedTuple):
     added: np.ndarray  # The members that this stage runs.
     members: np.ndarray  # All the members that `blend` takes, in its order.
     blend: Blend
-    margin: float | None  # The margin from which an example leaves, or None for the last stage.
+    margin: float | None  # An example exits if its margin is at least this. It is None for the last stage.
 
 
 @dataclass(frozen=True, eq=False)
 class Cascade:
-    """The stages of a recipe. One without a cascade has a single stage."""
+    """The stages of a recipe. A recipe without a cascade has a single stage."""
 
     stages: Sequence[Stage]
     regrets: np.ndarray | None = None  # The decision rule that margins refer to; see `margins`.
@@ -91,9 +91,9 @@ def stage_blend(whole: Blend, masking: np.ndarray, members: np.ndarray, part: St
 def margins(probabilities: np.ndarray, regrets: np.ndarray | None) -> np.ndarray:
     """Measure how far each example is from being predicted as another class, in nats.
 
-    This is the log of the ratio of its two highest probabilities. Under a threshold or a cost matrix, it is
-    that of its two lowest expected regrets. `regrets` holds the (true, predicted) costs, less the least cost
-    of each row.
+    The margin is the log of the ratio of the example's two highest probabilities. Under a threshold or a cost
+    matrix, it is the log of the ratio of its two lowest expected regrets. `regrets` holds the (true,
+    predicted) costs, minus the smallest cost in each row.
     """
     if regrets is None:
         pair = np.partition(probabilities, -2, axis=1)[:, -2:]

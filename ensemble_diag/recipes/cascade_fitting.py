@@ -26,7 +26,7 @@ from ensemble_diag.store.selecting import share_examples
 
 AnyRecipe = TypeVar("AnyRecipe", bound=BaseRecipe)
 
-_BACK_OFF = 10  # If a level fails once the decision threshold is refitted, the next is this many lower.
+_BACK_OFF = 10  # If a level fails after the decision threshold is refitted, go down this many levels.
 _LEAST_PROBABILITY = 1e-300  # This keeps the NLL finite.
 
 
@@ -44,7 +44,7 @@ def with_cascade(
     search_split, search_rows, examples = _divided(recipe, examples, models)
     _check_size(examples := examples.for_abstention(recipe), n_held, max_change)
 
-    with warnings_to(lambda _: None):  # The final fit of the threshold gives its warnings.
+    with warnings_to(lambda _: None):  # The final fit of the threshold will repeat any warnings.
         whole = _refitted(recipe._replace(cascade=None), store, seed, "operating_point")
     sample = sample_for_search(whole, search_rows, seed)
     logits = np.concatenate([*BoundRecipe.of(whole, store, search_split).member_blocks(sample)], axis=1)
@@ -70,7 +70,7 @@ def with_cascade(
         try:
             with warnings_to(lambda _: None):
                 found = _refitted(found, store, seed, "operating_point")
-        except ValueError:  # The target is out of reach at this level. Without early exits it is not.
+        except ValueError:  # The target cannot be met at this level, but can be without early exits.
             continue
         served = replace(bound, recipe=found).probabilities(examples.rows)
         changed = found._predicted(served) != predicted
@@ -94,7 +94,8 @@ def _divided(
 ) -> tuple[SplitData, np.ndarray, FitExamples]:
     """Return the split and rows on which to choose the stages, and other examples on which to test them.
 
-    If the recipe's own split cannot serve, a third of the held-out examples are set aside for the choice.
+    The stages are chosen on the recipe's fit split. If the store lacks that split, or it shares examples with
+    the held-out split, a third of the held-out examples are used instead.
     """
     store = examples.store
     if _has_split(recipe, store, recipe.fit) and not share_examples(recipe.fit, examples.split.name):
@@ -135,7 +136,7 @@ def _check_size(examples: FitExamples, n_held: int, max_change: float) -> None:
 
 
 def _refitted(recipe: AnyRecipe, store: LogitStore, seed: int, name: str) -> AnyRecipe:
-    """Fit one kind of threshold again with its own settings, if the recipe has it and the store its split."""
+    """Refit the threshold `name` with its original settings, if it exists and its split is in the store."""
     old = getattr(recipe, name)
     if not old or not _has_split(recipe, store, old["fit"]):
         return recipe

@@ -1,15 +1,16 @@
 """Choosing a cascade's order of members and its exit rules, on plain arrays and without labels.
 
-`CascadePlan.fit` builds one stage at a time:
+In a cascade, the members run in stages, and an example exits as soon as its prediction is unlikely to change.
+An example is *open* until it exits. `CascadePlan.fit` builds one stage at a time:
 
-1. It takes the member that settles the most open examples for its cost.
-2. It fits a multinomial regression from the members so far to the whole recipe's probabilities.
-3. It fits a logistic model of the *risk* that this estimate predicts another class than the whole recipe,
-   as a function of its margin.
+1. It adds the members that let the most open examples exit, per unit of cost.
+2. It fits a multinomial regression that estimates the full recipe's probabilities from the members so far.
+3. It fits a logistic model of the *risk*, the probability that this estimate and the full recipe predict
+   different classes, as a function of the estimate's margin (see `cascade.margins`).
 
-A cascade is then set by one number, the *level*: every stage lets an example leave once the log-odds of its
-risk are below that. Later stages know more, so they need a smaller margin. `safe_levels` raises the level
-on other examples for as long as a binomial test shows that few enough predictions change.
+One number, the *level*, then sets every stage's threshold: an example exits once the log-odds of its risk are
+below the level. Later stages have more information, so they need a smaller margin. `safe_levels` raises the
+level for as long as a binomial test on held-out examples shows that few enough predictions change.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,13 +32,13 @@ from ensemble_diag.scores.conversion import floored_by_row
 LEVELS = np.concatenate([-np.geomspace(300, 10, 30), np.arange(-199, 61) / 20])
 
 _MOST_EXAMPLES, _MOST_VALUES = 20_000, 2**22  # The limits on the sample from which stages are chosen.
-_LEAST_EXAMPLES = 300  # That sample is at least this large, however many members and classes there are.
-_FLOOR = 1e-6  # The floor under a stage's mean probability, as in a stack.
+_LEAST_EXAMPLES = 300  # The minimum size of that sample, however many members and classes there are.
+_FLOOR = 1e-6  # The lower bound on a stage's mean probability, as in a stack.
 _RIDGE = 0.05  # The penalty on standardised coefficients, which is just enough to make the fit unique.
-_STEPS, _TRIAL_STEPS = 60, 15  # The iterations of a stage's regression, and of one that only ranks a member.
+_STEPS, _TRIAL_STEPS = 60, 15  # The iteration limits for fitting a stage, and for ranking a candidate.
 _LEAST_SLOPE = 0.01  # A larger margin must always mean a lower risk.
-# The last examples to leave have a risk of about this many times `max_change`, since most have next to none.
-# The order of members is chosen as if that were the level.
+# Most examples that exit have almost no risk, so the riskiest can have about this many times `max_change`.
+# The order of the members is chosen at the level that corresponds to that risk.
 _TYPICAL_RISK = 10
 
 
@@ -54,7 +55,7 @@ class EarlyStage(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What each early stage would make of some examples, as (stage, example)."""
+    """The margin and the predicted class of each example at each early stage, as (stage, example) arrays."""
 
     margins: np.ndarray
     predicted: np.ndarray
@@ -65,14 +66,14 @@ class CascadePlan:
     """The stages of a cascade whose level has yet to be set."""
 
     recipe: BaseRecipe
-    costs: np.ndarray  # By member.
+    costs: np.ndarray  # The cost of each member.
     stages: Sequence[EarlyStage]
 
     @classmethod
     def fit(
         cls, recipe: BaseRecipe, logits: np.ndarray, costs: np.ndarray, max_change: float
     ) -> "CascadePlan":
-        """Choose the stages of a recipe that has none, from its members' (member, example, class) logits."""
+        """Choose the stages for a recipe without a cascade, from (member, example, class) logits."""
         target = recipe._probabilities(logits)
         search, stages = _CascadeSearch(recipe, logits, target), []
         level = float(logit(min(_TYPICAL_RISK * max_change, 0.3)))
@@ -105,18 +106,19 @@ class CascadePlan:
         return Trace(*np.concatenate(found, axis=2).swapaxes(0, 1))
 
     def exits(self, trace: Trace, level: float) -> np.ndarray:
-        """Return the stage at which each example leaves."""
+        """Return the stage at which each example exits."""
         leaves = trace.margins >= np.array([stage.margin_at(level) for stage in self.stages])[:, None]
         return np.vstack([leaves, np.ones(leaves.shape[1], bool)]).argmax(axis=0)
 
     def changed(self, trace: Trace, whole: np.ndarray, level: float) -> np.ndarray:
-        """Tell for each example whether its prediction differs from `whole`, that of the whole recipe."""
+        """Return whether each example's prediction differs from `whole`, the full recipe's prediction."""
         return np.vstack([trace.predicted, whole])[self.exits(trace, level), np.arange(len(whole))] != whole
 
     def safe_levels(self, trace: Trace, whole: np.ndarray, max_change: float) -> np.ndarray:
-        """Return the levels before the first that fails `is_safe`, given the whole recipe's predictions.
+        """Test `LEVELS` in order with `is_safe`, and return those before the first failure.
 
-        The order of these tests is fixed in advance, so they need no correction for their number.
+        `whole` holds the full recipe's predictions. The order of the tests is fixed in advance, so they need
+        no correction for multiple testing.
         """
         for count, level in enumerate(LEVELS):
             if not self.stages or not is_safe(self.changed(trace, whole, level), whole, max_change):
@@ -124,18 +126,18 @@ class CascadePlan:
         return LEVELS
 
     def cascade(self, level: float) -> Cascade:
-        """Build the cascade that serves at this level."""
+        """Build the `Cascade` whose thresholds correspond to this level."""
         recipe = self.recipe
         fields = {"stages": self.stage_fields(level, np.zeros(1, int)), "regrets": regrets_of(recipe)}
         return Cascade.of(fields, recipe.members, recipe._blend, recipe._masking)
 
     @property
     def stage_costs(self) -> np.ndarray:
-        """What an example has cost when it leaves at each stage."""
+        """The cumulative cost of an example that exits at each stage."""
         return np.array([*(self.costs[stage.members].sum() for stage in self.stages), self.costs.sum()])
 
     def stage_fields(self, level: float, exits: np.ndarray) -> list[dict[str, Any]]:
-        """Describe the stages as a recipe's file does, given where some examples leave."""
+        """Return the stages' entries for a recipe's file. `exits` holds each example's exit stage."""
         names, done, found = np.array(self.recipe.members), np.empty(0, int), []
         for stage in self.stages:
             added, done = names[stage.members[len(done) :]].tolist(), stage.members
@@ -151,22 +153,26 @@ class CascadePlan:
 def is_safe(
     changed: np.ndarray, whole: np.ndarray, max_change: float, weights: np.ndarray | None = None
 ) -> bool:
-    """Test whether so few changed predictions show that their rate is at most `max_change`.
+    """Test whether the rate of changed predictions is at most `max_change`, with 95% confidence.
 
-    `whole` holds the whole recipe's predictions. Weights count by their effective sample size.
+    `whole` holds the full recipe's predictions. Weights are rescaled to sum to their effective sample size.
     """
     weights = np.ones(len(changed)) if weights is None else weights * weights.sum() / (weights @ weights)
     size, count = weights.sum(), weights @ changed
     if count >= size * max_change or betainc(size - count, count + 1, 1 - max_change) > RISK:
         return False
-    # A rare class could be lost altogether within that rate, so the mean over classes must be as low too.
+    # All predictions of a rare class could change within that rate, so the mean over the predicted classes
+    # must be within it too.
     totals = np.bincount(whole, weights)
     by_class = np.bincount(whole, weights * changed)[totals > 0] / totals[totals > 0]
     return bool(by_class.mean() <= max_change)
 
 
 def regrets_of(recipe: BaseRecipe) -> np.ndarray | None:
-    """Express the recipe's decision rule as `margins` takes it. A threshold is a 2 x 2 cost matrix."""
+    """Convert the recipe's decision rule to a matrix of regrets for `margins`, or None if it has no rule.
+
+    A decision threshold is equivalent to a 2 x 2 cost matrix.
+    """
     if recipe.operating_point:
         threshold = recipe.operating_point["threshold"]
         regrets = np.array([[0, threshold], [1 - threshold, 0]])
@@ -178,7 +184,7 @@ def regrets_of(recipe: BaseRecipe) -> np.ndarray | None:
 
 
 def sample_for_search(recipe: BaseRecipe, rows: np.ndarray, seed: int, n_fits: int = 1) -> np.ndarray:
-    """Draw as many of these rows as each of `n_fits` calls of `CascadePlan.fit` should get, in order."""
+    """Draw a sorted sample of `rows` for `CascadePlan.fit`, dividing the size limit among `n_fits` fits."""
     affordable = min(_MOST_VALUES // (len(recipe.members) * len(recipe.classes)), _MOST_EXAMPLES)
     size = max(affordable // n_fits, _LEAST_EXAMPLES)
     return np.sort(np.random.default_rng(seed).permutation(rows)[:size])
@@ -192,11 +198,11 @@ class _CascadeSearch:
         self._probs = np.exp(log_softmax(floored_by_row(logits.astype(float), recipe._blend.log_floors)))
         self._whole, self._regrets = recipe._predicted(target), regrets_of(recipe)
         self._has_masks = recipe._blend.masks and (logits == -np.inf).all(axis=0).any()
-        # A stage's scores are added to the recipe's offsets. The classes that it rules out stay impossible.
+        # A stage's scores are added to the recipe's offsets. Classes that the recipe rules out stay so.
         self._base = np.where(target > 0, recipe._blend.offsets.clip(-1e3), -1e3)
 
     def candidates(self, members: np.ndarray) -> np.ndarray:
-        """List the members that may run next. If classes are masked, the first must know which."""
+        """List the members that may run next. If classes are masked, the first member must have masks."""
         if self._has_masks and not len(members):
             return np.flatnonzero(self._recipe._masking)
         return np.setdiff1d(np.arange(len(self._logits)), members)
@@ -204,21 +210,21 @@ class _CascadeSearch:
     def settled(
         self, members: np.ndarray, candidate: int, scores: np.ndarray, is_open: np.ndarray, level: float
     ) -> float:
-        """Estimate how many open examples would leave if `candidate` ran next, given the `scores` so far."""
+        """Estimate how many open examples would exit if `candidate` ran next, given the `scores` so far."""
         if not len(rows := np.flatnonzero(is_open)):
             return 0.0
         probs = self._probs[np.append(members, candidate)[:, None], rows]
         features = np.concatenate([scores[None, rows], _features(probs, probs[-1:])])
         *_, added = _regression(features, self._base[rows], self._target[rows], _TRIAL_STEPS)
         own, intercept, slope = self._risk(np.exp(log_softmax(self._base[rows] + added)), rows)
-        # A soft count is steadier than a hard one, and still ranks members that settle next to nothing.
+        # A soft count is less noisy than a hard one, and can rank members that let almost no example exit.
         return float(expit(2 * (level - intercept + slope * own)).sum())
 
     def stage(self, members: np.ndarray) -> tuple[EarlyStage, np.ndarray, np.ndarray]:
-        """Fit the stage of these members. Return it with its scores and margins on the examples."""
+        """Fit a stage that uses these members, and return it with its scores and margins on the examples."""
         probs, count = self._probs[members], len(members)
         terms, bias, scores = _regression(_features(probs, probs), self._base, self._target, _STEPS)
-        # The blend divides by the recipe's temperature, and a file's coefficients are bounded.
+        # The blend will divide by the temperature, so multiply by it here. Clip to the file format's bounds.
         terms, bias = (np.clip(each * self._recipe.temperature, -1e6, 1e6) for each in (terms, bias))
         logs, roots = np.split(terms[1:], 2)
         part = StackPart(
@@ -248,7 +254,10 @@ class _CascadeSearch:
 
 
 def _features(pooled: np.ndarray, separate: np.ndarray) -> np.ndarray:
-    """Stack the terms of a `StackPart`: the log of a mean probability, then members' logs and roots."""
+    """Stack the terms of a `StackPart`.
+
+    They are the log of the mean of `pooled`, then the smoothed logs and the square roots of `separate`.
+    """
     mean = np.log(np.maximum(pooled.mean(axis=0, keepdims=True), _FLOOR))
     return np.concatenate([mean, smoothed_logs(separate, separate.shape[2]), np.sqrt(separate)])
 
@@ -258,7 +267,8 @@ def _regression(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Fit `softmax(base + terms @ features + bias)` to `target` by cross-entropy.
 
-    `features` is (term, example, class). The result is the terms, the bias, and the scores that they add.
+    `features` is (term, example, class). Return the coefficients `terms`, the `bias`, and the scores that
+    they add to `base`.
     """
     # Examples become the last axis in memory, which makes sums over a few classes much faster.
     features, base, target = (each.swapaxes(-1, -2).copy() for each in (features, base, target))

@@ -29,7 +29,7 @@ class RecipeClassifier(ClassifierMixin, BaseEstimator):
     response_methods_
         The name of the method that is called on each member's estimator.
     n_features_in_, feature_names_in_
-        Those of the first estimator that has them.
+        The number and the names of the input features, from the first estimator that has them.
     """
 
     def __init__(

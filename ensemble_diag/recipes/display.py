@@ -54,7 +54,7 @@ def guarantees(recipe: BaseRecipe) -> list[str]:
 
 
 def cascade_tables(recipe: BaseRecipe) -> dict[str, list[list[str]]]:
-    """Tabulate a cascade's stages and its held-out scores, by caption."""
+    """Tabulate a cascade's stages and its held-out scores, as a dict of caption to rows."""
     if not recipe.cascade:
         return {}
     stages = [

@@ -130,7 +130,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     """Convert the content of a file of format 1 or 2 to the current format."""
-    if content["version"] == 1:  # Format 1 allowed any other key, so a later format's may be a user's own.
+    if content["version"] == 1:  # Format 1 allowed extra keys, so a later format's key may be a user's own.
         content = content | OPTIONAL | {"readings": {}, "labels": None}
     _check_old_offsets(content)
     offsets = [0.0 - content["tau"] * ratio for ratio in content["log_prior_ratio"]]
@@ -141,8 +141,8 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
             name: reading | {"normalized": None, "masks": False} if isinstance(reading, dict) else reading
             for name, reading in readings.items()
         }
-    # Format 2 checked a guarantee against a target prior only if the offsets showed one. A stack kept the
-    # prior in its parts, and only its note tells of it. Sets by class hold under any mix.
+    # Format 2 checked a guarantee against a target prior only if the offsets were not zero. A stack kept the
+    # prior in its parts instead, so only its note shows that it had one. Sets by class hold under any mix.
     is_unchecked = not any(offsets) and "to the target's" in str(content.get("note"))
     for name in ("sets", "abstention"):
         if isinstance(fitted := content.get(name), dict):
@@ -172,7 +172,7 @@ _LARGEST = 1e6  # This bounds a temperature, its inverse and any coefficient. Fi
 
 @dataclass(frozen=True)
 class _Rule:
-    """A test of a field's value, with the words that describe a valid one."""
+    """A test of a field's value, with a description of valid values for the error message."""
 
     expected: str
     accepts: Callable[[Any], bool]

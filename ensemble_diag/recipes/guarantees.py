@@ -69,7 +69,7 @@ def fitted_sets(
 def _coverage_of_classes(
     recipe: BaseRecipe, covered: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each class's coverage and count, leaving out the classes that the recipe is not for."""
+    """Return each class's coverage and count, ignoring classes that have no share in the recipe's mix."""
     if recipe.class_mix is not None and (is_wanted := np.array(recipe.class_mix)[labels] > 0).any():
         covered, labels = covered[is_wanted], labels[is_wanted]
     counts = np.bincount(labels, minlength=len(recipe.classes))
@@ -129,7 +129,7 @@ class FitExamples:
     one_per_group: bool
     seed: int
     prior: np.ndarray | None = None  # A declared target prior, in the store's order of classes.
-    lacking: tuple[str, ...] = ()  # The prior's classes that have no example, so no sample can follow it.
+    lacking: tuple[str, ...] = ()  # The classes that are in the prior but have no example.
 
     @classmethod
     def of(
@@ -155,7 +155,7 @@ class FitExamples:
         return cls(store, split, rows, labels[rows], one_per_group, seed)
 
     def for_sets(self, recipe: BaseRecipe, by_class: bool) -> Self:
-        """Aim at the recipe's target prior, if it has one. Sets by class hold under any mix as they are."""
+        """Attach the recipe's target prior, if any. Sets by class need none, as they hold under any mix."""
         return self if by_class else replace(self, prior=self._target_prior(recipe))
 
     def for_abstention(self, recipe: BaseRecipe) -> Self:
@@ -282,7 +282,7 @@ class FitExamples:
 
 
 def _are_different_mixes(mixes: np.ndarray, sizes: np.ndarray) -> bool:
-    """Apply Pearson's test of homogeneity to two class mixes, each estimated from so many examples."""
+    """Apply Pearson's test of homogeneity to two class mixes, estimated from `sizes` examples."""
     from scipy.special import chdtrc
 
     pooled = sizes @ mixes / sizes.sum()

@@ -69,7 +69,7 @@ class ArrayReader:
         """Stack a group's scores as (member, example, column): all at once if possible, or one by one."""
         given = [arrays[at] for at in group]
         if _PLAIN.issuperset(map(type, given)):
-            with suppress(ValueError):  # Any fault is found again below, where its member is named.
+            with suppress(ValueError):  # Any error is raised again below, with the member's name.
                 values = np.array(given)
                 if values.dtype.char in "fd":
                     return [(group, values.reshape(len(group), *self._rows(values[0], group[0]).shape))]
@@ -244,14 +244,17 @@ def declared_reading(remembered: Reading | None, kind: str) -> Reading:
 
 
 def for_lone_column(reading: Reading, positive: int | None) -> Reading:
-    """Assign a lone column to the class that it was for at the fit, or else to the positive class."""
+    """Assign a single column to the class that it had during fitting, or else to the positive class."""
     if reading.is_one_column or positive is None:
         return reading
     return replace(reading, columns=COLUMNS[1 + positive])
 
 
 def _check_same_kind(values: np.ndarray, remembered: Reading, owner: ModelLabel) -> None:
-    """Catch probabilities given in place of another kind. The reverse fails when the rows are converted."""
+    """Warn or raise if scores look like probabilities, but the recipe was fitted on another kind.
+
+    The opposite mistake needs no check here, because it raises an error when the rows are converted.
+    """
     lone = values.shape[1] == 1
     if remembered.kind == "probs" or (remembered.is_probability and not lone):
         return
@@ -270,12 +273,12 @@ def _check_same_kind(values: np.ndarray, remembered: Reading, owner: ModelLabel)
     )
     if not lone and len(values) >= ENOUGH_ROWS:
         raise ValueError(f"{fact} {advice}")
-    # A lone column or a few rows can look so by chance, which must not stop a service.
+    # A single column or a few rows can look like probabilities by chance, which must not stop a service.
     warn(f"{fact} They were read as {in_words(remembered.kind)}. {advice}")
 
 
 def _kind_by_row(values: np.ndarray, owner: ModelLabel) -> str:
-    """Find the kind of a member whose recipe does not record it, as no recipe of format 1 does.
+    """Detect a member's kind of scores if the recipe does not record it, as in all recipes of format 1.
 
     A row is probabilities if it lies within [0, 1] and sums to 1, and logits otherwise. Scores are refused
     where that rule is unsafe.

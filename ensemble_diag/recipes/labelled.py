@@ -1,4 +1,11 @@
-"""Applying a recipe to scores that carry class names and example ids: tables, files and stores."""
+"""Applying a recipe to scores that carry class names and example ids: tables, files and stores.
+
+`of_objects`, `of_files` and `of_store` match the members' scores by example id and class name, and return
+labelled probabilities. `BoundRecipe` lets the analyses read a recipe's output as if it were a stored model.
+
+A binary model may give a single column of scores, for one of the two classes. The store and the recipe may
+have assigned that column to different classes, in which case the two classes are swapped when it is read.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -76,7 +83,7 @@ def _as_predictions(
 def of_files(
     recipe: BaseRecipe, paths: Iterable[PathLike], split: str, options: dict[str, Any]
 ) -> xr.DataArray:
-    """Predict from files, which are read with the options of `from_files`. Other models' are skipped."""
+    """Predict from files, using the options of `from_files`. Only members are read."""
     files = FilePredictions.of(paths, options | {"split": split}, only=_column_counts(recipe))
     how = f", with the {option('pattern')} that it was imported with, or with {option('models')}"
     check_members(recipe.members, files.names, how)
@@ -93,7 +100,10 @@ def of_store(
     *,
     in_store_order: bool = False,
 ) -> xr.DataArray:
-    """Predict one split of a store. The classes are in the recipe's order, unless `in_store_order`."""
+    """Predict one split of a store, reading it in blocks that fit in `memory` bytes.
+
+    The classes are in the recipe's order, or in the store's order if `in_store_order` is true.
+    """
     store = as_store(scores)
     data = chosen_split(store, split)
     check_members(recipe.members, store.models.index[data.present])
@@ -136,7 +146,7 @@ def _aligned(
                 given, scores=with_padding(given.scores, recipe.readings.get(given.name), len(positions))
             )
         found = ingested(given, axes, split, partial(_reading, recipe), serving=True)
-        if found.doubt:  # A doubtful batch must not stop a service.
+        if found.doubt:  # Suspicious scores cause only a warning, so that a service keeps running.
             warn(found.doubt)
         axes, logits[given.name], provenances[given.name] = found.axes, found.logits, found.given.provenance
     return axes, logits, provenances
@@ -169,29 +179,30 @@ def _reading(recipe: BaseRecipe, values: np.ndarray, given: Predictions, owner: 
 
 @dataclass(frozen=True, eq=False)
 class BoundRecipe:
-    """A recipe bound to one split of a store. The engine reads it like any model's logits."""
+    """A recipe matched to one split of a store, so that the engine can read its logits like a model's."""
 
     recipe: BaseRecipe
     split: SplitData
     models: np.ndarray  # The members' positions in the store.
-    zeros_below: list[float | None]  # For each member, the stored log-probability below which it gave a zero.
-    swapped: list[bool]  # For each member, whether its lone column was stored for the other class.
+    zeros_below: list[float | None]  # For each member, stored log-probabilities below this were exact zeros.
+    swapped: list[bool]  # For each member, whether its single column was stored under the wrong class.
     columns: np.ndarray  # The position of each of the recipe's classes among the store's.
     classes: list[str]  # The class names, in the recipe's order.
     block_rows: int
-    decides: bool = False  # Whether it reads as certain of the class that its decision rule predicts.
+    decides: bool = False  # Whether `read_into` gives all the probability to the predicted class.
 
     @classmethod
     def of(cls, recipe: BaseRecipe, store: LogitStore, split: SplitData, memory: int | None = None) -> Self:
-        """Match the recipe's members and classes to the store's. One reader may use `memory` bytes."""
+        """Match the recipe's members and classes to the store's. `memory` limits one block, in bytes."""
         check_members(recipe.members, store.models.index)
         models = store.models.index.get_indexer(pd.Index(recipe.members))
         provenances = dict(zip(recipe.members, map(split.provenance, models), strict=True))
         _warn_of_other_kinds(recipe, provenances, split)
         named = names_its_classes(store)
         columns, classes = _class_positions(recipe, store.classes, named, provenances)
-        # A store without class names could not tell which class a heading such as "prob_cat" is for.
-        # One with names could not tell a lone column's class either, if only the recipe had positive_class=.
+        # The store may have assigned a single column to the wrong class in two cases. Without class names,
+        # it could not interpret a heading such as "prob_cat". With class names, it could not know of a
+        # positive_class= that only the recipe was given.
         store_has_option = positive_class_of(store).source == "option"
         may_swap = not named or (recipe.positive_source == "option" and store.classes == classes)
         swapped = [may_swap and _is_swapped(recipe, *each, store_has_option) for each in provenances.items()]
@@ -208,7 +219,7 @@ class BoundRecipe:
         return {}
 
     def probabilities(self, rows: np.ndarray | None = None) -> np.ndarray:
-        """Compute probabilities for all rows or some ascending ones, in the recipe's order of classes."""
+        """Compute probabilities for the sorted `rows` (by default all), in the recipe's class order."""
         rows = np.arange(self.split.n_examples) if rows is None else rows
         found, stop = np.empty((len(rows), self.split.n_classes)), 0
         for logits in self.member_blocks(rows):
@@ -217,14 +228,14 @@ class BoundRecipe:
         return found
 
     def member_blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the (member, example, class) logits of some ascending rows, a block at a time."""
+        """Yield the (member, example, class) logits of the sorted `rows`, one block at a time."""
         for block in _blocks(0, self.split.n_examples, self.block_rows):
             start, stop = np.searchsorted(rows, [block.start, block.stop])
             if start < stop:
                 yield self._member_logits(block).take(rows[start:stop] - block.start, axis=1)
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        """Write the recipe's logits for some rows, with the classes in the store's order."""
+        """Write the recipe's logits for rows `start` to `stop` into `out`, in the store's class order."""
         for rows in _blocks(start, stop, self.block_rows):
             members = self._member_logits(rows)
             if self.decides:
@@ -232,7 +243,7 @@ class BoundRecipe:
                 logits = np.where(predicted[:, None] == np.arange(len(self.classes)), 0, -np.inf)
             else:
                 logits = self.recipe._log_probabilities(members)
-                # Subtracting the maximum keeps float32 from rounding a narrow lead to a tie.
+                # Subtracting the maximum keeps float32 from rounding two close logits to a tie.
                 logits -= logits.max(1, keepdims=True)
             out[rows.start - start : rows.stop - start, self.columns] = finite_logits(logits)
 
@@ -257,7 +268,11 @@ def _blocks(start: int, stop: int, step: int) -> list[slice]:
 
 
 def _is_swapped(recipe: BaseRecipe, member: str, provenance: Provenance, store_has_option: bool) -> bool:
-    """Check whether a lone column was stored for another class than it names, or had at the fit."""
+    """Check whether the store assigned a member's single column of scores to the wrong class.
+
+    If the column's heading names a class, that class is the right one. Otherwise it is the class that the
+    column had when the recipe was fitted, unless the store was given its own `positive_class`.
+    """
     stored, fitted = reading_of(provenance), recipe.readings.get(member)
     if not stored.is_one_column:
         return False
@@ -268,7 +283,7 @@ def _is_swapped(recipe: BaseRecipe, member: str, provenance: Provenance, store_h
 
 
 def _warn_of_other_kinds(recipe: BaseRecipe, provenances: dict[str, Provenance], data: SplitData) -> None:
-    """Warn if the store detected another kind of scores for a member than the recipe was fitted on."""
+    """Warn if the store detected a kind of scores that differs from the kind the recipe was fitted on."""
     for name, provenance in provenances.items():
         fitted, found = recipe.readings.get(name), reading_of(provenance)
         if fitted and provenance.get("kind_detected") and not found.agrees_with(fitted):
@@ -282,7 +297,10 @@ def _warn_of_other_kinds(recipe: BaseRecipe, provenances: dict[str, Provenance],
 def _class_positions(
     recipe: BaseRecipe, given: list[str], named: bool, provenances: dict[str, Provenance]
 ) -> tuple[np.ndarray, list[str]]:
-    """Return the position of each of the recipe's classes among those given, and the names to use."""
+    """Return the position in `given` of each of the recipe's classes, and the class names for the output.
+
+    Classes are matched by name if both sides have names, and by position if either side has none.
+    """
     classes, positions = list(recipe.classes), [str(position) for position in range(len(recipe.classes))]
     if named and set(given) == set(classes):
         return pd.Index(given).get_indexer(pd.Index(classes)), classes

@@ -1,4 +1,4 @@
-"""Checking the option `cost`, which says what it takes to run each model."""
+"""Checking the option `cost`, which gives the cost of running each model."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -14,7 +14,7 @@ Cost: TypeAlias = str | Mapping[str, float] | pd.Series | None
 
 
 def checked_costs(store: LogitStore, cost: Cost, models: np.ndarray) -> np.ndarray:
-    """Return the cost of each of `models`, which is a mask or positions. The others need none."""
+    """Return the cost of each of `models`, given as a mask or positions. Other models need no cost."""
     names = store.models.index[models]
     if cost is None:
         return np.ones(len(names))

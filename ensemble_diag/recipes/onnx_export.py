@@ -1,7 +1,7 @@
 """Exporting a recipe as an ONNX model, from the members' scores to probabilities and decisions.
 
 Each function repeats one step of serving, and names the NumPy code that it follows. The graph computes in
-float64 and holds no infinities: a probability of zero travels as a boolean beside a finite logit.
+float64 and holds no infinities: a probability of zero is represented by a boolean flag and a finite logit.
 """
 
 from __future__ import annotations
@@ -40,11 +40,11 @@ _PREFIX = "ensemble-diag:"  # This keeps inner names apart from those of users' 
 _EXAMPLES = "example"  # The name of the batch axis.
 _LOW = -1e100  # This stands for -inf. It lies below every float32, and can still be divided by a temperature.
 _TINY_POWER = 1e-8  # Below this, a power mean is computed from its series, since dividing would lose digits.
-_HALF = 0.5 - 1e-12  # A weighted median takes sums such as 0.1 + 0.4 to reach one half.
+_HALF = 0.5 - 1e-12  # This lets a weighted median count sums such as 0.1 + 0.4 as one half.
 
 
 class _Logits(NamedTuple):
-    """Logits, and where the model gave a probability of zero. There the logit is `_LOW`."""
+    """Logits, with a mask of the entries whose probability is zero. Those logits equal `_LOW`."""
 
     values: Tensor
     is_zero: Tensor
@@ -113,7 +113,7 @@ def _member_input(graph: Graph, recipe: BaseRecipe, name: str, kind: str, dtype:
         reading = declared_reading(reading, kind)
     width = 1 if reading and reading.is_one_column else len(recipe.classes)
     scores = graph.input(name, dtype, (_EXAMPLES, width)).cast(float)
-    if reading is None:  # A recipe of format 1 reads each row by its sum.
+    if reading is None:  # A recipe of format 1 detects each row's kind from its sum.
         logs, is_probability = _log_of_probabilities(scores, Reading("probs"))
         logits, is_valid = is_probability.choose(logs, _unmasked(scores)), scores.max(1) >= -math.inf
     elif reading.is_probability:
@@ -158,7 +158,7 @@ def _unmasked(scores: Tensor) -> Tensor:
 
 
 def _with_other_class(logits: Tensor, reading: Reading) -> Tensor:
-    """Complete a lone column of log-odds or log-probabilities with the column of the other class."""
+    """Add the other class's column to a single column of log-odds or log-probabilities."""
     if not reading.is_one_column:
         return logits
     if reading.kind == "logits":
@@ -179,7 +179,7 @@ def _log_or_low(values: Tensor) -> Tensor:
 
 
 def _served(cascade: Cascade, members: list[_Logits]) -> tuple[Tensor, Tensor]:
-    """Compute every stage for every row, and keep the first at which the row leaves, with its number."""
+    """Compute every stage for every row, and return each row's probabilities and exit stage."""
     *early, last = cascade.stages
     probabilities = _probabilities(last.blend, members)
     stage_of = probabilities.max(1) * 0 + len(early)

@@ -67,7 +67,7 @@ def _checked_target(recipe: BaseRecipe, targets: Mapping[str, float | None]) -> 
 
 
 def _check_positive_class(recipe: BaseRecipe, store: LogitStore, columns: np.ndarray) -> None:
-    """Refuse a store that was explicitly given another positive class than the recipe has."""
+    """Refuse a store whose explicitly given positive class differs from the recipe's."""
     stored, own = positive_class_of(store), recipe._positive_or_second
     if stored.source == "option" and stored.position != columns[own]:
         raise ValueError(
@@ -84,7 +84,7 @@ def _order_threshold(
     target: str,
     level: float,
 ) -> float:
-    """Place the threshold so that it misjudges as many examples of one class as the target allows."""
+    """Place the threshold so that it misclassifies as many examples of one class as the target allows."""
     for_recall = target == "recall"
     own, miss_rate = np.sort(scores[is_positive == for_recall]), 1 - level if for_recall else level
     name = recipe._labels[recipe._positive_or_second if for_recall else 1 - recipe._positive_or_second]

@@ -1,6 +1,6 @@
 """The public `Recipe` class, with which users apply, extend, save and export a blend.
 
-Each method holds its documentation, and leaves the work to the module for its topic. Modules that need
+The methods are documented here, but delegate their work to the other modules. Modules that need
 more than NumPy are imported inside the methods that use them.
 """
 
@@ -47,13 +47,13 @@ class Recipe(BaseRecipe):
         The temperature, and a number that is added to the score of each class.
     classes, labels
         The class names. If the classes have no names and their labels did not count from 0, `labels` holds
-        what `predict` calls them.
+        the labels that `predict` returns.
     label_type
         "int", "float" or "bool" if `predict` converts the class names to that type, and None for text.
     positive_class, positive_source
-        The positive one of two `classes`, as in `LogitStore.positive_class`, and what decided it: "option",
-        "column", "name" or "position". Both are None for more classes, and in a recipe of an older format,
-        which takes the second class.
+        The positive class of a binary recipe, as in `LogitStore.positive_class`, and how it was chosen:
+        "option", "column", "name" or "position". Both are None if there are more than two classes. They are
+        also None in a recipe of an older format, whose positive class is the second one.
     class_mix
         The share of each class among the examples that the recipe is for, or None if that is unknown.
     class_mix_examples
@@ -67,7 +67,7 @@ class Recipe(BaseRecipe):
         The split that the recipe was chosen on, a DataFrame of its cross-fitted scores there beside those
         of its rivals, and a description of what was chosen.
     readings
-        How each member's scores were read at the fit. New scores are read in the same way.
+        How each member's scores were interpreted during fitting. New scores are read in the same way.
     sets, abstention, operating_point
         The thresholds that `with_sets`, `with_abstention` and `with_threshold` fitted, as dicts. The entry
         `void` of each is None, or says why it has no guarantee.
@@ -99,8 +99,8 @@ class Recipe(BaseRecipe):
             `members`. An array's columns are in the order of `classes`. Those of a table are matched by
             name, and so is a dict of class to score, or a list of such dicts.
         kind : str or dict, default "auto"
-            A dict of model name to kind, for members that give another kind of scores than they did at the
-            fit, or one kind for all of them.
+            A dict of model name to kind, for members whose kind of scores has changed since the recipe was
+            fitted, or one kind for all members.
 
         Returns
         -------
@@ -129,8 +129,8 @@ class Recipe(BaseRecipe):
         Returns
         -------
         numpy.ndarray
-            Each example's class, as an integer or boolean if the labels were, and otherwise by name.
-            Numbered labels of named classes give the names.
+            Each example's class, as an integer or boolean if the labels had that type, and otherwise by name.
+            If the classes have names and the labels were their numbers, the names are returned.
 
         Examples
         --------
@@ -191,7 +191,7 @@ class Recipe(BaseRecipe):
     ) -> Any:
         """Run the models on a batch of inputs, and blend their scores.
 
-        With a cascade, each model is called at most once, on only the rows that are still open. The result
+        With a cascade, each model is called at most once, on only the rows that have not exited. The result
         is what `apply` would give from all the members' scores.
 
         Parameters
@@ -201,7 +201,7 @@ class Recipe(BaseRecipe):
             takes. A model that raises, or returns the wrong number of rows, is named in a `ValueError`.
         inputs : array, tensor, table, list or dict
             The batch, with an example in each row. A dict holds several of these with the same number of
-            rows. A model is given the open rows in the same kind of container.
+            rows. A model is given the remaining rows in the same kind of container.
         kind : str or dict, default "auto"
             The kind of scores, as in `apply`.
         outputs : str or list of str, default "probabilities"
@@ -243,9 +243,10 @@ class Recipe(BaseRecipe):
         as long as `BinomialCDF(changes; n, max_change) <= 0.05` on n held-out examples, and the share of
         changes, averaged over the predicted classes, stays within `max_change` too.
 
-        `run` saves the work, and `apply` gives the same result from all the members' scores. Any threshold,
-        sets and abstention are fitted again on the cascade's output. Call this after `with_prior`,
-        `with_threshold` and `with_cost_matrix`, which change the predictions and so void its guarantee.
+        `run` skips the members that an example does not need, and `apply` gives the same result from all the
+        members' scores. Any threshold, sets and abstention are fitted again on the cascade's output. Call
+        this after `with_prior`, `with_threshold` and `with_cost_matrix`, which change the predictions and so
+        void its guarantee.
 
         A cascade can only use the recipe's members, and `select` ignores cost by default, so it may have
         dropped the cheap models. If costs differ, first look at `frontier(store, cost=...)`, or choose the
@@ -255,13 +256,13 @@ class Recipe(BaseRecipe):
         ----------
         store : LogitStore or path
             The members' predictions on held-out examples and, if possible, on the recipe's own split.
-            Without that split, a third of the held-out examples take its place.
+            Without that split, a third of the held-out examples are used to choose the stages.
         cost : str, dict or Series, optional
             What it costs to run each member on an example: a meta column, or a number for each name. By
             default each costs 1.
         max_change : float, default 0.01
             The largest share of predictions that may differ from the whole recipe's, with 95% confidence.
-            It takes at least `3 / max_change` examples.
+            This requires at least `3 / max_change` held-out examples.
         fit : str, optional
             The held-out split. By default it is a held-out, validation or test split that the recipe was not
             chosen on.
@@ -305,7 +306,7 @@ class Recipe(BaseRecipe):
         one_per_group: bool = False,
         seed: int = 0,
     ) -> Self:
-        """Fit the probability from which to predict the positive one of two classes, to meet one target.
+        """Fit the decision threshold of a binary recipe, to meet a target for one rate.
 
         The target is met with 95% confidence. For a recall of r with n positive examples, the threshold is
         their k-th smallest score, for the largest k with `BinomialCDF(k - 1; n, 1 - r) <= 0.05`. The false
@@ -321,7 +322,7 @@ class Recipe(BaseRecipe):
         store : LogitStore or path
             The members' predictions on labelled, held-out examples.
         recall, precision, false_positive_rate : float, optional
-            The least recall, the least precision, or the highest false positive rate. Give exactly one.
+            The minimum recall, the minimum precision, or the maximum false positive rate. Give exactly one.
         fit : str, optional
             The split on which to fit. By default it is a held-out, validation or test split that the recipe
             was not chosen on.
@@ -659,7 +660,7 @@ class Recipe(BaseRecipe):
         themselves are not part of it. A row that `apply` refuses makes the runtime raise an error.
 
         A cascade is exported with its exit rules and the further output `stage`, at which each row left.
-        The service decides which members to run: a row's outputs do not depend on those of later stages.
+        The service decides which members to run: a row's outputs do not depend on later stages' scores.
 
         Parameters
         ----------

@@ -138,7 +138,7 @@ def _logits(recipe: BaseRecipe, name: str, scores: Any, rows: np.ndarray, kind: 
 
 
 def _check_order(name: str, batch: Any, scores: Any) -> None:
-    """Refuse a pandas result that has the index of the batch in another order. A new index says nothing."""
+    """Refuse a pandas result that has the index of the batch in another order. A reset index passes."""
     if not (hasattr(batch, "iloc") and hasattr(scores, "iloc")):
         return
     given, returned = batch.index, scores.index

@@ -1,4 +1,4 @@
-"""The formulas of prediction sets, abstention and operating points, and the words for their guarantees.
+"""The formulas of prediction sets, abstention and operating points, and descriptions of their guarantees.
 
 Recipes and analyses share them. A threshold is one example's own probability, lowered slightly. Examples that
 tie with that one then pass however they were rounded: in float32 or float64, and from a store or an array.
@@ -66,12 +66,14 @@ def reweighted_thresholds(
 ) -> np.ndarray:
     """Compute thresholds whose sets cover `1 - alpha` of new examples with the class mix `prior`.
 
-    An example weighs its class's share over its class's count. The threshold is the largest q[y] below which
-    lies a weight of at most `alpha - reserved_share`, or 0 if that is negative.
+    Each example's weight is its class's share divided by its class's count. The threshold is the largest q[y]
+    such that the examples below it have a total weight of at most `alpha - reserved_share`. It is 0 if that
+    limit is negative.
 
-    Why it holds: without the reserve, the examples below the threshold weigh at most alpha, so the same is
-    true on average of one example of each class. Putting a new example in the place of one of its own class
-    moves no more than the largest weight, which the reserve covers.
+    The guarantee holds for this reason. Without the reserve, the examples below the threshold have a total
+    weight of at most alpha, so the same is true on average of one example of each class. Replacing an example
+    with a new one of the same class changes that total by at most the largest weight, which the reserve
+    covers.
     """
     counts = np.bincount(labels, minlength=len(prior))
     allowed = alpha - reserved_share(counts, prior) + 1e-12
@@ -122,7 +124,7 @@ def safest_threshold(
 def examples_for_abstention(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np.ndarray:
     """Find how many examples it would take for some candidate to pass at the same error rates.
 
-    The result is infinite if every candidate errs too often.
+    The result is infinite if every candidate's error rate is at least `max_error`.
     """
     count = answered[..., -1:]
     low, high = np.zeros(answered.shape), np.full(answered.shape, 40.0)  # These bracket log2 of the count.
@@ -145,7 +147,7 @@ def _is_within(answered: np.ndarray, errors: np.ndarray, max_error: float) -> np
 
 
 def examples_for_rate(miss_rate: float, risk: float = RISK) -> int:
-    """Return the smallest number of examples which, with no miss, show that misses are below this rate."""
+    """Return the smallest number of examples that can show a miss rate below this, if none is missed."""
     return math.ceil(math.log(risk) / math.log1p(-miss_rate))
 
 
@@ -216,7 +218,7 @@ def of_sets(fields: Mapping[str, Any]) -> str:
 
 
 def of_operating_point(fields: Mapping[str, Any], positive: str) -> str:
-    """Describe a decision threshold, what it guarantees, and its rates on the examples of its fit."""
+    """Describe a decision threshold, what it guarantees, and its rates on the examples used to fit it."""
     words = {name: name.replace("_", " ") for name in TARGETS}
     bound = "at most" if fields["target"] == "false_positive_rate" else "at least"
     guarantee = (

@@ -27,18 +27,18 @@ class ReportTable:
 
 @dataclass(frozen=True)
 class Answer:
-    """The answer to one question. Its tables, figures and terms are folded away until the reader asks."""
+    """The answer to one question. Its tables, figures and terms are collapsed by default."""
 
     headline: str
     sentences: list[str]
     basis: str = ""  # This says what was fitted or chosen, and on which examples.
     caveats: list[str] = field(default_factory=list)  # These are set apart, as warnings.
-    main_table: ReportTable | None = None  # The main table and figure are not folded away.
+    main_table: ReportTable | None = None  # The main table and figure are always visible.
     main_figure: Figure | None = None
     tables: list[ReportTable] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
     terms: dict[str, str] = field(default_factory=dict)
-    downloads: dict[str, Recipe] = field(default_factory=dict)  # By file name.
+    downloads: dict[str, Recipe] = field(default_factory=dict)  # The keys are file names.
     is_given: bool = True
 
 

@@ -29,7 +29,7 @@ _TERMS = {
 
 @dataclass(frozen=True)
 class _Scaling:
-    """What a temperature does on examples that it was not fitted on."""
+    """The effect of temperature scaling, measured on examples that the temperature was not fitted on."""
 
     temperature: float
     status: str

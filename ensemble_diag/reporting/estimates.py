@@ -13,7 +13,8 @@ from ensemble_diag.analysis.sampling import Spread, step_of
 from ensemble_diag.store import SplitData
 
 FEW = 30  # With fewer examples than this, nothing is fitted and a mean gets no interval.
-# A difference is too small to matter below this much accuracy, share of the errors, or share of a loss.
+# A difference in accuracy is negligible if it is below both MOST_ACCURACY and SHARE_OF_ERRORS times the error
+# rate. A difference in a loss is negligible if it is below SHARE_OF_LOSS times that loss.
 MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS = 0.005, 0.05, 0.02
 _LEAST_MARGIN = 0.001  # This keeps the margin above rounding error when the predictions are almost perfect.
 
@@ -75,7 +76,10 @@ class Change(ReportedValue):
     def paired(
         cls, metric: str, after: np.ndarray, before: np.ndarray, design: Design, drawn: Spread | None = None
     ) -> "Change":
-        """Compare two predictors by their values on each example. `drawn` adds the noise of sampling."""
+        """Compare two predictors by their values on each example.
+
+        `drawn` adds the variance that comes from drawing ensembles at random.
+        """
         is_rate = METRICS[metric].is_rate
         evidence = inference.Estimate.of(design.samples_of_mean(after - before), design, is_rate=is_rate)
         if drawn:
@@ -133,7 +137,7 @@ class Change(ReportedValue):
         return self.value < 0 if self.higher_is_better else self.value > 0
 
 
-Changes = dict[str, Change]  # By metric.
+Changes = dict[str, Change]  # The keys are metrics, or the names of rivals.
 
 
 def _shown(found: xr.Dataset | dict[str, np.ndarray], n_examples: int) -> tuple[float, float, float]:

@@ -29,11 +29,12 @@ _TERMS = {
 
 
 def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | MissingInput:
-    """Compare the equal ensemble of all models with its average member and with its best one."""
+    """Compare the unweighted average of all models with its average member and with its best member."""
     if scope.lack(MissingInput.LABELS):
         if lack := scope.lack(MissingInput.SECOND_MODEL):
             return lack
-        # Only logit pooling has a gain that needs no labels, and the floor under a zero would decide it.
+        # Only the gain of logit pooling can be computed without labels. If there are exact zeros, that gain
+        # would depend on the floor to which they are raised.
         return MissingInput.LABELS if has_zeros(scope.reference) else _without_labels(scope)
     if scope.lack(MissingInput.SECOND_MODEL):
         return _of_one_model(scope)
@@ -163,7 +164,10 @@ def _table(scope: Scope, by_members: dict[str, Changes]) -> ReportTable:
 
 
 def _decomposition(scope: Scope) -> Figure:
-    """Plot bias and variance. `all` is left out if a model is alone in its family, and has no variance."""
+    """Plot bias and variance.
+
+    The ensemble `all` is left out if some model is alone in its family, since that model has no variance.
+    """
     groups, family = scope.shown, scope.family
     if len(groups) == 1:
         family = []

@@ -1,8 +1,8 @@
 """Draw a plot as an SVG image that is embedded in the page.
 
-The same data give the same bytes, and text stays text, so a browser can show letters that matplotlib's font
-lacks. `savefig` offers both only through rcParams, which other threads would see, so this module has its own
-renderer, built on the public interface of matplotlib's.
+The same data always give the same bytes. Text is stored as text, so a browser can show characters that
+matplotlib's font lacks. `savefig` offers both only through rcParams, which would affect other threads, so
+this module has its own renderer, built on the public interface of matplotlib's SVG renderer.
 """
 
 import base64

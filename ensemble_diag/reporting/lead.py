@@ -1,4 +1,10 @@
-"""What should you use? This opens the page with the recipe, its evidence and the code that serves it."""
+"""The report's first section, "What should you use?", which presents the recommended recipe.
+
+It compares the recipe with its rivals (the best single model, the plain average and greedy selection), and
+shows the code that applies it. In this module, `over` maps each rival to the recipe's difference from it in
+the goal metric. That difference is measured on the reference split if the recipe was fitted on another split,
+and by cross-validation otherwise.
+"""
 
 import shlex
 from typing import Any, NamedTuple
@@ -21,7 +27,7 @@ from ensemble_diag.reporting.scope import SKEWED, MissingInput, Scope
 
 QUESTION = "What should you use?"
 
-_MOST_CAVEATS = 2  # Only this many splits get a warning of their own.
+_MOST_CAVEATS = 2  # At most this many splits are described in detail. The others are only named.
 _LEAST_SHOWN = 5e-5  # A smaller gap would be printed as zero.
 _TERMS = {
     "Recipe": "Which models to run, and how to combine their outputs, in one small JSON file.",
@@ -103,7 +109,11 @@ def _why_safer(blend: Recommendation, over: Changes) -> str:
 
 
 def _gap_from_itself(blend: Recommendation, rival: str) -> str:
-    """Give the cross-validated gap from a rival that the recipe turned out to be, if there is a gap."""
+    """Format the cross-validated gap between the recipe and a rival that is the same predictor.
+
+    Their scores can differ, because the choice is repeated for each fold. The result is empty if the rival is
+    a different predictor, or if the gap is too small to print.
+    """
     change = blend.cross_validated.get(rival)
     if change is None or not blend.is_same_as(rival) or not abs(change.value) >= _LEAST_SHOWN:
         return ""
@@ -111,7 +121,7 @@ def _gap_from_itself(blend: Recommendation, rival: str) -> str:
 
 
 def _why_scores_differ(blend: Recommendation) -> str:
-    """Explain why one predictor has two cross-validated scores."""
+    """Explain why the recipe and an identical rival have different cross-validated scores."""
     if not (rivals := [rival for rival in (BEST, AVERAGE) if _gap_from_itself(blend, rival)]):
         return ""
     return (
@@ -183,7 +193,7 @@ def _target(scope: Scope) -> list[str]:
 
 
 def _table(scope: Scope, blend: Recommendation, over: Changes) -> ReportTable:
-    """List the rows of the recipe's own table of scores, beside the scores on a separate reference split."""
+    """Tabulate `recipe.scores`, adding the scores on the reference split if that is a separate split."""
     goal, scores = scope.goal.name, blend.recipe.scores
     standing = blend.standings.get(scope.reference.name)
     names = {
@@ -234,8 +244,10 @@ def _table(scope: Scope, blend: Recommendation, over: Changes) -> ReportTable:
 
 # The figure of quality against cost.
 
-_SCALE = 5  # The scale reaches this many times as far as from the best to the worst of the marked points.
-_LEAST_DOTS = 3  # The best few single models are always shown.
+# Single models are shown if they trail the best marked point by at most this many times the range of the
+# marked points' scores.
+_SCALE = 5
+_LEAST_DOTS = 3  # This many of the best single models are always shown.
 _STYLES: dict[str, dict[str, Any]] = {
     "recipe": {"color": GROUP_COLOURS[0], "marker": "*", "markersize": 13},
     "its cascade": {"color": GROUP_COLOURS[7], "marker": "D", "markersize": 6},
@@ -246,7 +258,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 class _Points(NamedTuple):
     marked: dict[str, tuple[float, float]]  # The cost and the score of each predictor in `_STYLES`.
-    costs: np.ndarray  # These two are of the single models.
+    costs: np.ndarray  # The costs and scores of the single models.
     scores: np.ndarray
 
 
@@ -262,7 +274,7 @@ def _figure(scope: Scope, blend: Recommendation) -> Figure:
         marked["its cascade"] = cascade.mean_cost, scores["recipe"] + cascade.difference
         caption = f"{_of_cascade(scope, blend, cascade)} {caption}"
 
-    # Weak models would squeeze the differences that matter into a line, so the scale leaves them out.
+    # Weak models are left out, because they would stretch the axis and hide the differences that matter.
     singles = scope.leaderboard["score"].values
     losses, shown = as_cost(scope.goal, singles), as_cost(scope.goal, np.array([*marked.values()])[:, 1])
     is_near = losses <= max(shown.min() + _SCALE * np.ptp(shown), np.sort(losses)[:_LEAST_DOTS].max())

@@ -1,4 +1,4 @@
-"""Find the models that seem to have seen the labels, and warn of them before anything else is said."""
+"""Find the models that seem to have seen the labels, and write the warnings at the top of the page."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _PRIOR_ERRORS = 10  # This many errors are added to each count, so that small co
 
 
 def find_suspects(scope: Scope, likely_leaks: list[str]) -> tuple[dict[str, str], list[str]]:
-    """Return each suspect with the split on which it is too good, and those that should be left out.
+    """Return a dict of each suspect to the split on which it is too good, and the suspects to leave out.
 
     `likely_leaks` are the models that `select` finds implausibly good on the fit split. One that also leads
     on a separate reference split may simply be far better than the rest, so it is not left out.

@@ -20,7 +20,7 @@ QUESTION = "Where does it go wrong?"
 
 _SHOWN = 8  # Each table lists at most this many rows.
 _MOST_VALUES = 50  # A column with more distinct values is not broken down.
-# A task is noisy if the recipe makes over this share of the errors of always guessing the commonest class.
+# A task is noisy if the recipe's error rate exceeds this share of that of always guessing the majority class.
 _NOISY = 0.25
 _TERMS = {
     "Suspect label": "The recipe is more confident of another class than it usually is on that class's own "
@@ -67,7 +67,7 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
             for name, parts in list(columns.items())[:3]
         ),
     ]
-    # The count must be that of the call that the page cites, which applies the file to every example.
+    # The count must match the call that the page quotes, which applies the final recipe to every example.
     suspect = inspect(scope.store, blend.recipe, split=split.name, **scope.machine)["suspect_label"].values
     if _is_too_noisy(scope, wrong) or suspect.sum() > len(wrong):
         suspect = np.zeros_like(suspect)
@@ -93,7 +93,7 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
 
 
 def _is_too_noisy(scope: Scope, wrong: np.ndarray) -> bool:
-    """Tell whether the recipe errs so often that its disagreeing with a label says little about the label."""
+    """Check whether the recipe makes too many errors to be useful for finding wrong labels."""
     guessing = 1 - class_mix(scope.reference)[0].max()
     return bool(scope.design.shares[wrong].sum() > _NOISY * guessing)
 
@@ -111,7 +111,10 @@ def _pairs(scope: Scope, labels: np.ndarray, predictions: np.ndarray, rows: np.n
 
 
 def _columns(scope: Scope, blend: Recommendation) -> dict[str, list[_Subset]]:
-    """Break down each annotated column. Groups, such as patients, are named only if examples may be."""
+    """Break the scores down by each annotated column.
+
+    Groups, such as patients, are included only if `example_ids` allows the page to name examples.
+    """
     split, found = scope.reference, {}
     unshown = [SAMPLE_WEIGHT, OWN_FOLDS, *(() if scope.example_ids else (GROUPS,))]
     seen = [split.columns[name] for name in unshown if name in split.columns]

@@ -34,9 +34,11 @@ _LEAST_GAP = 0.01  # It must also trail by this much, since ratios of tiny losse
 # squared error and their own variance. A share of 0.01 means a correlation of about 0.995.
 _COPY, _NEAR_COPY = 1e-7, 0.01
 _SAMPLED_VALUES, _SAMPLED_BLOCKS = 2**21, 8  # Distances are measured on a sample of this many probabilities.
-_NO_BETTER, _PLAINLY_BETTER = 2.5, 5  # These are standard errors above chance.
-_ENOUGH_TO_TELL = 200  # Examples times the Gini impurity of the labels, which is small if classes are rare.
-_ENOUGH_GROUPS = 10  # With fewer, the page says that the test has little power.
+_NO_BETTER, _PLAINLY_BETTER = 2.5, 5  # These limits are in standard errors above chance.
+# The test against chance is trusted if the number of examples times the Gini impurity of the labels reaches
+# this. The impurity is small if all but one class are rare.
+_ENOUGH_TO_TELL = 200
+_ENOUGH_GROUPS = 10  # With fewer groups, the page says that the test has little power.
 _TIED = "not clearly worse"
 _TERMS = {
     "Weight": "The model's share of the recipe. In a stack, it summarises how far the output follows it.",
@@ -68,7 +70,7 @@ class _Model:
     score: float
     is_tied: bool  # Whether the leaderboard's test fails to separate it from the leader.
     weight: float | None  # Its weight in the recipe, if there is one.
-    adds: Change | None  # The plain average with it against the average without it.
+    adds: Change | None  # The plain average with this model, compared with the average without it.
     faults: dict[Fault, str]  # A duplicate maps to the model that it repeats.
 
     @property
@@ -107,7 +109,10 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
 
 
 def heat_map(scope: Scope, pairs: xr.Dataset, which: str) -> Figure:
-    """Plot the disagreement of pairs, with similar models side by side. `which` describes a subset."""
+    """Plot the disagreement of pairs, with similar models side by side.
+
+    `which` describes the models in the caption, if only some of them are shown.
+    """
     from scipy.cluster import hierarchy
 
     count = pairs.sizes["model"]
@@ -201,7 +206,7 @@ def at_chance(split: SplitData) -> dict[int, Fault]:
         split.read(np.array([model]), start, stop, block)
         return block[0]
 
-    # No guess is more accurate than the commonest class, so a model that clearly beats it needs no test.
+    # Guessing cannot beat always predicting the majority class, so a model that clearly does needs no test.
     error = np.sqrt(max(mix.max() * (1 - mix.max()), 1 / size) / size)
     leads = (accuracies(split, np.arange(len(split.present))) - mix.max()) / error
     tested = {
@@ -220,7 +225,7 @@ def at_chance(split: SplitData) -> dict[int, Fault]:
 
 
 def _ties(scope: Scope, ranked: list[_Model]) -> list[str]:
-    """Count the models that are close to the leader. A weak one is not, even if the test cannot tell."""
+    """Describe the models that tie with the leader, excluding weak ones that the test cannot separate."""
     if tied := [model for model in ranked[1:] if model.standing == _TIED]:
         goal, count = scope.goal.name, len(tied)
         sentences = [

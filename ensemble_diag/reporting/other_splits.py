@@ -21,7 +21,7 @@ from ensemble_diag.store import LogitStore, SplitData, split_data
 QUESTION = "Does it hold on other data?"
 
 
-_MOST_TOLD = 2  # Only this many splits get sentences of their own. The tables list them all.
+_MOST_TOLD = 2  # At most this many splits are described in the text. The tables list them all.
 _LINE = {
     "Agreement line": "How often pairs of models agree on one split, against the other. Accuracy tends to "
     f"follow the same line where it fits well (R² above {GOOD_LINE}), but models can also agree on mistakes."
@@ -30,11 +30,11 @@ _LINE = {
 
 @dataclass(frozen=True)
 class _Measured:
-    """A split with labels."""
+    """The measured results on a split with labels."""
 
     split: SplitData
     accuracy: ReportedValue  # This is the recipe's or, if the split lacks a member, the plain average's.
-    from_reference: Change  # The same predictor on this split against the reference.
+    from_reference: Change  # That accuracy minus the same predictor's on the reference split.
     over_members: Change  # The plain average against its members.
     logit_minus_prob: Change
     standing: Standing | None  # The recipe against its rivals.
@@ -42,7 +42,7 @@ class _Measured:
 
 @dataclass(frozen=True)
 class _Estimated:
-    """A split without labels. Both numbers are NaN if no line can be fitted."""
+    """The estimated accuracy on a split without labels. Both numbers are NaN if no line can be fitted."""
 
     split: SplitData
     accuracy: float

@@ -46,7 +46,7 @@ from ensemble_diag.reporting.scope import MissingInput, Scope, warn_of_zeros
 from ensemble_diag.store import StoreLike, as_store, split_data
 from ensemble_diag.store.saving import is_store
 
-# The questions in the order of the page, by the id of their HTML element. The explanation is folded away.
+# The questions in the order of the page, by the id of their HTML element. The explanation is collapsed.
 _ADVICE = {
     "recipe": lead,
     "threshold": operating_points,
@@ -122,8 +122,8 @@ def report(
     reference : str, optional
         The split that is scored. The default is ``test``, or else the first labelled one, with ``val`` last.
     fit : str, optional
-        The split on which choices and fits are made. The default is ``val``. Without one, the reference is
-        cross-validated.
+        The split on which choices and fits are made. The default is ``val``. If there is no such split, the
+        reference split is cross-validated.
     family : str or list of str, optional
         The meta columns that define a family of models, as for `decompose`.
     metric : str or Metric
@@ -192,7 +192,7 @@ def report(
     if saved and chosen:
         chosen.save(saved)
     write_text(path, page)
-    for paragraph in leak_warnings:  # Whoever only takes the saved recipe must hear of it too.
+    for paragraph in leak_warnings:  # Users who take only the saved recipe need these warnings too.
         warn(paragraph)
     return path
 
@@ -214,9 +214,9 @@ def sections(scope: Scope, blend: Recommendation | MissingInput) -> list[Section
 def _recommend_without_leaks(
     scope: Scope, keep_suspects: bool
 ) -> tuple[Scope, Recommendation | MissingInput, list[str]]:
-    """Choose the recipe, and choose it again if some models turn out to be suspects of a leak.
+    """Choose the recipe, and choose it again if some models are suspected of a leak, without them.
 
-    Return the scope that remains, its recommendation, and the warnings about the suspects.
+    Return the scope of the remaining models, its recommendation, and the warnings about the suspects.
     """
     messages: list[str] = []
     with warnings_to(messages.append):

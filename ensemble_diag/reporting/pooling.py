@@ -43,7 +43,10 @@ _WINNERS = {Verdict.BETTER: "logit", Verdict.WORSE: "prob"}
 
 @dataclass(frozen=True)
 class _Retrained:
-    """Differences over all ensembles of `size` among `size + 1` models, whose intervals cover retraining."""
+    """Differences over all ensembles of `size` out of `size + 1` models.
+
+    Their intervals also cover the variation from retraining the models.
+    """
 
     size: int
     changes: Changes
@@ -137,7 +140,10 @@ def _wins(changes: Changes) -> dict[str, list[str]]:
 
 
 def _retrained(scope: Scope) -> dict[str, _Retrained]:
-    """Leave out each model of a family in turn. Only within a family are the models draws from one method."""
+    """Compute intervals that cover retraining, by leaving out each model of a family in turn.
+
+    This is done within families, because only there are the models repeated runs of one training method.
+    """
     found = {}
     for name, members in [*scope.shown.items()][1 if scope.family else 0 :]:
         if len(seeds := list(members)[:_MOST_SEEDS]) >= 3:

@@ -36,7 +36,7 @@ _MANY_EXAMPLES = 10_000  # A larger split gets one budget fewer, and its cascade
 
 
 class Cheaper(NamedTuple):
-    """The cheapest blend that cross-validation cannot tell from the best."""
+    """The cheapest blend that is not significantly worse than the best in cross-validation."""
 
     recipe: Recipe
     change: Change  # It is compared with the recipe, on the reference split.
@@ -47,7 +47,7 @@ class CascadeTrial(NamedTuple):
 
     mean_cost: float
     changed: float  # The share of predictions that differ from the whole recipe's.
-    difference: float  # Its score in the goal, minus that of the whole recipe.
+    difference: float  # The cascade's score on the goal metric, minus that of the full recipe.
     n_examples: int
 
 
@@ -86,7 +86,7 @@ def recommend(scope: Scope) -> "Recommendation | MissingInput":
 
 @dataclass(frozen=True, eq=False)
 class Recommendation:
-    """The recipe, and what is known of it. Each result is computed when a question first needs it."""
+    """The recipe and the results about it. Each result is computed when a question first needs it."""
 
     scope: Scope
     selected: RecipeAndFrontier
@@ -144,7 +144,7 @@ class Recommendation:
         return self._rivals.prior is not None
 
     def is_same_as(self, rival: str) -> bool:
-        """Tell whether the recipe is simply that rival."""
+        """Check whether the recipe has the same members, weights and pooling as this rival."""
         recipe, other = self.recipe, self.rivals.get(rival)
         if other is None or recipe.parts or recipe.members != other.members:
             return False
@@ -156,7 +156,7 @@ class Recommendation:
 
     @cached_property
     def cross_validated(self) -> Changes:
-        """The recipe's difference in the goal from each rival, as the recipe's own file records it."""
+        """The recipe's difference from each rival on the goal metric, as recorded in `recipe.scores`."""
         goal, rows = self.scope.goal, self.recipe.scores.drop(index="recipe")
         return {
             str(name): Change(
@@ -167,7 +167,7 @@ class Recommendation:
 
     @cached_property
     def standings(self) -> dict[str, Standing]:
-        """The recipe against its rivals on each labelled split that has all models, apart from the fit's."""
+        """The comparisons with the rivals on each labelled split that has all models, except `fit`."""
         scope, found = self.scope, {}
         for split in (split_data(scope.store, name) for name in scope.store.splits):
             if split.name != scope.fit.name and split.labels is not None and split.present.all():
@@ -204,7 +204,7 @@ class Recommendation:
 
     @cached_property
     def halves(self) -> LogitStore:
-        """The same store cut in two: thresholds are fitted on ``val``, and measured on ``test``.
+        """The data of `store` in two halves. Thresholds are fitted on ``val``, and measured on ``test``.
 
         They are fitted as if the examples were independent. The page says where that voids a guarantee.
         """

@@ -66,7 +66,7 @@ class Scope:
 
     store: LogitStore  # It holds only the models that the report is about.
     reference: SplitData  # The split that is scored.
-    fit: SplitData  # The split on which choices are made. It is the reference if no other can serve.
+    fit: SplitData  # The split on which choices are made. It is the reference if no other is suitable.
     family: list[str]
     resources: Resources
     metric: MetricLike
@@ -125,7 +125,7 @@ class Scope:
 
     @cached_property
     def first_half(self) -> np.ndarray:
-        """Which examples of the reference split thresholds are fitted on. The rest measure them."""
+        """A mask of the reference examples on which thresholds are fitted. They are measured on the rest."""
         return cut(self.reference, 2, seed=0) == 0
 
     @property
@@ -134,13 +134,13 @@ class Scope:
 
     @property
     def machine(self) -> dict[str, Any]:
-        """The options of every analysis."""
+        """The options `n_jobs`, `memory` and `client`, which are passed to every analysis."""
         resources = self.resources
         return {"n_jobs": resources.threads, "memory": resources.memory, "client": resources.client}
 
     @property
     def local(self) -> dict[str, Any]:
-        """The same options for a store in memory, which a cluster cannot read."""
+        """The options of `machine` without the Dask client, which cannot read a store in memory."""
         return self.machine | {"client": None}
 
     @property
@@ -156,7 +156,7 @@ class Scope:
 
     @cached_property
     def leaderboard(self) -> xr.Dataset:
-        """The models as they stand, ranked by the goal on the reference split."""
+        """The uncalibrated models, ranked by the goal metric on the reference split."""
         return leaderboard(self.store, metric=self.metric, n_boot=RESAMPLES, **self.options).isel(split=0)
 
     @cached_property
@@ -168,7 +168,7 @@ class Scope:
 
     @cached_property
     def average_scores(self) -> Arrays:
-        """The scores of the equal ensemble of all models on each example of the reference split."""
+        """The scores of the unweighted average of all models on each example of the reference split."""
         return ensemble_scores(self, self.pooling)
 
     @cached_property
@@ -212,7 +212,7 @@ class Scope:
 
     @property
     def are_copies(self) -> bool:
-        """Whether the models have next to no diversity, so that no number of examples could show a gain."""
+        """Whether the models have almost no diversity, so that no number of examples could show a gain."""
         nll = self.scores["nll"].sel(ensemble="all")
         return float(nll.sel(pooling="single")) - float(nll.sel(pooling="logit")) < _NO_DIVERSITY
 
@@ -224,7 +224,10 @@ class Scope:
 
     @cached_property
     def target_prior(self) -> str | None:
-        """The class mix to fit for: uniform if the scored classes are balanced, unlike those fitted on."""
+        """The class mix to fit for, if it is not that of the fit split.
+
+        It is uniform if the reference split is balanced, but the training set or the fit split is not.
+        """
         if not _is_balanced(self.reference) or self.goal.own:  # A user's metric may not accept weights.
             return None
         return "uniform" if self.skew >= SKEWED or not _is_balanced(self.fit) else None
@@ -330,7 +333,7 @@ def pooled(groups: Sequence[np.ndarray], pooling: str) -> Predictors:
 
 
 def ensemble_scores(scope: Scope, pooling: str, split: SplitData | None = None) -> Arrays:
-    """Score the equal ensemble of all the models that have the split, on each example."""
+    """Score the unweighted average of all the models that have the split, on each example."""
     split = split or scope.reference
     return mean_scores(scope, pooled([np.flatnonzero(split.present)], pooling), split)
 
@@ -343,7 +346,7 @@ def member_scores(scope: Scope, split: SplitData) -> Arrays:
 def across_floors(
     scope: Scope, split: SplitData, change: Change, measure: Callable[[LogitStore], Change]
 ) -> Change:
-    """Widen a clear difference between poolings if other floors under exact zeros would change its verdict.
+    """Widen the interval of a difference between poolings, if its verdict depends on the floor under zeros.
 
     `measure` computes the same difference from a view of the store that has another floor.
     """

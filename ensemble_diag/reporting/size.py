@@ -30,10 +30,10 @@ _DRAWS = 40  # About this many ensembles of each size are drawn.
 class _Curve:
     """The scores of randomly drawn ensembles of each size."""
 
-    enough: int  # This size is chosen on the fit split.
+    enough: int  # The smallest sufficient size, which is chosen on the fit split.
     means: pd.DataFrame  # Accuracy and NLL by size.
     whole_gain: Change  # The NLL of all models against that of one.
-    shortfall: Changes  # Ensembles of the size that is enough against all models.
+    shortfall: Changes  # Ensembles of size `enough`, compared with all models.
     last_step: Change  # The NLL of all models against that of the next smaller size.
     result: xr.Dataset
 

@@ -30,11 +30,11 @@ _TERMS = {
 
 @dataclass(frozen=True)
 class _Band:
-    """Classes of similar frequency. Each class counts equally in an accuracy."""
+    """The results for a group of classes of similar frequency. Accuracies weight each class equally."""
 
     classes: list[str]
     train_counts: np.ndarray
-    accuracy: ReportedValue  # This is the recipe's or, without one, the plain average's.
+    accuracy: ReportedValue  # The recipe's accuracy, or the plain average's if there is no recipe.
     over_members: Change  # The plain average against its members.
     recipe: Change | None  # The recipe against the plain average.
     families: dict[str, ReportedValue]

@@ -1,4 +1,4 @@
-"""When can the recipe be trusted? It is tried with abstention and with prediction sets."""
+"""When can the recipe be trusted? This section measures it with abstention and with prediction sets."""
 
 from typing import Any, NamedTuple
 
@@ -72,7 +72,7 @@ def answer(scope: Scope, blend: Recommendation | MissingInput) -> Answer | Missi
 
 
 def _trials(scope: Scope, blend: Recommendation, error: float) -> tuple[list[_Abstention], list[_Sets]]:
-    """Try a few limits that are clearly below the recipe's own `error`."""
+    """Try a few target error rates that are clearly below `error`, the recipe's error rate."""
     levels = [level for level in _LEVELS if level < 0.8 * error][:_SHOWN] or [_LEVELS[-1]]
     options: dict[str, Any] = {"fit": "val", "splits": "test", "poolings": "logit"} | scope.local
     abstentions, sets = [], []

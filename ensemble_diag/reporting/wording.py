@@ -1,6 +1,6 @@
 """Format numbers, differences and names for the report's sentences and table cells.
 
-The questions import this module as `say`.
+The modules for the report's questions import this one as `say`.
 """
 
 import math
