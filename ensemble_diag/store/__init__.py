@@ -1,6 +1,6 @@
 """The store of logits, in memory or on disk. Input is checked once, as it is added.
 
-Only `LogitStore` and `open_store` are public. The other names are for the layers above.
+Only `LogitStore` and `open_store` are public. The other names are for use within the package.
 """
 
 from ensemble_diag.records import SplitData

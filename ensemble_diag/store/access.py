@@ -1,4 +1,4 @@
-"""What the layers above use of a store: reading its splits as arrays, and adding collected logits."""
+"""The package's internal interface to a store, for reading splits as arrays and adding collected logits."""
 
 import os
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def as_store(given: StoreLike) -> LogitStore:
 
 
 def split_data(store: LogitStore, split: str) -> SplitData:
-    """Return one split's labels and sizes, and the means to read its logits in blocks."""
+    """Return one split's labels and sizes, with a method that reads its logits in blocks."""
     return store._split_data(split)
 
 
@@ -50,13 +50,13 @@ def annotate_from(store: LogitStore, split: str, file: Path, layout: FileLayout)
 
 
 def class_labels(store: LogitStore) -> list[str] | None:
-    """Return how the labels spelled classes that have no names, or None if they were 0, 1, 2, ..."""
+    """Return the original labels of unnamed classes, or None if they are named or count from 0."""
     spelled = None if names_its_classes(store) else store._label_names()
     return spelled and list(map(str, spelled))
 
 
 def label_type_of(store: LogitStore, split: SplitData) -> str | None:
-    """Return "int", "float" or "bool" if the split's labels had that type and the class names spell it."""
+    """Return "int", "float" or "bool" if the split's labels had that type and the class names fit it."""
     names = class_labels(store) or store.classes
     recorded = (each["label_type"] for each in split.provenances() if each.get("label_type"))
     given = next(recorded, "text" if names_its_classes(store) else "number")
@@ -103,7 +103,7 @@ def accuracies(data: SplitData, models: np.ndarray) -> np.ndarray:
 
 
 def refresh(store: LogitStore) -> None:
-    """Take in the models that other writers have added since the store was opened."""
+    """Reopen the store, to see the models that other writers have added since it was opened."""
     backend = store._writable_backend()
     if backend.path is not None:
         store._backend, store._table = open_backend(backend.path, writable=True), None
@@ -156,7 +156,7 @@ def filled_store(path: PathLike, fill: Callable[[LogitStore], None]) -> LogitSto
             fill(open_store(draft, mode="a"))
             if disk.install_store(draft, place, joinable=True):
                 return open_store(place, mode="a")
-    store = open_store(place, mode="a")  # it was there, or another job has created it since
+    store = open_store(place, mode="a")  # It already existed, or another job has just created it.
     disk.clear_abandoned(place)
     fill(store)
     return store

@@ -55,9 +55,7 @@ class _NewInSplit:
     axes: Axes
     columns: "_NewColumns"
     names: set[str] = field(default_factory=set)
-    entries: dict[str, _StagedModel] = field(
-        default_factory=dict
-    )  # without the models that are stored already
+    entries: dict[str, _StagedModel] = field(default_factory=dict)  # This omits models already stored.
 
 
 def admit(
@@ -70,15 +68,16 @@ def admit(
     resume: bool = False,
     positive_class: Any = None,
 ) -> None:
-    """Add models, reading one at a time. Bad input adds none. `models` may be gone through again.
+    """Add models, reading one at a time. If any input is bad, no model is added.
+
+    `models` must be iterable more than once, because a conflict with another writer causes a retry.
 
     A part of a long table goes to the split that its key names, and any other model to `split`, which is
-    "test" by default. With `resume`, a model that is stored already, with the same scores and meta, is
-    passed over.
+    "test" by default. With `resume`, a model that is already stored with the same scores and meta is skipped.
     """
     split = "test" if split is None else checked_name("split", split)
-    may_reorder = train_counts is None or isinstance(train_counts, Mapping)  # a list counts the columns
-    while True:  # it repeats only when another writer fixes a field of `Axes` or a column first
+    may_reorder = train_counts is None or isinstance(train_counts, Mapping)  # A list is in column order.
+    while True:  # This repeats only if another writer sets a field of `Axes` or a column first.
         with warnings_once(), ExitStack() as staging:
             splits, last = _stage_all(
                 backend,
@@ -103,7 +102,7 @@ def admit(
                 new.axes = replace(new.axes, **last.of_classes)
                 review(backend, name, new.axes, {model: each.findings for model, each in new.entries.items()})
                 warn_of_other_names(backend, name, {model: each.meta for model, each in new.entries.items()})
-            # Columns go in before logits, so that a crash leaves no model without its groups.
+            # Columns are written before logits, so that a crash leaves no model without its groups.
             if not all(_settle(backend, name, new) for name, new in splits.items()):
                 continue
             for name, new in splits.items():
@@ -165,7 +164,7 @@ def _stage_all(
             new.entries[name] = _StagedModel(staged, meta, findings)
         elif not _is_stored(backend, split, name, logits, meta):
             raise _name_taken(name, split)
-        del given, found, logits  # make room before the next model is read
+        del given, found, logits  # Free the memory before the next model is read.
     if axes is None:
         raise ValueError("The input is empty: give the scores of at least one model.")
     return splits, axes
@@ -210,7 +209,7 @@ class _NewColumns:
         self._stored = backend.columns(split)
         self._new: dict[str, np.ndarray] = {}
         self._origins: dict[str, str] = {}
-        self._joined: dict[str, np.ndarray] = {}  # the folds of up to two models that were cut differently
+        self._joined: dict[str, np.ndarray] = {}  # The folds of up to two models whose folds differ.
         self._models: set[str] = set()
 
     def take(self, model: str, given: Predictions, axes: Axes) -> None:
@@ -221,7 +220,7 @@ class _NewColumns:
         rows = rows_in_split_order(given, axes)
         for each in given.extra_columns:
             for name, values in as_columns(each).items():
-                ordered = values[rows] if len(values) == len(rows) else values  # which the check refuses
+                ordered = values[rows] if len(values) == len(rows) else values  # A wrong length fails below.
                 column = checked_column(name, ordered, axes, each.file, heading=each.heading)
                 self._agree(name, each.heading, column, each.file, axes)
         if len(sizes := given.provenance.get(FOLDS, {})) > 1 and len(self._joined) < 2:
@@ -273,7 +272,7 @@ class _NewColumns:
             return {}
         earlier = backend.splits.get(split, set()) - self._models
         if any(FOLDS in backend.logits(split, name).provenance for name in earlier):
-            return {}  # they disagreed, or their folds were removed
+            return {}  # The earlier models' folds disagreed, or were removed.
         return {OWN_FOLDS: self._joined[names[0]]}
 
 

@@ -1,4 +1,4 @@
-"""The interface of the places where logits are kept, and the backend that keeps them in memory."""
+"""The interface of a store's storage backends, and the backend that keeps logits in memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -17,23 +17,24 @@ class Backend(ABC):
     """Storage for logits that have already been checked.
 
     A model is added in three steps, so that nothing changes until every model of a call is known to be good.
-    `stage` writes its logits out of sight, `settle` records the axes of its split, and `publish` makes it
-    visible.
+    `stage` writes its logits to a hidden place, `settle` records the axes of its split, and `publish` makes
+    it visible.
     """
 
     path: Path | None = None
     writable = True
 
     def __init__(self) -> None:
-        self.models: dict[str, Meta] = {}  # in order of first addition
-        self.splits: dict[str, set[str]] = {}  # likewise, each with the models that have it
+        self.models: dict[str, Meta] = {}  # The models are in the order in which they were first added.
+        self.splits: dict[str, set[str]] = {}  # The models of each split. The splits are in the order added.
         self.train_counts: np.ndarray | None = None
-        self.revision = 0  # changes whenever `models` does
+        self.revision = 0  # This is incremented whenever `models` changes.
 
     @abstractmethod
     def axes(self, split: str | None) -> Axes:
-        """Return what is known about a split's rows and columns. For None or a new split, that is the
-        classes.
+        """Return what is known about a split's rows and columns.
+
+        For None or a new split, only the classes are known.
         """
 
     @abstractmethod

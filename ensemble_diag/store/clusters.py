@@ -54,7 +54,7 @@ class Clusters:
     def runs(self, count: int) -> np.ndarray:
         """Merge adjacent blocks into at most `count` runs of similar size, and return each example's run.
 
-        One site may have been cut into several blocks. The most alike are merged first, which reunites them.
+        One site may have been cut into several blocks. Merging the most similar blocks first rejoins them.
         """
         assert self.blocks is not None
         firsts = np.arange(len(self.blocks[0]))
@@ -89,7 +89,7 @@ def _search(split: SplitData) -> Clusters | None:
         candidates.append(by_order)
 
     best, needed = None, 0.0
-    for clusters in candidates:  # from the finest column to the coarsest, and then the row order
+    for clusters in candidates:  # The columns come first, from finest to coarsest, and then the row order.
         effects = _design_effects(sample.losses, clusters.cluster_of[sample.rows])
         if effects.max() >= _MIN_DESIGN_EFFECT and effects.mean() > needed:
             best, needed = clusters, _COARSER * effects.mean()
@@ -103,9 +103,9 @@ class _RowSummaries:
     split: SplitData
     models: np.ndarray
     rows: np.ndarray
-    labels: np.ndarray  # the ensemble's predictions, if the split has no labels
-    margins: np.ndarray  # the logit of the true class minus the largest other logit
-    leanings: np.ndarray  # the same for the most common class, which reveals a bias towards it
+    labels: np.ndarray  # These are the ensemble's predictions if the split has no labels.
+    margins: np.ndarray  # The logit of the true class minus the largest other logit.
+    leanings: np.ndarray  # The margin of the most common class, which reveals a bias towards that class.
 
     @classmethod
     def of(cls, split: SplitData, rows: np.ndarray) -> "_RowSummaries":
@@ -257,7 +257,11 @@ def _is_attribute(
 
 
 def _is_like_label(codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether the column is a second labelling: no finer than the classes, and halving errors about them."""
+    """Check whether the column is a second labelling of the classes.
+
+    It is if it has no more values than there are classes, and predicting the label from it makes fewer than
+    half the errors of always guessing the majority class.
+    """
     if codes.max() > labels.max():
         return False
     cells = pd.DataFrame({"code": codes, "label": labels}).value_counts()
@@ -311,12 +315,12 @@ def _follows_scores(sample: _RowSummaries, values: np.ndarray) -> bool:
     order, labels = np.argsort(values[sample.keyed], kind="stable"), sample.labels[sample.keyed]
     by_class = order[np.argsort(labels[order], kind="stable")]
     orders = [(order, np.zeros(len(order), int))]
-    if len(labels) >= 20 * len(np.unique(labels)):  # smaller classes could look sorted by chance
+    if len(labels) >= 20 * len(np.unique(labels)):  # Smaller classes could look sorted by chance.
         orders.append((by_class, labels[by_class]))
     for rows, strata in orders:
         keys = _standardised(_centred(sample.sort_keys[rows], strata))
         for signed in (keys, -keys):
-            offsets = strata[:, None] * 2.0 * np.ptp(keys)  # so that sorting keeps the strata apart
+            offsets = strata[:, None] * 2.0 * np.ptp(keys)  # These keep the strata apart when sorting.
             if np.any(np.mean(signed * (np.sort(signed + offsets, 0) - offsets), 0) > 0.8):
                 return True
     return False

@@ -10,7 +10,7 @@ class scores would not have:
 - The columns are the margins of one-against-one classifiers.
 - A lone column is the output of a regression on labels of 0 and 1, not log-odds.
 
-Honest models can resemble each of these: a model of a rare class always ranks it last, and a tree gives exact
+Valid scores can resemble each of these: a model of a rare class always ranks it last, and a tree gives exact
 zeros. Each check therefore asks for evidence that chance would rarely produce, and passes if there are too
 few rows to tell. An option switches off only the check whose question it answers.
 """
@@ -82,8 +82,8 @@ def check_not_top_confidence(
 def contradiction(scores: ScoresAsRead, *, serving: bool) -> str | None:
     """Return a message that says how the scores contradict their reading, or None if they do not.
 
-    A recipe knows the kind of its members' scores, and a small batch may have been selected in any way.
-    Neither is checked when `serving`.
+    When `serving`, two things are not checked: small batches, whose rows may have been selected in any way,
+    and the kind of the scores, which the recipe already knows.
     """
     if scores.given.trained_here or (serving and len(scores.values) < ENOUGH_ROWS):
         return None
@@ -118,7 +118,7 @@ def _contradicts(predicted: np.ndarray, column: np.ndarray, half: float) -> bool
 
 
 def _folded_column(scores: ScoresAsRead) -> str | None:
-    """Detect a confidence without the help of a heading or of the predicted classes."""
+    """Detect a column of top-class confidences from its values, without a heading or predicted classes."""
     if not scores.reading.is_probability or named_class(scores.given.column_name, scores.classes) is not None:
         return None
     if not _is_sorted(scores, (int(scores.reading.columns == "second"),)):
@@ -217,7 +217,7 @@ def _unpredicted_rows(scores: ScoresAsRead) -> str | None:
     others = values[~zero]
     n_distinct = len(_repeats(others))
     if lone and (scores.reading.kind != "logits" or others.min() > 0):
-        # Zero is the end of the scale, where trees, rounding and clipping all put honest values.
+        # Zero is the end of the scale, where trees, rounding and clipping all put valid values.
         found = _is_unpredicted_run(zero, values, scores.labels, n_distinct) or (
             n_distinct >= ENOUGH_ROWS
             and not _may_be_leaves(int(zero.sum()), others)
@@ -282,7 +282,7 @@ def _is_unpredicted_run(
         return False
     if np.count_nonzero((lengths >= _SHORTEST_RUN) & (2 * lengths < longest)) > 0.2 * len(lengths):
         return False  # Long runs are usual here, as they are when the rows come in groups.
-    # An honest run is nearly all of one class. One that was never predicted has the usual mix of both.
+    # A run of real zeros is nearly all of one class. A run that was never predicted has the usual class mix.
     rarer = int(labels[run].mean() < 0.5)
     inside, outside = (labels[run] == rarer), (labels[~run] == rarer)
     return bool(inside.sum() >= 3 and 0.5 * outside.mean() <= inside.mean() <= 2 * outside.mean())

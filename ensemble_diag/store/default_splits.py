@@ -30,7 +30,7 @@ def first_to_score(names: Iterable[str]) -> str:
 
 
 def is_for_fitting(name: str) -> bool:
-    """Return whether a split is a validation split by its name, or what `hold_out` left of a split."""
+    """Return whether this is the name of a validation split, or of the fit part that `hold_out` makes."""
     return name in VALIDATION or name.endswith(FIT_PART)
 
 

@@ -24,9 +24,9 @@ from ensemble_diag._atomic_write import copy_permissions
 from ensemble_diag._machine import machine_id
 from ensemble_diag.records import CLASS_FIELDS
 
-KEY = r"[a-z0-9-]+-[0-9a-f]{16}"  # whatever `file_key` gives
-TEMPORARY = r"\.draft_([0-9a-f]{12})_(\d{1,9})_[0-9a-f]{16}\.tmp"  # whatever `temporary_name` gives
-# How file systems say that they lack something. On macOS, the first two are different numbers.
+KEY = r"[a-z0-9-]+-[0-9a-f]{16}"  # This matches the results of `file_key`.
+TEMPORARY = r"\.draft_([0-9a-f]{12})_(\d{1,9})_[0-9a-f]{16}\.tmp"  # This matches `temporary_name`.
+# The error codes with which file systems report an unsupported operation. On macOS, the first two differ.
 _UNSUPPORTED = ("ENOTSUP", "EOPNOTSUPP", "ENOSYS", "EINVAL", "EPERM", "EACCES", "EXDEV", "EMLINK", "EBADF")
 
 
@@ -84,10 +84,10 @@ def temporary_file(folder: Path, content: bytes | memoryview, *, sync: bool = Tr
             file.flush()
             if sync:
                 sync_file(file.fileno())
-        del content  # many files may wait at once, and their bytes should not
+        del content  # Many files may be pending at once, so their content must not stay in memory.
         yield path
     finally:
-        with suppress(OSError):  # on a read-only disk, even where there is no such file
+        with suppress(OSError):  # A read-only disk raises an error even if the file does not exist.
             path.unlink()
 
 
@@ -106,13 +106,13 @@ def publish(temporary: Path, target: Path, *, overwrite: bool = False) -> bool:
 
 def _link(temporary: Path, target: Path) -> bool:
     try:
-        target.hardlink_to(temporary)  # unlike a rename, a link never replaces another writer's file
+        target.hardlink_to(temporary)  # Unlike a rename, a link never replaces another writer's file.
     except FileExistsError:
         return False
     except OSError as error:
         if not _is_unsupported(error):
             raise
-        if target.exists():  # FAT and cloud drives can only serve one writer at a time
+        if target.exists():  # FAT and cloud drives have no hard links, so they support only one writer.
             return False
         temporary.rename(target)
     return True
@@ -264,11 +264,11 @@ def install_store(draft: Path, place: Path, *, joinable: bool) -> bool:
     """Move a finished folder to `place`. Return False if another writer has started a store there.
 
     If the folder must be moved file by file, a `joinable` store is valid after every step, so that other
-    writers can join it. Any other opens only once it is complete.
+    writers can add to it. A store that is not `joinable` cannot be opened until it is complete.
     """
     with naming(place), folder_for(place):
-        if not place.exists():  # a folder that is there may be a mount point, or someone's working directory
-            with suppress(OSError):  # buckets and some network drives cannot rename a folder
+        if not place.exists():  # An existing folder may be a mount point or someone's working directory.
+            with suppress(OSError):  # Buckets and some network drives cannot rename a folder.
                 draft.rename(place)
         if not draft.exists():
             sync_folder(place.parent)
@@ -288,7 +288,7 @@ def _publish_all(draft: Path, place: Path, files: list[Path]) -> bool:
     except BaseException:
         with suppress(OSError):
             found = [path for name in names_in(place, r"[^.].*") for path in _tree(place / name)]
-            if ours.issuperset(found):  # or else another writer has joined, and needs these files
+            if ours.issuperset(found):  # Otherwise another writer has joined, and needs these files.
                 for path in sorted(found, reverse=True) + ([] if was_there else [place]):
                     (path.rmdir if path.is_dir() else path.unlink)()
         raise
@@ -306,7 +306,7 @@ class Receipts:
         self._store, self._folder = store, store / "receipts"
 
     def issue(self, path: Path) -> None:
-        with suppress(OSError):  # the file is safely published, so its writer must not hear of a failure
+        with suppress(OSError):  # The file is already published, so a failed receipt must not raise.
             self._folder.mkdir(exist_ok=True)
             self._receipt(path).touch()
 

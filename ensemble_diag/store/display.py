@@ -85,7 +85,7 @@ def column_list(columns: Columns) -> str:
 
 # Export to xarray
 
-_POSITIVE = "positive_class"  # a flag for each class, so that it follows a reordering or a renaming
+_POSITIVE = "positive_class"  # This is a flag for each class, so it survives reordering and renaming.
 
 
 def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.ndarray | None) -> xr.Dataset:
@@ -109,7 +109,7 @@ def to_dataset(data: SplitData, models: pd.DataFrame, axes: Axes, counts: np.nda
     if data.example_ids is not None:
         dataset.coords["example"] = "example", data.example_ids.copy(), id_attributes(data.provenances())
     if data.labels is not None:
-        # With the classes that they count, the labels can follow a selection of them.
+        # The labels record their classes, so that they can be renumbered if only some classes are selected.
         dataset["labels"] = (
             "example",
             data.labels.copy(),

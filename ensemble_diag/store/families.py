@@ -14,7 +14,9 @@ from ensemble_diag.store.selecting import refuse_example_columns
 _Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
 _SEED = "seed"
-_DISTINCT = 0.75  # of a column's numbers, if it is a measurement: a few rounded ones coincide
+# A numeric column is taken for a measurement if more than this share of its values are distinct. The share is
+# below 1 because a few rounded values may coincide.
+_DISTINCT = 0.75
 
 
 def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[np.ndarray, list[str]]:
@@ -37,7 +39,7 @@ def family_ids(store: LogitStore, family: str | Sequence[str] | None) -> tuple[n
 
 def check_not_of_examples(store: LogitStore, columns: Any, meta: Sequence[str]) -> None:
     """Refuse a column that describes examples where a meta column is needed."""
-    if isinstance(columns, str | list | tuple):  # an iterator would be used up
+    if isinstance(columns, str | list | tuple):  # Checking an iterator would consume it.
         refuse_example_columns(columns, meta, store._backend, store.splits)
 
 

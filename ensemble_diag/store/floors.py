@@ -1,4 +1,4 @@
-"""Exact zeros in a store: which models have them, and the same store with another floor under them.
+"""Finding the models that give exact zeros, and viewing a store with those zeros raised to another floor.
 
 A store keeps finite logits, so a probability of zero is raised to a floor on import. Logit pooling
 depends on that arbitrary number. A class that every model masks on a row, as padding does, is not
@@ -22,7 +22,7 @@ from ensemble_diag.store.logit_store import LogitStore
 
 _VALUES_PER_BLOCK = 1 << 16
 _LOWEST_FLOOR, _HIGHEST_FLOOR = 1e-16, 1e-3
-_MOST_ADDED = 0.01  # the probability that a floor may add to one row, over all its classes
+_MOST_ADDED = 0.01  # The most probability that a floor may add to one row, summed over its classes.
 
 
 def default_pooling(store: LogitStore, models: np.ndarray | None = None) -> Pooling:
@@ -89,10 +89,10 @@ def _shared_masks(split: SplitData, models: np.ndarray | None) -> np.ndarray | N
 
 @dataclass(frozen=True, eq=False)
 class _Clipped:
-    """One model's logits, with another floor under its zeros."""
+    """One model's logits, with its zeros raised to another floor."""
 
     stored: Logits
-    below: float  # the stored log-probability under which a cell is a zero
+    below: float  # Stored log-probabilities below this were exact zeros.
     floor: float
     masks: np.ndarray | None
 

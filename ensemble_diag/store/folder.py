@@ -82,11 +82,11 @@ def _change_file(split_folder: Path, number: int) -> Path:
 
 class _Staged(NamedTuple):
     logits: Path
-    spare: Path  # keeps room for the model's record, so that the disk does not fill between two models
+    spare: Path  # This reserves space for the model's record, so the disk cannot fill between two models.
 
 
 class FolderBackend(Backend):
-    """A folder store. It lists the models that were there when it was opened, and those added since by it."""
+    """A folder store. It lists the models that existed when it was opened, and those that it has added."""
 
     path: Path
 
@@ -94,9 +94,9 @@ class FolderBackend(Backend):
         super().__init__()
         self.path, self.writable = path, writable
         self._receipts = Receipts(path)
-        self._fixed: dict[Path, Any] = {}  # files that are written once, as they were read
-        self._files: dict[tuple[str, str], tuple[str, tuple[int, int]]] = {}  # path and shape of the logits
-        self._columns: dict[str, tuple[int, Columns]] = {}  # after so many changes
+        self._fixed: dict[Path, Any] = {}  # A cache of the files that are written only once.
+        self._files: dict[tuple[str, str], tuple[str, tuple[int, int]]] = {}  # The logits' path and shape.
+        self._columns: dict[str, tuple[int, Columns]] = {}  # The number of changes read, and their result.
         self._latest = 0
         if writable and not disk.names_in(path, r"[^.].*"):
             self._create()
@@ -128,7 +128,7 @@ class FolderBackend(Backend):
             self.train_counts = frozen(np.array(disk.read_record(self.path / "train_counts.json")))
 
     def axes(self, split: str | None) -> Axes:
-        # Read against the order of writing, so that whatever is found has what gives it meaning.
+        # Read in the reverse of the order of writing, so that any file found has its prerequisites too.
         record = None if split is None else self._read_if_there(self._folder(split) / "split.json")
         ids = labels = None
         if split is not None and record is not None:
@@ -175,7 +175,7 @@ class FolderBackend(Backend):
             disk.temporary_file(self.path, hdf5.encode_logits(split, model, logits, provenance)) as file,
             disk.temporary_file(self.path, bytes(_SPARE_BYTES), sync=False) as spare,
         ):
-            del logits  # many models may wait at once, and their numbers should not
+            del logits  # Many models may be staged at once, so their logits must not stay in memory.
             yield _Staged(file, spare)
 
     def settle(self, split: str, axes: Axes) -> bool:
@@ -187,7 +187,7 @@ class FolderBackend(Backend):
             **{self._folder(split) / f"{name}.h5": getattr(axes, name) for name in COLUMNS},
         }
         claims = {path: value for path, value in values.items() if value is not None}
-        with ExitStack() as drafting:  # all are written before any is published, in case the disk fills
+        with ExitStack() as drafting:  # Write all before publishing any, in case the disk fills.
             drafts = {
                 path: drafting.enter_context(disk.temporary_file(self.path, _encoded(path, split, value)))
                 for path, value in claims.items()
@@ -218,7 +218,7 @@ class FolderBackend(Backend):
         record = read_named(path, key)
         with ExitStack() as drafting:
             revised = None
-            if meta is not None and json.dumps(meta) != json.dumps(record["meta"]):  # as text, 1 is not True
+            if meta is not None and json.dumps(meta) != json.dumps(record["meta"]):  # In JSON, 1 is not True.
                 record["meta"] = meta
                 revised = drafting.enter_context(disk.temporary_file(self.path, disk.encode_record(record)))
             if not self._publish(staged.logits, self._logits_path(split, model), overwrite=overwrite):
@@ -250,7 +250,7 @@ class FolderBackend(Backend):
         return self._latest
 
     def _write(self, path: Path, content: bytes) -> None:
-        """Write a file unless another writer has. It gets no receipt, because its loss is always noticed."""
+        """Write a file unless it already exists. It needs no receipt, because its loss is always noticed."""
         with disk.temporary_file(self.path, content) as draft:
             disk.publish(draft, path)
 

@@ -46,7 +46,7 @@ def check_version(path: Path, stated: object) -> None:
 # Datasets. A folder's files are built in memory, so that a full disk gives an ordinary write error.
 
 RUN_BYTES = 1 << 16  # Logits have one checksum for each run of rows of about this size.
-LIBVER = ("v108", "v108")  # the oldest form of HDF5 that checksums its own metadata
+LIBVER = ("v108", "v108")  # This is the oldest HDF5 format that checksums its own metadata.
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."  # netCDF's own marker
 _SINCE = {
     unit: f"{prefix}seconds since 1970-01-01"
@@ -96,7 +96,7 @@ def encode_changes(split: str, changes: Changes) -> memoryview:
 def read_changes(path: Path, split: str, n_examples: int) -> Changes:
     with opened(path) as file:
         expect("split", file.attrs["split"].decode(), split)
-        names, held = json.loads(file.attrs["columns"]), list(file)  # a list: `in file` hides damage
+        names, held = json.loads(file.attrs["columns"]), list(file)  # `in file` would hide damage.
         return {name: read_example_column(file, name, n_examples) if name in held else None for name in names}
 
 
@@ -121,7 +121,7 @@ def add_column(group: h5py.Group, name: str, values: np.ndarray) -> h5py.Dataset
     stored = utf8(values) if kind == "U" else values.view({"b": "i1", "M": "i8"}.get(kind, values.dtype))
     dataset = group.create_dataset(name, data=stored)
     dataset.attrs["crc32"] = zlib.crc32(stored.tobytes())
-    if kind == "U":  # these attributes are the ones that xarray goes by
+    if kind == "U":  # xarray uses these attributes to restore the type.
         # h5netcdf needs this one, but with netCDF4 xarray would decode the text twice. So its type is
         # an HDF5 array, which netCDF4 skips.
         dataset.attrs.create("_Encoding", np.array([b"utf-8"]), dtype=np.dtype(("S5", (1,))))
@@ -169,7 +169,7 @@ def name_axes(dataset: h5py.Dataset, *dimensions: str) -> None:
     """Attach a scale to each axis: the group's dataset of that name, or else a bare dimension."""
     group = dataset.parent
     for axis, (dimension, size) in enumerate(zip(dimensions, dataset.shape, strict=True)):
-        if dimension not in group:  # never written, so it takes no space
+        if dimension not in group:  # This dataset is never written, so it takes no space.
             group.create_dataset(dimension, (size,), dtype="f4").make_scale(f"{_BARE_DIMENSION}{size:10}")
         elif not group[dimension].is_scale:
             group[dimension].make_scale(dimension)
@@ -180,7 +180,7 @@ def name_axes(dataset: h5py.Dataset, *dimensions: str) -> None:
 def opened(path: str | Path) -> Iterator[h5py.File]:
     """Open a store's HDF5 file, and report whatever goes wrong with it as damage."""
     try:
-        # Through a Python file HDF5 takes no lock, and does not clash with the user's own open handle.
+        # Given a Python file object, HDF5 takes no lock, so it cannot conflict with the user's own handle.
         with Path(path).open("rb") as raw, h5py.File(raw, "r") as file:
             yield file
     except (PermissionError, DamagedFileError):
@@ -209,7 +209,7 @@ def expect(what: str, found: object, expected: object) -> None:
 
 
 class Identity(NamedTuple):
-    """The facts that tell a file from one that later takes its name."""
+    """The properties that distinguish a file from a later one with the same name."""
 
     machine: str
     device: int
@@ -325,7 +325,7 @@ def _checked_layout(group: h5py.Group, shape: tuple[int, ...]) -> tuple[int, int
     return offset_of(logits), run_rows
 
 
-@lru_cache(maxsize=1 << 17)  # above the most models of a store, which an analysis goes through in turn
+@lru_cache(maxsize=1 << 17)  # This exceeds the limit on a store's models, which analyses read in turn.
 def _layout(logits: LogitFile) -> tuple[int, int, np.ndarray]:
     with opened(logits.path) as file:
         return logits.locate(file)
@@ -401,7 +401,7 @@ class SingleFileBackend(ReadOnlyBackend):
         return replace(axes, example_ids=columns.get("example_ids"), labels=columns.get("labels"))
 
     def columns(self, split: str) -> Columns:
-        self.axes(split)  # reads them
+        self.axes(split)  # This also reads the columns.
         return self._columns.get(split, {})
 
     def logits(self, split: str, model: str) -> Logits:

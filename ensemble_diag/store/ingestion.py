@@ -44,13 +44,13 @@ Chooser = Callable[[np.ndarray, Predictions, ModelLabel], Reading]
 class Ingested:
     """One model's checked logits, and what was learned while reading them."""
 
-    logits: np.ndarray  # in a new array, with -inf for a zero
-    axes: Axes  # with whatever this model is first to bring
+    logits: np.ndarray  # This is a new array, in which a zero probability is -inf.
+    axes: Axes  # The split's axes, updated with any classes, ids or labels that this model adds.
     reading: Reading
-    given: Predictions  # with what its objects held, and without its scores
-    uneven: bool  # declared probabilities whose rows have different sums, or one below 1
-    doubt: str | None  # how the data contradict the reading; a store refuses it, and a recipe warns of it
-    others: tuple[Predictions, ...] = ()  # as `given`, for those that were averaged with it
+    given: Predictions  # The input, with its objects unpacked and its scores removed.
+    uneven: bool  # Whether declared probabilities have unequal row sums, or a common sum below 1.
+    doubt: str | None  # How the data contradict the reading. A store raises this, and a recipe warns.
+    others: tuple[Predictions, ...] = ()  # Like `given`, for the predictions that were averaged with it.
 
 
 def owner(given: Predictions, split: str) -> str:
@@ -126,7 +126,7 @@ def _ingest_one(given: Predictions, axes: Axes, where: str, choose: Chooser, ser
     if is_ragged(given.scores):
         given = _with_padding(given, axes, label, choose)
     shape: tuple[int, ...] = getattr(given.scores, "shape", ())
-    if len(shape) == 2:  # before a lazy array is read
+    if len(shape) == 2:  # Check the size before a lazy array is read.
         check_limits(f"The array of {where}", examples=shape[0], classes=shape[1])
         check_fits(f"The array of {where}", shape)
     values = checked_values(as_matrix(given.scores, where)[None], [where])[0]
@@ -182,7 +182,7 @@ def class_names(given: Predictions) -> list[str] | None:
 
 # Provenance: what a store records about how a model's scores were read
 
-_LEAST_LOG = -745.0  # of a positive float64
+_LEAST_LOG = -745.0  # This is about the log of the smallest positive float64.
 _FLOAT32_ERROR = 1e-4
 
 

@@ -44,8 +44,8 @@ class LogitStore:
 
     def __init__(self) -> None:
         self._backend: Backend = MemoryBackend()
-        self._selection: tuple[list[str], list[str]] | None = None  # a view's models and splits
-        self._table: tuple[int, pd.DataFrame] | None = None  # `models`, as of a revision of the backend
+        self._selection: tuple[list[str], list[str]] | None = None  # A view's models and splits.
+        self._table: tuple[int, pd.DataFrame] | None = None  # The backend's revision, and `models` for it.
 
     @classmethod
     def _over(cls, backend: Backend, selection: tuple[list[str], list[str]] | None = None) -> Self:
@@ -92,7 +92,7 @@ class LogitStore:
         classes : array, optional
             The names of the columns.
         positive_class : str, int or bool, optional
-            Which of two classes precision, recall and a lone column of scores refer to.
+            The positive class of a binary task, which precision, recall and a single score column refer to.
         example_ids : array, optional
             The id of each row, by which other models are matched.
         train_counts : array or dict, optional
@@ -175,7 +175,7 @@ class LogitStore:
         -----
         The labels that `to_xarray` writes follow their classes by name, so `dataset.sel({"class": order})`
         reorders the classes safely. Rename classes in a separate step. An example whose class was left out is
-        an error. Labels from any other source count the columns as they stand.
+        an error. Labels from any other source are positions in the current order of the columns.
 
         Examples
         --------
@@ -224,7 +224,7 @@ class LogitStore:
         classes : array, optional
             The names of the columns.
         positive_class : str, int or bool, optional
-            Which of two classes precision, recall and a lone column of scores refer to.
+            The positive class of a binary task, which precision, recall and a single score column refer to.
         example_ids : array, optional
             The id of each row, by which other models are matched.
         train_counts : array or dict, optional
@@ -282,7 +282,7 @@ class LogitStore:
         kind : str
             "logits", "probs" (at any scale), "log_probs", "percent", or "auto" to detect it.
         meta : dict, optional
-            How the model was made, such as `{"loss": "focal", "seed": 0}`. None keeps what it has.
+            How the model was made, such as `{"loss": "focal", "seed": 0}`. None keeps its existing meta.
         classes, example_ids : array, optional
             The names of these columns and rows, by which they are put in the store's order.
         positive_class : str, int or bool, optional
@@ -367,7 +367,7 @@ class LogitStore:
         models, meta : optional
             The models' names, and a DataFrame or a dict of columns that says how each was made.
         positive_class : str, int or bool, optional
-            Which of two classes precision, recall and a lone column of scores refer to.
+            The positive class of a binary task, which precision, recall and a single score column refer to.
         overwrite : bool
             Whether to replace logits that a model already has on the split.
         label_base : int, optional
@@ -457,10 +457,10 @@ class LogitStore:
 
     @property
     def positive_class(self) -> str | None:
-        """The one of two `classes` that precision, recall and the like refer to. None for more classes.
+        """The class that precision, recall and similar metrics refer to, or None for more than two classes.
 
-        It is `positive_class=` if that was given, or else the class that the first models' lone columns of
-        scores were for, or else the class called true, yes, positive or 1, or else the second class.
+        It is the first of these that applies: the class given as `positive_class=`; the class that the first
+        models' single columns of scores were for; the class named true, yes, positive or 1; the second class.
         """
         return positive_name(self._backend.axes(None))
 
@@ -618,7 +618,7 @@ class LogitStore:
             is the last block of each class's rows, so that rows in order of site or time stay together.
             Rows that are sorted by a model's score are drawn at random.
         seed : int
-            Another seed holds out other groups, or another block.
+            The seed that determines which groups, or which block of rows, are held out.
 
         Returns
         -------

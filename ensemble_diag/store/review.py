@@ -1,7 +1,7 @@
 """Warnings about newly added models, given once for a whole call.
 
-The most important look at accuracy: a model at chance, or one that regularly mistakes one class for another,
-usually has its rows or columns in another order than the labels.
+The most important warnings concern accuracy. If a model is at chance, or regularly mistakes one class for
+another, its rows or columns are usually in a different order from the labels.
 """
 
 import math
@@ -22,9 +22,9 @@ from ensemble_diag.validation.labels import named_class
 _WITH_BACKGROUND = 1001  # TensorFlow's ImageNet models have a background class before the other 1,000.
 _OTHER_CLASS = "The lone column may be for the other class: head it with its class's name, as in 'prob_0'"
 _PEERS = 5  # The number of stored models that a doubtful one is compared with.
-_PLAINLY_GOOD = 10  # standard errors above chance
-_FEWEST_SWAPPED = 20  # rows
-_BEYOND_CHANCE = 12  # in nats: chance gives such a result less than once in 160,000 times
+_PLAINLY_GOOD = 10  # A model this many standard errors above chance is clearly better than chance.
+_FEWEST_SWAPPED = 20  # Swapped classes are reported only if they affect at least this many rows.
+_BEYOND_CHANCE = 12  # Chance gives this much evidence, in nats, less than once in 160,000 times.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +33,10 @@ class ModelSummary:
 
     provenance: Provenance  # On a labelled split, it has the "accuracy" and the "chance" level.
     uneven: bool
-    judged: bool = False  # whether a poor accuracy would be a sign of rows or columns out of order
+    judged: bool = False  # Whether a poor accuracy would suggest that rows or columns are out of order.
     labelled_by_fold: bool = False
-    true_zeros: int = 0  # zero probabilities on the true class
-    swaps: tuple[tuple[int, int], ...] = ()  # (predicted class, the other class that it nearly always means)
+    true_zeros: int = 0  # The number of examples whose true class has probability zero.
+    swaps: tuple[tuple[int, int], ...] = ()  # The (predicted, true) pairs of classes that seem swapped.
 
 
 def examined(found: Ingested, logits: np.ndarray, provenance: Provenance, owner: str) -> ModelSummary:
@@ -130,7 +130,7 @@ def _check_lone_columns(backend: Backend, axes: Axes, models: dict[str, ModelSum
 
 
 def _warn_of_one_label(backend: Backend, split: str, axes: Axes, models: dict[str, ModelSummary]) -> None:
-    """Warn if a file's labels never vary, as the placeholders of a sample submission do not."""
+    """Warn if a file's labels are all the same, like the placeholders in a sample submission."""
     labels = axes.labels
     if labels is None or len(labels) < ENOUGH_ROWS or labels.min() != labels.max():
         return
@@ -284,12 +284,12 @@ def _swaps(
     predicted_class, true_class = np.divmod(cells, len(n_true))
     regular = np.flatnonzero(counts >= 0.6 * np.maximum(n_predicted[predicted_class], n_true[true_class]))
     regular = regular[np.argsort(-counts[regular], kind="stable")]
-    # Columns that are out of order make a cycle: what one class is taken for is itself mistaken.
+    # Columns that are out of order form a cycle, so each pair's true class is another's prediction.
     kept = regular[np.isin(true_class[regular], predicted_class[regular])]
     evidence = sum(
         n_predicted[predicted_class[at]]
         * _binary_kl(counts[at] / n_predicted[predicted_class[at]], n_true[true_class[at]] / len(labels))
-        - 2 * math.log(len(n_true))  # for having picked the pair from among all the classes
+        - 2 * math.log(len(n_true))  # This corrects for choosing the pair from all pairs of classes.
         for at in kept
     )
     if len(kept) < 2 or counts[kept].sum() < _FEWEST_SWAPPED or evidence < _BEYOND_CHANCE:
@@ -321,8 +321,8 @@ def _excess_accuracy(record: Provenance) -> float:
 
 # Whether a model's scores tell the classes apart, however unbalanced the classes are.
 #
-# Accuracy cannot say. A useful model may be less accurate than always guessing the commonest class, or may
-# never predict a rare class although it ranks that class's examples first. So each class's probability is
+# Accuracy cannot show this. A useful model may be less accurate than always guessing the majority class, or
+# may never predict a rare class although it ranks that class's examples first. So each class's probability is
 # divided by its mean over the examples, which removes the model's own prior, and the top class is then tested
 # for agreement with the labels.
 
@@ -334,8 +334,8 @@ _AVOIDED = -3
 class Agreement(NamedTuple):
     """How the prior-corrected predictions agree with the labels."""
 
-    z_score: float  # of Cohen's kappa, if predictions and labels were independent
-    is_permuted: bool  # whether several classes are predicted clearly less often where they are the label
+    z_score: float  # The z-score of Cohen's kappa, against independent predictions and labels.
+    is_permuted: bool  # Whether several classes are predicted clearly less often on their own examples.
 
 
 def agreement(

@@ -62,7 +62,7 @@ def names_single_file(place: Path) -> bool:
 
 
 def _save_folder(source: Backend, models: list[str], splits: list[str], path: Path) -> None:
-    """Build the copy under a hidden name, so that a failure leaves no half of a store."""
+    """Build the copy under a hidden name, so that a failure leaves no partial store."""
     how = advice_for(python='open_store(path, mode="a")', command="`ensemble-diag import`")
     taken = ValueError(f"{path} already exists. Save to a new or empty folder, or extend a store with {how}.")
     if path.exists() and not _is_empty_folder(path):
@@ -184,7 +184,7 @@ def _fill_file(
         for position, model in enumerate(record["models"]):
             logits = _read_logits(source, split, model)
             group["logits"][position], group["crc32"][position] = logits, hdf5.run_checksums(logits)
-            del logits  # make room before the next model is read
+            del logits  # Free the memory before the next model is read.
             draft.check()
 
 
@@ -219,8 +219,8 @@ _RUNS_AT_ONCE = 64
 class VerificationResult:
     """What `examine` found in a store."""
 
-    root: Path  # the folder that holds all the files
-    n_sound: int = 0  # sets of logits, each one model's on one split
+    root: Path  # The folder that holds all the files.
+    n_sound: int = 0  # The number of (model, split) pairs whose logits are intact.
     damage: list[tuple[Path, str]] = field(default_factory=list)
     temporary: list[Path] = field(default_factory=list)
     without_logits: list[str] = field(default_factory=list)

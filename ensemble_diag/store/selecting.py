@@ -39,7 +39,7 @@ from ensemble_diag.store.backend import Backend
 from ensemble_diag.store.views import RowView, SplitView
 from ensemble_diag.validation.ids import as_text, positions_of, show_ids
 
-FIT_PART, HELD_PART = "-fit", "-held"  # what `hold_out` adds to the name of a split
+FIT_PART, HELD_PART = "-fit", "-held"  # The suffixes that `hold_out` adds to a split's name.
 
 
 def example_columns(backend: Backend, splits: Iterable[str]) -> list[str]:

@@ -33,7 +33,7 @@ class _SelectedRows:
         rows = self.rows[start:stop]
         if isinstance(self.whole, LogitArray):
             out[...] = self.whole.values[rows]
-        elif len(rows):  # a file is read in stretches of bounded size, and only where it has some of the rows
+        elif len(rows):  # A file is read in blocks of bounded size, skipping those with none of the rows.
             order = np.argsort(rows, kind="stable")
             stretch = rows[order] // (_RUNS_AT_ONCE * rows_per_run(out.shape[1]))
             for slots in np.split(order, np.flatnonzero(np.diff(stretch)) + 1):
