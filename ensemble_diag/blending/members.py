@@ -11,15 +11,16 @@ uses a model for one of three reasons:
 Models are identified by their position among the problem's models.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from ensemble_diag.analysis.temperatures import FitData
-from ensemble_diag.blending.features import Features, subsample
+from ensemble_diag.blending.features import Features, Slots, subsample
 from ensemble_diag.blending.greedy import (
     as_cost,
     masked_scores,
@@ -273,22 +274,41 @@ def _has_signal(features: Features, counts: np.ndarray) -> np.ndarray:
 def _calibrated_losses(features: Features, counts: np.ndarray) -> np.ndarray:
     """Return each model's summed NLL at its best temperature, by (training set, model).
 
-    The minimum is that of a parabola through the best point of a grid and its two neighbours.
+    The minimum is that of a parabola through the best point of a grid and its two neighbours. The NLL is
+    convex in the inverse temperature, so few points are needed: the search starts at the best point for the
+    first block of rows, and walks downhill from there.
     """
-    losses = np.zeros((len(_INVERSE_TEMPERATURES), len(counts), features.n_models))
-    for slots, roots in features:
-        logs = 2 * np.log(roots)
-        logs -= logs.max(1, keepdims=True)
-        true, scratch = slots.at_true(logs), np.empty_like(logs)
-        for total, power in zip(losses, _INVERSE_TEMPERATURES.tolist(), strict=True):
-            np.maximum(np.multiply(logs, power, out=scratch), MIN_EXPONENT, out=scratch)
-            if slots.log_counts.any():
-                scratch += slots.log_counts
-            mass = np.exp(scratch, out=scratch).sum(1)
-            total += counts[:, slots.rows] @ (np.log(mass) - power * true).T
-    best, last = losses.argmin(0), len(losses) - 1
+    losses = np.full((len(_INVERSE_TEMPERATURES), len(counts), features.n_models), np.inf)
+    points, last = np.arange(len(losses))[:, None, None], len(losses) - 1
+    is_tried = np.zeros((len(losses), features.n_models), bool)
+    best = _scaled_losses(islice(features, 1), counts[:1], ~is_tried).argmin(0)
+    while (wanted := (np.abs(points - best) <= 1).any(1) & ~is_tried).any():
+        losses = np.where(wanted[:, None], _scaled_losses(features, counts, wanted), losses)
+        best, is_tried = losses.argmin(0), is_tried | wanted
+    is_inside = (best > 0) & (best < last)
     low, middle, high = (
-        np.take_along_axis(losses, best.clip(1, last - 1)[None] + side, 0)[0] for side in (-1, 0, 1)
+        np.take_along_axis(losses, (best + side * is_inside)[None], 0)[0] for side in (-1, 0, 1)
     )
-    dip = (high - low) ** 2 / (8 * np.maximum(low + high - 2 * middle, 1e-12))
-    return losses.min(0) - np.where((best > 0) & (best < last), dip, 0)
+    return middle - (high - low) ** 2 / (8 * np.maximum(low + high - 2 * middle, 1e-12))
+
+
+def _scaled_losses(
+    blocks: Iterable[tuple[Slots, np.ndarray]], counts: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """Return the summed NLL by (grid point, training set, model), at the `wanted` (grid point, model)."""
+    losses, models = np.zeros((len(wanted), len(counts), wanted.shape[1])), np.flatnonzero(wanted.any(0))
+    places = {point: np.flatnonzero(own[models]) for point, own in enumerate(wanted) if own.any()}
+    for slots, roots in blocks:
+        half_logs = roots[models]
+        np.log(half_logs, out=half_logs)
+        half_logs -= half_logs.max(1, keepdims=True)
+        for point, own in places.items():
+            scores = half_logs[own]
+            scores *= 2 * float(_INVERSE_TEMPERATURES[point])
+            true = slots.at_true(scores)
+            scores.clip(MIN_EXPONENT, 0, out=scores)
+            if slots.log_counts.any():
+                scores += slots.log_counts
+            mass = np.exp(scores, out=scores).sum(1)
+            losses[point][:, models[own]] += counts[:, slots.rows] @ (np.log(mass) - true).T
+    return losses

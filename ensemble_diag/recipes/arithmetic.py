@@ -164,11 +164,11 @@ class Blend:
 
     def _log_mean(self, logits: np.ndarray) -> np.ndarray:
         """Compute the log of the mean probability, in log space only where the mean underflows."""
-        shifted = logits - logits.max(-1, keepdims=True)
-        odds = np.exp(shifted)
-        shares = self.shares / odds.sum(-1, keepdims=True)
-        mean = (shares * odds).sum(0)
+        largest = logits.max(-1, keepdims=True)
+        odds = logits - largest
+        shares = self.shares / np.exp(odds, out=odds).sum(-1, keepdims=True)
+        mean = np.multiply(odds, shares, out=odds).sum(0)
         if mean.min() > _TINY:
             return np.log(mean)
-        exact = np.logaddexp.reduce(shifted + np.log(shares), axis=0)
+        exact = np.logaddexp.reduce(logits - largest + np.log(shares), axis=0)
         return np.log(mean, out=exact, where=mean > _TINY)

@@ -20,6 +20,7 @@ from benchmarks import blenders, blending
 from ensemble_diag.blending import features as featuring
 from ensemble_diag.blending import stack
 from ensemble_diag.blending.candidates import CAUTIOUS, FLEXIBLE
+from ensemble_diag.blending.members import _calibrated_losses
 from ensemble_diag.blending.problem import Problem
 from ensemble_diag.blending.regression import Regression
 from ensemble_diag.blending.selection import recipe_and_frontier
@@ -79,6 +80,19 @@ def by_the_manual(content, logits):
 @pytest.fixture(scope="module")
 def recipe():
     return stacked(*unlike(600, 1))
+
+
+def test_each_training_set_finds_its_best_temperature_even_if_the_first_rows_mislead():
+    logits, labels = unlike(6_000, 1)
+    labels[:4_500] = np.random.default_rng(0).integers(4, size=4_500)
+    counts = np.array([np.ones(6_000), np.arange(6_000) >= 4_500], np.float32)
+    with featuring.Features(problem_of(store_of(val=(logits, labels)))) as features:
+        assert len(features.slots) > 1
+        found = _calibrated_losses(features, counts)
+    true = [
+        log_softmax(beta * logits, -1)[:, np.arange(6_000), labels] for beta in np.geomspace(1 / 16, 7, 60)
+    ]
+    np.testing.assert_allclose(found, (-np.array(true) @ counts.T).min(0).T, rtol=5e-3)
 
 
 @pytest.mark.parametrize("form", [CAUTIOUS, FLEXIBLE])
