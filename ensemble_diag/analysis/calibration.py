@@ -254,14 +254,17 @@ class _FittedTemperatures:
         """Score a split at these temperatures."""
         present, sources, adjustment = split.present.copy(), list(split.sources), None
         present[plan.models] &= np.isfinite(self.betas[: len(plan.models), 0])
+        # Every model has a temperature, but only the pooling `single` needs the models' own scores.
+        alone = plan.models if SINGLE in plan.poolings else plan.models[:0]
         if self.own_first:
             for model, betas in zip(plan.models, self.betas.astype(np.float32), strict=True):
                 if (source := sources[model]) is not None:
                     sources[model] = _Scaled(source, betas, self.fold_of)
         else:
-            adjustment = Adjustment.scaling(self.betas, context.n_classes, self.fold_of)
+            betas = self.betas[len(plan.models) - len(alone) :]
+            adjustment = Adjustment.scaling(betas, context.n_classes, self.fold_of)
         split = replace(split, present=present, sources=sources)
-        found = score(context, split, split.labels, plan.models, plan.pooled, metrics, adjustment)
+        found = score(context, split, split.labels, alone, plan.pooled, metrics, adjustment)
         return plan.arrange(found)
 
 

@@ -27,7 +27,7 @@ from ensemble_diag.analysis.metric_names import Metrics, checked_metrics, under_
 from ensemble_diag.analysis.metrics import METRICS, MetricSpec, positive_attrs
 from ensemble_diag.analysis.recipe_scoring import RECIPE, EnsemblesLike, Served
 from ensemble_diag.analysis.rivals import RIVALS, rivals_of
-from ensemble_diag.analysis.sampling import Mean, Sampler, check_sums, grouped, step_of, sums_of_means
+from ensemble_diag.analysis.sampling import Mean, Sampler, grouped, samples_of_means, step_of
 from ensemble_diag.analysis.scoring import member_shares
 from ensemble_diag.engine.jobs import Arrays, Score
 from ensemble_diag.engine.outcomes import Needs, Outcomes
@@ -190,8 +190,6 @@ def compare(
     if correction is not None:
         check_name("correction", correction, ["holm"])
     means, coords = grouped(context, by, [*_NAMES, "baseline"] if against_rivals else _NAMES)
-    for split in context.splits:
-        check_sums(Sampler(split, chosen, context.resources, n_boot, seed), means)
     context.try_out(chosen, used)
 
     if of_poolings:
@@ -310,12 +308,12 @@ def _estimates(sampler: Sampler, predictors: Predictors, differences: Any, means
     found = np.full((len(means), len(sampler.metrics), len(Estimate._fields)), np.nan)
     if sampler.split.labels is None:
         return found
-    for number, sums in sums_of_means(sampler, predictors, differences, means):
+    for number, by_metric in samples_of_means(sampler, predictors, differences, means):
         for place, metric in enumerate(sampler.metrics):
-            mean, own = means[number], sums[metric.name]
-            evidence = Estimate.of(mean.samples(own), sampler.design, is_rate=metric.is_rate)
-            if mean.holds is not None:  # The spread includes the examples' noise, which is already counted.
-                spread = mean.spread(own)
+            samples, spread = by_metric[metric.name]
+            evidence = Estimate.of(samples, sampler.design, is_rate=metric.is_rate)
+            # The spread includes the examples' noise, which is already counted.
+            if means[number].holds is not None:
                 evidence = evidence.plus(np.maximum(spread.variance - spread.noise, 0), spread.freedom)
             found[number, place] = evidence
     return found

@@ -28,10 +28,9 @@ from ensemble_diag.analysis.sampling import (
     Mean,
     Sampler,
     Spread,
-    check_sums,
     grouped,
+    samples_of_means,
     step_of,
-    sums_of_means,
 )
 from ensemble_diag.analysis.scoring import score
 from ensemble_diag.engine.jobs import Arrays
@@ -137,8 +136,6 @@ def leaderboard(
     means, coords = grouped(context, by, names, always_size=False)
     subgroups = _Subgroups(context, per, frequency, spec, [*names, *coords])
     predictors = LogitAdjustment.of(store, tau).applied_to(context.served.pooled(context.ensembles, [used]))
-    for split in context.splits:
-        check_sums(Sampler(split, [spec], context.resources, n_boot, seed), means)
     check_room(4 * len(means) ** 2, "Rank fewer models, or their families.", copies=1)
     context.try_out([spec], [used])
 
@@ -184,11 +181,12 @@ def _rank_split(sampler: Sampler, predictors: Predictors, means: Sequence[Mean])
     identity = sparse.eye_array(len(predictors), format="csr")
     with tempfile.SpooledTemporaryFile(quarter) as file:
         samples = _SampleFile(file, quarter)
-        for number, sums in sums_of_means(leaner, predictors, identity, means):
-            if not np.isnan(sums[metric.name][0, 0]):
-                samples.append(means[number].samples(sums[metric.name]))
+        for number, by_metric in samples_of_means(leaner, predictors, identity, means):
+            own, spread = by_metric[metric.name]
+            if not np.isnan(own[0]):
+                samples.append(own)
                 rows.append(number)
-                spreads.append(means[number].spread(sums[metric.name]))
+                spreads.append(spread)
         if rows:
             alone = np.array([len(means[row].ensembles) == 1 for row in rows])
             with np.errstate(invalid="ignore"):  # A score may be infinite.

@@ -17,7 +17,7 @@ import pandas as pd
 
 from ensemble_diag._messages import checked_names
 from ensemble_diag._progress import Progress
-from ensemble_diag.analysis.context import AnalysisContext, Names, check_room, examples_of, set_apart
+from ensemble_diag.analysis.context import AnalysisContext, Names, examples_of, set_apart
 from ensemble_diag.analysis.inference import Design, value_and_variance
 from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.analysis.metrics import MetricSpec, by_path, needs_of
@@ -63,8 +63,10 @@ class Sampler:
 
     def samples(self, predictors: Predictors, coefficients: Any) -> Arrays:
         """Return (combination, sample) arrays by metric. `coefficients` is (combination, predictor)."""
-        by_example = self.by_example(predictors, coefficients)
-        found = {name: self.design.samples_of_mean(values) for name, values in by_example.items()}
+        found = {
+            name: self.design.samples_of_mean(values)
+            for name, values in self.by_example(predictors, coefficients).items()
+        }
         others = [metric for metric in self.metrics if metric.mean_of is None]
         for source, batch in by_rule(self.split, by_path(others)):
             methods = [(metric, self._method(metric)) for metric in batch]
@@ -214,35 +216,56 @@ class Mean:
         }
         return cls(rows, holds[sorted(units.values())])
 
-    @property
-    def n_sums(self) -> int:
-        return 1 if self.holds is None else 1 + self.holds.shape[0]
-
     def summands(self) -> Any:
-        """Return the sparse (sum, ensemble) array that sums all ensembles, and then those that hold each
-        unit.
-        """
+        """Return the sparse (sum, ensemble) array that sums all ensembles, and then one side of each unit."""
         from scipy import sparse
 
         everyone = sparse.coo_array(np.ones((1, len(self.ensembles))))
-        return everyone if self.holds is None else sparse.vstack([everyone, self.holds])
+        return everyone if self.holds is None else sparse.vstack([everyone, self._sides])
 
-    def samples(self, sums: np.ndarray) -> np.ndarray:
-        """Return the samples of the mean, given those of the sums that `summands` defines."""
-        return sums[0] / len(self.ensembles)
+    def summarise(self, sums: Iterator[Arrays]) -> dict[str, tuple[np.ndarray, Spread]]:
+        """Return the samples of the mean and its variance over seeds, by metric.
 
-    def spread(self, sums: np.ndarray) -> Spread:
-        """Estimate the variance over seeds, given the samples of the sums that `summands` defines."""
+        `sums` yields the samples of each sum that `summands` defines. They are taken one at a time, because
+        together they may exceed the memory.
+        """
+        means = {name: total / len(self.ensembles) for name, total in next(sums).items()}
         if self.holds is None:
-            return Spread()
-        moves, noise = value_and_variance(self._left_out(sums))
-        freedom = min(self.holds.shape) - 1
-        return Spread(self._scale * np.sum(moves**2), self._scale * np.sum(noise), freedom)
+            return {name: (mean, Spread()) for name, mean in means.items()}
+        totals = {name: np.zeros_like(mean) for name, mean in means.items()}
+        moves: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in means}
+        for size, factor in zip(self._sides.sum(1), self._factors, strict=True):
+            for name, side in next(sums).items():
+                move = factor * (side / size - means[name])
+                totals[name] += move
+                moves[name].append(value_and_variance(move))
+        found, freedom = {}, min(self.holds.shape) - 1
+        for name, mean in means.items():
+            values, noises = np.transpose(moves[name])
+            variance = np.sum((values - values.mean()) ** 2)
+            noise = np.maximum(noises.sum() - value_and_variance(totals[name])[1] / len(values), 0)
+            found[name] = mean, Spread(self._scale * variance, self._scale * noise, freedom)
+        return found
 
-    def _left_out(self, sums: np.ndarray) -> np.ndarray:
-        """Return the centred means that remain when each unit's ensembles are left out."""
-        without = (sums[0] - sums[1:]) / (len(self.ensembles) - self.holds.sum(1))[:, None]
-        return without - without.mean(0)
+    @cached_property
+    def _is_in_most(self) -> np.ndarray:
+        return 2 * self.holds.sum(1) > len(self.ensembles)
+
+    @cached_property
+    def _sides(self) -> Any:
+        """For each unit, the ensembles that hold it or those that lack it, whichever are fewer to score."""
+        from scipy import sparse
+
+        flips = sparse.csr_array(self._is_in_most[:, None]) @ sparse.csr_array(
+            np.ones((1, len(self.ensembles)))
+        )
+        return abs(flips - self.holds)
+
+    @cached_property
+    def _factors(self) -> np.ndarray:
+        """How far the mean moves when a unit is left out, relative to its side's distance from the mean."""
+        held = self.holds.sum(1)
+        return np.where(self._is_in_most, 1, held / (held - len(self.ensembles)))
 
     @cached_property
     def _scale(self) -> float:
@@ -251,8 +274,9 @@ class Mean:
         For all subsets of S models, or for S ensembles with no model in common, it is the jackknife's (S - 1)
         / S. In other designs that factor would count an ensemble once for each of its members.
         """
-        effects = (self.summands() @ self.holds.T).toarray()
-        return float(np.sum(self.samples(effects) ** 2) / np.sum(self._left_out(effects) ** 2))
+        count, held = len(self.ensembles), self.holds.sum(1)
+        without = (held - (self.holds @ self.holds.T).toarray()) / (count - held)[:, None]
+        return float(np.sum((held / count) ** 2) / np.sum((without - without.mean(0)) ** 2))
 
 
 def of_sampled_subsets(subsets: Sequence[np.ndarray], scores: np.ndarray, n_models: int) -> Spread:
@@ -271,37 +295,38 @@ def of_sampled_subsets(subsets: Sequence[np.ndarray], scores: np.ndarray, n_mode
     return Spread(unseen * np.sum((scores - holds @ effects) ** 2) / freedom / len(subsets), 0.0, freedom)
 
 
-def check_sums(sampler: Sampler, means: Sequence[Mean]) -> None:
-    """Refuse the call if the samples of one mean would not fit in memory, since a mean cannot be divided."""
-    size = max(mean.n_sums for mean in means) * sampler.bytes_each
-    check_room(size, "Ask for fewer metrics, or groups of fewer models.", copies=COPIES)
-
-
-def sums_of_means(
+def samples_of_means(
     sampler: Sampler, predictors: Predictors, scores: Any, means: Sequence[Mean]
-) -> Iterator[tuple[int, Arrays]]:
-    """Yield the position of each mean that the split can score, with the samples of its sums.
+) -> Iterator[tuple[int, dict[str, tuple[np.ndarray, Spread]]]]:
+    """Yield the position of each mean that the split can score, with its samples and spread by metric.
 
-    `scores` is a sparse (ensemble, predictor) array that defines each ensemble's score or difference. Each
-    sweep takes as many means as fit in memory.
+    `scores` is a sparse (ensemble, predictor) array that defines each ensemble's score or difference.
     """
     from scipy import sparse
 
     absent = np.ones(len(predictors))
     absent[predictors.within(sampler.split.present)] = 0
     lacks = abs(scores) @ absent
-    numbers = np.flatnonzero([not lacks[mean.ensembles].any() for mean in means])
+    scored = {number: mean for number, mean in enumerate(means) if not lacks[mean.ensembles].any()}
+    if not scored:
+        return
+    summands = sparse.block_diag([mean.summands() for mean in scored.values()], "csr")
+    own = scores[np.concatenate([mean.ensembles for mean in scored.values()])]
+    sums = _one_by_one(sampler, predictors, summands @ own)
+    for number, mean in scored.items():
+        yield number, mean.summarise(sums)
+
+
+def _one_by_one(sampler: Sampler, predictors: Predictors, coefficients: Any) -> Iterator[Arrays]:
+    """Yield the samples of each linear combination. Each sweep takes as many as fit in memory."""
     room = max(sampler.resources.memory // (COPIES * sampler.bytes_each), 1)
-    chunk_of = np.cumsum([means[number].n_sums for number in numbers.tolist()]) // room
-    for chunk in (numbers[chunk_of == each].tolist() for each in np.unique(chunk_of)):
-        summands = sparse.block_diag([means[number].summands() for number in chunk], "csr")
-        own = scores[np.concatenate([means[number].ensembles for number in chunk])]
-        used = np.unique(own.indices)
-        samples = sampler.samples(predictors.take(used), summands @ own[:, used])
-        stop = 0
-        for number in chunk:
-            start, stop = stop, stop + means[number].n_sums
-            yield number, {name: values[start:stop] for name, values in samples.items()}
+    for start in range(0, coefficients.shape[0], room):
+        chunk = coefficients[start : start + room]
+        used = np.unique(chunk.indices)
+        samples = sampler.samples(predictors.take(used), chunk[:, used])
+        for row in range(chunk.shape[0]):
+            yield {name: values[row] for name, values in samples.items()}
+        del samples  # This makes room for the next sweep.
 
 
 def grouped(

@@ -111,7 +111,7 @@ class ScoringPlan:
     def check_size(self, context: AnalysisContext, metrics: Sequence[MetricSpec]) -> None:
         """Refuse these metrics if the scores of the ensembles or their members would not fit in memory."""
         breakdowns = [metric.breakdown(context.per) for metric in metrics]
-        model_values = len(self.models) * breakdowns.count(context.per)
+        model_values = len(self.models) * breakdowns.count(context.per) if SINGLE in self.poolings else 0
         context.check_size(len(self.poolings), breakdowns, model_values=model_values)
 
     def arrange(self, scores: SplitScores) -> Arrays:

@@ -95,12 +95,14 @@ def _of_cheaper(scope: Scope, blend: Recommendation, cheaper: Cheaper) -> str:
 def _curve(scope: Scope) -> _Curve:
     sizes = [*(size for size in _SIZES if size < scope.n_models), scope.n_models]
     draws = {size: _subsets(scope.n_models, size) for size in sizes}
+    # This sweep fills all the memory that it is given, so a quarter is left for what other sections keep.
+    machine = scope.machine | {"memory": scope.resources.memory * 3 // 4}
     result = evaluate(
         scope.store,
         [members for size in sizes for members in draws[size]],
         splits=list(dict.fromkeys([scope.fit.name, scope.reference.name])),
         metrics=_METRICS,
-        **scope.machine,
+        **machine,
     )
     nll = _means(result, scope.fit.name, scope.pooling)["nll"]
     excess = nll - nll[scope.n_models]
