@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -96,7 +97,7 @@ def _curve(scope: Scope) -> _Curve:
     sizes = [*(size for size in _SIZES if size < scope.n_models), scope.n_models]
     draws = {size: _subsets(scope.n_models, size) for size in sizes}
     # This sweep fills all the memory that it is given, so a quarter is left for what other sections keep.
-    machine = scope.machine | {"memory": scope.resources.memory * 3 // 4}
+    machine: dict[str, Any] = scope.machine | {"memory": scope.resources.memory * 3 // 4}
     result = evaluate(
         scope.store,
         [members for size in sizes for members in draws[size]],
