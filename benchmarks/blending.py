@@ -118,7 +118,7 @@ def main(data: Path) -> None:
     tabular = list(zoo_trials(data / "tabular-zoos", both_ways=True))
     kinds = {
         "strong zoos": strong,
-        "unlike models": tabular,
+        "diverse models": tabular,
         f"both, on {FEW_ROWS} rows": list(with_few_rows(strong + tabular)),
         "five ResNet-18s": list(network_trials(data / "cifar10-resnet18" / "test")),
     }

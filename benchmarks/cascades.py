@@ -157,7 +157,7 @@ def zoos(data: Path) -> pd.DataFrame:
 
 
 def order(data: Path) -> pd.DataFrame:
-    """Set the chosen order of five unlike CIFAR-10 networks against all others, under made-up costs.
+    """Set the chosen order of five diverse CIFAR-10 networks against all others, under made-up costs.
 
     Each order gets the same kind of stages, and the highest level that 7,500 other examples allow.
     """

@@ -12,7 +12,8 @@ A stack is made in four steps.
    on folds that are too noisy to decide, it joins the stack as a fifth part.
 
 These steps are run once on the whole split, which gives the recipe, and once without each fold, which gives
-its scores. ``method="greedy"`` is the same procedure with greedy selection as the only candidate.
+its scores. If a rival is significantly better by those scores, it becomes the recipe. ``method="greedy"`` is
+the same procedure with greedy selection as the only candidate.
 """
 
 from collections.abc import Iterator, Sequence
@@ -80,7 +81,7 @@ class Nesting:
 
     @classmethod
     def nested(cls, problem: Problem) -> "Nesting":
-        """Use inner folds, so that the examples which score a blend take no part in any of its choices."""
+        """Use inner folds, so that the examples which score a blend take no part in the choice of its parts."""
         fold_of, split = problem.fold_of, problem.split
         count = int(fold_of.max()) + 1
         masks, rounds = [np.ones(len(fold_of), bool), *~held_out(fold_of)], [Round(0, 1 + fold_of)]

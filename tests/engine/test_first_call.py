@@ -77,7 +77,6 @@ def test_a_threshold_is_fitted_and_applied_on_one_path(tuned_batches, monkeypatc
 
 
 def test_a_kernel_is_ready_once_it_is_on_disk_for_this_cpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     (path := tmp_path / "tiny.py").write_text("def double(x):\n    return 2 * x\n")
 
     def as_in_a_new_process():
