@@ -5,7 +5,8 @@ LOWEST_VENV := .venv-lowest
 AUTOGLUON_VENV := .venv-autogluon
 ALL_EXTRAS := torch,parquet,excel,safetensors,onnx,dask,test
 TESTS ?= tests
-PYTEST := pytest -n auto --dist loadgroup
+# Each process starts on its own run of tests, so few kernels and fixtures are built twice.
+PYTEST := pytest -n auto --dist worksteal
 
 # Each core has a process of tests already, and BLAS's own threads would only wait for one another.
 test test-all test-lowest: export OPENBLAS_NUM_THREADS = 1

@@ -35,7 +35,7 @@ FOLDERS = {
     **dict.fromkeys(["paper.md", "long-tail.md", "large-zoo.md"], "demo_files"),
     "multiple-choice.md": "question_files",
 }
-SLOW = {"tutorial.md", "report.md", "blending.md", "large-zoo.md"}
+QUICK = {"README.md", "CONTRIBUTING.md", "submit.md"}  # The other pages are marked slow.
 # A phone shows a figure 328 pixels wide, so at this width one point of its text is about one pixel.
 FIGURE_INCHES = 4.4
 FIGURE_STYLE = {"figure.figsize": (FIGURE_INCHES, 3.4), "savefig.dpi": 160}
@@ -111,7 +111,7 @@ def question_files(tmp_path_factory):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in SLOW else [])
+        pytest.param(page, id=page.name, marks=[] if page.name in QUICK else [pytest.mark.slow])
         for page in PAGES
         if any(examples(page)) and page != TRAINING_GUIDE
     ],

@@ -11,7 +11,7 @@ import pytest
 
 from ensemble_diag.cli import program
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("site")]
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(

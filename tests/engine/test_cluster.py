@@ -15,7 +15,6 @@ from tests.zoos import correlated
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.xdist_group("cluster"),
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
 ]
 

@@ -17,7 +17,7 @@ from tests.reporting.consistency import check_consistent
 from tests.reporting.pages import Page
 from tests.reporting.stores import noisy, store_of
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("report pages")]
+pytestmark = pytest.mark.slow
 
 # The share of each figure's pixels that are not white.
 INK = """() => [...document.images].map(image => {
