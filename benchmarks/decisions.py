@@ -43,8 +43,8 @@ def measure() -> list[tuple[str, str, float, float]]:
     logits, labels = baselines.zoo(MODELS, EXAMPLES, CLASSES)
     store, ensembles = ed.LogitStore.from_arrays(logits, labels), baselines.members(MODELS, ENSEMBLES)
     few = ensembles[:8]
-    evidence = FitData(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
-    losses, limit = partial(pooled_losses, evidence, LOGIT, np.array([0])), Limit(np.ones(MODELS))
+    data = FitData(split_data(store, "test"), labels, np.ones((1, EXAMPLES)), Resources.checked())
+    losses, limit = partial(pooled_losses, data, LOGIT, np.array([0])), Limit(np.ones(MODELS))
     true_probs = np.exp(np.ascontiguousarray(log_softmax(logits, -1)[:, np.arange(EXAMPLES), labels]))
     calls = {
         "calibrate": lambda: ed.calibrate(store, ensembles, fit="test", poolings=BOTH, metrics="nll"),

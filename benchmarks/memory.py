@@ -30,8 +30,8 @@ OF_ENSEMBLES = {
 }
 OF_MODELS = {
     **{name: getattr(ed, name) for name in ("pairwise", "contributions", "inspect", "predict")},
-    "select, greedy": ed.select,
-    "select, stack": partial(ed.select, method="stack"),
+    "select, greedy": partial(ed.select, method="greedy"),
+    "select, stack": ed.select,
     "frontier": ed.frontier,
 }
 

@@ -31,12 +31,12 @@ SINGLE, AVERAGE, LOGIT_AVERAGE, GREEDY = "best single model", "plain average", "
 # standard deviations of the priors on their terms. The first allows only small corrections, so it is nearly
 # the plain average when examples are few. The second is ridge logistic regression on log-probabilities, with
 # enough freedom to combine specialists, and to learn that belief in one class is evidence for another.
-CAUTIOUS = Priors("prob", floor=1e-6, power=1, tilts=1, logs=0.06, roots=0.4, bias=0.2, crossed=0.12)
-FLEXIBLE = Priors("logit", floor=1e-6, power=1, tilts=1, logs=0.6, roots=2, bias=0.5, crossed=2)
+CAUTIOUS = Priors("prob", floor=1e-6, power=1, class_mix=1, logs=0.06, roots=0.4, bias=0.2, crossed=0.12)
+FLEXIBLE = Priors("logit", floor=1e-6, power=1, class_mix=1, logs=0.6, roots=2, bias=0.5, crossed=2)
 
 # The prior on a simple blend's inverse temperature only keeps it finite on a split without mistakes.
 _POWER_PRIOR = 5
-_TILT_PRIOR = 2  # Under a target prior, a simple blend also learns which class mix its members assume.
+_MIX_PRIOR = 2  # Under a target prior, a simple blend also learns which class mix its members assume.
 _NO_FLOOR = 1e-30  # A simple blend is served without a floor; this one only keeps its fit finite.
 _NO_FLOOR_IN_FLOAT64 = 1e-300  # A blend that is pooled before its fit can go this low.
 _LARGE_MARGIN = 12  # With a typical margin above this, in nats, many scores would reach that floor.
@@ -86,8 +86,8 @@ class Fitter:
             np.zeros(len(log_mix)) if problem.prior is None else log_of_shares(problem.prior) - log_mix
         )
         # A member's bias usually follows the class mix that it was trained on, so one term can undo it.
-        tilts = np.array([log_mix] if trained is None else [log_mix, np.log(np.maximum(trained, 1))])
-        self._tilts = tilts - tilts.mean(1, keepdims=True)
+        directions = np.array([log_mix] if trained is None else [log_mix, np.log(np.maximum(trained, 1))])
+        self._directions = directions - directions.mean(1, keepdims=True)
         margin = _typical_margin(problem)
         # Scores on a tiny scale, such as cosine similarities, need a large inverse temperature.
         self._power_prior = float(np.clip(1 / margin, _POWER_PRIOR, HIGHEST))
@@ -142,8 +142,8 @@ class Fitter:
         return Candidate(name, pooling, self._fit(kind, weights))
 
     def _temperature_only(self, pooling: Pooling) -> Priors:
-        tilts = 0 if self.problem.prior is None else _TILT_PRIOR
-        return Priors(pooling.name, _NO_FLOOR, self._power_prior, tilts)
+        mix_prior = 0 if self.problem.prior is None else _MIX_PRIOR
+        return Priors(pooling.name, _NO_FLOOR, self._power_prior, mix_prior)
 
     def _fit(self, kind: Priors | Pooling, weights: np.ndarray) -> Fit:
         """Fit a blend, unless it was fitted for this limit or the previous one."""
@@ -151,7 +151,7 @@ class Fitter:
         if fit := self._fits.get(key) or self._earlier_fits.get(key):
             self._fits[key] = fit
         elif isinstance(kind, Priors):
-            self._fits[key] = Regression(self.features, kind, weights, self._counts, self._tilts).fit(
+            self._fits[key] = Regression(self.features, kind, weights, self._counts, self._directions).fit(
                 self._shift
             )
         else:
@@ -167,7 +167,7 @@ class Fitter:
             sources.append(CrossFitted.of_one(problem.split, Fitted(models, blend)))
         with Features(replace(problem, split=with_only(problem.split, sources)), self.features) as pooled:
             priors, alone = self._temperature_only(PROB), np.eye(len(sources))
-            fit = Regression(pooled, priors, alone, self._counts, self._tilts).fit(self._shift)
+            fit = Regression(pooled, priors, alone, self._counts, self._directions).fit(self._shift)
         power = fit.power / self._first_temperature
         return replace(fit, pooling=pooling.name, floor=_NO_FLOOR_IN_FLOAT64, weights=weights, power=power)
 

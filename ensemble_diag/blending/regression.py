@@ -35,7 +35,7 @@ class Priors(NamedTuple):
     pooling: str
     floor: float  # The least probability of the pool or, under logit pooling, of each member.
     power: float
-    tilts: float = 0  # Biases along a few given directions, such as the logarithm of the class mix.
+    class_mix: float = 0  # Biases along a few given directions, such as the logarithm of the class mix.
     logs: float = 0
     roots: float = 0
     bias: float = 0
@@ -84,8 +84,9 @@ class Fit:
 class Regression:
     """The penalised NLL of one kind of part, on each training set.
 
-    A row of parameters holds the power, the tilts, the logs and the roots, which all classes share, and then
-    each class's bias and crossed terms. The optimiser works in units of their priors' standard deviations.
+    A row of parameters holds the power, the class mix terms, the logs and the roots, which all classes share,
+    and then each class's bias and crossed terms. The optimiser works in units of their priors' standard
+    deviations.
 
     Parameters
     ----------
@@ -97,15 +98,20 @@ class Regression:
         The (training set, model) weights of the pool. A model with no weight gets no other term either.
     counts
         How many examples each row counts for, by (training set, example). It is 0 for a held-out row.
-    tilts
-        The (tilt, class) directions in which the biases may move together.
+    directions
+        The (direction, class) directions in which the biases may move together.
     """
 
     def __init__(
-        self, features: Features, priors: Priors, weights: np.ndarray, counts: np.ndarray, tilts: np.ndarray
+        self,
+        features: Features,
+        priors: Priors,
+        weights: np.ndarray,
+        counts: np.ndarray,
+        directions: np.ndarray,
     ) -> None:
         self._features, self._priors, self._weights, self._counts = features, priors, weights, counts
-        self._tilts = tilts[: len(tilts) if priors.tilts else 0].astype(np.float32)
+        self._directions = directions[: len(directions) if priors.class_mix else 0].astype(np.float32)
         self._used = np.flatnonzero(weights.any(0))
         is_member, n_classes = weights[:, self._used] > 0, features.n_classes
         self._n_logs, self._n_roots = (len(self._used) if each else 0 for each in (priors.logs, priors.roots))
@@ -113,7 +119,7 @@ class Regression:
         def same(deviation: float, count: int) -> np.ndarray:
             return np.full((len(weights), count), deviation)
 
-        shared = [same(priors.power, 1), same(priors.tilts, len(self._tilts))]
+        shared = [same(priors.power, 1), same(priors.class_mix, len(self._directions))]
         shared += [each * is_member for each in (priors.logs, priors.roots) if each]
         of_class = [same(priors.bias, 1 if priors.bias and features.has_all_classes else 0)]
         fits = n_classes * (1 + self._n_roots * n_classes) ** 2 <= _MAX_CROSSED_HESSIAN
@@ -142,14 +148,16 @@ class Regression:
                 true_log_probs[:, slots.rows] = _softmax_in_place(scores, slots)
 
         shared, of_class = self._split(parameters.astype(float))
-        power, tilts, logs, roots = np.split(shared, np.cumsum([1, len(self._tilts), self._n_logs]), axis=1)
+        power, mix, logs, roots = np.split(
+            shared, np.cumsum([1, len(self._directions), self._n_logs]), axis=1
+        )
         crossed = of_class[..., 1:].reshape(n_sets, len(shift), len(self._used), -1)
         return Fit(
             pooling=self._priors.pooling,
             floor=self._priors.floor,
             weights=self._weights,
             power=power[:, 0],
-            bias=tilts @ self._tilts + of_class[..., :1].sum(2) + shift,
+            bias=mix @ self._directions + of_class[..., :1].sum(2) + shift,
             used=self._used,
             logs=logs if logs.size else None,
             roots=roots if roots.size else None,
@@ -168,9 +176,11 @@ class Regression:
                 pools = _combine(weights, np.log(np.maximum(probs, priors.floor)))
             else:
                 pools = np.log(np.maximum(_combine(weights, probs), priors.floor))
-            tilts = np.broadcast_to(self._tilts[:, slots.classes], (len(self._tilts), *roots.shape[1:]))
+            directions = np.broadcast_to(
+                self._directions[:, slots.classes], (len(self._directions), *roots.shape[1:])
+            )
             logs = smoothed_logs(probs[: self._n_logs], self._features.n_classes)
-            design.append(np.concatenate([pools, tilts, logs, roots[: self._n_roots]]))
+            design.append(np.concatenate([pools, directions, logs, roots[: self._n_roots]]))
         return design
 
     def _split(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -81,7 +81,7 @@ class Nesting:
 
     @classmethod
     def nested(cls, problem: Problem) -> "Nesting":
-        """Use inner folds, so that the examples which score a blend take no part in the choice of its parts."""
+        """Use inner folds, so that the examples which score a blend take no part in fitting it."""
         fold_of, split = problem.fold_of, problem.split
         count = int(fold_of.max()) + 1
         masks, rounds = [np.ones(len(fold_of), bool), *~held_out(fold_of)], [Round(0, 1 + fold_of)]
