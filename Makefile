@@ -9,7 +9,7 @@ TESTS ?= tests
 PYTEST := pytest -n auto --dist worksteal
 
 # Each core has a process of tests already, and BLAS's own threads would only wait for one another.
-test test-all test-lowest: export OPENBLAS_NUM_THREADS = 1
+test test-slow test-all test-lowest: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: demo test test-slow test-checked install-tools install-all test-all test-lowest test-wheel lint docs bench bench-gpu clean
 

@@ -44,7 +44,9 @@ def test_the_demo_report_compiles_nothing_and_gives_the_same_advice(tmp_path, mo
     assert list(tmp_path.glob("cache/**/*.nbi")) == []
     first, tuned = (ed.Recipe.load(tmp_path / f"{name}.json") for name in ("first", "tuned"))
     assert (first.members, first.note) == (tuned.members, tuned.note)
-    np.testing.assert_allclose(first.weights, tuned.weights, atol=1e-5)
+    # Greedy selection may stop a step or two sooner where their losses tie to within rounding.
+    np.testing.assert_allclose(first.weights, tuned.weights, atol=0.02)
+    np.testing.assert_allclose(first.scores["nll"], tuned.scores["nll"], atol=1e-4)
 
 
 def test_small_jobs_add_up_to_a_compilation(tuned_batches, monkeypatch):
