@@ -153,7 +153,7 @@ def test_a_result_says_what_it_used(tmp_path):
     store, plain = pair_of_stores(0, 2)
     store.annotate("test", groups=np.arange(250) % 6)
     for analysis in (ed.evaluate, ed.compare, ed.leaderboard, ed.contributions, ed.calibrate):
-        analysis(store).to_netcdf(tmp_path / "result.nc")
+        analysis(store).to_netcdf(tmp_path / "result.nc", engine="h5netcdf")
         attrs = xr.load_dataset(tmp_path / "result.nc").attrs
         assert (attrs["sample_weight"], attrs["groups"]) == ("val, test", "test (6)")
         assert not {"sample_weight", "groups"} & set(analysis(plain).attrs)

@@ -21,7 +21,7 @@ ALPHAS = [-1, 0, 0.25, 0.5, 1, 2]
 
 
 def saved(result, folder):
-    result.to_netcdf(folder / "result.nc")
+    result.to_netcdf(folder / "result.nc", engine="h5netcdf")
     return xr.load_dataset(folder / "result.nc")
 
 

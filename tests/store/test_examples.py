@@ -119,7 +119,8 @@ def test_folds_that_cut_a_group_draw_a_warning(small):
 def test_every_kind_of_column_survives_every_copy(small, tmp_path):
     small.annotate("test", groups=list("ppqq"), **KINDS)
     expected = small.examples("test")
-    pd.testing.assert_frame_equal(expected[list(KINDS)], pd.DataFrame(KINDS, expected.index))
+    given = pd.DataFrame(KINDS, expected.index).mask(pd.isna)  # pandas 2 would keep None as it is
+    pd.testing.assert_frame_equal(expected[list(KINDS)], given)
     small.save(tmp_path / "copy")
     small.save(tmp_path / "copy.h5")
     small.to_xarray("test").to_netcdf(tmp_path / "split.nc", engine="h5netcdf")
