@@ -107,15 +107,6 @@ class Outcomes:
         chosen["probabilities"] = tallies.probabilities.take(rows, axis=1)
         return replace(self, tallies=tallies._replace(**chosen), examples=self.examples.take(rows))
 
-    def of_predictors(self, places: np.ndarray) -> "Outcomes":
-        """Select some of the predictors."""
-        arrays = {
-            name: getattr(self.tallies, name)
-            for name in ("sums", "sort_keys", "predictions", "probabilities")
-        }
-        chosen = {name: array[places] for name, array in arrays.items() if len(array)}
-        return replace(self, tallies=self.tallies._replace(**chosen), rows=self.rows[places])
-
     @cached_property
     def counts(self) -> Counts:
         predictions, labels, examples = self.tallies.predictions, self.tallies.labels, self.examples
