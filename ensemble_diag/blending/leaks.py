@@ -23,9 +23,9 @@ _LEAD_RATIO_IN_A_PAIR = 0.1  # A single other model may simply be weak.
 _SUBTRACTION_RATIO = 0.7
 _MIN_GAIN = 30  # Either gain must also add up to this many nats, which a few lucky examples do not give.
 
-_MAX_TESTED = 8  # Subtraction is tried on the best models in turn, up to this many,
-_MAX_HONEST = 2  # and stops once this many have passed.
-_SCORES, _MIN_ROWS = 8_000, 1_000  # It uses about this many class scores, and at least this many rows.
+_MAX_TESTED = 8  # Subtraction is tested on at most this many models, best first.
+_MAX_HONEST = 2  # The testing stops once this many models have passed.
+_SCORES, _MIN_ROWS = 8_000, 1_000  # The test samples about this many scores, and at least this many rows.
 _FLOOR = 0.02  # This is added to the probabilities, so that the zeros of forests do not sway the fits.
 _RIDGE = 0.01  # This penalty keeps the coefficients finite when the examples can be separated.
 _NEWTON_STEPS = 30
@@ -39,7 +39,10 @@ class Leaks(NamedTuple):
 
 
 def likely_leaks(problem: Problem, features: Features, summed_losses: np.ndarray) -> Leaks:
-    """Look for both signs. `summed_losses` holds each model's total NLL at its best temperature."""
+    """Return the models that show either sign of a leak, with a warning about them.
+
+    `summed_losses` holds each model's total NLL at its best temperature.
+    """
     order, size = np.argsort(summed_losses, kind="stable"), features.weights.sum()
     ahead = _count_far_ahead(summed_losses[order])
     subtracted = _revealed_by_subtraction(features, order[ahead:])
@@ -73,7 +76,7 @@ def _count_far_ahead(sorted_losses: np.ndarray) -> int:
 
 
 def _revealed_by_subtraction(features: Features, order: np.ndarray) -> list[int]:
-    """Return the models that gain implausibly when their nearest neighbour, or the mean, is subtracted.
+    """Return the models whose NLL falls implausibly when the most similar model or the mean is subtracted.
 
     `order` lists the models to consider, best first.
     """
@@ -111,7 +114,7 @@ def _revealed_by_subtraction(features: Features, order: np.ndarray) -> list[int]
 
 
 def _fit(inputs: np.ndarray, one_hot: np.ndarray, log_counts: np.ndarray) -> tuple[float, np.ndarray]:
-    """Fit a slope to each (slot, example) input by Newton's method. Return the total NLL and the slopes."""
+    """Fit a softmax regression with one slope for each input, and return its total NLL and the slopes."""
     flat, penalty = inputs.reshape(len(inputs), -1), _RIDGE * np.eye(len(inputs))
     slopes, step, lowest = np.zeros(len(inputs)), np.zeros(len(inputs)), np.inf
     for _ in range(_NEWTON_STEPS):

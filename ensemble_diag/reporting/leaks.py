@@ -1,10 +1,12 @@
-"""Find the models that seem to have seen the labels, and write the warnings at the top of the page."""
+"""Leave models that seem to have seen the labels out of the report, and write the warnings about them."""
 
 import numpy as np
 
+from ensemble_diag._messages import warn, warnings_to
 from ensemble_diag.analysis.long_tail import class_mix
 from ensemble_diag.reporting import wording as say
-from ensemble_diag.reporting.scope import Scope
+from ensemble_diag.reporting.recommendation import Recommendation, recommend
+from ensemble_diag.reporting.scope import MissingInput, Scope
 from ensemble_diag.store import accuracies
 
 # A model is a suspect if its errors on one split, relative to the median model's, are below this share of
@@ -13,7 +15,32 @@ _ERROR_RATIO = 0.25
 _PRIOR_ERRORS = 10  # This many errors are added to each count, so that small counts raise no alarm.
 
 
-def find_suspects(scope: Scope, likely_leaks: list[str]) -> tuple[dict[str, str], list[str]]:
+def recommend_without_leaks(
+    scope: Scope, keep_suspects: bool
+) -> tuple[Scope, Recommendation | MissingInput, list[str]]:
+    """Choose the recipe, and choose it again if some models are suspected of a leak, without them.
+
+    Return the scope of the remaining models, its recommendation, and the warnings about the suspects.
+    """
+    messages: list[str] = []
+    with warnings_to(messages.append):
+        blend = recommend(scope)
+    suspects, doubtful = _find_suspects(scope, _likely_leaks(blend))
+    if doubtful and len(doubtful) < scope.n_models and not keep_suspects:
+        scope = scope.without(doubtful)
+        blend = recommend(scope)
+        suspects |= dict.fromkeys(_likely_leaks(blend), scope.fit.name)
+    else:
+        for message in messages:
+            warn(message)
+    return scope, blend, _warnings_of(scope, suspects)
+
+
+def _likely_leaks(blend: Recommendation | MissingInput) -> list[str]:
+    return blend.selected.whole.suspects if isinstance(blend, Recommendation) else []
+
+
+def _find_suspects(scope: Scope, likely_leaks: list[str]) -> tuple[dict[str, str], list[str]]:
     """Return a dict of each suspect to the split on which it is too good, and the suspects to leave out.
 
     `likely_leaks` are the models that `select` finds implausibly good on the fit split. One that also leads
@@ -40,7 +67,7 @@ def find_suspects(scope: Scope, likely_leaks: list[str]) -> tuple[dict[str, str]
     return dict.fromkeys(likely_leaks, scope.fit.name) | suspects, list(dict.fromkeys(doubtful))
 
 
-def warnings_of(scope: Scope, suspects: dict[str, str]) -> list[str]:
+def _warnings_of(scope: Scope, suspects: dict[str, str]) -> list[str]:
     """Write a paragraph on the suspects that were left out, and one on those that were kept."""
     paragraphs = []
     for is_kept in (True, False):

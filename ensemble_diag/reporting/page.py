@@ -41,7 +41,7 @@ from ensemble_diag.reporting import (
 from ensemble_diag.reporting import wording as say
 from ensemble_diag.reporting.answers import Answer, unanswered
 from ensemble_diag.reporting.estimates import FEW, MOST_ACCURACY, SHARE_OF_ERRORS, SHARE_OF_LOSS
-from ensemble_diag.reporting.recommendation import NEEDS, Recommendation, recommend
+from ensemble_diag.reporting.recommendation import NEEDS, Recommendation
 from ensemble_diag.reporting.scope import MissingInput, Scope, warn_of_zeros
 from ensemble_diag.store import StoreLike, as_store, split_data
 from ensemble_diag.store.saving import is_store
@@ -167,7 +167,7 @@ def report(
                 f"No recipe can be made. {needs.headline} {needs.sentences[0]} Or leave out "
                 f"{option('recipe')}."
             )
-        scope, blend, leak_warnings = _recommend_without_leaks(scope, keep_suspects)
+        scope, blend, leak_warnings = leaks.recommend_without_leaks(scope, keep_suspects)
         warn_of_zeros(scope.store, scope.reference)
         found = sections(scope, blend)
     chosen = blend.recipe if isinstance(blend, Recommendation) else None
@@ -209,31 +209,6 @@ def sections(scope: Scope, blend: Recommendation | MissingInput) -> list[Section
                 )
             )
     return found
-
-
-def _recommend_without_leaks(
-    scope: Scope, keep_suspects: bool
-) -> tuple[Scope, Recommendation | MissingInput, list[str]]:
-    """Choose the recipe, and choose it again if some models are suspected of a leak, without them.
-
-    Return the scope of the remaining models, its recommendation, and the warnings about the suspects.
-    """
-    messages: list[str] = []
-    with warnings_to(messages.append):
-        blend = recommend(scope)
-    suspects, doubtful = leaks.find_suspects(scope, _likely_leaks(blend))
-    if doubtful and len(doubtful) < scope.n_models and not keep_suspects:
-        scope = scope.without(doubtful)
-        blend = recommend(scope)
-        suspects |= dict.fromkeys(_likely_leaks(blend), scope.fit.name)
-    else:
-        for message in messages:
-            warn(message)
-    return scope, blend, leaks.warnings_of(scope, suspects)
-
-
-def _likely_leaks(blend: Recommendation | MissingInput) -> list[str]:
-    return blend.selected.whole.suspects if isinstance(blend, Recommendation) else []
 
 
 def _checked_path(given: PathLike, suffixes: Sequence[str], what: str) -> Path:

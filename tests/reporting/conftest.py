@@ -1,6 +1,6 @@
 import pytest
 
-from ensemble_diag.reporting import page
+from ensemble_diag.reporting import leaks, page
 from ensemble_diag.reporting.images import Figure
 from ensemble_diag.reporting.scope import MissingInput
 from tests.reporting import stores
@@ -17,7 +17,7 @@ def undrawn(store, folder, only=None, with_recipe=True, **options):
         if only is not None and "size" not in only:
             patch.setattr("ensemble_diag.reporting.recommendation._BUDGETS", 2)
         if not with_recipe:
-            patch.setattr(page, "recommend", lambda _: MissingInput.EXAMPLES)
+            patch.setattr(leaks, "recommend", lambda _: MissingInput.EXAMPLES)
         return Page.of(store, folder, **options)
 
 
